@@ -1,0 +1,127 @@
+//! What every back end offers, and how it plans its memory.
+
+use super::{Choice, PAGE, Step, Value};
+use anyhow::{Result, ensure};
+use bytesize::ByteSize;
+use std::time::{Duration, Instant};
+
+/// A graph that is loaded on a device. Steps run in the order that they are submitted.
+pub trait Backend: Send {
+    /// The device, in words.
+    fn device(&self) -> &str;
+
+    fn capacity(&self) -> Capacity;
+
+    /// Starts a step that is within [`Self::capacity`]. It need not wait for the step to finish.
+    fn submit(&mut self, step: &Step) -> Result<()>;
+
+    /// Waits for the oldest step that is not yet collected, and replaces `choices` with one for each of its picks.
+    fn collect(&mut self, choices: &mut Vec<Choice>) -> Result<()>;
+
+    /// A value of the latest step as `[rows, width]`, or `None` if it was not kept. The logits always are.
+    fn read(&mut self, value: Value) -> Result<Option<Vec<f32>>>;
+
+    fn stats(&self) -> Stats;
+
+    /// What [`Settings::profile`] has gathered since the last call.
+    fn take_timings(&mut self) -> Vec<Timing>;
+}
+
+/// How much precision may be traded for speed. Sums are f32 either way.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Math {
+    /// f16 or int8 activations and a 16-bit KV cache, wherever each is faster
+    #[default]
+    Fast,
+    /// f32 throughout
+    Exact,
+}
+
+/// What a back end is asked for when it loads a graph.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub math: Math,
+    /// The most rows that a step will have.
+    pub rows: usize,
+    /// The most picks that a step will have.
+    pub picks: usize,
+    /// Tokens that the cache should hold. A back end grants fewer if they do not fit.
+    pub cells: usize,
+    /// Bytes that the back end may use; by default, what the device has.
+    pub memory: Option<u64>,
+    /// Keep intermediate values for [`Backend::read`].
+    pub keep_values: bool,
+    /// Time every kernel.
+    pub profile: bool,
+}
+
+/// What a back end granted.
+#[derive(Clone, Copy, Debug)]
+pub struct Capacity {
+    pub rows: usize,
+    pub picks: usize,
+    /// Cache pages. Their memory is taken when a step first names them, so use low numbers first.
+    pub pages: usize,
+    /// Steps that may be submitted and not yet collected.
+    pub steps: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Stats {
+    /// Bytes held for weights, activations and cache. They never shrink.
+    pub bytes: u64,
+    /// Buffers created on the device so far.
+    pub allocations: u64,
+    /// GPU dispatches, or CPU ops, in the latest step.
+    pub dispatches: usize,
+    /// The most of those in one layer.
+    pub layer_dispatches: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct Timing {
+    pub name: String,
+    pub lane: Lane,
+    pub start: Instant,
+    pub duration: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lane {
+    /// Recording and waiting.
+    Host,
+    /// The kernels themselves, on either back end.
+    Device,
+}
+
+/// The bytes that a graph needs on a back end, known before any is allocated.
+#[derive(Clone, Copy, Debug)]
+pub struct Footprint {
+    pub weights: u64,
+    pub activations: u64,
+    /// Cache bytes for one token.
+    pub cell: u64,
+}
+
+impl Footprint {
+    /// The budget of a device whose memory is the machine's: it would swap long before an allocation failed.
+    pub fn shared_budget() -> u64 {
+        let mut system = sysinfo::System::new();
+        system.refresh_memory();
+        system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory) / 10 * 6
+    }
+
+    /// The pages for `cells` tokens, or as many as fit in `budget`.
+    pub fn pages(&self, cells: usize, budget: u64, device: &str) -> Result<usize> {
+        let (fixed, page) = (self.weights + self.activations, self.cell.max(1) * PAGE as u64);
+        ensure!(
+            fixed + page <= budget,
+            "the model is too large for {device}: it needs {} ({} of weights), and the budget is {}; \
+             --weights q8 makes it smaller, and --memory sets the budget",
+            ByteSize(fixed + page),
+            ByteSize(self.weights),
+            ByteSize(budget),
+        );
+        Ok(cells.div_ceil(PAGE).min(((budget - fixed) / page) as usize))
+    }
+}

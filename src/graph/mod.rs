@@ -1,0 +1,168 @@
+//! A model as a flat list of ops, and the contract of the back ends that run it.
+
+mod backend;
+mod op;
+mod step;
+
+pub use backend::{Backend, Capacity, Footprint, Lane, Math, Settings, Stats, Timing};
+pub use op::{Heads, Lookup, Norm, Op, Pairing, Rope, Value, Weight};
+pub use step::{Choice, Draw, PAGE, Pick, Rule, Sampling, Span, Step, Token};
+
+use crate::tensor::{DType, Tensor};
+use std::ops::Index;
+
+/// Ops in the order that they run. The last one gives the logits.
+///
+/// The builder methods panic on shapes that do not agree: a model checks its file's tensors before it adds them.
+#[derive(Clone, Debug, Default)]
+pub struct Graph {
+    nodes: Vec<Node>,
+    weights: Vec<NamedTensor>,
+    layer: Option<usize>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub op: Op,
+    pub width: usize,
+    pub rows: Rows,
+    /// `None` for the embedding and the head.
+    pub layer: Option<usize>,
+}
+
+/// What a value has one row for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Rows {
+    Tokens,
+    Picks,
+}
+
+#[derive(Clone, Debug)]
+pub struct NamedTensor {
+    pub name: String,
+    pub tensor: Tensor,
+}
+
+impl Graph {
+    pub fn nodes(&self) -> &[Node] {
+        &self.nodes
+    }
+
+    pub fn weights(&self) -> &[NamedTensor] {
+        &self.weights
+    }
+
+    /// Each node with its result.
+    pub fn values(&self) -> impl DoubleEndedIterator<Item = (Value, &Node)> {
+        self.nodes.iter().enumerate().map(|(index, node)| (Value(index), node))
+    }
+
+    /// The last op's result. Picks choose from it if it has a row for each.
+    pub fn logits(&self) -> Value {
+        Value(self.nodes.len() - 1)
+    }
+
+    /// Converts every matrix that multiplies or embeds tokens. Vectors and position tables are small and stay as they are.
+    pub fn convert_matrices(&mut self, dtype: DType) {
+        for node in &self.nodes {
+            if let Op::Linear { weight, .. } | Op::Embed { table: weight, by: Lookup::Token } = node.op {
+                let tensor = &mut self.weights[weight.0].tensor;
+                *tensor = tensor.convert(dtype);
+            }
+        }
+    }
+
+    pub fn weight(&mut self, name: impl Into<String>, tensor: Tensor) -> Weight {
+        self.weights.push(NamedTensor { name: name.into(), tensor });
+        Weight(self.weights.len() - 1)
+    }
+
+    /// Says which layer the next ops belong to.
+    pub fn set_layer(&mut self, layer: Option<usize>) {
+        self.layer = layer;
+    }
+
+    pub fn embed(&mut self, table: Weight, by: Lookup) -> Value {
+        self.push(Op::Embed { table, by }, self[table].cols(), Rows::Tokens)
+    }
+
+    pub fn linear(&mut self, x: Value, weight: Weight, bias: Option<Weight>) -> Value {
+        let width = self[weight].rows();
+        assert_eq!(self[weight].cols(), self[x].width, "the input of {}", self.weights[weight.0].name);
+        self.check_vectors(bias, width);
+        self.push(Op::Linear { x, weight, bias }, width, self[x].rows)
+    }
+
+    pub fn layer_norm(&mut self, x: Value, gain: Weight, bias: Weight, eps: f32) -> Value {
+        self.check_vectors([gain, bias], self[x].width);
+        self.elementwise(Op::Norm { x, norm: Norm { gain, bias: Some(bias), eps } })
+    }
+
+    pub fn rms_norm(&mut self, x: Value, gain: Weight, eps: f32) -> Value {
+        self.check_vectors([gain], self[x].width);
+        self.elementwise(Op::Norm { x, norm: Norm { gain, bias: None, eps } })
+    }
+
+    pub fn rope(&mut self, x: Value, rope: &Rope) -> Value {
+        assert!(self[x].rows == Rows::Tokens && self[x].width.is_multiple_of(rope.head_size()), "RoPE turns whole heads");
+        self.elementwise(Op::Rope { x, rope: rope.clone() })
+    }
+
+    pub fn attention(&mut self, q: Value, k: Value, v: Value, heads: Heads) -> Value {
+        assert!(heads.query.is_multiple_of(heads.kv), "{heads:?} do not form groups");
+        for (x, count) in [(q, heads.query), (k, heads.kv), (v, heads.kv)] {
+            assert_eq!((self[x].rows, self[x].width), (Rows::Tokens, count * heads.size), "an input of attention");
+        }
+        self.push(Op::Attention { q, k, v, heads }, self[q].width, Rows::Tokens)
+    }
+
+    pub fn gelu(&mut self, x: Value) -> Value {
+        self.elementwise(Op::Gelu { x })
+    }
+
+    pub fn gated_silu(&mut self, gate: Value, up: Value) -> Value {
+        self.elementwise(Op::GatedSilu { gate, up })
+    }
+
+    pub fn add(&mut self, a: Value, b: Value) -> Value {
+        self.elementwise(Op::Add { a, b })
+    }
+
+    pub fn select_rows(&mut self, x: Value) -> Value {
+        assert_eq!(self[x].rows, Rows::Tokens, "rows are selected once");
+        self.push(Op::SelectRows { x }, self[x].width, Rows::Picks)
+    }
+
+    fn check_vectors(&self, vectors: impl IntoIterator<Item = Weight>, width: usize) {
+        for vector in vectors {
+            assert_eq!((self[vector].rows(), self[vector].cols()), (1, width), "the shape of {}", self.weights[vector.0].name);
+        }
+    }
+
+    fn elementwise(&mut self, op: Op) -> Value {
+        let shapes: Vec<_> = op.inputs().into_iter().map(|x| (self[x].width, self[x].rows)).collect();
+        assert!(shapes.iter().all(|&shape| shape == shapes[0]), "the inputs of {} differ: {shapes:?}", op.name());
+        self.push(op, shapes[0].0, shapes[0].1)
+    }
+
+    fn push(&mut self, op: Op, width: usize, rows: Rows) -> Value {
+        self.nodes.push(Node { op, width, rows, layer: self.layer });
+        Value(self.nodes.len() - 1)
+    }
+}
+
+impl Index<Value> for Graph {
+    type Output = Node;
+
+    fn index(&self, value: Value) -> &Node {
+        &self.nodes[value.0]
+    }
+}
+
+impl Index<Weight> for Graph {
+    type Output = Tensor;
+
+    fn index(&self, weight: Weight) -> &Tensor {
+        &self.weights[weight.0].tensor
+    }
+}

@@ -1,0 +1,150 @@
+//! The work of one pass through the graph: which tokens go in, and which rows choose one.
+
+use super::Rows;
+use std::ops::Range;
+
+/// Tokens in one page of the KV cache.
+pub const PAGE: usize = 16;
+
+/// Decoding, chunked prefill, ragged batches and scoring are all steps.
+#[derive(Clone, Debug, Default)]
+pub struct Step {
+    /// One for each row.
+    pub tokens: Vec<Token>,
+    /// They cover the rows in order.
+    pub spans: Vec<Span>,
+    /// The spans' page lists, one after another.
+    pub pages: Vec<u32>,
+    pub picks: Vec<Pick>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Token {
+    Id(u32),
+    /// Whatever an earlier step picked at the position before this one. The host need not have seen it yet.
+    Picked,
+}
+
+/// Consecutive tokens of one sequence. All its earlier positions are in the cache.
+#[derive(Clone, Debug)]
+pub struct Span {
+    pub rows: Range<usize>,
+    /// The position of the first row.
+    pub position: usize,
+    /// The part of [`Step::pages`] that holds the sequence, from position 0 to the last row.
+    pub pages: Range<usize>,
+}
+
+/// A row whose logits yield a [`Choice`].
+#[derive(Clone, Copy, Debug)]
+pub struct Pick {
+    pub row: usize,
+    pub rule: Rule,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Rule {
+    Sample(Draw),
+    /// Take this token, to learn its log-probability.
+    Score(u32),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Draw {
+    pub sampling: Sampling,
+    /// In `[0, 1)`. The host tosses it, so that a seed means the same on every back end.
+    pub coin: f32,
+}
+
+/// How logits become a token.
+///
+/// After the penalty, `p = softmax(logits / temperature)`. Tokens are ranked by falling p, the lower id first on a tie;
+/// each filter keeps a prefix of that ranking, and the shortest prefix counts. The token is the first whose running sum
+/// exceeds `coin` times the prefix's sum. With every filter off, the ranking is by id, as in llama2.c.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Sampling {
+    /// 0 takes the largest logit, the lowest id on a tie.
+    pub temperature: f32,
+    /// Keep this many tokens. 0 is off.
+    pub top_k: u32,
+    /// Keep tokens up to the one that takes the running sum past this share of what top-k kept. 0 and 1 are off.
+    pub top_p: f32,
+    /// Keep tokens at least this many times as likely as the best. 0 is off.
+    pub min_p: f32,
+    /// Divides the positive logits, and multiplies the negative ones, of tokens already in the sequence. 1 is off.
+    pub repeat_penalty: f32,
+}
+
+impl Sampling {
+    pub const GREEDY: Self = Self { temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, repeat_penalty: 1.0 };
+
+    pub fn uses_top_p(&self) -> bool {
+        self.top_p > 0.0 && self.top_p < 1.0
+    }
+
+    /// Whether any filter is on.
+    pub fn filters(&self) -> bool {
+        self.top_k > 0 || self.uses_top_p() || self.min_p > 0.0
+    }
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self { temperature: 1.0, top_p: 0.9, ..Self::GREEDY }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Choice {
+    pub token: u32,
+    /// Before the penalty and the temperature. NaN if any logit of the row is not finite.
+    pub logprob: f32,
+}
+
+impl Step {
+    pub fn clear(&mut self) {
+        self.tokens.clear();
+        self.spans.clear();
+        self.pages.clear();
+        self.picks.clear();
+    }
+
+    /// Adds a span whose first token is at `position`, and returns its rows.
+    pub fn push(&mut self, tokens: impl IntoIterator<Item = Token>, position: usize, pages: &[u32]) -> Range<usize> {
+        let (first_row, first_page) = (self.tokens.len(), self.pages.len());
+        self.tokens.extend(tokens);
+        let rows = first_row..self.tokens.len();
+        self.pages.extend(&pages[..(position + rows.len()).div_ceil(PAGE)]);
+        self.spans.push(Span { rows: rows.clone(), position, pages: first_page..self.pages.len() });
+        rows
+    }
+
+    pub fn count(&self, rows: Rows) -> usize {
+        match rows {
+            Rows::Tokens => self.tokens.len(),
+            Rows::Picks => self.picks.len(),
+        }
+    }
+
+    /// Where in the cache a position of the span's sequence lives.
+    pub fn cell(&self, span: &Span, position: usize) -> usize {
+        self.pages[span.pages.start + position / PAGE] as usize * PAGE + position % PAGE
+    }
+
+    /// The cells that a cache must have to run this step.
+    pub fn cells_needed(&self) -> usize {
+        self.pages.iter().max().map_or(0, |&page| (page as usize + 1) * PAGE)
+    }
+}
+
+impl Span {
+    /// Each row with its position.
+    pub fn positions(&self) -> impl Iterator<Item = (usize, usize)> + use<> {
+        self.rows.clone().zip(self.position..)
+    }
+
+    /// The sequence's length after the step.
+    pub fn end(&self) -> usize {
+        self.position + self.rows.len()
+    }
+}

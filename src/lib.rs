@@ -1,0 +1,8 @@
+//! Runs language models on any GPU, or on the CPU.
+
+pub mod checkpoint;
+pub mod cpu;
+pub mod graph;
+pub mod model;
+pub mod tensor;
+pub mod text;

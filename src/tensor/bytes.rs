@@ -1,0 +1,69 @@
+//! Shared, read-only bytes: part of a mapped file, or of a vector.
+
+use anyhow::{Context, Result};
+use memmap2::Mmap;
+use std::{
+    fs::File,
+    ops::{Deref, Range},
+    path::Path,
+    sync::Arc,
+};
+
+/// Cloning and slicing copy nothing. The bytes may have any alignment.
+#[derive(Clone)]
+pub struct Bytes {
+    owner: Arc<Owner>,
+    range: Range<usize>,
+}
+
+enum Owner {
+    Map(Mmap),
+    Heap(Vec<u8>),
+}
+
+impl Bytes {
+    /// Maps a whole file.
+    #[expect(unsafe_code)]
+    pub fn map(path: &Path) -> Result<Self> {
+        // SAFETY: the map is only read. As with any mapped file, nobody may shorten it while it is in use.
+        let map = File::open(path).and_then(|file| unsafe { Mmap::map(&file) });
+        let map = map.with_context(|| format!("cannot read {}", path.display()))?;
+        Ok(Self { range: 0..map.len(), owner: Arc::new(Owner::Map(map)) })
+    }
+
+    /// # Panics
+    /// If `range` reaches past the end.
+    pub fn slice(&self, range: Range<usize>) -> Self {
+        let length = self[range.clone()].len();
+        let start = self.range.start + range.start;
+        Self { owner: self.owner.clone(), range: start..start + length }
+    }
+
+    /// Takes mapped pages out of resident memory. They come back from the file if they are read again.
+    #[cfg_attr(unix, expect(unsafe_code))]
+    pub fn release(&self) {
+        #[cfg(unix)]
+        if let Owner::Map(map) = &*self.owner {
+            // SAFETY: the map is shared and read-only, so a dropped page reads the same afterwards.
+            // It is only advice, and a failure changes no result.
+            let _ = unsafe { map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, self.range.start, self.len()) };
+        }
+    }
+}
+
+impl From<Vec<u8>> for Bytes {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self { range: 0..bytes.len(), owner: Arc::new(Owner::Heap(bytes)) }
+    }
+}
+
+impl Deref for Bytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match &*self.owner {
+            Owner::Map(map) => &map[self.range.clone()],
+            Owner::Heap(bytes) => &bytes[self.range.clone()],
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! Weights on the host: matrices that are read, transposed or converted only when their rows are asked for.
+
+mod bytes;
+mod dtype;
+
+pub use bytes::Bytes;
+pub use dtype::{DType, Q8_BLOCK, Q8_BLOCK_BYTES};
+
+use anyhow::{Result, ensure};
+use rayon::prelude::*;
+use std::{fmt, ops::Range, sync::Arc};
+
+/// Rows that one thread produces at a time: enough to use whole cache lines when it transposes.
+const BAND: usize = 32;
+
+/// A row-major matrix; a vector is one row. A linear layer's is `[out, in]`.
+///
+/// Every method but [`Self::bytes`] and [`Self::to_f32`] is free of cost, so a model of any size can be described,
+/// measured and then streamed to a device in slices.
+#[derive(Clone)]
+pub struct Tensor {
+    rows: usize,
+    cols: usize,
+    dtype: DType,
+    source: Source,
+}
+
+#[derive(Clone)]
+enum Source {
+    Stored(Bytes),
+    /// Row r is column `first + r` of a stored matrix that is `stride` elements wide.
+    Transposed {
+        bytes: Bytes,
+        first: usize,
+        stride: usize,
+    },
+    Converted(Arc<Tensor>),
+    /// Row r is row `first + r` of the seed's endless matrix.
+    Random {
+        seed: u64,
+        first: usize,
+        range: Range<f32>,
+    },
+}
+
+impl Tensor {
+    /// Fails unless `bytes` holds exactly `rows` rows of `cols` weights.
+    pub fn new(rows: usize, cols: usize, dtype: DType, bytes: Bytes) -> Result<Self> {
+        let fits = cols <= bytes.len() && rows.checked_mul(dtype.row_bytes(cols)) == Some(bytes.len());
+        ensure!(fits && !bytes.is_empty(), "{} bytes do not make a {rows}×{cols} {dtype} tensor", bytes.len());
+        Ok(Self { rows, cols, dtype, source: Source::Stored(bytes) })
+    }
+
+    /// As [`Self::new`], for floats that are stored as `[cols, rows]`.
+    pub fn transposed(rows: usize, cols: usize, dtype: DType, bytes: Bytes) -> Result<Self> {
+        ensure!(dtype != DType::Q8, "a {dtype} tensor cannot be stored transposed");
+        Self::new(cols, rows, dtype, bytes.clone())?;
+        Ok(Self { rows, cols, dtype, source: Source::Transposed { bytes, first: 0, stride: rows } })
+    }
+
+    /// Copies `values`, which are rows of `cols`.
+    pub fn from_f32(cols: usize, values: &[f32]) -> Result<Self> {
+        Self::new(values.len() / cols.max(1), cols, DType::F32, bytemuck::cast_slice(values).to_vec().into())
+    }
+
+    /// f32 values spread evenly over `range`, the same for the same seed.
+    pub fn random(rows: usize, cols: usize, range: Range<f32>, seed: u64) -> Self {
+        Self { rows, cols, dtype: DType::F32, source: Source::Random { seed, first: 0, range } }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    pub fn cols(&self) -> usize {
+        self.cols
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The length of [`Self::bytes`].
+    pub fn size(&self) -> usize {
+        self.rows * self.dtype.row_bytes(self.cols)
+    }
+
+    /// The same weights as another type.
+    pub fn convert(&self, dtype: DType) -> Self {
+        if dtype == self.dtype {
+            return self.clone();
+        }
+        Self { dtype, source: Source::Converted(Arc::new(self.clone())), ..*self }
+    }
+
+    /// # Panics
+    /// If `rows` reaches past the last row.
+    pub fn slice(&self, rows: Range<usize>) -> Self {
+        assert!(rows.start <= rows.end && rows.end <= self.rows, "rows {rows:?} of {self:?}");
+        let pitch = self.dtype.row_bytes(self.cols);
+        let mut source = self.source.clone();
+        match &mut source {
+            Source::Stored(bytes) => *bytes = bytes.slice(rows.start * pitch..rows.end * pitch),
+            Source::Converted(original) => *original = Arc::new(original.slice(rows.clone())),
+            Source::Transposed { first, .. } | Source::Random { first, .. } => *first += rows.start,
+        }
+        Self { rows: rows.len(), source, ..*self }
+    }
+
+    /// All rows in this tensor's type: in place if they are stored that way, else computed on all cores.
+    pub fn bytes(&self) -> Bytes {
+        if let Source::Stored(bytes) = &self.source {
+            return bytes.clone();
+        }
+        let pitch = self.dtype.row_bytes(self.cols);
+        let mut bytes = vec![0; self.size()];
+        bytes.par_chunks_mut(BAND * pitch).enumerate().for_each(|(band, out)| {
+            self.slice(band * BAND..band * BAND + out.len() / pitch).fill(out);
+        });
+        self.release();
+        bytes.into()
+    }
+
+    /// All rows, widened.
+    pub fn to_f32(&self) -> Vec<f32> {
+        let mut values = vec![0.0; self.rows * self.cols];
+        for (bytes, row) in self.bytes().chunks(self.dtype.row_bytes(self.cols)).zip(values.chunks_mut(self.cols)) {
+            self.dtype.decode(bytes, row);
+        }
+        values
+    }
+
+    /// Takes the file's pages behind this tensor out of resident memory.
+    pub fn release(&self) {
+        match &self.source {
+            Source::Stored(bytes) | Source::Transposed { bytes, .. } => bytes.release(),
+            Source::Converted(original) => original.release(),
+            Source::Random { .. } => {}
+        }
+    }
+
+    fn fill(&self, out: &mut [u8]) {
+        let pitch = self.dtype.row_bytes(self.cols);
+        match &self.source {
+            Source::Stored(bytes) => out.copy_from_slice(bytes),
+            Source::Transposed { bytes, first, stride } => match self.dtype {
+                DType::F32 => transpose::<4>(bytes, *first, *stride, self.cols, out),
+                _ => transpose::<2>(bytes, *first, *stride, self.cols, out),
+            },
+            Source::Converted(original) => {
+                let (mut bytes, mut row) = (vec![0; original.size()], vec![0.0; self.cols]);
+                original.fill(&mut bytes);
+                for (bytes, out) in bytes.chunks(original.dtype.row_bytes(self.cols)).zip(out.chunks_mut(pitch)) {
+                    original.dtype.decode(bytes, &mut row);
+                    self.dtype.encode(&row, out);
+                }
+            }
+            Source::Random { seed, first, range } => {
+                for (row, out) in (*first as u64..).zip(out.chunks_mut(pitch)) {
+                    let mut random = fastrand::Rng::with_seed(fastrand::Rng::with_seed(*seed << 32 ^ row).u64(..));
+                    for weight in out.as_chunks_mut().0 {
+                        *weight = (range.start + random.f32() * (range.end - range.start)).to_le_bytes();
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn transpose<const SIZE: usize>(stored: &[u8], first: usize, stride: usize, cols: usize, out: &mut [u8]) {
+    let out = out.as_chunks_mut::<SIZE>().0;
+    for (col, stored) in stored.as_chunks::<SIZE>().0.chunks(stride).enumerate() {
+        for (row, &element) in out.chunks_exact_mut(cols).zip(&stored[first..]) {
+            row[col] = element;
+        }
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}×{} {}", self.rows, self.cols, self.dtype)
+    }
+}
