@@ -1,1 +1,131 @@
-//! text
+//! Text to token ids and back: tokenizers, chat formats, streamed decoding and files of tokens.
+
+mod bytes;
+mod chat;
+mod huggingface;
+mod llama2c;
+mod stream;
+#[cfg(test)]
+mod tests;
+mod tokens;
+
+pub use chat::Message;
+pub use stream::TextStream;
+pub use tokens::{Tokens, read_tokens, write_shard};
+
+use crate::checkpoint::{
+    Checkpoint, TokenizerSource, file,
+    location::{self, Part},
+};
+use anyhow::{Context, Result, ensure};
+use chat::Chat;
+use std::{fmt, path::Path, sync::Arc};
+
+/// One way to cut text into ids.
+trait Vocabulary: Send + Sync {
+    /// Appends the ids of `text`. With `plain`, the text of a special token is encoded as any other text is.
+    fn encode(&self, text: &str, plain: bool, ids: &mut Vec<u32>) -> Result<()>;
+
+    /// Appends what `id` stands for after `previous`: nothing for an unknown id, and maybe only part of a character.
+    fn decode(&self, previous: Option<u32>, id: u32, bytes: &mut Vec<u8>);
+
+    /// Fails if this cannot be the tokenizer of a model with `vocab` tokens.
+    fn check(&self, vocab: usize) -> Result<()>;
+}
+
+/// A vocabulary with its conventions for prompts and chat. Clones share it.
+#[derive(Clone)]
+pub struct Tokenizer {
+    vocabulary: Arc<dyn Vocabulary>,
+    bos: Option<u32>,
+    /// What every prompt starts with.
+    prefix: Arc<[u32]>,
+    chat: Option<Arc<Chat>>,
+}
+
+impl Tokenizer {
+    /// The tokenizer at `path_or_hub_id`, or else the model's own, or `None` if it has none.
+    pub fn open(checkpoint: &Checkpoint, path_or_hub_id: Option<&str>) -> Result<Option<Self>> {
+        let (name, mut tokenizer) = match (path_or_hub_id, &checkpoint.tokenizer) {
+            (Some(name), _) => (name.to_owned(), Self::load(name)?),
+            (None, Some(TokenizerSource::File(path))) => (path.display().to_string(), Self::read(path)?),
+            (None, Some(TokenizerSource::Bytes)) => ("the byte tokenizer".into(), bytes::tokenizer()),
+            (None, None) => return Ok(None),
+        };
+        let fits = tokenizer.vocabulary.check(checkpoint.config.vocab);
+        fits.with_context(|| format!("{name} is not the tokenizer of {}; name the right one with -z", checkpoint.name))?;
+        tokenizer.bos = tokenizer.bos.or(checkpoint.generation.start_token);
+        Ok(Some(tokenizer))
+    }
+
+    /// A tokenizer with no model: a `tokenizer.json`, its folder or hub id, or llama2.c's `tokenizer.bin`.
+    pub fn load(path_or_hub_id: &str) -> Result<Self> {
+        Self::read(&location::resolve(path_or_hub_id, Part::Tokenizer)?)
+    }
+
+    fn read(path: &Path) -> Result<Self> {
+        if path.is_dir() {
+            let found = ["tokenizer.json", "tokenizer.bin"].map(|name| path.join(name)).into_iter().find(|path| path.is_file());
+            return Self::read(&found.with_context(|| format!("{} has no tokenizer.json or tokenizer.bin", path.display()))?);
+        }
+        let bytes = file::map(path)?;
+        match bytes[..] {
+            // The length of the longest piece.
+            [_, _, 0, 0, ..] => llama2c::read(&bytes).with_context(|| path.display().to_string()),
+            _ => huggingface::read(path),
+        }
+    }
+
+    /// The ids of `text` alone, with no special token added.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        let mut ids = Vec::new();
+        self.vocabulary.encode(text, false, &mut ids)?;
+        Ok(ids)
+    }
+
+    /// The ids of the start of a text: after one BOS where the model expects it. An empty text gives BOS alone.
+    pub fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
+        let mut ids = self.encode(text)?;
+        if !ids.starts_with(&self.prefix) {
+            ids.splice(..0, self.prefix.iter().copied());
+        }
+        if ids.is_empty() {
+            ids.extend(self.bos);
+        }
+        Ok(ids)
+    }
+
+    /// The ids of a conversation, up to where the assistant's next answer starts.
+    ///
+    /// The text of a special token inside a message stays plain text, so a message cannot end its turn.
+    pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
+        let chat = self.chat.as_ref().context("this is a base model, with no chat template; give it plain text to continue")?;
+        ensure!(!messages.is_empty(), "a chat needs at least one message");
+        chat.encode(&*self.vocabulary, messages)
+    }
+
+    /// Decodes the ids that follow `prompt`, one at a time.
+    pub fn stream(&self, prompt: &[u32]) -> TextStream {
+        TextStream::new(self.vocabulary.clone(), prompt)
+    }
+
+    /// The text of `ids`, special tokens included.
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        let (mut stream, mut text) = (self.stream(&[]), String::new());
+        ids.iter().try_for_each(|&id| stream.push(id, &mut text))?;
+        stream.finish(&mut text);
+        Ok(text)
+    }
+}
+
+impl fmt::Debug for Tokenizer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tokenizer").field("bos", &self.bos).field("prefix", &self.prefix).finish_non_exhaustive()
+    }
+}
+
+/// The byte that a piece such as `<0x0A>` stands for.
+fn byte_piece(piece: &str) -> Option<u8> {
+    let digits = piece.strip_prefix("<0x")?.strip_suffix('>').filter(|digits| digits.len() == 2)?;
+    u8::from_str_radix(digits, 16).ok()
+}

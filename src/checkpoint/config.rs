@@ -1,0 +1,92 @@
+//! A model's sizes and settings, the same for every format.
+
+use super::Family;
+use crate::graph::{Heads, Pairing, Rope};
+use anyhow::{Result, ensure};
+use std::f32::consts::TAU;
+
+/// The most layers that a file may claim.
+const MAX_LAYERS: usize = 4096;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub family: Family,
+    /// Rows of the embedding. A tokenizer may have fewer tokens.
+    pub vocab: usize,
+    /// The most positions that a sequence may have.
+    pub context: usize,
+    /// Channels between layers.
+    pub width: usize,
+    pub layers: Vec<Layer>,
+    pub norm_eps: f32,
+    /// `None` where positions are learned.
+    pub rotary: Option<Rotary>,
+    /// Whether the head is the embedding.
+    pub tied: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Layer {
+    pub heads: Heads,
+    /// Channels inside the feed-forward network.
+    pub ffn: usize,
+}
+
+/// The settings of rotary positions.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rotary {
+    pub theta: f32,
+    pub scaling: Scaling,
+    /// Follows the order in which the file stores the rows of q and k.
+    pub pairing: Pairing,
+}
+
+/// How RoPE is stretched to a longer context than the model was first trained on.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Scaling {
+    None,
+    /// Slows by `factor` the pairs that turn fewer than `low` times in `original_context` positions, keeps those that
+    /// turn more than `high` times, and blends the rest.
+    Llama3 {
+        factor: f32,
+        low: f32,
+        high: f32,
+        original_context: usize,
+    },
+}
+
+impl Layer {
+    /// `count` layers like this one.
+    pub(super) fn repeat(self, count: usize) -> Result<Vec<Self>> {
+        let Heads { query, kv, .. } = self.heads;
+        ensure!(count <= MAX_LAYERS, "{count} layers are more than the limit of {MAX_LAYERS}");
+        ensure!(query.is_multiple_of(kv), "{query} query heads cannot share {kv} key/value heads evenly");
+        Ok(vec![self; count])
+    }
+}
+
+/// The size of each head where a file leaves it to be worked out.
+pub(super) fn head_size(width: usize, heads: usize) -> Result<usize> {
+    ensure!(width.is_multiple_of(heads), "a width of {width} does not divide into {heads} heads");
+    Ok(width / heads)
+}
+
+impl Rotary {
+    pub fn rope(&self, head_size: usize) -> Result<Rope> {
+        ensure!(head_size.is_multiple_of(2), "RoPE turns pairs of channels, but a head has {head_size}");
+        let frequency = |pair| self.scaling.apply(1.0 / self.theta.powf((2 * pair) as f32 / head_size as f32));
+        Ok(Rope { frequencies: (0..head_size / 2).map(frequency).collect(), pairing: self.pairing })
+    }
+}
+
+impl Scaling {
+    fn apply(&self, frequency: f32) -> f32 {
+        match *self {
+            Self::None => frequency,
+            Self::Llama3 { factor, low, high, original_context } => {
+                let kept = ((original_context as f32 * frequency / TAU - low) / (high - low)).clamp(0.0, 1.0);
+                frequency * (kept + (1.0 - kept) / factor)
+            }
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! What Llama stores.
+
+use super::{Family, Layout, Spec};
+use crate::{
+    checkpoint::{Config, Layer, Rotary, Scaling, config::head_size, json::Json},
+    graph::{Heads, Pairing},
+};
+use anyhow::{Context, Result, bail, ensure};
+
+pub(super) const SPEC: Spec = Spec {
+    model_type: "llama",
+    prefix: "model.",
+    embedding: "model.embed_tokens.weight",
+    transposed: false,
+    buffers: &[".rotary_emb.inv_freq"],
+    config,
+    layout,
+};
+
+fn config(json: &Json) -> Result<Config> {
+    json.allow("hidden_act", &["silu", "swish"])?;
+    json.refuse(&["attention_bias", "mlp_bias", "use_sliding_window", "rope_interleaved"])?;
+    let (width, query) = (json.size("hidden_size")?, json.size("num_attention_heads")?);
+    let heads = Heads {
+        query,
+        kv: json.optional_size("num_key_value_heads")?.unwrap_or(query),
+        size: json.optional_size("head_dim")?.map_or_else(|| head_size(width, query), Ok)?,
+    };
+    Ok(Config {
+        family: Family::Llama,
+        vocab: json.size("vocab_size")?,
+        context: json.size("max_position_embeddings")?,
+        width,
+        layers: Layer { heads, ffn: json.size("intermediate_size")? }.repeat(json.size("num_hidden_layers")?)?,
+        norm_eps: json.positive("rms_norm_eps")?.unwrap_or(1e-6),
+        rotary: Some(rotary(json)?),
+        tied: json.get("tie_word_embeddings")?.unwrap_or(false),
+    })
+}
+
+/// Older files have `rope_theta` beside `rope_scaling`; newer ones have everything in `rope_parameters`.
+fn rotary(json: &Json) -> Result<Rotary> {
+    let json = json.clone().with(json.get("rope_parameters")?).with(json.get("rope_scaling")?);
+    json.allow("partial_rotary_factor", &[1.0])?;
+    let scaling = match json.get::<String>("rope_type")?.or(json.get("type")?).as_deref() {
+        None | Some("default") => Scaling::None,
+        Some("llama3") => {
+            let real = |key| json.positive(key)?.with_context(|| format!("llama3 RoPE scaling needs `{key}`"));
+            let (factor, low, high) = (real("factor")?, real("low_freq_factor")?, real("high_freq_factor")?);
+            ensure!(low < high, "`low_freq_factor` must be below `high_freq_factor`");
+            Scaling::Llama3 { factor, low, high, original_context: json.size("original_max_position_embeddings")? }
+        }
+        Some(other) => bail!("the RoPE type `{other}` is not supported; shadelm has `default` and `llama3`"),
+    };
+    Ok(Rotary { theta: json.positive("rope_theta")?.unwrap_or(10_000.0), scaling, pairing: Pairing::HalfSplit })
+}
+
+fn layout(config: &Config, layout: &mut Layout) {
+    let width = config.width;
+    for (index, &Layer { heads, ffn }) in config.layers.iter().enumerate() {
+        layout.scope = format!("model.layers.{index}.");
+        layout.gain("input_layernorm", width);
+        layout.matrix("self_attn.q_proj", heads.query * heads.size, width);
+        layout.matrix("self_attn.k_proj", heads.kv * heads.size, width);
+        layout.matrix("self_attn.v_proj", heads.kv * heads.size, width);
+        layout.matrix("self_attn.o_proj", width, heads.query * heads.size);
+        layout.gain("post_attention_layernorm", width);
+        layout.matrix("mlp.gate_proj", ffn, width);
+        layout.matrix("mlp.up_proj", ffn, width);
+        layout.matrix("mlp.down_proj", width, ffn);
+    }
+    layout.scope = "model.".into();
+    layout.gain("norm", width);
+}

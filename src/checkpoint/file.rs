@@ -1,0 +1,49 @@
+//! Reading and writing whole files.
+
+use crate::tensor::Bytes;
+use anyhow::{Context, Result, ensure};
+use std::{
+    fs::File,
+    io::{BufWriter, Write},
+    path::Path,
+};
+
+/// Maps a file that should hold something.
+pub fn map(path: &Path) -> Result<Bytes> {
+    ensure!(!path.exists() || path.is_file(), "{} is not a regular file", path.display());
+    let bytes = Bytes::map(path)?;
+    ensure!(!bytes.is_empty(), "{} is empty", path.display());
+    ensure!(
+        !bytes.starts_with(b"version https://git-lfs"),
+        "{} is a Git LFS pointer, not the file itself; run `git lfs pull` in its repository",
+        path.display()
+    );
+    Ok(bytes)
+}
+
+/// A UTF-8 file's text, with no byte order mark and with `\n` for `\r\n`.
+pub fn read_text(path: &Path) -> Result<String> {
+    let bytes = map(path)?;
+    let text = str::from_utf8(&bytes).with_context(|| format!("{} is not UTF-8 text", path.display()))?;
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+}
+
+/// Writes beside `path` and renames, so that a failure leaves whatever was there before.
+pub fn write_atomically(path: &Path, write: impl FnOnce(&mut BufWriter<&File>) -> Result<()>) -> Result<()> {
+    let attempt = || {
+        // `create_new` gives the usual permissions, where a temporary file would be private.
+        let aside = tempfile::Builder::new().make_in(folder_of(path), |path| File::create_new(path))?;
+        let mut out = BufWriter::new(aside.as_file());
+        write(&mut out)?;
+        out.flush()?;
+        drop(out);
+        aside.as_file().sync_all()?;
+        aside.persist(path).map_err(|failure| failure.error)?;
+        anyhow::Ok(())
+    };
+    attempt().with_context(|| format!("cannot write {}", path.display()))
+}
+
+pub fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}

@@ -1,0 +1,77 @@
+//! How a model's makers meant it to generate.
+
+use super::json::Json;
+use crate::graph::Sampling;
+use anyhow::{Result, ensure};
+
+/// Keys of `generation_config.json` that change the output unless they are 1.
+const FACTORS_WE_LACK: [&str; 4] = ["num_beams", "typical_p", "encoder_repetition_penalty", "guidance_scale"];
+
+/// Keys that change the output if they are set.
+const SWITCHES_WE_LACK: [&str; 23] = [
+    "bad_words_ids",
+    "begin_suppress_tokens",
+    "constraints",
+    "dola_layers",
+    "encoder_no_repeat_ngram_size",
+    "epsilon_cutoff",
+    "eta_cutoff",
+    "exponential_decay_length_penalty",
+    "force_words_ids",
+    "forced_bos_token_id",
+    "forced_eos_token_id",
+    "frequency_penalty",
+    "min_length",
+    "min_new_tokens",
+    "no_repeat_ngram_size",
+    "penalty_alpha",
+    "presence_penalty",
+    "sequence_bias",
+    "stop_strings",
+    "suppress_tokens",
+    "token_healing",
+    "top_h",
+    "watermarking_config",
+];
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Generation {
+    pub sampling: Sampling,
+    /// Any of these ends the text.
+    pub end_tokens: Vec<u32>,
+    /// What a text with no prompt starts from, if the tokenizer names no BOS.
+    pub start_token: Option<u32>,
+}
+
+impl Generation {
+    /// Takes the token ids that `config.json` or `generation_config.json` names.
+    pub(super) fn read_tokens(&mut self, json: &Json) -> Result<()> {
+        let ends = json.get::<u32>("eos_token_id").map(|id| id.map(|id| vec![id])).or_else(|_| json.get("eos_token_id"));
+        if let Some(ends) = ends? {
+            self.end_tokens = ends;
+        }
+        self.start_token = json.get("bos_token_id")?.or(self.start_token);
+        Ok(())
+    }
+
+    /// Takes the sampling settings that `generation_config.json` names.
+    pub(super) fn read_sampling(&mut self, json: &Json) -> Result<()> {
+        FACTORS_WE_LACK.iter().try_for_each(|key| json.allow(key, &[1.0]))?;
+        json.refuse(&SWITCHES_WE_LACK)?;
+        let real = |key, default, most: f32| {
+            let value = json.get(key)?.unwrap_or(default);
+            ensure!((0.0..=most).contains(&value), "`{key}` is {value}, which is out of range");
+            Ok(value)
+        };
+        let (default, greedy) = (self.sampling, json.get("do_sample")? == Some(false));
+        self.sampling = Sampling {
+            temperature: if greedy { 0.0 } else { real("temperature", default.temperature, f32::MAX)? },
+            // Some programs write -1 for off.
+            top_k: json.get("top_k")?.map_or(default.top_k, |top_k: i32| top_k.max(0).cast_unsigned()),
+            top_p: real("top_p", default.top_p, 1.0)?,
+            min_p: real("min_p", default.min_p, 1.0)?,
+            repeat_penalty: json.positive("repetition_penalty")?.unwrap_or(default.repeat_penalty),
+        };
+        Ok(())
+    }
+}

@@ -1,0 +1,107 @@
+//! Hugging Face folders: `config.json` and safetensors, whole or in shards.
+
+use super::{Checkpoint, Config, Generation, HEAD, READABLE, TokenizerSource, family::Spec, file, json::Json};
+use crate::tensor::{Bytes, DType, Tensor};
+use anyhow::{Context, Result, bail, ensure};
+use safetensors::{Dtype, SafeTensorError, SafeTensors, tensor::TensorInfo};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+};
+
+pub(super) const CONFIG: &str = "config.json";
+pub(super) const GENERATION: &str = "generation_config.json";
+pub(super) const WEIGHTS: &str = "model.safetensors";
+pub(super) const INDEX: &str = "model.safetensors.index.json";
+pub(super) const TOKENIZER: &str = "tokenizer.json";
+
+/// `weights` is a file to read instead of the folder's usual ones.
+pub(super) fn read(folder: &Path, weights: Option<&Path>) -> Result<Checkpoint> {
+    let (config, generation) = read_settings(folder)?;
+    let spec = config.family.spec();
+    let mut tensors = BTreeMap::new();
+    let files = match weights {
+        Some(path) => vec![path.to_owned()],
+        None => weight_files(folder)?.iter().map(|name| folder.join(name)).collect(),
+    };
+    for path in files {
+        read_tensors(&file::map(&path)?, spec, &mut tensors).with_context(|| path.display().to_string())?;
+    }
+    // A tied matrix may be stored under either of its names, or under both.
+    if config.tied
+        && let Some(head) = tensors.remove(HEAD)
+    {
+        tensors.entry(spec.embedding.into()).or_insert(head);
+    }
+    let tokenizer = Some(folder.join(TOKENIZER)).filter(|path| path.exists()).map(TokenizerSource::File);
+    Ok(Checkpoint { name: folder.display().to_string(), config, tensors, generation, tokenizer })
+}
+
+pub(super) fn read_settings(folder: &Path) -> Result<(Config, Generation)> {
+    let mut generation = Generation::default();
+    let path = folder.join(CONFIG);
+    ensure!(path.exists(), "{} has no {CONFIG}; {READABLE}", folder.display());
+    let json = Json::read(&path)?;
+    let config = Config::from_json(&json).and_then(|config| generation.read_tokens(&json).map(|()| config));
+    let config = config.with_context(|| path.display().to_string())?;
+
+    let path = folder.join(GENERATION);
+    let json = Json::read_optional(&path)?;
+    generation.read_tokens(&json).and_then(|()| generation.read_sampling(&json)).with_context(|| path.display().to_string())?;
+    Ok((config, generation))
+}
+
+/// The names of the files that hold the folder's weights.
+pub(super) fn weight_files(folder: &Path) -> Result<BTreeSet<String>> {
+    if folder.join(WEIGHTS).exists() {
+        return Ok([WEIGHTS.into()].into());
+    }
+    let path = folder.join(INDEX);
+    ensure!(path.exists(), "{} has neither {WEIGHTS} nor {INDEX}; {READABLE}", folder.display());
+    let map: BTreeMap<String, String> = Json::read(&path)?.require("weight_map").with_context(|| path.display().to_string())?;
+    let shards: BTreeSet<_> = map.into_values().collect();
+    for shard in &shards {
+        ensure!(Path::new(shard).file_name() == Some(shard.as_ref()), "{}: `{shard}` is not in its folder", path.display());
+    }
+    Ok(shards)
+}
+
+fn read_tensors(bytes: &Bytes, spec: &Spec, tensors: &mut BTreeMap<String, Tensor>) -> Result<()> {
+    let (header, metadata) = SafeTensors::read_metadata(bytes).map_err(|error| {
+        let cause = match error {
+            SafeTensorError::HeaderTooLarge => "not a safetensors file",
+            SafeTensorError::HeaderTooSmall | SafeTensorError::InvalidHeaderLength => "truncated within its header",
+            SafeTensorError::MetadataIncompleteBuffer => "truncated, or longer than its header says",
+            _ => return anyhow::Error::msg(format!("the safetensors header is damaged: {error}")),
+        };
+        anyhow::Error::msg(format!("the file ({} bytes) is {cause}", bytes.len()))
+    })?;
+    let data = bytes.slice(size_of::<u64>() + header..bytes.len());
+    for (name, info) in BTreeMap::from_iter(metadata.tensors()) {
+        if spec.buffers.iter().any(|ending| name.ends_with(ending)) {
+            continue;
+        }
+        let is_whole = name.starts_with(spec.prefix) || name.starts_with("lm_head.");
+        let name = if is_whole { name } else { format!("{}{name}", spec.prefix) };
+        let in_layer = name.split('.').any(|part| part.parse::<usize>().is_ok());
+        let tensor = read_tensor(info, &data, spec.transposed && in_layer).with_context(|| format!("the tensor `{name}`"))?;
+        ensure!(tensors.insert(name.clone(), tensor).is_none(), "the tensor `{name}` is stored twice");
+    }
+    Ok(())
+}
+
+fn read_tensor(info: &TensorInfo, data: &Bytes, transposed: bool) -> Result<Tensor> {
+    let dtype = match info.dtype {
+        Dtype::F32 => DType::F32,
+        Dtype::F16 => DType::F16,
+        Dtype::BF16 => DType::Bf16,
+        other => bail!("the type {other} is not supported; shadelm reads F32, F16 and BF16"),
+    };
+    let bytes = data.slice(info.data_offsets.0..info.data_offsets.1);
+    match info.shape[..] {
+        [cols] => Tensor::new(1, cols, dtype, bytes),
+        [cols, rows] if transposed => Tensor::transposed(rows, cols, dtype, bytes),
+        [rows, cols] => Tensor::new(rows, cols, dtype, bytes),
+        _ => bail!("the shape {:?} is neither a vector nor a matrix", info.shape),
+    }
+}

@@ -1,0 +1,34 @@
+//! The tokenizer of `shape:` models: each byte is its own id.
+
+use super::{
+    Tokenizer, Vocabulary,
+    chat::{Chat, Template},
+};
+use anyhow::{Result, ensure};
+use std::sync::Arc;
+
+const TEMPLATE: &str = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:";
+
+struct Bytes;
+
+pub(super) fn tokenizer() -> Tokenizer {
+    let chat = Chat::Template(Template { source: TEMPLATE.into(), ..Template::default() });
+    Tokenizer { vocabulary: Arc::new(Bytes), bos: None, prefix: [].into(), chat: Some(Arc::new(chat)) }
+}
+
+impl Vocabulary for Bytes {
+    fn encode(&self, text: &str, _: bool, ids: &mut Vec<u32>) -> Result<()> {
+        ids.extend(text.bytes().map(u32::from));
+        Ok(())
+    }
+
+    /// Random weights pick any id, so those past the bytes read as letters.
+    fn decode(&self, _: Option<u32>, id: u32, bytes: &mut Vec<u8>) {
+        bytes.push(u8::try_from(id).unwrap_or(b'a' + (id % 26) as u8));
+    }
+
+    fn check(&self, vocab: usize) -> Result<()> {
+        ensure!(vocab >= 256, "it has 256 tokens, and the model has {vocab}");
+        Ok(())
+    }
+}

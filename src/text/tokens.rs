@@ -1,0 +1,133 @@
+//! Files of tokens: plain text, and the shards of llm.c and llama2.c.
+
+use super::{Tokenizer, llama2c::BOS};
+use crate::{checkpoint::file, tensor::Bytes};
+use anyhow::{Context, Result, bail, ensure};
+use std::{io::Write, ops::Range, path::Path};
+
+/// Words in an llm.c header: a magic number, a version and the count of ids, then zeros.
+const HEADER_WORDS: usize = 256;
+const HEADER: usize = HEADER_WORDS * size_of::<u32>();
+/// Bytes of a shard that are resident at once while it is checked.
+const WINDOW: usize = 16 << 20;
+
+/// One of llm.c's shard formats.
+struct Format {
+    magic: u32,
+    version: u32,
+    /// Bytes in an id.
+    width: usize,
+}
+
+const NARROW: Format = Format { magic: 20_240_520, version: 1, width: 2 };
+const WIDE: Format = Format { magic: 20_240_801, version: 7, width: 4 };
+
+/// Token ids, all below the vocabulary's size. A shard's stay in its mapped file.
+pub struct Tokens(Store);
+
+enum Store {
+    Ids(Vec<u32>),
+    Shard { bytes: Bytes, width: usize },
+}
+
+impl Tokens {
+    pub fn len(&self) -> usize {
+        match &self.0 {
+            Store::Ids(ids) => ids.len(),
+            Store::Shard { bytes, width } => bytes.len() / width,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// # Panics
+    /// If `range` reaches past the end.
+    pub fn get(&self, range: Range<usize>) -> impl ExactSizeIterator<Item = u32> {
+        let (bytes, width) = match &self.0 {
+            Store::Ids(ids) => (bytemuck::cast_slice(ids), size_of::<u32>()),
+            Store::Shard { bytes, width } => (&bytes[..], *width),
+        };
+        bytes[range.start * width..range.end * width].chunks_exact(width).map(read_id)
+    }
+}
+
+fn read_id(bytes: &[u8]) -> u32 {
+    bytes.iter().rfold(0, |id, &byte| id << 8 | u32::from(byte))
+}
+
+/// Reads a shard, or tokenizes a text file whole. The format is found from the content.
+pub fn read_tokens(path: &Path, tokenizer: Option<&Tokenizer>, vocab: usize) -> Result<Tokens> {
+    let name = || path.display().to_string();
+    if let Some(shard) = read_shard(file::map(path)?, vocab).with_context(name)? {
+        return Ok(Tokens(shard));
+    }
+    let is_json_lines = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("jsonl"));
+    ensure!(!is_json_lines, "{} is JSON Lines, which is not supported; give plain text or a token shard", name());
+    let text = file::read_text(path)?;
+    ensure!(!text.contains('\0'), "{} has zero bytes, so it is not UTF-8 text, nor is it a shard of ids below {vocab}", name());
+    let tokenizer = tokenizer.with_context(|| format!("{} is text, and the model has no tokenizer; name one with -z", name()))?;
+    let ids = tokenizer.encode(&text)?;
+    check_ids(ids.iter().copied(), 0, vocab).with_context(name)?;
+    Ok(Tokens(Store::Ids(ids)))
+}
+
+/// `None` if the bytes are no shard.
+fn read_shard(bytes: Bytes, vocab: usize) -> Result<Option<Store>> {
+    let word = |index: usize| bytes.get(4 * index..4 * index + 4).map(read_id);
+    let (bytes, width) = if let Some(format) = [NARROW, WIDE].into_iter().find(|format| word(0) == Some(format.magic)) {
+        let (version, count) = word(1).zip(word(2)).context("the shard is truncated within its header")?;
+        ensure!(version == format.version, "version {version} of llm.c's shards is not supported");
+        let length = HEADER + count as usize * format.width;
+        ensure!(bytes.len() == length, "the shard is truncated or damaged: it has {} bytes, not {length}", bytes.len());
+        (bytes.slice(HEADER..length), format.width)
+    } else if check_shard(&bytes, 4, vocab).is_ok() {
+        // llm.c's first shards had no header.
+        return Ok(Some(Store::Shard { bytes, width: 4 }));
+    } else if bytes.starts_with(&(BOS as u16).to_le_bytes()) {
+        // Nor do llama2.c's, but they start with a document.
+        (bytes, 2)
+    } else {
+        return Ok(None);
+    };
+    check_shard(&bytes, width, vocab)?;
+    Ok(Some(Store::Shard { bytes, width }))
+}
+
+fn check_shard(bytes: &Bytes, width: usize, vocab: usize) -> Result<()> {
+    ensure!(bytes.len().is_multiple_of(width), "the shard is truncated within an id");
+    for start in (0..bytes.len()).step_by(WINDOW) {
+        let window = bytes.slice(start..bytes.len().min(start + WINDOW));
+        // Unlike a search, a maximum is vectorised.
+        let largest = match width {
+            2 => window.as_chunks().0.iter().fold(0, |largest, &id| u16::from_le_bytes(id).max(largest)).into(),
+            _ => window.as_chunks().0.iter().fold(0, |largest, &id| u32::from_le_bytes(id).max(largest)),
+        };
+        if largest as usize >= vocab {
+            check_ids(window.chunks(width).map(read_id), start / width, vocab)?;
+        }
+        window.release();
+    }
+    Ok(())
+}
+
+fn check_ids(ids: impl Iterator<Item = u32>, first: usize, vocab: usize) -> Result<()> {
+    match ids.zip(first..).find(|&(id, _)| id as usize >= vocab) {
+        Some((id, index)) => bail!("token {index} is {id}, but the model has {vocab} tokens; is this from another tokenizer?"),
+        None => Ok(()),
+    }
+}
+
+/// Writes an llm.c shard, with 16-bit ids if the vocabulary allows. A failure leaves `path` as it was.
+pub fn write_shard(path: &Path, ids: &[u32], vocab: usize) -> Result<()> {
+    let format = if vocab <= 1 << 16 { NARROW } else { WIDE };
+    file::write_atomically(path, |out| {
+        check_ids(ids.iter().copied(), 0, vocab)?;
+        ensure!(i32::try_from(ids.len()).is_ok(), "{} tokens are more than the {} that a shard holds", ids.len(), i32::MAX);
+        let mut header = [0; HEADER_WORDS];
+        header[..3].copy_from_slice(&[format.magic, format.version, ids.len() as u32]);
+        out.write_all(bytemuck::cast_slice(&header))?;
+        Ok(ids.iter().try_for_each(|id| out.write_all(&id.to_le_bytes()[..format.width]))?)
+    })
+}
