@@ -106,7 +106,8 @@ pub struct Footprint {
 impl Footprint {
     /// The budget of a device whose memory is the machine's: it would swap long before an allocation failed.
     pub fn shared_budget() -> u64 {
-        let mut system = sysinfo::System::new();
+        // Where the size of memory is unknown, nothing is refused.
+        let Ok(mut system) = sysinfo::System::new() else { return u64::MAX };
         system.refresh_memory();
         system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory) / 10 * 6
     }
