@@ -1,0 +1,36 @@
+//! Working memory that the system supplies only where it is touched.
+
+use anyhow::{Context, Result};
+use bytemuck::Pod;
+use bytesize::ByteSize;
+use memmap2::MmapMut;
+
+/// Starts as zeros, and is aligned for any vector.
+pub struct Buffer(MmapMut);
+
+impl Buffer {
+    pub fn new(bytes: usize) -> Result<Self> {
+        let map = MmapMut::map_anon(bytes.max(1).next_multiple_of(64));
+        Ok(Self(map.with_context(|| format!("cannot reserve {} of memory", ByteSize(bytes as u64)))?))
+    }
+
+    pub fn get<T: Pod>(&self) -> &[T] {
+        bytemuck::cast_slice(&self.0)
+    }
+
+    pub fn get_mut<T: Pod>(&mut self) -> &mut [T] {
+        bytemuck::cast_slice_mut(&mut self.0)
+    }
+}
+
+/// Takes `count` items off the front of some scratch memory. What is left stays aligned.
+pub fn carve<'a, T: Pod>(scratch: &mut &'a mut [u8], count: usize) -> &'a mut [T] {
+    let (front, rest) = std::mem::take(scratch).split_at_mut(carved::<T>(count));
+    *scratch = rest;
+    bytemuck::cast_slice_mut(&mut front[..count * size_of::<T>()])
+}
+
+/// The bytes that [`carve`] takes.
+pub fn carved<T>(count: usize) -> usize {
+    (count * size_of::<T>()).next_multiple_of(64)
+}

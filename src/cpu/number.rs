@@ -1,0 +1,52 @@
+//! The two forms of a row of activations: f32 as it is, or 16-bit integers with one scale.
+//!
+//! The integers cannot overflow, whatever the row's size, and they keep more bits of its large values than f16 does.
+
+use super::simd::{LANES, bounds};
+use bytemuck::Pod;
+use fearless_simd::{f32x16, i16x16, i32x16, prelude::*};
+
+pub trait Number: Pod + Send + Sync {
+    /// Stores `row`, then zeros up to the end of `out`, which is whole vectors long. Returns what to multiply the numbers by.
+    fn narrow<S: Simd>(simd: S, row: &[f32], out: &mut [Self]) -> f32;
+
+    fn widen<S: Simd>(simd: S, numbers: &[Self; LANES]) -> f32x16<S>;
+}
+
+impl Number for f32 {
+    #[inline(always)]
+    fn narrow<S: Simd>(_: S, row: &[f32], out: &mut [f32]) -> f32 {
+        out[..row.len()].copy_from_slice(row);
+        out[row.len()..].fill(0.0);
+        1.0
+    }
+
+    #[inline(always)]
+    fn widen<S: Simd>(simd: S, numbers: &[f32; LANES]) -> f32x16<S> {
+        f32x16::load_array_ref(simd, numbers)
+    }
+}
+
+impl Number for i16 {
+    /// The scale is NaN if any value is not finite.
+    #[inline(always)]
+    fn narrow<S: Simd>(simd: S, row: &[f32], out: &mut [i16]) -> f32 {
+        let peak = bounds(simd, row).map_or(f32::NAN, |(least, greatest)| greatest.max(-least).max(1e-30));
+        let inverse = f32::from(i16::MAX) / peak;
+        let (whole, rest) = row.as_chunks::<LANES>();
+        let mut last = [0.0; LANES];
+        last[..rest.len()].copy_from_slice(rest);
+        for (at, out) in out.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
+            let values = whole.get(at).unwrap_or(if at == whole.len() { &last } else { &[0.0; LANES] });
+            let (low, high) = (f32::widen(simd, values) * inverse).round_ties_even().to_int::<i32x16<S>>().split();
+            *out = *low.saturating_narrow(high);
+        }
+        peak / f32::from(i16::MAX)
+    }
+
+    #[inline(always)]
+    fn widen<S: Simd>(simd: S, numbers: &[i16; LANES]) -> f32x16<S> {
+        let (low, high) = i16x16::load_array_ref(simd, numbers).widen();
+        low.combine(high).to_float()
+    }
+}

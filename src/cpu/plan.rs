@@ -1,0 +1,79 @@
+//! The memory that a graph needs, worked out before any is taken.
+
+use super::{attention::Attention, cache::Cache, linear::Linear, sample, sequences::Sequences};
+use crate::graph::{Footprint, Graph, Heads, Math, Node, Op, Rows, Settings};
+use std::collections::HashMap;
+
+/// Sizes are in bytes.
+pub struct Plan {
+    /// The buffer that each value is written to.
+    pub homes: Vec<usize>,
+    pub buffers: Vec<usize>,
+    /// Each attention op's heads, and its bytes for one token.
+    pub caches: Vec<(Heads, usize)>,
+    pub staging: usize,
+    pub turns: usize,
+}
+
+impl Plan {
+    pub fn new(graph: &Graph, settings: &Settings) -> Self {
+        let mut last_use: Vec<_> = graph.values().map(|(value, _)| value).collect();
+        for (value, node) in graph.values() {
+            node.op.inputs().into_iter().for_each(|input| last_use[input.0] = value);
+        }
+        let mut plan = Self { homes: Vec::new(), buffers: Vec::new(), caches: Vec::new(), staging: 0, turns: 0 };
+        let mut free = HashMap::<usize, Vec<usize>>::new();
+        for (value, node) in graph.values() {
+            let rows = most_rows(node, settings);
+            let bytes = 4 * rows * node.width;
+            let home = free.entry(bytes).or_default().pop().unwrap_or_else(|| {
+                plan.buffers.push(bytes);
+                plan.buffers.len() - 1
+            });
+            plan.homes.push(home);
+            let mut inputs = node.op.inputs();
+            inputs.sort();
+            inputs.dedup();
+            for spent in inputs.into_iter().filter(|input| !settings.keep_values && last_use[input.0] == value) {
+                let home = plan.homes[spent.0];
+                free.entry(plan.buffers[home]).or_default().push(home);
+            }
+            match node.op {
+                Op::Linear { x, .. } => plan.staging = plan.staging.max(Linear::staging_bytes(rows, graph[x].width)),
+                Op::Rope { ref rope, .. } => plan.turns = plan.turns.max(4 * rows * rope.head_size()),
+                Op::Attention { heads, .. } => plan.caches.push(match settings.math {
+                    Math::Fast => (heads, Cache::cell_bytes::<i16>(heads)),
+                    Math::Exact => (heads, Cache::cell_bytes::<f32>(heads)),
+                }),
+                _ => {}
+            }
+        }
+        plan
+    }
+
+    /// What each thread needs with a cache of `cells`.
+    pub fn scratch(graph: &Graph, cells: usize) -> usize {
+        let ops = graph.nodes().iter().map(|node| match node.op {
+            Op::Linear { x, .. } => Linear::scratch_bytes(graph[x].width),
+            Op::Attention { heads, .. } => Attention::scratch_bytes(heads, cells),
+            _ => 0,
+        });
+        ops.fold(sample::scratch_bytes(graph[graph.logits()].width), usize::max)
+    }
+
+    pub fn footprint(&self, graph: &Graph, threads: usize) -> Footprint {
+        let activations = self.buffers.iter().sum::<usize>() + self.staging + self.turns + threads * Self::scratch(graph, 0);
+        Footprint {
+            weights: graph.weights().iter().map(|weight| weight.tensor.size() as u64).sum(),
+            activations: activations as u64,
+            cell: (self.caches.iter().map(|(_, bytes)| bytes).sum::<usize>() + Sequences::CELL_BYTES) as u64,
+        }
+    }
+}
+
+fn most_rows(node: &Node, settings: &Settings) -> usize {
+    match node.rows {
+        Rows::Tokens => settings.rows,
+        Rows::Picks => settings.picks,
+    }
+}

@@ -1,0 +1,174 @@
+//! Turns a row of logits into a [`Choice`], as [`Sampling`] describes.
+
+use super::{
+    buffer::{carve, carved},
+    simd::{bounds, exp, sum, update},
+};
+use crate::graph::{Choice, Draw, Rule, Sampling};
+use fearless_simd::prelude::*;
+use std::cmp::Reverse;
+
+const BUCKETS: usize = 2048;
+
+pub fn scratch_bytes(vocabulary: usize) -> usize {
+    2 * carved::<f32>(vocabulary)
+}
+
+/// `history` is the tokens of the sequence so far.
+#[inline(always)]
+pub fn choose<S: Simd>(simd: S, logits: &[f32], rule: Rule, history: impl Iterator<Item = u32>, scratch: &mut [u8]) -> Choice {
+    let Some((_, top)) = bounds(simd, logits) else {
+        return Choice { token: if let Rule::Score(token) = rule { token } else { 0 }, logprob: f32::NAN };
+    };
+    let token = match rule {
+        Rule::Score(token) => token,
+        Rule::Sample(draw) => sample(simd, logits, draw, history, scratch),
+    };
+    let total = sum(
+        simd,
+        logits,
+        f32::NEG_INFINITY,
+        #[inline(always)]
+        |logit| exp(logit - top),
+    );
+    Choice { token, logprob: (f64::from(logits[token as usize]) - f64::from(top) - total.ln()) as f32 }
+}
+
+#[inline(always)]
+fn sample<S: Simd>(simd: S, logits: &[f32], draw: Draw, history: impl Iterator<Item = u32>, mut scratch: &mut [u8]) -> u32 {
+    let Draw { sampling: Sampling { temperature, repeat_penalty, .. }, coin } = draw;
+    let weights = carve::<f32>(&mut scratch, logits.len());
+    weights.copy_from_slice(logits);
+    if repeat_penalty != 1.0 {
+        for token in history {
+            let logit = logits[token as usize];
+            let penalized = if logit > 0.0 { logit / repeat_penalty } else { logit * repeat_penalty };
+            weights[token as usize] = penalized.clamp(f32::MIN, f32::MAX);
+        }
+    }
+    let Some((least, top)) = bounds(simd, weights) else { return 0 };
+    if temperature == 0.0 {
+        return weights.iter().position(|&logit| logit == top).unwrap_or(0) as u32;
+    }
+    // The best token weighs 1.
+    update(
+        simd,
+        weights,
+        [],
+        #[inline(always)]
+        |logit, []| exp((logit - top) / temperature),
+    );
+    if draw.sampling.filters() {
+        let lightest = ((least - top) / temperature).max(-64.0).exp();
+        return Ranking::new(weights, lightest, carve(&mut scratch, logits.len())).draw(draw);
+    }
+    let mut left = f64::from(coin) * sum(simd, weights, 0.0, |weight| weight);
+    let winner = weights.iter().position(|&weight| {
+        left -= f64::from(weight);
+        left < 0.0
+    });
+    winner.or_else(|| weights.iter().rposition(|&weight| weight > 0.0)).unwrap_or(0) as u32
+}
+
+/// Some tokens, such as a prefix of the ranking.
+#[derive(Clone, Copy, Default)]
+struct Tally {
+    count: u32,
+    weight: f64,
+}
+
+impl Tally {
+    fn plus(self, count: u32, weight: impl Into<f64>) -> Self {
+        Self { count: self.count + count, weight: self.weight + weight.into() }
+    }
+}
+
+/// Tokens by falling weight. They are tallied in buckets, and only a bucket in which a prefix ends is sorted.
+struct Ranking<'a> {
+    weights: &'a [f32],
+    /// How many low bits of a weight do not affect its bucket.
+    shift: u32,
+    buckets: [Tally; BUCKETS],
+    members: &'a mut [u32],
+}
+
+impl<'a> Ranking<'a> {
+    /// The buckets spread from 1 down to about `lightest`.
+    #[inline(always)]
+    fn new(weights: &'a [f32], lightest: f32, members: &'a mut [u32]) -> Self {
+        let shift = (depth(lightest) / BUCKETS as u32 + 1).next_power_of_two().ilog2();
+        let mut ranking = Self { weights, shift, buckets: [Tally::default(); BUCKETS], members };
+        for &weight in weights {
+            let bucket = &mut ranking.buckets[bucket(weight, shift) as usize];
+            *bucket = bucket.plus(1, weight);
+        }
+        ranking
+    }
+
+    #[inline(always)]
+    fn draw(&mut self, Draw { sampling, coin }: Draw) -> u32 {
+        let mut kept = self.buckets.iter().fold(Tally::default(), |all, bucket| all.plus(bucket.count, bucket.weight));
+        if (1..kept.count).contains(&sampling.top_k) {
+            kept = self.shortest(|prefix| prefix.count >= sampling.top_k).0;
+        }
+        if sampling.uses_top_p() {
+            kept = self.share(kept, sampling.top_p).0;
+        }
+        if sampling.min_p > 0.0 {
+            let likely = self.weights.iter().filter(|&&weight| weight >= sampling.min_p.min(1.0));
+            let likely = likely.fold(Tally::default(), |likely, &weight| likely.plus(1, weight));
+            kept = if likely.count < kept.count { likely } else { kept };
+        }
+        self.share(kept, coin).1
+    }
+
+    /// The shortest prefix of `kept` that has more than this share of its weight.
+    #[inline(always)]
+    fn share(&mut self, kept: Tally, share: f32) -> (Tally, u32) {
+        self.shortest(|prefix| prefix.weight > f64::from(share) * kept.weight || prefix.count >= kept.count)
+    }
+
+    /// The shortest prefix that is `enough`, and its last token.
+    #[inline(always)]
+    fn shortest(&mut self, enough: impl Fn(Tally) -> bool) -> (Tally, u32) {
+        let (mut prefix, mut last) = (Tally::default(), 0);
+        let ending = self.buckets.iter().position(|bucket| {
+            let longer = prefix.plus(bucket.count, bucket.weight);
+            let ends = bucket.count > 0 && enough(longer);
+            prefix = if ends { prefix } else { longer };
+            ends
+        });
+        let (weights, shift, ending) = (self.weights, self.shift, ending.unwrap_or(0) as u32);
+        let mut count = 0;
+        for (first, piece) in (0..).step_by(32).zip(weights.chunks(32)) {
+            // This test has no branches, so it is vectorised, and most pieces fail it.
+            if piece.iter().fold(false, |any, &weight| any | (bucket(weight, shift) == ending)) {
+                for (token, &weight) in (first..).zip(piece) {
+                    if bucket(weight, shift) == ending {
+                        self.members[count] = token;
+                        count += 1;
+                    }
+                }
+            }
+        }
+        self.members[..count].sort_unstable_by_key(|&token| (Reverse(weights[token as usize].to_bits()), token));
+        for &token in &self.members[..count] {
+            (prefix, last) = (prefix.plus(1, weights[token as usize]), token);
+            if enough(prefix) {
+                break;
+            }
+        }
+        (prefix, last)
+    }
+}
+
+/// How many floats lie between a weight and 1.
+#[inline(always)]
+fn depth(weight: f32) -> u32 {
+    1f32.to_bits().saturating_sub(weight.to_bits())
+}
+
+#[inline(always)]
+fn bucket(weight: f32, shift: u32) -> u32 {
+    (depth(weight) >> shift).min(BUCKETS as u32 - 1)
+}

@@ -1,0 +1,54 @@
+//! The tokens of the sequences in the cache, which [`Token::Picked`] and the repeat penalty need.
+
+use super::buffer::Buffer;
+use crate::graph::{Choice, Span, Step, Token};
+use anyhow::{Context, Result};
+
+/// For each cell, the token that went in and one more than the token that was picked, or 0 if none was.
+pub struct Sequences(Buffer);
+
+impl Sequences {
+    pub const CELL_BYTES: usize = size_of::<[u32; 2]>();
+
+    pub fn new(cells: usize) -> Result<Self> {
+        Ok(Self(Buffer::new(cells * Self::CELL_BYTES)?))
+    }
+
+    /// Notes the step's tokens, and replaces `ids` with one for each row.
+    pub fn enter(&mut self, step: &Step, ids: &mut Vec<u32>) -> Result<()> {
+        let cells = self.0.get_mut::<[u32; 2]>();
+        ids.clear();
+        for span in &step.spans {
+            for (row, position) in span.positions() {
+                let id = match step.tokens[row] {
+                    Token::Id(id) => id,
+                    Token::Picked => (position.checked_sub(1))
+                        .and_then(|before| cells[step.cell(span, before)][1].checked_sub(1))
+                        .with_context(|| format!("no token was picked for position {position}"))?,
+                };
+                cells[step.cell(span, position)] = [id, 0];
+                ids.push(id);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn note_choices(&mut self, step: &Step, choices: &[Choice]) {
+        for (pick, choice) in step.picks.iter().zip(choices) {
+            let (span, position) = locate(step, pick.row);
+            self.0.get_mut::<[u32; 2]>()[step.cell(span, position)][1] = choice.token + 1;
+        }
+    }
+
+    /// The sequence's tokens up to and including the row's.
+    pub fn history(&self, step: &Step, row: usize) -> impl Iterator<Item = u32> {
+        let (span, position) = locate(step, row);
+        (0..=position).map(move |position| self.0.get::<[u32; 2]>()[step.cell(span, position)][0])
+    }
+}
+
+/// A row's span and position.
+pub fn locate(step: &Step, row: usize) -> (&Span, usize) {
+    let span = &step.spans[step.spans.partition_point(|span| span.rows.end <= row)];
+    (span, span.position + row - span.rows.start)
+}

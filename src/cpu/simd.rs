@@ -1,0 +1,206 @@
+//! The vector parts that kernels are made of.
+//!
+//! Everything that handles a vector is `#[inline(always)]`, closures too: it is compiled for an instruction set by being
+//! inlined into a `dispatch!` or a `vectorize`.
+
+use fearless_simd::{Level, f32x4, f32x8, f32x16, prelude::*, u16x8};
+
+/// Floats in the vector that kernels work on: one register with AVX-512, two with AVX2, four with NEON.
+pub const LANES: usize = 16;
+/// Vectors of sums that a matrix product keeps in registers.
+pub const STRIP: usize = 6;
+
+pub fn level_name(level: Level) -> &'static str {
+    match level {
+        #[cfg(target_arch = "x86_64")]
+        Level::Avx512(_) => "AVX-512",
+        #[cfg(target_arch = "x86_64")]
+        Level::Avx2(_) => "AVX2",
+        #[cfg(target_arch = "x86_64")]
+        Level::Sse4_2(_) | Level::Sse2(_) => "SSE",
+        #[cfg(target_arch = "aarch64")]
+        Level::Neon(_) => "NEON",
+        _ => "portable",
+    }
+}
+
+/// Up to [`LANES`] values, then `padding`.
+#[inline(always)]
+fn padded<S: Simd>(simd: S, values: &[f32], padding: f32) -> f32x16<S> {
+    let mut lanes = [padding; LANES];
+    lanes[..values.len()].copy_from_slice(values);
+    lanes.simd_into(simd)
+}
+
+/// `y = f(y, inputs)`, element by element.
+#[inline(always)]
+pub fn update<S: Simd, const N: usize>(
+    simd: S,
+    y: &mut [f32],
+    inputs: [&[f32]; N],
+    f: impl Fn(f32x16<S>, [f32x16<S>; N]) -> f32x16<S>,
+) {
+    let (whole, rest) = y.as_chunks_mut::<LANES>();
+    let (count, mut x) = (whole.len(), [f32x16::splat(simd, 0.0); N]);
+    let chunks = inputs.map(|input| &input.as_chunks::<LANES>().0[..count]);
+    for (at, y) in whole.iter_mut().enumerate() {
+        for (x, chunks) in x.iter_mut().zip(chunks) {
+            *x = chunks[at].simd_into(simd);
+        }
+        *y = *f((*y).simd_into(simd), x);
+    }
+    if !rest.is_empty() {
+        for (x, input) in x.iter_mut().zip(inputs) {
+            *x = padded(simd, &input[count * LANES..][..rest.len()], 0.0);
+        }
+        rest.copy_from_slice(&f(padded(simd, rest, 0.0), x).as_slice()[..rest.len()]);
+    }
+}
+
+/// Folds each lane on its own. The last vector is filled up with `padding`.
+#[inline(always)]
+pub fn fold<S: Simd, T>(simd: S, x: &[f32], padding: f32, mut state: T, f: impl Fn(T, f32x16<S>) -> T) -> T {
+    let (whole, rest) = x.as_chunks::<LANES>();
+    for &x in whole {
+        state = f(state, x.simd_into(simd));
+    }
+    if rest.is_empty() { state } else { f(state, padded(simd, rest, padding)) }
+}
+
+/// `Σ f(x)`, where `f(neutral)` is 0. Pieces are summed apart, so that small terms still count in a long row.
+#[inline(always)]
+pub fn sum<S: Simd>(simd: S, x: &[f32], neutral: f32, f: impl Fn(f32x16<S>) -> f32x16<S>) -> f64 {
+    let mut total = 0.0;
+    for piece in x.chunks(32 * LANES) {
+        let sums = fold(
+            simd,
+            piece,
+            neutral,
+            f32x16::splat(simd, 0.0),
+            #[inline(always)]
+            |sums, x| sums + f(x),
+        );
+        total += f64::from(sums.reduce_sum());
+    }
+    total
+}
+
+/// The least and the greatest value, or `None` if any is not finite.
+#[inline(always)]
+pub fn bounds<S: Simd>(simd: S, x: &[f32]) -> Option<(f32, f32)> {
+    let first = f32x16::splat(simd, x[0]);
+    let (least, greatest, zero) = fold(
+        simd,
+        x,
+        x[0],
+        (first, first, f32x16::splat(simd, 0.0)),
+        #[inline(always)]
+        |(least, greatest, zero), x| (least.min(x), greatest.max(x), zero + x * 0.0),
+    );
+    if zero.reduce_sum() == 0.0 { Some((least.reduce_min(), greatest.reduce_max())) } else { None }
+}
+
+/// `e^x` for `x ≤ 0`. NaN stays NaN. Below −64 it gives 0, which keeps slow subnormal numbers out of later products.
+#[inline(always)]
+pub fn exp<S: Simd>(x: f32x16<S>) -> f32x16<S> {
+    /// Adding this rounds to a whole number n, and leaves the exponent field of 2ⁿ in the low bits.
+    const ROUNDER: f32 = (3 << 22) as f32 + 127.0;
+    /// ln 2 in two parts; n times the first is exact.
+    const LN_2: [f32; 2] = [355.0 / 512.0, (std::f64::consts::LN_2 - 355.0 / 512.0) as f32];
+
+    let rounded = x.mul_add(std::f32::consts::LOG2_E, ROUNDER);
+    let n = rounded - ROUNDER;
+    let rest = n.mul_add(-LN_2[1], n.mul_add(-LN_2[0], x));
+    let mut series = f32x16::splat(x.simd, 1.0 / 5040.0);
+    for factorial in [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
+        series = series.mul_add(rest, 1.0f32 / factorial);
+    }
+    x.simd_lt(-64.0).select(f32x16::splat(x.simd, 0.0), series * f32x16::from_bits(rounded.to_bits() << 23))
+}
+
+/// The heart of every float matrix product: `sums[r] += Σₖ a[r][k] · b(k)` for k below `depth`.
+#[inline(always)]
+pub fn multiply<S: Simd, const R: usize>(
+    mut sums: [f32x16<S>; R],
+    mut a: [&[f32]; R],
+    depth: usize,
+    b: impl Fn(usize) -> f32x16<S>,
+) -> [f32x16<S>; R] {
+    for a in &mut a {
+        *a = &a[..depth];
+    }
+    for k in 0..depth {
+        let b = b(k);
+        for r in 0..R {
+            sums[r] = b.mul_add(a[r][k], sums[r]);
+        }
+    }
+    sums
+}
+
+/// Turns `from`, which has rows of `cols`, over its diagonal. Both sides are multiples of 4.
+#[inline(always)]
+pub fn transpose<S: Simd>(simd: S, from: &[f32], cols: usize, to: &mut [f32]) {
+    let (from, to) = (from.as_chunks::<4>().0, to.as_chunks_mut::<4>().0);
+    let (across, down) = (cols / 4, from.len() / cols);
+    for (col, to) in to.chunks_exact_mut(4 * down).take(across).enumerate() {
+        for (row, from) in from.chunks_exact(4 * across).enumerate() {
+            let even = f32x4::simd_from(simd, from[col]).interleave(from[2 * across + col]);
+            let odd = f32x4::simd_from(simd, from[across + col]).interleave(from[3 * across + col]);
+            let (low, high) = (even.0.interleave(odd.0), even.1.interleave(odd.1));
+            (to[row], to[down + row], to[2 * down + row], to[3 * down + row]) = (*low.0, *low.1, *high.0, *high.1);
+        }
+    }
+}
+
+/// Widens the bits of eight f16 values.
+#[inline(always)]
+pub fn widen_halves<S: Simd>(halves: u16x8<S>) -> f32x8<S> {
+    let simd = halves.simd;
+    #[cfg(target_arch = "x86_64")]
+    if let Some(avx2) = simd.level().as_avx2() {
+        use std::arch::x86_64::{__m128i, __m256, _mm256_cvtph_ps};
+        fearless_simd::kernel!(
+            #[inline(always)]
+            fn widen(avx2: Avx2, halves: __m128i) -> __m256 {
+                _mm256_cvtph_ps(halves)
+            }
+        );
+        return widen(avx2, halves.into()).simd_into(simd);
+    }
+    #[cfg(target_arch = "aarch64")]
+    if let Some(neon) = simd.level().as_neon() {
+        use std::arch::aarch64::*;
+        fearless_simd::kernel!(
+            #[inline(always)]
+            fn widen(neon: Neon, halves: uint16x8_t) -> [float32x4_t; 2] {
+                [vcvt_f32_f16(vreinterpret_f16_u16(vget_low_u16(halves))), vcvt_high_f32_f16(vreinterpretq_f16_u16(halves))]
+            }
+        );
+        let [low, high] = widen(neon, halves.into());
+        return f32x4::simd_from(simd, low).combine(f32x4::simd_from(simd, high));
+    }
+    // Moving the fields into place and rescaling is right for all but infinity and NaN.
+    let (low, high) = halves.widen();
+    let bits = low.combine(high);
+    let magnitude = f32x8::from_bits((bits & 0x7fff) << 13) * f32::from_bits((127 + 112) << 23);
+    let magnitude = magnitude.simd_lt(65536.0).select(magnitude, f32x8::from_bits(magnitude.to_bits() | 0x7f80_0000));
+    f32x8::from_bits(magnitude.to_bits() | (bits & 0x8000) << 16)
+}
+
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub fn prefetch<S: Simd>(simd: S, address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(sse2) = simd.level().as_sse2() {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        fearless_simd::kernel!(
+            #[inline(always)]
+            fn fetch(sse2: Sse2, address: *const u8) {
+                _mm_prefetch::<_MM_HINT_T0>(address.cast());
+            }
+        );
+        fetch(sse2, address);
+    }
+}

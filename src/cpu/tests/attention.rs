@@ -1,0 +1,107 @@
+use super::*;
+use crate::graph::Heads;
+
+/// Attention whose q, k and v are rows of tables. The token after the last has NaN in all three.
+struct Case {
+    heads: Heads,
+    tables: [Vec<f32>; 3],
+    graph: Graph,
+}
+
+const TOKENS: u32 = 50;
+
+impl Case {
+    fn new(rng: &mut Rng, heads: Heads, sizes: [f32; 3]) -> Self {
+        let widths = [heads.query, heads.kv, heads.kv].map(|count| count * heads.size);
+        let tables =
+            [0, 1, 2].map(|at| [random(rng, TOKENS as usize * widths[at], sizes[at]), vec![f32::NAN; widths[at]]].concat());
+        let mut graph = Graph::default();
+        let [q, k, v] = [0, 1, 2].map(|at| input(&mut graph, widths[at], &tables[at]));
+        graph.attention(q, k, v, heads);
+        Self { heads, tables, graph }
+    }
+
+    /// The result for the last of `tokens`.
+    fn expected(&self, tokens: &[u32], error: f64) -> Vec<(f64, f64)> {
+        let Heads { query, kv, size } = self.heads;
+        let at = |table: usize, heads: usize, token: u32, head: usize, channel: usize| {
+            f64::from(self.tables[table][(token as usize * heads + head) * size + channel])
+        };
+        let mut expected = Vec::new();
+        for head in 0..query {
+            let (last, shared) = (tokens[tokens.len() - 1], head / (query / kv));
+            let score = |token| (0..size).map(|c| at(0, query, last, head, c) * at(1, kv, token, shared, c)).sum::<f64>();
+            let scores: Vec<_> = tokens.iter().map(|&token| score(token) / (size as f64).sqrt()).collect();
+            let top = scores.iter().copied().fold(f64::MIN, f64::max);
+            let weights: Vec<_> = scores.iter().map(|score| (score - top).exp()).collect();
+            for channel in 0..size {
+                let mixed: f64 =
+                    tokens.iter().zip(&weights).map(|(&token, weight)| weight * at(2, kv, token, shared, channel)).sum();
+                expected.push((mixed / weights.iter().sum::<f64>(), error));
+            }
+        }
+        expected
+    }
+}
+
+fn precision(math: Math) -> f64 {
+    if math == Math::Fast { 1e-4 } else { 3e-6 }
+}
+
+#[test]
+fn ragged_batches_on_scattered_pages_full_of_nan() {
+    let mut rng = Rng::with_seed(5);
+    for (query, kv, size) in [(1, 1, 6), (4, 2, 8), (9, 3, 12), (4, 1, 64), (5, 1, 17), (14, 2, 40), (2, 2, 128)] {
+        let sizes = rng.choice([[3.0, 1.0, 1.0], [3e-6, 1e6, 1e7], [3e5, 1e-5, 1e-5]]).unwrap();
+        let case = Case::new(&mut rng, Heads { query, kv, size }, sizes);
+        let mut pages = Vec::from_iter(0..32);
+        rng.shuffle(&mut pages);
+
+        let mut sequences = vec![Vec::new(); 4];
+        let steps = Vec::from_iter((0..5).map(|_| {
+            let (mut step, mut expected) = (Step::default(), Vec::new());
+            for (tokens, pages) in sequences.iter_mut().zip(pages.chunks(8)) {
+                let position = tokens.len();
+                for _ in 0..rng.choice([1, 1, 2, 5, 16, 23]).unwrap() {
+                    tokens.push(rng.u32(..TOKENS));
+                    expected.extend(case.expected(tokens, sizes[2].into()));
+                }
+                step.push(tokens[position..].iter().copied().map(Token::Id), position, pages);
+            }
+            (step, expected)
+        }));
+        for (math, mut cpu) in MATHS.into_iter().flat_map(|math| cpus(&case.graph, math).map(move |cpu| (math, cpu))) {
+            for pages in pages.chunks(8) {
+                let mut spoil = Step::default();
+                spoil.push([Token::Id(TOKENS); 8 * PAGE], 0, pages);
+                assert!(run(&mut cpu, &case.graph, &spoil).0.iter().all(|y| y.is_nan()));
+            }
+            for (step, expected) in &steps {
+                let expected = Vec::from_iter(expected.iter().map(|&(y, size)| (y, size * precision(math))));
+                assert_close(
+                    &run(&mut cpu, &case.graph, step).0,
+                    &expected,
+                    &format!("{:?}, {math:?} on {}", case.heads, cpu.device()),
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_long_sequence_hides_its_future() {
+    let mut rng = Rng::with_seed(6);
+    let case = Case::new(&mut rng, Heads { query: 2, kv: 1, size: 24 }, [3.0, 1.0, 1.0]);
+    let mut tokens = Vec::from_iter((0..1001).map(|_| rng.u32(..TOKENS)));
+    tokens.push(TOKENS);
+    for (math, mut cpu) in MATHS.into_iter().flat_map(|math| cpus(&case.graph, math).map(move |cpu| (math, cpu))) {
+        let mut y = Vec::new();
+        for (chunk, ids) in tokens.chunks(128).enumerate() {
+            let mut step = Step::default();
+            step.push(ids.iter().copied().map(Token::Id), chunk * 128, &Vec::from_iter((0..64).rev()));
+            y.extend(run(&mut cpu, &case.graph, &step).0);
+        }
+        assert_close(&y[1000 * 48..1001 * 48], &case.expected(&tokens[..1001], precision(math)), cpu.device());
+        assert!(y[1001 * 48..].iter().all(|y| y.is_nan()));
+    }
+}

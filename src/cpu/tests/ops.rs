@@ -1,0 +1,158 @@
+use super::*;
+use crate::{
+    cpu::simd::widen_halves,
+    graph::{Pairing, Rope},
+    tensor::{Bytes, DType},
+};
+use fearless_simd::{dispatch, prelude::*, u16x8};
+
+fn check(graph: &Graph, math: Math, step: &Step, expected: &[(f64, f64)], case: &str) {
+    for mut cpu in cpus(graph, math) {
+        assert_close(&run(&mut cpu, graph, step).0, expected, &format!("{case}, {math:?} on {}", cpu.device()));
+    }
+}
+
+/// The same weights, stored at an odd address.
+fn misaligned(tensor: &Tensor) -> Tensor {
+    let bytes = Bytes::from([&[0], &*tensor.bytes()].concat());
+    Tensor::new(tensor.rows(), tensor.cols(), tensor.dtype(), bytes.slice(1..bytes.len())).unwrap()
+}
+
+#[test]
+fn linear() {
+    let mut rng = Rng::with_seed(1);
+    for (rows, dtype) in (1..=10).chain([16, 17, 24, 31, 70]).flat_map(|rows| DType::ALL.map(|dtype| (rows, dtype))) {
+        let (cols, width) = (rng.choice([1, 7, 32, 33, 64, 95, 300, 1100]).unwrap(), rng.choice([1, 5, 48, 49, 131]).unwrap());
+        let size = rng.choice([1e-6, 1.0, 1e5, 1e20]).unwrap();
+        let (x, bias) = (random(&mut rng, rows * cols, size), rng.bool().then(|| random(&mut rng, width, size)));
+        let matrix = misaligned(&Tensor::random(width, cols, -1.0..1.0, rng.u64(..)).convert(dtype));
+        let weights = matrix.to_f32();
+
+        let mut graph = Graph::default();
+        let (value, matrix) = (input(&mut graph, cols, &x), graph.weight("matrix", matrix));
+        let vector = bias.as_ref().map(|bias| weight(&mut graph, width, bias));
+        graph.linear(value, matrix, vector);
+        for math in MATHS {
+            // Sums have f32's error. A 16-bit activation is off by up to 2⁻¹⁶ of its row's peak.
+            let precision = if math == Math::Fast && dtype == DType::Q8 { 3e-5 } else { 5e-6 };
+            let error = precision * f64::from(size) * (cols as f64).sqrt();
+            let mut expected = Vec::new();
+            for x in x.chunks(cols) {
+                for (col, weights) in weights.chunks(cols).enumerate() {
+                    let dot: f64 = x.iter().zip(weights).map(|(&x, &weight)| f64::from(x) * f64::from(weight)).sum();
+                    expected.push((dot + bias.as_ref().map_or(0.0, |bias| f64::from(bias[col])), error));
+                }
+            }
+            check(&graph, math, &counting(rows, 0), &expected, &format!("{rows}×{cols} by {width} {dtype}"));
+        }
+    }
+}
+
+#[test]
+fn integer_products_hold_their_extremes() {
+    let block = [&half::f16::ONE.to_le_bytes()[..], &[i8::MIN.cast_unsigned(); 32]].concat();
+    for rows in [1, 16] {
+        let mut graph = Graph::default();
+        let x = input(&mut graph, 4096, &[vec![-2.0; 4096 * (rows - 1)], vec![0.0; 4096], vec![-2.0; 4096]].concat());
+        let matrix = graph.weight("matrix", Tensor::new(1, 4096, DType::Q8, block.repeat(128).into()).unwrap());
+        graph.linear(x, matrix, None);
+        let mut expected = vec![(256.0 * 4096.0, 4.0); rows + 1];
+        expected[rows - 1] = (0.0, 0.0);
+        check(&graph, Math::Fast, &counting(rows + 1, 0), &expected, "extremes");
+    }
+}
+
+#[test]
+fn every_half_widens() {
+    for (level, bits) in levels().into_iter().flat_map(|level| (0..=u16::MAX).map(move |bits| (level, bits))) {
+        let actual = dispatch!(level, simd => widen_halves(u16x8::splat(simd, bits))[7]);
+        let expected = half::f16::from_bits(bits).to_f32();
+        assert!(actual.to_bits() == expected.to_bits() || actual.is_nan() && expected.is_nan(), "{bits:#x} at {level:?}");
+    }
+}
+
+#[test]
+fn embed_and_add() {
+    for dtype in DType::ALL {
+        let mut graph = Graph::default();
+        let [tokens, positions] = [1, 2].map(|seed| misaligned(&Tensor::random(40, 45, -1.0..1.0, seed).convert(dtype)));
+        let (a, b) = (tokens.to_f32(), positions.to_f32());
+        let (tokens, positions) = (graph.weight("tokens", tokens), graph.weight("positions", positions));
+        let (tokens, positions) = (graph.embed(tokens, Lookup::Token), graph.embed(positions, Lookup::Position));
+        graph.add(tokens, positions);
+        let expected: Vec<_> = (0..3 * 45).map(|at| (f64::from(a[at]) + f64::from(b[20 * 45 + at]), 2e-7)).collect();
+        check(&graph, Math::Fast, &counting(3, 20), &expected, dtype.name());
+    }
+}
+
+#[test]
+fn norms() {
+    let mut rng = Rng::with_seed(2);
+    for (width, centred) in [3, 16, 45, 577, 4100].into_iter().flat_map(|width| [(width, true), (width, false)]) {
+        let (rows, size, eps) = (rng.usize(1..20), rng.choice([1e-3, 1.0, 1e6]).unwrap(), 1e-5);
+        let x: Vec<_> = random(&mut rng, rows * width, size).iter().map(|x| x + size).collect();
+        let (gain, bias) = (random(&mut rng, width, 1.0), random(&mut rng, width, 1.0));
+        let mut graph = Graph::default();
+        let (value, gains, biases) =
+            (input(&mut graph, width, &x), weight(&mut graph, width, &gain), weight(&mut graph, width, &bias));
+        let _ = if centred { graph.layer_norm(value, gains, biases, eps) } else { graph.rms_norm(value, gains, eps) };
+
+        let mut expected = Vec::new();
+        for x in x.chunks(width) {
+            let mean = if centred { x.iter().map(|&x| f64::from(x)).sum::<f64>() / width as f64 } else { 0.0 };
+            let variance = x.iter().map(|&x| (f64::from(x) - mean).powi(2)).sum::<f64>() / width as f64;
+            for at in 0..width {
+                let scaled = (f64::from(x[at]) - mean) / (variance + f64::from(eps)).sqrt() * f64::from(gain[at]);
+                expected.push((scaled + if centred { f64::from(bias[at]) } else { 0.0 }, 3e-6));
+            }
+        }
+        check(&graph, Math::Fast, &counting(rows, 0), &expected, &format!("width {width}, centred: {centred}"));
+    }
+}
+
+#[test]
+fn rope() {
+    let mut rng = Rng::with_seed(3);
+    for (size, pairing) in
+        [2, 6, 12, 64, 128].into_iter().flat_map(|size| [(size, Pairing::Interleaved), (size, Pairing::HalfSplit)])
+    {
+        let (rows, position, width) = (rng.usize(1..40), rng.usize(..900), size * rng.usize(1..4));
+        let x = random(&mut rng, rows * width, 1.0);
+        let mut expected: Vec<_> = x.iter().map(|&x| (f64::from(x), 1e-6)).collect();
+        let mut graph = Graph::default();
+        let mut value = input(&mut graph, width, &x);
+        // Layers may differ in their frequencies.
+        for _ in 0..2 {
+            let rope = Rope { frequencies: (0..size / 2).map(|_| rng.f32()).collect(), pairing };
+            value = graph.rope(value, &rope);
+            for (index, head) in expected.chunks_mut(size).enumerate() {
+                for (pair, frequency) in rope.frequencies.iter().enumerate() {
+                    let (sin, cos) = f64::from((position + index * size / width) as f32 * frequency).sin_cos();
+                    let (u, v) = if pairing == Pairing::Interleaved { (2 * pair, 2 * pair + 1) } else { (pair, pair + size / 2) };
+                    (head[u].0, head[v].0) = (head[u].0 * cos - head[v].0 * sin, head[u].0 * sin + head[v].0 * cos);
+                }
+            }
+        }
+        check(&graph, Math::Fast, &counting(rows, position), &expected, &format!("{pairing:?} heads of {size}"));
+    }
+}
+
+#[test]
+fn activations() {
+    let mut rng = Rng::with_seed(4);
+    let mut x = vec![0.0, -0.0, 1e4, -1e4, 1e30, -1e30, 88.8, -88.8, -64.0];
+    x.extend([1e-3, 1.0, 6.0, 20.0, 200.0].into_iter().flat_map(|size| random(&mut rng, 200, size)));
+    let up = random(&mut rng, x.len(), 2.0);
+    let within = |y: f64| (y, 1e-6 * y.abs() + 1e-8);
+
+    let mut graph = Graph::default();
+    let value = input(&mut graph, x.len(), &x);
+    graph.gelu(value);
+    let gelu = |x: f64| 0.5 * x * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh());
+    check(&graph, Math::Fast, &counting(1, 0), &Vec::from_iter(x.iter().map(|&x| within(gelu(x.into())))), "GELU");
+
+    let ups = input(&mut graph, x.len(), &up);
+    graph.gated_silu(value, ups);
+    let gated = x.iter().zip(up).map(|(&x, up)| within(f64::from(x) / (1.0 + f64::from(-x).exp()) * f64::from(up)));
+    check(&graph, Math::Fast, &counting(1, 0), &Vec::from_iter(gated), "SiLU");
+}
