@@ -5,4 +5,6 @@ pub mod cpu;
 pub mod graph;
 pub mod model;
 pub mod tensor;
+#[cfg(test)]
+mod testing;
 pub mod text;

@@ -1,5 +1,8 @@
 //! Repositories on the Hugging Face hub, kept in its standard cache.
 
+#[cfg(test)]
+mod tests;
+
 use super::{
     READABLE, file,
     huggingface::{self, CONFIG, GENERATION, INDEX, TOKENIZER, WEIGHTS},
@@ -204,6 +207,7 @@ fn explain(error: anyhow::Error, repo: &str) -> anyhow::Error {
             "; no such path exists here either, so check the spelling of the name and of any @revision"
         }
         Some(HFError::Request { .. }) => "; check the network, and HF_ENDPOINT if it is set",
+        Some(HFError::CacheLockTimeout { .. }) => "; another program is downloading it",
         _ => "",
     };
     error.context(format!("cannot get {repo} from the Hugging Face hub{hint}"))

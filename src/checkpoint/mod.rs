@@ -11,7 +11,7 @@ mod llama2c;
 pub(crate) mod location;
 mod shape;
 #[cfg(test)]
-pub(crate) mod tests;
+mod tests;
 
 pub use config::{Config, Layer, Rotary, Scaling};
 pub use family::{Family, HEAD, Role, Slot};

@@ -2,6 +2,8 @@
 
 mod bytes;
 mod dtype;
+#[cfg(test)]
+mod tests;
 
 pub use bytes::Bytes;
 pub use dtype::{DType, Q8_BLOCK, Q8_BLOCK_BYTES};

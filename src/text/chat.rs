@@ -1,11 +1,18 @@
 //! Conversations, written out as a model was trained to see them.
 
+#[cfg(test)]
+mod tests;
+
 use super::{
     Vocabulary,
     llama2c::{BOS, EOS},
 };
 use anyhow::{Context, Result, bail};
-use minijinja::{Environment, ErrorKind, Value, context, syntax::SyntaxConfig, value::Serde};
+use minijinja::{
+    Environment, ErrorKind, Value, context,
+    syntax::SyntaxConfig,
+    value::{Kwargs, Serde},
+};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, HashSet};
 
@@ -125,6 +132,11 @@ impl Template {
         jinja.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
         jinja.add_function("strftime_now", |format: &str| {
             jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(|error| invalid(error.to_string()))
+        });
+        // Jinja's own filter escapes for HTML.
+        jinja.add_filter("tojson", |value: Value, indent: Option<Value>, options: Kwargs| match value.as_str() {
+            Some(text) => Ok(serde_json::Value::from(text).to_string().into()),
+            None => minijinja::filters::tojson(&value, indent, options),
         });
         for (name, text) in &self.variables {
             jinja.add_global(name, text.clone());

@@ -1,5 +1,8 @@
 //! Files of tokens: plain text, and the shards of llm.c and llama2.c.
 
+#[cfg(test)]
+mod tests;
+
 use super::{Tokenizer, llama2c::BOS};
 use crate::{checkpoint::file, tensor::Bytes};
 use anyhow::{Context, Result, bail, ensure};

@@ -1,0 +1,103 @@
+use super::*;
+use crate::testing::{assert_refused, seeded};
+use proptest::prelude::*;
+
+fn encoded(dtype: DType, row: &[f32]) -> Vec<u8> {
+    Tensor::from_f32(row.len(), row).unwrap().convert(dtype).bytes().to_vec()
+}
+
+#[test]
+fn floats_narrow_to_the_nearest_even() {
+    let halves = [1.0, -2.0, 65504.0, 1.0 + 1.0 / 2048.0, 1.0 + 3.0 / 2048.0];
+    assert_eq!(encoded(DType::F16, &halves), [0x3c00u16, 0xc000, 0x7bff, 0x3c00, 0x3c02].map(u16::to_le_bytes).concat());
+    let brains = [1.0, -2.0, 1.0 + 1.0 / 256.0, 1.0 + 3.0 / 256.0];
+    assert_eq!(encoded(DType::Bf16, &brains), [0x3f80u16, 0xc000, 0x3f80, 0x3f82].map(u16::to_le_bytes).concat());
+}
+
+#[test]
+fn q8_is_ggufs_block_padded_with_zeros() {
+    let mut block = [0; Q8_BLOCK_BYTES];
+    block[..8].copy_from_slice(&[0x00, 0x40, 0x81, 1, 0xff, 3, 0, 50]);
+    assert_eq!(encoded(DType::Q8, &[-254.0, 1.0, -1.0, 5.0, 0.999_999_94, 100.0]), block);
+    assert_eq!(encoded(DType::Q8, &[0.0; 33]), [0; 2 * Q8_BLOCK_BYTES]);
+}
+
+#[test]
+fn q8_does_not_hide_a_weight_that_is_not_finite() {
+    for bad in [f32::NAN, f32::INFINITY] {
+        let values = Tensor::from_f32(3, &[1.0, bad, 2.0]).unwrap().convert(DType::Q8).to_f32();
+        assert!(!values[1].is_finite(), "{bad} became {values:?}");
+    }
+}
+
+#[test]
+fn bytes_must_fit_the_shape() {
+    for (rows, cols, length) in [(2, 3, 23), (2, 3, 25), (0, 3, 0), (3, 0, 0), (1 << 62, 4, 16), (1, (1 << 62) + 4, 16)] {
+        assert_refused(Tensor::new(rows, cols, DType::F32, vec![0; length].into()), &["do not make"]);
+    }
+    assert_refused(Tensor::transposed(32, 1, DType::Q8, vec![0; Q8_BLOCK_BYTES].into()), &["transposed"]);
+}
+
+#[test]
+fn type_names_parse_in_any_case() {
+    assert_eq!("BF16".parse::<DType>().unwrap(), DType::Bf16);
+    assert_refused("q3".parse::<DType>(), &["q3", "f32, f16, bf16, q8"]);
+}
+
+#[test]
+fn random_weights_fill_their_range_and_follow_their_seed() {
+    let values = |seed| Tensor::random(100, 100, 1.0..3.0, seed).to_f32();
+    let (first, second) = (values(1), values(2));
+    assert_eq!(first, values(1));
+    assert_ne!(first[..100], first[100..200]);
+    assert!(first.iter().all(|value| (1.0..=3.0).contains(value)));
+    let covariance = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| (a - 2.0) * (b - 2.0)).sum::<f32>() / 1e4;
+    assert!((covariance(&first, &first) - 1.0 / 3.0).abs() < 0.02);
+    assert!(covariance(&first, &second).abs() < 0.02);
+}
+
+#[test]
+fn a_released_map_reads_the_same() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let content: Vec<u8> = (0..20_000u32).map(|index| (index % 251) as u8).collect();
+    std::fs::write(&file, &content).unwrap();
+    let part = Bytes::map(file.path()).unwrap().slice(100..15_000).slice(1..9001);
+    assert_eq!(*part, content[101..9101]);
+    part.release();
+    assert_eq!(*part, content[101..9101]);
+}
+
+proptest! {
+    #![proptest_config(seeded(64))]
+
+    #[test]
+    fn conversion_stays_within_half_a_step(rows in 1..70usize, cols in 1..300usize, seed in 0..1000u64) {
+        let original = Tensor::random(rows, cols, -1.0..1.0, seed);
+        let steps = [(DType::F16, 1.0 / 2048.0), (DType::Bf16, 1.0 / 256.0), (DType::Q8, 1.0 / 127.0 + 1.0 / 1024.0)];
+        for (dtype, step) in steps {
+            // A file may put a tensor at any address.
+            let shifted = Bytes::from([&[0], &original.convert(dtype).bytes()[..]].concat());
+            let stored = Tensor::new(rows, cols, dtype, shifted.slice(1..shifted.len())).unwrap();
+            prop_assert!(original.to_f32().iter().zip(stored.to_f32()).all(|(a, b)| (a - b).abs() <= step / 2.0), "{dtype}");
+        }
+    }
+
+    #[test]
+    fn transposing_swaps_the_indices(rows in 1..70usize, cols in 1..70usize, dtype in prop::sample::select(&DType::ALL[..3])) {
+        let stored = Tensor::random(cols, rows, -1.0..1.0, 0).convert(dtype);
+        let values = stored.to_f32();
+        let expected: Vec<_> = (0..rows * cols).map(|index| values[index % cols * rows + index / cols]).collect();
+        prop_assert_eq!(Tensor::transposed(rows, cols, dtype, stored.bytes()).unwrap().to_f32(), expected);
+    }
+
+    #[test]
+    fn a_slice_of_a_slice_has_the_rows_of_the_whole(skip in 0..40usize, start in 0..40usize, count in 0..40usize, cols in 1..40usize) {
+        let random = Tensor::random(120, cols, -1.0..1.0, 0);
+        let stored = Tensor::new(120, cols, DType::F32, random.bytes()).unwrap();
+        let transposed = Tensor::transposed(120, cols, DType::F32, random.bytes()).unwrap();
+        for whole in [transposed.convert(DType::Q8), stored.convert(DType::F16), random, stored, transposed] {
+            let part = whole.slice(skip..120).slice(start..start + count);
+            prop_assert_eq!(part.to_f32(), &whole.to_f32()[(skip + start) * cols..][..count * cols]);
+        }
+    }
+}
