@@ -198,13 +198,16 @@ impl ProgressHandler for Bar {
 }
 
 fn explain(error: anyhow::Error, repo: &str) -> anyhow::Error {
-    // The hub gives the same answer for a private repository and for one that does not exist.
+    // To a stranger, the hub gives the same answer for a private repository and for one that does not exist.
+    const DENIED: &str = "; check the spelling, and if it is gated or private, get access on its page and set HF_TOKEN";
+    const ABSENT: &str = "; no such path exists here either, so check the spelling of the name and of any @revision";
     let hint = match error.downcast_ref() {
-        Some(HFError::AuthRequired { .. } | HFError::Forbidden { .. }) => {
-            "; check the spelling, and if it is gated or private, get access on its page and set HF_TOKEN"
-        }
-        Some(HFError::RepoNotFound { .. } | HFError::RevisionNotFound { .. } | HFError::EntryNotFound { .. }) => {
-            "; no such path exists here either, so check the spelling of the name and of any @revision"
+        Some(HFError::Http { context } | HFError::AuthRequired { context } | HFError::Forbidden { context }) => {
+            match context.status.as_u16() {
+                401 | 403 => DENIED,
+                404 => ABSENT,
+                _ => "",
+            }
         }
         Some(HFError::Request { .. }) => "; check the network, and HF_ENDPOINT if it is set",
         Some(HFError::CacheLockTimeout { .. }) => "; another program is downloading it",

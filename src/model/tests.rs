@@ -1,5 +1,9 @@
 use super::*;
-use crate::testing::fixture;
+use crate::{
+    cpu::Cpu,
+    graph::{Backend, Math, PAGE, Pick, Rule, Settings, Step, Token},
+    testing::{fixture, read_json},
+};
 use std::collections::BTreeMap;
 
 const CASES: [(&str, &str); 4] =
@@ -18,5 +22,44 @@ fn the_graphs_weights_join_to_the_checkpoints_tensors() {
         }
         let stored = checkpoint.tensors.into_iter().map(|(name, tensor)| (name, tensor.to_f32())).collect();
         assert!(joined == stored, "{}", checkpoint.name);
+    }
+}
+
+/// The back end after one step over `ids`, with the last row picked.
+fn run(graph: &Graph, ids: &[u32]) -> Cpu {
+    let pages: Vec<_> = (0..ids.len().div_ceil(PAGE) as u32).collect();
+    let (rows, cells) = (ids.len(), pages.len() * PAGE);
+    let settings = Settings { math: Math::Exact, rows, picks: 1, cells, memory: None, keep_values: true, profile: false };
+    let (mut cpu, mut step) = (Cpu::new(graph, &settings).unwrap(), Step::default());
+    step.push(ids.iter().copied().map(Token::Id), 0, &pages);
+    step.picks.push(Pick { row: rows - 1, rule: Rule::Score(0) });
+    cpu.submit(&step).unwrap();
+    cpu.collect(&mut Vec::new()).unwrap();
+    cpu
+}
+
+#[test]
+fn logits_match_the_original_implementations() {
+    for case in CASES {
+        let mut expected = read_json(&fixture(case.0).join("expected.json"));
+        let ids: Vec<u32> = serde_json::from_value(expected["prompt_ids"].take()).unwrap();
+        let expected: Vec<f32> = serde_json::from_value(expected["last_logits"].take()).unwrap();
+        let graph = build(&open(case)).unwrap();
+        let logits = run(&graph, &ids).read(graph.logits()).unwrap().unwrap();
+        assert_eq!(logits.len(), expected.len());
+        assert!(logits.iter().zip(&expected).all(|(ours, theirs)| (ours - theirs).abs() < 1e-3), "{case:?}: {logits:?}");
+    }
+}
+
+#[test]
+fn a_shapes_activations_neither_blow_up_nor_die_out() {
+    for name in ["shape:gpt2-124m", "shape:smollm2-135m"] {
+        let graph = build(&Checkpoint::open(name).unwrap()).unwrap();
+        let mut cpu = run(&graph, &[5, 900, 77, 31_000]);
+        for (value, node) in graph.values() {
+            let values = cpu.read(value).unwrap().unwrap();
+            let rms = (values.iter().map(|x| x * x).sum::<f32>() / values.len() as f32).sqrt();
+            assert!((0.02..10.0).contains(&rms), "{name}: {} in layer {:?} has a size of {rms}", node.op.name(), node.layer);
+        }
     }
 }
