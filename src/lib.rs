@@ -2,6 +2,7 @@
 
 pub mod checkpoint;
 pub mod cpu;
+pub mod gpu;
 pub mod graph;
 pub mod model;
 pub mod tensor;

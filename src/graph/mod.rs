@@ -1,10 +1,12 @@
 //! A model as a flat list of ops, and the contract of the back ends that run it.
 
 mod backend;
+mod limits;
 mod op;
 mod step;
 
 pub use backend::{Backend, Capacity, Footprint, Lane, Math, Settings, Stats, Timing};
+pub use limits::Limits;
 pub use op::{Heads, Lookup, Norm, Op, Pairing, Rope, Value, Weight};
 pub use step::{Choice, Draw, PAGE, Pick, Rule, Sampling, Span, Step, Token};
 

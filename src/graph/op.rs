@@ -127,7 +127,7 @@ pub struct Rope {
 }
 
 /// Which two channels of a head form pair i.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Pairing {
     /// 2i and 2i + 1
     Interleaved,

@@ -1,0 +1,51 @@
+// The step's table, as src/gpu/table.rs writes it, and the folded grid.
+override ON_PICKS: bool; // the kernel's values have a row for each pick, not for each token
+
+const PAGE = 16u;
+const FOLD = 32768u;
+const ROW_WORDS = 5u;
+const PICK_WORDS = 9u;
+const LOWEST = -1e30; // stands for minus infinity, which compilers assume never occurs
+
+struct Table {
+    serial: u32,
+    rows: u32,
+    picks: u32,
+    tiles: u32,
+    splits: u32,
+    picks_at: u32,
+    tiles_at: u32,
+    words: array<u32>, // rows, picks, tiles, then page lists
+}
+
+@group(0) @binding(0) var<storage> table: Table;
+
+struct Row {
+    token: u32,
+    position: u32,
+    cell: u32,
+    pages_at: u32,
+    tiled: bool, // attention_tile covers this row
+}
+
+fn row_of(row: u32) -> Row {
+    let at = row * ROW_WORDS;
+    return Row(table.words[at], table.words[at + 1u], table.words[at + 2u], table.words[at + 3u], table.words[at + 4u] != 0u);
+}
+
+fn cell_of(row: Row, position: u32) -> u32 {
+    return table.words[row.pages_at + position / PAGE] * PAGE + position % PAGE;
+}
+
+fn picked_row(pick: u32) -> u32 {
+    return table.words[table.picks_at + pick * PICK_WORDS];
+}
+
+fn row_count() -> u32 {
+    return select(table.rows, table.picks, ON_PICKS);
+}
+
+// A folded grid has spare workgroups. They must leave whole, so that barriers stay safe.
+fn flat_group(group: vec3u) -> u32 {
+    return group.y * FOLD + group.x;
+}

@@ -1,0 +1,22 @@
+// y = table[token] or table[position]. One workgroup per row; it acts if that entry is in this part of the table.
+override BY_POSITION: bool;
+
+const PICKED = 0x80000000u; // in place of a token: take what was picked at the cell in the low bits
+
+@compute @workgroup_size(64)
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let row = flat_group(group);
+    if row >= row_count() { return; }
+    let place = row_of(row);
+    var entry = place.position;
+    if !BY_POSITION {
+        entry = place.token;
+        if entry >= PICKED { entry = history[entry - PICKED].picked; }
+        if thread == 0u { history[place.cell].fed = entry; }
+    }
+    if entry < FIRST_CHANNEL || entry >= FIRST_CHANNEL + CHANNELS { return; }
+
+    for (var quad = thread; quad < OUT_QUADS; quad += 64u) {
+        emit(row, quad, decode(fetch(entry - FIRST_CHANNEL, quad / 4u))[quad % 4u]);
+    }
+}

@@ -1,0 +1,12 @@
+// Where every matmul ends: adds the bias and hands the quad to an epilogue's emit(row, quad, value).
+override BIAS: bool;
+
+@group(0) @binding(4) var<storage> bias: array<vec4f>; // of the whole matrix
+
+fn finish(row: u32, quad_in_part: u32, sum: vec4f) {
+    if row >= row_count() || quad_in_part >= CHANNELS / 4u { return; }
+    let quad = FIRST_CHANNEL / 4u + quad_in_part;
+    var value = sum;
+    if BIAS { value += bias[quad]; }
+    emit(row, quad, value);
+}

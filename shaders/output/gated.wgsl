@@ -1,0 +1,8 @@
+// y = silu(gate) * up, from channels that alternate gate, up.
+override OUT_QUADS: u32;
+
+@group(0) @binding(5) var<storage, read_write> y: array<vec2f>; // [rows, 2 * OUT_QUADS]
+
+fn emit(row: u32, quad: u32, value: vec4f) {
+    y[row * 2u * OUT_QUADS + quad] = (value * sigmoid(value)).xz * value.yw;
+}

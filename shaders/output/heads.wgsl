@@ -1,0 +1,22 @@
+// Takes the query, key and value heads in that order, turns the first two, and writes the last two to the cache.
+// RoPE's pairs are neighbours here: q·k does not depend on the order of channels, so the host reorders the weights.
+override ROPE: bool;
+
+@group(0) @binding(5) var<storage, read_write> queries: array<vec4f>; // [rows, QUERY_HEADS, HEAD_QUADS]
+@group(0) @binding(6) var<storage, read_write> cache: array<Cached>;
+@group(0) @binding(7) var<storage> turns: array<vec4f>;               // [positions, HEAD_QUADS]: cos, sin, cos, sin
+
+fn emit(row: u32, quad: u32, value: vec4f) {
+    const QUERY_QUADS = QUERY_HEADS * HEAD_QUADS;
+    let place = row_of(row);
+    var result = value;
+    if ROPE && quad < QUERY_QUADS + VALUES_AT {
+        let turn = turns[place.position * HEAD_QUADS + quad % HEAD_QUADS];
+        result = value * turn.xxzz + vec4(-value.y, value.x, -value.w, value.z) * turn.yyww;
+    }
+    if quad < QUERY_QUADS {
+        queries[row * QUERY_QUADS + quad] = result * inverseSqrt(f32(HEAD_SIZE));
+    } else {
+        cache[cache_index(place.cell, quad - QUERY_QUADS)] = to_cache(result);
+    }
+}

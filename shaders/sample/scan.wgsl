@@ -1,0 +1,25 @@
+// Summarises the logits. One workgroup per pick and slice, a thread per quad.
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
+    let pick = flat_group(group) / SLICES;
+    if pick >= table.picks { return; }
+    let rule = pick_of(pick);
+    let quad = flat_group(group) % SLICES * THREADS + thread.index;
+
+    var own = NOTHING;
+    if quad < VOCAB_QUADS {
+        let raw = logits[pick * VOCAB_QUADS + quad];
+        let scores = scores_of(pick, quad, rule.penalty);
+        for (var i = 0u; i < 4u; i++) {
+            let broken = f32(magnitude_bits(vec4(raw[i])) >= 0x7f800000u);
+            if 4u * quad + i < VOCAB { own = join(own, Summary(raw[i], 1.0, scores[i], f32(4u * quad + i), 1.0, broken), rule.coldness); }
+        }
+    }
+    let summary = workgroup_join(own, rule.coldness, thread);
+    if thread.index == 0u { summaries[flat_group(group)] = summary; }
+    if quad == 0u {
+        atomicStore(&tallies[pick].count, 0u);
+        atomicStore(&tallies[pick].mass, 0u);
+        atomicStore(&tallies[pick].min_p_mass, 0u);
+    }
+}

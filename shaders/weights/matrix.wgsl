@@ -1,0 +1,18 @@
+// A weight matrix is [CHANNELS, CHUNKS] chunks of 16 weights. A decoder beside this file gives:
+//   struct Chunk             a chunk as it is loaded
+//   load(index) -> Chunk
+//   widen(chunk) -> mat4x4f  its four quads, unscaled
+//   scale_of(chunk) -> f32
+// and, if its weights are integers, integers(chunk) -> vec4u: the sixteen of them as bytes.
+override CHANNELS: u32;
+override CHUNKS: u32;
+override FIRST_CHANNEL: u32; // a matrix past the binding limit comes in parts
+
+// Tiles that overhang the matrix read its edge.
+fn fetch(channel: u32, chunk: u32) -> Chunk {
+    return load(min(channel, CHANNELS - 1u) * CHUNKS + min(chunk, CHUNKS - 1u));
+}
+
+fn decode(chunk: Chunk) -> mat4x4f {
+    return widen(chunk) * scale_of(chunk);
+}

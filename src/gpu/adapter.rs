@@ -1,0 +1,116 @@
+//! Finding the GPUs of this machine.
+
+use super::{Variant, Variants};
+use crate::graph::Footprint;
+use wgpu::{Backend, CooperativeScalarType, DeviceType, Features};
+
+/// A GPU, or a driver that imitates one, before it is opened.
+#[derive(Clone)]
+pub struct Adapter {
+    pub(super) raw: wgpu::Adapter,
+    pub(super) info: wgpu::AdapterInfo,
+}
+
+/// How a device's matrix units are driven.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct MatrixUnits {
+    /// Rows and columns of one matrix.
+    pub side: usize,
+    /// The widest subgroup that a pipeline may get.
+    pub lanes: usize,
+    pub scalar_pointers: bool,
+}
+
+impl Adapter {
+    /// Every adapter, best first. The list is empty where there is no driver. `WGPU_BACKEND` limits the APIs.
+    pub fn list() -> Vec<Self> {
+        let instance = wgpu::Instance::new(wgpu::InstanceDescriptor::new_without_display_handle_from_env());
+        let found = pollster::block_on(instance.enumerate_adapters(wgpu::Backends::all()));
+        let mut adapters: Vec<_> = found.into_iter().map(|raw| Self { info: raw.get_info(), raw }).collect();
+        let kinds = [DeviceType::DiscreteGpu, DeviceType::IntegratedGpu, DeviceType::VirtualGpu, DeviceType::Other, DeviceType::Cpu];
+        // Of two APIs for one GPU, DX12 is the one without matrix units.
+        adapters.sort_by_key(|Self { info, .. }| (kinds.iter().position(|&kind| kind == info.device_type), info.backend == Backend::Dx12));
+        adapters
+    }
+
+    pub fn name(&self) -> String {
+        format!("{} ({:?})", self.info.name, self.info.backend)
+    }
+
+    pub fn driver(&self) -> String {
+        format!("{} {}", self.info.driver, self.info.driver_info).trim().to_owned()
+    }
+
+    /// Whether it runs on the CPU, as lavapipe does.
+    pub fn is_software(&self) -> bool {
+        self.info.device_type == DeviceType::Cpu
+    }
+
+    /// The most bytes that a shader can see of one buffer.
+    pub fn binding_limit(&self) -> u64 {
+        let limits = self.raw.limits();
+        // Shaders index with 32 bits, and some drivers' byte offsets are signed.
+        limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(i32::MAX as u64)
+    }
+
+    /// The narrowest and widest subgroup.
+    pub fn subgroup_widths(&self) -> (u32, u32) {
+        (self.info.subgroup_min_size, self.info.subgroup_max_size)
+    }
+
+    /// The bytes that a model may use by default.
+    pub fn memory(&self) -> u64 {
+        match self.info.device_type {
+            // The rest is left to the driver and the desktop. Where the size is unknown, a failed allocation tells.
+            DeviceType::DiscreteGpu => self.dedicated_memory().map_or(u64::MAX, |bytes| bytes / 10 * 9),
+            _ => Footprint::shared_budget(),
+        }
+    }
+
+    /// The fast variants that it has the features for.
+    pub fn variants(&self) -> Variants {
+        let supported = |variant: &Variant| match variant {
+            Variant::Subgroup => self.raw.features().contains(Features::SUBGROUP),
+            Variant::Coop => self.matrix_units().is_some(),
+            // Where there is no such instruction, naga emulates it.
+            Variant::Dot4 | Variant::Dot4Tiled => true,
+        };
+        Variant::ALL.into_iter().filter(supported).collect()
+    }
+
+    pub(super) fn matrix_units(&self) -> Option<MatrixUnits> {
+        let needed = Features::SUBGROUP | Features::SHADER_F16 | Features::EXPERIMENTAL_COOPERATIVE_MATRIX;
+        if !self.raw.features().contains(needed) {
+            return None;
+        }
+        let shapes = self.raw.cooperative_matrix_properties();
+        let side = [16, 8].into_iter().find(|&side| {
+            shapes.iter().any(|shape| {
+                [shape.m_size, shape.n_size, shape.k_size] == [side; 3]
+                    && (shape.ab_type, shape.cr_type) == (CooperativeScalarType::F16, CooperativeScalarType::F32)
+            })
+        })?;
+        // Metal reports a range, but every GPU on which it has matrices runs 32 lanes.
+        let metal = self.info.backend == Backend::Metal;
+        let lanes = if metal { 32 } else { self.info.subgroup_max_size as usize };
+        Some(MatrixUnits { side: side as usize, lanes, scalar_pointers: metal })
+    }
+
+    /// wgpu does not report it, so ask Vulkan.
+    #[cfg(not(target_vendor = "apple"))]
+    #[expect(unsafe_code)]
+    fn dedicated_memory(&self) -> Option<u64> {
+        const DEVICE_LOCAL: u32 = 1;
+        // SAFETY: the handles are only queried, while `self` keeps them alive.
+        let memory = unsafe {
+            let adapter = self.raw.as_hal::<wgpu::hal::api::Vulkan>()?;
+            adapter.shared_instance().raw_instance().get_physical_device_memory_properties(adapter.raw_physical_device())
+        };
+        memory.memory_heaps_as_slice().iter().filter(|heap| heap.flags.as_raw() & DEVICE_LOCAL != 0).map(|heap| heap.size).max()
+    }
+
+    #[cfg(target_vendor = "apple")]
+    fn dedicated_memory(&self) -> Option<u64> {
+        None
+    }
+}

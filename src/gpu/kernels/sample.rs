@@ -1,0 +1,33 @@
+//! The kernels that end every step: they turn logits into choices.
+
+use super::{Chooser, Launch, parts::with_history};
+use crate::{gpu::{buffer::Buffer, shader::part, table::Count}, graph::Rows};
+
+/// One for each bucket of the radix select.
+const THREADS: usize = 256;
+/// In the list of candidates, the largest buffer that a pick needs.
+pub const BYTES_PER_LOGIT: usize = 8;
+
+impl Chooser {
+    pub fn sample(&self) -> Vec<Launch> {
+        let logits = self.graph.logits();
+        let vocab = self.graph[logits].width;
+        let slices = vocab.div_ceil(4 * THREADS);
+        let start = |name, count| {
+            let roles = [("seen", 4 * vocab.div_ceil(32)), ("summaries", 24 * slices), ("tallies", 12), ("candidates", BYTES_PER_LOGIT * vocab)];
+            let launch = with_history(self.with_reduce(Launch::new(name, count), THREADS))
+                .with(part!("sample/pick"))
+                .set("VOCAB", vocab)
+                .bind("logits", self.result(logits));
+            roles.into_iter().fold(launch, |launch, (role, bytes)| {
+                launch.bind(role, Buffer::Temporary { owner: logits, role, bytes: (self.picks * bytes) as u64 })
+            })
+        };
+        vec![
+            start("sample mark", Count::Penalties).with(part!("sample/mark")),
+            start("sample scan", Count::Rows(Rows::Picks)).with(part!("sample/scan")).groups(1, slices),
+            start("sample gather", Count::Draws).with(part!("sample/gather")).groups(1, slices),
+            start("sample draw", Count::Outcomes).with(part!("sample/rank")).with(part!("sample/draw")).bind("outcome", Buffer::Outcome),
+        ]
+    }
+}

@@ -1,0 +1,32 @@
+//! The GPU back end, on wgpu.
+//!
+//! A graph is fused into tasks (`fuse`), each task gets launches assembled from `shaders/` (`kernels`), their buffers
+//! are planned (`plan`) and filled (`memory`), and every step replays them (`record`, `flight`).
+
+mod adapter;
+mod buffer;
+mod device;
+mod executor;
+mod flight;
+mod fuse;
+mod kernels;
+mod matrix;
+mod memory;
+mod pipeline;
+mod plan;
+mod profile;
+mod program;
+mod record;
+mod shader;
+mod table;
+#[cfg(test)]
+pub(crate) mod tests;
+mod trial;
+mod tune;
+mod variant;
+
+pub use adapter::Adapter;
+pub use device::Device;
+pub use executor::Gpu;
+pub use tune::{Tuning, Verdict};
+pub use variant::{Kernels, Variant, Variants};

@@ -1,0 +1,89 @@
+//! Compiles shaders, each once for a device.
+
+use super::{
+    Device,
+    shader::{Shader, Slot},
+};
+use anyhow::{Context, Result};
+use rayon::prelude::*;
+use std::{
+    collections::{HashMap, HashSet},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+pub struct Pipeline {
+    pub raw: wgpu::ComputePipeline,
+    pub layout: wgpu::BindGroupLayout,
+    pub slots: Vec<Slot>,
+}
+
+#[derive(Default)]
+pub struct Pipelines {
+    compiled: Mutex<HashMap<Shader, Arc<Pipeline>>>,
+    /// Keep wgpu's bounds checks, loop counters and zeroing, which cost time in every dispatch.
+    pub checked: bool,
+    /// Replaces text in every shader, to show that checks catch a faulty kernel.
+    #[cfg(test)]
+    pub planted: Option<(&'static str, &'static str)>,
+}
+
+impl Pipelines {
+    fn compiled(&self) -> MutexGuard<'_, HashMap<Shader, Arc<Pipeline>>> {
+        self.compiled.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Device {
+    /// Compiles those that are new, on all cores.
+    pub(super) fn precompile<'a>(&self, shaders: impl Iterator<Item = &'a Shader>) -> Result<()> {
+        shaders.collect::<HashSet<_>>().into_par_iter().try_for_each(|shader| self.pipeline(shader).map(drop))
+    }
+
+    pub(super) fn pipeline(&self, shader: &Shader) -> Result<Arc<Pipeline>> {
+        if let Some(pipeline) = self.pipelines.compiled().get(shader) {
+            return Ok(pipeline.clone());
+        }
+        let pipeline = Arc::new(self.compile(shader));
+        self.check().with_context(|| format!("cannot compile {:?}", shader.parts.iter().map(|part| part.name).collect::<Vec<_>>()))?;
+        self.pipelines.compiled().insert(shader.clone(), pipeline.clone());
+        Ok(pipeline)
+    }
+
+    #[expect(unsafe_code)]
+    fn compile(&self, shader: &Shader) -> Pipeline {
+        let source = shader.source();
+        #[cfg(test)]
+        let source = self.pipelines.planted.map_or(source.clone(), |(right, wrong)| source.replace(right, wrong));
+        let checked = self.pipelines.checked;
+        let checks = if checked { wgpu::ShaderRuntimeChecks::checked() } else { wgpu::ShaderRuntimeChecks::unchecked() };
+        let descriptor = wgpu::ShaderModuleDescriptor { label: None, source: wgpu::ShaderSource::Wgsl(source.into()) };
+        // SAFETY: the kernels' loops end, and their indices come from the graph's shapes and from a step that
+        // `Limits::check` has accepted. The kernel tests run them with and without the checks.
+        let module = unsafe { self.raw.create_shader_module_trusted(descriptor, checks) };
+
+        let slots = shader.slots();
+        let entry = |slot: &Slot| wgpu::BindGroupLayoutEntry {
+            binding: slot.binding,
+            visibility: wgpu::ShaderStages::COMPUTE,
+            ty: wgpu::BindingType::Buffer {
+                ty: wgpu::BufferBindingType::Storage { read_only: !slot.writes },
+                has_dynamic_offset: false,
+                // A known size spares wgpu a check at every dispatch.
+                min_binding_size: wgpu::BufferSize::new(super::buffer::SMALLEST),
+            },
+            count: None,
+        };
+        let entries: Vec<_> = slots.iter().map(entry).collect();
+        let layout = self.raw.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label: None, entries: &entries });
+        let layouts = wgpu::PipelineLayoutDescriptor { label: None, bind_group_layouts: &[Some(&layout)], immediate_size: 0 };
+        let raw = self.raw.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+            label: None,
+            layout: Some(&self.raw.create_pipeline_layout(&layouts)),
+            module: &module,
+            entry_point: None,
+            compilation_options: wgpu::PipelineCompilationOptions { constants: &[], zero_initialize_workgroup_memory: checked },
+            cache: None,
+        });
+        Pipeline { raw, layout, slots }
+    }
+}

@@ -1,0 +1,94 @@
+//! A graph as launches, and those launches bound to a device for one class of step.
+
+use super::{
+    Device,
+    fuse::{self, Task},
+    kernels::{BYTES_PER_LOGIT, CLASSES, Chooser, Grid, LARGEST_HEAD, Launch, Target, class_of},
+    memory::Memory,
+    plan::BufferPlan,
+};
+use crate::graph::{Graph, Op, Rows, Settings, Step};
+use anyhow::{Context, Result, ensure};
+
+pub struct Program {
+    pub chooser: Chooser,
+    tasks: Vec<Task>,
+}
+
+/// The classes of a step's rows and of its picks.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Shape([usize; 2]);
+
+impl Shape {
+    pub const DECODE: Self = Self([1, 1]);
+
+    pub fn of(step: &Step) -> Self {
+        Self([Rows::Tokens, Rows::Picks].map(|rows| class_of(step.count(rows))))
+    }
+}
+
+pub struct Dispatch {
+    pub name: String,
+    pub layer: Option<usize>,
+    pub pipeline: wgpu::ComputePipeline,
+    pub bindings: wgpu::BindGroup,
+    pub grid: Grid,
+}
+
+impl Program {
+    /// Grants fewer rows and picks than `settings` asks for if their values would pass the binding limit.
+    pub fn new(graph: &Graph, settings: &Settings, target: Target, fuse: bool) -> Result<Self> {
+        let (mut rows, mut picks) = (settings.rows, settings.picks.max(1));
+        for node in graph.nodes() {
+            if let Op::Attention { heads, .. } = node.op {
+                ensure!(heads.size <= LARGEST_HEAD, "a head size of {} is past the GPU's limit of {LARGEST_HEAD}", heads.size);
+            }
+            let count = if node.rows == Rows::Picks { &mut picks } else { &mut rows };
+            *count = (*count).min(target.binding_limit as usize / (BYTES_PER_LOGIT * node.width.next_multiple_of(32)));
+            ensure!(*count > 0, "a row of {} channels is past the GPU's binding limit", node.width);
+        }
+        Ok(Self { tasks: fuse::tasks(graph, fuse), chooser: Chooser { graph: graph.clone(), target, rows, picks } })
+    }
+
+    /// One plan serves steps of every shape.
+    pub fn buffer_plan(&self, share: bool) -> BufferPlan {
+        BufferPlan::new(self.stages(), share)
+    }
+
+    /// For each task and then for sampling, the launches of all classes.
+    pub fn stages(&self) -> impl Iterator<Item = Vec<Launch>> {
+        let Chooser { graph, rows, picks, .. } = &self.chooser;
+        let stage = move |task: &Task| {
+            let largest = class_of(if graph[task.value].rows == Rows::Picks { *picks } else { *rows });
+            CLASSES.into_iter().filter(|&class| class <= largest).flat_map(|class| self.chooser.launches(task, class)).collect()
+        };
+        self.tasks.iter().map(stage).chain([self.chooser.sample()])
+    }
+
+    pub fn precompile(&self, device: &Device, shape: Shape) -> Result<Vec<(Option<usize>, Launch)>> {
+        let launches = self.tasks.iter().flat_map(|task| {
+            let node = &self.chooser.graph[task.value];
+            let class = shape.0[usize::from(node.rows == Rows::Picks)];
+            self.chooser.launches(task, class).into_iter().map(|launch| (node.layer, launch))
+        });
+        let launches: Vec<_> = launches.chain(self.chooser.sample().into_iter().map(|launch| (None, launch))).collect();
+        device.precompile(launches.iter().map(|(_, launch)| &launch.shader))?;
+        Ok(launches)
+    }
+
+    pub fn bind(&self, device: &Device, memory: &Memory, shape: Shape) -> Result<Vec<Dispatch>> {
+        let bind = |(layer, launch): (Option<usize>, Launch)| {
+            let pipeline = device.pipeline(&launch.shader)?;
+            let entries = pipeline.slots.iter().map(|slot| {
+                let buffer = launch.buffers.iter().find(|(name, _)| *name == slot.name).and_then(|(_, buffer)| memory.get(buffer));
+                let buffer = buffer.with_context(|| format!("{} has no buffer for `{}`", launch.name, slot.name))?;
+                Ok(wgpu::BindGroupEntry { binding: slot.binding, resource: buffer.as_entire_binding() })
+            });
+            let entries = entries.collect::<Result<Vec<_>>>()?;
+            let bindings = device.raw.create_bind_group(&wgpu::BindGroupDescriptor { label: None, layout: &pipeline.layout, entries: &entries });
+            device.check()?;
+            Ok(Dispatch { name: launch.name, layer, pipeline: pipeline.raw.clone(), bindings, grid: launch.grid })
+        };
+        self.precompile(device, shape)?.into_iter().map(bind).collect()
+    }
+}

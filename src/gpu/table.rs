@@ -1,0 +1,123 @@
+//! Writes a step as the small table that `shaders/common/step.wgsl` reads, and counts the work in it.
+
+use crate::graph::{Capacity, Draw, PAGE, Pick, Rows, Rule, Sampling, Step, Token};
+
+const HEADER_WORDS: usize = 7;
+const ROW_WORDS: usize = 5;
+const PICK_WORDS: usize = 9;
+const PICKED: u32 = 1 << 31;
+pub const NO_TOKEN: u32 = u32::MAX;
+
+/// A span this long gets tiled attention. In shorter ones each row reads the keys for itself.
+pub const SHORTEST_TILED: usize = 8;
+/// Keys that attention takes at a time for one row.
+pub const KEY_BLOCK: usize = 128;
+/// The most rows times splits in one step. Beyond that, the rows alone fill a GPU.
+pub const MOST_PARTS: usize = 128;
+const MOST_SPLITS: usize = 32;
+
+/// What a dispatch's size depends on. A count of zero skips it.
+#[derive(Clone, Copy, Debug)]
+pub enum Count {
+    Rows(Rows),
+    Tiles,
+    /// Rows times splits, unless all rows are tiled.
+    Parts,
+    /// The rows, if their keys are split.
+    SplitRows,
+    /// The picks, if any has a repeat penalty.
+    Penalties,
+    /// The picks, if any is random.
+    Draws,
+    /// The picks, or one.
+    Outcomes,
+}
+
+#[derive(Default)]
+pub struct Table {
+    pub words: Vec<u32>,
+    pub serial: u32,
+    rows: usize,
+    picks: usize,
+    tiles: usize,
+    /// Zero if all rows are tiled.
+    splits: usize,
+    penalties: bool,
+    draws: bool,
+}
+
+impl Table {
+    /// The size of the largest table. Sequences may share pages, so each row could list them all.
+    pub fn most_bytes(capacity: Capacity) -> u64 {
+        4 * (HEADER_WORDS + capacity.rows * (ROW_WORDS + 2 + capacity.pages) + capacity.picks * PICK_WORDS) as u64
+    }
+
+    /// `tile_rows` is the height of attention's tiles, if it has any.
+    pub fn write(&mut self, step: &Step, tile_rows: Option<usize>) {
+        let height = |rows: usize| tile_rows.filter(|_| rows >= SHORTEST_TILED);
+        let tiles = step.spans.iter().filter_map(|span| Some((span, height(span.rows.len())?))).flat_map(|(span, height)| {
+            span.rows.clone().step_by(height).map(move |first| [first, (first + height).min(span.rows.end) - 1])
+        });
+        let longest = step.spans.iter().filter(|span| height(span.rows.len()).is_none()).map(|span| span.end()).max();
+        let draws = || step.picks.iter().filter_map(|pick| if let Rule::Sample(draw) = pick.rule { Some(draw.sampling) } else { None });
+
+        self.serial = self.serial.wrapping_add(1);
+        (self.rows, self.picks, self.tiles) = (step.tokens.len(), step.picks.len(), tiles.clone().count());
+        self.splits = longest.map_or(0, |keys| splits(keys, self.rows));
+        self.penalties = draws().any(|sampling| sampling.repeat_penalty != 1.0);
+        self.draws = draws().any(|sampling| sampling.temperature > 0.0);
+
+        let picks_at = self.rows * ROW_WORDS;
+        let tiles_at = picks_at + self.picks * PICK_WORDS;
+        let pages_at = tiles_at + 2 * self.tiles;
+        let words = &mut self.words;
+        words.clear();
+        words.push(self.serial);
+        words.extend([self.rows, self.picks, self.tiles, self.splits, picks_at, tiles_at].map(|word| word as u32));
+        for span in &step.spans {
+            for (row, position) in span.positions() {
+                words.push(match step.tokens[row] {
+                    Token::Id(id) => id,
+                    Token::Picked => PICKED | step.cell(span, position - 1) as u32,
+                });
+                let tiled = usize::from(height(span.rows.len()).is_some());
+                words.extend([position, step.cell(span, position), pages_at + span.pages.start, tiled].map(|word| word as u32));
+            }
+        }
+        words.extend(step.picks.iter().flat_map(pick_words));
+        words.extend(tiles.flatten().map(|row| row as u32));
+        words.extend(&step.pages);
+    }
+
+    pub fn count(&self, count: Count) -> usize {
+        let when = |needed: bool, count: usize| if needed { count } else { 0 };
+        match count {
+            Count::Rows(Rows::Tokens) => self.rows,
+            Count::Rows(Rows::Picks) => self.picks,
+            Count::Tiles => self.tiles,
+            Count::Parts => self.rows * self.splits,
+            Count::SplitRows => when(self.splits > 1, self.rows),
+            Count::Penalties => when(self.penalties, self.picks),
+            Count::Draws => when(self.draws, self.picks),
+            Count::Outcomes => self.picks.max(1),
+        }
+    }
+}
+
+/// Up to two blocks of keys cost less than the dispatch that would merge their splits.
+fn splits(keys: usize, rows: usize) -> usize {
+    const { assert!(KEY_BLOCK.is_multiple_of(PAGE)) };
+    if keys <= 2 * KEY_BLOCK { 1 } else { keys.div_ceil(KEY_BLOCK).min(MOST_SPLITS).min(MOST_PARTS / rows).max(1) }
+}
+
+fn pick_words(pick: &Pick) -> [u32; PICK_WORDS] {
+    let (scored, Draw { sampling, coin }) = match pick.rule {
+        Rule::Sample(draw) => (NO_TOKEN, draw),
+        Rule::Score(token) => (token, Draw { sampling: Sampling::GREEDY, coin: 0.0 }),
+    };
+    // The bounds keep a score times the coldness finite, and a huge temperature apart from none.
+    let coldness = if sampling.temperature > 0.0 { sampling.temperature.recip().clamp(1e-30, 1e7) } else { 0.0 };
+    let top_p = if sampling.uses_top_p() { sampling.top_p } else { 0.0 };
+    let [coldness, top_p, min_p, penalty, coin] = [coldness, top_p, sampling.min_p, sampling.repeat_penalty, coin].map(f32::to_bits);
+    [pick.row as u32, scored, coldness, sampling.top_k, top_p, min_p, penalty, coin, u32::from(sampling.filters())]
+}

@@ -1,0 +1,126 @@
+//! Decides which variants a device gets: each is tried once, and the verdict is kept in the user's cache folder.
+
+use super::{Adapter, Device, Kernels, Variant, Variants, trial::Trial};
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    io::{Seek, Write},
+    path::{Path, PathBuf},
+};
+
+/// A variant that rounds must be this much faster to be worth it. One that does not may be this much slower, as noise.
+const MARGIN: f64 = 1.05;
+
+/// How a variant did on a device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Faster,
+    /// Right, but no gain.
+    Slower,
+    /// It disagreed with the kernels that it would replace.
+    Wrong,
+    /// It did not compile, lost the device or ended the process.
+    Crashed,
+}
+
+/// The verdicts for one device and driver.
+pub struct Tuning {
+    adapter: Adapter,
+    verdicts: BTreeMap<String, Verdict>,
+    /// Locked, so that another process waits for a trial and does not take it for a crash.
+    /// Without a cache folder, every start tries the variants again.
+    file: Option<File>,
+}
+
+impl Tuning {
+    pub fn open(adapter: &Adapter) -> Self {
+        Self::open_in(adapter, Self::folder().as_deref())
+    }
+
+    /// Where verdicts are kept.
+    pub fn folder() -> Option<PathBuf> {
+        Some(dirs::cache_dir()?.join("shadelm"))
+    }
+
+    pub(super) fn open_in(adapter: &Adapter, folder: Option<&Path>) -> Self {
+        let identity = format!("{} {} {}", env!("CARGO_PKG_VERSION"), adapter.name(), adapter.driver());
+        let name: String = identity.chars().map(|c| if c.is_ascii_alphanumeric() { c } else { '-' }).take(200).collect();
+        let file = folder.and_then(|folder| {
+            fs::create_dir_all(folder).ok()?;
+            let file = File::options().read(true).write(true).create(true).truncate(false).open(folder.join(name + ".json")).ok()?;
+            file.lock().ok().map(|()| file)
+        });
+        let verdicts = file.as_ref().and_then(|file| serde_json::from_reader(file).ok()).unwrap_or_default();
+        Self { adapter: adapter.clone(), verdicts, file }
+    }
+
+    /// Has every variant tried again.
+    pub fn forget(&mut self) {
+        self.verdicts.clear();
+    }
+
+    /// The verdict on each variant that the adapter has the features for. Those without one are tried now.
+    pub fn verdicts(&mut self) -> Result<Vec<(Variant, Verdict)>> {
+        self.verdicts_with(Device::open)
+    }
+
+    /// The variants to run with.
+    pub fn choose(&mut self, kernels: &Kernels) -> Result<Variants> {
+        let Kernels::Only(wanted) = kernels else {
+            return Ok(self.verdicts()?.into_iter().filter(|(_, verdict)| *verdict == Verdict::Faster).map(|(variant, _)| variant).collect());
+        };
+        for variant in wanted {
+            let (name, device) = (variant.name(), self.adapter.name());
+            let found = self.verdicts()?.into_iter().find(|(tried, _)| tried == variant);
+            let (_, verdict) = found.with_context(|| format!("{device} lacks the features for `{name}` kernels"))?;
+            ensure!(
+                matches!(verdict, Verdict::Faster | Verdict::Slower),
+                "`{name}` kernels failed their check on {device} ({verdict:?}); `shadelm devices --retune` tries them again",
+            );
+        }
+        Ok(wanted.clone())
+    }
+
+    pub(super) fn verdicts_with(&mut self, open: impl Fn(&Adapter, &Variants) -> Result<Device>) -> Result<Vec<(Variant, Verdict)>> {
+        let (mut verdicts, mut winners) = (Vec::new(), Variants::new());
+        for variant in self.adapter.variants() {
+            let candidates: Variants = winners.iter().copied().chain([variant]).collect();
+            if !self.verdicts.contains_key(variant.name()) {
+                // A device for each trial, since a failure spoils it.
+                let run = |adapter: &Adapter, variants| Trial::run(&open(adapter, variants)?, variants, variant);
+                let without = run(&self.adapter, &winners)?;
+                // If the driver takes the process down, this is the verdict that stays.
+                self.record(variant, Verdict::Crashed);
+                if let Ok(with) = run(&self.adapter, &candidates) {
+                    self.record(variant, judge(variant, &with, &without));
+                }
+            }
+            let verdict = self.verdicts[variant.name()];
+            if verdict == Verdict::Faster {
+                winners = candidates;
+            }
+            verdicts.push((variant, verdict));
+        }
+        Ok(verdicts)
+    }
+
+    fn record(&mut self, variant: Variant, verdict: Verdict) {
+        self.verdicts.insert(variant.name().to_owned(), verdict);
+        if let Some(mut file) = self.file.as_ref() {
+            // A verdict that cannot be saved is only found again.
+            let _ = file.set_len(0).and_then(|()| file.rewind()).and_then(|()| writeln!(file, "{}", serde_json::json!(self.verdicts)));
+        }
+    }
+}
+
+fn judge(variant: Variant, with: &Trial, without: &Trial) -> Verdict {
+    let needed = if variant.rounds() { MARGIN } else { 1.0 / MARGIN };
+    match without.time.div_duration_f64(with.time) {
+        _ if !with.agrees_with(without) => Verdict::Wrong,
+        speedup if speedup >= needed => Verdict::Faster,
+        _ => Verdict::Slower,
+    }
+}

@@ -1,0 +1,72 @@
+//! The fast kernel variants. Without them every op still has a baseline that needs no optional feature.
+
+use anyhow::Context;
+use std::{collections::BTreeSet, fmt, str::FromStr};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Variant {
+    /// Reductions on subgroup instructions.
+    Subgroup,
+    /// Matrix-vector products of int8 weights with int8 activations.
+    Dot4,
+    /// Many-row products on the matrix units.
+    Coop,
+    /// Many-row products of int8 weights with int8 activations. For those weights it takes the place of `Coop`.
+    Dot4Tiled,
+}
+
+pub type Variants = BTreeSet<Variant>;
+
+impl Variant {
+    pub const ALL: [Self; 4] = [Self::Subgroup, Self::Dot4, Self::Coop, Self::Dot4Tiled];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Subgroup => "subgroup",
+            Self::Dot4 => "dot4",
+            Self::Coop => "coop",
+            Self::Dot4Tiled => "dot4-tiled",
+        }
+    }
+
+    /// Whether it rounds activations, which exact math forbids.
+    pub fn rounds(self) -> bool {
+        self != Self::Subgroup
+    }
+}
+
+/// Which variants to use.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Kernels {
+    /// Those that prove right and faster on this device.
+    #[default]
+    Auto,
+    Only(Variants),
+}
+
+impl FromStr for Kernels {
+    type Err = anyhow::Error;
+
+    fn from_str(names: &str) -> anyhow::Result<Self> {
+        let variant = |name: &str| {
+            let known = Variant::ALL.map(Variant::name).join(", ");
+            let found = Variant::ALL.into_iter().find(|variant| variant.name() == name.trim());
+            found.with_context(|| format!("unknown kernel variant `{name}`; give auto, baseline, or a list of {known}"))
+        };
+        Ok(match names.to_ascii_lowercase().as_str() {
+            "auto" => Self::Auto,
+            "baseline" => Self::Only(Variants::new()),
+            names => Self::Only(names.split(',').map(variant).collect::<anyhow::Result<_>>()?),
+        })
+    }
+}
+
+impl fmt::Display for Kernels {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => f.write_str("auto"),
+            Self::Only(variants) if variants.is_empty() => f.write_str("baseline"),
+            Self::Only(variants) => f.write_str(&variants.iter().map(|variant| variant.name()).collect::<Vec<_>>().join(",")),
+        }
+    }
+}
