@@ -1,11 +1,27 @@
 //! Runs language models on any GPU, or on the CPU.
+//!
+//! ```no_run
+#![doc = include_str!("../examples/stream.rs")]
+//! ```
 
 pub mod checkpoint;
 pub mod cpu;
+mod device;
+pub mod generate;
 pub mod gpu;
 pub mod graph;
+mod load;
 pub mod model;
 pub mod tensor;
 #[cfg(test)]
 mod testing;
 pub mod text;
+pub mod verify;
+
+pub use anyhow::{Error, Result};
+pub use device::{Device, DeviceChoice};
+pub use generate::{Engine, Finish, Output, Request};
+pub use graph::{Math, Sampling};
+pub use load::{Model, Options};
+pub use tensor::DType;
+pub use text::Message;

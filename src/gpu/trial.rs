@@ -2,7 +2,7 @@
 
 use super::{Device, Gpu, Variant, Variants};
 use crate::{
-    graph::{Backend, Draw, Graph, Lookup, Math, PAGE, Pick, Rule, Sampling, Settings, Step, Token},
+    graph::{Backend, Graph, Lookup, Math, PAGE, Pick, Rule, Settings, Step, Token},
     tensor::{DType, Tensor},
 };
 use anyhow::{Context, Result};
@@ -21,16 +21,15 @@ impl Trial {
     /// Runs the kind of step that `subject` speeds up.
     pub fn run(device: &Device, variants: &Variants, subject: Variant) -> Result<Self> {
         // A real GPU needs more work than its dispatches cost. A software one would take minutes over that much.
-        let (width, layers, many_rows, rounds) = if device.adapter.is_software() { (200, 1, 40, 3) } else { (2040, 8, 500, 8) };
+        let (width, layers, many_rows, rounds) = if device.adapter.is_software() { (100, 1, 40, 3) } else { (1020, 4, 500, 8) };
         let rows = if matches!(subject, Variant::Coop | Variant::Dot4Tiled) { many_rows } else { 1 };
         let graph = chain(width, layers);
-        let settings = Settings { math: Math::Fast, rows, picks: 1, cells: rows, memory: None, keep_values: false, profile: false };
-        let mut gpu = Gpu::new(device, variants, &graph, &settings)?;
+        let mut gpu = Gpu::new(device, variants, &graph, &Settings::new(Math::Fast, rows, 1, rows))?;
 
         let mut step = Step::default();
         let pages: Vec<_> = (0..rows.div_ceil(PAGE) as u32).collect();
         step.push((0..rows).map(|row| Token::Id((row % width) as u32)), 0, &pages);
-        step.picks.push(Pick { row: rows - 1, rule: Rule::Sample(Draw { sampling: Sampling::GREEDY, coin: 0.0 }) });
+        step.picks.push(Pick { row: rows - 1, rule: Rule::GREEDY });
 
         let (mut time, mut choices) = (Duration::MAX, Vec::new());
         for _ in 0..rounds {
@@ -49,17 +48,20 @@ impl Trial {
     }
 }
 
-/// Norms, int8 linears and residuals, as in a transformer.
+/// Feed-forward blocks in int8. On a real GPU their two matrices get the large and the small tiles.
 fn chain(width: usize, layers: usize) -> Graph {
     let mut g = Graph::default();
-    let spread = (3.0 / width as f32).sqrt();
-    let matrix = |g: &mut Graph, seed| g.weight("matrix", Tensor::random(width, width, -spread..spread, seed).convert(DType::Q8));
-    let (table, gain) = (matrix(&mut g, 0), g.weight("gain", Tensor::random(1, width, 0.5..1.5, 0)));
+    let matrix = |g: &mut Graph, rows: usize, cols: usize| {
+        let (spread, seed) = ((3.0 / cols as f32).sqrt(), g.weights().len() as u64);
+        g.weight("matrix", Tensor::random(rows, cols, -spread..spread, seed).convert(DType::Q8))
+    };
+    let (table, gain) = (matrix(&mut g, width, width), g.weight("gain", Tensor::random(1, width, 0.5..1.5, 0)));
     let mut x = g.embed(table, Lookup::Token);
-    for layer in 0..layers {
-        let weight = matrix(&mut g, layer as u64 + 1);
+    for _ in 0..layers {
+        let (up, down) = (matrix(&mut g, 4 * width, width), matrix(&mut g, width, 4 * width));
         let normed = g.rms_norm(x, gain, 1e-5);
-        let update = g.linear(normed, weight, None);
+        let hidden = g.linear(normed, up, None);
+        let update = g.linear(hidden, down, None);
         x = g.add(x, update);
     }
     let picked = g.select_rows(x);

@@ -8,6 +8,7 @@ use std::{
     fs::{self, File},
     io::{Seek, Write},
     path::{Path, PathBuf},
+    sync::Mutex,
 };
 
 /// A variant that rounds must be this much faster to be worth it. One that does not may be this much slower, as noise.
@@ -43,6 +44,13 @@ impl Tuning {
     /// Where verdicts are kept.
     pub fn folder() -> Option<PathBuf> {
         Some(dirs::cache_dir()?.join("shadelm"))
+    }
+
+    /// Waits for a trial in progress and holds off the next. A process that ends during one has crashed, as far as
+    /// the next one can tell, so call this before an early exit.
+    pub fn pause() -> impl Sized {
+        static TRIAL: Mutex<()> = Mutex::new(());
+        TRIAL.lock()
     }
 
     pub(super) fn open_in(adapter: &Adapter, folder: Option<&Path>) -> Self {
@@ -92,6 +100,7 @@ impl Tuning {
                 // A device for each trial, since a failure spoils it.
                 let run = |adapter: &Adapter, variants| Trial::run(&open(adapter, variants)?, variants, variant);
                 let without = run(&self.adapter, &winners)?;
+                let _trial = Self::pause();
                 // If the driver takes the process down, this is the verdict that stays.
                 self.record(variant, Verdict::Crashed);
                 if let Ok(with) = run(&self.adapter, &candidates) {

@@ -55,6 +55,13 @@ pub struct Settings {
     pub profile: bool,
 }
 
+impl Settings {
+    /// With the device's own budget, and nothing kept or timed.
+    pub fn new(math: Math, rows: usize, picks: usize, cells: usize) -> Self {
+        Self { math, rows, picks, cells, memory: None, keep_values: false, profile: false }
+    }
+}
+
 /// What a back end granted.
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {

@@ -1,6 +1,7 @@
 //! The work of one pass through the graph: which tokens go in, and which rows choose one.
 
 use super::Rows;
+use anyhow::{Result, ensure};
 use std::ops::Range;
 
 /// Tokens in one page of the KV cache.
@@ -49,6 +50,10 @@ pub enum Rule {
     Score(u32),
 }
 
+impl Rule {
+    pub const GREEDY: Self = Self::Sample(Draw { sampling: Sampling::GREEDY, coin: 0.0 });
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Draw {
     pub sampling: Sampling,
@@ -77,6 +82,16 @@ pub struct Sampling {
 
 impl Sampling {
     pub const GREEDY: Self = Self { temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, repeat_penalty: 1.0 };
+
+    /// Fails on a setting that is out of its range.
+    pub fn check(&self) -> Result<()> {
+        let Self { temperature, top_p, min_p, repeat_penalty, .. } = *self;
+        ensure!((0.0..f32::INFINITY).contains(&temperature), "the temperature must be 0 or more, not {temperature}");
+        ensure!((0.0..=1.0).contains(&top_p), "top-p must be between 0 and 1, not {top_p}");
+        ensure!((0.0..=1.0).contains(&min_p), "min-p must be between 0 and 1, not {min_p}");
+        ensure!((1e-3..=1e3).contains(&repeat_penalty), "the repeat penalty must be between 0.001 and 1000, not {repeat_penalty}");
+        Ok(())
+    }
 
     pub fn uses_top_p(&self) -> bool {
         self.top_p > 0.0 && self.top_p < 1.0

@@ -21,6 +21,9 @@ use anyhow::{Context, Result, ensure};
 use chat::Chat;
 use std::{fmt, path::Path, sync::Arc};
 
+/// The error for text that meets a model with no tokenizer.
+pub const NO_TOKENIZER: &str = "the model has no tokenizer; name one with -z, or work on token ids";
+
 /// One way to cut text into ids.
 trait Vocabulary: Send + Sync {
     /// Appends the ids of `text`. With `plain`, the text of a special token is encoded as any other text is.

@@ -1,1 +1,189 @@
+//! The GPU against the CPU, which shares no kernel logic with it. The tests need only their binary and an adapter.
 
+mod failures;
+mod kernels;
+mod models;
+mod sampling;
+mod translation;
+
+use super::{Adapter, Device, Gpu, Variant, Variants, kernels::Target, pipeline::Pipelines, program::Program};
+use crate::{
+    graph::{Backend, Choice, Graph, Heads, Lookup, Math, Pairing, Rope, Settings, Step, Token, Value, Weight},
+    tensor::{DType, Tensor},
+};
+use std::sync::{Arc, LazyLock};
+
+static ADAPTER: LazyLock<Adapter> =
+    LazyLock::new(|| Adapter::list().into_iter().next().expect("the GPU tests need an adapter; scripts/test installs lavapipe"));
+
+/// How a graph is put on the GPU.
+#[derive(Clone, Debug)]
+struct Setup {
+    variants: Variants,
+    math: Math,
+    fuse: bool,
+    checked: bool,
+    binding_limit: Option<u64>,
+    planted: Option<(&'static str, &'static str)>,
+}
+
+impl Setup {
+    fn new(math: Math, variants: &[Variant]) -> Self {
+        Self { variants: variants.iter().copied().collect(), math, fuse: true, checked: false, binding_limit: None, planted: None }
+    }
+
+    /// The baseline, and each variant that the adapter has.
+    fn all() -> Vec<Self> {
+        let fast = |variants| Self::new(Math::Fast, variants);
+        let setups = [
+            Self::new(Math::Exact, &[]),
+            Self::new(Math::Exact, &[Variant::Subgroup]),
+            fast(&[Variant::Subgroup, Variant::Dot4, Variant::Dot4Tiled]),
+            fast(&[Variant::Subgroup, Variant::Coop]),
+        ];
+        if let Ok(required) = std::env::var("SHADELM_TEST_SUBGROUP") {
+            // CI names what its driver should offer, so that no variant goes untested by accident.
+            let width = required.parse().unwrap();
+            assert_eq!((ADAPTER.subgroup_widths(), ADAPTER.variants().len()), ((width, width), Variant::ALL.len()));
+        }
+        setups.into_iter().filter(|setup| setup.variants.is_subset(&ADAPTER.variants())).collect()
+    }
+
+    fn tolerance(&self) -> f32 {
+        if self.math == Math::Exact { 2e-5 } else { 2e-2 }
+    }
+
+    fn device(&self) -> Device {
+        let mut device = Device::open(&ADAPTER, &self.variants).unwrap();
+        let mut pipelines = Pipelines::default();
+        (pipelines.checked, pipelines.planted) = (self.checked, self.planted);
+        device.pipelines = Arc::new(pipelines);
+        device
+    }
+
+    fn load_on(&self, device: &Device, graph: &Graph, settings: &Settings) -> Gpu {
+        let mut target = Target::new(&ADAPTER, &self.variants, self.math);
+        target.binding_limit = self.binding_limit.unwrap_or(target.binding_limit);
+        Gpu::load(device, Program::new(graph, settings, target, self.fuse).unwrap(), settings).unwrap()
+    }
+
+    fn load(&self, graph: &Graph, settings: &Settings) -> Gpu {
+        self.load_on(&self.device(), graph, settings)
+    }
+}
+
+fn run(backend: &mut dyn Backend, step: &Step) -> Vec<Choice> {
+    let mut choices = Vec::new();
+    backend.submit(step).unwrap();
+    backend.collect(&mut choices).unwrap();
+    choices
+}
+
+/// Spans of (first position, rows, pages), with seeded tokens below `vocab`.
+fn step_of(spans: &[(usize, usize, &[u32])], vocab: usize) -> Step {
+    let mut step = Step::default();
+    for &(position, rows, pages) in spans {
+        let token = |at: usize| Token::Id(fastrand::Rng::with_seed((at as u64) << 16 | u64::from(pages[0])).u32(..vocab as u32));
+        step.push((position..position + rows).map(token), position, pages);
+    }
+    step
+}
+
+/// Adds seeded weights to a graph.
+#[derive(Default)]
+struct Builder {
+    g: Graph,
+}
+
+impl Builder {
+    fn weight(&mut self, rows: usize, cols: usize, spread: f32, dtype: DType) -> Weight {
+        let seed = self.g.weights().len() as u64;
+        self.g.weight("random", Tensor::random(rows, cols, -spread..spread, seed).convert(dtype))
+    }
+
+    fn embed(&mut self, vocab: usize, width: usize, spread: f32) -> Value {
+        let table = self.weight(vocab, width, spread, DType::F32);
+        self.g.embed(table, Lookup::Token)
+    }
+
+    fn linear(&mut self, x: Value, width: usize, dtype: DType, bias: bool) -> Value {
+        let cols = self.g[x].width;
+        let weight = self.weight(width, cols, (3.0 / cols as f32).sqrt(), dtype);
+        let bias = bias.then(|| self.weight(1, width, 0.5, DType::F32));
+        self.g.linear(x, weight, bias)
+    }
+
+    fn norm(&mut self, x: Value, layer_norm: bool) -> Value {
+        let [gain, bias] = [2.0, 0.5].map(|spread| self.weight(1, self.g[x].width, spread, DType::F32));
+        if layer_norm { self.g.layer_norm(x, gain, bias, 1e-3) } else { self.g.rms_norm(x, gain, 1e-3) }
+    }
+}
+
+/// Two layers with every op, at widths that are no multiple of a quad, a chunk or a tile. With no RoPE it is GPT-2's kind.
+fn transformer(dtype: DType, heads: Heads, pairing: Option<Pairing>) -> Graph {
+    let (width, ffn, gpt2) = (45, 77, pairing.is_none());
+    let mut b = Builder::default();
+    let table = b.weight(VOCAB, width, 1.0, dtype);
+    let mut x = b.g.embed(table, Lookup::Token);
+    if gpt2 {
+        let positions = b.weight(400, width, 1.0, DType::F32);
+        let position = b.g.embed(positions, Lookup::Position);
+        x = b.g.add(x, position);
+    }
+    let frequencies: Arc<[f32]> = (0..heads.size / 2).map(|pair| 0.7f32.powi(pair as i32)).collect();
+    for layer in 0..2 {
+        b.g.set_layer(Some(layer));
+        let h = b.norm(x, gpt2);
+        let [mut q, mut k, v] = [heads.query, heads.kv, heads.kv].map(|count| b.linear(h, count * heads.size, dtype, gpt2));
+        if let Some(pairing) = pairing {
+            [q, k] = [q, k].map(|x| b.g.rope(x, &Rope { frequencies: frequencies.clone(), pairing }));
+        }
+        let mixed = b.g.attention(q, k, v, heads);
+        let update = b.linear(mixed, width, dtype, gpt2);
+        x = b.g.add(x, update);
+
+        let h = b.norm(x, gpt2);
+        let up = b.linear(h, ffn, dtype, gpt2);
+        let hidden = if gpt2 {
+            b.g.gelu(up)
+        } else {
+            let gate = b.linear(h, ffn, dtype, false);
+            b.g.gated_silu(gate, up)
+        };
+        let update = b.linear(hidden, width, dtype, gpt2);
+        x = b.g.add(x, update);
+    }
+    b.g.set_layer(None);
+    let x = b.g.select_rows(x);
+    let x = b.norm(x, gpt2);
+    b.g.linear(x, table, None);
+    b.g
+}
+
+const VOCAB: usize = 203;
+const HEADS: Heads = Heads { query: 6, kv: 2, size: 6 };
+
+/// Runs `steps` on both back ends, and compares every value that the GPU keeps, each from the same inputs.
+#[track_caller]
+fn assert_agrees(setup: &Setup, graph: &Graph, steps: &[Step]) {
+    let most = |count: fn(&Step) -> usize| steps.iter().map(count).max().unwrap();
+    let settings = Settings::new(setup.math, most(|step| step.tokens.len()), most(|step| step.picks.len()), most(Step::cells_needed));
+    let mut gpu = setup.load(graph, &Settings { keep_values: true, ..settings });
+    let mut cpu = crate::cpu::Cpu::new(graph, &Settings { math: Math::Exact, ..settings }).unwrap();
+    for step in steps {
+        run(&mut gpu, step);
+        let mut compared = 0;
+        let mut compare = |value: Value, expected: &mut [f32]| {
+            if let Some(found) = gpu.read(value)? {
+                let (node, rows) = (&graph[value], step.tokens.len());
+                let error = crate::verify::largest_error(&found, expected, node.width);
+                assert!(error <= setup.tolerance(), "{:?} of width {} is off by {error} with {rows} rows and {setup:?}", node.op, node.width);
+                expected.copy_from_slice(&found);
+                compared += 1;
+            }
+            Ok(())
+        };
+        cpu.run_with(step, &mut compare).unwrap();
+        assert!(compared >= if setup.fuse { 2 } else { graph.nodes().len() });
+    }
+}

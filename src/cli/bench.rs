@@ -1,0 +1,157 @@
+//! `shadelm bench`: times requests through the engine, as `run` makes them.
+
+use super::{
+    flags::{ModelFlags, SamplingFlags, load, positive},
+    profile, say,
+};
+use anyhow::{Context, Result, ensure};
+use bytesize::ByteSize;
+use serde::Serialize;
+use shadelm::{
+    Engine, Model, Options, Request, Sampling,
+    graph::{Graph, Op, Rows, Stats},
+};
+use std::{
+    collections::HashSet,
+    time::{Duration, Instant},
+};
+
+#[derive(clap::Args)]
+pub struct Bench {
+    /// Tokens in the prompt of the prefill test; 0 skips it [default: 512, or the model's context]
+    #[arg(long, value_name = "N")]
+    prefill: Option<usize>,
+    /// Steps in the decode test; 0 skips it [default: 128, or what the context leaves]
+    #[arg(long, value_name = "N")]
+    decode: Option<usize>,
+    /// Tokens already in the cache when decoding starts
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    depth: usize,
+    /// Sequences at a time
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = positive())]
+    batch: usize,
+    /// Timed runs of each test, after one to warm up; the median counts
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = positive())]
+    repeat: usize,
+    #[command(flatten)]
+    flags: ModelFlags,
+    #[command(flatten)]
+    sampling: SamplingFlags,
+}
+
+#[derive(Serialize)]
+struct Measurement<'a> {
+    test: &'static str,
+    tok_s: f64,
+    /// Of the weights alone, each read once in a step.
+    gb_s: f64,
+    /// Of the linear layers alone.
+    tflop_s: f64,
+    peak_bytes: u64,
+    device: &'a str,
+    dispatches: usize,
+    layer_dispatches: usize,
+    /// Device buffers created during the timed runs.
+    allocations: u64,
+}
+
+/// The timed part of one run.
+#[derive(Clone, Copy)]
+struct Lap {
+    time: Duration,
+    tokens: usize,
+    picks: usize,
+    steps: usize,
+}
+
+impl Bench {
+    pub fn run(self) -> Result<()> {
+        let (model, device) = self.flags.open()?;
+        let mut engine = load(&model, &device, &Options { batch: self.batch, ..self.flags.options() })?;
+        let (context, depth) = (engine.context(), self.depth.max(1));
+        let prefill = self.prefill.unwrap_or(context.min(512));
+        let decode = self.decode.unwrap_or(context.saturating_sub(depth + 1).clamp(1, 128));
+        ensure!(decode == 0 || depth.saturating_add(decode) < context, "{depth} + {decode} + 1 tokens do not fit in a context of {context}");
+        ensure!(prefill <= context, "a prompt of {prefill} tokens does not fit in a context of {context}");
+
+        let mut timings = Vec::new();
+        for (test, size) in [("prefill", prefill), ("decode", decode)].into_iter().filter(|&(_, size)| size > 0) {
+            let lap = |engine: &mut Engine, size| match test {
+                "prefill" => self.prefill(engine, &model, size),
+                _ => self.decode(engine, &model, depth, size),
+            };
+            lap(&mut engine, size)?;
+            engine.take_timings();
+            let before = engine.stats();
+            let mut laps = (0..self.repeat).map(|_| lap(&mut engine, size)).collect::<Result<Vec<_>>>()?;
+            laps.sort_by_key(|lap| lap.time);
+            self.report(test, laps[laps.len() / 2], &model.graph, &engine, before)?;
+
+            let taken = engine.take_timings();
+            profile::print_table(&self.flags, &taken);
+            timings.extend(taken);
+        }
+        profile::write_trace(&self.flags, &timings)
+    }
+
+    fn requests(&self, engine: &Engine, model: &Model, prompt: usize, new: usize) -> Vec<Request> {
+        let mut random = fastrand::Rng::new();
+        let request = |_| {
+            let mut request = engine.request((0..prompt).map(|_| random.u32(..model.checkpoint.config.vocab as u32)).collect());
+            (request.max_tokens, request.ignore_eos) = (Some(new), true);
+            (request.sampling, request.seed) = (self.sampling.over(Sampling::GREEDY), self.sampling.seed);
+            request
+        };
+        (0..self.batch).map(request).collect()
+    }
+
+    fn prefill(&self, engine: &mut Engine, model: &Model, size: usize) -> Result<Lap> {
+        let (requests, start) = (self.requests(engine, model, size, 1), Instant::now());
+        requests.into_iter().try_for_each(|request| engine.add(request).map(drop))?;
+        while engine.next_output()?.is_some() {}
+        let tokens = self.batch * size;
+        Ok(Lap { time: start.elapsed(), tokens, picks: self.batch, steps: tokens.div_ceil(engine.chunk()) })
+    }
+
+    fn decode(&self, engine: &mut Engine, model: &Model, depth: usize, steps: usize) -> Result<Lap> {
+        // The first sequences decode while the last ones prefill, and must outlast them.
+        let head_start = ((self.batch - 1) * depth).div_ceil(engine.chunk().saturating_sub(self.batch).max(1));
+        let requests = self.requests(engine, model, depth, 1 + steps + head_start);
+        let ids = requests.into_iter().map(|request| engine.add(request)).collect::<Result<Vec<_>>>()?;
+        let mut next = || engine.next_output()?.context("the batch does not fit in the context; lower --batch or --depth");
+        let mut prefilling: HashSet<_> = ids.iter().copied().collect();
+        while !prefilling.is_empty() {
+            prefilling.remove(&next()?.request);
+        }
+        let (start, tokens) = (Instant::now(), self.batch * steps);
+        (0..tokens).try_for_each(|_| next().map(drop))?;
+        let time = start.elapsed();
+        ids.into_iter().for_each(|id| engine.cancel(id));
+        Ok(Lap { time, tokens, picks: tokens, steps })
+    }
+
+    fn report(&self, test: &'static str, lap: Lap, graph: &Graph, engine: &Engine, before: Stats) -> Result<()> {
+        let (mut bytes, mut flops) = (0.0, 0.0);
+        for node in graph.nodes() {
+            if let Op::Linear { weight, .. } = node.op {
+                let rows = if node.rows == Rows::Picks { lap.picks } else { lap.tokens };
+                bytes += (lap.steps * graph[weight].size()) as f64;
+                flops += 2.0 * (rows * graph[weight].rows() * graph[weight].cols()) as f64;
+            }
+        }
+        let seconds = lap.time.as_secs_f64();
+        let (tok_s, gb_s, tflop_s) = (lap.tokens as f64 / seconds, bytes / seconds / 1e9, flops / seconds / 1e12);
+        let Stats { bytes: peak_bytes, allocations, dispatches, layer_dispatches } = engine.stats();
+        let allocations = allocations - before.allocations;
+        if self.flags.json {
+            let device = engine.device();
+            let measurement = Measurement { test, tok_s, gb_s, tflop_s, peak_bytes, device, dispatches, layer_dispatches, allocations };
+            return say(serde_json::to_string(&measurement)?);
+        }
+        say(format_args!(
+            "{test:<8}{tok_s:>10.1} tok/s{gb_s:>9.1} GB/s{tflop_s:>9.3} TFLOP/s   {}   \
+             {dispatches} dispatches a step, {layer_dispatches} a layer, {allocations} allocations",
+            ByteSize(peak_bytes),
+        ))
+    }
+}

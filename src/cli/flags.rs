@@ -1,0 +1,143 @@
+//! The flags that commands share, and what they turn into.
+
+use super::note;
+use anyhow::{Context, Result};
+use bytesize::ByteSize;
+use shadelm::{DType, Device, DeviceChoice, Engine, Math, Model, Options, Sampling, gpu::Kernels};
+use std::path::PathBuf;
+
+#[derive(clap::Args)]
+pub struct ModelFlags {
+    /// A file, a folder, a Hugging Face id (owner/name[@revision]), or shape:NAME for random weights
+    pub model: String,
+    /// A tokenizer file or hub id [default: the one beside the model]
+    #[arg(short = 'z', long)]
+    pub tokenizer: Option<String>,
+    /// Print one JSON object a line
+    #[arg(long)]
+    pub json: bool,
+    /// auto, gpu, cpu, or an index or part of a name from `shadelm devices`
+    ///
+    /// auto takes the best hardware GPU, else the CPU. gpu takes the best adapter, even a software one.
+    #[arg(long, env = "SHADELM_DEVICE", default_value = "auto", help_heading = "Device")]
+    pub device: DeviceChoice,
+    /// Convert the matrices at load: f32, f16, bf16 or q8 [default: as stored]
+    #[arg(long, value_name = "TYPE", help_heading = "Device")]
+    pub weights: Option<DType>,
+    /// How much precision may be traded for speed
+    #[arg(long, value_enum, default_value_t, ignore_case = true, help_heading = "Device")]
+    pub math: Math,
+    /// auto, baseline, or a list of subgroup, dot4, coop, dot4-tiled
+    #[arg(long, default_value_t, help_heading = "Device")]
+    pub kernels: Kernels,
+    /// The memory to plan against, such as 4GiB [default: what the device has; 60% of RAM where it is shared]
+    #[arg(long, value_name = "SIZE", help_heading = "Device")]
+    pub memory: Option<ByteSize>,
+    /// Print the time spent in each kernel
+    #[arg(long, help_heading = "Device")]
+    pub profile: bool,
+    /// Write a Chrome/Perfetto trace of the host and the device
+    #[arg(long, value_name = "FILE", help_heading = "Device")]
+    pub trace: Option<PathBuf>,
+}
+
+impl ModelFlags {
+    pub fn options(&self) -> Options {
+        Options {
+            tokenizer: self.tokenizer.clone(),
+            weights: self.weights,
+            device: self.device.clone(),
+            kernels: self.kernels.clone(),
+            math: self.math,
+            memory: self.memory.map(|size| size.as_u64()),
+            profile: self.profile || self.trace.is_some(),
+            ..Options::default()
+        }
+    }
+
+    /// Opens both at once, since each takes a while.
+    pub fn open(&self) -> Result<(Model, Device)> {
+        let options = self.options();
+        let (model, device) = rayon::join(|| Model::open(&self.model, &options), || Device::open(&options.device, &options.kernels));
+        Ok((model?, device?))
+    }
+}
+
+/// Loads the model, and says in one line where it runs.
+pub fn load(model: &Model, device: &Device, options: &Options) -> Result<Engine> {
+    let engine = model.load(device, options)?;
+    announce(engine.device(), device);
+    Ok(engine)
+}
+
+pub fn announce(name: &str, device: &Device) {
+    match device {
+        Device::Gpu { variants, .. } => note(format_args!("device: {name}, kernels: {}", Kernels::Only(variants.clone()))),
+        Device::Cpu { fallback: Some(reason) } => note(format_args!("device: {name}; {reason}")),
+        Device::Cpu { fallback: None } => note(format_args!("device: {name}")),
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Sampling (defaults: the model's generation_config.json, else -t 1 -p 0.9)")]
+pub struct SamplingFlags {
+    /// Temperature; 0 is plain greedy
+    #[arg(short, long, value_parser = setting(|sampling| &mut sampling.temperature))]
+    pub temp: Option<f32>,
+    /// Keep the likeliest tokens that together have this probability; 1 is off
+    #[arg(short = 'p', long, value_parser = setting(|sampling| &mut sampling.top_p))]
+    pub top_p: Option<f32>,
+    /// Keep this many of the likeliest tokens; 0 is off
+    #[arg(long)]
+    pub top_k: Option<u32>,
+    /// Keep tokens at least this many times as likely as the best; 0 is off
+    #[arg(long, value_parser = setting(|sampling| &mut sampling.min_p))]
+    pub min_p: Option<f32>,
+    /// Divide the logits of tokens already in the text by this; 1 is off
+    #[arg(long, value_parser = setting(|sampling| &mut sampling.repeat_penalty))]
+    pub repeat_penalty: Option<f32>,
+    /// The same seed gives the same text; 0 takes a fresh one
+    #[arg(short, long, default_value_t)]
+    pub seed: u64,
+}
+
+impl SamplingFlags {
+    pub fn over(&self, defaults: Sampling) -> Sampling {
+        // Plain greedy drops the model's own penalty too.
+        let defaults = if self.temp == Some(0.0) { Sampling::GREEDY } else { defaults };
+        Sampling {
+            temperature: self.temp.unwrap_or(defaults.temperature),
+            top_k: self.top_k.unwrap_or(defaults.top_k),
+            top_p: self.top_p.unwrap_or(defaults.top_p),
+            min_p: self.min_p.unwrap_or(defaults.min_p),
+            repeat_penalty: self.repeat_penalty.unwrap_or(defaults.repeat_penalty),
+        }
+    }
+}
+
+/// Parses one sampling setting, and checks it as the library will.
+fn setting(field: fn(&mut Sampling) -> &mut f32) -> impl Fn(&str) -> Result<f32> + Clone {
+    move |text| {
+        let (value, mut sampling) = (text.parse().context("expected a number; a prompt goes after -i")?, Sampling::GREEDY);
+        *field(&mut sampling) = value;
+        sampling.check().map(|()| value)
+    }
+}
+
+/// Parses a count that cannot be zero.
+pub fn positive() -> clap::builder::RangedU64ValueParser<usize> {
+    clap::builder::RangedU64ValueParser::new().range(1..=u64::from(u32::MAX))
+}
+
+/// Token ids with commas or spaces between them.
+#[derive(Clone)]
+pub struct Ids(pub Vec<u32>);
+
+impl std::str::FromStr for Ids {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let words = text.trim_matches(['[', ']']).split([',', ' ', '\n', '\r']).filter(|word| !word.is_empty());
+        Ok(Self(words.map(|word| word.parse().with_context(|| format!("`{word}` is not a token id"))).collect::<Result<_>>()?))
+    }
+}

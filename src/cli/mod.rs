@@ -1,0 +1,67 @@
+//! One file a command. Results go to stdout, and everything else to stderr.
+
+mod bench;
+mod devices;
+mod eval;
+mod flags;
+mod profile;
+mod run;
+mod tokenize;
+mod verify;
+
+use anyhow::{Context, Result};
+use std::{
+    fmt::Display,
+    io::{self, Write},
+};
+
+/// Run language models on any GPU, with no CUDA, Python or SDK
+#[derive(clap::Parser)]
+#[command(version, max_term_width = 120)]
+pub enum Command {
+    /// Continue a prompt, or answer it with --chat
+    Run(run::Run),
+    /// Measure loss and perplexity on a text or a token shard
+    Eval(eval::Eval),
+    /// Turn text into token ids
+    Tokenize(tokenize::Tokenize),
+    /// Check the GPU's kernels against the CPU, op by op
+    Verify(verify::Verify),
+    /// Time prefill and decoding
+    Bench(bench::Bench),
+    /// List the devices and the kernel variants that each gets
+    Devices(devices::Devices),
+}
+
+impl Command {
+    pub fn run(self) -> Result<()> {
+        match self {
+            Self::Run(command) => command.run(),
+            Self::Eval(command) => command.run(),
+            Self::Tokenize(command) => command.run(),
+            Self::Verify(command) => command.run(),
+            Self::Bench(command) => command.run(),
+            Self::Devices(command) => command.run(),
+        }
+    }
+}
+
+/// A line on stdout. Unlike `println!`, a closed pipe is an error and not a panic.
+pub fn say(line: impl Display) -> Result<()> {
+    Ok(writeln!(io::stdout(), "{line}")?)
+}
+
+/// A line on stderr. If nobody is listening there, the work still goes on.
+pub fn note(line: impl Display) {
+    let _ = writeln!(io::stderr(), "{line}");
+}
+
+fn read_stdin() -> Result<String> {
+    io::read_to_string(io::stdin()).context("cannot read standard input")
+}
+
+/// Shows only on a terminal.
+fn progress_bar(tokens: usize) -> Result<indicatif::ProgressBar> {
+    let style = indicatif::ProgressStyle::with_template("{wide_bar} {pos}/{len} tokens, {eta} left {msg}")?;
+    Ok(indicatif::ProgressBar::new(tokens as u64).with_style(style).with_finish(indicatif::ProgressFinish::AndClear))
+}

@@ -1,0 +1,52 @@
+//! `shadelm tokenize`
+
+use super::{flags::ModelFlags, note, read_stdin, say};
+use anyhow::Result;
+use serde_json::json;
+use shadelm::{
+    Model,
+    text::{read_tokens, write_shard},
+};
+use std::path::PathBuf;
+
+#[derive(clap::Args)]
+pub struct Tokenize {
+    /// The text, taken as it is; no special token is added [default: standard input]
+    #[arg(short = 'i', long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// A file to tokenize as `eval` would
+    #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
+    data: Option<PathBuf>,
+    /// Write the ids as an llm.c token shard
+    #[arg(long, value_name = "SHARD")]
+    out: Option<PathBuf>,
+    #[command(flatten)]
+    flags: ModelFlags,
+}
+
+impl Tokenize {
+    pub fn run(self) -> Result<()> {
+        let model = Model::open(&self.flags.model, &self.flags.options())?;
+        let (tokenizer, vocab) = (model.tokenizer()?, model.checkpoint.config.vocab);
+        let ids = match (&self.data, self.prompt) {
+            (Some(path), _) => {
+                let tokens = read_tokens(path, Some(tokenizer), vocab)?;
+                tokens.get(0..tokens.len()).collect()
+            }
+            (None, Some(text)) => tokenizer.encode(&text)?,
+            (None, None) => tokenizer.encode(&read_stdin()?)?,
+        };
+        match &self.out {
+            Some(path) => {
+                // The shard must not take the place of its own source.
+                let source = self.data.as_ref().and_then(|data| data.canonicalize().ok());
+                anyhow::ensure!(source.is_none() || source != path.canonicalize().ok(), "{} is the input; name another --out", path.display());
+                write_shard(path, &ids, vocab)?;
+                note(format_args!("wrote {} tokens to {}", ids.len(), path.display()));
+                if self.flags.json { say(json!({"tokens": ids.len()})) } else { Ok(()) }
+            }
+            None if self.flags.json => say(format_args!(r#"{{"ids":{}}}"#, serde_json::to_string(&ids)?)),
+            None => say(serde_json::to_string(&ids)?.trim_matches(['[', ']'])),
+        }
+    }
+}

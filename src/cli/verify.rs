@@ -1,0 +1,57 @@
+//! `shadelm verify`
+
+use super::{
+    flags::{Ids, ModelFlags, announce, positive},
+    profile, say,
+};
+use anyhow::{Result, bail, ensure};
+use serde_json::json;
+use shadelm::{DeviceChoice, graph::Settings, verify};
+
+/// Enough for the tiled kernels, and no multiple of any tile.
+const DEFAULT_SEQ: usize = 37;
+
+#[derive(clap::Args)]
+pub struct Verify {
+    /// The tokens to run, such as 1,2,3 [default: seeded random ones]
+    #[arg(long, conflicts_with = "seq")]
+    ids: Option<Ids>,
+    /// How many random tokens to run; the last two are decoded one at a time [default: 37]
+    #[arg(long, value_name = "T", value_parser = positive())]
+    seq: Option<usize>,
+    #[command(flatten)]
+    flags: ModelFlags,
+}
+
+impl Verify {
+    pub fn run(mut self) -> Result<()> {
+        match self.flags.device {
+            DeviceChoice::Auto => self.flags.device = DeviceChoice::Gpu,
+            DeviceChoice::Cpu => bail!("verify compares a GPU with the CPU; use --device gpu"),
+            _ => {}
+        }
+        let (model, device) = self.flags.open()?;
+        let (config, options) = (&model.checkpoint.config, self.flags.options());
+        let count = self.ids.as_ref().map(|Ids(ids)| ids.len()).or(self.seq).unwrap_or(DEFAULT_SEQ.min(config.context));
+        ensure!((1..=config.context).contains(&count), "the model takes 1 to {} tokens, not {count}", config.context);
+        let mut random = fastrand::Rng::with_seed(1);
+        let ids = self.ids.map_or_else(|| (0..count).map(|_| random.u32(..config.vocab as u32)).collect(), |Ids(ids)| ids);
+
+        let settings = Settings { memory: options.memory, profile: options.profile, ..verify::settings(options.math, count) };
+        let mut gpu = device.load(&model.graph, &settings)?;
+        announce(gpu.device(), &device);
+        let verify::Report { compared, max_error, tolerance, first_difference } = verify::verify(&mut *gpu, &model.graph, &settings, &ids)?;
+
+        if self.flags.json {
+            let difference = first_difference.as_ref().map(ToString::to_string);
+            say(json!({"ok": difference.is_none(), "max_error": max_error, "first_difference": difference, "device": gpu.device()}))?;
+        } else if first_difference.is_none() {
+            say(format_args!("ok: {compared} values agree, with a largest error of {max_error:.1e} (limit {tolerance:.0e})"))?;
+        }
+        profile::report(&self.flags, &gpu.take_timings())?;
+        match first_difference {
+            Some(difference) => bail!("the GPU disagrees with the CPU: {difference}; try --kernels baseline or --math exact"),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,21 @@
+//! llama2.c's random numbers (xorshift*), so that a seed gives its text.
+
+#[derive(Clone, Copy, Debug)]
+pub struct Coins {
+    state: u64,
+}
+
+impl Coins {
+    /// The generator would stay at zero, so that seed stands for a fresh one each time.
+    pub fn new(seed: u64) -> Self {
+        Self { state: if seed == 0 { fastrand::u64(1..) } else { seed } }
+    }
+
+    /// In `[0, 1)`.
+    pub fn toss(&mut self) -> f32 {
+        self.state ^= self.state >> 12;
+        self.state ^= self.state << 25;
+        self.state ^= self.state >> 27;
+        (self.state.wrapping_mul(0x2545_F491_4F6C_DD1D) >> 40) as f32 / (1 << 24) as f32
+    }
+}

@@ -1,0 +1,14 @@
+//! Turns requests into steps and choices into text. It sees a `Backend`, never a device.
+
+mod coins;
+mod engine;
+mod pages;
+mod request;
+mod scheduler;
+mod stops;
+#[cfg(test)]
+mod tests;
+
+pub use engine::{Engine, Generating};
+pub use request::{Finish, Output, Request};
+pub use scheduler::RequestId;

@@ -1,0 +1,116 @@
+//! Chooses each step's work. It sees no tensor, no text and no result: a sequence that is done early is cancelled.
+
+use super::{
+    coins::Coins,
+    pages::{Lease, Pages},
+};
+use crate::graph::{Capacity, Draw, Pick, Rule, Sampling, Step, Token};
+use std::collections::VecDeque;
+
+/// The most query-key pairs in one span. Deep in a context, chunks shrink to stay under the driver's watchdog.
+const MOST_PAIRS: usize = 512 * 8192;
+
+/// Names a request to an engine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RequestId(pub(super) u64);
+
+pub struct Sequence {
+    pub id: RequestId,
+    /// Those that the host supplies.
+    pub tokens: Vec<u32>,
+    pub goal: Goal,
+}
+
+pub enum Goal {
+    /// Pick `count` more tokens.
+    Generate { sampling: Sampling, coins: Coins, count: usize },
+    /// Score every token but the first.
+    Score,
+}
+
+impl Sequence {
+    /// The last token is never fed.
+    fn positions(&self) -> usize {
+        match self.goal {
+            Goal::Generate { count, .. } => self.tokens.len() + count - 1,
+            Goal::Score => self.tokens.len() - 1,
+        }
+    }
+}
+
+struct Running {
+    sequence: Sequence,
+    lease: Lease,
+    /// Positions that are in a step already.
+    fed: usize,
+}
+
+pub struct Scheduler {
+    capacity: Capacity,
+    pages: Pages,
+    waiting: VecDeque<Sequence>,
+    /// Oldest first, so that a new prompt fills only the rows that decoding leaves.
+    running: Vec<Running>,
+}
+
+impl Scheduler {
+    pub fn new(capacity: Capacity) -> Self {
+        Self { capacity, pages: Pages::new(capacity.pages), waiting: VecDeque::new(), running: Vec::new() }
+    }
+
+    /// It must have at least one position, and fit in an empty cache.
+    pub fn add(&mut self, sequence: Sequence) {
+        self.waiting.push_back(sequence);
+    }
+
+    pub fn cancel(&mut self, id: RequestId) {
+        match self.running.iter().position(|running| running.sequence.id == id) {
+            Some(index) => self.pages.release(self.running.remove(index).lease),
+            None => self.waiting.retain(|sequence| sequence.id != id),
+        }
+    }
+
+    /// Fills `step`, and `owners` with the request behind each pick. Returns false if there is no work.
+    pub fn next_step(&mut self, step: &mut Step, owners: &mut Vec<RequestId>) -> bool {
+        self.admit();
+        step.clear();
+        owners.clear();
+        for Running { sequence, lease, fed } in &mut self.running {
+            let (rows, picks) = (self.capacity.rows - step.tokens.len(), self.capacity.picks - step.picks.len());
+            if rows == 0 || picks == 0 {
+                break;
+            }
+            let wanted = match sequence.goal {
+                Goal::Generate { .. } => sequence.tokens.len().saturating_sub(*fed).max(1),
+                Goal::Score => (sequence.positions() - *fed).min(picks),
+            };
+            let positions = *fed..*fed + wanted.min(rows).min((MOST_PAIRS / (*fed + 1)).max(1));
+            self.pages.extend(lease, positions.end);
+            let tokens = positions.clone().map(|position| sequence.tokens.get(position).map_or(Token::Picked, |&id| Token::Id(id)));
+            for (row, position) in step.push(tokens, *fed, &lease.pages).zip(positions.clone()) {
+                let rule = match &mut sequence.goal {
+                    Goal::Generate { .. } if position + 1 < sequence.tokens.len() => continue,
+                    Goal::Generate { sampling, coins, .. } => Rule::Sample(Draw { sampling: *sampling, coin: coins.toss() }),
+                    Goal::Score => Rule::Score(sequence.tokens[position + 1]),
+                };
+                step.picks.push(Pick { row, rule });
+                owners.push(sequence.id);
+            }
+            *fed = positions.end;
+        }
+        for done in self.running.extract_if(.., |running| running.fed == running.sequence.positions()) {
+            self.pages.release(done.lease);
+        }
+        !step.tokens.is_empty()
+    }
+
+    /// First come, first served: a long request is not passed by shorter ones.
+    fn admit(&mut self) {
+        while self.running.len() < self.capacity.picks
+            && let Some(lease) = self.waiting.front().and_then(|sequence| self.pages.lease(sequence.positions()))
+            && let Some(sequence) = self.waiting.pop_front()
+        {
+            self.running.push(Running { sequence, lease, fed: 0 });
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! Faults are found and named.
+
+use super::*;
+use crate::{
+    gpu::{Kernels, Tuning, Verdict},
+    graph::{Pick, Rule},
+    verify,
+};
+
+#[test]
+fn verify_names_the_op_behind_a_planted_error() {
+    let graph = transformer(DType::Q8, HEADS, Some(Pairing::HalfSplit));
+    let ids: Vec<_> = (0..22).collect();
+    let report = |math, planted| {
+        let settings = verify::settings(math, ids.len());
+        let mut gpu = Setup { planted, ..Setup::new(math, &[]) }.load(&graph, &settings);
+        verify::verify(&mut gpu, &graph, &settings, &ids).unwrap()
+    };
+    assert!(report(Math::Fast, None).first_difference.is_none());
+
+    let faults = [
+        (Math::Fast, ("vec4(-value.y, value.x,", "vec4(value.y, value.x,"), ("attention", Some(0), 20)),
+        (Math::Exact, (".xz * value.yw", ".xz * value.yw * 1.01"), ("gated_silu", Some(0), 20)),
+        (Math::Fast, ("block + thread.index < end;", "block + thread.index < end + 9u;"), ("attention", Some(0), 1)),
+        (Math::Fast, ("y[at] = result;", "y[at] = result / f32(table.tiles - 1u);"), ("embed", None, 20)),
+        (Math::Fast, ("- log(row.total)", ""), ("sample", None, 20)),
+    ];
+    for (math, fault, expected) in faults {
+        let found = report(math, Some(fault)).first_difference.unwrap_or_else(|| panic!("{fault:?} went unnoticed"));
+        assert_eq!((found.op, found.layer, found.rows), expected);
+    }
+}
+
+#[test]
+fn a_variant_that_is_wrong_or_crashes_is_never_used_again() {
+    let folder = tempfile::tempdir().unwrap();
+    let faulty = |_: &Adapter, variants: &Variants| {
+        let fault = if variants.contains(&Variant::Dot4) { ("peak / 127.0", "peak / 100.0") } else { ("subgroupAdd", "noSuchFunction") };
+        let planted = (!variants.contains(&Variant::Dot4Tiled)).then_some(fault);
+        Ok(Setup { planted, ..Setup::new(Math::Fast, &Vec::from_iter(variants.clone())) }.device())
+    };
+    let verdicts = Tuning::open_in(&ADAPTER, Some(folder.path())).verdicts_with(faulty).unwrap();
+    assert_eq!(verdicts[..2], [(Variant::Subgroup, Verdict::Crashed), (Variant::Dot4, Verdict::Wrong)]);
+    assert!(verdicts[2..].iter().all(|(_, verdict)| matches!(verdict, Verdict::Faster | Verdict::Slower)), "{verdicts:?}");
+
+    let mut later = Tuning::open_in(&ADAPTER, Some(folder.path()));
+    assert!(later.choose(&Kernels::Auto).unwrap().is_disjoint(&[Variant::Subgroup, Variant::Dot4].into()));
+    let error = later.choose(&"dot4".parse().unwrap()).unwrap_err().to_string();
+    assert!(error.contains("`dot4` kernels failed their check"), "{error}");
+}
+
+#[test]
+fn a_lost_device_is_an_error() {
+    let (setup, graph) = (Setup::new(Math::Fast, &[]), transformer(DType::F32, HEADS, None));
+    let device = setup.device();
+    let mut gpu = setup.load_on(&device, &graph, &Settings::new(Math::Fast, 1, 1, 16));
+    let step = step_of(&[(0, 1, &[0])], VOCAB);
+    gpu.submit(&step).unwrap();
+    device.raw.destroy();
+    let error = gpu.collect(&mut Vec::new()).unwrap_err();
+    assert!(format!("{error:#}").contains("lost"), "{error:#}");
+    assert!(gpu.submit(&step).unwrap_err().to_string().contains("lost"));
+}
+
+#[test]
+fn a_step_that_stops_short_is_an_error() {
+    let setup = Setup { planted: Some(("outcome.serial = table.serial;", "")), ..Setup::new(Math::Fast, &[]) };
+    let mut gpu = setup.load(&transformer(DType::F32, HEADS, None), &Settings::new(Math::Fast, 1, 1, 16));
+    gpu.submit(&step_of(&[(0, 1, &[0])], VOCAB)).unwrap();
+    assert!(gpu.collect(&mut Vec::new()).unwrap_err().to_string().contains("did not run to its end"));
+}
+
+#[test]
+fn nan_is_not_rounded_away() {
+    let mut b = Builder::default();
+    let values: Vec<_> = (0..40).map(|i| if i == 17 { f32::NAN } else { 1.0 }).collect();
+    let table = b.g.weight("table", Tensor::from_f32(40, &values).unwrap());
+    let x = b.g.embed(table, Lookup::Token);
+    let v = b.linear(x, 8, DType::Q8, false);
+    let q = b.embed(1, 8, 1.0);
+    let mixed = b.g.attention(q, q, v, Heads { query: 1, kv: 1, size: 8 });
+    b.g.select_rows(mixed);
+    for setup in Setup::all() {
+        let mut gpu = setup.load(&b.g, &Settings::new(setup.math, 20, 1, 32));
+        for rows in [1, 20] {
+            let mut step = step_of(&[(0, rows, &[0, 1])], 1);
+            step.picks.push(Pick { row: rows - 1, rule: Rule::GREEDY });
+            assert!(run(&mut gpu, &step)[0].logprob.is_nan(), "{rows} rows with {setup:?}");
+        }
+    }
+}
+
+#[test]
+fn steps_that_would_index_out_of_bounds_are_refused() {
+    let mut gpu = Setup::new(Math::Fast, &[]).load(&transformer(DType::F32, HEADS, None), &Settings::new(Math::Fast, 4, 1, 32));
+    let spoilers: [fn(&mut Step); 7] = [
+        |step| step.tokens[0] = Token::Id(VOCAB as u32),
+        |step| step.tokens[0] = Token::Picked,
+        |step| step.pages[0] = 2,
+        |step| step.spans[0].position = 15,
+        |step| step.tokens.push(Token::Id(0)),
+        |step| step.picks.push(Pick { row: 2, rule: Rule::GREEDY }),
+        |step| step.picks.push(Pick { row: 0, rule: Rule::Score(VOCAB as u32) }),
+    ];
+    for spoil in spoilers {
+        let mut step = step_of(&[(0, 2, &[0])], VOCAB);
+        spoil(&mut step);
+        assert!(gpu.submit(&step).is_err(), "{step:?}");
+    }
+    assert!(run(&mut gpu, &step_of(&[(0, 2, &[0])], VOCAB)).is_empty());
+}

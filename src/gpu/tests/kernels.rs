@@ -1,0 +1,145 @@
+//! Each kernel variant, on shapes that fit no tile.
+
+use super::*;
+
+fn pages(count: u32) -> Vec<u32> {
+    (0..count).collect()
+}
+
+/// One step for each count of rows.
+fn steps(rows: &[usize]) -> Vec<Step> {
+    rows.iter().map(|&rows| step_of(&[(0, rows, &pages(40))], VOCAB)).collect()
+}
+
+fn normed_linear(cols: usize, width: usize, dtype: DType) -> Graph {
+    let mut b = Builder::default();
+    let x = b.embed(VOCAB, cols, 1.0);
+    let x = b.norm(x, true);
+    b.linear(x, width, dtype, true);
+    b.g
+}
+
+#[test]
+fn every_body_reads_every_weight_type() {
+    for setup in Setup::all() {
+        for dtype in DType::ALL {
+            assert_agrees(&setup, &normed_linear(83, 71, dtype), &steps(&[1, 67]));
+        }
+    }
+}
+
+#[test]
+fn matvec_takes_batches_long_rows_and_many_channels() {
+    for setup in Setup::all() {
+        assert_agrees(&setup, &normed_linear(37, 13, DType::Q8), &steps(&[2, 3, 5, 13]));
+        assert_agrees(&setup, &normed_linear(4201, 9, DType::Q8), &steps(&[1]));
+        assert_agrees(&setup, &normed_linear(19, 8197, DType::Q8), &steps(&[1]));
+    }
+}
+
+#[test]
+fn large_tiles_overhang_safely() {
+    for setup in Setup::all() {
+        assert_agrees(&setup, &normed_linear(41, 4001, DType::Q8), &steps(&[131]));
+    }
+}
+
+#[test]
+fn seeded_shapes_agree() {
+    let mut random = fastrand::Rng::with_seed(7);
+    for setup in Setup::all() {
+        for _ in 0..3 {
+            let graph = normed_linear(random.usize(8..300), random.usize(8..300), random.choice(DType::ALL).unwrap());
+            assert_agrees(&setup, &graph, &steps(&[random.usize(1..150)]));
+        }
+    }
+}
+
+#[test]
+fn a_grid_past_65535_workgroups_is_folded() {
+    let setup = Setup::all().swap_remove(1);
+    assert_agrees(&setup, &normed_linear(3, 8 * 65536 + 5, DType::Q8), &steps(&[1]));
+}
+
+#[test]
+fn activations_far_past_f16_s_range_survive_fast_math() {
+    for setup in Setup::all() {
+        let mut b = Builder::default();
+        let x = b.embed(VOCAB, 70, 1e5);
+        let x = b.linear(x, 70, DType::Q8, false);
+        let [k, v] = [1e5, 1e9].map(|spread| b.embed(VOCAB, 12, spread));
+        let q = b.embed(VOCAB, 36, 1e-5);
+        b.g.attention(q, k, v, HEADS);
+        b.linear(x, 33, DType::F16, false);
+        assert_agrees(&setup, &b.g, &steps(&[1, 20]));
+    }
+}
+
+#[test]
+fn activations_are_right_at_plus_and_minus_ten_thousand() {
+    for spread in [12.0, 100.0, 1e4] {
+        let mut b = Builder::default();
+        let [x, up] = [spread, 1.0].map(|spread| b.embed(VOCAB, 50, spread));
+        b.g.gelu(x);
+        b.g.gated_silu(x, up);
+        assert_agrees(&Setup::new(Math::Exact, &[]), &b.g, &steps(&[5]));
+    }
+}
+
+fn attention(heads: Heads) -> Graph {
+    let mut b = Builder::default();
+    let [q, k, v] = [heads.query, heads.kv, heads.kv].map(|count| b.embed(VOCAB, count * heads.size, 2.0));
+    b.g.attention(q, k, v, heads);
+    b.g
+}
+
+#[test]
+fn attention_takes_ragged_batches_on_scattered_pages() {
+    let mut long = pages(24);
+    fastrand::Rng::with_seed(3).shuffle(&mut long);
+    let (short, other) = ([25, 24], [28, 26, 27]);
+    let steps = [
+        step_of(&[(0, 3, &short), (0, 37, &long), (0, 1, &other)], VOCAB),
+        step_of(&[(37, 233, &long), (1, 33, &other)], VOCAB),
+        // The long sequence's keys are split, and the others' later splits are empty.
+        step_of(&[(3, 1, &short), (270, 2, &long), (34, 9, &other)], VOCAB),
+    ];
+    let shapes = [(6, 2, 6), (5, 1, 64), (1, 1, 100), (2, 1, 130)];
+    for setup in Setup::all().into_iter().filter(|setup| !setup.variants.contains(&Variant::Coop)) {
+        for (query, kv, size) in shapes {
+            assert_agrees(&setup, &attention(Heads { query, kv, size }), &steps);
+        }
+    }
+}
+
+#[test]
+fn attention_ignores_stale_cells_that_hold_nan() {
+    let mut g = Graph::default();
+    let values: Vec<_> = (0..8 * 8).map(|i| if i < 8 { f32::NAN } else { (i as f32).sin() }).collect();
+    let table = g.weight("table", Tensor::from_f32(8, &values).unwrap());
+    let x = g.embed(table, Lookup::Token);
+    let mixed = g.attention(x, x, x, Heads { query: 1, kv: 1, size: 8 });
+    let filled = |token: fn(u32) -> u32, position, rows: u32| {
+        let mut step = Step::default();
+        step.push((0..rows).map(|row| Token::Id(token(row))), position, &[0, 1, 2]);
+        step
+    };
+    for setup in Setup::all() {
+        let results = [0, 1].map(|stale| {
+            let mut gpu = setup.load(&g, &Settings::new(setup.math, 48, 1, 48));
+            run(&mut gpu, &filled(if stale == 0 { |_| 0 } else { |_| 1 }, 0, 48));
+            [(0, 19), (19, 1)].map(|(position, rows)| {
+                run(&mut gpu, &filled(|row| 1 + row % 7, position, rows));
+                gpu.read(mixed).unwrap().unwrap()
+            })
+        });
+        assert_eq!(results[0], results[1]);
+    }
+}
+
+#[test]
+fn the_cache_keeps_its_contents_when_it_grows() {
+    let graph = transformer(DType::F32, HEADS, Some(Pairing::HalfSplit));
+    let pages = [3, 1, 70];
+    assert_agrees(&Setup::all()[1], &graph, &[step_of(&[(0, 30, &pages)], VOCAB), step_of(&[(30, 10, &pages)], VOCAB)]);
+}

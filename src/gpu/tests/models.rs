@@ -1,0 +1,97 @@
+//! Whole graphs: fusion, the buffer plan, split matrices and steps in flight.
+
+use super::*;
+use crate::graph::{Pick, Rule};
+
+const PAGES: [u32; 4] = [2, 0, 3, 1];
+
+fn picking(mut step: Step) -> Step {
+    step.picks = step.spans.iter().map(|span| Pick { row: span.rows.end - 1, rule: Rule::GREEDY }).collect();
+    step
+}
+
+fn prefill_and_decode() -> [Step; 2] {
+    [step_of(&[(0, 37, &PAGES)], VOCAB), step_of(&[(37, 1, &PAGES)], VOCAB)].map(picking)
+}
+
+#[test]
+fn fused_layers_agree() {
+    for setup in Setup::all() {
+        for (dtype, pairing) in [(DType::Q8, Some(Pairing::HalfSplit)), (DType::Bf16, None)] {
+            assert_agrees(&setup, &transformer(dtype, HEADS, pairing), &prefill_and_decode());
+        }
+    }
+}
+
+#[test]
+fn unfused_layers_agree() {
+    let setup = Setup { fuse: false, ..Setup::new(Math::Exact, &[]) };
+    for pairing in [None, Some(Pairing::HalfSplit), Some(Pairing::Interleaved)] {
+        assert_agrees(&setup, &transformer(DType::F32, HEADS, pairing), &prefill_and_decode());
+    }
+}
+
+#[test]
+fn kernels_agree_with_wgpu_s_run_time_checks_on() {
+    for setup in Setup::all().into_iter().skip(2) {
+        let graph = transformer(DType::Q8, HEADS, Some(Pairing::Interleaved));
+        assert_agrees(&Setup { checked: true, ..setup }, &graph, &prefill_and_decode());
+    }
+}
+
+#[test]
+fn matrices_past_the_binding_limit_are_split() {
+    let mut b = Builder::default();
+    let table = b.weight(VOCAB, 200, 1.0, DType::F32);
+    let x = b.g.embed(table, Lookup::Token);
+    let [gate, up] = [(); 2].map(|()| b.linear(x, 200, DType::Q8, true));
+    let x = b.g.gated_silu(gate, up);
+    b.g.linear(x, table, None);
+    let steps = [1, 20].map(|rows| step_of(&[(0, rows, &PAGES)], VOCAB));
+    assert_agrees(&Setup { binding_limit: Some(40_000), ..Setup::all().pop().unwrap() }, &b.g, &steps);
+}
+
+#[test]
+fn chunks_of_any_size_give_the_same_logits_from_shared_buffers() {
+    let graph = transformer(DType::F32, HEADS, Some(Pairing::HalfSplit));
+    let settings = Settings::new(Math::Exact, 43, 1, 64);
+    let logits = |backend: &mut dyn Backend, chunk: usize| {
+        for position in (0..43).step_by(chunk) {
+            run(backend, &picking(step_of(&[(position, chunk.min(43 - position), &PAGES)], VOCAB)));
+        }
+        backend.read(graph.logits()).unwrap().unwrap()
+    };
+    let expected = logits(&mut crate::cpu::Cpu::new(&graph, &settings).unwrap(), 43);
+    let mut gpu = Setup::all()[1].load(&graph, &settings);
+    for chunk in [1, 7, 20, 43] {
+        let error = crate::verify::largest_error(&logits(&mut gpu, chunk), &expected, VOCAB);
+        assert!(error < 1e-4, "chunks of {chunk} are off by {error}");
+    }
+}
+
+#[test]
+fn steps_in_flight_feed_each_other_with_five_dispatches_a_layer_and_no_allocation() {
+    for pairing in [None, Some(Pairing::HalfSplit)] {
+        let graph = transformer(DType::Q8, HEADS, pairing);
+        let (settings, pages) = (Settings::new(Math::Exact, 255, 1, 272), (0..17).collect::<Vec<_>>());
+        let mut steps = vec![picking(step_of(&[(0, 255, &pages)], VOCAB))];
+        for position in 255..258 {
+            let mut step = Step::default();
+            step.push([Token::Picked], position, &pages);
+            steps.push(picking(step));
+        }
+        let mut cpu = crate::cpu::Cpu::new(&graph, &settings).unwrap();
+        let expected: Vec<_> = steps.iter().map(|step| run(&mut cpu, step)[0]).collect();
+
+        let mut gpu = Setup::all()[1].load(&graph, &settings);
+        run(&mut gpu, &steps[0]);
+        let allocations = gpu.stats().allocations;
+        let dispatches: Vec<_> = steps[1..].iter().map(|step| gpu.submit(step).map(|()| gpu.stats().layer_dispatches).unwrap()).collect();
+        assert_eq!((dispatches, gpu.stats().allocations), (vec![5, 6, 6], allocations), "the sixth merges split keys");
+        for expected in &expected[1..] {
+            let mut choices = Vec::new();
+            gpu.collect(&mut choices).unwrap();
+            assert!(choices[0].token == expected.token && (choices[0].logprob - expected.logprob).abs() < 1e-3);
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! Every assembled shader is valid and translates for Vulkan, Metal and DX12. No adapter is involved.
+
+use super::*;
+use crate::gpu::{adapter::MatrixUnits, shader::Shader};
+use naga::{
+    back::{hlsl, msl, spv},
+    valid::{Capabilities, ValidationFlags, Validator},
+};
+use rayon::prelude::*;
+use std::collections::HashMap;
+
+/// One for each combination of parts. Constants make no difference to translation.
+fn shaders() -> Vec<Shader> {
+    let units = |side, scalar_pointers| Some(MatrixUnits { side, lanes: 32, scalar_pointers });
+    let targets = [
+        (&[][..], None, Math::Exact, false),
+        (&[], None, Math::Exact, true),
+        (&[Variant::Subgroup, Variant::Dot4, Variant::Dot4Tiled], None, Math::Fast, true),
+        (&[Variant::Subgroup, Variant::Coop], units(16, false), Math::Fast, true),
+        (&[Variant::Coop], units(8, true), Math::Fast, true),
+    ];
+    let mut shaders = HashMap::new();
+    for (variants, matrix_units, math, fuse) in targets {
+        let target = Target { variants: variants.iter().copied().collect(), matrix_units, math, binding_limit: 1 << 27 };
+        for (dtype, pairing) in DType::ALL.into_iter().flat_map(|dtype| [(dtype, None), (dtype, Some(Pairing::HalfSplit))]) {
+            let program = Program::new(&transformer(dtype, HEADS, pairing), &Settings::new(math, 512, 32, 512), target.clone(), fuse);
+            for launch in program.unwrap().stages().flatten() {
+                shaders.insert(launch.shader.parts.clone(), launch.shader);
+            }
+        }
+    }
+    shaders.into_values().collect()
+}
+
+fn translate(shader: &Shader) {
+    let (source, parts) = (shader.source(), shader.parts.iter().map(|part| part.name).collect::<Vec<_>>());
+    let module = naga::front::wgsl::parse_str(&source).unwrap_or_else(|error| panic!("{}", error.emit_to_string(&source)));
+    let validated = Validator::new(ValidationFlags::all(), Capabilities::all()).validate(&module);
+    let info = validated.unwrap_or_else(|error| panic!("{}", error.emit_to_string(&source)));
+    assert!(shader.slots().len() <= 8, "{parts:?} binds too many buffers");
+
+    let options = spv::Options { lang_version: (1, 6), ..Default::default() };
+    spv::write_vec(&module, &info, &options, None).unwrap_or_else(|error| panic!("SPIR-V of {parts:?}: {error}"));
+    let options = msl::Options { lang_version: (3, 0), ..Default::default() };
+    msl::write_string(&module, &info, &options, &Default::default()).unwrap_or_else(|error| panic!("MSL of {parts:?}: {error}"));
+    // wgpu has no cooperative matrices on DX12, so no such shader is assembled there.
+    if !parts.contains(&"matmul/coop") {
+        let (options, pipeline, mut text) = (hlsl::Options { shader_model: hlsl::ShaderModel::V6_0, ..Default::default() }, Default::default(), String::new());
+        hlsl::Writer::new(&mut text, &options, &pipeline).write(&module, &info, None).unwrap_or_else(|error| panic!("HLSL of {parts:?}: {error}"));
+    }
+}
+
+#[test]
+fn every_shader_translates_to_spirv_msl_and_hlsl() {
+    let shaders = shaders();
+    assert!(shaders.len() > 100, "{}", shaders.len());
+    shaders.par_iter().for_each(translate);
+}
