@@ -37,9 +37,14 @@ impl FromStr for DeviceChoice {
 /// An open device.
 #[derive(Clone)]
 pub enum Device {
-    Gpu { device: gpu::Device, variants: Variants },
+    Gpu {
+        device: gpu::Device,
+        variants: Variants,
+    },
     /// `fallback` says why there is no GPU, if one was hoped for.
-    Cpu { fallback: Option<String> },
+    Cpu {
+        fallback: Option<String>,
+    },
 }
 
 impl Device {
@@ -55,7 +60,10 @@ impl Device {
                     failed => failed.flatten().or_else(|error| Ok(Self::Cpu { fallback: Some(format!("{error:#}")) })),
                 };
             }
-            DeviceChoice::Gpu => Adapter::list().into_iter().next().context("no GPU adapter found; install a Vulkan driver, or use --device cpu")?,
+            DeviceChoice::Gpu => Adapter::list()
+                .into_iter()
+                .next()
+                .context("no GPU adapter found; install a Vulkan driver, or use --device cpu")?,
             DeviceChoice::Adapter(wanted) => {
                 let mut adapters = Adapter::list().into_iter();
                 let found = match wanted.parse() {

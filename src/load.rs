@@ -77,7 +77,11 @@ impl Model {
     pub fn load(&self, device: &Device, options: &Options) -> Result<Engine> {
         let longest = self.checkpoint.config.context;
         let context = options.context.unwrap_or(longest);
-        ensure!((1..=longest).contains(&context), "{} takes a context of 1 to {longest} tokens, not {context}", self.checkpoint.name);
+        ensure!(
+            (1..=longest).contains(&context),
+            "{} takes a context of 1 to {longest} tokens, not {context}",
+            self.checkpoint.name
+        );
         ensure!((1..=CHUNK_ROWS).contains(&options.batch), "a batch has 1 to {CHUNK_ROWS} sequences, not {}", options.batch);
 
         let cells = context.next_multiple_of(PAGE) * options.batch;

@@ -71,13 +71,20 @@ pub fn verify(gpu: &mut dyn Backend, graph: &Graph, settings: &Settings, ids: &[
                 return Ok(());
             };
             let error = largest_error(&found, expected, node.width);
-            report.note(Difference { op: node.op.name(), layer: node.layer, fused: std::mem::take(&mut fused), rows: chunk.len(), error });
+            report.note(Difference {
+                op: node.op.name(),
+                layer: node.layer,
+                fused: std::mem::take(&mut fused),
+                rows: chunk.len(),
+                error,
+            });
             expected.copy_from_slice(&found);
             Ok(())
         })?;
         cpu.collect(&mut ours)?;
         let probability = |choices: &[Choice]| [choices[0].logprob.exp()];
-        let error = if ours[0].token == theirs[0].token { largest_error(&probability(&theirs), &probability(&ours), 1) } else { 1.0 };
+        let error =
+            if ours[0].token == theirs[0].token { largest_error(&probability(&theirs), &probability(&ours), 1) } else { 1.0 };
         report.note(Difference { op: "sample", layer: None, fused, rows: chunk.len(), error });
         if report.first_difference.is_some() {
             break;

@@ -25,7 +25,12 @@ pub fn map(path: &Path) -> Result<Bytes> {
 pub fn read_text(path: &Path) -> Result<String> {
     let bytes = map(path)?;
     let text = str::from_utf8(&bytes).with_context(|| format!("{} is not UTF-8 text", path.display()))?;
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+    Ok(clean(text))
+}
+
+/// A text without what editors add to it: a byte order mark, and carriage returns at the ends of lines.
+pub fn clean(text: &str) -> String {
+    text.trim_start_matches('\u{feff}').replace("\r\n", "\n")
 }
 
 /// Writes beside `path` and renames, so that a failure leaves whatever was there before.

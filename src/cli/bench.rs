@@ -71,7 +71,10 @@ impl Bench {
         let (context, depth) = (engine.context(), self.depth.max(1));
         let prefill = self.prefill.unwrap_or(context.min(512));
         let decode = self.decode.unwrap_or(context.saturating_sub(depth + 1).clamp(1, 128));
-        ensure!(decode == 0 || depth.saturating_add(decode) < context, "{depth} + {decode} + 1 tokens do not fit in a context of {context}");
+        ensure!(
+            decode == 0 || depth.saturating_add(decode) < context,
+            "{depth} + {decode} + 1 tokens do not fit in a context of {context}"
+        );
         ensure!(prefill <= context, "a prompt of {prefill} tokens does not fit in a context of {context}");
 
         let mut timings = Vec::new();
@@ -145,7 +148,8 @@ impl Bench {
         let allocations = allocations - before.allocations;
         if self.flags.json {
             let device = engine.device();
-            let measurement = Measurement { test, tok_s, gb_s, tflop_s, peak_bytes, device, dispatches, layer_dispatches, allocations };
+            let measurement =
+                Measurement { test, tok_s, gb_s, tflop_s, peak_bytes, device, dispatches, layer_dispatches, allocations };
             return say(serde_json::to_string(&measurement)?);
         }
         say(format_args!(

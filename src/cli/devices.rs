@@ -38,14 +38,16 @@ impl Devices {
             tuning.forget();
         }
         // One broken driver must not hide the other devices.
-        let (verdicts, failure) = tuning.verdicts().map_or_else(|error| (Vec::new(), Some(format!("{error:#}"))), |verdicts| (verdicts, None));
+        let (verdicts, failure) =
+            tuning.verdicts().map_or_else(|error| (Vec::new(), Some(format!("{error:#}"))), |verdicts| (verdicts, None));
         let (used, unused): (Vec<_>, Vec<_>) = verdicts.iter().partition(|(_, verdict)| *verdict == Verdict::Faster);
         let kernels = Kernels::Only(used.into_iter().map(|(variant, _)| variant).collect()).to_string();
         let (name, driver, software) = (adapter.name(), adapter.driver(), adapter.is_software());
         let (memory, binding, (narrowest, widest)) = (adapter.memory(), adapter.binding_limit(), adapter.subgroup_widths());
 
         if self.json {
-            let variants: Map<_, _> = verdicts.iter().map(|(variant, verdict)| (variant.name().to_owned(), json!(verdict))).collect();
+            let variants: Map<_, _> =
+                verdicts.iter().map(|(variant, verdict)| (variant.name().to_owned(), json!(verdict))).collect();
             return say(json!({
                 "device": index.to_string(), "name": name, "driver": driver, "software": software, "memory": memory,
                 "binding_limit": binding, "subgroup_widths": [narrowest, widest], "kernels": kernels, "variants": variants, "error": failure,
@@ -58,6 +60,8 @@ impl Devices {
             return say(format_args!("  unusable: {failure}"));
         }
         say(format_args!("  kernels: {kernels}"))?;
-        unused.into_iter().try_for_each(|(variant, verdict)| say(format!("  not used: {} ({verdict:?})", variant.name()).to_lowercase()))
+        unused
+            .into_iter()
+            .try_for_each(|(variant, verdict)| say(format!("  not used: {} ({verdict:?})", variant.name()).to_lowercase()))
     }
 }

@@ -37,7 +37,13 @@ impl Eval {
         let seq = self.seq.unwrap_or(DEFAULT_SEQ.min(config.context).min(targets).max(1));
         let windows = self.windows.unwrap_or((targets / seq).max(1));
         let tokens = seq * windows;
-        ensure!(tokens <= targets, "{} has {} tokens, and {windows} × {seq} needs {}", self.data.display(), data.len(), tokens + 1);
+        ensure!(
+            tokens <= targets,
+            "{} has {} tokens, and {windows} × {seq} needs {}",
+            self.data.display(),
+            data.len(),
+            tokens + 1
+        );
 
         let mut engine = load(&model, &device, &Options { context: Some(seq), batch: BATCH, ..self.flags.options() })?;
         let (bar, mut total) = (progress_bar(tokens)?, 0.0);

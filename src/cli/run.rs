@@ -98,7 +98,9 @@ impl Run {
         completion.prefill_tok_s = prompt_tokens as f64 / (first - start).as_secs_f64();
         completion.decode_tok_s = (new_tokens - 1) as f64 / first.elapsed().as_secs_f64();
         let Completion { prefill_tok_s, decode_tok_s, .. } = completion;
-        note(format_args!("prompt: {prompt_tokens} tokens, {prefill_tok_s:.1} tok/s; new: {new_tokens} tokens, {decode_tok_s:.1} tok/s"));
+        note(format_args!(
+            "prompt: {prompt_tokens} tokens, {prefill_tok_s:.1} tok/s; new: {new_tokens} tokens, {decode_tok_s:.1} tok/s"
+        ));
         if self.flags.json {
             say(serde_json::to_string(&completion)?)?;
         }

@@ -40,7 +40,11 @@ impl Tokenize {
             Some(path) => {
                 // The shard must not take the place of its own source.
                 let source = self.data.as_ref().and_then(|data| data.canonicalize().ok());
-                anyhow::ensure!(source.is_none() || source != path.canonicalize().ok(), "{} is the input; name another --out", path.display());
+                anyhow::ensure!(
+                    source.is_none() || source != path.canonicalize().ok(),
+                    "{} is the input; name another --out",
+                    path.display()
+                );
                 write_shard(path, &ids, vocab)?;
                 note(format_args!("wrote {} tokens to {}", ids.len(), path.display()));
                 if self.flags.json { say(json!({"tokens": ids.len()})) } else { Ok(()) }

@@ -40,11 +40,14 @@ impl Verify {
         let settings = Settings { memory: options.memory, profile: options.profile, ..verify::settings(options.math, count) };
         let mut gpu = device.load(&model.graph, &settings)?;
         announce(gpu.device(), &device);
-        let verify::Report { compared, max_error, tolerance, first_difference } = verify::verify(&mut *gpu, &model.graph, &settings, &ids)?;
+        let verify::Report { compared, max_error, tolerance, first_difference } =
+            verify::verify(&mut *gpu, &model.graph, &settings, &ids)?;
 
         if self.flags.json {
             let difference = first_difference.as_ref().map(ToString::to_string);
-            say(json!({"ok": difference.is_none(), "max_error": max_error, "first_difference": difference, "device": gpu.device()}))?;
+            say(
+                json!({"ok": difference.is_none(), "max_error": max_error, "first_difference": difference, "device": gpu.device()}),
+            )?;
         } else if first_difference.is_none() {
             say(format_args!("ok: {compared} values agree, with a largest error of {max_error:.1e} (limit {tolerance:.0e})"))?;
         }

@@ -79,6 +79,11 @@ impl Cpu {
         Self::on(graph, settings, Level::new(), rayon::current_num_threads())
     }
 
+    /// This machine's processor, in words.
+    pub fn name() -> String {
+        describe(Level::new(), rayon::current_num_threads())
+    }
+
     fn on(graph: &Graph, settings: &Settings, level: Level, threads: usize) -> Result<Self> {
         ensure!(!graph.nodes().is_empty(), "the graph has no ops");
         let plan = Plan::new(graph, settings);
@@ -87,7 +92,7 @@ impl Cpu {
         let layers = graph.nodes().chunk_by(|a, b| a.layer == b.layer).filter(|ops| ops[0].layer.is_some());
         let tensors = graph.weights().iter().map(|weight| &weight.tensor);
         Ok(Self {
-            device: format!("CPU ({}, {threads} thread{})", simd::level_name(level), if threads == 1 { "" } else { "s" }),
+            device: describe(level, threads),
             settings: settings.clone(),
             capacity: Capacity { rows: settings.rows, picks: settings.picks, pages, steps: 1 },
             nodes: graph.nodes().to_vec(),
@@ -240,6 +245,10 @@ impl Cpu {
         }));
         result
     }
+}
+
+fn describe(level: Level, threads: usize) -> String {
+    format!("CPU ({}, {threads} thread{})", simd::level_name(level), if threads == 1 { "" } else { "s" })
 }
 
 fn read(buffer: &Option<Buffer>, len: usize) -> &[f32] {

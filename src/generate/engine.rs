@@ -37,7 +37,13 @@ pub struct Engine {
 
 impl Engine {
     /// `backend` has `graph` loaded, and pages for at least `context` tokens.
-    pub fn new(backend: Box<dyn Backend>, graph: &Graph, context: usize, tokenizer: Option<Tokenizer>, generation: Generation) -> Self {
+    pub fn new(
+        backend: Box<dyn Backend>,
+        graph: &Graph,
+        context: usize,
+        tokenizer: Option<Tokenizer>,
+        generation: Generation,
+    ) -> Self {
         Self {
             scheduler: Scheduler::new(backend.capacity()),
             backend,
@@ -174,7 +180,9 @@ impl Engine {
 
     fn submit_steps(&mut self) -> Result<()> {
         // A later step would overwrite logits that are still to be read.
-        while self.flying.len() < self.backend.capacity().steps && !self.flying.back().is_some_and(|owners| self.wants_logits(owners)) {
+        while self.flying.len() < self.backend.capacity().steps
+            && !self.flying.back().is_some_and(|owners| self.wants_logits(owners))
+        {
             let mut owners = self.spare_owners.pop().unwrap_or_default();
             if !self.scheduler.next_step(&mut self.step, &mut owners) {
                 self.spare_owners.push(owners);

@@ -86,7 +86,8 @@ impl Scheduler {
             };
             let positions = *fed..*fed + wanted.min(rows).min((MOST_PAIRS / (*fed + 1)).max(1));
             self.pages.extend(lease, positions.end);
-            let tokens = positions.clone().map(|position| sequence.tokens.get(position).map_or(Token::Picked, |&id| Token::Id(id)));
+            let tokens =
+                positions.clone().map(|position| sequence.tokens.get(position).map_or(Token::Picked, |&id| Token::Id(id)));
             for (row, position) in step.push(tokens, *fed, &lease.pages).zip(positions.clone()) {
                 let rule = match &mut sequence.goal {
                     Goal::Generate { .. } if position + 1 < sequence.tokens.len() => continue,

@@ -18,7 +18,8 @@ fn coins_are_llama2c_s() {
 fn text_ends_before_the_first_stop_however_it_is_cut() {
     let mut random = fastrand::Rng::with_seed(1);
     for _ in 0..2000 {
-        let mut word = |most: usize| (0..random.usize(1..=most)).map(|_| random.choice(['a', 'b', 'é', '\n']).unwrap()).collect::<String>();
+        let mut word =
+            |most: usize| (0..random.usize(1..=most)).map(|_| random.choice(['a', 'b', 'é', '\n']).unwrap()).collect::<String>();
         let (stop, pieces) = (word(4), (0..6).map(|_| word(3)).collect::<Vec<_>>());
         let whole = pieces.concat();
 

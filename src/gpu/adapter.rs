@@ -27,9 +27,12 @@ impl Adapter {
         let instance = wgpu::Instance::new(wgpu::InstanceDescriptor::new_without_display_handle_from_env());
         let found = pollster::block_on(instance.enumerate_adapters(wgpu::Backends::all()));
         let mut adapters: Vec<_> = found.into_iter().map(|raw| Self { info: raw.get_info(), raw }).collect();
-        let kinds = [DeviceType::DiscreteGpu, DeviceType::IntegratedGpu, DeviceType::VirtualGpu, DeviceType::Other, DeviceType::Cpu];
+        let kinds =
+            [DeviceType::DiscreteGpu, DeviceType::IntegratedGpu, DeviceType::VirtualGpu, DeviceType::Other, DeviceType::Cpu];
         // Of two APIs for one GPU, DX12 is the one without matrix units.
-        adapters.sort_by_key(|Self { info, .. }| (kinds.iter().position(|&kind| kind == info.device_type), info.backend == Backend::Dx12));
+        adapters.sort_by_key(|Self { info, .. }| {
+            (kinds.iter().position(|&kind| kind == info.device_type), info.backend == Backend::Dx12)
+        });
         adapters
     }
 

@@ -51,11 +51,14 @@ impl Device {
             memory_hints: wgpu::MemoryHints::MemoryUsage,
             ..Default::default()
         };
-        let (raw, queue) = pollster::block_on(adapter.raw.request_device(&descriptor)).with_context(|| format!("cannot open {name}"))?;
+        let (raw, queue) =
+            pollster::block_on(adapter.raw.request_device(&descriptor)).with_context(|| format!("cannot open {name}"))?;
 
         let failure = Arc::new(OnceLock::new());
         let (on_loss, on_error) = (failure.clone(), failure.clone());
-        raw.set_device_lost_callback(move |reason, message| drop(on_loss.set(format!("the device was lost ({reason:?}) {message}"))));
+        raw.set_device_lost_callback(move |reason, message| {
+            drop(on_loss.set(format!("the device was lost ({reason:?}) {message}")))
+        });
         raw.on_uncaptured_error(Arc::new(move |error| drop(on_error.set(error.to_string()))));
         Ok(Self { adapter: adapter.clone(), raw, queue, pipelines: Arc::default(), failure })
     }
@@ -96,7 +99,8 @@ impl Device {
     /// Waits for a submission, and completes the mappings that waited for it.
     pub(super) fn wait(&self, ticket: Ticket) -> Result<()> {
         let timeout = (!self.adapter.is_software()).then_some(PATIENCE);
-        let polled = self.raw.as_core().context("not a native device")?.poll(PollType::Wait { submission_index: Some(ticket), timeout });
+        let polled =
+            self.raw.as_core().context("not a native device")?.poll(PollType::Wait { submission_index: Some(ticket), timeout });
         self.check()?;
         polled.map(drop).with_context(|| format!("{} was lost", self.adapter.name()))
     }

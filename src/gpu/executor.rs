@@ -59,7 +59,8 @@ impl Gpu {
         let steps = if settings.profile { 1 } else { STEPS_IN_FLIGHT };
         let capacity = Capacity { rows: chooser.rows, picks: chooser.picks, pages, steps };
 
-        let (memory, compiled) = rayon::join(|| Memory::new(device, graph, &plan, capacity), || program.precompile(device, Shape::DECODE));
+        let (memory, compiled) =
+            rayon::join(|| Memory::new(device, graph, &plan, capacity), || program.precompile(device, Shape::DECODE));
         Ok(Self {
             memory: compiled.and(memory)?,
             idle: (0..steps).map(|_| Flight::new(device, capacity)).collect::<Result<_>>()?,

@@ -22,7 +22,8 @@ pub struct Flight {
 impl Flight {
     pub fn new(device: &Device, capacity: Capacity) -> Result<Self> {
         Ok(Self {
-            upload: device.buffer(Table::most_bytes(capacity).next_multiple_of(8), BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC)?,
+            upload: device
+                .buffer(Table::most_bytes(capacity).next_multiple_of(8), BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC)?,
             download: device.buffer(outcome_bytes(capacity.picks), BufferUsages::MAP_READ | BufferUsages::COPY_DST)?,
             ticket: 0,
             serial: 0,
@@ -41,7 +42,13 @@ impl Flight {
     }
 
     /// Submits the step's last commands. Both buffers map again by themselves once those have run.
-    pub fn launch(&mut self, device: &Device, mut encoder: wgpu::CommandEncoder, outcome: &wgpu::Buffer, picks: usize) -> Result<()> {
+    pub fn launch(
+        &mut self,
+        device: &Device,
+        mut encoder: wgpu::CommandEncoder,
+        outcome: &wgpu::Buffer,
+        picks: usize,
+    ) -> Result<()> {
         encoder.copy_buffer_to_buffer(outcome, 0, &self.download, 0, outcome_bytes(picks));
         (self.ticket, self.picks) = (device.submit(encoder)?, picks);
         self.upload.map_async(MapMode::Write, .., drop);

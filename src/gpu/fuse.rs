@@ -10,15 +10,37 @@ pub struct Task {
 }
 
 pub enum Work {
-    Embed { table: Matrix, by: Lookup, output: Output },
-    Project { input: Input, matrix: Matrix, output: Output },
+    Embed {
+        table: Matrix,
+        by: Lookup,
+        output: Output,
+    },
+    Project {
+        input: Input,
+        matrix: Matrix,
+        output: Output,
+    },
     /// A prologue and an epilogue with nothing between them.
-    Rows { input: Input, output: Output },
-    Gate { gate: Value, up: Value },
-    Rope { x: Value, rope: Rope },
+    Rows {
+        input: Input,
+        output: Output,
+    },
+    Gate {
+        gate: Value,
+        up: Value,
+    },
+    Rope {
+        x: Value,
+        rope: Rope,
+    },
     /// Writes the queries and the cache for an `Attend`, where no `Project` does.
-    Stage { qkv: [Value; 3], heads: Heads },
-    Attend { heads: Heads },
+    Stage {
+        qkv: [Value; 3],
+        heads: Heads,
+    },
+    Attend {
+        heads: Heads,
+    },
 }
 
 /// A prologue: `norm(select(x))`.
@@ -77,10 +99,14 @@ impl<'a> Fuser<'a> {
     fn work(&mut self, value: Value) -> Work {
         match self.graph[value].op {
             Op::Embed { table, by } => embed(table, by, Output::PLAIN),
-            Op::Linear { x, weight, bias } => {
-                Work::Project { input: self.input(x, 1), matrix: Matrix::alternating(&[Segment { weight, bias }]), output: Output::PLAIN }
+            Op::Linear { x, weight, bias } => Work::Project {
+                input: self.input(x, 1),
+                matrix: Matrix::alternating(&[Segment { weight, bias }]),
+                output: Output::PLAIN,
+            },
+            Op::Norm { x, norm } => {
+                Work::Rows { input: Input { norm: Some(norm), ..self.selection(x, 1) }, output: Output::PLAIN }
             }
-            Op::Norm { x, norm } => Work::Rows { input: Input { norm: Some(norm), ..self.selection(x, 1) }, output: Output::PLAIN },
             Op::SelectRows { x } => Work::Rows { input: Input { select: true, ..Input::plain(x) }, output: Output::PLAIN },
             Op::Gelu { x } => self.finish(x, Output::Store { gelu: true, residual: None }),
             Op::Add { a, b } => {

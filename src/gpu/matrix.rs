@@ -82,7 +82,9 @@ impl Matrix {
         let [mut values, mut scales] = [value_pitch, scale_pitch].map(|pitch| vec![0; channels.len() * pitch]);
         let sources: Vec<_> = channels.map(|channel| self.source(graph, channel)).collect();
         for (index, segment) in self.segments.iter().enumerate() {
-            let rows = (0..).zip(&sources).filter_map(|(to, source)| source.filter(|source| source.0 == index).map(|(_, row)| (to, row)));
+            let rows = (0..)
+                .zip(&sources)
+                .filter_map(|(to, source)| source.filter(|source| source.0 == index).map(|(_, row)| (to, row)));
             let Some(first) = rows.clone().map(|(_, row)| row).min() else { continue };
             let last = rows.clone().fold(first, |last, (_, row)| last.max(row));
             let tensor = graph[segment.weight].slice(first..last + 1);

@@ -30,7 +30,8 @@ impl Memory {
     pub fn new(device: &Device, graph: &Graph, plan: &BufferPlan, capacity: Capacity) -> Result<Self> {
         let most_cells = capacity.pages * PAGE;
         let cells = most_cells.min(FIRST_CELLS);
-        let mut memory = Self { device: device.clone(), buffers: HashMap::new(), cells, most_cells, staged: 0, bytes: 0, allocations: 0 };
+        let mut memory =
+            Self { device: device.clone(), buffers: HashMap::new(), cells, most_cells, staged: 0, bytes: 0, allocations: 0 };
         let blocks = plan.blocks.iter().map(|&bytes| memory.allocate(bytes)).collect::<Result<Vec<_>>>()?;
         for name in &plan.buffers {
             let buffer = match name {

@@ -44,7 +44,8 @@ impl Device {
             return Ok(pipeline.clone());
         }
         let pipeline = Arc::new(self.compile(shader));
-        self.check().with_context(|| format!("cannot compile {:?}", shader.parts.iter().map(|part| part.name).collect::<Vec<_>>()))?;
+        self.check()
+            .with_context(|| format!("cannot compile {:?}", shader.parts.iter().map(|part| part.name).collect::<Vec<_>>()))?;
         self.pipelines.compiled().insert(shader.clone(), pipeline.clone());
         Ok(pipeline)
     }

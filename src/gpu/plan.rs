@@ -42,7 +42,10 @@ impl BufferPlan {
     }
 
     pub fn footprint(&self, graph: &Graph) -> Footprint {
-        let weights = self.buffers.iter().filter_map(|buffer| if let Buffer::Weights(weights) = buffer { Some(weights.bytes(graph)) } else { None });
+        let weights = self
+            .buffers
+            .iter()
+            .filter_map(|buffer| if let Buffer::Weights(weights) = buffer { Some(weights.bytes(graph)) } else { None });
         Footprint { weights: weights.sum(), activations: self.blocks.iter().sum(), cell: self.cell_sizes().sum() }
     }
 

@@ -20,7 +20,11 @@ impl Profiler {
     pub const MOST_DISPATCHES: usize = QUERY_SET_MAX_QUERIES as usize / 2;
 
     pub fn new(device: &Device) -> Result<Self> {
-        ensure!(device.raw.features().contains(wgpu::Features::TIMESTAMP_QUERY), "{} has no timestamps to profile with", device.adapter.name());
+        ensure!(
+            device.raw.features().contains(wgpu::Features::TIMESTAMP_QUERY),
+            "{} has no timestamps to profile with",
+            device.adapter.name()
+        );
         let descriptor = wgpu::QuerySetDescriptor { label: None, ty: wgpu::QueryType::Timestamp, count: QUERY_SET_MAX_QUERIES };
         let ticks = device.buffer(BYTES, BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC)?;
         Ok(Self { queries: device.raw.create_query_set(&descriptor), ticks, names: Vec::new(), timings: Vec::new() })

@@ -80,12 +80,17 @@ impl Program {
         let bind = |(layer, launch): (Option<usize>, Launch)| {
             let pipeline = device.pipeline(&launch.shader)?;
             let entries = pipeline.slots.iter().map(|slot| {
-                let buffer = launch.buffers.iter().find(|(name, _)| *name == slot.name).and_then(|(_, buffer)| memory.get(buffer));
+                let buffer =
+                    launch.buffers.iter().find(|(name, _)| *name == slot.name).and_then(|(_, buffer)| memory.get(buffer));
                 let buffer = buffer.with_context(|| format!("{} has no buffer for `{}`", launch.name, slot.name))?;
                 Ok(wgpu::BindGroupEntry { binding: slot.binding, resource: buffer.as_entire_binding() })
             });
             let entries = entries.collect::<Result<Vec<_>>>()?;
-            let bindings = device.raw.create_bind_group(&wgpu::BindGroupDescriptor { label: None, layout: &pipeline.layout, entries: &entries });
+            let bindings = device.raw.create_bind_group(&wgpu::BindGroupDescriptor {
+                label: None,
+                layout: &pipeline.layout,
+                entries: &entries,
+            });
             device.check()?;
             Ok(Dispatch { name: launch.name, layer, pipeline: pipeline.raw.clone(), bindings, grid: launch.grid })
         };

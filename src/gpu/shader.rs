@@ -5,7 +5,10 @@ use std::collections::BTreeMap;
 /// One file of `shaders/`, built into the binary.
 macro_rules! part {
     ($name:literal) => {
-        $crate::gpu::shader::Part { name: $name, source: include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/shaders/", $name, ".wgsl")) }
+        $crate::gpu::shader::Part {
+            name: $name,
+            source: include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/shaders/", $name, ".wgsl")),
+        }
     };
 }
 pub(super) use part;

@@ -59,7 +59,8 @@ impl Table {
             span.rows.clone().step_by(height).map(move |first| [first, (first + height).min(span.rows.end) - 1])
         });
         let longest = step.spans.iter().filter(|span| height(span.rows.len()).is_none()).map(|span| span.end()).max();
-        let draws = || step.picks.iter().filter_map(|pick| if let Rule::Sample(draw) = pick.rule { Some(draw.sampling) } else { None });
+        let draws =
+            || step.picks.iter().filter_map(|pick| if let Rule::Sample(draw) = pick.rule { Some(draw.sampling) } else { None });
 
         self.serial = self.serial.wrapping_add(1);
         (self.rows, self.picks, self.tiles) = (step.tokens.len(), step.picks.len(), tiles.clone().count());
@@ -118,6 +119,7 @@ fn pick_words(pick: &Pick) -> [u32; PICK_WORDS] {
     // The bounds keep a score times the coldness finite, and a huge temperature apart from none.
     let coldness = if sampling.temperature > 0.0 { sampling.temperature.recip().clamp(1e-30, 1e7) } else { 0.0 };
     let top_p = if sampling.uses_top_p() { sampling.top_p } else { 0.0 };
-    let [coldness, top_p, min_p, penalty, coin] = [coldness, top_p, sampling.min_p, sampling.repeat_penalty, coin].map(f32::to_bits);
+    let [coldness, top_p, min_p, penalty, coin] =
+        [coldness, top_p, sampling.min_p, sampling.repeat_penalty, coin].map(f32::to_bits);
     [pick.row as u32, scored, coldness, sampling.top_k, top_p, min_p, penalty, coin, u32::from(sampling.filters())]
 }

@@ -58,7 +58,8 @@ impl Tuning {
         let name: String = identity.chars().map(|c| if c.is_ascii_alphanumeric() { c } else { '-' }).take(200).collect();
         let file = folder.and_then(|folder| {
             fs::create_dir_all(folder).ok()?;
-            let file = File::options().read(true).write(true).create(true).truncate(false).open(folder.join(name + ".json")).ok()?;
+            let file =
+                File::options().read(true).write(true).create(true).truncate(false).open(folder.join(name + ".json")).ok()?;
             file.lock().ok().map(|()| file)
         });
         let verdicts = file.as_ref().and_then(|file| serde_json::from_reader(file).ok()).unwrap_or_default();
@@ -78,7 +79,12 @@ impl Tuning {
     /// The variants to run with.
     pub fn choose(&mut self, kernels: &Kernels) -> Result<Variants> {
         let Kernels::Only(wanted) = kernels else {
-            return Ok(self.verdicts()?.into_iter().filter(|(_, verdict)| *verdict == Verdict::Faster).map(|(variant, _)| variant).collect());
+            return Ok(self
+                .verdicts()?
+                .into_iter()
+                .filter(|(_, verdict)| *verdict == Verdict::Faster)
+                .map(|(variant, _)| variant)
+                .collect());
         };
         for variant in wanted {
             let (name, device) = (variant.name(), self.adapter.name());
@@ -92,7 +98,10 @@ impl Tuning {
         Ok(wanted.clone())
     }
 
-    pub(super) fn verdicts_with(&mut self, open: impl Fn(&Adapter, &Variants) -> Result<Device>) -> Result<Vec<(Variant, Verdict)>> {
+    pub(super) fn verdicts_with(
+        &mut self,
+        open: impl Fn(&Adapter, &Variants) -> Result<Device>,
+    ) -> Result<Vec<(Variant, Verdict)>> {
         let (mut verdicts, mut winners) = (Vec::new(), Variants::new());
         for variant in self.adapter.variants() {
             let candidates: Variants = winners.iter().copied().chain([variant]).collect();
@@ -120,7 +129,10 @@ impl Tuning {
         self.verdicts.insert(variant.name().to_owned(), verdict);
         if let Some(mut file) = self.file.as_ref() {
             // A verdict that cannot be saved is only found again.
-            let _ = file.set_len(0).and_then(|()| file.rewind()).and_then(|()| writeln!(file, "{}", serde_json::json!(self.verdicts)));
+            let _ = file
+                .set_len(0)
+                .and_then(|()| file.rewind())
+                .and_then(|()| writeln!(file, "{}", serde_json::json!(self.verdicts)));
         }
     }
 }

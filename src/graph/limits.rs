@@ -35,18 +35,28 @@ impl Limits {
         let (Capacity { rows, picks, pages, .. }, count) = (self.capacity, step.tokens.len());
         ensure!((1..=rows).contains(&count), "a step has 1 to {rows} rows, not {count}");
         ensure!(step.picks.len() <= picks, "a step has at most {picks} picks, not {}", step.picks.len());
-        ensure!(step.pages.len() <= count * pages && step.cells_needed() <= pages * PAGE, "a step names more than the cache's {pages} pages");
+        ensure!(
+            step.pages.len() <= count * pages && step.cells_needed() <= pages * PAGE,
+            "a step names more than the cache's {pages} pages"
+        );
 
         let mut next_row = 0;
         for span in &step.spans {
-            ensure!(span.rows.start == next_row && !span.rows.is_empty() && span.rows.end <= count, "a step's spans cover its rows in order");
+            ensure!(
+                span.rows.start == next_row && !span.rows.is_empty() && span.rows.end <= count,
+                "a step's spans cover its rows in order"
+            );
             ensure!(span.end() <= self.positions, "a sequence has at most {} positions, not {}", self.positions, span.end());
             ensure!(span.pages.end <= step.pages.len() && span.pages.len() * PAGE >= span.end(), "a span lacks pages");
             ensure!(span.end() <= step.cells_needed(), "a span names a page twice");
             for (row, position) in span.positions() {
                 match step.tokens[row] {
-                    Token::Id(id) => ensure!((id as usize) < self.tokens, "token id {id} is past the vocabulary of {}", self.tokens),
-                    Token::Picked => ensure!(position > 0 && self.logits <= self.tokens, "no token was picked for position {position}"),
+                    Token::Id(id) => {
+                        ensure!((id as usize) < self.tokens, "token id {id} is past the vocabulary of {}", self.tokens)
+                    }
+                    Token::Picked => {
+                        ensure!(position > 0 && self.logits <= self.tokens, "no token was picked for position {position}")
+                    }
                 }
             }
             next_row = span.rows.end;

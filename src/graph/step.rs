@@ -89,7 +89,10 @@ impl Sampling {
         ensure!((0.0..f32::INFINITY).contains(&temperature), "the temperature must be 0 or more, not {temperature}");
         ensure!((0.0..=1.0).contains(&top_p), "top-p must be between 0 and 1, not {top_p}");
         ensure!((0.0..=1.0).contains(&min_p), "min-p must be between 0 and 1, not {min_p}");
-        ensure!((1e-3..=1e3).contains(&repeat_penalty), "the repeat penalty must be between 0.001 and 1000, not {repeat_penalty}");
+        ensure!(
+            (1e-3..=1e3).contains(&repeat_penalty),
+            "the repeat penalty must be between 0.001 and 1000, not {repeat_penalty}"
+        );
         Ok(())
     }
 

@@ -9,6 +9,7 @@ mod stream;
 mod tests;
 mod tokens;
 
+pub use crate::checkpoint::file::clean;
 pub use chat::Message;
 pub use stream::TextStream;
 pub use tokens::{Tokens, read_tokens, write_shard};

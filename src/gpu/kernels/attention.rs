@@ -15,7 +15,8 @@ pub const LARGEST_HEAD: usize = 256;
 
 /// The rows in a tile: as many as fit in workgroup memory with the graph's widest head.
 pub fn tile_rows(graph: &Graph) -> Option<usize> {
-    let sizes = graph.nodes().iter().filter_map(|node| if let Op::Attention { heads, .. } = node.op { Some(heads.size) } else { None });
+    let sizes =
+        graph.nodes().iter().filter_map(|node| if let Op::Attention { heads, .. } = node.op { Some(heads.size) } else { None });
     match sizes.max()? {
         ..=64 => Some(32),
         65..=128 => Some(16),
@@ -26,7 +27,8 @@ pub fn tile_rows(graph: &Graph) -> Option<usize> {
 impl Chooser {
     pub(super) fn attend(&self, value: Value, heads: Heads, class: usize) -> Vec<Launch> {
         let start = |name, count| self.with_cache(Launch::new(name, count), value, heads).bind("y", self.result(value));
-        let parts = Buffer::Temporary { owner: value, role: "parts", bytes: (4 * MOST_PARTS * heads.query * (heads.size + 2)) as u64 };
+        let parts =
+            Buffer::Temporary { owner: value, role: "parts", bytes: (4 * MOST_PARTS * heads.query * (heads.size + 2)) as u64 };
         let bundles = heads.group().div_ceil(4);
 
         let row = self

@@ -109,11 +109,15 @@ impl Chooser {
         // As few passes as 256 threads need, and no more threads than those passes need.
         let threads = chunks.div_ceil(chunks.div_ceil(256)).next_multiple_of(32);
         let launch = self.with_input(launch, input, threads, batch);
-        if dot4 { launch.with(part!("input/round")).with(part!("matmul/product_int8")) } else { launch.with(part!("matmul/product_float")) }
-            .with(part!("matmul/matvec"))
-            .set("QUADS", quads)
-            .set("BATCHES", class / batch)
-            .groups(class, channels.div_ceil(4 * quads) * class / batch)
+        if dot4 {
+            launch.with(part!("input/round")).with(part!("matmul/product_int8"))
+        } else {
+            launch.with(part!("matmul/product_float"))
+        }
+        .with(part!("matmul/matvec"))
+        .set("QUADS", quads)
+        .set("BATCHES", class / batch)
+        .groups(class, channels.div_ceil(4 * quads) * class / batch)
     }
 }
 
@@ -127,7 +131,8 @@ fn with_tile(launch: Launch, tile: usize, channels: usize) -> Launch {
 
 fn coop(launch: Launch, units: MatrixUnits, class: usize, channels: usize) -> Launch {
     // A large tile of 8×8 matrices would need more registers than a thread has.
-    let (side, tile) = if units.side == 16 { (part!("matmul/coop_16"), tile_size(class, channels)) } else { (part!("matmul/coop_8"), 64) };
+    let (side, tile) =
+        if units.side == 16 { (part!("matmul/coop_16"), tile_size(class, channels)) } else { (part!("matmul/coop_8"), 64) };
     let (down, across, depth) = if tile == 128 { (2, 4, 2) } else { (2, 2, 4) };
     with_tile(launch, tile, channels)
         .with(side)

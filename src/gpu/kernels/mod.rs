@@ -62,7 +62,8 @@ pub struct Grid {
 impl Launch {
     /// A workgroup for each of `count`.
     fn new(name: impl Into<String>, count: Count) -> Self {
-        let launch = Self { name: name.into(), shader: Shader::default(), buffers: Vec::new(), grid: Grid { count, per: 1, times: 1 } };
+        let launch =
+            Self { name: name.into(), shader: Shader::default(), buffers: Vec::new(), grid: Grid { count, per: 1, times: 1 } };
         launch
             .with(part!("common/step"))
             .with(part!("common/quad"))

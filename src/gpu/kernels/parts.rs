@@ -75,10 +75,10 @@ impl Chooser {
             Math::Exact => (part!("attention/cache_f32"), 4),
         };
         let size = heads.size.next_multiple_of(4);
-        with_heads(launch, heads)
-            .with(format)
-            .bind("queries", self.temporary(value, "queries", 4 * heads.query * size))
-            .bind("cache", Buffer::Cells { contents: Contents::Cache(value), bytes: (2 * heads.kv * size * channel_bytes) as u64 })
+        with_heads(launch, heads).with(format).bind("queries", self.temporary(value, "queries", 4 * heads.query * size)).bind(
+            "cache",
+            Buffer::Cells { contents: Contents::Cache(value), bytes: (2 * heads.kv * size * channel_bytes) as u64 },
+        )
     }
 }
 

@@ -1,7 +1,10 @@
 //! The kernels that end every step: they turn logits into choices.
 
 use super::{Chooser, Launch, parts::with_history};
-use crate::{gpu::{buffer::Buffer, shader::part, table::Count}, graph::Rows};
+use crate::{
+    gpu::{buffer::Buffer, shader::part, table::Count},
+    graph::Rows,
+};
 
 /// One for each bucket of the radix select.
 const THREADS: usize = 256;
@@ -14,7 +17,12 @@ impl Chooser {
         let vocab = self.graph[logits].width;
         let slices = vocab.div_ceil(4 * THREADS);
         let start = |name, count| {
-            let roles = [("seen", 4 * vocab.div_ceil(32)), ("summaries", 24 * slices), ("tallies", 12), ("candidates", BYTES_PER_LOGIT * vocab)];
+            let roles = [
+                ("seen", 4 * vocab.div_ceil(32)),
+                ("summaries", 24 * slices),
+                ("tallies", 12),
+                ("candidates", BYTES_PER_LOGIT * vocab),
+            ];
             let launch = with_history(self.with_reduce(Launch::new(name, count), THREADS))
                 .with(part!("sample/pick"))
                 .set("VOCAB", vocab)
@@ -27,7 +35,10 @@ impl Chooser {
             start("sample mark", Count::Penalties).with(part!("sample/mark")),
             start("sample scan", Count::Rows(Rows::Picks)).with(part!("sample/scan")).groups(1, slices),
             start("sample gather", Count::Draws).with(part!("sample/gather")).groups(1, slices),
-            start("sample draw", Count::Outcomes).with(part!("sample/rank")).with(part!("sample/draw")).bind("outcome", Buffer::Outcome),
+            start("sample draw", Count::Outcomes)
+                .with(part!("sample/rank"))
+                .with(part!("sample/draw"))
+                .bind("outcome", Buffer::Outcome),
         ]
     }
 }

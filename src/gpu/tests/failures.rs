@@ -35,7 +35,8 @@ fn verify_names_the_op_behind_a_planted_error() {
 fn a_variant_that_is_wrong_or_crashes_is_never_used_again() {
     let folder = tempfile::tempdir().unwrap();
     let faulty = |_: &Adapter, variants: &Variants| {
-        let fault = if variants.contains(&Variant::Dot4) { ("peak / 127.0", "peak / 100.0") } else { ("subgroupAdd", "noSuchFunction") };
+        let fault =
+            if variants.contains(&Variant::Dot4) { ("peak / 127.0", "peak / 100.0") } else { ("subgroupAdd", "noSuchFunction") };
         let planted = (!variants.contains(&Variant::Dot4Tiled)).then_some(fault);
         Ok(Setup { planted, ..Setup::new(Math::Fast, &Vec::from_iter(variants.clone())) }.device())
     };

@@ -29,7 +29,14 @@ struct Setup {
 
 impl Setup {
     fn new(math: Math, variants: &[Variant]) -> Self {
-        Self { variants: variants.iter().copied().collect(), math, fuse: true, checked: false, binding_limit: None, planted: None }
+        Self {
+            variants: variants.iter().copied().collect(),
+            math,
+            fuse: true,
+            checked: false,
+            binding_limit: None,
+            planted: None,
+        }
     }
 
     /// The baseline, and each variant that the adapter has.
@@ -167,7 +174,8 @@ const HEADS: Heads = Heads { query: 6, kv: 2, size: 6 };
 #[track_caller]
 fn assert_agrees(setup: &Setup, graph: &Graph, steps: &[Step]) {
     let most = |count: fn(&Step) -> usize| steps.iter().map(count).max().unwrap();
-    let settings = Settings::new(setup.math, most(|step| step.tokens.len()), most(|step| step.picks.len()), most(Step::cells_needed));
+    let settings =
+        Settings::new(setup.math, most(|step| step.tokens.len()), most(|step| step.picks.len()), most(Step::cells_needed));
     let mut gpu = setup.load(graph, &Settings { keep_values: true, ..settings });
     let mut cpu = crate::cpu::Cpu::new(graph, &Settings { math: Math::Exact, ..settings }).unwrap();
     for step in steps {
@@ -177,7 +185,12 @@ fn assert_agrees(setup: &Setup, graph: &Graph, steps: &[Step]) {
             if let Some(found) = gpu.read(value)? {
                 let (node, rows) = (&graph[value], step.tokens.len());
                 let error = crate::verify::largest_error(&found, expected, node.width);
-                assert!(error <= setup.tolerance(), "{:?} of width {} is off by {error} with {rows} rows and {setup:?}", node.op, node.width);
+                assert!(
+                    error <= setup.tolerance(),
+                    "{:?} of width {} is off by {error} with {rows} rows and {setup:?}",
+                    node.op,
+                    node.width
+                );
                 expected.copy_from_slice(&found);
                 compared += 1;
             }

@@ -86,7 +86,8 @@ fn steps_in_flight_feed_each_other_with_five_dispatches_a_layer_and_no_allocatio
         let mut gpu = Setup::all()[1].load(&graph, &settings);
         run(&mut gpu, &steps[0]);
         let allocations = gpu.stats().allocations;
-        let dispatches: Vec<_> = steps[1..].iter().map(|step| gpu.submit(step).map(|()| gpu.stats().layer_dispatches).unwrap()).collect();
+        let dispatches: Vec<_> =
+            steps[1..].iter().map(|step| gpu.submit(step).map(|()| gpu.stats().layer_dispatches).unwrap()).collect();
         assert_eq!((dispatches, gpu.stats().allocations), (vec![5, 6, 6], allocations), "the sixth merges split keys");
         for expected in &expected[1..] {
             let mut choices = Vec::new();

@@ -24,7 +24,16 @@ fn step_with(rules: impl Iterator<Item = Rule>) -> Step {
 /// The tokens that may be drawn in order, each with its probability. Tokens up to `row` have been seen.
 fn ranking(logits: &[f32], row: usize, sampling: Sampling) -> Vec<(u32, f64)> {
     let penalty = f64::from(sampling.repeat_penalty);
-    let score = |(id, &logit): (usize, &f32)| f64::from(logit) * if id > row { 1.0 } else if logit > 0.0 { 1.0 / penalty } else { penalty };
+    let score = |(id, &logit): (usize, &f32)| {
+        f64::from(logit)
+            * if id > row {
+                1.0
+            } else if logit > 0.0 {
+                1.0 / penalty
+            } else {
+                penalty
+            }
+    };
     let mut ranked: Vec<_> = (0u32..).zip(logits.iter().enumerate().map(score)).collect();
     let best = ranked.iter().fold(f64::MIN, |best, (_, score)| score.max(best));
     if sampling.temperature == 0.0 {
@@ -73,9 +82,13 @@ fn every_setting_draws_the_token_that_a_sort_would() {
             let choices = run(&mut gpu, &step_with(draws.iter().copied().map(Rule::Sample)));
             for (row, ((draw, choice), logits)) in draws.iter().zip(choices).zip(logits.chunks(vocab)).enumerate() {
                 let ranking = ranking(logits, row, draw.sampling);
-                let rank = ranking.iter().position(|&(id, _)| id == choice.token).unwrap_or_else(|| panic!("{choice:?} for {draw:?}"));
+                let rank =
+                    ranking.iter().position(|&(id, _)| id == choice.token).unwrap_or_else(|| panic!("{choice:?} for {draw:?}"));
                 let before: f64 = ranking[..rank].iter().map(|(_, probability)| probability).sum();
-                assert!((before - 1e-5..before + ranking[rank].1 + 1e-5).contains(&f64::from(draw.coin)), "rank {rank} for {draw:?}");
+                assert!(
+                    (before - 1e-5..before + ranking[rank].1 + 1e-5).contains(&f64::from(draw.coin)),
+                    "rank {rank} for {draw:?}"
+                );
 
                 let total: f64 = logits.iter().map(|&logit| f64::from(logit).exp()).sum();
                 assert!((f64::from(logits[choice.token as usize] - choice.logprob) - total.ln()).abs() < 1e-4);

@@ -23,7 +23,8 @@ fn shaders() -> Vec<Shader> {
     for (variants, matrix_units, math, fuse) in targets {
         let target = Target { variants: variants.iter().copied().collect(), matrix_units, math, binding_limit: 1 << 27 };
         for (dtype, pairing) in DType::ALL.into_iter().flat_map(|dtype| [(dtype, None), (dtype, Some(Pairing::HalfSplit))]) {
-            let program = Program::new(&transformer(dtype, HEADS, pairing), &Settings::new(math, 512, 32, 512), target.clone(), fuse);
+            let program =
+                Program::new(&transformer(dtype, HEADS, pairing), &Settings::new(math, 512, 32, 512), target.clone(), fuse);
             for launch in program.unwrap().stages().flatten() {
                 shaders.insert(launch.shader.parts.clone(), launch.shader);
             }
@@ -45,8 +46,11 @@ fn translate(shader: &Shader) {
     msl::write_string(&module, &info, &options, &Default::default()).unwrap_or_else(|error| panic!("MSL of {parts:?}: {error}"));
     // wgpu has no cooperative matrices on DX12, so no such shader is assembled there.
     if !parts.contains(&"matmul/coop") {
-        let (options, pipeline, mut text) = (hlsl::Options { shader_model: hlsl::ShaderModel::V6_0, ..Default::default() }, Default::default(), String::new());
-        hlsl::Writer::new(&mut text, &options, &pipeline).write(&module, &info, None).unwrap_or_else(|error| panic!("HLSL of {parts:?}: {error}"));
+        let (options, pipeline, mut text) =
+            (hlsl::Options { shader_model: hlsl::ShaderModel::V6_0, ..Default::default() }, Default::default(), String::new());
+        hlsl::Writer::new(&mut text, &options, &pipeline)
+            .write(&module, &info, None)
+            .unwrap_or_else(|error| panic!("HLSL of {parts:?}: {error}"));
     }
 }
 
