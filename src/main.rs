@@ -6,6 +6,7 @@ use clap::Parser;
 use std::{io, process::ExitCode};
 
 fn main() -> ExitCode {
+    quiet_mesa();
     let command = cli::Command::parse();
     // Without the handler Ctrl-C still ends the process, so failing to set it is no error.
     let _ = ctrlc::set_handler(|| {
@@ -22,5 +23,14 @@ fn main() -> ExitCode {
             cli::note(format_args!("error: {error:#}"));
             ExitCode::FAILURE
         }
+    }
+}
+
+/// With no desktop session, Mesa's layer that ranks GPUs by display prints errors. We rank them ourselves.
+#[expect(unsafe_code)]
+fn quiet_mesa() {
+    if cfg!(target_os = "linux") && std::env::var_os("XDG_RUNTIME_DIR").is_none() {
+        // SAFETY: no other thread exists yet.
+        unsafe { std::env::set_var("NODEVICE_SELECT", "1") };
     }
 }

@@ -121,7 +121,8 @@ impl Builder {
     }
 
     fn norm(&mut self, x: Value, layer_norm: bool) -> Value {
-        let [gain, bias] = [2.0, 0.5].map(|spread| self.weight(1, self.g[x].width, spread, DType::F32));
+        let bias = self.weight(1, self.g[x].width, 0.5, DType::F32);
+        let gain = self.g.weight("gain", Tensor::random(1, self.g[x].width, 0.25..1.25, bias.0 as u64 + 1));
         if layer_norm { self.g.layer_norm(x, gain, bias, 1e-3) } else { self.g.rms_norm(x, gain, 1e-3) }
     }
 }

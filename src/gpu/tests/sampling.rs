@@ -62,7 +62,7 @@ fn ranking(logits: &[f32], row: usize, sampling: Sampling) -> Vec<(u32, f64)> {
 fn every_setting_draws_the_token_that_a_sort_would() {
     for (setup, vocab) in Setup::all().into_iter().zip([2051, 5003]) {
         let mut random = fastrand::Rng::with_seed(vocab as u64);
-        // Odd rows take only a few distinct values, so they are full of ties.
+        // Odd rows take only a few distinct values, so they are full of ties. No top-p falls exactly between two.
         let logit = |i: usize| if i / vocab % 2 == 1 { f32::from(random.i8(-9..3)) } else { 14.0 * random.f32() - 9.0 };
         let logits: Vec<_> = (0..ROWS * vocab).map(logit).collect();
         let mut gpu = setup.load(&table_of_logits(vocab, &logits), &Settings::new(setup.math, ROWS, ROWS, 16));
@@ -72,7 +72,7 @@ fn every_setting_draws_the_token_that_a_sort_would() {
                 sampling: Sampling {
                     temperature: random.choice([0.0, 0.05, 0.8, 1.0, 3.0]).unwrap(),
                     top_k: random.choice([0, 0, 1, 40, 100_000]).unwrap(),
-                    top_p: random.choice([1.0, 0.0, 0.9, 0.313, 1e-6]).unwrap(),
+                    top_p: random.choice([1.0, 0.0, 0.9071, 0.3137, 1e-6]).unwrap(),
                     min_p: random.choice([0.0, 0.0, 0.05, 1.0]).unwrap(),
                     repeat_penalty: random.choice([1.0, 1.3, 0.2]).unwrap(),
                 },

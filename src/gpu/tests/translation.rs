@@ -57,6 +57,8 @@ fn translate(shader: &Shader) {
 #[test]
 fn every_shader_translates_to_spirv_msl_and_hlsl() {
     let shaders = shaders();
-    assert!(shaders.len() > 100, "{}", shaders.len());
+    for body in ["matmul/matvec", "matmul/tiled", "matmul/tiled_int8", "matmul/coop", "attention/tile", "unfused/stage"] {
+        assert!(shaders.iter().flat_map(|shader| &shader.parts).any(|part| part.name == body), "{body} is never assembled");
+    }
     shaders.par_iter().for_each(translate);
 }
