@@ -128,7 +128,7 @@ impl<S: Simd, N: Number> Sequence<'_, S, N> {
                 #[inline(always)]
                 |channel| {
                     // The values are used next, in an order that the processor cannot foresee.
-                    prefetch(self.simd, values.wrapping_add(channel).cast());
+                    prefetch(self.simd, values.wrapping_add(channel).cast(), 1);
                     N::widen(self.simd, &keys[channel])
                 },
             );

@@ -14,6 +14,13 @@ impl Buffer {
         Ok(Self(map.with_context(|| format!("cannot reserve {} of memory", ByteSize(bytes as u64)))?))
     }
 
+    /// For memory that is read whole again and again, which then needs far fewer address translations.
+    pub fn prefer_huge_pages(&self) {
+        // It is only advice, and a failure changes no result.
+        #[cfg(target_os = "linux")]
+        let _ = self.0.advise(memmap2::Advice::HugePage);
+    }
+
     pub fn get<T: Pod>(&self) -> &[T] {
         bytemuck::cast_slice(&self.0)
     }

@@ -16,6 +16,7 @@ mod sequences;
 mod simd;
 #[cfg(test)]
 mod tests;
+mod weights;
 
 use crate::graph::{
     Backend, Capacity, Choice, Footprint, Graph, Lane, Lookup, Math, Node, Norm, Op, PAGE, Rope, Rows, Rule, Settings, Stats,
@@ -26,12 +27,13 @@ use attention::Attention;
 use buffer::Buffer;
 use cache::Cache;
 use fearless_simd::{Level, dispatch};
-use linear::{Linear, Matrix};
+use linear::Linear;
 use plan::Plan;
 use pool::Pool;
 use rowwise::Rowwise;
 use sequences::{Sequences, locate};
 use std::time::Instant;
+use weights::Weights;
 
 /// A graph that is ready to run on this machine's processor.
 pub struct Cpu {
@@ -39,9 +41,7 @@ pub struct Cpu {
     settings: Settings,
     capacity: Capacity,
     nodes: Vec<Node>,
-    weights: Vec<Matrix>,
-    /// Each weight of one row, widened. The others are empty.
-    vectors: Vec<Vec<f32>>,
+    weights: Weights,
     workers: Workers,
 
     /// The buffer of each value.
@@ -90,14 +90,12 @@ impl Cpu {
         let footprint = plan.footprint(graph, threads);
         let pages = footprint.pages(settings.cells, settings.memory.unwrap_or_else(Footprint::shared_budget), "the CPU")?;
         let layers = graph.nodes().chunk_by(|a, b| a.layer == b.layer).filter(|ops| ops[0].layer.is_some());
-        let tensors = graph.weights().iter().map(|weight| &weight.tensor);
         Ok(Self {
             device: describe(level, threads),
             settings: settings.clone(),
             capacity: Capacity { rows: settings.rows, picks: settings.picks, pages, steps: 1 },
             nodes: graph.nodes().to_vec(),
-            weights: tensors.clone().map(Matrix::new).collect(),
-            vectors: tensors.map(|tensor| if tensor.rows() == 1 { tensor.to_f32() } else { Vec::new() }).collect(),
+            weights: Weights::new(graph)?,
             workers: Workers { level, pool: Pool::new(threads, Plan::scratch(graph, pages * PAGE))? },
             buffers: plan.buffers.iter().map(|&bytes| Buffer::new(bytes).map(Some)).collect::<Result<_>>()?,
             staging: Buffer::new(plan.staging)?,
@@ -163,23 +161,23 @@ impl Cpu {
     fn run_op(&mut self, value: Value, step: &Step, cache: &mut usize, y: &mut [f32]) -> Result<()> {
         let Node { ref op, width, rows, .. } = self.nodes[value.0];
         let input = |x: Value| read(&self.buffers[self.homes[x.0]], step.count(self.nodes[x.0].rows) * self.nodes[x.0].width);
-        let vector = |weight: Weight| &self.vectors[weight.0][..];
+        let vector = |weight: Weight| self.weights.vector(weight);
         let (workers, math) = (&mut self.workers, self.settings.math);
         match *op {
             _ if step.count(rows) == 0 => {}
             Op::Embed { table, by } => {
-                let table = &self.weights[table.0];
+                let table = self.weights.matrix(table);
                 for (row, y) in y.chunks_mut(width).enumerate() {
                     let (what, index) = match by {
                         Lookup::Token => ("token id", self.ids[row] as usize),
                         Lookup::Position => ("position", locate(step, row).1),
                     };
                     ensure!(index < table.rows, "{what} {index} is out of range: the model has {}", table.rows);
-                    table.read_row(index, y);
+                    table.dtype.decode(table.slice(index..index + 1).bytes, y);
                 }
             }
             Op::Linear { x, weight, bias } => {
-                let linear = Linear { x: input(x), weight: &self.weights[weight.0], bias: bias.map(vector) };
+                let linear = Linear { x: input(x), weight: self.weights.matrix(weight), bias: bias.map(vector) };
                 linear.run(workers, math, self.staging.get_mut(), y);
             }
             Op::Norm { x, norm: Norm { gain, bias, eps } } => {

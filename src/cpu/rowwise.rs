@@ -112,8 +112,8 @@ fn turn(x: &[f32], pairing: Pairing, turns: &[[f32; 2]], y: &mut [f32]) {
             }
             Pairing::HalfSplit => {
                 let ((u, v), (new_u, new_v)) = (x.split_at(turns.len()), y.split_at_mut(turns.len()));
-                for (pair, &turn) in turns.iter().enumerate() {
-                    [new_u[pair], new_v[pair]] = rotate([u[pair], v[pair]], turn);
+                for (((new_u, new_v), (&u, &v)), &turn) in new_u.iter_mut().zip(new_v).zip(u.iter().zip(v)).zip(turns) {
+                    [*new_u, *new_v] = rotate([u, v], turn);
                 }
             }
         }

@@ -131,8 +131,8 @@ pub fn multiply<S: Simd, const R: usize>(
     }
     for k in 0..depth {
         let b = b(k);
-        for r in 0..R {
-            sums[r] = b.mul_add(a[r][k], sums[r]);
+        for (sum, a) in sums.iter_mut().zip(&a) {
+            *sum = b.mul_add(a[k], *sum);
         }
     }
     sums
@@ -170,14 +170,17 @@ pub fn widen_halves<S: Simd>(halves: u16x8<S>) -> f32x8<S> {
     }
     #[cfg(target_arch = "aarch64")]
     if let Some(neon) = simd.level().as_neon() {
-        use std::arch::aarch64::*;
+        use std::arch::aarch64::{float16x4_t, float32x4_t, vcvt_f32_f16};
         fearless_simd::kernel!(
             #[inline(always)]
-            fn widen(neon: Neon, halves: uint16x8_t) -> [float32x4_t; 2] {
-                [vcvt_f32_f16(vreinterpret_f16_u16(vget_low_u16(halves))), vcvt_high_f32_f16(vreinterpretq_f16_u16(halves))]
+            fn widen(neon: Neon, halves: [float16x4_t; 2]) -> [float32x4_t; 2] {
+                [vcvt_f32_f16(halves[0]), vcvt_f32_f16(halves[1])]
             }
         );
-        let [low, high] = widen(neon, halves.into());
+        // SAFETY: any bits are valid f16 values. The safe casts ask for f16 arithmetic, which plain NEON lacks.
+        #[expect(unsafe_code)]
+        let halves = unsafe { std::mem::transmute::<[u16; 8], [float16x4_t; 2]>(*halves) };
+        let [low, high] = widen(neon, halves);
         return f32x4::simd_from(simd, low).combine(f32x4::simd_from(simd, high));
     }
     // Moving the fields into place and rescaling is right for all but infinity and NaN.
@@ -188,10 +191,10 @@ pub fn widen_halves<S: Simd>(halves: u16x8<S>) -> f32x8<S> {
     f32x8::from_bits(magnitude.to_bits() | (bits & 0x8000) << 16)
 }
 
-/// Asks for the cache line at `address`, which need not be valid.
+/// Asks for some `bytes` to be brought into the cache. The address need not be valid.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
-pub fn prefetch<S: Simd>(simd: S, address: *const u8) {
+pub fn prefetch<S: Simd>(simd: S, start: *const u8, bytes: usize) {
     #[cfg(target_arch = "x86_64")]
     if let Some(sse2) = simd.level().as_sse2() {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
@@ -201,6 +204,8 @@ pub fn prefetch<S: Simd>(simd: S, address: *const u8) {
                 _mm_prefetch::<_MM_HINT_T0>(address.cast());
             }
         );
-        fetch(sse2, address);
+        for line in 0..bytes.div_ceil(64) {
+            fetch(sse2, start.wrapping_add(64 * line));
+        }
     }
 }

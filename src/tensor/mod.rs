@@ -17,8 +17,8 @@ const BAND: usize = 32;
 
 /// A row-major matrix; a vector is one row. A linear layer's is `[out, in]`.
 ///
-/// Every method but [`Self::bytes`] and [`Self::to_f32`] is free of cost, so a model of any size can be described,
-/// measured and then streamed to a device in slices.
+/// Every method but [`Self::bytes`], [`Self::write`] and [`Self::to_f32`] is free of cost, so a model of any size can be
+/// described, measured and then streamed to a device in slices.
 #[derive(Clone)]
 pub struct Tensor {
     rows: usize,
@@ -109,18 +109,27 @@ impl Tensor {
         Self { rows: rows.len(), source, ..*self }
     }
 
-    /// All rows in this tensor's type: in place if they are stored that way, else computed on all cores.
+    /// All rows, if they are stored in this tensor's type and order.
+    pub fn stored(&self) -> Option<&Bytes> {
+        if let Source::Stored(bytes) = &self.source { Some(bytes) } else { None }
+    }
+
+    /// All rows in this tensor's type: in place if they are stored that way, else computed.
     pub fn bytes(&self) -> Bytes {
-        if let Source::Stored(bytes) = &self.source {
-            return bytes.clone();
-        }
+        self.stored().cloned().unwrap_or_else(|| {
+            let mut bytes = vec![0; self.size()];
+            self.write(&mut bytes);
+            bytes.into()
+        })
+    }
+
+    /// Computes all rows on all cores. `bytes` is [`Self::size`] long.
+    pub fn write(&self, bytes: &mut [u8]) {
         let pitch = self.dtype.row_bytes(self.cols);
-        let mut bytes = vec![0; self.size()];
         bytes.par_chunks_mut(BAND * pitch).enumerate().for_each(|(band, out)| {
             self.slice(band * BAND..band * BAND + out.len() / pitch).fill(out);
         });
         self.release();
-        bytes.into()
     }
 
     /// All rows, widened.

@@ -1,7 +1,10 @@
 //! One decoder for each weight type. Both kinds of product are built on these.
 
 use super::product::{GROUP, Product, Scaled};
-use crate::{cpu::simd::widen_halves, tensor::Q8_BLOCK_BYTES};
+use crate::{
+    cpu::{simd::widen_halves, weights::Matrix},
+    tensor::Q8_BLOCK_BYTES,
+};
 use fearless_simd::{Simd, f32x8, i8x32, prelude::*, u8x16, u8x32, u16x8, u16x16};
 use std::marker::PhantomData;
 
@@ -11,6 +14,20 @@ pub trait Decoder<const BYTES: usize> {
     type Number: Product;
 
     fn decode<S: Simd>(simd: S, block: &[u8; BYTES]) -> <Self::Number as Product>::Group<S>;
+}
+
+/// A row's whole blocks, and the bytes that are left.
+#[inline(always)]
+pub fn blocks<const BYTES: usize>(weights: Matrix<'_>, row: usize) -> (&[[u8; BYTES]], &[u8]) {
+    let pitch = weights.pitch();
+    weights.bytes[row * pitch..][..pitch].as_chunks()
+}
+
+#[cold]
+pub fn zero_padded<const BYTES: usize>(rest: &[u8]) -> [u8; BYTES] {
+    let mut block = [0; BYTES];
+    block[..rest.len()].copy_from_slice(rest);
+    block
 }
 
 pub struct F32;

@@ -25,7 +25,13 @@ pub trait Product: Number {
     fn store<S: Simd>(weights: Self::Group<S>) -> Self::Stored;
 
     /// Multiplies rows of weights by a panel, which has a token in each lane and 32 bits of its numbers in each vector.
-    fn strip<S: Simd>(simd: S, weights: [&[Self::Stored]; STRIP], panel: &[[f32; LANES]]) -> [f32x16<S>; STRIP];
+    /// `meanwhile` is called with the number of each group.
+    fn strip<S: Simd>(
+        simd: S,
+        weights: [&[Self::Stored]; STRIP],
+        panel: &[[f32; LANES]],
+        meanwhile: impl Fn(usize),
+    ) -> [f32x16<S>; STRIP];
 }
 
 impl Product for f32 {
@@ -46,14 +52,24 @@ impl Product for f32 {
     }
 
     #[inline(always)]
-    fn strip<S: Simd>(simd: S, weights: [&[Self::Stored]; STRIP], panel: &[[f32; LANES]]) -> [f32x16<S>; STRIP] {
-        multiply(
-            [f32x16::splat(simd, 0.0); STRIP],
-            weights.map(bytemuck::cast_slice),
-            panel.len(),
-            #[inline(always)]
-            |k| f32::widen(simd, &panel[k]),
-        )
+    fn strip<S: Simd>(
+        simd: S,
+        weights: [&[Self::Stored]; STRIP],
+        panel: &[[f32; LANES]],
+        meanwhile: impl Fn(usize),
+    ) -> [f32x16<S>; STRIP] {
+        let mut sums = [f32x16::splat(simd, 0.0); STRIP];
+        for (group, x) in panel.as_chunks::<GROUP>().0.iter().enumerate() {
+            meanwhile(group);
+            sums = multiply(
+                sums,
+                std::array::from_fn(|r| weights[r][group].as_flattened()),
+                GROUP,
+                #[inline(always)]
+                |k| f32::widen(simd, &x[k]),
+            );
+        }
+        sums
     }
 }
 
@@ -87,13 +103,19 @@ impl Product for i16 {
     }
 
     #[inline(always)]
-    fn strip<S: Simd>(simd: S, mut weights: [&[StoredScaled]; STRIP], panel: &[[f32; LANES]]) -> [f32x16<S>; STRIP] {
+    fn strip<S: Simd>(
+        simd: S,
+        mut weights: [&[StoredScaled]; STRIP],
+        panel: &[[f32; LANES]],
+        meanwhile: impl Fn(usize),
+    ) -> [f32x16<S>; STRIP] {
         let panel = panel.as_chunks::<{ GROUP / 2 }>().0;
         for weights in &mut weights {
             *weights = &weights[..panel.len()];
         }
         let mut sums = [f32x16::splat(simd, 0.0); STRIP];
         for (group, x) in panel.iter().enumerate() {
+            meanwhile(group);
             let mut exact = [i32x16::splat(simd, 0); STRIP];
             for (pair, x) in x.iter().enumerate() {
                 let x: i16x32<S> = f32::widen(simd, x).bitcast();

@@ -21,8 +21,9 @@ fn misaligned(tensor: &Tensor) -> Tensor {
 #[test]
 fn linear() {
     let mut rng = Rng::with_seed(1);
-    for (rows, dtype) in (1..=10).chain([16, 17, 24, 31, 70]).flat_map(|rows| DType::ALL.map(|dtype| (rows, dtype))) {
-        let (cols, width) = (rng.choice([1, 7, 32, 33, 64, 95, 300, 1100]).unwrap(), rng.choice([1, 5, 48, 49, 131]).unwrap());
+    for (rows, dtype) in (1..=12).chain([16, 17, 26, 27, 70]).flat_map(|rows| DType::ALL.map(|dtype| (rows, dtype))) {
+        let (cols, width) =
+            (rng.choice([1, 7, 32, 33, 64, 95, 300, 1100]).unwrap(), rng.choice([1, 5, 48, 49, 131, 410]).unwrap());
         let size = rng.choice([1e-6, 1.0, 1e5, 1e20]).unwrap();
         let (x, bias) = (random(&mut rng, rows * cols, size), rng.bool().then(|| random(&mut rng, width, size)));
         let matrix = misaligned(&Tensor::random(width, cols, -1.0..1.0, rng.u64(..)).convert(dtype));
