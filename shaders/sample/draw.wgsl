@@ -1,4 +1,8 @@
 // Chooses each pick's token, as graph::Sampling describes. One workgroup per pick. This is a step's last dispatch.
+const TOP_K = 0u;
+const TOP_P = 1u;
+const COIN = 2u;
+
 struct Choice { token: u32, logprob: f32 }
 
 struct Outcome {
@@ -17,15 +21,17 @@ fn draw(pick: u32, rule: Pick, thread: u32) -> u32 {
     let gathered = workgroupUniformLoad(&tally);
     var kept = gathered.y;
     var whole = CERTAIN;
-    if rule.top_k > 0u && rule.top_k < gathered.x {
-        kept = mass_through(first_past(pick, true, BY_COUNT, rule.top_k - 1u, thread));
+    var found = Bucket();
+    // One loop for the three searches, so that the compiler inlines `first_past` once.
+    for (var stage = select(TOP_P, TOP_K, rule.top_k > 0u && rule.top_k < gathered.x); stage <= COIN; stage++) {
+        if stage == TOP_P && rule.top_p == 0.0 { continue; }
+        if stage == COIN { kept = min(kept, gathered.z); }
+        let mass = min(u32(select(rule.top_p * whole, rule.coin * f32(kept), stage == COIN)), kept - 1u);
+        found = first_past(pick, rule.ranked, select(BY_MASS, BY_COUNT, stage == TOP_K), select(mass, rule.top_k - 1u, stage == TOP_K), thread);
+        kept = mass_through(found);
         whole = f32(kept);
     }
-    if rule.top_p > 0.0 {
-        kept = mass_through(first_past(pick, true, BY_MASS, min(u32(rule.top_p * whole), kept - 1u), thread));
-    }
-    kept = min(kept, gathered.z);
-    return first_past(pick, rule.ranked, BY_MASS, min(u32(rule.coin * f32(kept)), kept - 1u), thread).member;
+    return found.member;
 }
 
 @compute @workgroup_size(THREADS)

@@ -11,7 +11,7 @@ use std::{
     sync::Mutex,
 };
 
-/// A variant that rounds must be this much faster to be worth it. One that does not may be this much slower, as noise.
+/// A variant that rounds must be this much faster to be worth it. One that does not only saves work.
 const MARGIN: f64 = 1.05;
 
 /// How a variant did on a device.
@@ -138,7 +138,7 @@ impl Tuning {
 }
 
 fn judge(variant: Variant, with: &Trial, without: &Trial) -> Verdict {
-    let needed = if variant.rounds() { MARGIN } else { 1.0 / MARGIN };
+    let needed = if variant.rounds() { MARGIN } else { 0.0 };
     match without.time.div_duration_f64(with.time) {
         _ if !with.agrees_with(without) => Verdict::Wrong,
         speedup if speedup >= needed => Verdict::Faster,

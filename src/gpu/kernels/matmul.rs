@@ -21,7 +21,7 @@ use crate::{
 /// Up to this class, reading the weights again for every four rows beats filling a tile with padding.
 const MATVEC_ROWS: usize = 16;
 /// A kernel takes its larger shape only while that leaves this many workgroups, about what the largest GPUs run at once.
-const ENOUGH_SMALL_GROUPS: usize = 1024;
+const ENOUGH_SMALL_GROUPS: usize = 256;
 const ENOUGH_TILES: usize = 128;
 
 #[derive(Clone, Copy)]
@@ -105,9 +105,15 @@ impl Chooser {
     fn matvec(&self, launch: Launch, input: Input, dot4: bool, [class, channels, chunks]: [usize; 3]) -> Launch {
         let batch = class.min(4);
         // More channels in a workgroup spread the cost of reading and norming the input.
-        let quads = if channels / 8 >= ENOUGH_SMALL_GROUPS { 2 } else { 1 };
-        // As few passes as 256 threads need, and no more threads than those passes need.
-        let threads = chunks.div_ceil(chunks.div_ceil(256)).next_multiple_of(32);
+        let (threads, quads) = match self.target.software {
+            // One vector of a CPU's lanes, for which a barrier costs nothing.
+            true => (8, 4.min(8 / batch)),
+            // As few passes as 256 threads need, and no more threads than those passes need.
+            false => (
+                chunks.div_ceil(chunks.div_ceil(256)).next_multiple_of(32),
+                if channels / 8 >= ENOUGH_SMALL_GROUPS { 2 } else { 1 },
+            ),
+        };
         let launch = self.with_input(launch, input, threads, batch);
         if dot4 {
             launch.with(part!("input/round")).with(part!("matmul/product_int8"))

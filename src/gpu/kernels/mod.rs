@@ -26,11 +26,19 @@ pub struct Target {
     pub matrix_units: Option<MatrixUnits>,
     pub math: Math,
     pub binding_limit: u64,
+    /// The adapter runs on the CPU.
+    pub software: bool,
 }
 
 impl Target {
     pub fn new(adapter: &Adapter, variants: &Variants, math: Math) -> Self {
-        Self { variants: variants.clone(), matrix_units: adapter.matrix_units(), math, binding_limit: adapter.binding_limit() }
+        Self {
+            variants: variants.clone(),
+            matrix_units: adapter.matrix_units(),
+            math,
+            binding_limit: adapter.binding_limit(),
+            software: adapter.is_software(),
+        }
     }
 }
 

@@ -71,6 +71,8 @@ impl Setup {
     fn load_on(&self, device: &Device, graph: &Graph, settings: &Settings) -> Gpu {
         let mut target = Target::new(&ADAPTER, &self.variants, self.math);
         target.binding_limit = self.binding_limit.unwrap_or(target.binding_limit);
+        // Lavapipe's own shapes are covered by the command line's tests.
+        target.software = false;
         Gpu::load(device, Program::new(graph, settings, target, self.fuse).unwrap(), settings).unwrap()
     }
 

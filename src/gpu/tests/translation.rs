@@ -21,7 +21,8 @@ fn shaders() -> Vec<Shader> {
     ];
     let mut shaders = HashMap::new();
     for (variants, matrix_units, math, fuse) in targets {
-        let target = Target { variants: variants.iter().copied().collect(), matrix_units, math, binding_limit: 1 << 27 };
+        let target =
+            Target { variants: variants.iter().copied().collect(), matrix_units, math, binding_limit: 1 << 27, software: false };
         for (dtype, pairing) in DType::ALL.into_iter().flat_map(|dtype| [(dtype, None), (dtype, Some(Pairing::HalfSplit))]) {
             let program =
                 Program::new(&transformer(dtype, HEADS, pairing), &Settings::new(math, 512, 32, 512), target.clone(), fuse);

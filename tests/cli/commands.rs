@@ -1,0 +1,71 @@
+//! `eval`, `tokenize`, `verify`, `bench` and `devices`.
+
+use super::*;
+
+#[test]
+fn eval_gives_pytorch_s_loss_on_the_first_batch() {
+    for case in ["hf-gpt2", "hf-llama3"] {
+        let train = read_json(fixture(&format!("{case}/train.json")));
+        for device in DEVICES {
+            let flags = format!("eval --device {device} --math exact --seq {} --windows {}", train["seq"], train["batch"]);
+            let found = json(&flags, &[&fixture(case), "--data", &fixture(&format!("{case}/tokens.bin"))]);
+            let loss = found["loss"].as_f64().unwrap();
+            assert!((loss - train["losses"][0].as_f64().unwrap()).abs() < 1e-4, "{case} on the {device}: {found}");
+            assert!((found["perplexity"].as_f64().unwrap().ln() - loss).abs() < 1e-9);
+            assert_eq!(found["tokens"], train["seq"].as_u64().unwrap() * train["batch"].as_u64().unwrap());
+        }
+    }
+}
+
+#[test]
+fn a_shard_from_tokenize_evaluates_as_its_text_does() {
+    let folder = tempfile::tempdir().unwrap();
+    let [text, shard] = ["text.txt", "shard.bin"].map(|name| folder.path().join(name).to_str().unwrap().to_owned());
+    fs::write(&text, "Now is the winter of our discontent.\n".repeat(9)).unwrap();
+    assert_eq!(json("tokenize shape:stories260k -i Now", &[])["ids"], serde_json::json!(b"Now"));
+    shadelm("tokenize shape:stories260k", &["--data", &text, "--out", &shard]).assert().success();
+    let [from_text, from_shard] =
+        [&text, &shard].map(|data| json("eval shape:stories260k --device cpu --seq 50 --data", &[data]));
+    assert_eq!((&from_text["tokens"], &from_text), (&300.into(), &from_shard));
+    assert_fails(&mut shadelm("tokenize shape:stories260k", &["--data", &text, "--out", &text]), 1, &["is the input"]);
+}
+
+#[test]
+fn verify_passes_on_the_fixtures() {
+    for (case, flags, limit) in [("hf-gpt2", "--math exact", 1e-4), ("hf-llama3", "--weights q8 --kernels dot4,dot4-tiled", 5e-2)]
+    {
+        let found = json(&format!("verify {flags}"), &[&fixture(case)]);
+        assert!(found["ok"] == true && (1e-9..limit).contains(&found["max_error"].as_f64().unwrap()), "{found}");
+    }
+}
+
+#[test]
+fn bench_counts_dispatches_and_allocations_and_writes_a_trace() {
+    let folder = tempfile::tempdir().unwrap();
+    let trace = folder.path().join("trace.json");
+    let flags = "bench --device gpu --weights q8 --prefill 20 --decode 4 --depth 9 --batch 3 --repeat 1 --profile";
+    let tests = json_lines(flags, &[&fixture("hf-llama3"), "--trace", trace.to_str().unwrap()]);
+    assert_eq!(tests.iter().map(|test| test["test"].as_str().unwrap()).collect::<Vec<_>>(), ["prefill", "decode"]);
+    for key in ["tok_s", "gb_s", "tflop_s", "peak_bytes"] {
+        assert!(tests.iter().all(|test| test[key].as_f64().unwrap() > 0.0), "{key}");
+    }
+    assert_eq!((&tests[1]["layer_dispatches"], &tests[1]["allocations"]), (&5.into(), &0.into()));
+
+    let trace = read_json(trace);
+    for name in ["record", "attention", "sample draw"] {
+        assert!(
+            trace["traceEvents"].as_array().unwrap().iter().any(|event| event["name"] == name && event["dur"].is_f64()),
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn devices_are_chosen_by_index_or_name() {
+    let devices = json_lines("devices", &[]);
+    assert_eq!(devices.last().unwrap()["device"], "cpu");
+    let name = devices[0]["name"].as_str().unwrap();
+    for choice in ["0", &name[..6].to_uppercase()] {
+        assert_eq!(json("run --ids 1 -n 1", &[&fixture("hf-gpt2"), "--device", choice])["device"], name);
+    }
+}

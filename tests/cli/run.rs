@@ -1,0 +1,112 @@
+//! `run` on the fixtures.
+
+use super::*;
+use serde_json::json;
+use std::{io::Read, process::Stdio};
+
+const SHAPE: &str = "shape:stories260k";
+
+#[test]
+fn every_fixture_gives_its_expected_ids_and_logits() {
+    for case in ["hf-gpt2", "hf-llama3", "llama2c-v0", "llama2c-v0-unshared"] {
+        DEVICES.into_iter().for_each(|device| assert_case(&fixture(case), device));
+    }
+}
+
+#[test]
+fn a_seed_means_the_same_on_both_back_ends() {
+    for filters in ["-t 1.5 -p 0.95", "-t 2 -p 1", "-t 2 --top-k 9 --min-p 0.1 --repeat-penalty 1.4"] {
+        let run = |device, seed| {
+            json(
+                &format!("run --device {device} --math exact --ids 5,6 -n 40 --ignore-eos -s {seed} {filters}"),
+                &[&fixture("hf-llama3")],
+            )["ids"]
+                .clone()
+        };
+        assert_eq!(run("cpu", 3), run("gpu", 3), "{filters}");
+        assert_ne!(run("cpu", 3), run("cpu", 4), "{filters}");
+    }
+}
+
+#[test]
+fn any_listed_end_token_stops_but_only_when_it_is_sampled() {
+    let (folder, expected) = (copy_of("hf-llama3"), read_json(fixture("hf-llama3/expected.json")));
+    let ends = json!({"eos_token_id": [expected["prompt_ids"][36], expected["ids"][2]]});
+    fs::write(folder.path().join("generation_config.json"), ends.to_string()).unwrap();
+    for device in DEVICES {
+        let flags = format!("run --device {device} --math exact -t 0 --ids {}", ids(&expected["prompt_ids"]));
+        let found = json(&flags, &[folder.path().to_str().unwrap()]);
+        assert_eq!((numbers(&found["ids"]), &found["finish"]), (numbers(&expected["ids"])[..3].to_vec(), &json!("stop")));
+    }
+}
+
+#[test]
+fn a_full_context_finishes_with_length() {
+    for (flags, count) in [("-n 0", 61), ("", 61), ("--context 10", 7), ("--context 3", 1), ("-n 5", 5)] {
+        let found = json(&format!("run --device cpu --ids 1,2,3 --ignore-eos {flags}"), &[&fixture("hf-gpt2")]);
+        assert_eq!((numbers(&found["ids"]).len(), &found["finish"]), (count, &json!("length")), "{flags}");
+    }
+}
+
+#[test]
+fn the_default_context_shrinks_to_fit_the_memory() {
+    let found = json("run --device cpu --memory 300MiB --weights q8 -n 1 -i hello shape:smollm2-135m", &[]);
+    assert_eq!(found["finish"], "length");
+    let flags = "run --device cpu --memory 250MiB --weights q8 -n 1 -i hello --context 8192 shape:smollm2-135m";
+    assert_fails(&mut shadelm(flags, &[]), 1, &["a context of 8192 tokens does not fit"]);
+}
+
+#[test]
+fn streamed_text_is_the_prompt_and_the_json_s_text_up_to_a_stop() {
+    let flags = format!("run {SHAPE} --device cpu -s 5 -t 3 -n 60");
+    let text = json(&flags, &["-i", "a\nb"])["text"].as_str().unwrap().to_owned();
+    assert_eq!(stdout(shadelm(&flags, &[]).write_stdin("\u{feff}a\r\nb").assert()), format!("a\nb{text}\n"));
+
+    let characters: Vec<_> = text.chars().collect();
+    let stop: String = characters[10..].windows(2).find(|pair| !pair.contains(&'\0')).unwrap().iter().collect();
+    let stopped = json(&flags, &["-i", "a\nb", "--stop", &stop]);
+    assert_eq!((stopped["text"].as_str(), &stopped["finish"]), (text.split(&stop).next(), &json!("stop")));
+}
+
+#[test]
+fn with_no_vulkan_driver_one_line_says_that_the_cpu_runs() {
+    let mut command = shadelm("run --ids 1 -n 2", &[&fixture("hf-gpt2")]);
+    command.env("WGPU_BACKEND", "vulkan").env("VK_DRIVER_FILES", "none").env("VK_ICD_FILENAMES", "none");
+    let log = String::from_utf8(command.assert().success().get_output().stderr.clone()).unwrap();
+    assert!(log.starts_with("device: CPU") && log.lines().next().unwrap().ends_with("no GPU found"), "{log}");
+    assert_fails(command.args(["--device", "gpu"]), 1, &["no GPU adapter"]);
+}
+
+#[test]
+fn auto_never_takes_a_software_adapter() {
+    let hardware = json_lines("devices", &[]).iter().any(|device| device["software"] == false);
+    let device = json("run --ids 1 -n 1", &[&fixture("hf-gpt2")])["device"].as_str().unwrap().to_owned();
+    assert_eq!(device.starts_with("CPU"), !hardware, "{device}");
+}
+
+fn start_streaming() -> std::process::Child {
+    let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_shadelm"));
+    command
+        .args("run shape:stories110m --device cpu -i hello -n 0 -t 5".split(' '))
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped());
+    let mut child = command.spawn().unwrap();
+    child.stdout.as_mut().unwrap().read_exact(&mut [0; 6]).unwrap();
+    child
+}
+
+#[test]
+fn a_closed_pipe_ends_quietly() {
+    let mut child = start_streaming();
+    drop(child.stdout.take());
+    let output = child.wait_with_output().unwrap();
+    assert_eq!((output.status.code(), String::from_utf8_lossy(&output.stderr).lines().count()), (Some(0), 1));
+}
+
+#[cfg(unix)]
+#[test]
+fn an_interrupt_exits_with_130() {
+    let mut child = start_streaming();
+    Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]).assert().success();
+    assert_eq!(child.wait().unwrap().code(), Some(130));
+}
