@@ -11,3 +11,7 @@ fn round_chunk(chunk: mat4x4f) -> Rounded {
 fn dot_bytes(a: vec4u, b: vec4u) -> f32 {
     return f32(dot4I8Packed(a.x, b.x) + dot4I8Packed(a.y, b.y) + dot4I8Packed(a.z, b.z) + dot4I8Packed(a.w, b.w));
 }
+
+fn sum_bytes(bytes: vec4u) -> f32 {
+    return dot_bytes(bytes, vec4(0x01010101u));
+}

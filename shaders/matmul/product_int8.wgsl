@@ -4,5 +4,7 @@ alias Operand = Rounded;
 fn operand(input: mat4x4f) -> Operand { return round_chunk(input); }
 
 fn product(chunk: Chunk, input: Operand) -> f32 {
-    return scale_of(chunk) * input.scale * dot_bytes(integers(chunk), input.bytes);
+    var sum = scaling(chunk).x * dot_bytes(integers(chunk), input.bytes);
+    if OFFSET { sum += scaling(chunk).y * sum_bytes(input.bytes); }
+    return sum * input.scale;
 }

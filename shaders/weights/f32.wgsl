@@ -4,4 +4,4 @@ alias Chunk = mat4x4f;
 
 fn load(index: u32) -> Chunk { return weights[index]; }
 fn widen(chunk: Chunk) -> mat4x4f { return chunk; }
-fn scale_of(chunk: Chunk) -> f32 { return 1.0; }
+fn scaling(chunk: Chunk) -> vec2f { return vec2(1.0, 0.0); }

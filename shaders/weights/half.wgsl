@@ -6,7 +6,7 @@ override BRAIN_FLOAT: bool;
 struct Chunk { low: vec4u, high: vec4u }
 
 fn load(index: u32) -> Chunk { return weights[index]; }
-fn scale_of(chunk: Chunk) -> f32 { return 1.0; }
+fn scaling(chunk: Chunk) -> vec2f { return vec2(1.0, 0.0); }
 
 fn widen(chunk: Chunk) -> mat4x4f {
     return mat4x4(widen_quad(chunk.low.xy), widen_quad(chunk.low.zw), widen_quad(chunk.high.xy), widen_quad(chunk.high.zw));

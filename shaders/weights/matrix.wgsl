@@ -2,10 +2,11 @@
 //   struct Chunk             a chunk as it is loaded
 //   load(index) -> Chunk
 //   widen(chunk) -> mat4x4f  its four quads, unscaled
-//   scale_of(chunk) -> f32
+//   scaling(chunk) -> vec2f  the scale, and the offset that is added after it
 // and, if its weights are integers, integers(chunk) -> vec4u: the sixteen of them as bytes.
 override CHANNELS: u32;
 override CHUNKS: u32;
+override OFFSET: bool; // the offset is not always zero
 override FIRST_CHANNEL: u32; // a matrix past the binding limit comes in parts
 
 // Tiles that overhang the matrix read its edge.
@@ -14,5 +15,7 @@ fn fetch(channel: u32, chunk: u32) -> Chunk {
 }
 
 fn decode(chunk: Chunk) -> mat4x4f {
-    return widen(chunk) * scale_of(chunk);
+    let scaled = widen(chunk) * scaling(chunk).x;
+    if !OFFSET { return scaled; }
+    return scaled + outer(vec4(1.0), scaling(chunk).yyyy);
 }

@@ -202,6 +202,14 @@ impl Cpu {
             Op::Gelu { x } => Rowwise::Gelu { x: input(x) }.run(workers, y, width),
             Op::GatedSilu { gate, up } => Rowwise::GatedSilu { gate: input(gate), up: input(up) }.run(workers, y, width),
             Op::Add { a, b } => Rowwise::Add { a: input(a), b: input(b) }.run(workers, y, width),
+            Op::Classify { .. }
+            | Op::LinearGrad { .. }
+            | Op::NormGrad { .. }
+            | Op::GeluGrad { .. }
+            | Op::GateGrad { .. }
+            | Op::HeadDots { .. }
+            | Op::AttentionGrad { .. }
+            | Op::Accumulate { .. } => anyhow::bail!("{} runs only in training", op.name()),
             Op::SelectRows { x } => {
                 for (pick, y) in step.picks.iter().zip(y.chunks_mut(width)) {
                     y.copy_from_slice(&input(x)[pick.row * width..][..width]);

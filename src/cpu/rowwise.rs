@@ -51,7 +51,11 @@ impl Rowwise<'_> {
     fn row<S: Simd>(self, simd: S, row: usize, y: &mut [f32]) {
         let at = row * y.len()..(row + 1) * y.len();
         match self {
-            Self::Norm { x, gain, bias, eps } => norm(simd, &x[at], gain, bias, eps, y),
+            Self::Norm { x, gain, bias, eps } => {
+                for (x, y) in x[at].chunks(gain.len()).zip(y.chunks_mut(gain.len())) {
+                    norm(simd, x, gain, bias, eps, y);
+                }
+            }
             Self::Rope { x, rope, turns } => {
                 let pairs = rope.frequencies.len();
                 turn(&x[at], rope.pairing, &turns[row * pairs..][..pairs], y);

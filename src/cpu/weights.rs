@@ -28,6 +28,11 @@ impl Weights {
     pub fn new(graph: &Graph) -> Result<Self> {
         let (mut tensors, mut vectors, mut end) = (Vec::new(), Vec::new(), 0usize);
         for tensor in graph.weights().iter().map(|weight| &weight.tensor) {
+            let tensor = &if tensor.dtype().quant().is_some() && tensor.dtype() != DType::Q8 {
+                tensor.convert(DType::F32)
+            } else {
+                tensor.clone()
+            };
             let start = end.next_multiple_of(64);
             end = start + if tensor.stored().is_some() { 0 } else { tensor.size() };
             tensors.push((tensor.clone(), start..end));

@@ -10,6 +10,8 @@ pub struct Task {
 }
 
 pub enum Work {
+    /// The op by itself.
+    Alone,
     Embed {
         table: Matrix,
         by: Lookup,
@@ -98,6 +100,14 @@ struct Fuser<'a> {
 impl<'a> Fuser<'a> {
     fn work(&mut self, value: Value) -> Work {
         match self.graph[value].op {
+            Op::Classify { .. }
+            | Op::LinearGrad { .. }
+            | Op::NormGrad { .. }
+            | Op::GeluGrad { .. }
+            | Op::GateGrad { .. }
+            | Op::HeadDots { .. }
+            | Op::AttentionGrad { .. }
+            | Op::Accumulate { .. } => Work::Alone,
             Op::Embed { table, by } => embed(table, by, Output::PLAIN),
             Op::Linear { x, weight, bias } => Work::Project {
                 input: self.input(x, 1),

@@ -1,15 +1,17 @@
 //! A matrix as the kernels read it: one or more weights, their rows reordered for an epilogue and padded.
 
+use super::repack::{self, REGIONS};
 use crate::{
     graph::{Graph, Pairing, Weight},
-    tensor::{DType, Q8_BLOCK, Q8_BLOCK_BYTES},
+    tensor::DType,
 };
+use rayon::prelude::*;
 use std::ops::Range;
 
 /// Weights that a thread decodes at a time.
 pub const CHUNK: usize = 16;
 /// Parts and upload slices start at multiples of this many channels, which keeps every offset aligned.
-const CHANNEL_STEP: usize = 8;
+const CHANNEL_STEP: usize = CHUNK;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Matrix {
@@ -44,7 +46,7 @@ impl Matrix {
 
     /// Chunks in a row, with its padding.
     pub fn chunks(&self, graph: &Graph) -> usize {
-        graph[self.segments[0].weight].cols().next_multiple_of(Q8_BLOCK) / CHUNK
+        graph[self.segments[0].weight].cols().next_multiple_of(self.dtype(graph).block().max(2 * CHUNK)) / CHUNK
     }
 
     /// Output channels, with their padding.
@@ -60,13 +62,9 @@ impl Matrix {
         self.segments.iter().any(|segment| segment.bias.is_some())
     }
 
-    /// The bytes of one channel in each of the buffer's two regions: the values, then the scales.
-    pub fn pitches(&self, graph: &Graph) -> [usize; 2] {
-        let cols = self.chunks(graph) * CHUNK;
-        match self.dtype(graph) {
-            DType::Q8 => [cols, cols / Q8_BLOCK * 2],
-            float => [float.row_bytes(cols), 0],
-        }
+    /// The bytes of one channel in each region of the buffer.
+    pub fn pitches(&self, graph: &Graph) -> [usize; REGIONS] {
+        repack::pitches(self.dtype(graph), self.chunks(graph))
     }
 
     /// Cuts `channels` into runs of at most `bytes`, but at least one step.
@@ -76,26 +74,31 @@ impl Matrix {
         channels.clone().step_by(most).map(|first| first..(first + most).min(channels.end)).collect()
     }
 
-    /// The two regions' bytes for these channels. Only the rows that they need are read or converted.
-    pub fn pack(&self, graph: &Graph, channels: Range<usize>) -> [Vec<u8>; 2] {
-        let [value_pitch, scale_pitch] = self.pitches(graph);
-        let [mut values, mut scales] = [value_pitch, scale_pitch].map(|pitch| vec![0; channels.len() * pitch]);
+    /// Each region's bytes for these channels. Only the rows that they need are read or converted.
+    pub fn pack(&self, graph: &Graph, channels: Range<usize>) -> [Vec<u8>; REGIONS] {
+        let (dtype, pitches) = (self.dtype(graph), self.pitches(graph));
         let sources: Vec<_> = channels.map(|channel| self.source(graph, channel)).collect();
-        for (index, segment) in self.segments.iter().enumerate() {
-            let rows = (0..)
-                .zip(&sources)
-                .filter_map(|(to, source)| source.filter(|source| source.0 == index).map(|(_, row)| (to, row)));
-            let Some(first) = rows.clone().map(|(_, row)| row).min() else { continue };
-            let last = rows.clone().fold(first, |last, (_, row)| last.max(row));
-            let tensor = graph[segment.weight].slice(first..last + 1);
-            let (bytes, pitch) = (tensor.bytes(), tensor.dtype().row_bytes(tensor.cols()));
-            for (to, row) in rows {
-                let stored = &bytes[(row - first) * pitch..][..pitch];
-                repack(tensor.dtype(), stored, &mut values[to * value_pitch..], &mut scales[to * scale_pitch..]);
+        let needed = |(index, segment): (usize, &Segment)| {
+            let rows = sources.iter().flatten().filter(|source| source.0 == index).map(|source| source.1);
+            let (first, last) = rows.clone().min().zip(rows.max())?;
+            Some((first, graph[segment.weight].slice(first..last + 1).bytes()))
+        };
+        let stored: Vec<_> = self.segments.iter().enumerate().map(needed).collect();
+        let pitch = dtype.row_bytes(graph[self.segments[0].weight].cols());
+
+        let mut regions = pitches.map(|pitch| vec![0; sources.len() * pitch]);
+        let mut rest = regions.each_mut().map(Vec::as_mut_slice);
+        let targets: Vec<_> =
+            sources.iter().map(|_| std::array::from_fn(|at| rest[at].split_off_mut(..pitches[at]).unwrap_or_default())).collect();
+        sources.par_iter().zip(targets).for_each(|(source, targets)| {
+            if let Some((index, row)) = *source
+                && let Some((first, bytes)) = &stored[index]
+            {
+                repack::row(dtype, &bytes[(row - first) * pitch..][..pitch], targets);
             }
-            tensor.release();
-        }
-        [values, scales]
+        });
+        stored.iter().flatten().for_each(|(_, bytes)| bytes.release());
+        regions
     }
 
     /// The segments' biases in the order of the channels.
@@ -121,17 +124,5 @@ impl Matrix {
         let is_value = index + 1 == count;
         let row = if pairing == Pairing::HalfSplit && !is_value { within / 2 + within % 2 * size / 2 } else { within };
         (within < size).then_some((index, head * size + row))
-    }
-}
-
-/// Scales move apart from the integers, so that those can be loaded 16 bytes at a time.
-fn repack(dtype: DType, stored: &[u8], values: &mut [u8], scales: &mut [u8]) {
-    if dtype != DType::Q8 {
-        return values[..stored.len()].copy_from_slice(stored);
-    }
-    let targets = values.as_chunks_mut::<Q8_BLOCK>().0.iter_mut().zip(scales.as_chunks_mut::<2>().0);
-    for (block, (values, scale)) in stored.as_chunks::<Q8_BLOCK_BYTES>().0.iter().zip(targets) {
-        scale.copy_from_slice(&block[..2]);
-        values.copy_from_slice(&block[2..]);
     }
 }

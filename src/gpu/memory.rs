@@ -96,12 +96,12 @@ impl Memory {
         let buffer = self.allocate(weights.bytes(graph))?;
         match weights {
             Weights::Matrix { matrix, channels } => {
-                let [value_pitch, scale_pitch] = matrix.pitches(graph);
                 for slice in matrix.split(graph, channels.clone(), SLICE_BYTES) {
-                    let before = slice.start - channels.start;
-                    let [values, scales] = matrix.pack(graph, slice);
-                    self.write(&buffer, before * value_pitch, &values)?;
-                    self.write(&buffer, channels.len() * value_pitch + before * scale_pitch, &scales)?;
+                    let (before, mut region_at) = (slice.start - channels.start, 0);
+                    for (bytes, pitch) in matrix.pack(graph, slice).iter().zip(matrix.pitches(graph)) {
+                        self.write(&buffer, region_at + before * pitch, bytes)?;
+                        region_at += channels.len() * pitch;
+                    }
                 }
             }
             Weights::Bias(matrix) => self.write(&buffer, 0, bytemuck::cast_slice(&matrix.bias(graph)))?,

@@ -17,6 +17,7 @@ mod plan;
 mod profile;
 mod program;
 mod record;
+mod repack;
 mod shader;
 mod table;
 #[cfg(test)]

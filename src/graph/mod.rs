@@ -1,17 +1,21 @@
 //! A model as a flat list of ops, and the contract of the back ends that run it.
 
+mod autodiff;
 mod backend;
+mod learner;
 mod limits;
 mod op;
 mod step;
 
+pub use autodiff::Recompute;
 pub use backend::{Backend, Capacity, Footprint, Lane, Math, Settings, Stats, Timing};
+pub use learner::{AdamW, Batch, Learner, Lesson, Outcome, Pass, State, TooLarge};
 pub use limits::Limits;
-pub use op::{Heads, Lookup, Norm, Op, Pairing, Rope, Value, Weight};
+pub use op::{Heads, Lookup, Norm, Op, Pairing, Qkv, Rope, Term, Value, Weight};
 pub use step::{Choice, Draw, PAGE, Pick, Rule, Sampling, Span, Step, Token};
 
 use crate::tensor::{DType, Tensor};
-use std::ops::Index;
+use std::{collections::BTreeSet, ops::Index};
 
 /// Ops in the order that they run. The last one gives the logits.
 ///
@@ -20,6 +24,7 @@ use std::ops::Index;
 pub struct Graph {
     nodes: Vec<Node>,
     weights: Vec<NamedTensor>,
+    trained: BTreeSet<Weight>,
     layer: Option<usize>,
 }
 
@@ -52,6 +57,27 @@ impl Graph {
 
     pub fn weights(&self) -> &[NamedTensor] {
         &self.weights
+    }
+
+    /// The weights that get gradients. There are none until [`Self::differentiate`].
+    pub fn trained(&self) -> &BTreeSet<Weight> {
+        &self.trained
+    }
+
+    /// Whether weight decay applies: to matrices and embeddings, and not to gains or biases.
+    pub fn decays(&self, weight: Weight) -> bool {
+        self.nodes.iter().any(|node| match node.op {
+            Op::Embed { table: matrix, .. } | Op::Linear { weight: matrix, .. } | Op::Classify { head: matrix, .. } => {
+                matrix == weight
+            }
+            _ => false,
+        })
+    }
+
+    /// Puts other values, of the same shape, in a weight's place.
+    pub fn set_weight(&mut self, weight: Weight, tensor: Tensor) {
+        assert_eq!((tensor.rows(), tensor.cols()), (self[weight].rows(), self[weight].cols()), "{}", self.weights[weight.0].name);
+        self.weights[weight.0].tensor = tensor;
     }
 
     /// Each node with its result.
@@ -100,8 +126,13 @@ impl Graph {
         self.elementwise(Op::Norm { x, norm: Norm { gain, bias: Some(bias), eps } })
     }
 
+    /// A gain as wide as a head norms each head on its own.
     pub fn rms_norm(&mut self, x: Value, gain: Weight, eps: f32) -> Value {
-        self.check_vectors([gain], self[x].width);
+        assert!(
+            self[gain].rows() == 1 && self[x].width.is_multiple_of(self[gain].cols()),
+            "the shape of {}",
+            self.weights[gain.0].name
+        );
         self.elementwise(Op::Norm { x, norm: Norm { gain, bias: None, eps } })
     }
 

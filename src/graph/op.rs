@@ -32,7 +32,7 @@ pub enum Op {
         rope: Rope,
     },
     /// Stores each row's `k` and `v` in the cache, then mixes the values at and before the row's position by
-    /// `softmax(q·k / √size)`.
+    /// `softmax(q·k / √size)`. In training there is no cache, and a row reads its own sequence's earlier rows.
     Attention {
         q: Value,
         k: Value,
@@ -56,6 +56,76 @@ pub enum Op {
     SelectRows {
         x: Value,
     },
+
+    /// The head and the loss, `Σ weight · cross_entropy(head · x, target)` over the rows. The result is the loss's
+    /// gradient for `x`, and a trained `head` accumulates its own. It takes a slice of rows at a time, so full logits
+    /// never exist.
+    Classify {
+        x: Value,
+        head: Weight,
+    },
+    /// `weightᵀ · dy`
+    LinearGrad {
+        dy: Value,
+        weight: Weight,
+    },
+    /// The gradient for the `x` of an [`Op::Norm`].
+    NormGrad {
+        dy: Value,
+        x: Value,
+        norm: Norm,
+    },
+    /// `dy · gelu′(x)`
+    GeluGrad {
+        dy: Value,
+        x: Value,
+    },
+    /// `dy · silu′(gate) · up`
+    GateGrad {
+        dy: Value,
+        gate: Value,
+        up: Value,
+    },
+    /// `a · b` within each head. The result's width is the number of heads.
+    HeadDots {
+        a: Value,
+        b: Value,
+    },
+    /// The gradient for one input of the attention op `y`, which read `qkv`. With `p` its softmax and
+    /// `ds = p (dy·v − dots) / √size`: `dq = Σ ds k`, `dk = Σ ds q`, `dv = Σ p dy`.
+    AttentionGrad {
+        of: Qkv,
+        dy: Value,
+        dots: Value,
+        qkv: [Value; 3],
+        y: Value,
+        heads: Heads,
+    },
+    /// Adds a sum over the rows to a weight's gradient. Its result has no width.
+    Accumulate {
+        weight: Weight,
+        term: Term,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Qkv {
+    Query,
+    Key,
+    Value,
+}
+
+/// What one row adds to a weight's gradient.
+#[derive(Clone, Copy, Debug)]
+pub enum Term {
+    /// `dy xᵀ`, for a linear's matrix.
+    Outer { dy: Value, x: Value },
+    /// `dy`, for a bias.
+    Sum { dy: Value },
+    /// `dy` times the normed `x` before its gain, for that gain.
+    Gain { dy: Value, x: Value, norm: Norm },
+    /// `dy`, for the entry of an embedding that the row read.
+    Scatter { dy: Value, by: Lookup },
 }
 
 impl Op {
@@ -71,17 +141,60 @@ impl Op {
             Self::GatedSilu { .. } => "gated_silu",
             Self::Add { .. } => "add",
             Self::SelectRows { .. } => "select_rows",
+            Self::Classify { .. } => "classify",
+            Self::LinearGrad { .. } => "linear_grad",
+            Self::NormGrad { .. } => "norm_grad",
+            Self::GeluGrad { .. } => "gelu_grad",
+            Self::GateGrad { .. } => "gate_grad",
+            Self::HeadDots { .. } => "head_dots",
+            Self::AttentionGrad { .. } => "attention_grad",
+            Self::Accumulate { term: Term::Outer { .. }, .. } => "matrix_grad",
+            Self::Accumulate { term: Term::Sum { .. }, .. } => "bias_grad",
+            Self::Accumulate { term: Term::Gain { .. }, .. } => "gain_grad",
+            Self::Accumulate { term: Term::Scatter { .. }, .. } => "embed_grad",
         }
     }
 
     pub fn inputs(&self) -> Vec<Value> {
+        self.clone().inputs_mut().into_iter().map(|input| *input).collect()
+    }
+
+    /// The same op on other inputs.
+    pub fn with_inputs(&self, mut replace: impl FnMut(Value) -> Value) -> Self {
+        let mut op = self.clone();
+        op.inputs_mut().into_iter().for_each(|input| *input = replace(*input));
+        op
+    }
+
+    /// The weights that it reads.
+    pub fn weights(&self) -> Vec<Weight> {
         match *self {
-            Self::Embed { .. } => vec![],
-            Self::Linear { x, .. } | Self::Norm { x, .. } | Self::Rope { x, .. } | Self::Gelu { x } | Self::SelectRows { x } => {
-                vec![x]
+            Self::Embed { table: weight, .. } | Self::Classify { head: weight, .. } | Self::LinearGrad { weight, .. } => {
+                vec![weight]
             }
-            Self::GatedSilu { gate: a, up: b } | Self::Add { a, b } => vec![a, b],
+            Self::Linear { weight, bias, .. } => [weight].into_iter().chain(bias).collect(),
+            Self::Norm { norm, .. } | Self::NormGrad { norm, .. } => [norm.gain].into_iter().chain(norm.bias).collect(),
+            _ => Vec::new(),
+        }
+    }
+
+    fn inputs_mut(&mut self) -> Vec<&mut Value> {
+        match self {
+            Self::Embed { .. } => vec![],
+            Self::Linear { x, .. }
+            | Self::Norm { x, .. }
+            | Self::Rope { x, .. }
+            | Self::Gelu { x }
+            | Self::SelectRows { x }
+            | Self::Classify { x, .. } => vec![x],
+            Self::GatedSilu { gate: a, up: b } | Self::Add { a, b } | Self::HeadDots { a, b } => vec![a, b],
             Self::Attention { q, k, v, .. } => vec![q, k, v],
+            Self::LinearGrad { dy, .. } | Self::Accumulate { term: Term::Sum { dy } | Term::Scatter { dy, .. }, .. } => vec![dy],
+            Self::NormGrad { dy, x, .. }
+            | Self::GeluGrad { dy, x }
+            | Self::Accumulate { term: Term::Outer { dy, x } | Term::Gain { dy, x, .. }, .. } => vec![dy, x],
+            Self::GateGrad { dy, gate, up } => vec![dy, gate, up],
+            Self::AttentionGrad { dy, dots, qkv: [q, k, v], y, .. } => vec![dy, dots, q, k, v, y],
         }
     }
 }
@@ -94,7 +207,7 @@ pub enum Lookup {
 }
 
 /// With a bias, layer norm: `(x − mean) / √(variance + eps) · gain + bias`.
-/// Without, RMS norm: `x / √(mean(x²) + eps) · gain`.
+/// Without, RMS norm: `x / √(mean(x²) + eps) · gain`. If its gain is narrower than `x`, each head is normed on its own.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Norm {
     pub gain: Weight,

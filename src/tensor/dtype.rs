@@ -1,5 +1,6 @@
 //! Element types: how a row of weights is laid out in bytes.
 
+use super::quant::{Block, round_to_int4, round_to_int8};
 use anyhow::bail;
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 use std::{fmt, str::FromStr};
@@ -17,10 +18,25 @@ pub enum DType {
     Bf16,
     /// int8 in groups of 32 with an f16 scale each (GGUF's Q8_0). A row is padded with zeros to whole groups.
     Q8,
+    /// GGUF's Q4_0, padded likewise.
+    Q4,
+    Q4_1,
+    Q5_0,
+    Q5_1,
+    Q4K,
+    Q5K,
+    Q6K,
+    /// An f32 scale, then `block` int8 values: 16, 32, 64, 128 or 256.
+    Int8 {
+        block: u16,
+    },
 }
 
 impl DType {
-    pub const ALL: [Self; 4] = [Self::F32, Self::F16, Self::Bf16, Self::Q8];
+    /// The types that weights can be converted to by name.
+    pub const ALL: [Self; 5] = [Self::F32, Self::F16, Self::Bf16, Self::Q8, Self::Q4];
+    /// The types that are only read.
+    pub const READ_ONLY: [Self; 6] = [Self::Q4_1, Self::Q5_0, Self::Q5_1, Self::Q4K, Self::Q5K, Self::Q6K];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -28,15 +44,23 @@ impl DType {
             Self::F16 => "f16",
             Self::Bf16 => "bf16",
             Self::Q8 => "q8",
+            Self::Q4 => "q4",
+            Self::Q4_1 => "q4_1",
+            Self::Q5_0 => "q5_0",
+            Self::Q5_1 => "q5_1",
+            Self::Q4K => "q4_k",
+            Self::Q5K => "q5_k",
+            Self::Q6K => "q6_k",
+            Self::Int8 { .. } => "int8",
         }
     }
 
     /// Bytes in a row of `cols` weights.
     pub fn row_bytes(self, cols: usize) -> usize {
-        match self {
-            Self::F32 => 4 * cols,
-            Self::F16 | Self::Bf16 => 2 * cols,
-            Self::Q8 => cols.div_ceil(Q8_BLOCK) * Q8_BLOCK_BYTES,
+        match self.quant() {
+            Some(quant) => cols.div_ceil(quant.block) * quant.bytes,
+            None if self == Self::F32 => 4 * cols,
+            None => 2 * cols,
         }
     }
 
@@ -58,18 +82,25 @@ impl DType {
                     *weight = f32::from_bits(u32::from(u16::from_le_bytes(pair)) << 16);
                 }
             }
-            Self::Q8 => {
-                for (block, group) in bytes.as_chunks::<Q8_BLOCK_BYTES>().0.iter().zip(row.chunks_mut(Q8_BLOCK)) {
-                    let scale = f16::from_le_bytes([block[0], block[1]]).to_f32();
-                    for (&quant, weight) in block[2..].iter().zip(group) {
-                        *weight = scale * f32::from(quant.cast_signed());
-                    }
+            _ => {
+                let mut block = Block::default();
+                for (bytes, weights) in bytes.chunks(self.row_bytes(1)).zip(row.chunks_mut(self.block())) {
+                    block.unpack(self, bytes);
+                    block.widen(weights);
                 }
             }
         }
     }
 
+    /// Weights in a block, or 1.
+    pub fn block(self) -> usize {
+        self.quant().map_or(1, |quant| quant.block)
+    }
+
     /// Narrows one row. `bytes` may have any alignment.
+    ///
+    /// # Panics
+    /// For a type in [`Self::READ_ONLY`].
     pub fn encode(self, row: &[f32], bytes: &mut [u8]) {
         match self {
             Self::F32 => bytes.copy_from_slice(bytemuck::cast_slice(row)),
@@ -86,30 +117,23 @@ impl DType {
                     *pair = bf16::from_f32(weight).to_le_bytes();
                 }
             }
-            Self::Q8 => {
-                for (block, group) in bytes.as_chunks_mut().0.iter_mut().zip(row.chunks(Q8_BLOCK)) {
-                    let mut padded = [0.0; Q8_BLOCK];
-                    padded[..group.len()].copy_from_slice(group);
-                    *block = quantize(&padded);
+            _ => {
+                for (bytes, weights) in bytes.chunks_mut(self.row_bytes(1)).zip(row.chunks(self.block())) {
+                    self.encode_block(weights, bytes);
                 }
             }
         }
     }
-}
 
-fn quantize(group: &[f32; Q8_BLOCK]) -> [u8; Q8_BLOCK_BYTES] {
-    // Comparing bits lets a NaN win, so that it reaches the scale and is not rounded away.
-    let peak = f32::from_bits(group.iter().fold(0, |peak, weight| peak.max(weight.abs().to_bits())));
-    let scale = peak / 127.0;
-    let inverse = if scale > 0.0 { 1.0 / scale } else { 0.0 };
-    let mut block = [0; Q8_BLOCK_BYTES];
-    block[..2].copy_from_slice(&f16::from_f32(scale).to_le_bytes());
-    for (quant, weight) in block[2..].iter_mut().zip(group) {
-        // Rounds halves away from zero, as `round` does, but needs no call into libm.
-        let scaled = weight * inverse;
-        *quant = (scaled + 0.5f32.next_down().copysign(scaled)) as i32 as u8;
+    fn encode_block(self, weights: &[f32], bytes: &mut [u8]) {
+        let (scale, integers) = bytes.split_at_mut(if matches!(self, Self::Int8 { .. }) { 4 } else { 2 });
+        match self {
+            Self::Int8 { .. } => scale.copy_from_slice(&round_to_int8(weights, integers).to_le_bytes()),
+            Self::Q8 => scale.copy_from_slice(&f16::from_f32(round_to_int8(weights, integers)).to_le_bytes()),
+            Self::Q4 => scale.copy_from_slice(&f16::from_f32(round_to_int4(weights, integers)).to_le_bytes()),
+            _ => panic!("weights cannot be converted to {self}"),
+        }
     }
-    block
 }
 
 impl fmt::Display for DType {

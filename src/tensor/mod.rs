@@ -2,11 +2,13 @@
 
 mod bytes;
 mod dtype;
+mod quant;
 #[cfg(test)]
 mod tests;
 
 pub use bytes::Bytes;
 pub use dtype::{DType, Q8_BLOCK, Q8_BLOCK_BYTES};
+pub use quant::{Block, GROUP, Quant};
 
 use anyhow::{Result, ensure};
 use rayon::prelude::*;
@@ -37,6 +39,13 @@ enum Source {
         stride: usize,
     },
     Converted(Arc<Tensor>),
+    /// Weight i of the whole matrix is `integers[i] · scales[i / group]`, and row r is its row `first + r`.
+    Grouped {
+        integers: Bytes,
+        scales: Bytes,
+        group: usize,
+        first: usize,
+    },
     /// Row r is row `first + r` of the seed's endless matrix.
     Random {
         seed: u64,
@@ -55,9 +64,20 @@ impl Tensor {
 
     /// As [`Self::new`], for floats that are stored as `[cols, rows]`.
     pub fn transposed(rows: usize, cols: usize, dtype: DType, bytes: Bytes) -> Result<Self> {
-        ensure!(dtype != DType::Q8, "a {dtype} tensor cannot be stored transposed");
+        ensure!(dtype.quant().is_none(), "a {dtype} tensor cannot be stored transposed");
         Self::new(cols, rows, dtype, bytes.clone())?;
         Ok(Self { rows, cols, dtype, source: Source::Transposed { bytes, first: 0, stride: rows } })
+    }
+
+    /// int8 weights with an f32 scale for each `group` of them. Groups may span rows.
+    pub fn int8(rows: usize, cols: usize, group: usize, integers: Bytes, scales: Bytes) -> Result<Self> {
+        let count = integers.len();
+        let fits = count > 0 && group > 0 && rows.checked_mul(cols) == Some(count) && count.div_ceil(group) * 4 == scales.len();
+        ensure!(fits, "{count} weights and {} scales do not make a {rows}×{cols} tensor in groups of {group}", scales.len() / 4);
+        let block =
+            [256, 128, 64, 32, 16].into_iter().find(|&block| [cols, group].iter().all(|size| size.is_multiple_of(block.into())));
+        let dtype = block.map_or(DType::F32, |block| DType::Int8 { block });
+        Ok(Self { rows, cols, dtype, source: Source::Grouped { integers, scales, group, first: 0 } })
     }
 
     /// Copies `values`, which are rows of `cols`.
@@ -104,7 +124,9 @@ impl Tensor {
         match &mut source {
             Source::Stored(bytes) => *bytes = bytes.slice(rows.start * pitch..rows.end * pitch),
             Source::Converted(original) => *original = Arc::new(original.slice(rows.clone())),
-            Source::Transposed { first, .. } | Source::Random { first, .. } => *first += rows.start,
+            Source::Transposed { first, .. } | Source::Grouped { first, .. } | Source::Random { first, .. } => {
+                *first += rows.start
+            }
         }
         Self { rows: rows.len(), source, ..*self }
     }
@@ -146,6 +168,7 @@ impl Tensor {
         match &self.source {
             Source::Stored(bytes) | Source::Transposed { bytes, .. } => bytes.release(),
             Source::Converted(original) => original.release(),
+            Source::Grouped { integers, .. } => integers.release(),
             Source::Random { .. } => {}
         }
     }
@@ -164,6 +187,18 @@ impl Tensor {
                 for (bytes, out) in bytes.chunks(original.dtype.row_bytes(self.cols)).zip(out.chunks_mut(pitch)) {
                     original.dtype.decode(bytes, &mut row);
                     self.dtype.encode(&row, out);
+                }
+            }
+            Source::Grouped { integers, scales, group, first } => {
+                let block = self.dtype.block();
+                for (at, out) in (first * self.cols..).step_by(block).zip(out.chunks_mut(self.dtype.row_bytes(1))) {
+                    let scale = scales.as_chunks().0[at / group];
+                    if self.dtype == DType::F32 {
+                        out.copy_from_slice(&(f32::from_le_bytes(scale) * f32::from(integers[at].cast_signed())).to_le_bytes());
+                    } else {
+                        out[..4].copy_from_slice(&scale);
+                        out[4..].copy_from_slice(&integers[at..at + block]);
+                    }
                 }
             }
             Source::Random { seed, first, range } => {

@@ -52,6 +52,7 @@ impl Linear<'_> {
             DType::Bf16 => self.run_as::<Bf16, _>(workers, staging, y),
             DType::Q8 if integers => self.run_as::<Q8, _>(workers, staging, y),
             DType::Q8 => self.run_as::<Dequantized<Q8>, _>(workers, staging, y),
+            other => unreachable!("{other} weights are widened when they are loaded"),
         }
     }
 

@@ -70,7 +70,7 @@ impl Chooser {
     }
 
     fn body(&self, dtype: DType, class: usize) -> Body {
-        let integers = dtype == DType::Q8;
+        let integers = dtype.quant().is_some();
         match self.target.matrix_units {
             _ if class <= MATVEC_ROWS => Body::Matvec { dot4: integers && self.uses(Variant::Dot4) },
             _ if integers && self.uses(Variant::Dot4Tiled) => Body::TiledInt8,

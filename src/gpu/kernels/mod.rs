@@ -115,6 +115,7 @@ impl Chooser {
     pub fn launches(&self, task: &Task, class: usize) -> Vec<Launch> {
         let value = task.value;
         match &task.work {
+            Work::Alone => Vec::new(),
             Work::Embed { table, by, output } => self.embed(value, table, *by, output),
             Work::Project { input, matrix, output } => self.project(value, *input, matrix, output, class),
             Work::Rows { input, output } => vec![self.rows(value, *input, output)],

@@ -6,7 +6,7 @@ use crate::{
         Variant,
         buffer::{Buffer, Contents, Weights},
         fuse::{Input, Output},
-        matrix::Matrix,
+        matrix::{CHUNK, Matrix},
         shader::part,
     },
     graph::{Heads, Math, Rope, Value},
@@ -43,11 +43,20 @@ impl Chooser {
     }
 
     pub(super) fn with_weights(&self, launch: Launch, matrix: &Matrix, channels: Range<usize>) -> Launch {
-        match matrix.dtype(&self.graph) {
-            DType::F32 => launch.with(part!("weights/f32")),
-            dtype @ (DType::F16 | DType::Bf16) => launch.with(part!("weights/half")).set("BRAIN_FLOAT", dtype == DType::Bf16),
-            DType::Q8 => launch.with(part!("weights/int8")),
+        let dtype = matrix.dtype(&self.graph);
+        match dtype.quant() {
+            None if dtype == DType::F32 => launch.with(part!("weights/f32")),
+            None => launch.with(part!("weights/half")).set("BRAIN_FLOAT", dtype == DType::Bf16),
+            Some(quant) => launch
+                .with(if quant.bits == 8 { part!("weights/bytes") } else { part!("weights/nibbles") })
+                .with(part!("weights/blocks"))
+                .set("BITS", quant.bits)
+                .set("ZERO", usize::from(quant.zero))
+                .set("BLOCK", quant.block / CHUNK)
+                .set("FACTORS", quant.factors)
+                .set("WIDE_SCALE", quant.wide_scale),
         }
+        .set("OFFSET", dtype.quant().is_some_and(|quant| quant.offset))
         .with(part!("weights/matrix"))
         .set("CHANNELS", channels.len())
         .set("CHUNKS", matrix.chunks(&self.graph))

@@ -1,0 +1,145 @@
+//! Turns a model's graph into one that also computes its loss and gradients.
+
+use super::{Graph, Node, Op, Qkv, Rope, Rows, Term, Value, Weight};
+use crate::tensor::DType;
+use anyhow::{Result, bail};
+use std::collections::{BTreeSet, HashMap};
+
+/// What the backward pass computes again, so that the forward pass need not keep it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Recompute {
+    /// Norms and activations, which cost little.
+    Cheap,
+    /// All but each layer's input. It costs a third more work.
+    Layers,
+}
+
+impl Graph {
+    /// The forward ops, then one [`Op::Classify`] in place of the head, then the backward ops.
+    ///
+    /// Only the `trained` weights get gradients, and they become f32. Weights keep their indices.
+    pub fn differentiate(&self, trained: &BTreeSet<Weight>, recompute: Recompute) -> Result<Self> {
+        let Op::Linear { x, weight: head, bias: None } = self[self.logits()].op else {
+            bail!("a trained model ends in a linear head with no bias")
+        };
+        let mut graph = Self { weights: self.weights.clone(), trained: trained.clone(), ..Self::default() };
+        for &weight in trained {
+            graph.weights[weight.0].tensor = self[weight].convert(DType::F32);
+        }
+
+        // Every row has a target, so none is selected.
+        let mut renamed: Vec<Value> = Vec::new();
+        for node in &self.nodes[..self.logits().0] {
+            renamed.push(match node.op {
+                Op::SelectRows { x } => renamed[x.0],
+                ref op => graph.append(op.with_inputs(|input| renamed[input.0]), node.width, node.layer),
+            });
+        }
+        let (x, forward) = (renamed[x.0], graph.nodes.len());
+
+        let mut wanted: Vec<bool> = Vec::new();
+        for node in &graph.nodes {
+            let inputs_wanted = node.op.inputs().iter().any(|input| wanted[input.0]);
+            wanted.push(inputs_wanted || node.op.weights().iter().any(|weight| trained.contains(weight)));
+        }
+        let start = graph.append(Op::Classify { x, head }, graph[x].width, None);
+        let mut pass =
+            Backward { graph, recompute, wanted, gradients: HashMap::from([(x, start)]), again: HashMap::new(), layer: None };
+        (0..forward).rev().try_for_each(|value| pass.visit(Value(value)))?;
+        Ok(pass.graph)
+    }
+
+    fn append(&mut self, op: Op, width: usize, layer: Option<usize>) -> Value {
+        self.nodes.push(Node { op, width, rows: Rows::Tokens, layer });
+        Value(self.nodes.len() - 1)
+    }
+}
+
+struct Backward {
+    graph: Graph,
+    recompute: Recompute,
+    /// Whether a forward value depends on a trained weight.
+    wanted: Vec<bool>,
+    gradients: HashMap<Value, Value>,
+    /// The second computation of a forward value.
+    again: HashMap<Value, Value>,
+    layer: Option<usize>,
+}
+
+impl Backward {
+    /// The gradient rules. All of `y`'s readers come after it, so its gradient is complete by now.
+    fn visit(&mut self, y: Value) -> Result<()> {
+        let Some(&dy) = self.gradients.get(&y).filter(|_| self.wanted[y.0]) else { return Ok(()) };
+        self.layer = self.graph[y].layer;
+        match self.graph[y].op.clone() {
+            Op::Embed { table, by } => self.accumulate(Some(table), |_| Term::Scatter { dy, by }),
+            Op::Linear { x, weight, bias } => {
+                self.accumulate(Some(weight), |pass| Term::Outer { dy, x: pass.saved(x) });
+                self.accumulate(bias, |_| Term::Sum { dy });
+                self.flow(x, |_| Op::LinearGrad { dy, weight });
+            }
+            Op::Norm { x, norm } => {
+                self.accumulate(Some(norm.gain), |pass| Term::Gain { dy, x: pass.saved(x), norm });
+                self.accumulate(norm.bias, |_| Term::Sum { dy });
+                self.flow(x, |pass| Op::NormGrad { dy, x: pass.saved(x), norm });
+            }
+            Op::Rope { x, rope } => {
+                let frequencies = rope.frequencies.iter().map(|frequency| -frequency).collect();
+                self.flow(x, |_| Op::Rope { x: dy, rope: Rope { frequencies, ..rope } });
+            }
+            Op::Attention { q, k, v, heads } => {
+                let (qkv, y) = ([q, k, v].map(|x| self.saved(x)), self.saved(y));
+                let dots = self.graph.append(Op::HeadDots { a: dy, b: y }, heads.query, self.layer);
+                for (x, of) in [(q, Qkv::Query), (k, Qkv::Key), (v, Qkv::Value)] {
+                    self.flow(x, |_| Op::AttentionGrad { of, dy, dots, qkv, y, heads });
+                }
+            }
+            Op::Gelu { x } => self.flow(x, |pass| Op::GeluGrad { dy, x: pass.saved(x) }),
+            Op::GatedSilu { gate, up } => {
+                self.flow(gate, |pass| Op::GateGrad { dy, gate: pass.saved(gate), up: pass.saved(up) });
+                self.flow(up, |pass| Op::GatedSilu { gate: pass.saved(gate), up: dy });
+            }
+            Op::Add { a, b } => [a, b].into_iter().for_each(|x| self.add_gradient(x, dy)),
+            op => bail!("{} has no gradient", op.name()),
+        }
+        Ok(())
+    }
+
+    fn accumulate(&mut self, weight: Option<Weight>, term: impl FnOnce(&mut Self) -> Term) {
+        if let Some(weight) = weight.filter(|weight| self.graph.trained.contains(weight)) {
+            let term = term(self);
+            self.graph.append(Op::Accumulate { weight, term }, 0, self.layer);
+        }
+    }
+
+    fn flow(&mut self, x: Value, rule: impl FnOnce(&mut Self) -> Op) {
+        if self.wanted[x.0] {
+            let op = rule(self);
+            let dx = self.graph.append(op, self.graph[x].width, self.layer);
+            self.add_gradient(x, dx);
+        }
+    }
+
+    fn add_gradient(&mut self, x: Value, dx: Value) {
+        let sum = match self.gradients.get(&x) {
+            Some(&so_far) => self.graph.append(Op::Add { a: so_far, b: dx }, self.graph[x].width, self.layer),
+            None => dx,
+        };
+        self.gradients.insert(x, sum);
+    }
+
+    /// A forward value for the backward pass to read: the first one, or a second computed here.
+    fn saved(&mut self, value: Value) -> Value {
+        let Node { op, width, layer, .. } = self.graph[value].clone();
+        let cheap = matches!(op, Op::Norm { .. } | Op::Gelu { .. } | Op::GatedSilu { .. });
+        if !cheap && (self.recompute == Recompute::Cheap || layer.is_none() || layer != self.layer) {
+            return value;
+        }
+        if !self.again.contains_key(&value) {
+            let op = op.with_inputs(|input| self.saved(input));
+            let again = self.graph.append(op, width, self.layer);
+            self.again.insert(value, again);
+        }
+        self.again[&value]
+    }
+}

@@ -1,0 +1,163 @@
+//! What every back end offers for training.
+
+use super::{Math, Stats, Timing, Value, Weight};
+use anyhow::{Result, ensure};
+use bytesize::ByteSize;
+use std::{fmt, ops::Range};
+
+/// A graph from [`super::Graph::differentiate`], loaded on a device with AdamW's state for its trained weights.
+///
+/// The same calls give the same bits on the same device.
+pub trait Learner: Send {
+    /// The device, in words.
+    fn device(&self) -> &str;
+
+    /// Passes that may be submitted and not yet collected.
+    fn passes_in_flight(&self) -> usize;
+
+    /// Starts a pass over a batch of at most [`Lesson::rows`] rows. It need not wait for the pass to finish.
+    fn submit(&mut self, batch: &Batch, pass: Pass) -> Result<()>;
+
+    /// Waits for the oldest pass that is not yet collected.
+    fn collect(&mut self) -> Result<Outcome>;
+
+    /// One part of a trained weight's state as `[rows, cols]`, after all passes submitted so far.
+    fn read_state(&mut self, weight: Weight, state: State) -> Result<Vec<f32>>;
+
+    fn write_state(&mut self, weight: Weight, state: State, values: &[f32]) -> Result<()>;
+
+    /// A value of the latest pass as `[rows, width]`, or `None` if it was not kept.
+    fn read(&mut self, value: Value) -> Result<Option<Vec<f32>>>;
+
+    fn stats(&self) -> Stats;
+
+    /// What [`Lesson::profile`] has gathered since the last call.
+    fn take_timings(&mut self) -> Vec<Timing>;
+}
+
+/// What a learner is asked for when it loads a graph.
+#[derive(Clone, Copy, Debug)]
+pub struct Lesson {
+    pub math: Math,
+    /// The most rows in a batch.
+    pub rows: usize,
+    /// The longest sequence in a batch.
+    pub longest: usize,
+    /// Bytes that the learner may use; by default, what the device has.
+    pub memory: Option<u64>,
+    /// Keep intermediate values for [`Learner::read`].
+    pub keep_values: bool,
+    /// Time every kernel.
+    pub profile: bool,
+}
+
+/// The error of a learner that would not fit. It comes before anything is allocated, so trying a smaller lesson is cheap.
+#[derive(Clone, Copy, Debug)]
+pub struct TooLarge {
+    /// For the whole lesson, or for the one buffer that is past the device's binding limit.
+    pub needed: u64,
+    pub budget: u64,
+}
+
+impl fmt::Display for TooLarge {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "training needs {}, and the device allows {}", ByteSize(self.needed), ByteSize(self.budget))
+    }
+}
+
+impl std::error::Error for TooLarge {}
+
+/// Sequences packed one after another. Each starts at position 0 and attends only to itself.
+#[derive(Clone, Debug, Default)]
+pub struct Batch {
+    /// One for each row, as are `targets` and `weights`.
+    pub tokens: Vec<u32>,
+    pub targets: Vec<u32>,
+    /// The share of the row's cross-entropy in the loss: 0 for a masked row, else one over the step's trained tokens.
+    pub weights: Vec<f32>,
+    /// They add up to the rows.
+    pub lengths: Vec<usize>,
+}
+
+impl Batch {
+    /// The rows of each sequence.
+    pub fn sequences(&self) -> impl Iterator<Item = Range<usize>> + Clone {
+        self.lengths.iter().scan(0, |end, length| Some(std::mem::replace(end, *end + length)..*end))
+    }
+
+    /// Kernels trust these numbers as indices.
+    pub fn check(&self, lesson: &Lesson, vocab: usize) -> Result<()> {
+        let rows = self.tokens.len();
+        ensure!((1..=lesson.rows).contains(&rows), "a batch has 1 to {} rows, not {rows}", lesson.rows);
+        ensure!(
+            self.lengths.iter().all(|length| (1..=lesson.longest).contains(length)),
+            "a sequence has 1 to {} tokens",
+            lesson.longest
+        );
+        ensure!(
+            [self.targets.len(), self.weights.len(), self.lengths.iter().sum()] == [rows; 3],
+            "a batch's lists differ in length"
+        );
+        let largest = self.tokens.iter().chain(&self.targets).fold(0, |largest, &id| largest.max(id as usize));
+        ensure!(largest < vocab, "token id {largest} is past the vocabulary of {vocab}");
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Pass {
+    /// Runs up to the loss, and leaves the gradients alone.
+    Evaluate,
+    /// Adds the batch's gradients to those so far.
+    Accumulate,
+    /// Accumulates, then clips the gradients, updates the weights and zeroes the gradients.
+    ///
+    /// If the gradients' norm is not finite, this update and all later ones leave the weights and moments as they are.
+    Update(AdamW),
+}
+
+/// `m ← β₁m + (1−β₁)g`, `v ← β₂v + (1−β₂)g²`, `w ← w − lr·(m̂/(√v̂ + ε) + decay·w)`
+#[derive(Clone, Copy, Debug)]
+pub struct AdamW {
+    /// From 1.
+    pub step: usize,
+    pub lr: f32,
+    pub beta1: f32,
+    pub beta2: f32,
+    /// Only for the weights that [`super::Graph::decays`].
+    pub weight_decay: f32,
+    /// Gradients are multiplied by `min(1, clip / (norm + 1e-6))`. 0 is off.
+    pub clip: f32,
+}
+
+impl AdamW {
+    pub const EPS: f32 = 1e-8;
+
+    /// What turns m into m̂, and v into v̂.
+    pub fn corrections(&self) -> [f32; 2] {
+        [self.beta1, self.beta2].map(|beta| (1.0 / (1.0 - f64::from(beta).powf(self.step as f64))) as f32)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Outcome {
+    /// The weighted sum over this pass's rows, before any update.
+    pub loss: f32,
+    /// Of all trained weights together, before clipping. 0 unless the pass was an update.
+    pub grad_norm: f32,
+}
+
+/// The four f32 tensors that a trained weight has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum State {
+    Weights,
+    Gradient,
+    /// AdamW's m.
+    Mean,
+    /// AdamW's v.
+    Variance,
+}
+
+impl State {
+    pub const ALL: [Self; 4] = [Self::Weights, Self::Gradient, Self::Mean, Self::Variance];
+}
