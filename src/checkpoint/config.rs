@@ -1,12 +1,12 @@
 //! A model's sizes and settings, the same for every format.
 
-use super::Family;
+use super::{Family, json::MAX_SIZE};
 use crate::graph::{Heads, Pairing, Rope};
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use std::f32::consts::TAU;
 
 /// The most layers that a file may claim.
-const MAX_LAYERS: usize = 4096;
+pub(super) const MAX_LAYERS: usize = 4096;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
@@ -53,15 +53,41 @@ pub enum Scaling {
         high: f32,
         original_context: usize,
     },
+    /// Divides each pair's frequency, as GGUF's `rope_freqs` does.
+    Divisors(Vec<f32>),
+}
+
+impl Config {
+    /// The rotary positions of heads of this size.
+    pub fn rope(&self, head_size: usize) -> Result<Rope> {
+        self.rotary.as_ref().context("the config has no RoPE settings")?.rope(head_size)
+    }
+
+    /// The sizes of every layer, for a file that states them once.
+    pub(super) fn uniform_layer(&self) -> Result<Layer> {
+        ensure!(self.layers.iter().all(|layer| *layer == self.layers[0]), "the format needs layers that all have the same sizes");
+        Ok(self.layers[0])
+    }
+
+    /// RoPE's θ, if it has no scaling.
+    pub(super) fn plain_theta(&self) -> Option<f32> {
+        self.rotary.as_ref().filter(|rotary| rotary.scaling == Scaling::None).map(|rotary| rotary.theta)
+    }
 }
 
 impl Layer {
+    /// Fails unless a model can have this layer.
+    pub(super) fn checked(self) -> Result<Self> {
+        let Heads { query, kv, size } = self.heads;
+        ensure!(query.is_multiple_of(kv), "{query} query heads cannot share {kv} key/value heads evenly");
+        ensure!(self.ffn.max(query * size) <= MAX_SIZE, "a layer is wider than the limit of {MAX_SIZE}");
+        Ok(self)
+    }
+
     /// `count` layers like this one.
     pub(super) fn repeat(self, count: usize) -> Result<Vec<Self>> {
-        let Heads { query, kv, .. } = self.heads;
         ensure!(count <= MAX_LAYERS, "{count} layers are more than the limit of {MAX_LAYERS}");
-        ensure!(query.is_multiple_of(kv), "{query} query heads cannot share {kv} key/value heads evenly");
-        Ok(vec![self; count])
+        Ok(vec![self.checked()?; count])
     }
 }
 
@@ -74,15 +100,16 @@ pub(super) fn head_size(width: usize, heads: usize) -> Result<usize> {
 impl Rotary {
     pub fn rope(&self, head_size: usize) -> Result<Rope> {
         ensure!(head_size.is_multiple_of(2), "RoPE turns pairs of channels, but a head has {head_size}");
-        let frequency = |pair| self.scaling.apply(1.0 / self.theta.powf((2 * pair) as f32 / head_size as f32));
+        let frequency = |pair| self.scaling.apply(pair, 1.0 / self.theta.powf((2 * pair) as f32 / head_size as f32));
         Ok(Rope { frequencies: (0..head_size / 2).map(frequency).collect(), pairing: self.pairing })
     }
 }
 
 impl Scaling {
-    fn apply(&self, frequency: f32) -> f32 {
+    fn apply(&self, pair: usize, frequency: f32) -> f32 {
         match *self {
             Self::None => frequency,
+            Self::Divisors(ref divisors) => frequency / divisors[pair],
             Self::Llama3 { factor, low, high, original_context } => {
                 let kept = ((original_context as f32 * frequency / TAU - low) / (high - low)).clamp(0.0, 1.0);
                 frequency * (kept + (1.0 - kept) / factor)

@@ -1,12 +1,15 @@
 //! Reading and writing whole files.
 
-use crate::tensor::Bytes;
+use crate::tensor::{Bytes, Tensor};
 use anyhow::{Context, Result, ensure};
 use std::{
     fs::File,
     io::{BufWriter, Write},
     path::Path,
 };
+
+/// Bytes of a tensor that are in memory at once while it is written.
+const PIECE: usize = 4 << 20;
 
 /// Maps a file that should hold something.
 pub fn map(path: &Path) -> Result<Bytes> {
@@ -47,6 +50,25 @@ pub fn write_atomically(path: &Path, write: impl FnOnce(&mut BufWriter<&File>) -
         anyhow::Ok(())
     };
     attempt().with_context(|| format!("cannot write {}", path.display()))
+}
+
+pub fn copy(from: &Path, to: &Path) -> Result<()> {
+    let bytes = map(from)?;
+    write_atomically(to, |out| Ok(out.write_all(&bytes)?))
+}
+
+/// A tensor in slices of a few megabytes. Each leaves resident memory once the next is asked for.
+pub fn pieces(tensor: &Tensor) -> impl Iterator<Item = Tensor> {
+    let rows = (PIECE / tensor.dtype().row_bytes(tensor.cols())).max(1);
+    let piece = move |start: usize| tensor.slice(start.min(tensor.rows())..tensor.rows().min(start + rows));
+    (0..tensor.rows() + rows).step_by(rows).filter_map(move |start| {
+        start.checked_sub(rows).inspect(|&previous| piece(previous).release());
+        (start < tensor.rows()).then(|| piece(start))
+    })
+}
+
+pub fn write_tensor(out: &mut impl Write, tensor: &Tensor) -> Result<()> {
+    Ok(pieces(tensor).try_for_each(|piece| out.write_all(&piece.bytes()))?)
 }
 
 pub fn folder_of(path: &Path) -> &Path {

@@ -1,8 +1,9 @@
 //! How a model's makers meant it to generate.
 
-use super::json::Json;
+use super::json::{Json, real};
 use crate::graph::Sampling;
 use anyhow::{Result, ensure};
+use serde_json::json;
 
 /// Keys of `generation_config.json` that change the output unless they are 1.
 const FACTORS_WE_LACK: [&str; 4] = ["num_beams", "typical_p", "encoder_repetition_penalty", "guidance_scale"];
@@ -52,6 +53,26 @@ impl Generation {
         }
         self.start_token = json.get("bos_token_id")?.or(self.start_token);
         Ok(())
+    }
+
+    /// The keys that [`Self::read_tokens`] reads. Null stands for none, where a missing key would mean the family's default.
+    pub(super) fn tokens_json(&self) -> Json {
+        let ends = if self.end_tokens.len() > 1 { json!(self.end_tokens) } else { json!(self.end_tokens.first()) };
+        json!({"bos_token_id": self.start_token, "eos_token_id": ends}).into()
+    }
+
+    /// A `generation_config.json`. Our default sampling is left out, so that other programs keep theirs.
+    pub(super) fn to_json(&self) -> Json {
+        let Sampling { temperature, top_k, top_p, min_p, repeat_penalty } = self.sampling;
+        let sampling = json!({
+            "do_sample": temperature > 0.0,
+            "temperature": (temperature > 0.0).then(|| real(temperature)),
+            "top_k": top_k,
+            "top_p": real(top_p),
+            "min_p": (min_p > 0.0).then(|| real(min_p)),
+            "repetition_penalty": real(repeat_penalty),
+        });
+        self.tokens_json().with((self.sampling != Sampling::default()).then(|| sampling.into()))
     }
 
     /// Takes the sampling settings that `generation_config.json` names.

@@ -5,8 +5,9 @@ mod tests;
 
 use super::{
     READABLE, file,
-    huggingface::{self, CONFIG, GENERATION, INDEX, TOKENIZER, WEIGHTS},
+    huggingface::{self, CONFIG, GENERATION, INDEX, WEIGHTS},
     location::Part,
+    tokenizer::{SETTINGS, TEMPLATE, TOKENIZER},
 };
 use anyhow::{Context, Result, bail, ensure};
 use hf_hub::{
@@ -22,7 +23,7 @@ use std::{
 };
 
 /// In the order of download. The files that make a snapshot count as cached come last, so it never lacks the others.
-const TOKENIZER_FILES: [&str; 3] = ["tokenizer_config.json", "chat_template.jinja", TOKENIZER];
+const TOKENIZER_FILES: [&str; 3] = [SETTINGS, TEMPLATE, TOKENIZER];
 
 /// `owner/name`, with an optional `@revision` and `:file` in either order.
 #[derive(Debug, PartialEq, Eq)]

@@ -1,10 +1,10 @@
 //! Settings files, read with errors that name the key.
 
-use super::file;
+use super::{config::MAX_LAYERS, file};
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
-use std::{fmt::Debug, path::Path};
+use std::{fmt::Debug, io::Write, path::Path};
 
 /// The largest width, count or length that a file may claim. The product of two still fits in 64 bits many times over.
 pub(super) const MAX_SIZE: usize = 1 << 24;
@@ -14,6 +14,23 @@ pub(super) const MAX_SIZE: usize = 1 << 24;
 #[serde(transparent)]
 pub struct Json(pub Map<String, Value>);
 
+/// Takes the keys of an object.
+impl From<Value> for Json {
+    fn from(value: Value) -> Self {
+        Self(if let Value::Object(keys) = value { keys } else { Map::new() })
+    }
+}
+
+pub(super) fn checked_size(key: &str, size: i64) -> Result<usize> {
+    ensure!((1..=MAX_SIZE as i64).contains(&size), "`{key}` is {size}, but must be from 1 to {MAX_SIZE}");
+    Ok(size as usize)
+}
+
+/// The number with the digits that the f32 prints with, where a plain widening would show its rounding.
+pub(super) fn real(value: f32) -> f64 {
+    value.to_string().parse().unwrap_or(value.into())
+}
+
 impl Json {
     pub fn read(path: &Path) -> Result<Self> {
         serde_json::from_str(&file::read_text(path)?).with_context(|| format!("{} is not a JSON object", path.display()))
@@ -22,6 +39,10 @@ impl Json {
     /// A file that does not exist has no keys.
     pub fn read_optional(path: &Path) -> Result<Self> {
         if path.exists() { Self::read(path) } else { Ok(Self::default()) }
+    }
+
+    pub fn write(&self, path: &Path) -> Result<()> {
+        file::write_atomically(path, |out| Ok(writeln!(out, "{}", serde_json::to_string_pretty(self)?)?))
     }
 
     /// Lays the keys of `other` over these.
@@ -39,9 +60,20 @@ impl Json {
     }
 
     pub fn size(&self, key: &str) -> Result<usize> {
-        let size = self.require(key)?;
-        ensure!((1..=MAX_SIZE).contains(&size), "`{key}` is {size}, but must be from 1 to {MAX_SIZE}");
-        Ok(size)
+        checked_size(key, self.require(key)?)
+    }
+
+    /// A list with an entry for each of `count` layers, or one value for them all.
+    pub fn per_layer<T: DeserializeOwned + Clone>(&self, key: &str, count: usize) -> Result<Vec<T>> {
+        ensure!(count <= MAX_LAYERS, "{count} layers are more than the limit of {MAX_LAYERS}");
+        let is_list = self.0.get(key).is_some_and(Value::is_array);
+        let list = if is_list { self.require(key)? } else { vec![self.require(key)?; count] };
+        ensure!(list.len() == count, "`{key}` has {} entries for {count} layers", list.len());
+        Ok(list)
+    }
+
+    pub fn sizes(&self, key: &str, count: usize) -> Result<Vec<usize>> {
+        self.per_layer(key, count)?.into_iter().map(|size| checked_size(key, size)).collect()
     }
 
     pub fn optional_size(&self, key: &str) -> Result<Option<usize>> {

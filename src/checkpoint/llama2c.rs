@@ -56,6 +56,7 @@ pub(super) fn read(path: &Path, bytes: &Bytes) -> Result<Checkpoint> {
     let beside = [format!("tok{}.bin", config.vocab), "tokenizer.bin".into()].map(|name| file::folder_of(path).join(name));
     Ok(Checkpoint {
         name: path.display().to_string(),
+        format: "llama2.c version 0".into(),
         config,
         tensors,
         // Its stories are parted by BOS alone.

@@ -6,23 +6,26 @@ pub(crate) mod file;
 mod generation;
 mod hub;
 mod huggingface;
+mod initial;
 pub(crate) mod json;
 mod llama2c;
 pub(crate) mod location;
 mod shape;
 #[cfg(test)]
 mod tests;
+pub(crate) mod tokenizer;
 
 pub use config::{Config, Layer, Rotary, Scaling};
 pub use family::{Family, HEAD, Role, Slot};
 pub use generation::Generation;
+pub use tokenizer::TokenizerSource;
 
-use crate::tensor::Tensor;
+use crate::{graph::Pairing, tensor::Tensor};
 use anyhow::{Context, Result, bail, ensure};
 use location::Part;
 use std::{
     collections::{BTreeMap, BTreeSet},
-    path::{Path, PathBuf},
+    path::Path,
 };
 
 /// A model as it was stored. Opening one reads no weights.
@@ -30,19 +33,13 @@ use std::{
 pub struct Checkpoint {
     /// What [`Self::open`] was given.
     pub name: String,
+    /// How it was stored, in words.
+    pub format: String,
     pub config: Config,
     /// Under their full Hugging Face names, with matrices as `[out, in]`, whatever the format. A tied head is left out.
     pub tensors: BTreeMap<String, Tensor>,
     pub generation: Generation,
     pub tokenizer: Option<TokenizerSource>,
-}
-
-/// Where a model's own tokenizer is.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum TokenizerSource {
-    File(PathBuf),
-    /// Each byte of a text is its own id.
-    Bytes,
 }
 
 impl Checkpoint {
@@ -53,6 +50,36 @@ impl Checkpoint {
             _ => read(&location::resolve(model, Part::Model)?)?,
         };
         Ok(Self { name: model.into(), ..checkpoint })
+    }
+
+    /// Makes the tokenizer at a path or hub id the model's own, so that it is the one that is opened and written.
+    pub fn set_tokenizer(&mut self, path_or_hub_id: &str) -> Result<()> {
+        self.tokenizer = Some(TokenizerSource::find(path_or_hub_id)?);
+        Ok(())
+    }
+
+    /// Each tensor that has a place in [`Config::layout`], in that order.
+    pub fn slots(&self) -> impl Iterator<Item = (Slot, &Tensor)> {
+        self.config.layout().into_iter().filter_map(|slot| self.tensors.get(&slot.name).map(|tensor| (slot, tensor)))
+    }
+
+    /// The same model, with the rows of q and k in the order that `pairing` needs.
+    pub fn with_pairing(&self, pairing: Pairing) -> Result<Self> {
+        let mut model = self.clone();
+        let Some(rotary) = model.config.rotary.as_mut().filter(|rotary| rotary.pairing != pairing) else { return Ok(model) };
+        ensure!(self.config.family == Family::Llama, "only a llama model's rows can be reordered for another RoPE pairing");
+        rotary.pairing = pairing;
+        for (slot, tensor) in self.slots() {
+            if let (Some(layer), "attn_q" | "attn_k") = (slot.layer, slot.kind) {
+                let size = self.config.rope(self.config.layers[layer].heads.size)?.head_size();
+                let from = |row| match pairing {
+                    Pairing::Interleaved => row / 2 + row % 2 * (size / 2),
+                    Pairing::HalfSplit => row % (size / 2) * 2 + row / (size / 2),
+                };
+                model.tensors.insert(slot.name, tensor.reorder((0..size).map(from).collect()));
+            }
+        }
+        Ok(model)
     }
 
     /// Fails unless the tensors are exactly those of [`Config::layout`].

@@ -18,6 +18,7 @@ pub(super) fn open(name: &str) -> Result<Checkpoint> {
     });
     Ok(Checkpoint {
         name: format!("shape:{name}"),
+        format: "random weights".into(),
         tensors: tensors.collect(),
         config,
         generation: Generation { start_token: Some(b'\n'.into()), ..Generation::default() },

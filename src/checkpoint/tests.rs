@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use std::{
     fs,
     io::{Seek, SeekFrom, Write},
+    path::PathBuf,
 };
 use tempfile::TempDir;
 

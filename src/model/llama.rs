@@ -1,11 +1,13 @@
 //! Llama: RMS norms, rotary positions, grouped heads and a gated feed-forward network.
+//!
+//! Qwen2 is the same with biases on q, k and v, and Qwen3 with a norm on each head of q and k.
 
 use super::Weights;
 use crate::{
     checkpoint::Config,
     graph::{Graph, Heads, Lookup, Value},
 };
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 pub(super) fn build(g: &mut Graph, w: &Weights, c: &Config) -> Result<Value> {
     let w = w.within("model");
@@ -24,11 +26,15 @@ pub(super) fn build(g: &mut Graph, w: &Weights, c: &Config) -> Result<Value> {
 
 /// `x` and the result are `[rows, width]`.
 fn block(g: &mut Graph, w: &Weights, c: &Config, heads: Heads, x: Value) -> Result<Value> {
-    let rope = c.rotary.as_ref().context("the config has no RoPE settings")?.rope(heads.size)?;
+    let rope = c.rope(heads.size)?;
     let h = w.rms_norm(g, "input_layernorm", x)?;
     let q = w.linear(g, "self_attn.q_proj", h)?; // [rows, heads.query * heads.size]
     let k = w.linear(g, "self_attn.k_proj", h)?; // [rows, heads.kv * heads.size]
     let v = w.linear(g, "self_attn.v_proj", h)?;
+    let (q, k) = match w.has("self_attn.q_norm") {
+        true => (w.rms_norm(g, "self_attn.q_norm", q)?, w.rms_norm(g, "self_attn.k_norm", k)?),
+        false => (q, k),
+    };
     let (q, k) = (g.rope(q, &rope), g.rope(k, &rope));
     let mixed = g.attention(q, k, v, heads);
     let update = w.linear(g, "self_attn.o_proj", mixed)?;

@@ -2,6 +2,7 @@
 
 mod gpt2;
 mod llama;
+mod openelm;
 #[cfg(test)]
 mod tests;
 mod weights;
@@ -21,7 +22,8 @@ pub fn build(checkpoint: &Checkpoint) -> Result<Graph> {
     checkpoint.check()?;
     let family = match checkpoint.config.family {
         Family::Gpt2 => gpt2::build,
-        Family::Llama => llama::build,
+        Family::Llama | Family::Qwen2 | Family::Qwen3 => llama::build,
+        Family::OpenElm => openelm::build,
     };
     let mut graph = Graph::default();
     family(&mut graph, &Weights::new(checkpoint), &checkpoint.config).with_context(|| checkpoint.name.clone())?;

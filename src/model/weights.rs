@@ -22,6 +22,10 @@ impl<'a> Weights<'a> {
         Self { checkpoint: self.checkpoint, scope: self.name(module, "") }
     }
 
+    pub fn has(&self, module: &str) -> bool {
+        self.checkpoint.tensors.contains_key(&self.name(module, "weight"))
+    }
+
     pub fn weight(&self, g: &mut Graph, module: &str) -> Result<Weight> {
         let name = self.name(module, "weight");
         Ok(g.weight(&name, self.tensor(&name)?.clone()))
@@ -46,7 +50,7 @@ impl<'a> Weights<'a> {
         for (output, width) in outputs.iter_mut().zip(widths) {
             let part = end..end + width;
             end = part.end;
-            let weight = g.weight(&weight_name, weights.slice(part.clone()));
+            let weight = g.weight(&weight_name, weights.part(part.clone()));
             let bias = biases.map(|biases| Tensor::from_f32(width, &biases.to_f32()[part])).transpose()?;
             let bias = bias.map(|bias| g.weight(&bias_name, bias));
             *output = g.linear(x, weight, bias);

@@ -55,6 +55,10 @@ impl DType {
         }
     }
 
+    pub fn is_float(self) -> bool {
+        matches!(self, Self::F32 | Self::F16 | Self::Bf16)
+    }
+
     /// Bytes in a row of `cols` weights.
     pub fn row_bytes(self, cols: usize) -> usize {
         match self.quant() {

@@ -1,6 +1,7 @@
 //! Weights on the host: matrices that are read, transposed or converted only when their rows are asked for.
 
 mod bytes;
+mod derived;
 mod dtype;
 mod quant;
 #[cfg(test)]
@@ -46,11 +47,10 @@ enum Source {
         group: usize,
         first: usize,
     },
-    /// Row r is row `first + r` of the seed's endless matrix.
-    Random {
-        seed: u64,
+    /// Row r is row `first + r` of what the recipe makes.
+    Derived {
+        recipe: Arc<derived::Recipe>,
         first: usize,
-        range: Range<f32>,
     },
 }
 
@@ -83,11 +83,6 @@ impl Tensor {
     /// Copies `values`, which are rows of `cols`.
     pub fn from_f32(cols: usize, values: &[f32]) -> Result<Self> {
         Self::new(values.len() / cols.max(1), cols, DType::F32, bytemuck::cast_slice(values).to_vec().into())
-    }
-
-    /// f32 values spread evenly over `range`, the same for the same seed.
-    pub fn random(rows: usize, cols: usize, range: Range<f32>, seed: u64) -> Self {
-        Self { rows, cols, dtype: DType::F32, source: Source::Random { seed, first: 0, range } }
     }
 
     pub fn rows(&self) -> usize {
@@ -124,7 +119,7 @@ impl Tensor {
         match &mut source {
             Source::Stored(bytes) => *bytes = bytes.slice(rows.start * pitch..rows.end * pitch),
             Source::Converted(original) => *original = Arc::new(original.slice(rows.clone())),
-            Source::Transposed { first, .. } | Source::Grouped { first, .. } | Source::Random { first, .. } => {
+            Source::Transposed { first, .. } | Source::Grouped { first, .. } | Source::Derived { first, .. } => {
                 *first += rows.start
             }
         }
@@ -169,7 +164,7 @@ impl Tensor {
             Source::Stored(bytes) | Source::Transposed { bytes, .. } => bytes.release(),
             Source::Converted(original) => original.release(),
             Source::Grouped { integers, .. } => integers.release(),
-            Source::Random { .. } => {}
+            Source::Derived { recipe, .. } => recipe.release(),
         }
     }
 
@@ -201,14 +196,7 @@ impl Tensor {
                     }
                 }
             }
-            Source::Random { seed, first, range } => {
-                for (row, out) in (*first as u64..).zip(out.chunks_mut(pitch)) {
-                    let mut random = fastrand::Rng::with_seed(fastrand::Rng::with_seed(*seed << 32 ^ row).u64(..));
-                    for weight in out.as_chunks_mut().0 {
-                        *weight = (range.start + random.f32() * (range.end - range.start)).to_le_bytes();
-                    }
-                }
-            }
+            Source::Derived { recipe, first } => recipe.fill(*first..first + self.rows, self.dtype, pitch, out),
         }
     }
 }

@@ -4,15 +4,14 @@ use super::{
     Tokenizer, Vocabulary,
     chat::{Chat, Template},
 };
+use crate::checkpoint::tokenizer::BYTE_TEMPLATE;
 use anyhow::{Result, ensure};
 use std::sync::Arc;
-
-const TEMPLATE: &str = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:";
 
 struct Bytes;
 
 pub(super) fn tokenizer() -> Tokenizer {
-    let chat = Chat::Template(Template { source: TEMPLATE.into(), ..Template::default() });
+    let chat = Chat::Template(Template { source: BYTE_TEMPLATE.into(), ..Template::default() });
     Tokenizer { vocabulary: Arc::new(Bytes), bos: None, prefix: [].into(), chat: Some(Arc::new(chat)) }
 }
 

@@ -4,7 +4,11 @@ use super::{
     Tokenizer, Vocabulary, byte_piece,
     chat::{Chat, Template},
 };
-use crate::checkpoint::{file, json::Json};
+use crate::checkpoint::{
+    file,
+    json::Json,
+    tokenizer::{SETTINGS, TEMPLATE, spelled_byte},
+};
 use anyhow::{Context, Error, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::Value;
@@ -35,8 +39,8 @@ pub(super) fn read(path: &Path) -> Result<Tokenizer> {
     let json = file::read_text(path).and_then(|text| Ok(serde_json::from_str(&text)?));
     let json = json.with_context(|| format!("{} is not a whole tokenizer.json or llama2.c tokenizer.bin", path.display()))?;
     let pipeline = Pipeline::new(json).with_context(|| path.display().to_string())?;
-    let settings = path.with_file_name("tokenizer_config.json");
-    let template = path.with_file_name("chat_template.jinja");
+    let settings = path.with_file_name(SETTINGS);
+    let template = path.with_file_name(TEMPLATE);
     let template = template.exists().then(|| file::read_text(&template)).transpose()?;
     configure(pipeline, &Json::read_optional(&settings)?, template).with_context(|| settings.display().to_string())
 }
@@ -137,10 +141,4 @@ impl Vocabulary for Pipeline {
         ensure!(size <= vocab, "it has {size} tokens, and the model has {vocab}");
         Ok(())
     }
-}
-
-/// Printable bytes stand for themselves, and the other 68 are the characters from U+0100 in order.
-fn spelled_byte(character: char) -> Option<u8> {
-    let mut unprintable = (0..=b' ').chain(0x7f..=0xa0).chain([0xad]);
-    u8::try_from(character).ok().or_else(|| unprintable.nth(character as usize - 0x100))
 }

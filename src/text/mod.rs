@@ -14,10 +14,7 @@ pub use chat::Message;
 pub use stream::TextStream;
 pub use tokens::{Tokens, read_tokens, write_shard};
 
-use crate::checkpoint::{
-    Checkpoint, TokenizerSource, file,
-    location::{self, Part},
-};
+use crate::checkpoint::{Checkpoint, TokenizerSource, file};
 use anyhow::{Context, Result, ensure};
 use chat::Chat;
 use std::{fmt, path::Path, sync::Arc};
@@ -64,14 +61,13 @@ impl Tokenizer {
 
     /// A tokenizer with no model: a `tokenizer.json`, its folder or hub id, or llama2.c's `tokenizer.bin`.
     pub fn load(path_or_hub_id: &str) -> Result<Self> {
-        Self::read(&location::resolve(path_or_hub_id, Part::Tokenizer)?)
+        match TokenizerSource::find(path_or_hub_id)? {
+            TokenizerSource::File(path) => Self::read(&path),
+            TokenizerSource::Bytes => Ok(bytes::tokenizer()),
+        }
     }
 
     fn read(path: &Path) -> Result<Self> {
-        if path.is_dir() {
-            let found = ["tokenizer.json", "tokenizer.bin"].map(|name| path.join(name)).into_iter().find(|path| path.is_file());
-            return Self::read(&found.with_context(|| format!("{} has no tokenizer.json or tokenizer.bin", path.display()))?);
-        }
         let bytes = file::map(path)?;
         match bytes[..] {
             // The length of the longest piece.

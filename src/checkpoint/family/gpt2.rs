@@ -2,22 +2,30 @@
 
 use super::{Family, Layout, Spec};
 use crate::{
-    checkpoint::{Config, Layer, config::head_size, json::Json},
+    checkpoint::{
+        Config, Layer,
+        config::head_size,
+        json::{Json, real},
+    },
     graph::Heads,
 };
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
 
 pub(super) const SPEC: Spec = Spec {
     model_type: "gpt2",
+    architecture: "GPT2LMHeadModel",
     prefix: "transformer.",
+    layers: "h",
     embedding: "transformer.wte.weight",
     transposed: true,
     buffers: &[".attn.bias", ".attn.masked_bias"],
-    config,
+    read,
+    write,
     layout,
 };
 
-fn config(json: &Json) -> Result<Config> {
+fn read(json: &Json) -> Result<Config> {
     json.allow("activation_function", &["gelu_new", "gelu_pytorch_tanh", "gelu_fast"])?;
     json.allow("scale_attn_weights", &[true])?;
     json.refuse(&["scale_attn_by_inverse_layer_idx", "add_cross_attention"])?;
@@ -35,22 +43,41 @@ fn config(json: &Json) -> Result<Config> {
     })
 }
 
+fn write(config: &Config) -> Result<Value> {
+    let Layer { heads, ffn } = config.uniform_layer()?;
+    ensure!(heads.kv == heads.query && heads.query * heads.size == config.width, "GPT-2's heads must fill its width");
+    Ok(json!({
+        "n_embd": config.width,
+        "n_layer": config.layers.len(),
+        "n_head": heads.query,
+        "n_inner": ffn,
+        "n_positions": config.context,
+        "activation_function": "gelu_new",
+        "layer_norm_epsilon": real(config.norm_eps),
+        "tie_word_embeddings": config.tied,
+    }))
+}
+
 fn layout(config: &Config, layout: &mut Layout) {
     let width = config.width;
-    layout.table("transformer.wpe", config.context, width);
+    let norm = |layout: &mut Layout, module| {
+        layout.gain(module, width);
+        layout.bias(module, width);
+    };
+    let linear = |layout: &mut Layout, module, rows, cols| {
+        layout.matrix(module, rows, cols);
+        layout.bias(module, rows);
+    };
+    layout.table(("wpe", "position_embd"), config.context, width);
     for (index, &Layer { ffn, .. }) in config.layers.iter().enumerate() {
-        layout.scope = format!("transformer.h.{index}.");
-        for norm in ["ln_1", "ln_2"] {
-            layout.gain(norm, width);
-            layout.bias(norm, width);
-        }
-        let attention = [("attn.c_attn", 3 * width, width), ("attn.c_proj", width, width)];
-        for (linear, rows, cols) in attention.into_iter().chain([("mlp.c_fc", ffn, width), ("mlp.c_proj", width, ffn)]) {
-            layout.matrix(linear, rows, cols);
-            layout.bias(linear, rows);
-        }
+        layout.layer = Some(index);
+        norm(layout, ("ln_1", "attn_norm"));
+        norm(layout, ("ln_2", "ffn_norm"));
+        linear(layout, ("attn.c_attn", "attn_qkv"), 3 * width, width);
+        linear(layout, ("attn.c_proj", "attn_output"), width, width);
+        linear(layout, ("mlp.c_fc", "ffn_up"), ffn, width);
+        linear(layout, ("mlp.c_proj", "ffn_down"), width, ffn);
     }
-    layout.scope = "transformer.".into();
-    layout.gain("ln_f", width);
-    layout.bias("ln_f", width);
+    layout.layer = None;
+    norm(layout, ("ln_f", "output_norm"));
 }

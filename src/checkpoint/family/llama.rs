@@ -2,24 +2,36 @@
 
 use super::{Family, Layout, Spec};
 use crate::{
-    checkpoint::{Config, Layer, Rotary, Scaling, config::head_size, json::Json},
+    checkpoint::{
+        Config, Layer, Rotary, Scaling,
+        config::head_size,
+        json::{Json, real},
+    },
     graph::{Heads, Pairing},
 };
 use anyhow::{Context, Result, bail, ensure};
+use serde_json::{Value, json};
 
 pub(super) const SPEC: Spec = Spec {
     model_type: "llama",
+    architecture: "LlamaForCausalLM",
     prefix: "model.",
+    layers: "layers",
     embedding: "model.embed_tokens.weight",
     transposed: false,
     buffers: &[".rotary_emb.inv_freq"],
-    config,
+    read,
+    write,
     layout,
 };
 
-fn config(json: &Json) -> Result<Config> {
+pub(super) fn read(json: &Json) -> Result<Config> {
     json.allow("hidden_act", &["silu", "swish"])?;
     json.refuse(&["attention_bias", "mlp_bias", "use_sliding_window", "rope_interleaved"])?;
+    let kinds: Vec<String> = json.get("layer_types")?.unwrap_or_default();
+    if let Some(kind) = kinds.iter().find(|kind| *kind != "full_attention") {
+        bail!("`layer_types` has `{kind}`, which is not supported");
+    }
     let (width, query) = (json.size("hidden_size")?, json.size("num_attention_heads")?);
     let heads = Heads {
         query,
@@ -55,20 +67,51 @@ fn rotary(json: &Json) -> Result<Rotary> {
     Ok(Rotary { theta: json.positive("rope_theta")?.unwrap_or(10_000.0), scaling, pairing: Pairing::HalfSplit })
 }
 
-fn layout(config: &Config, layout: &mut Layout) {
+fn write(config: &Config) -> Result<Value> {
+    let Layer { heads, ffn } = config.uniform_layer()?;
+    let rotary = config.rotary.as_ref().context("the config has no RoPE settings")?;
+    let scaling = match rotary.scaling {
+        Scaling::None => Value::Null,
+        Scaling::Llama3 { factor, low, high, original_context } => json!({
+            "rope_type": "llama3",
+            "factor": real(factor),
+            "low_freq_factor": real(low),
+            "high_freq_factor": real(high),
+            "original_max_position_embeddings": original_context,
+        }),
+        Scaling::Divisors(_) => bail!("a config.json cannot hold this model's `rope_freqs`, which are not Llama 3's"),
+    };
+    // Every version of `transformers` reads the older spelling of RoPE.
+    Ok(json!({
+        "hidden_size": config.width,
+        "num_hidden_layers": config.layers.len(),
+        "num_attention_heads": heads.query,
+        "num_key_value_heads": heads.kv,
+        "head_dim": heads.size,
+        "intermediate_size": ffn,
+        "max_position_embeddings": config.context,
+        "hidden_act": "silu",
+        "rms_norm_eps": real(config.norm_eps),
+        "rope_theta": real(rotary.theta),
+        "rope_scaling": scaling,
+        "tie_word_embeddings": config.tied,
+    }))
+}
+
+pub(super) fn layout(config: &Config, layout: &mut Layout) {
     let width = config.width;
     for (index, &Layer { heads, ffn }) in config.layers.iter().enumerate() {
-        layout.scope = format!("model.layers.{index}.");
-        layout.gain("input_layernorm", width);
-        layout.matrix("self_attn.q_proj", heads.query * heads.size, width);
-        layout.matrix("self_attn.k_proj", heads.kv * heads.size, width);
-        layout.matrix("self_attn.v_proj", heads.kv * heads.size, width);
-        layout.matrix("self_attn.o_proj", width, heads.query * heads.size);
-        layout.gain("post_attention_layernorm", width);
-        layout.matrix("mlp.gate_proj", ffn, width);
-        layout.matrix("mlp.up_proj", ffn, width);
-        layout.matrix("mlp.down_proj", width, ffn);
+        layout.layer = Some(index);
+        layout.gain(("input_layernorm", "attn_norm"), width);
+        layout.matrix(("self_attn.q_proj", "attn_q"), heads.query * heads.size, width);
+        layout.matrix(("self_attn.k_proj", "attn_k"), heads.kv * heads.size, width);
+        layout.matrix(("self_attn.v_proj", "attn_v"), heads.kv * heads.size, width);
+        layout.matrix(("self_attn.o_proj", "attn_output"), width, heads.query * heads.size);
+        layout.gain(("post_attention_layernorm", "ffn_norm"), width);
+        layout.matrix(("mlp.gate_proj", "ffn_gate"), ffn, width);
+        layout.matrix(("mlp.up_proj", "ffn_up"), ffn, width);
+        layout.matrix(("mlp.down_proj", "ffn_down"), width, ffn);
     }
-    layout.scope = "model.".into();
-    layout.gain("norm", width);
+    layout.layer = None;
+    layout.gain(("norm", "output_norm"), width);
 }

@@ -2,9 +2,12 @@
 
 mod gpt2;
 mod llama;
+pub(super) mod openelm;
+mod qwen;
 
 use super::{Config, json::Json};
-use anyhow::{Result, bail};
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
 
 /// The output matrix of a model that does not tie it to the embedding.
 pub const HEAD: &str = "lm_head.weight";
@@ -13,12 +16,19 @@ pub const HEAD: &str = "lm_head.weight";
 pub enum Family {
     Gpt2,
     Llama,
+    OpenElm,
+    Qwen2,
+    Qwen3,
 }
 
 /// A tensor that a model must have.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Slot {
+    /// Its Hugging Face name.
     pub name: String,
+    /// What its module does, in GGUF's words, which are the same for every family: `attn_q`, `ffn_down` and so on.
+    pub kind: &'static str,
+    pub layer: Option<usize>,
     pub rows: usize,
     pub cols: usize,
     pub role: Role,
@@ -36,33 +46,59 @@ pub enum Role {
     Bias,
 }
 
+impl Slot {
+    pub fn is_vector(&self) -> bool {
+        matches!(self.role, Role::Gain | Role::Bias)
+    }
+
+    /// Whether it multiplies or embeds tokens. These are the tensors that are worth quantizing.
+    pub fn is_matrix(&self) -> bool {
+        !self.is_vector() && self.kind != "position_embd"
+    }
+}
+
 /// A family's ways in a Hugging Face folder.
 pub(super) struct Spec {
     model_type: &'static str,
+    architecture: &'static str,
     /// Starts the name of every tensor but the head. Some files leave it out.
     pub prefix: &'static str,
+    /// Follows the prefix in the names of a layer's tensors.
+    layers: &'static str,
     pub embedding: &'static str,
     /// Whether the layers' matrices are stored `[in, out]`.
     pub transposed: bool,
     /// The endings of stored tensors that are not weights.
     pub buffers: &'static [&'static str],
-    config: fn(&Json) -> Result<Config>,
+    read: fn(&Json) -> Result<Config>,
+    write: fn(&Config) -> Result<Value>,
     /// Lists all but the embedding and the head.
     layout: fn(&Config, &mut Layout),
 }
 
 impl Family {
-    pub const ALL: [Self; 2] = [Self::Gpt2, Self::Llama];
+    pub const ALL: [Self; 5] = [Self::Gpt2, Self::Llama, Self::OpenElm, Self::Qwen2, Self::Qwen3];
 
-    /// The `model_type` in `config.json`.
+    /// The `model_type` in `config.json`, and the architecture in GGUF.
     pub fn name(self) -> &'static str {
         self.spec().model_type
+    }
+
+    /// The family that the file's `key` names.
+    pub(super) fn read(json: &Json, key: &str) -> Result<Self> {
+        let name: String = json.require(key)?;
+        Self::ALL.into_iter().find(|family| family.name() == name).with_context(|| {
+            format!("`{key}` is `{name}`, which is not supported; shadelm runs {}", Self::ALL.map(Self::name).join(", "))
+        })
     }
 
     pub(super) fn spec(self) -> &'static Spec {
         match self {
             Self::Gpt2 => &gpt2::SPEC,
             Self::Llama => &llama::SPEC,
+            Self::OpenElm => &openelm::SPEC,
+            Self::Qwen2 => &qwen::QWEN2,
+            Self::Qwen3 => &qwen::QWEN3,
         }
     }
 }
@@ -70,52 +106,61 @@ impl Family {
 impl Config {
     /// Reads a `config.json`.
     pub(super) fn from_json(json: &Json) -> Result<Self> {
-        let name: String = json.require("model_type")?;
-        let Some(family) = Family::ALL.into_iter().find(|family| family.name() == name) else {
-            bail!("`model_type` is `{name}`, which is not supported; shadelm runs {}", Family::ALL.map(Family::name).join(", "));
-        };
+        let family = Family::read(json, "model_type")?;
         json.refuse(&["quantization_config"])?;
-        (family.spec().config)(json)
+        Ok(Self { family, ..(family.spec().read)(json)? })
+    }
+
+    /// The keys of a `config.json`.
+    pub(super) fn to_json(&self) -> Result<Json> {
+        let spec = self.family.spec();
+        let common = json!({"architectures": [spec.architecture], "model_type": spec.model_type, "vocab_size": self.vocab});
+        Ok(Json::from(common).with(Some((spec.write)(self)?.into())))
     }
 
     /// Every tensor of the model.
     pub fn layout(&self) -> Vec<Slot> {
         let spec = self.family.spec();
-        let mut layout = Layout::default();
-        layout.push(spec.embedding.into(), self.vocab, self.width, Role::Table);
+        let whole =
+            |name: &str, kind, role| Slot { name: name.into(), kind, layer: None, rows: self.vocab, cols: self.width, role };
+        let mut layout = Layout { spec, layer: None, slots: vec![whole(spec.embedding, "token_embd", Role::Table)] };
         (spec.layout)(self, &mut layout);
-        if !self.tied {
-            layout.push(HEAD.into(), self.vocab, self.width, Role::Matrix);
-        }
+        layout.slots.extend((!self.tied).then(|| whole(HEAD, "output", Role::Matrix)));
         layout.slots
     }
 }
 
-#[derive(Default)]
+/// A module's name in the family, and its [`Slot::kind`].
+type Module = (&'static str, &'static str);
+
 struct Layout {
-    /// Starts the names of the modules that are added next.
-    scope: String,
+    spec: &'static Spec,
+    /// Where the modules that are added next belong.
+    layer: Option<usize>,
     slots: Vec<Slot>,
 }
 
 impl Layout {
-    fn table(&mut self, module: &str, rows: usize, cols: usize) {
-        self.push(format!("{}{module}.weight", self.scope), rows, cols, Role::Table);
+    fn table(&mut self, module: Module, rows: usize, cols: usize) {
+        self.push(module, rows, cols, Role::Table);
     }
 
-    fn matrix(&mut self, module: &str, rows: usize, cols: usize) {
-        self.push(format!("{}{module}.weight", self.scope), rows, cols, Role::Matrix);
+    fn matrix(&mut self, module: Module, rows: usize, cols: usize) {
+        self.push(module, rows, cols, Role::Matrix);
     }
 
-    fn gain(&mut self, module: &str, width: usize) {
-        self.push(format!("{}{module}.weight", self.scope), 1, width, Role::Gain);
+    fn gain(&mut self, module: Module, width: usize) {
+        self.push(module, 1, width, Role::Gain);
     }
 
-    fn bias(&mut self, module: &str, width: usize) {
-        self.push(format!("{}{module}.bias", self.scope), 1, width, Role::Bias);
+    fn bias(&mut self, module: Module, width: usize) {
+        self.push(module, 1, width, Role::Bias);
     }
 
-    fn push(&mut self, name: String, rows: usize, cols: usize, role: Role) {
-        self.slots.push(Slot { name, rows, cols, role });
+    fn push(&mut self, (module, kind): Module, rows: usize, cols: usize, role: Role) {
+        let scope = self.layer.map(|index| format!("{}.{index}.", self.spec.layers)).unwrap_or_default();
+        let ending = if role == Role::Bias { "bias" } else { "weight" };
+        let name = format!("{}{scope}{module}.{ending}", self.spec.prefix);
+        self.slots.push(Slot { name, kind, layer: self.layer, rows, cols, role });
     }
 }

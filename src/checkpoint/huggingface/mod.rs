@@ -1,5 +1,7 @@
 //! Hugging Face folders: `config.json` and safetensors, whole or in shards.
 
+mod write;
+
 use super::{Checkpoint, Config, Generation, HEAD, READABLE, TokenizerSource, family::Spec, file, json::Json};
 use crate::tensor::{Bytes, DType, Tensor};
 use anyhow::{Context, Result, bail, ensure};
@@ -13,7 +15,6 @@ pub(super) const CONFIG: &str = "config.json";
 pub(super) const GENERATION: &str = "generation_config.json";
 pub(super) const WEIGHTS: &str = "model.safetensors";
 pub(super) const INDEX: &str = "model.safetensors.index.json";
-pub(super) const TOKENIZER: &str = "tokenizer.json";
 
 /// `weights` is a file to read instead of the folder's usual ones.
 pub(super) fn read(folder: &Path, weights: Option<&Path>) -> Result<Checkpoint> {
@@ -33,8 +34,8 @@ pub(super) fn read(folder: &Path, weights: Option<&Path>) -> Result<Checkpoint> 
     {
         tensors.entry(spec.embedding.into()).or_insert(head);
     }
-    let tokenizer = Some(folder.join(TOKENIZER)).filter(|path| path.exists()).map(TokenizerSource::File);
-    Ok(Checkpoint { name: folder.display().to_string(), config, tensors, generation, tokenizer })
+    let (name, tokenizer) = (folder.display().to_string(), TokenizerSource::in_folder(folder));
+    Ok(Checkpoint { name, format: "Hugging Face".into(), config, tensors, generation, tokenizer })
 }
 
 pub(super) fn read_settings(folder: &Path) -> Result<(Config, Generation)> {

@@ -1,0 +1,104 @@
+//! A tokenizer apart from any format. It has what GGUF has, which every other format can be made from.
+
+use anyhow::{Result, ensure};
+use std::collections::HashMap;
+
+/// The longest token that merges are worked out for.
+const LONGEST: usize = 1024;
+
+pub const BYTE_TEMPLATE: &str = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:";
+
+/// A vocabulary, the way that text is cut into it, and its conventions for prompts and chat.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Lexicon {
+    /// By id, each spelled as its method does.
+    pub(crate) tokens: Vec<(String, Kind)>,
+    pub(crate) method: Method,
+    pub(crate) bos: Option<u32>,
+    pub(crate) eos: Option<u32>,
+    pub(crate) add_bos: bool,
+    pub(crate) template: Option<String>,
+}
+
+/// The values are GGUF's token types.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Normal = 1,
+    Unknown = 2,
+    /// A special token: plain text, matched whole.
+    Control = 3,
+    /// As a special token, but a chat message may hold it.
+    Added = 4,
+    /// Pads the vocabulary.
+    Unused = 5,
+    /// Such as `<0x0A>`.
+    Byte = 6,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Method {
+    /// GPT-2's: tokens spell each byte as a printable character. Merges are `left right`, best first.
+    Merges { merges: Vec<String>, split: Split },
+    /// SentencePiece's: tokens spell a space as `▁`, and neighbours join into the token with the best score.
+    Scores { scores: Vec<f32>, leading_space: bool },
+}
+
+/// The rule that cuts a text into words, which no merge crosses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Split {
+    Gpt2,
+    SmolLm,
+    Llama3,
+    Qwen2,
+}
+
+impl Lexicon {
+    /// Each byte is its own id.
+    pub fn bytes() -> Self {
+        Self {
+            tokens: (0..=u8::MAX).map(|byte| (spell(&[byte]), Kind::Normal)).collect(),
+            method: Method::Merges { merges: Vec::new(), split: Split::Gpt2 },
+            bos: None,
+            eos: None,
+            add_bos: false,
+            template: Some(BYTE_TEMPLATE.into()),
+        }
+    }
+
+    pub(crate) fn text(&self, id: Option<u32>) -> Option<&str> {
+        Some(&self.tokens.get(id? as usize)?.0)
+    }
+}
+
+/// Every pair of normal tokens that joins into a third, ordered by that one's falling `score`.
+pub fn merges_by_score(tokens: &[(String, Kind)], score: impl Fn(usize) -> f32) -> Result<Vec<[&str; 2]>> {
+    let normal = || tokens.iter().enumerate().filter(|(_, token)| token.1 == Kind::Normal).map(|(id, token)| (&*token.0, id));
+    let ids: HashMap<_, _> = normal().collect();
+    let mut merges = Vec::new();
+    for (token, id) in normal() {
+        ensure!(token.len() <= LONGEST, "token {id} is longer than the limit of {LONGEST} bytes");
+        // Tokens grow from the left when their scores tie, so the longer left part comes first.
+        for (left, right) in token.char_indices().rev().map(|(at, _)| token.split_at(at)) {
+            if !left.is_empty() && ids.contains_key(left) && ids.contains_key(right) {
+                merges.push((score(id), [left, right]));
+            }
+        }
+    }
+    merges.sort_by(|a, b| b.0.total_cmp(&a.0).then(b.1[0].len().cmp(&a.1[0].len())));
+    Ok(merges.into_iter().map(|merge| merge.1).collect())
+}
+
+fn unprintable() -> impl Iterator<Item = u8> {
+    (0..=b' ').chain(0x7f..=0xa0).chain([0xad])
+}
+
+/// Printable bytes stand for themselves, and the other 68 are the characters from U+0100 in order.
+pub fn spell(bytes: &[u8]) -> String {
+    let character = |&byte: &u8| unprintable().zip('\u{100}'..).find(|pair| pair.0 == byte).map_or(byte.into(), |pair| pair.1);
+    bytes.iter().map(character).collect()
+}
+
+/// The reverse of [`spell`].
+pub fn spelled_byte(character: char) -> Option<u8> {
+    u8::try_from(character).ok().or_else(|| unprintable().nth(character as usize - 0x100))
+}

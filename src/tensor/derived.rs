@@ -1,0 +1,126 @@
+//! Tensors whose rows are made from other tensors, or from nothing, when they are asked for.
+
+use super::{DType, Source, Tensor};
+use std::{f32::consts::TAU, ops::Range, sync::Arc};
+
+pub(super) enum Recipe {
+    /// The rows of each part in turn. The parts keep their own types.
+    Stack(Vec<Tensor>),
+    /// Within each run of `order.len()` rows, row r is the original's row `order[r]`.
+    Reorder {
+        original: Tensor,
+        order: Vec<usize>,
+    },
+    Constant(f32),
+    Uniform {
+        seed: u64,
+        range: Range<f32>,
+    },
+    Normal {
+        seed: u64,
+        deviation: f32,
+    },
+}
+
+impl Tensor {
+    /// f32 values that are all `value`.
+    pub fn constant(rows: usize, cols: usize, value: f32) -> Self {
+        Self::derived(rows, cols, DType::F32, Recipe::Constant(value))
+    }
+
+    /// f32 values spread evenly over `range`, the same for the same seed.
+    pub fn random(rows: usize, cols: usize, range: Range<f32>, seed: u64) -> Self {
+        Self::derived(rows, cols, DType::F32, Recipe::Uniform { seed, range })
+    }
+
+    /// f32 values from a normal distribution around 0, the same for the same seed.
+    pub fn normal(rows: usize, cols: usize, deviation: f32, seed: u64) -> Self {
+        Self::derived(rows, cols, DType::F32, Recipe::Normal { seed, deviation })
+    }
+
+    /// The rows of each part in turn, as f32 if their types differ.
+    ///
+    /// # Panics
+    /// If there are no parts, or their rows differ in length.
+    pub fn stack(parts: Vec<Self>) -> Self {
+        let Self { cols, dtype, .. } = parts[0];
+        assert!(parts.iter().all(|part| part.cols == cols), "cannot stack {parts:?}");
+        let dtype = if parts.iter().all(|part| part.dtype == dtype) { dtype } else { DType::F32 };
+        Self::derived(parts.iter().map(Self::rows).sum(), cols, dtype, Recipe::Stack(parts))
+    }
+
+    /// As [`Self::slice`], but rows that were one part of a [stack](Self::stack) come back as that part, in its own type.
+    pub fn part(&self, rows: Range<usize>) -> Self {
+        if let Source::Derived { recipe, first } = &self.source
+            && let Recipe::Stack(parts) = &**recipe
+            && let Some((_, part)) = places(parts).find(|(place, _)| *place == (first + rows.start..first + rows.end))
+        {
+            return part.clone();
+        }
+        self.slice(rows)
+    }
+
+    /// Within each run of `order.len()` rows, row r becomes what row `order[r]` was.
+    pub fn reorder(&self, order: Vec<usize>) -> Self {
+        Self::derived(self.rows, self.cols, self.dtype, Recipe::Reorder { original: self.clone(), order })
+    }
+
+    fn derived(rows: usize, cols: usize, dtype: DType, recipe: Recipe) -> Self {
+        Self { rows, cols, dtype, source: Source::Derived { recipe: Arc::new(recipe), first: 0 } }
+    }
+}
+
+/// Each part of a stack, with the rows that it takes.
+fn places(parts: &[Tensor]) -> impl Iterator<Item = (Range<usize>, &Tensor)> {
+    parts.iter().scan(0, |end, part| {
+        *end += part.rows;
+        Some((*end - part.rows..*end, part))
+    })
+}
+
+impl Recipe {
+    /// Computes `rows` as `dtype`. Each is `pitch` bytes of `out`.
+    pub fn fill(&self, rows: Range<usize>, dtype: DType, pitch: usize, out: &mut [u8]) {
+        match self {
+            Self::Stack(parts) => {
+                for (place, part) in places(parts) {
+                    let (start, end) = (place.start.max(rows.start), place.end.min(rows.end));
+                    if start < end {
+                        let out = &mut out[(start - rows.start) * pitch..(end - rows.start) * pitch];
+                        part.slice(start - place.start..end - place.start).convert(dtype).fill(out);
+                    }
+                }
+            }
+            Self::Reorder { original, order } => {
+                for (row, out) in rows.zip(out.chunks_mut(pitch)) {
+                    let from = row - row % order.len() + order[row % order.len()];
+                    original.slice(from..from + 1).fill(out);
+                }
+            }
+            Self::Constant(value) => out.as_chunks_mut().0.fill(value.to_le_bytes()),
+            Self::Uniform { seed, range } => {
+                draw(*seed, rows, out.chunks_mut(pitch), |random| range.start + random.f32() * (range.end - range.start));
+            }
+            // Box and Muller's transform.
+            Self::Normal { seed, deviation } => draw(*seed, rows, out.chunks_mut(pitch), |random| {
+                deviation * (-2.0 * (1.0 - random.f32()).ln()).sqrt() * (TAU * random.f32()).cos()
+            }),
+        }
+    }
+
+    pub fn release(&self) {
+        match self {
+            Self::Stack(parts) => parts.iter().for_each(Tensor::release),
+            Self::Reorder { original, .. } => original.release(),
+            Self::Constant(_) | Self::Uniform { .. } | Self::Normal { .. } => {}
+        }
+    }
+}
+
+/// Each row has its own generator, so a slice has the values that the whole has.
+fn draw<'a>(seed: u64, rows: Range<usize>, out: impl Iterator<Item = &'a mut [u8]>, next: impl Fn(&mut fastrand::Rng) -> f32) {
+    for (row, out) in rows.zip(out) {
+        let mut random = fastrand::Rng::with_seed(fastrand::Rng::with_seed(seed.rotate_left(32) ^ row as u64).u64(..));
+        out.as_chunks_mut().0.fill_with(|| next(&mut random).to_le_bytes());
+    }
+}
