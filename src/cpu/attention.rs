@@ -107,16 +107,16 @@ impl Attention<'_> {
 
 /// One key/value head of one sequence.
 #[derive(Clone, Copy)]
-struct Sequence<'a, S, N> {
-    simd: S,
-    cache: Head<'a, N>,
-    pages: &'a [u32],
+pub struct Sequence<'a, S, N> {
+    pub simd: S,
+    pub cache: Head<'a, N>,
+    pub pages: &'a [u32],
 }
 
 impl<S: Simd, N: Number> Sequence<'_, S, N> {
     /// Fills `scores`, which is `[R, pages]`, with `q·k / √size`.
     #[inline(always)]
-    fn score<const R: usize>(self, q: [&[f32]; R], scores: &mut [[f32; PAGE]]) {
+    pub fn score<const R: usize>(self, q: [&[f32]; R], scores: &mut [[f32; PAGE]]) {
         let (size, pages) = (q[0].len(), scores.len() / R);
         let scale = (size as f32).sqrt().recip();
         for (at, &page) in self.pages[..pages].iter().enumerate() {
@@ -156,7 +156,7 @@ impl<S: Simd, N: Number> Sequence<'_, S, N> {
 
     /// Adds the weighted values at `positions` to `sums`, for the channels from `first` on.
     #[inline(always)]
-    fn mix<const R: usize>(
+    pub fn mix<const R: usize>(
         self,
         mut sums: [f32x16<S>; R],
         weights: [&[f32]; R],

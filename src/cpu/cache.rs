@@ -46,6 +46,11 @@ impl Cache {
         Ok(Self { memory: Buffer::new(pages * PAGE * cell_bytes)?, heads, pages })
     }
 
+    /// Forgets its contents to hold other heads, which take no more bytes than those that it was made for.
+    pub fn reshape(&mut self, heads: Heads) {
+        self.heads = heads;
+    }
+
     /// The padded head size, the bytes of one head's keys or values, and those of its whole region.
     fn layout<N>(&self) -> (usize, usize, usize) {
         let (size, cells) = (self.heads.size.next_multiple_of(LANES), self.pages * PAGE);

@@ -31,7 +31,8 @@ impl Plan {
                 plan.buffers.len() - 1
             });
             plan.homes.push(home);
-            let mut inputs = node.op.inputs();
+            // A value that nothing reads is spent at once.
+            let mut inputs = [node.op.inputs(), vec![value]].concat();
             inputs.sort();
             inputs.dedup();
             for spent in inputs.into_iter().filter(|input| !settings.keep_values && last_use[input.0] == value) {
@@ -61,8 +62,13 @@ impl Plan {
         ops.fold(sample::scratch_bytes(graph[graph.logits()].width), usize::max)
     }
 
+    /// All but the caches and the threads' scratch memory.
+    pub fn bytes(&self) -> usize {
+        self.buffers.iter().sum::<usize>() + self.staging + self.turns
+    }
+
     pub fn footprint(&self, graph: &Graph, threads: usize) -> Footprint {
-        let activations = self.buffers.iter().sum::<usize>() + self.staging + self.turns + threads * Self::scratch(graph, 0);
+        let activations = self.bytes() + threads * Self::scratch(graph, 0);
         Footprint {
             weights: graph.weights().iter().map(|weight| weight.tensor.size() as u64).sum(),
             activations: activations as u64,

@@ -86,6 +86,14 @@ impl Pool {
         });
     }
 
+    /// Calls `work` with each item's index, the item and some scratch memory.
+    pub fn each<T: Send>(&mut self, items: &mut [T], work: impl Fn(usize, &mut T, &mut [u8]) + Sync) {
+        self.tiles(items, 1, [1, 1], |mut tile, scratch| {
+            let at = tile.rows().start;
+            work(at, &mut tile.row(at)[0], scratch);
+        });
+    }
+
     fn run(&mut self, tasks: usize, job: Job) {
         if tasks <= 1 {
             return (0..tasks).for_each(|task| job(task, self.scratch.get_mut()));

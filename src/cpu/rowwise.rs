@@ -6,6 +6,7 @@ use super::{
 };
 use crate::graph::{Pairing, Rope};
 use fearless_simd::{dispatch, f32x16, prelude::*};
+use std::f32::consts::{FRAC_2_SQRT_PI, SQRT_2};
 
 /// Elements that are worth handing to another thread.
 const TASK: usize = 8192;
@@ -36,6 +37,36 @@ pub enum Rowwise<'a> {
         a: &'a [f32],
         b: &'a [f32],
     },
+    NormGrad {
+        dy: &'a [f32],
+        x: &'a [f32],
+        gain: &'a [f32],
+        centred: bool,
+        eps: f32,
+    },
+    /// `dy` times the normed `x`, whose heads are `size` wide.
+    GainTerm {
+        dy: &'a [f32],
+        x: &'a [f32],
+        size: usize,
+        centred: bool,
+        eps: f32,
+    },
+    GeluGrad {
+        dy: &'a [f32],
+        x: &'a [f32],
+    },
+    GateGrad {
+        dy: &'a [f32],
+        gate: &'a [f32],
+        up: &'a [f32],
+    },
+    /// Its inputs are `size` times as wide as its result.
+    HeadDots {
+        a: &'a [f32],
+        b: &'a [f32],
+        size: usize,
+    },
 }
 
 impl Rowwise<'_> {
@@ -65,7 +96,7 @@ impl Rowwise<'_> {
                 y,
                 [&x[at]],
                 #[inline(always)]
-                |_, [x]| gelu(x),
+                |_, [x]| x * gelu_gate(x),
             ),
             Self::GatedSilu { gate, up } => update(
                 simd,
@@ -79,14 +110,47 @@ impl Rowwise<'_> {
                     *y = a + b;
                 }
             }
+            Self::NormGrad { dy, x, gain, centred, eps } => {
+                for (first, dx) in at.step_by(gain.len()).zip(y.chunks_mut(gain.len())) {
+                    norm_grad(simd, &dy[first..], &x[first..][..gain.len()], gain, centred, eps, dx);
+                }
+            }
+            Self::GainTerm { dy, x, size, centred, eps } => {
+                for (first, y) in at.step_by(size).zip(y.chunks_mut(size)) {
+                    let (mean, scale) = moments(simd, &x[first..][..size], centred, eps);
+                    for ((y, x), dy) in y.iter_mut().zip(&x[first..]).zip(&dy[first..]) {
+                        *y = (x - mean) * scale * dy;
+                    }
+                }
+            }
+            Self::GeluGrad { dy, x } => update(
+                simd,
+                y,
+                [&dy[at.clone()], &x[at]],
+                #[inline(always)]
+                |_, [dy, x]| dy * gelu_slope(x),
+            ),
+            Self::GateGrad { dy, gate, up } => update(
+                simd,
+                y,
+                [&dy[at.clone()], &gate[at.clone()], &up[at]],
+                #[inline(always)]
+                |_, [dy, gate, up]| dy * gated_slope(sigmoid(gate), gate) * up,
+            ),
+            Self::HeadDots { a, b, size } => {
+                for (head, y) in at.zip(y) {
+                    *y = a[head * size..][..size].iter().zip(&b[head * size..]).map(|(a, b)| a * b).sum();
+                }
+            }
         }
     }
 }
 
+/// What a norm subtracts from `x`, and what it then multiplies by.
 #[inline(always)]
-fn norm<S: Simd>(simd: S, x: &[f32], gain: &[f32], bias: Option<&[f32]>, eps: f32, y: &mut [f32]) {
+fn moments<S: Simd>(simd: S, x: &[f32], centred: bool, eps: f32) -> (f32, f32) {
     let width = x.len() as f64;
-    let mean = if bias.is_some() { (sum(simd, x, 0.0, |x| x) / width) as f32 } else { 0.0 };
+    let mean = if centred { average(simd, x) } else { 0.0 };
     let squares = sum(
         simd,
         x,
@@ -95,12 +159,39 @@ fn norm<S: Simd>(simd: S, x: &[f32], gain: &[f32], bias: Option<&[f32]>, eps: f3
         |x| (x - mean) * (x - mean),
     );
     // Squares that overflow would scale the row to zeros and hide the fault.
-    let scale = if squares.is_finite() { (squares / width + f64::from(eps)).sqrt().recip() as f32 } else { f32::NAN };
+    (mean, if squares.is_finite() { (squares / width + f64::from(eps)).sqrt().recip() as f32 } else { f32::NAN })
+}
+
+#[inline(always)]
+fn average<S: Simd>(simd: S, x: &[f32]) -> f32 {
+    (sum(simd, x, 0.0, |x| x) / x.len() as f64) as f32
+}
+
+#[inline(always)]
+fn norm<S: Simd>(simd: S, x: &[f32], gain: &[f32], bias: Option<&[f32]>, eps: f32, y: &mut [f32]) {
+    let (mean, scale) = moments(simd, x, bias.is_some(), eps);
     for ((y, x), gain) in y.iter_mut().zip(x).zip(gain) {
         *y = (x - mean) * scale * gain;
     }
     for (y, bias) in y.iter_mut().zip(bias.unwrap_or_default()) {
         *y += bias;
+    }
+}
+
+/// With `n` the normed `x` and `g = dy · gain`: `dx = scale · (g − mean(g) − n · mean(g n))`. An RMS norm lacks `mean(g)`.
+#[inline(always)]
+fn norm_grad<S: Simd>(simd: S, dy: &[f32], x: &[f32], gain: &[f32], centred: bool, eps: f32, dx: &mut [f32]) {
+    let (mean, scale) = moments(simd, x, centred, eps);
+    for (((dx, x), dy), gain) in dx.iter_mut().zip(x).zip(dy).zip(gain) {
+        *dx = dy * gain * ((x - mean) * scale);
+    }
+    let along = average(simd, dx);
+    for ((dx, dy), gain) in dx.iter_mut().zip(dy).zip(gain) {
+        *dx = dy * gain;
+    }
+    let shift = if centred { average(simd, dx) } else { 0.0 };
+    for (dx, x) in dx.iter_mut().zip(x) {
+        *dx = scale * (*dx - shift - (x - mean) * scale * along);
     }
 }
 
@@ -124,11 +215,23 @@ fn turn(x: &[f32], pairing: Pairing, turns: &[[f32; 2]], y: &mut [f32]) {
     }
 }
 
-/// `½(1 + tanh z)` is `sigmoid(2z)`.
+/// `½(1 + tanh z)` is `sigmoid(2z)`, and `2z` has these coefficients of x and x³.
+const GELU: [f32; 2] = [FRAC_2_SQRT_PI * SQRT_2, FRAC_2_SQRT_PI * SQRT_2 * 0.044715];
+
 #[inline(always)]
-fn gelu<S: Simd>(x: f32x16<S>) -> f32x16<S> {
-    const SLOPE: f32 = std::f32::consts::FRAC_2_SQRT_PI * std::f32::consts::SQRT_2;
-    x * sigmoid(x * (x * x).mul_add(SLOPE * 0.044715, SLOPE))
+fn gelu_gate<S: Simd>(x: f32x16<S>) -> f32x16<S> {
+    sigmoid(x * (x * x).mul_add(GELU[1], GELU[0]))
+}
+
+#[inline(always)]
+fn gelu_slope<S: Simd>(x: f32x16<S>) -> f32x16<S> {
+    gated_slope(gelu_gate(x), x * (x * x).mul_add(3.0 * GELU[1], GELU[0]))
+}
+
+/// The derivative of `x · sigmoid(u)`, from that sigmoid and `x u′`.
+#[inline(always)]
+fn gated_slope<S: Simd>(gate: f32x16<S>, rise: f32x16<S>) -> f32x16<S> {
+    (gate - gate * gate).mul_add(rise, gate)
 }
 
 #[inline(always)]

@@ -118,6 +118,20 @@ pub fn exp<S: Simd>(x: f32x16<S>) -> f32x16<S> {
     x.simd_lt(-64.0).select(f32x16::splat(x.simd, 0.0), series * f32x16::from_bits(rounded.to_bits() << 23))
 }
 
+/// `ln Σ eˣ`, or NaN if any value is not finite.
+#[inline(always)]
+pub fn log_sum_exp<S: Simd>(simd: S, x: &[f32]) -> f64 {
+    let Some((_, top)) = bounds(simd, x) else { return f64::NAN };
+    let total = sum(
+        simd,
+        x,
+        f32::NEG_INFINITY,
+        #[inline(always)]
+        |x| exp(x - top),
+    );
+    f64::from(top) + total.ln()
+}
+
 /// The heart of every float matrix product: `sums[r] += Σₖ a[r][k] · b(k)` for k below `depth`.
 #[inline(always)]
 pub fn multiply<S: Simd, const R: usize>(

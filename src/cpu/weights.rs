@@ -1,4 +1,5 @@
 //! A graph's weights: in place where they are stored in the type that is asked for, else converted once.
+//! Trained weights are always copied.
 
 use super::buffer::Buffer;
 use crate::{
@@ -6,14 +7,15 @@ use crate::{
     tensor::{DType, Tensor},
 };
 use anyhow::Result;
+use bytemuck::{cast_slice, cast_slice_mut};
 use std::ops::Range;
 
 pub struct Weights {
     /// Each tensor with its part of `converted`, which is empty if it is read in place.
     tensors: Vec<(Tensor, Range<usize>)>,
     converted: Buffer,
-    /// Each tensor of one row, widened. The others are empty.
-    vectors: Vec<Vec<f32>>,
+    /// Each frozen tensor of one row, widened.
+    vectors: Vec<Option<Vec<f32>>>,
 }
 
 #[derive(Clone, Copy)]
@@ -27,16 +29,17 @@ pub struct Matrix<'a> {
 impl Weights {
     pub fn new(graph: &Graph) -> Result<Self> {
         let (mut tensors, mut vectors, mut end) = (Vec::new(), Vec::new(), 0usize);
-        for tensor in graph.weights().iter().map(|weight| &weight.tensor) {
+        for weight in (0..graph.weights().len()).map(Weight) {
+            let (tensor, frozen) = (&graph[weight], !graph.trained().contains(&weight));
             let tensor = &if tensor.dtype().quant().is_some() && tensor.dtype() != DType::Q8 {
                 tensor.convert(DType::F32)
             } else {
                 tensor.clone()
             };
             let start = end.next_multiple_of(64);
-            end = start + if tensor.stored().is_some() { 0 } else { tensor.size() };
+            end = start + if frozen && tensor.stored().is_some() { 0 } else { tensor.size() };
             tensors.push((tensor.clone(), start..end));
-            vectors.push(if tensor.rows() == 1 { tensor.to_f32() } else { Vec::new() });
+            vectors.push((frozen && tensor.rows() == 1).then(|| tensor.to_f32()));
         }
         let mut converted = Buffer::new(end)?;
         converted.prefer_huge_pages();
@@ -48,16 +51,28 @@ impl Weights {
 
     pub fn matrix(&self, weight: Weight) -> Matrix<'_> {
         let (tensor, part) = &self.tensors[weight.0];
-        let bytes = tensor.stored().map_or(&self.converted.get()[part.clone()], |bytes| bytes);
+        let bytes = tensor.stored().filter(|_| part.is_empty()).map_or(&self.converted.get()[part.clone()], |bytes| bytes);
         Matrix { bytes, dtype: tensor.dtype(), rows: tensor.rows(), cols: tensor.cols() }
     }
 
     pub fn vector(&self, weight: Weight) -> &[f32] {
-        &self.vectors[weight.0]
+        self.vectors[weight.0].as_deref().unwrap_or_else(|| self.trained(weight))
+    }
+
+    pub fn trained(&self, weight: Weight) -> &[f32] {
+        cast_slice(&self.converted.get::<u8>()[self.tensors[weight.0].1.clone()])
+    }
+
+    pub fn trained_mut(&mut self, weight: Weight) -> &mut [f32] {
+        cast_slice_mut(&mut self.converted.get_mut::<u8>()[self.tensors[weight.0].1.clone()])
     }
 }
 
-impl Matrix<'_> {
+impl<'a> Matrix<'a> {
+    pub fn of_floats(values: &'a [f32], cols: usize) -> Self {
+        Self { bytes: cast_slice(values), dtype: DType::F32, rows: values.len() / cols, cols }
+    }
+
     /// The bytes of one row.
     pub fn pitch(self) -> usize {
         self.dtype.row_bytes(self.cols)

@@ -6,7 +6,10 @@
 mod band;
 mod decoder;
 mod dots;
+mod grad;
 mod product;
+
+pub use grad::{LinearGrad, MatrixGrad};
 
 use super::{
     Workers,

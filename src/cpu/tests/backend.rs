@@ -8,10 +8,10 @@ use crate::{
 };
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-const VOCABULARY: u32 = 701;
+pub const VOCABULARY: u32 = 701;
 const GREEDY: Rule = Rule::Sample(Draw { sampling: Sampling::GREEDY, coin: 0.0 });
 
-fn model(dtype: DType) -> Graph {
+pub fn model(dtype: DType) -> Graph {
     fn matrix(g: &mut Graph, rows: usize, cols: usize) -> Weight {
         g.weight("weight", Tensor::random(rows, cols, -0.3..0.3, g.weights().len() as u64))
     }
@@ -180,12 +180,12 @@ fn bad_steps_are_refused() {
     beyond_the_cache.push(prompt(1), 0, &[64]);
     let scoring = Step { picks: vec![Pick { row: 0, rule: Rule::Score(VOCABULARY) }], ..counting(1, 0) };
     for (step, message) in [
-        (picking(&[Token::Id(VOCABULARY)], 0), "token id 701 is out of range"),
-        (scoring, "token id 701 is out of range"),
-        (picking(&prompt(1), 100), "position 100 is out of range"),
+        (picking(&[Token::Id(VOCABULARY)], 0), "token id 701 is past the vocabulary"),
+        (scoring, "token id 701 is past the vocabulary"),
+        (picking(&prompt(1), 100), "at most 100 positions"),
         (picking(&[Token::Picked], 40), "no token was picked"),
-        (counting(129, 0), "over the capacity"),
-        (beyond_the_cache, "over the capacity"),
+        (counting(129, 0), "1 to 128 rows"),
+        (beyond_the_cache, "more than the cache's 64 pages"),
     ] {
         let error = cpu.submit(&step).unwrap_err().to_string();
         assert!(error.contains(message), "{error}");

@@ -2,6 +2,7 @@
 
 mod attention;
 mod backend;
+mod learner;
 mod ops;
 mod sample;
 

@@ -1,0 +1,232 @@
+//! Attention in training: one sequence at a time, through caches that all layers share.
+//!
+//! The three gradients are one kernel. A strip of rows scores itself against the other side, which is the keys for `dq`
+//! and the queries for `dk` and `dv`, then mixes that side's rows.
+
+use crate::{
+    cpu::{
+        Workers,
+        attention::{Attention, Sequence},
+        buffer::{Buffer, carve, carved},
+        cache::Cache,
+        pool::Tile,
+        simd::{LANES, STRIP, exp, log_sum_exp, update},
+    },
+    graph::{Heads, PAGE, Qkv, Step, Token, Value},
+};
+use anyhow::Result;
+use fearless_simd::{dispatch, f32x16, prelude::*};
+use std::{iter::repeat_n, ops::Range};
+
+pub struct Attender {
+    /// One holds the keys or the queries, and the other the values or `dy`.
+    caches: [Cache; 2],
+    /// The sequence in the caches.
+    step: Step,
+    pages: Vec<u32>,
+    /// `[rows, query heads]`: the logarithm of each softmax's denominator, for the attention op `totalled`.
+    totals: Buffer,
+    totalled: Option<Value>,
+}
+
+/// What the gradients of an attention op read.
+#[derive(Clone, Copy)]
+pub struct Inputs<'a> {
+    pub heads: Heads,
+    pub qkv: [&'a [f32]; 3],
+    pub dy: &'a [f32],
+    pub dots: &'a [f32],
+}
+
+/// The most that any attention op of a graph needs.
+#[derive(Clone, Copy)]
+pub struct Room {
+    /// One key/value head for each query head.
+    pub heads: Heads,
+    pub rows: usize,
+    pub pages: usize,
+}
+
+impl Room {
+    pub fn bytes(self) -> usize {
+        2 * self.pages * PAGE * Cache::cell_bytes::<f32>(self.heads) + 4 * self.rows * self.heads.query
+    }
+
+    /// What each thread needs.
+    pub fn scratch_bytes(self) -> usize {
+        2 * carved::<f32>(STRIP * self.pages * PAGE)
+    }
+}
+
+impl Attender {
+    pub fn new(Room { heads, rows, pages }: Room) -> Result<Self> {
+        let cache = || Cache::new(heads, pages, Cache::cell_bytes::<f32>(heads));
+        Ok(Self {
+            caches: [cache()?, cache()?],
+            step: Step::default(),
+            pages: (0..pages as u32).collect(),
+            totals: Buffer::new(4 * rows * heads.query)?,
+            totalled: None,
+        })
+    }
+
+    /// The spans of `batch` are its sequences.
+    pub fn forward(&mut self, workers: &mut Workers, batch: &Step, heads: Heads, qkv: [&[f32]; 3], y: &mut [f32]) {
+        self.totalled = None;
+        for rows in batch.spans.iter().map(|span| &span.rows) {
+            self.enter(rows.len(), heads);
+            let [q, k, v] = qkv.map(|x| &x[part(x, batch, rows)]);
+            let at = part(y, batch, rows);
+            Attention { step: &self.step, heads, q, k, v }.run::<f32>(workers, &mut self.caches[0], &mut y[at]);
+        }
+    }
+
+    /// The gradient for one input of the op `y`.
+    pub fn backward(&mut self, workers: &mut Workers, batch: &Step, y: Value, of: Qkv, inputs: Inputs, dx: &mut [f32]) {
+        if self.totalled.replace(y) != Some(y) {
+            self.total(workers, batch, inputs);
+        }
+        let (heads, width) = (inputs.heads, dx.len() / batch.tokens.len());
+        for rows in batch.spans.iter().map(|span| &span.rows) {
+            let [q, k, v, dy, dots] =
+                [inputs.qkv[0], inputs.qkv[1], inputs.qkv[2], inputs.dy, inputs.dots].map(|x| &x[part(x, batch, rows)]);
+            let (own, other) = if of == Qkv::Query { ([q, dy], [k, v]) } else { ([k, v], [q, dy]) };
+            self.enter(rows.len(), if of == Qkv::Query { heads } else { Heads { kv: heads.query, ..heads } });
+            for (cache, x) in self.caches.iter_mut().zip(other) {
+                cache.store::<f32>(workers, &self.step, x, x);
+            }
+            let totals = &self.totals.get()[rows.start * heads.query..][..dots.len()];
+            let gradient = Gradient { of, heads, own, caches: &self.caches, pages: &self.pages, totals, dots };
+            let (level, at) = (workers.level, part(dx, batch, rows));
+            workers.pool.tiles(&mut dx[at], width, [4 * STRIP, heads.size], |tile, scratch| {
+                dispatch!(level, simd => gradient.tile(simd, tile, scratch));
+            });
+        }
+    }
+
+    fn total(&mut self, workers: &mut Workers, batch: &Step, Inputs { heads, qkv, .. }: Inputs) {
+        for rows in batch.spans.iter().map(|span| &span.rows) {
+            self.enter(rows.len(), heads);
+            let [q, k, _] = qkv.map(|x| &x[part(x, batch, rows)]);
+            self.caches[0].store::<f32>(workers, &self.step, k, k);
+            let totals = &mut self.totals.get_mut()[rows.start * heads.query..rows.end * heads.query];
+            let (level, cache, pages) = (workers.level, &self.caches[0], &self.pages);
+            workers.pool.tiles(totals, heads.query, [STRIP, heads.query], |mut tile, mut scratch| {
+                let (rows, seen) = (tile.rows(), tile.rows().end.div_ceil(PAGE));
+                let scores = carve::<[f32; PAGE]>(&mut scratch, STRIP * seen);
+                dispatch!(level, simd => for head in 0..heads.query {
+                    let keys = Sequence { simd, cache: cache.head::<f32>(head / heads.group()), pages };
+                    keys.score(strip(q, &rows, heads.query, head, heads.size), scores);
+                    for (row, scores) in rows.clone().zip(scores.chunks(seen)) {
+                        tile.row(row)[head] = log_sum_exp(simd, &scores.as_flattened()[..=row]) as f32;
+                    }
+                });
+            });
+        }
+    }
+
+    fn enter(&mut self, length: usize, heads: Heads) {
+        self.step.clear();
+        self.step.push(repeat_n(Token::Id(0), length), 0, &self.pages);
+        self.caches.iter_mut().for_each(|cache| cache.reshape(heads));
+    }
+}
+
+/// Where some rows of a value lie.
+fn part(x: &[f32], batch: &Step, rows: &Range<usize>) -> Range<usize> {
+    let width = x.len() / batch.tokens.len();
+    rows.start * width..rows.end * width
+}
+
+/// One of the `count` heads in each of `rows`. The last row repeats to make a whole strip.
+#[inline(always)]
+fn strip<'a>(x: &'a [f32], rows: &Range<usize>, count: usize, head: usize, size: usize) -> [&'a [f32]; STRIP] {
+    std::array::from_fn(|r| &x[((rows.start + r).min(rows.end - 1) * count + head) * size..][..size])
+}
+
+/// One gradient of one sequence.
+struct Gradient<'a> {
+    of: Qkv,
+    heads: Heads,
+    /// `q` and `dy`, or `k` and `v`. The caches hold the other two.
+    own: [&'a [f32]; 2],
+    caches: &'a [Cache; 2],
+    pages: &'a [u32],
+    totals: &'a [f32],
+    dots: &'a [f32],
+}
+
+impl Gradient<'_> {
+    #[inline(always)]
+    fn tile<S: Simd>(&self, simd: S, mut dx: Tile<f32>, scratch: &mut [u8]) {
+        let (rows, head, group) = (dx.rows(), dx.cols().start / self.heads.size, self.heads.group());
+        rows.clone().for_each(|row| dx.row(row).fill(0.0));
+        for other in if self.of == Qkv::Query { head / group..head / group + 1 } else { head * group..(head + 1) * group } {
+            for top in rows.clone().step_by(STRIP) {
+                self.add_strip(simd, top..rows.end.min(top + STRIP), [head, other], &mut dx, scratch);
+            }
+        }
+    }
+
+    /// Adds what comes to the rows' `head` from the `other` side's.
+    #[inline(always)]
+    fn add_strip<S: Simd>(
+        &self,
+        simd: S,
+        rows: Range<usize>,
+        [head, other]: [usize; 2],
+        dx: &mut Tile<f32>,
+        mut scratch: &mut [u8],
+    ) {
+        let (Heads { query, kv, size }, queries) = (self.heads, self.of == Qkv::Query);
+        let length = self.dots.len() / query;
+        // A query sees the keys up to its own row, and a key is seen by the queries from its own row on.
+        let (seen, count) = if queries { (0..rows.end, query) } else { (rows.start / PAGE * PAGE..length, kv) };
+        let pages = &self.pages[seen.start / PAGE..seen.end.div_ceil(PAGE)];
+        let sides = [0, 1].map(|side| Sequence { simd, cache: self.caches[side].head::<f32>(other), pages });
+        let [weights, slopes] = [(); 2].map(|()| carve::<[f32; PAGE]>(&mut scratch, STRIP * pages.len()));
+        sides[0].score(strip(self.own[0], &rows, count, head, size), weights);
+        if self.of != Qkv::Value {
+            sides[1].score(strip(self.own[1], &rows, count, head, size), slopes);
+        }
+
+        // Like the scores, the slopes `dy·v` are already divided by √size.
+        let scale = (size as f32).sqrt().recip();
+        for (page, first) in seen.clone().step_by(PAGE).enumerate() {
+            let positions = f32x16::from_fn(simd, |lane| (first + lane) as f32);
+            let (mut total, mut dot) = (positions, positions);
+            if !queries {
+                let at = |lane: usize| (first + lane).min(length - 1) * query + other;
+                (total, dot) =
+                    (f32x16::from_fn(simd, |lane| self.totals[at(lane)]), f32x16::from_fn(simd, |lane| self.dots[at(lane)]));
+            }
+            for (row, at) in rows.clone().zip((page..).step_by(pages.len())) {
+                if queries {
+                    (total, dot) = (
+                        f32x16::splat(simd, self.totals[row * query + head]),
+                        f32x16::splat(simd, self.dots[row * query + head]),
+                    );
+                }
+                let p = exp(f32x16::simd_from(simd, weights[at]) - total);
+                let weight = if self.of == Qkv::Value { p } else { p * dot.mul_add(-scale, slopes[at]) };
+                let visible = if queries { positions.simd_le(row as f32) } else { positions.simd_ge(row as f32) };
+                weights[at] = *visible.select(weight, f32x16::splat(simd, 0.0));
+            }
+        }
+
+        let weights: [_; STRIP] = std::array::from_fn(|r| weights[r.min(rows.len() - 1) * pages.len()..].as_flattened());
+        let mixed = sides[usize::from(self.of == Qkv::Value)];
+        for first in (0..size).step_by(LANES) {
+            let sums = mixed.mix([f32x16::splat(simd, 0.0); STRIP], weights, 0..seen.len(), first);
+            for (row, sum) in rows.clone().zip(sums) {
+                update(
+                    simd,
+                    &mut dx.row(row)[first..size.min(first + LANES)],
+                    [],
+                    #[inline(always)]
+                    |dx, []| dx + sum,
+                );
+            }
+        }
+    }
+}

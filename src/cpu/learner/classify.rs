@@ -1,0 +1,87 @@
+//! The head, the loss and their gradients, a slice of rows at a time. Masked rows cost nothing.
+
+use crate::{
+    cpu::{
+        Workers,
+        buffer::{Buffer, carve, carved},
+        linear::{Linear, LinearGrad, MatrixGrad},
+        simd::{exp, log_sum_exp, update},
+        weights::Matrix,
+    },
+    graph::{Batch, Math},
+};
+use fearless_simd::{Simd, dispatch};
+
+/// Rows whose logits exist at once: enough that reading the head takes far less time than multiplying by it.
+pub const SLICE: usize = 256;
+
+pub struct Classify<'a> {
+    pub x: &'a [f32],
+    pub head: Matrix<'a>,
+    pub batch: &'a Batch,
+    /// The gradient for `x`, unless only the loss is wanted.
+    pub dx: Option<&'a mut [f32]>,
+    /// The head's, if it is wanted.
+    pub gradient: Option<&'a mut [f32]>,
+}
+
+impl Classify<'_> {
+    /// What `staging` must hold for batches of `rows`.
+    pub fn staging_bytes(rows: usize, vocabulary: usize, width: usize) -> usize {
+        let rows = rows.min(SLICE);
+        let products = Linear::staging_bytes(rows, width).max(MatrixGrad::staging_bytes(rows, vocabulary));
+        carved::<f32>(rows * width) + carved::<f32>(rows * vocabulary) + products
+    }
+
+    /// Returns the loss.
+    pub fn run(mut self, workers: &mut Workers, staging: &mut Buffer) -> f32 {
+        let (Matrix { rows: vocabulary, cols: width, .. }, Batch { targets, weights, .. }) = (self.head, self.batch);
+        let counted = Vec::from_iter((0..weights.len()).filter(|&row| weights[row] != 0.0));
+        self.dx.iter_mut().for_each(|dx| dx.fill(0.0));
+        let mut loss = 0.0;
+        for rows in counted.chunks(counted.len().div_ceil(counted.len().div_ceil(SLICE).max(1)).max(1)) {
+            let mut staging = staging.get_mut();
+            let [x, logits] = [width, vocabulary].map(|width| carve::<f32>(&mut staging, rows.len() * width));
+            let staging = bytemuck::cast_slice_mut(staging);
+            for (x, row) in x.chunks_mut(width).zip(rows) {
+                x.copy_from_slice(&self.x[row * width..][..width]);
+            }
+            Linear { x, weight: self.head, bias: None }.run(workers, Math::Exact, staging, logits);
+
+            let (mut scored, level) = (Vec::from_iter(logits.chunks_mut(vocabulary).map(|logits| (logits, 0.0))), workers.level);
+            workers.pool.each(&mut scored, |at, (logits, loss), _| {
+                *loss = dispatch!(level, simd => cross_entropy(simd, logits, targets[rows[at]] as usize, weights[rows[at]]));
+            });
+            loss += scored.iter().map(|(_, loss)| loss).sum::<f64>();
+
+            if let Some(gradient) = &mut self.gradient {
+                MatrixGrad { dy: logits, x: Matrix::of_floats(x, width) }.run(workers, staging, gradient);
+            }
+            if let Some(dx) = &mut self.dx {
+                LinearGrad { dy: logits, weight: self.head }.run(workers, x);
+                for (x, row) in x.chunks(width).zip(rows) {
+                    dx[row * width..][..width].copy_from_slice(x);
+                }
+            }
+        }
+        loss as f32
+    }
+}
+
+/// Returns the weighted loss, and replaces the logits with their gradient.
+#[inline(always)]
+fn cross_entropy<S: Simd>(simd: S, logits: &mut [f32], target: usize, weight: f32) -> f64 {
+    let total = log_sum_exp(simd, logits);
+    let surprise = total - f64::from(logits[target]);
+    // In two parts, the total is as exact beside large logits as beside small ones.
+    let (high, low) = (total as f32, (total - f64::from(total as f32)) as f32);
+    update(
+        simd,
+        logits,
+        [],
+        #[inline(always)]
+        |logit, []| exp(logit - high - low) * weight,
+    );
+    logits[target] = (-surprise).exp_m1() as f32 * weight;
+    surprise * f64::from(weight)
+}

@@ -1,0 +1,183 @@
+//! Training on the CPU.
+
+mod attention;
+mod classify;
+mod ops;
+mod optimizer;
+
+use super::{
+    describe,
+    linear::{Linear, LinearGrad, MatrixGrad},
+    machine::Machine,
+    plan::Plan,
+};
+use crate::graph::{
+    Batch, Capacity, Footprint, Graph, Heads, Learner, Lesson, Limits, Op, Outcome, PAGE, Pass, Settings, State, Stats, Step,
+    Term, Timing, Token, TooLarge, Value, Weight,
+};
+use anyhow::{Context, Result, ensure};
+use attention::{Attender, Room};
+use classify::Classify;
+use fearless_simd::Level;
+use ops::Ops;
+use optimizer::Optimizer;
+use std::collections::VecDeque;
+
+/// A graph that is ready to train on this machine's processor.
+pub struct CpuLearner {
+    device: String,
+    lesson: Lesson,
+    limits: Limits,
+    vocabulary: usize,
+    /// The op that gives the loss.
+    classify: Value,
+    machine: Machine,
+    attender: Attender,
+    optimizer: Optimizer,
+    step: Step,
+    /// Enough for the longest sequence.
+    pages: Vec<u32>,
+    /// The values that the latest pass reached.
+    reached: usize,
+    outcomes: VecDeque<Outcome>,
+}
+
+impl CpuLearner {
+    /// `graph` comes from [`Graph::differentiate`]. Fails with [`TooLarge`] if the lesson does not fit in memory.
+    pub fn new(graph: &Graph, lesson: &Lesson) -> Result<Self> {
+        Self::on(graph, lesson, Level::new(), rayon::current_num_threads())
+    }
+
+    pub(super) fn on(graph: &Graph, lesson: &Lesson, level: Level, threads: usize) -> Result<Self> {
+        let Lesson { math, rows, longest, memory, keep_values, profile } = *lesson;
+        ensure!(
+            (1..=u32::MAX as usize).contains(&rows) && longest > 0,
+            "a batch cannot have {rows} rows in sequences of {longest}"
+        );
+        let loss = graph.values().find_map(|(value, node)| match node.op {
+            Op::Classify { head, .. } => Some((value, graph[head].rows())),
+            _ => None,
+        });
+        let (classify, vocabulary) = loss.context("the graph has no loss: differentiate it first")?;
+
+        let pages = longest.min(rows).div_ceil(PAGE);
+        let settings = Settings { math, rows, picks: 0, cells: pages * PAGE, memory, keep_values, profile };
+        let (plan, room, scratch) = plan(graph, &settings);
+        let weights: usize = graph.weights().iter().map(|weight| weight.tensor.size()).sum();
+        let needed = (weights + Optimizer::bytes(graph) + plan.bytes() + room.bytes() + threads * scratch) as u64;
+        let budget = memory.unwrap_or_else(Footprint::shared_budget);
+        if needed > budget {
+            return Err(TooLarge { needed, budget }.into());
+        }
+
+        let mut machine = Machine::new(graph, &settings, &plan, level, threads, scratch)?;
+        machine.stats.bytes = needed;
+        Ok(Self {
+            device: describe(level, threads),
+            lesson: *lesson,
+            limits: Limits::new(graph, Capacity { rows, picks: 0, pages, steps: 1 }),
+            vocabulary,
+            classify,
+            machine,
+            attender: Attender::new(room)?,
+            optimizer: Optimizer::new(graph)?,
+            step: Step::default(),
+            pages: (0..pages as u32).collect(),
+            reached: 0,
+            outcomes: VecDeque::new(),
+        })
+    }
+
+    /// Does what [`Learner::submit`] does, and calls `after` with each op's result as `[rows, width]`. Later ops see
+    /// whatever it leaves there. [`Pass::Evaluate`] shows only the forward ops.
+    pub fn run_with(&mut self, batch: &Batch, pass: Pass, after: &mut dyn FnMut(Value, &mut [f32]) -> Result<()>) -> Result<()> {
+        batch.check(&self.lesson, self.vocabulary)?;
+        let Self { machine, attender, optimizer, step, .. } = self;
+        step.clear();
+        for rows in batch.sequences() {
+            step.push(batch.tokens[rows].iter().copied().map(Token::Id), 0, &self.pages);
+        }
+        self.limits.check(step)?;
+        machine.ids.clone_from(&batch.tokens);
+        machine.begin(step);
+
+        let backward = !matches!(pass, Pass::Evaluate);
+        let mut ops = Ops { batch, step, attender, optimizer, backward, loss: f32::NAN };
+        self.reached = 0;
+        for value in (0..if backward { machine.nodes.len() } else { self.classify.0 }).map(Value) {
+            machine.compute(value, after, |machine, y| ops.run(machine, value, y))?;
+            self.reached += 1;
+        }
+        if !backward {
+            machine.compute(self.classify, &mut |_, _| Ok(()), |machine, y| ops.run(machine, self.classify, y))?;
+        }
+        let mut outcome = Outcome { loss: ops.loss, grad_norm: 0.0 };
+        if let Pass::Update(adamw) = pass {
+            outcome.grad_norm =
+                machine.timed("adamw", |machine| optimizer.update(&mut machine.workers, &mut machine.weights, adamw));
+        }
+        self.outcomes.push_back(outcome);
+        Ok(())
+    }
+}
+
+/// Adds the backward ops' needs to the forward ops'. The number is each thread's scratch bytes.
+fn plan(graph: &Graph, settings: &Settings) -> (Plan, Room, usize) {
+    let (mut plan, rows) = (Plan::new(graph, settings), settings.rows);
+    let (query, size) = plan.caches.iter().fold((0, 0), |most, (heads, _)| (heads.query.max(most.0), heads.size.max(most.1)));
+    let room = Room { heads: Heads { query, kv: query, size }, rows, pages: settings.cells / PAGE };
+    let mut scratch = Plan::scratch(graph, settings.cells).max(room.scratch_bytes()).max(LinearGrad::scratch_bytes());
+    for node in graph.nodes() {
+        plan.staging = plan.staging.max(match node.op {
+            Op::Classify { head, .. } => {
+                scratch = scratch.max(Linear::scratch_bytes(node.width));
+                Classify::staging_bytes(rows, graph[head].rows(), node.width)
+            }
+            Op::Accumulate { term: Term::Outer { dy, .. }, .. } => MatrixGrad::staging_bytes(rows, graph[dy].width),
+            Op::Accumulate { term: Term::Gain { dy, .. }, .. } => 4 * rows * graph[dy].width,
+            _ => 0,
+        });
+    }
+    (plan, room, scratch)
+}
+
+impl Learner for CpuLearner {
+    fn device(&self) -> &str {
+        &self.device
+    }
+
+    fn passes_in_flight(&self) -> usize {
+        1
+    }
+
+    fn submit(&mut self, batch: &Batch, pass: Pass) -> Result<()> {
+        self.run_with(batch, pass, &mut |_, _| Ok(()))
+    }
+
+    fn collect(&mut self) -> Result<Outcome> {
+        self.outcomes.pop_front().context("there is no pass to collect")
+    }
+
+    fn read_state(&mut self, weight: Weight, state: State) -> Result<Vec<f32>> {
+        Ok(self.optimizer.state(&mut self.machine.weights, weight, state)?.to_vec())
+    }
+
+    fn write_state(&mut self, weight: Weight, state: State, values: &[f32]) -> Result<()> {
+        let state = self.optimizer.state(&mut self.machine.weights, weight, state)?;
+        ensure!(state.len() == values.len(), "weight {} has {} values, not {}", weight.0, state.len(), values.len());
+        state.copy_from_slice(values);
+        Ok(())
+    }
+
+    fn read(&mut self, value: Value) -> Result<Option<Vec<f32>>> {
+        Ok((self.lesson.keep_values && value.0 < self.reached).then(|| self.machine.values.get(value).to_vec()))
+    }
+
+    fn stats(&self) -> Stats {
+        self.machine.stats
+    }
+
+    fn take_timings(&mut self) -> Vec<Timing> {
+        std::mem::take(&mut self.machine.timings)
+    }
+}

@@ -1,0 +1,104 @@
+//! The ops that training adds to those of inference, or runs in its own way.
+
+use super::{
+    attention::{Attender, Inputs},
+    classify::Classify,
+    optimizer::Optimizer,
+};
+use crate::{
+    cpu::{
+        Workers,
+        linear::{LinearGrad, MatrixGrad},
+        machine::{Machine, entry},
+        rowwise::Rowwise,
+        weights::Matrix,
+    },
+    graph::{Batch, Node, Norm, Op, Step, Term, Value},
+};
+use anyhow::Result;
+use fearless_simd::dispatch;
+
+/// Columns of a gradient that a thread sums rows into.
+const COLUMNS: usize = 128;
+
+/// One pass over a batch.
+pub struct Ops<'a> {
+    pub batch: &'a Batch,
+    /// The batch as the forward ops see it: a span for each sequence.
+    pub step: &'a Step,
+    pub attender: &'a mut Attender,
+    pub optimizer: &'a mut Optimizer,
+    /// Whether gradients are wanted.
+    pub backward: bool,
+    pub loss: f32,
+}
+
+impl Ops<'_> {
+    pub fn run(&mut self, machine: &mut Machine, value: Value, y: &mut [f32]) -> Result<()> {
+        let Machine { nodes, weights, workers, values, staging, .. } = machine;
+        let (Node { op, width, .. }, input) = (&nodes[value.0], |x: Value| values.get(x));
+        match *op {
+            Op::Attention { q, k, v, heads } => self.attender.forward(workers, self.step, heads, [q, k, v].map(input), y),
+            Op::AttentionGrad { of, dy, dots, qkv, y: result, heads } => {
+                let inputs = Inputs { heads, qkv: qkv.map(input), dy: input(dy), dots: input(dots) };
+                self.attender.backward(workers, self.step, result, of, inputs, y);
+            }
+            Op::Classify { x, head } => {
+                let (dx, gradient) = if self.backward { (Some(y), self.optimizer.gradient(head)) } else { (None, None) };
+                self.loss =
+                    Classify { x: input(x), head: weights.matrix(head), batch: self.batch, dx, gradient }.run(workers, staging);
+            }
+            Op::LinearGrad { dy, weight } => LinearGrad { dy: input(dy), weight: weights.matrix(weight) }.run(workers, y),
+            Op::NormGrad { dy, x, norm: Norm { gain, bias, eps } } => {
+                Rowwise::NormGrad { dy: input(dy), x: input(x), gain: weights.vector(gain), centred: bias.is_some(), eps }
+                    .run(workers, y, *width);
+            }
+            Op::GeluGrad { dy, x } => Rowwise::GeluGrad { dy: input(dy), x: input(x) }.run(workers, y, *width),
+            Op::GateGrad { dy, gate, up } => {
+                Rowwise::GateGrad { dy: input(dy), gate: input(gate), up: input(up) }.run(workers, y, *width);
+            }
+            Op::HeadDots { a, b } => {
+                Rowwise::HeadDots { a: input(a), b: input(b), size: nodes[a.0].width / width }.run(workers, y, *width);
+            }
+            Op::Accumulate { weight, term } => {
+                let gradient = self.optimizer.gradient(weight).expect("only trained weights accumulate");
+                accumulate(machine, self.step, term, gradient);
+            }
+            _ => return machine.forward(value, self.step, y),
+        }
+        Ok(())
+    }
+}
+
+fn accumulate(Machine { nodes, workers, values, staging, ids, .. }: &mut Machine, step: &Step, term: Term, gradient: &mut [f32]) {
+    match term {
+        Term::Outer { dy, x } => {
+            let x = Matrix::of_floats(values.get(x), nodes[x.0].width);
+            MatrixGrad { dy: values.get(dy), x }.run(workers, staging.get_mut(), gradient);
+        }
+        Term::Sum { dy } => add_rows(workers, values.get(dy), gradient.len(), |_| 0, gradient),
+        Term::Gain { dy, x, norm: Norm { bias, eps, .. } } => {
+            let (terms, size) = (&mut staging.get_mut()[..values.get(x).len()], gradient.len());
+            Rowwise::GainTerm { dy: values.get(dy), x: values.get(x), size, centred: bias.is_some(), eps }.run(
+                workers,
+                terms,
+                nodes[x.0].width,
+            );
+            add_rows(workers, terms, size, |_| 0, gradient);
+        }
+        Term::Scatter { dy, by } => {
+            add_rows(workers, values.get(dy), nodes[dy.0].width, |row| entry(by, step, ids, row), gradient)
+        }
+    }
+}
+
+/// Adds each row of `terms` to the row of `gradient` that `target` names, in order.
+fn add_rows(workers: &mut Workers, terms: &[f32], width: usize, target: impl Fn(usize) -> usize + Sync, gradient: &mut [f32]) {
+    let Workers { level, pool } = workers;
+    pool.tiles(gradient, width, [gradient.len() / width, COLUMNS], |mut tile, _| {
+        let first = tile.cols().start;
+        dispatch!(*level, _simd => for (row, terms) in terms.chunks(width).enumerate() {
+            tile.row(target(row)).iter_mut().zip(&terms[first..]).for_each(|(sum, term)| *sum += term);
+        });
+    });
+}

@@ -1,0 +1,140 @@
+//! The two gradients of a linear layer. Both are `y += a · b`, where a vector's lanes lie along a row of `b`.
+
+use crate::cpu::{
+    Workers,
+    buffer::{carve, carved},
+    pool::Tile,
+    simd::{LANES, STRIP, multiply, prefetch, transpose, update},
+    weights::Matrix,
+};
+use fearless_simd::{dispatch, f32x16, prelude::*};
+
+/// Rows of `b` that are decoded at a time. Each such block is summed apart.
+const DEPTH: usize = 256;
+/// Columns of `b` that are decoded at a time, unless its type's blocks are longer.
+const SPAN: usize = 128;
+/// The longest block of any type.
+const WIDEST: usize = 256;
+/// Columns of `dy` that are transposed at a time.
+const TURNED: usize = 1536;
+
+/// `dx = dy · weight`
+pub struct LinearGrad<'a> {
+    pub dy: &'a [f32],
+    pub weight: Matrix<'a>,
+}
+
+/// `gradient += dyᵀ · x`
+pub struct MatrixGrad<'a> {
+    pub dy: &'a [f32],
+    pub x: Matrix<'a>,
+}
+
+impl LinearGrad<'_> {
+    /// What each thread needs, for either gradient.
+    pub fn scratch_bytes() -> usize {
+        carved::<f32>(DEPTH * WIDEST)
+    }
+
+    pub fn run(&self, workers: &mut Workers, dx: &mut [f32]) {
+        dx.fill(0.0);
+        add_product(workers, self.dy, self.weight, dx);
+    }
+}
+
+impl MatrixGrad<'_> {
+    /// What `staging` must hold for a `dy` of this shape.
+    pub fn staging_bytes(rows: usize, width: usize) -> usize {
+        4 * rows * width.min(TURNED)
+    }
+
+    pub fn run(&self, workers: &mut Workers, staging: &mut [f32], gradient: &mut [f32]) {
+        let Matrix { rows, cols, .. } = self.x;
+        let width = self.dy.len() / rows;
+        for (first, gradient) in (0..).step_by(TURNED).zip(gradient.chunks_mut(TURNED * cols)) {
+            let (turned, level) = (&mut staging[..gradient.len() / cols * rows], workers.level);
+            workers.pool.tiles(turned, rows, [8 * LANES, DEPTH], |tile, _| {
+                dispatch!(level, simd => turn(simd, &self.dy[first..], width, tile));
+            });
+            add_product(workers, turned, self.x, gradient);
+        }
+    }
+}
+
+/// Fills a tile of the transpose of `from`, whose rows are `pitch` apart.
+#[inline(always)]
+fn turn<S: Simd>(simd: S, from: &[f32], pitch: usize, mut to: Tile<f32>) {
+    let (rows, cols) = (to.rows(), to.cols());
+    let (mut square, mut turned) = ([[0.0; LANES]; LANES], [[0.0; LANES]; LANES]);
+    for col in cols.clone().step_by(LANES) {
+        for row in rows.clone().step_by(LANES) {
+            let (down, across) = (LANES.min(rows.end - row), LANES.min(cols.end - col));
+            for (at, line) in square[..across].iter_mut().enumerate() {
+                copy_lanes(&from[(col + at) * pitch + row..], line, down);
+            }
+            transpose(simd, square.as_flattened(), LANES, turned.as_flattened_mut());
+            for (at, line) in turned[..down].iter().enumerate() {
+                copy_lanes(line, &mut to.row(row + at)[col - cols.start..], across);
+            }
+        }
+    }
+}
+
+/// A copy of a known length needs no call.
+#[inline(always)]
+fn copy_lanes(from: &[f32], to: &mut [f32], count: usize) {
+    if count == LANES { to[..LANES].copy_from_slice(&from[..LANES]) } else { to[..count].copy_from_slice(&from[..count]) }
+}
+
+fn add_product(Workers { level, pool }: &mut Workers, a: &[f32], b: Matrix, y: &mut [f32]) {
+    // Each tile decodes its own columns of `b`, so rows are split only as far as the threads need.
+    let span = SPAN.max(b.dtype.block());
+    let parts = (3 * pool.threads()).div_ceil(b.cols.div_ceil(span));
+    let rows = (y.len() / b.cols).div_ceil(parts).next_multiple_of(8 * STRIP);
+    pool.tiles(y, b.cols, [rows, span], |tile, scratch| dispatch!(*level, simd => add_tile(simd, a, b, tile, scratch)));
+}
+
+#[inline(always)]
+fn add_tile<S: Simd>(simd: S, a: &[f32], b: Matrix, mut y: Tile<f32>, mut scratch: &mut [u8]) {
+    let (rows, cols) = (y.rows(), y.cols());
+    let bytes = b.dtype.row_bytes(cols.start)..b.dtype.row_bytes(cols.end);
+    let panels = carve::<[[f32; LANES]; DEPTH]>(&mut scratch, cols.len().div_ceil(LANES));
+    let mut line = [0.0; WIDEST];
+    for first in (0..b.rows).step_by(DEPTH) {
+        let depth = DEPTH.min(b.rows - first);
+        for (k, stored) in b.slice(first..first + depth).bytes.chunks(b.pitch()).enumerate() {
+            prefetch(simd, stored.as_ptr().wrapping_add(8 * b.pitch() + bytes.start), bytes.len());
+            b.dtype.decode(&stored[bytes.clone()], &mut line[..cols.len()]);
+            for (panel, &lanes) in panels.iter_mut().zip(line.as_chunks().0) {
+                panel[k] = lanes;
+            }
+        }
+        for top in rows.clone().step_by(STRIP) {
+            // The last row repeats to make a whole strip.
+            let strip: [_; STRIP] = std::array::from_fn(|r| &a[(top + r).min(rows.end - 1) * b.rows + first..]);
+            let strip_rows = top..rows.end.min(top + STRIP);
+            for (at, panel) in panels.iter().enumerate() {
+                let part = at * LANES..cols.len().min((at + 1) * LANES);
+                for row in strip_rows.clone() {
+                    prefetch(simd, y.row(row)[part.start..].as_ptr().cast(), 1);
+                }
+                let sums = multiply(
+                    [f32x16::splat(simd, 0.0); STRIP],
+                    strip,
+                    depth,
+                    #[inline(always)]
+                    |k| f32x16::load_array_ref(simd, &panel[k]),
+                );
+                for (row, sum) in strip_rows.clone().zip(sums) {
+                    update(
+                        simd,
+                        &mut y.row(row)[part.clone()],
+                        [],
+                        #[inline(always)]
+                        |y, []| y + sum,
+                    );
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! What inference and training share: a graph's weights and values, and the ops that read nothing else.
+
+use super::{
+    Workers, buffer::Buffer, linear::Linear, plan::Plan, pool::Pool, rowwise::Rowwise, sequences::locate, weights::Weights,
+};
+use crate::graph::{Graph, Lane, Lookup, Node, Norm, Op, Rope, Rows, Settings, Stats, Step, Timing, Value, Weight};
+use anyhow::{Result, bail};
+use fearless_simd::Level;
+use std::time::Instant;
+
+/// Sees an op's result as `[rows, width]`, and may change it.
+pub type After<'a> = &'a mut dyn FnMut(Value, &mut [f32]) -> Result<()>;
+
+pub struct Machine {
+    pub settings: Settings,
+    pub nodes: Vec<Node>,
+    pub weights: Weights,
+    pub workers: Workers,
+    pub values: Values,
+    pub staging: Buffer,
+    /// The latest step's token for each row.
+    pub ids: Vec<u32>,
+    /// The turns of `turned` for each row, which layers share.
+    turns: Vec<[f32; 2]>,
+    turned: Option<Rope>,
+    pub stats: Stats,
+    pub timings: Vec<Timing>,
+}
+
+/// The ops' results for the latest step.
+pub struct Values {
+    /// The buffer of each value.
+    homes: Vec<usize>,
+    /// The floats in each value.
+    lengths: Vec<usize>,
+    /// One is `None` while an op writes to it.
+    buffers: Vec<Option<Buffer>>,
+}
+
+impl Values {
+    pub fn get(&self, value: Value) -> &[f32] {
+        &self.buffers[self.homes[value.0]].as_ref().expect("no op writes to its own input").get()[..self.lengths[value.0]]
+    }
+}
+
+impl Machine {
+    /// Each of the `threads` gets `scratch` bytes.
+    pub fn new(graph: &Graph, settings: &Settings, plan: &Plan, level: Level, threads: usize, scratch: usize) -> Result<Self> {
+        let layers = graph.nodes().chunk_by(|a, b| a.layer == b.layer).filter(|ops| ops[0].layer.is_some());
+        Ok(Self {
+            settings: settings.clone(),
+            nodes: graph.nodes().to_vec(),
+            weights: Weights::new(graph)?,
+            workers: Workers { level, pool: Pool::new(threads, scratch)? },
+            values: Values {
+                homes: plan.homes.clone(),
+                lengths: vec![0; graph.nodes().len()],
+                buffers: plan.buffers.iter().map(|&bytes| Buffer::new(bytes).map(Some)).collect::<Result<_>>()?,
+            },
+            staging: Buffer::new(plan.staging)?,
+            ids: Vec::with_capacity(settings.rows),
+            turns: Vec::with_capacity(plan.turns / size_of::<[f32; 2]>()),
+            turned: None,
+            stats: Stats {
+                bytes: 0,
+                allocations: plan.buffers.len() as u64,
+                dispatches: graph.nodes().len(),
+                layer_dispatches: layers.map(<[_]>::len).max().unwrap_or(0),
+            },
+            timings: Vec::new(),
+        })
+    }
+
+    /// Gives every value the step's rows.
+    pub fn begin(&mut self, step: &Step) {
+        self.turned = None;
+        for (length, node) in self.values.lengths.iter_mut().zip(&self.nodes) {
+            *length = step.count(node.rows) * node.width;
+        }
+    }
+
+    /// Lets `op` fill a value, then shows it to `after`.
+    pub fn compute(&mut self, value: Value, after: After, op: impl FnOnce(&mut Self, &mut [f32]) -> Result<()>) -> Result<()> {
+        let home = self.values.homes[value.0];
+        let mut buffer = self.values.buffers[home].take().expect("an earlier step panicked");
+        let y = &mut buffer.get_mut()[..self.values.lengths[value.0]];
+        let result = self.timed(self.nodes[value.0].op.name(), |machine| op(machine, y)).and_then(|()| after(value, y));
+        self.values.buffers[home] = Some(buffer);
+        result
+    }
+
+    /// Runs any forward op but attention.
+    pub fn forward(&mut self, value: Value, step: &Step, y: &mut [f32]) -> Result<()> {
+        let Node { ref op, width, rows, .. } = self.nodes[value.0];
+        let (input, vector) = (|x: Value| self.values.get(x), |weight: Weight| self.weights.vector(weight));
+        let workers = &mut self.workers;
+        match *op {
+            _ if rows == Rows::Picks && step.picks.is_empty() => {}
+            Op::Embed { table, by } => {
+                let table = self.weights.matrix(table);
+                for (row, y) in y.chunks_mut(width).enumerate() {
+                    let index = entry(by, step, &self.ids, row);
+                    table.dtype.decode(table.slice(index..index + 1).bytes, y);
+                }
+            }
+            Op::Linear { x, weight, bias } => {
+                let linear = Linear { x: input(x), weight: self.weights.matrix(weight), bias: bias.map(vector) };
+                linear.run(workers, self.settings.math, self.staging.get_mut(), y);
+            }
+            Op::Norm { x, norm: Norm { gain, bias, eps } } => {
+                Rowwise::Norm { x: input(x), gain: vector(gain), bias: bias.map(vector), eps }.run(workers, y, width);
+            }
+            Op::Rope { x, ref rope } => {
+                if self.turned.as_ref() != Some(rope) {
+                    self.turns.clear();
+                    self.turns.extend(step.spans.iter().flat_map(|span| span.positions()).flat_map(|(_, at)| rope.turns(at)));
+                    self.turned = Some(rope.clone());
+                }
+                Rowwise::Rope { x: input(x), rope, turns: &self.turns }.run(workers, y, width);
+            }
+            Op::Gelu { x } => Rowwise::Gelu { x: input(x) }.run(workers, y, width),
+            Op::GatedSilu { gate, up } => Rowwise::GatedSilu { gate: input(gate), up: input(up) }.run(workers, y, width),
+            Op::Add { a, b } => Rowwise::Add { a: input(a), b: input(b) }.run(workers, y, width),
+            Op::SelectRows { x } => {
+                for (pick, y) in step.picks.iter().zip(y.chunks_mut(width)) {
+                    y.copy_from_slice(&input(x)[pick.row * width..][..width]);
+                }
+            }
+            _ => bail!("{} runs only in training", op.name()),
+        }
+        Ok(())
+    }
+
+    pub fn timed<T>(&mut self, name: &str, work: impl FnOnce(&mut Self) -> T) -> T {
+        let start = self.settings.profile.then(Instant::now);
+        let result = work(self);
+        self.timings.extend(start.map(|start| Timing {
+            duration: start.elapsed(),
+            name: name.into(),
+            lane: Lane::Device,
+            start,
+        }));
+        result
+    }
+}
+
+/// The entry of an embedding that a row reads.
+pub fn entry(by: Lookup, step: &Step, ids: &[u32], row: usize) -> usize {
+    match by {
+        Lookup::Token => ids[row] as usize,
+        Lookup::Position => locate(step, row).1,
+    }
+}

@@ -1,0 +1,205 @@
+//! Training against PyTorch's gradients and steps, and the contract of [`Learner`].
+
+use super::{
+    backend::{VOCABULARY, model},
+    *,
+};
+use crate::{
+    checkpoint::Checkpoint,
+    cpu::CpuLearner,
+    graph::{AdamW, Batch, Learner, Lesson, Outcome, Pass, Recompute, State, TooLarge},
+    tensor::DType,
+    testing::{assert_refused, fixture, read_json},
+};
+use safetensors::SafeTensors;
+use std::{collections::BTreeMap, fs};
+
+pub const LESSON: Lesson =
+    Lesson { math: Math::Exact, rows: 600, longest: 100, memory: Some(1 << 30), keep_values: false, profile: false };
+const ADAMW: AdamW = AdamW { step: 1, lr: 1e-3, beta1: 0.9, beta2: 0.95, weight_decay: 0.1, clip: 1.0 };
+
+pub fn trainable(graph: &Graph, recompute: Recompute) -> Graph {
+    graph.differentiate(&(0..graph.weights().len()).map(Weight).collect(), recompute).unwrap()
+}
+
+/// A fifth of the rows are masked.
+pub fn batch(seed: u64, vocabulary: u32, lengths: &[usize]) -> Batch {
+    let (mut rng, rows) = (Rng::with_seed(seed), lengths.iter().sum());
+    let [tokens, targets] = [(); 2].map(|()| (0..rows).map(|_| rng.u32(..vocabulary)).collect());
+    let weights = (0..rows).map(|row| if row % 5 == 3 { 0.0 } else { (0.5 + rng.f32()) / rows as f32 }).collect();
+    Batch { tokens, targets, weights, lengths: lengths.to_vec() }
+}
+
+pub fn pass(learner: &mut CpuLearner, batch: &Batch, pass: Pass) -> Outcome {
+    learner.submit(batch, pass).unwrap();
+    learner.collect().unwrap()
+}
+
+fn states(learner: &mut CpuLearner, graph: &Graph, state: State) -> Vec<Vec<f32>> {
+    graph.trained().iter().map(|&weight| learner.read_state(weight, state).unwrap()).collect()
+}
+
+/// Within a `share` of the largest expected magnitude.
+#[track_caller]
+pub fn assert_near(actual: &[f32], expected: &[f32], share: f64, case: &str) {
+    let error = share * f64::from(expected.iter().fold(0.0f32, |top, value| top.max(value.abs())));
+    assert_close(actual, &Vec::from_iter(expected.iter().map(|&value| (value.into(), error))), case);
+}
+
+/// A fixture's graph, its `train.json` and the batches that this describes.
+fn reference(case: &str) -> (Graph, serde_json::Value, Vec<Batch>) {
+    let graph = crate::model::build(&Checkpoint::open(fixture(case).to_str().unwrap()).unwrap()).unwrap();
+    let (train, shard) = (read_json(&fixture(case).join("train.json")), fs::read(fixture(case).join("tokens.bin")).unwrap());
+    let ids = Vec::from_iter(shard[1024..].as_chunks().0.iter().map(|&id| u32::from(u16::from_le_bytes(id))));
+    let [count, length, steps] = ["batch", "seq", "steps"].map(|key| train[key].as_u64().unwrap() as usize);
+    let rows = count * length;
+    let batches = ids.windows(rows + 1).step_by(rows).take(steps).map(|ids| Batch {
+        tokens: ids[..rows].to_vec(),
+        targets: ids[1..].to_vec(),
+        weights: vec![1.0 / rows as f32; rows],
+        lengths: vec![length; count],
+    });
+    (trainable(&graph, Recompute::Cheap), train, batches.collect())
+}
+
+#[test]
+fn gradients_match_pytorch() {
+    for (case, level) in
+        ["hf-gpt2", "hf-llama3"].into_iter().flat_map(|case| levels().into_iter().map(move |level| (case, level)))
+    {
+        let (graph, _, batches) = reference(case);
+        let mut learner = CpuLearner::on(&graph, &LESSON, level, 2).unwrap();
+        pass(&mut learner, &batches[0], Pass::Accumulate);
+        let mut joined = BTreeMap::<_, Vec<f32>>::new();
+        for (weight, gradient) in graph.weights().iter().zip(states(&mut learner, &graph, State::Gradient)) {
+            joined.entry(&weight.name).or_default().extend(gradient);
+        }
+        let file = fs::read(fixture(case).join("grads.safetensors")).unwrap();
+        let file = SafeTensors::deserialize(&file).unwrap();
+        assert_eq!(joined.len(), file.len());
+        for (name, gradient) in joined {
+            let stored = file.tensor(name).unwrap();
+            let expected = match *stored.shape() {
+                [cols, rows] if name.contains(".h.") => {
+                    Tensor::transposed(rows, cols, DType::F32, stored.data().to_vec().into()).unwrap().to_f32()
+                }
+                _ => bytemuck::pod_collect_to_vec(stored.data()),
+            };
+            assert_near(&gradient, &expected, 1e-4, &format!("{name} on {}", learner.device()));
+        }
+    }
+}
+
+#[test]
+fn steps_match_pytorch() {
+    for case in ["hf-gpt2", "hf-llama3"] {
+        let (graph, train, batches) = reference(case);
+        assert_eq!(batches.len(), 8);
+        let [lr, beta1, beta2, weight_decay, clip] =
+            ["lr", "beta1", "beta2", "weight_decay", "clip"].map(|key| train[key].as_f64().unwrap() as f32);
+        let mut learner = CpuLearner::new(&graph, &LESSON).unwrap();
+        for (at, batch) in batches.iter().enumerate() {
+            let [loss, norm] = ["losses", "grad_norms"].map(|key| train[key][at].as_f64().unwrap());
+            let evaluated = pass(&mut learner, batch, Pass::Evaluate);
+            let outcome = pass(&mut learner, batch, Pass::Update(AdamW { step: at + 1, lr, beta1, beta2, weight_decay, clip }));
+            assert_close(&[outcome.loss, outcome.grad_norm], &[(loss, 5e-4), (norm, 1e-3 * norm)], &format!("{case}, step {at}"));
+            assert_eq!(evaluated, Outcome { grad_norm: 0.0, ..outcome });
+        }
+    }
+}
+
+#[test]
+fn threads_recomputing_and_buffer_reuse_change_no_bit() {
+    let cases =
+        [(1, Recompute::Cheap, true), (2, Recompute::Cheap, false), (1, Recompute::Layers, false), (7, Recompute::Layers, true)];
+    let runs = cases.map(|(threads, recompute, keep_values)| {
+        let graph = trainable(&model(DType::F32), recompute);
+        let mut learner = CpuLearner::on(&graph, &Lesson { keep_values, ..LESSON }, Level::new(), threads).unwrap();
+        let outcomes = [&[100, 1, 99, 17, 83, 64][..], &[3], &[16, 7]]
+            .map(|lengths| pass(&mut learner, &batch(1, VOCABULARY, lengths), Pass::Update(ADAMW)));
+        (outcomes, State::ALL.map(|state| states(&mut learner, &graph, state)))
+    });
+    assert!(runs.iter().all(|run| *run == runs[0]));
+}
+
+#[test]
+fn packed_sequences_equal_one_by_one() {
+    let (graph, packed) =
+        (trainable(&model(DType::F32), Recompute::Cheap), batch(2, VOCABULARY, &[33, 1, 100, 16, 5, 97, 90, 48]));
+    let [mut together, mut apart] = [(); 2].map(|()| CpuLearner::new(&graph, &LESSON).unwrap());
+    let losses = packed.sequences().map(|rows| {
+        let [tokens, targets] = [&packed.tokens, &packed.targets].map(|ids| ids[rows.clone()].to_vec());
+        let alone = Batch { tokens, targets, lengths: vec![rows.len()], weights: packed.weights[rows].to_vec() };
+        pass(&mut apart, &alone, Pass::Accumulate).loss
+    });
+    assert_near(&[pass(&mut together, &packed, Pass::Accumulate).loss], &[losses.sum()], 1e-6, "the loss");
+    let [together, apart] = [&mut together, &mut apart].map(|learner| states(learner, &graph, State::Gradient));
+    for (weight, (together, apart)) in together.iter().zip(apart).enumerate() {
+        assert_near(together, &apart, 1e-4, &format!("weight {weight}"));
+    }
+}
+
+#[test]
+fn a_step_that_is_not_finite_changes_nothing_then_or_later() {
+    let (graph, batch) = (trainable(&model(DType::F32), Recompute::Cheap), batch(3, VOCABULARY, &[9, 4]));
+    let lasting = |learner: &mut _| [State::Weights, State::Mean, State::Variance].map(|state| states(learner, &graph, state));
+    for (target, node) in graph.values().filter(|(_, node)| node.width > 0) {
+        let mut learner = CpuLearner::on(&graph, &LESSON, Level::new(), 1).unwrap();
+        pass(&mut learner, &batch, Pass::Update(ADAMW));
+        let before = lasting(&mut learner);
+        let mut plant = |value, y: &mut [f32]| {
+            if value == target {
+                y[y.len() - 1] = if target.0 % 2 == 0 { f32::NAN } else { f32::INFINITY };
+            }
+            Ok(())
+        };
+        learner.run_with(&batch, Pass::Update(ADAMW), &mut plant).unwrap();
+        assert!(!learner.collect().unwrap().grad_norm.is_finite(), "after {}", node.op.name());
+        assert!(pass(&mut learner, &batch, Pass::Update(ADAMW)).grad_norm.is_finite());
+        assert!(lasting(&mut learner) == before, "after {}", node.op.name());
+    }
+}
+
+#[test]
+fn written_state_resumes_to_the_same_bits() {
+    let (graph, batch) = (trainable(&model(DType::F32), Recompute::Cheap), batch(4, VOCABULARY, &[20]));
+    let [mut first, mut second] = [(); 2].map(|()| CpuLearner::new(&graph, &LESSON).unwrap());
+    pass(&mut first, &batch, Pass::Update(ADAMW));
+    pass(&mut first, &batch, Pass::Accumulate);
+    for (&weight, state) in graph.trained().iter().flat_map(|weight| State::ALL.map(|state| (weight, state))) {
+        second.write_state(weight, state, &first.read_state(weight, state).unwrap()).unwrap();
+    }
+    let [first, second] = [&mut first, &mut second].map(|learner| {
+        (pass(learner, &batch, Pass::Update(AdamW { step: 2, ..ADAMW })), states(learner, &graph, State::Weights))
+    });
+    assert!(first == second);
+}
+
+#[test]
+fn memory_is_planned_and_grows_with_the_rows() {
+    let needed = |recompute, rows| {
+        let lesson = Lesson { rows, longest: rows, memory: Some(1000), ..LESSON };
+        CpuLearner::new(&trainable(&model(DType::F32), recompute), &lesson).err().unwrap().downcast::<TooLarge>().unwrap().needed
+    };
+    assert!(needed(Recompute::Cheap, 1 << 30) <= 2 * needed(Recompute::Cheap, 1 << 29));
+    assert!(needed(Recompute::Layers, 1 << 20) < needed(Recompute::Cheap, 1 << 20));
+    let lesson = Lesson { rows: 50, longest: 50, memory: Some(needed(Recompute::Cheap, 50)), ..LESSON };
+    assert_eq!(
+        Some(CpuLearner::new(&trainable(&model(DType::F32), Recompute::Cheap), &lesson).unwrap().stats().bytes),
+        lesson.memory
+    );
+}
+
+#[test]
+fn misuse_is_refused() {
+    assert_refused(CpuLearner::new(&model(DType::F32), &LESSON), &["no loss"]);
+    let graph = model(DType::F32).differentiate(&[Weight(1)].into(), Recompute::Cheap).unwrap();
+    let mut learner = CpuLearner::new(&graph, &Lesson { longest: 200, ..LESSON }).unwrap();
+    assert_refused(learner.submit(&batch(5, VOCABULARY, &[101]), Pass::Evaluate), &["at most 100 positions"]);
+    assert_refused(learner.submit(&batch(5, 1 << 20, &[9]), Pass::Evaluate), &["past the vocabulary"]);
+    assert_refused(learner.collect(), &["no pass"]);
+    assert_refused(learner.read_state(Weight(0), State::Weights), &["not trained"]);
+    assert_refused(learner.write_state(Weight(1), State::Mean, &[0.0]), &["7000 values, not 1"]);
+    let masked = Batch { weights: vec![0.0; 9], ..batch(5, VOCABULARY, &[9]) };
+    assert_eq!(pass(&mut learner, &masked, Pass::Update(ADAMW)), Outcome { loss: 0.0, grad_norm: 0.0 });
+}
