@@ -57,7 +57,7 @@ enum Source {
 impl Tensor {
     /// Fails unless `bytes` holds exactly `rows` rows of `cols` weights.
     pub fn new(rows: usize, cols: usize, dtype: DType, bytes: Bytes) -> Result<Self> {
-        let fits = cols <= bytes.len() && rows.checked_mul(dtype.row_bytes(cols)) == Some(bytes.len());
+        let fits = cols / 2 <= bytes.len() && rows.checked_mul(dtype.row_bytes(cols)) == Some(bytes.len());
         ensure!(fits && !bytes.is_empty(), "{} bytes do not make a {rows}×{cols} {dtype} tensor", bytes.len());
         Ok(Self { rows, cols, dtype, source: Source::Stored(bytes) })
     }
