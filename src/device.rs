@@ -3,7 +3,7 @@
 use crate::{
     cpu::Cpu,
     gpu::{self, Adapter, Gpu, Kernels, Tuning, Variants},
-    graph::{Backend, Graph, Settings},
+    graph::{Backend, Graph, Limits, Settings},
 };
 use anyhow::{Context, Result};
 use std::{convert::Infallible, str::FromStr};
@@ -82,10 +82,11 @@ impl Device {
         Ok(Self::Gpu { device: gpu::Device::open(adapter, &variants)?, variants })
     }
 
+    /// The graph as a back end that takes steps. [`crate::Engine::from_graph`] makes the steps for you.
     pub fn load(&self, graph: &Graph, settings: &Settings) -> Result<Box<dyn Backend>> {
         Ok(match self {
             Self::Gpu { device, variants } => Box::new(Gpu::new(device, variants, graph, settings)?),
-            Self::Cpu { .. } => Box::new(Cpu::new(graph, settings)?),
+            Self::Cpu { .. } => Box::new(Limits::check_load(graph, settings).and_then(|()| Cpu::new(graph, settings))?),
         })
     }
 }

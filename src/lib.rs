@@ -20,7 +20,7 @@ pub mod verify;
 
 pub use anyhow::{Error, Result};
 pub use device::{Device, DeviceChoice};
-pub use generate::{Engine, Finish, Output, Request};
+pub use generate::{Engine, Feed, Finish, Output, Prediction, Request};
 pub use graph::{Math, Sampling};
 pub use load::{Model, Options};
 pub use tensor::DType;

@@ -2,10 +2,10 @@
 
 use crate::{
     Device, DeviceChoice,
-    checkpoint::Checkpoint,
+    checkpoint::{Checkpoint, Generation},
     generate::Engine,
     gpu::Kernels,
-    graph::{Graph, Math, PAGE, Settings},
+    graph::{Graph, Math, PAGE, Rows, Settings},
     model,
     tensor::DType,
     text::{NO_TOKENIZER, Tokenizer},
@@ -31,6 +31,8 @@ pub struct Options {
     pub context: Option<usize>,
     /// The most tokens that one step picks: requests decoded together, or tokens scored together.
     pub batch: usize,
+    /// Keep every op's result, for [`Engine::read`]. It takes more memory, and a GPU then fuses no ops.
+    pub keep_values: bool,
     /// Time every kernel, for [`Engine::take_timings`].
     pub profile: bool,
 }
@@ -46,6 +48,7 @@ impl Default for Options {
             memory: None,
             context: None,
             batch: 1,
+            keep_values: false,
             profile: false,
         }
     }
@@ -82,18 +85,8 @@ impl Model {
             "{} takes a context of 1 to {longest} tokens, not {context}",
             self.checkpoint.name
         );
-        ensure!((1..=CHUNK_ROWS).contains(&options.batch), "a batch has 1 to {CHUNK_ROWS} sequences, not {}", options.batch);
-
-        let cells = context.next_multiple_of(PAGE) * options.batch;
-        let settings = Settings::new(options.math, CHUNK_ROWS.min(cells), options.batch, cells);
-        let backend = device.load(&self.graph, &Settings { memory: options.memory, profile: options.profile, ..settings })?;
-        let granted = backend.capacity().pages * PAGE;
-        ensure!(
-            options.context.is_none() || context <= granted,
-            "a context of {context} tokens does not fit on {}, which has room for {granted}",
-            backend.device(),
-        );
-        Ok(Engine::new(backend, &self.graph, context.min(granted), self.tokenizer.clone(), self.checkpoint.generation.clone()))
+        let engine = Engine::from_graph(&self.graph, context, device, options)?;
+        Ok(engine.with_text(self.tokenizer.clone(), self.checkpoint.generation.clone()))
     }
 }
 
@@ -102,5 +95,29 @@ impl Engine {
     pub fn load(name: &str, options: &Options) -> Result<Self> {
         let (model, device) = rayon::join(|| Model::open(name, options), || Device::open(&options.device, &options.kernels));
         model?.load(&device?, options)
+    }
+
+    /// Puts any graph that ends in a row of logits for each pick on `device`, for sequences of up to `longest` tokens.
+    ///
+    /// Of `options`, this takes `math`, `memory`, `context`, `batch`, `keep_values` and `profile`.
+    pub fn from_graph(graph: &Graph, longest: usize, device: &Device, options: &Options) -> Result<Self> {
+        let Options { math, memory, batch, keep_values, profile, .. } = *options;
+        let context = options.context.unwrap_or(longest);
+        let longest = longest.min(i32::MAX as usize);
+        ensure!((1..=longest).contains(&context), "the graph takes a context of 1 to {longest} tokens, not {context}");
+        ensure!((1..=CHUNK_ROWS).contains(&batch), "a batch has 1 to {CHUNK_ROWS} sequences, not {batch}");
+        let ends_in_picks = graph.nodes().last().is_some_and(|node| node.rows == Rows::Picks);
+        ensure!(ends_in_picks, "the graph's last op must give the logits, after `select_rows`");
+
+        let cells = context.next_multiple_of(PAGE) * batch;
+        let settings = Settings::new(math, CHUNK_ROWS.min(cells), batch, cells);
+        let backend = device.load(graph, &Settings { memory, keep_values, fuse: !keep_values, profile, ..settings })?;
+        let granted = backend.capacity().pages * PAGE;
+        ensure!(
+            options.context.is_none() || context <= granted,
+            "a context of {context} tokens does not fit on {}, which has room for {granted}",
+            backend.device(),
+        );
+        Ok(Self::new(backend, graph, context.min(granted), None, Generation::default()))
     }
 }

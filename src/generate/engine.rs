@@ -1,5 +1,9 @@
 //! Drives a back end with the scheduler's steps, keeping several in flight.
 
+mod forward;
+
+pub use forward::{Feed, Prediction};
+
 use super::{
     Output, Request, RequestId,
     coins::Coins,
@@ -36,7 +40,10 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// `backend` has `graph` loaded, and pages for at least `context` tokens.
+    /// `backend` has `graph` loaded, and pages for at least `context` tokens. [`Self::from_graph`] sees to both.
+    ///
+    /// # Panics
+    /// Here or in a later call, if `graph` is not the one that `backend` has, or does not end in a row for each pick.
     pub fn new(
         backend: Box<dyn Backend>,
         graph: &Graph,
@@ -72,6 +79,11 @@ impl Engine {
         self.context
     }
 
+    /// The number of token ids, and of logits in a row.
+    pub fn vocab(&self) -> usize {
+        self.vocab
+    }
+
     /// The most tokens in one step.
     pub fn chunk(&self) -> usize {
         self.backend.capacity().rows
@@ -79,6 +91,11 @@ impl Engine {
 
     pub fn tokenizer(&self) -> Result<&Tokenizer> {
         self.tokenizer.as_ref().context(crate::text::NO_TOKENIZER)
+    }
+
+    /// Gives a model from [`Self::from_graph`] its tokenizer, and its end tokens and sampling defaults.
+    pub fn with_text(self, tokenizer: Option<Tokenizer>, generation: Generation) -> Self {
+        Self { tokenizer, generation, ..self }
     }
 
     pub fn stats(&self) -> Stats {
@@ -115,8 +132,7 @@ impl Engine {
     /// Queues a request, to run in a batch with the others.
     pub fn add(&mut self, request: Request) -> Result<RequestId> {
         let Request { prompt, max_tokens, sampling, seed, stop, ignore_eos, logits } = request;
-        ensure!(!prompt.is_empty(), "the prompt is empty");
-        self.check_tokens(&prompt, prompt.len())?;
+        self.check_prompt(&prompt)?;
         sampling.check()?;
         ensure!(max_tokens != Some(0), "the token limit must be at least 1");
         ensure!(stop.iter().all(|stop| !stop.is_empty()), "a stop string cannot be empty");
@@ -126,7 +142,7 @@ impl Engine {
         let count = (self.context - prompt.len()).max(1).min(max_tokens.unwrap_or(usize::MAX));
         let stream = self.tokenizer.as_ref().map(|tokenizer| tokenizer.stream(&prompt));
         let answer = Answer { remaining: count, ends_at_eos: !ignore_eos, wants_logits: logits, stream, stops: Stops::new(stop) };
-        Ok(self.enqueue(prompt, Goal::Generate { sampling, coins: Coins::new(seed), count }, answer))
+        self.enqueue(prompt, Goal::Generate { sampling, coins: Coins::new(seed), count }, answer)
     }
 
     /// Queues a text to be scored. Each token but the first comes back as an output, with its log-probability.
@@ -134,8 +150,13 @@ impl Engine {
         ensure!(tokens.len() >= 2, "scoring needs at least two tokens");
         let remaining = tokens.len() - 1;
         self.check_tokens(&tokens, remaining)?;
-        let answer = Answer { remaining, ends_at_eos: false, wants_logits: false, stream: None, stops: Stops::new(Vec::new()) };
-        Ok(self.enqueue(tokens, Goal::Score, answer))
+        self.enqueue(tokens, Goal::Score, Answer::ids(remaining))
+    }
+
+    /// Fails on a prompt that is empty, is longer than the context or has an id past the vocabulary.
+    pub fn check_prompt(&self, prompt: &[u32]) -> Result<()> {
+        ensure!(!prompt.is_empty(), "the prompt is empty");
+        self.check_tokens(prompt, prompt.len())
     }
 
     /// Frees a request's pages at once. It gives no more outputs.
@@ -161,10 +182,21 @@ impl Engine {
         }
     }
 
-    fn enqueue(&mut self, tokens: Vec<u32>, goal: Goal, answer: Answer) -> RequestId {
-        let id = RequestId(self.next_id);
+    fn enqueue(&mut self, tokens: Vec<u32>, goal: Goal, answer: Answer) -> Result<RequestId> {
+        let sequence = Sequence { id: RequestId(self.next_id), tokens, goal };
+        let (needed, room) = (sequence.positions(), self.scheduler.room());
+        ensure!(
+            needed <= room,
+            "the request needs {needed} tokens of the cache, and the sequences that `forward` holds leave {room}; forget some"
+        );
+        Ok(self.start(sequence, answer))
+    }
+
+    /// `sequence` has the id `next_id`.
+    fn start(&mut self, sequence: Sequence, answer: Answer) -> RequestId {
+        let id = sequence.id;
         self.next_id += 1;
-        self.scheduler.add(Sequence { id, tokens, goal });
+        self.scheduler.add(sequence);
         self.answers.insert(id, answer);
         id
     }

@@ -9,6 +9,6 @@ mod stops;
 #[cfg(test)]
 mod tests;
 
-pub use engine::{Engine, Generating};
+pub use engine::{Engine, Feed, Generating, Prediction};
 pub use request::{Finish, Output, Request};
 pub use scheduler::RequestId;

@@ -11,6 +11,7 @@ pub struct Pages {
 }
 
 /// A promise of enough pages for one sequence, so that it never has to stop half way.
+#[derive(Default)]
 pub struct Lease {
     pub pages: Vec<u32>,
     promised: usize,
@@ -26,6 +27,14 @@ impl Pages {
         let promised = positions.div_ceil(PAGE);
         self.unpromised = self.unpromised.checked_sub(promised)?;
         Some(Lease { pages: Vec::with_capacity(promised), promised })
+    }
+
+    /// Makes a lease promise `positions`, and frees its pages past them. There must be pages for any growth.
+    pub fn resize(&mut self, lease: &mut Lease, positions: usize) {
+        let promised = positions.div_ceil(PAGE);
+        self.unpromised = self.unpromised + lease.promised - promised;
+        self.free.extend(lease.pages.drain(promised.min(lease.pages.len())..).map(Reverse));
+        lease.promised = promised;
     }
 
     /// Takes pages until the lease covers `positions`.

@@ -61,6 +61,11 @@ pub(super) struct Answer {
 }
 
 impl Answer {
+    /// Exactly `count` tokens, with no text.
+    pub fn ids(count: usize) -> Self {
+        Self { remaining: count, ends_at_eos: false, wants_logits: false, stream: None, stops: Stops::new(Vec::new()) }
+    }
+
     pub fn take(&mut self, request: RequestId, Choice { token, logprob }: Choice, end_tokens: &[u32]) -> Result<Output> {
         self.remaining -= 1;
         let ended = self.ends_at_eos && end_tokens.contains(&token);

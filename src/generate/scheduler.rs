@@ -4,8 +4,8 @@ use super::{
     coins::Coins,
     pages::{Lease, Pages},
 };
-use crate::graph::{Capacity, Draw, Pick, Rule, Sampling, Step, Token};
-use std::collections::VecDeque;
+use crate::graph::{Capacity, Draw, PAGE, Pick, Rule, Sampling, Step, Token};
+use std::collections::{HashMap, VecDeque};
 
 /// The most query-key pairs in one span. Deep in a context, chunks shrink to stay under the driver's watchdog.
 const MOST_PAIRS: usize = 512 * 8192;
@@ -26,14 +26,22 @@ pub enum Goal {
     Generate { sampling: Sampling, coins: Coins, count: usize },
     /// Score every token but the first.
     Score,
+    /// Put the tokens after the first `position` of the held sequence `name`, and pick the likeliest next one.
+    Extend { name: usize, position: usize },
 }
 
 impl Sequence {
-    /// The last token is never fed.
-    fn positions(&self) -> usize {
+    /// The position of the first of `tokens`.
+    fn start(&self) -> usize {
+        if let Goal::Extend { position, .. } = self.goal { position } else { 0 }
+    }
+
+    /// The last token that is picked or scored is never fed.
+    pub fn positions(&self) -> usize {
         match self.goal {
             Goal::Generate { count, .. } => self.tokens.len() + count - 1,
             Goal::Score => self.tokens.len() - 1,
+            Goal::Extend { position, .. } => position + self.tokens.len(),
         }
     }
 }
@@ -45,22 +53,54 @@ struct Running {
     fed: usize,
 }
 
+/// A sequence that keeps its pages while it has no work.
+#[derive(Default)]
+struct Held {
+    lease: Lease,
+    length: usize,
+}
+
 pub struct Scheduler {
     capacity: Capacity,
     pages: Pages,
     waiting: VecDeque<Sequence>,
     /// Oldest first, so that a new prompt fills only the rows that decoding leaves.
     running: Vec<Running>,
+    held: HashMap<usize, Held>,
 }
 
 impl Scheduler {
     pub fn new(capacity: Capacity) -> Self {
-        Self { capacity, pages: Pages::new(capacity.pages), waiting: VecDeque::new(), running: Vec::new() }
+        let pages = Pages::new(capacity.pages);
+        Self { capacity, pages, waiting: VecDeque::new(), running: Vec::new(), held: HashMap::new() }
     }
 
-    /// It must have at least one position, and fit in an empty cache.
+    /// It must have at least one position, and fit in [`Self::room`].
     pub fn add(&mut self, sequence: Sequence) {
-        self.waiting.push_back(sequence);
+        let Goal::Extend { name, position } = sequence.goal else { return self.waiting.push_back(sequence) };
+        let Held { mut lease, .. } = self.held.remove(&name).unwrap_or_default();
+        self.pages.resize(&mut lease, sequence.positions());
+        self.running.push(Running { sequence, lease, fed: position });
+    }
+
+    /// The positions that the held sequences leave for others, in whole pages.
+    pub fn room(&self) -> usize {
+        (self.capacity.pages - self.held.values().map(|held| held.lease.pages.len()).sum::<usize>()) * PAGE
+    }
+
+    /// The length of a held sequence.
+    pub fn held(&self, name: usize) -> usize {
+        self.held.get(&name).map_or(0, |held| held.length)
+    }
+
+    /// Cuts a held sequence down to `length`, if it is longer.
+    pub fn rewind(&mut self, name: usize, length: usize) {
+        let Some(mut held) = self.held.remove(&name) else { return };
+        held.length = held.length.min(length);
+        self.pages.resize(&mut held.lease, held.length);
+        if held.length > 0 {
+            self.held.insert(name, held);
+        }
     }
 
     pub fn cancel(&mut self, id: RequestId) {
@@ -80,17 +120,21 @@ impl Scheduler {
             if rows == 0 || picks == 0 {
                 break;
             }
+            let start = sequence.start();
+            let given = start + sequence.tokens.len();
             let wanted = match sequence.goal {
-                Goal::Generate { .. } => sequence.tokens.len().saturating_sub(*fed).max(1),
+                Goal::Generate { .. } | Goal::Extend { .. } => given.saturating_sub(*fed).max(1),
                 Goal::Score => (sequence.positions() - *fed).min(picks),
             };
             let positions = *fed..*fed + wanted.min(rows).min((MOST_PAIRS / (*fed + 1)).max(1));
             self.pages.extend(lease, positions.end);
-            let tokens =
-                positions.clone().map(|position| sequence.tokens.get(position).map_or(Token::Picked, |&id| Token::Id(id)));
+            let tokens = positions
+                .clone()
+                .map(|position| sequence.tokens.get(position - start).map_or(Token::Picked, |&id| Token::Id(id)));
             for (row, position) in step.push(tokens, *fed, &lease.pages).zip(positions.clone()) {
                 let rule = match &mut sequence.goal {
-                    Goal::Generate { .. } if position + 1 < sequence.tokens.len() => continue,
+                    Goal::Generate { .. } | Goal::Extend { .. } if position + 1 < given => continue,
+                    Goal::Extend { .. } => Rule::GREEDY,
                     Goal::Generate { sampling, coins, .. } => Rule::Sample(Draw { sampling: *sampling, coin: coins.toss() }),
                     Goal::Score => Rule::Score(sequence.tokens[position + 1]),
                 };
@@ -100,7 +144,10 @@ impl Scheduler {
             *fed = positions.end;
         }
         for done in self.running.extract_if(.., |running| running.fed == running.sequence.positions()) {
-            self.pages.release(done.lease);
+            match done.sequence.goal {
+                Goal::Extend { name, .. } => drop(self.held.insert(name, Held { lease: done.lease, length: done.fed })),
+                _ => self.pages.release(done.lease),
+            }
         }
         !step.tokens.is_empty()
     }

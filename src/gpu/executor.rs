@@ -45,7 +45,9 @@ pub struct Gpu {
 impl Gpu {
     /// `device` must have been opened for `variants`.
     pub fn new(device: &Device, variants: &Variants, graph: &Graph, settings: &Settings) -> Result<Self> {
-        Self::load(device, Program::new(graph, settings, Target::new(&device.adapter, variants, settings.math), true)?, settings)
+        Limits::check_load(graph, settings)?;
+        let target = Target::new(&device.adapter, variants, settings.math);
+        Self::load(device, Program::new(graph, settings, target, settings.fuse)?, settings)
     }
 
     pub(super) fn load(device: &Device, program: Program, settings: &Settings) -> Result<Self> {

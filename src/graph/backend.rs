@@ -13,12 +13,18 @@ pub trait Backend: Send {
     fn capacity(&self) -> Capacity;
 
     /// Starts a step that is within [`Self::capacity`]. It need not wait for the step to finish.
+    ///
+    /// # Panics
+    /// The CPU may, on spans that [`Step::push`] did not make. A GPU refuses those.
     fn submit(&mut self, step: &Step) -> Result<()>;
 
     /// Waits for the oldest step that is not yet collected, and replaces `choices` with one for each of its picks.
     fn collect(&mut self, choices: &mut Vec<Choice>) -> Result<()>;
 
     /// A value of the latest step as `[rows, width]`, or `None` if it was not kept. The logits always are.
+    ///
+    /// # Panics
+    /// If the graph has no such value.
     fn read(&mut self, value: Value) -> Result<Option<Vec<f32>>>;
 
     fn stats(&self) -> Stats;
@@ -49,8 +55,10 @@ pub struct Settings {
     pub cells: usize,
     /// Bytes that the back end may use; by default, what the device has.
     pub memory: Option<u64>,
-    /// Keep intermediate values for [`Backend::read`].
+    /// Keep intermediate values for [`Backend::read`]: all of them, unless `fuse` is on too.
     pub keep_values: bool,
+    /// Let a GPU run several ops as one kernel. The values between them then never exist.
+    pub fuse: bool,
     /// Time every kernel.
     pub profile: bool,
 }
@@ -58,7 +66,7 @@ pub struct Settings {
 impl Settings {
     /// With the device's own budget, and nothing kept or timed.
     pub fn new(math: Math, rows: usize, picks: usize, cells: usize) -> Self {
-        Self { math, rows, picks, cells, memory: None, keep_values: false, profile: false }
+        Self { math, rows, picks, cells, memory: None, keep_values: false, fuse: true, profile: false }
     }
 }
 

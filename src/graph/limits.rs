@@ -1,7 +1,11 @@
-//! Checks a step before it runs, since kernels trust its numbers as indices.
+//! Checks a graph before it loads and a step before it runs, since kernels trust their numbers as indices.
 
-use super::{Capacity, Graph, Lookup, Op, PAGE, Rows, Rule, Step, Token};
+use super::{Capacity, Graph, Lookup, NamedTensor, Op, PAGE, Rows, Rule, Settings, Step, Token};
+use crate::tensor::DType;
 use anyhow::{Result, ensure};
+
+/// The most rows or picks of a step. It keeps the sizes of buffers far from overflow.
+const MOST_ROWS: usize = 1 << 20;
 
 /// The steps that a loaded graph can run.
 #[derive(Clone, Copy, Debug)]
@@ -14,6 +18,24 @@ pub struct Limits {
 }
 
 impl Limits {
+    /// Fails on what the builder methods let through and no back end can run.
+    pub fn check_load(graph: &Graph, settings: &Settings) -> Result<()> {
+        let Settings { rows, picks, .. } = *settings;
+        ensure!((1..=MOST_ROWS).contains(&rows), "a step has 1 to {MOST_ROWS} rows, not {rows}");
+        ensure!(picks <= MOST_ROWS, "a step has at most {MOST_ROWS} picks, not {picks}");
+        ensure!(!graph.nodes().is_empty(), "the graph has no ops");
+        let trains = graph.nodes().iter().any(|node| matches!(node.op, Op::Classify { .. }));
+        ensure!(!trains, "the graph has been differentiated, so it runs only in training");
+        for NamedTensor { name, tensor } in graph.weights() {
+            let sized = [tensor.rows(), tensor.cols()].iter().all(|size| (1..1 << 30).contains(size));
+            ensure!(sized, "{name} is {tensor:?}, which is empty or too large");
+            if let DType::Int8 { block } = tensor.dtype() {
+                ensure!(matches!(block, 16 | 32 | 64 | 128 | 256), "{name} has int8 blocks of {block}, which no kernel reads");
+            }
+        }
+        Ok(())
+    }
+
     pub fn new(graph: &Graph, capacity: Capacity) -> Self {
         let entries = |lookup| {
             let tables = graph.nodes().iter().filter_map(|node| match node.op {
@@ -65,6 +87,10 @@ impl Limits {
 
         for pick in &step.picks {
             let token = if let Rule::Score(token) = pick.rule { token as usize } else { 0 };
+            if let Rule::Sample(draw) = pick.rule {
+                draw.sampling.check()?;
+                ensure!((0.0..=1.0).contains(&draw.coin), "a coin is between 0 and 1, not {}", draw.coin);
+            }
             ensure!(pick.row < count, "a pick names row {} of {count}", pick.row);
             ensure!(token < self.logits, "token id {token} is past the vocabulary of {}", self.logits);
         }

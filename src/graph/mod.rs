@@ -19,7 +19,9 @@ use std::{collections::BTreeSet, ops::Index};
 
 /// Ops in the order that they run. The last one gives the logits.
 ///
-/// The builder methods panic on shapes that do not agree: a model checks its file's tensors before it adds them.
+/// # Panics
+/// The builder methods do, on shapes that do not agree and on a [`Value`] or [`Weight`] that the graph does not have: a
+/// model checks its file's tensors before it adds them. So does [`Self::logits`], on a graph with no ops.
 #[derive(Clone, Debug, Default)]
 pub struct Graph {
     nodes: Vec<Node>,
@@ -87,7 +89,7 @@ impl Graph {
 
     /// The last op's result. Picks choose from it if it has a row for each.
     pub fn logits(&self) -> Value {
-        Value(self.nodes.len() - 1)
+        Value(self.nodes.len().checked_sub(1).expect("the graph has no ops"))
     }
 
     /// Converts every matrix that multiplies or embeds tokens. Vectors and position tables are small and stay as they are.
@@ -144,7 +146,7 @@ impl Graph {
     pub fn attention(&mut self, q: Value, k: Value, v: Value, heads: Heads) -> Value {
         assert!(heads.query.is_multiple_of(heads.kv), "{heads:?} do not form groups");
         for (x, count) in [(q, heads.query), (k, heads.kv), (v, heads.kv)] {
-            assert_eq!((self[x].rows, self[x].width), (Rows::Tokens, count * heads.size), "an input of attention");
+            assert_eq!((self[x].rows, self[x].width), (Rows::Tokens, count.saturating_mul(heads.size)), "an input of attention");
         }
         self.push(Op::Attention { q, k, v, heads }, self[q].width, Rows::Tokens)
     }

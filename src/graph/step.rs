@@ -128,6 +128,9 @@ impl Step {
     }
 
     /// Adds a span whose first token is at `position`, and returns its rows.
+    ///
+    /// # Panics
+    /// If `pages` are too few for the sequence up to the last of these tokens.
     pub fn push(&mut self, tokens: impl IntoIterator<Item = Token>, position: usize, pages: &[u32]) -> Range<usize> {
         let (first_row, first_page) = (self.tokens.len(), self.pages.len());
         self.tokens.extend(tokens);
@@ -163,6 +166,6 @@ impl Span {
 
     /// The sequence's length after the step.
     pub fn end(&self) -> usize {
-        self.position + self.rows.len()
+        self.position.saturating_add(self.rows.len())
     }
 }

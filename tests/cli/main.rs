@@ -2,6 +2,7 @@
 
 mod commands;
 mod errors;
+mod libraries;
 mod reference;
 mod run;
 

@@ -61,7 +61,7 @@ impl CpuLearner {
         let (classify, vocabulary) = loss.context("the graph has no loss: differentiate it first")?;
 
         let pages = longest.min(rows).div_ceil(PAGE);
-        let settings = Settings { math, rows, picks: 0, cells: pages * PAGE, memory, keep_values, profile };
+        let settings = Settings { memory, keep_values, profile, ..Settings::new(math, rows, 0, pages * PAGE) };
         let (plan, room, scratch) = plan(graph, &settings);
         let weights: usize = graph.weights().iter().map(|weight| weight.tensor.size()).sum();
         let needed = (weights + Optimizer::bytes(graph) + plan.bytes() + room.bytes() + threads * scratch) as u64;

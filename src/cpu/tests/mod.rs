@@ -31,7 +31,7 @@ fn levels() -> Vec<Level> {
 }
 
 fn settings(math: Math) -> Settings {
-    Settings { math, rows: 128, picks: 128, cells: 64 * PAGE, memory: Some(1 << 30), keep_values: false, profile: false }
+    Settings { memory: Some(1 << 30), ..Settings::new(math, 128, 128, 64 * PAGE) }
 }
 
 /// A back end for each level.
