@@ -1,10 +1,12 @@
 //! One file a command. Results go to stdout, and everything else to stderr.
 
 mod bench;
+mod completions;
 mod devices;
 mod eval;
 mod flags;
 mod profile;
+mod prompts;
 mod run;
 mod tokenize;
 mod verify;

@@ -1,15 +1,17 @@
 //! `shadelm run`
 
 use super::{
+    completions,
     flags::{Ids, ModelFlags, SamplingFlags, load, positive},
-    note, profile, read_stdin, say,
+    profile,
+    prompts::{Prompt, PromptFile},
+    read_stdin,
 };
-use anyhow::Result;
-use serde::Serialize;
-use shadelm::{Finish, Message, Model, Options, Output};
+use anyhow::{Result, ensure};
+use shadelm::{Engine, Message, Model, Options};
 use std::{
-    io::{self, IsTerminal, Write},
-    time::Instant,
+    io::{self, IsTerminal},
+    path::PathBuf,
 };
 
 const DEFAULT_TOKENS: usize = 256;
@@ -22,6 +24,12 @@ pub struct Run {
     /// The prompt as token ids, such as 1,2,3; nothing is added to them
     #[arg(long, conflicts_with_all = ["prompt", "chat"])]
     ids: Option<Ids>,
+    /// Many prompts, decoded together and printed in order: one a line, JSON arrays of ids, or openelm_prompt.bin
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "ids"])]
+    prompts: Option<PathBuf>,
+    /// How many of those prompts are decoded at a time
+    #[arg(long, value_name = "N", default_value_t = 32, requires = "prompts", value_parser = positive())]
+    batch: usize,
     /// Wrap the prompt in the model's chat template
     #[arg(long)]
     chat: bool,
@@ -49,88 +57,58 @@ pub struct Run {
     sampling: SamplingFlags,
 }
 
-#[derive(Default, Serialize)]
-struct Completion {
-    prompt_ids: Vec<u32>,
-    ids: Vec<u32>,
-    text: String,
-    logprobs: Vec<f32>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    last_logits: Option<Vec<f32>>,
-    finish: Option<Finish>,
-    device: String,
-    prefill_tok_s: f64,
-    decode_tok_s: f64,
-}
-
 impl Run {
     pub fn run(self) -> Result<()> {
+        let file = self.prompts.as_deref().map(PromptFile::open).transpose()?;
         let (model, device) = self.flags.open()?;
-        let (prompt, echo) = self.prompt(&model)?;
-        let mut engine = load(&model, &device, &Options { context: self.context, ..self.flags.options() })?;
-        let mut completion = Completion { prompt_ids: prompt.clone(), device: engine.device().to_owned(), ..Default::default() };
-
-        let mut request = engine.request(prompt);
-        request.max_tokens = self.max_tokens.or((!self.chat).then_some(DEFAULT_TOKENS)).filter(|&count| count > 0);
-        request.sampling = self.sampling.over(request.sampling);
-        (request.seed, request.stop) = (self.sampling.seed, self.stop.clone());
-        (request.ignore_eos, request.logits) = (self.ignore_eos, self.logits);
-
-        let (outputs, start) = (engine.generate(request)?, Instant::now());
-        let mut first = None;
-        self.show(&echo)?;
-        for output in outputs {
-            let Output { token, logprob, text, finish, logits, .. } = output?;
-            first.get_or_insert_with(Instant::now);
-            match model.tokenizer {
-                Some(_) => self.show(&text)?,
-                None => self.show(&format!("{}{token}", if completion.ids.is_empty() { "" } else { "," }))?,
+        let load = |batch| load(&model, &device, &Options { context: self.context, batch, ..self.flags.options() });
+        let mut engine;
+        match file {
+            Some(file) => {
+                ensure!(!self.chat || file.is_text(), "--chat needs text, and {} holds token ids", file.name());
+                engine = load(self.batch)?;
+                let prompts = file.check(&|text| self.encode(&model, text), &|ids| engine.check_prompt(ids))?;
+                self.complete(&mut engine, prompts, self.batch)?;
             }
-            completion.ids.push(token);
-            completion.logprobs.push(logprob);
-            completion.text += &text;
-            completion.finish = finish;
-            completion.last_logits = completion.last_logits.or(logits);
-        }
-        self.show("\n")?;
-
-        let (first, prompt_tokens, new_tokens) = (first.unwrap_or(start), completion.prompt_ids.len(), completion.ids.len());
-        completion.prefill_tok_s = prompt_tokens as f64 / (first - start).as_secs_f64();
-        completion.decode_tok_s = (new_tokens - 1) as f64 / first.elapsed().as_secs_f64();
-        let Completion { prefill_tok_s, decode_tok_s, .. } = completion;
-        note(format_args!(
-            "prompt: {prompt_tokens} tokens, {prefill_tok_s:.1} tok/s; new: {new_tokens} tokens, {decode_tok_s:.1} tok/s"
-        ));
-        if self.flags.json {
-            say(serde_json::to_string(&completion)?)?;
+            None => {
+                let prompt = self.prompt(&model)?;
+                engine = load(1)?;
+                self.complete(&mut engine, [Ok(prompt)].into_iter(), 1)?;
+            }
         }
         profile::report(&self.flags, &engine.take_timings())
     }
 
-    /// The prompt's ids, and the text to print ahead of the new tokens.
-    fn prompt(&self, model: &Model) -> Result<(Vec<u32>, String)> {
+    fn complete(&self, engine: &mut Engine, prompts: impl Iterator<Item = Result<Prompt>>, batch: usize) -> Result<()> {
+        let mut request = engine.request(Vec::new());
+        request.max_tokens = self.max_tokens.or((!self.chat).then_some(DEFAULT_TOKENS)).filter(|&count| count > 0);
+        request.sampling = self.sampling.over(request.sampling);
+        (request.seed, request.stop) = (self.sampling.seed, self.stop.clone());
+        (request.ignore_eos, request.logits) = (self.ignore_eos, self.logits);
+        completions::print(engine, &request, prompts, batch, self.flags.json)
+    }
+
+    fn prompt(&self, model: &Model) -> Result<Prompt> {
         if let Some(Ids(ids)) = &self.ids {
-            return Ok((ids.clone(), String::new()));
+            return Ok(ids.clone().into());
         }
-        let tokenizer = model.tokenizer()?;
+        // Fail before waiting for standard input.
+        model.tokenizer()?;
         let text = match &self.prompt {
             Some(text) => text.clone(),
             None if io::stdin().is_terminal() => String::new(),
             None => shadelm::text::clean(&read_stdin()?),
         };
-        if !self.chat {
-            return Ok((tokenizer.encode_prompt(&text)?, text));
-        }
-        anyhow::ensure!(!text.is_empty(), "--chat needs a message; give one with -i");
-        let messages: Vec<_> = self.system.iter().map(Message::system).chain([Message::user(text)]).collect();
-        Ok((tokenizer.encode_chat(&messages)?, String::new()))
+        self.encode(model, &text)
     }
 
-    fn show(&self, text: &str) -> io::Result<()> {
-        if self.flags.json {
-            return Ok(());
+    fn encode(&self, model: &Model, text: &str) -> Result<Prompt> {
+        let tokenizer = model.tokenizer()?;
+        if !self.chat {
+            return Ok(Prompt { ids: tokenizer.encode_prompt(text)?, echo: text.to_owned() });
         }
-        io::stdout().write_all(text.as_bytes())?;
-        io::stdout().flush()
+        ensure!(!text.is_empty(), "--chat needs a message; give one with -i");
+        let messages: Vec<_> = self.system.iter().map(Message::system).chain([Message::user(text)]).collect();
+        Ok(tokenizer.encode_chat(&messages)?.into())
     }
 }

@@ -3,6 +3,7 @@
 mod commands;
 mod errors;
 mod libraries;
+mod prompts;
 mod reference;
 mod run;
 

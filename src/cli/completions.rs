@@ -1,0 +1,136 @@
+//! Decodes prompts as a rolling batch, and prints their results in order.
+
+use super::{note, prompts::Prompt, say};
+use anyhow::{Context, Result};
+use serde::Serialize;
+use shadelm::{Engine, Finish, Output, Request, generate::RequestId};
+use std::{
+    collections::BTreeMap,
+    io::{self, Write},
+    mem,
+    time::Instant,
+};
+
+/// Batches of results that may wait behind an unfinished one. It bounds the memory.
+const BACKLOG: usize = 16;
+
+#[derive(Default, Serialize)]
+struct Completion {
+    prompt_ids: Vec<u32>,
+    ids: Vec<u32>,
+    text: String,
+    logprobs: Vec<f32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    last_logits: Option<Vec<f32>>,
+    finish: Option<Finish>,
+    device: String,
+    prefill_tok_s: f64,
+    decode_tok_s: f64,
+}
+
+struct Pending {
+    completion: Completion,
+    /// What is still to be printed, without `--json`.
+    unshown: String,
+    /// The start of the prefill, and then of decoding.
+    since: Instant,
+}
+
+impl Pending {
+    fn take(&mut self, Output { token, logprob, text, finish, logits, .. }: Output, has_text: bool) {
+        let Self { completion, unshown, since } = self;
+        let first = completion.ids.is_empty();
+        if first {
+            completion.prefill_tok_s = speed(completion.prompt_ids.len(), mem::replace(since, Instant::now()));
+            completion.last_logits = logits;
+        }
+        match has_text {
+            true => *unshown += &text,
+            false => *unshown += &format!("{}{token}", if first { "" } else { "," }),
+        }
+        if finish.is_some() {
+            completion.decode_tok_s = speed(completion.ids.len(), *since);
+            unshown.push('\n');
+        }
+        completion.ids.push(token);
+        completion.logprobs.push(logprob);
+        completion.text += &text;
+        completion.finish = finish;
+    }
+}
+
+/// Runs `request` on each prompt, `batch` at a time. The oldest unfinished one streams.
+pub fn print(
+    engine: &mut Engine,
+    request: &Request,
+    mut prompts: impl Iterator<Item = Result<Prompt>>,
+    batch: usize,
+    json: bool,
+) -> Result<()> {
+    let (has_text, mut totals) = (engine.tokenizer().is_ok(), Totals::new());
+    let (mut pending, mut running) = (BTreeMap::<RequestId, Pending>::new(), 0);
+    loop {
+        for prompt in prompts.by_ref().take((batch - running).min(BACKLOG * batch - pending.len())) {
+            let (Prompt { ids, echo }, mut request) = (prompt?, request.clone());
+            request.prompt.clone_from(&ids);
+            let completion = Completion { prompt_ids: ids, device: engine.device().to_owned(), ..Default::default() };
+            pending.insert(engine.add(request)?, Pending { completion, unshown: echo, since: Instant::now() });
+            running += 1;
+        }
+        let Some(mut oldest) = pending.first_entry() else { break };
+        let unshown = mem::take(&mut oldest.get_mut().unshown);
+        if !json {
+            io::stdout().write_all(unshown.as_bytes())?;
+            io::stdout().flush()?;
+        }
+        if oldest.get().completion.finish.is_some() {
+            let Pending { completion, .. } = oldest.remove();
+            if json {
+                say(serde_json::to_string(&completion)?)?;
+            }
+            totals.add(&completion);
+        } else {
+            let output = engine.next_output()?.context("a prompt was left unfinished")?;
+            running -= usize::from(output.finish.is_some());
+            pending.get_mut(&output.request).context("a token belongs to no prompt")?.take(output, has_text);
+        }
+    }
+    totals.report();
+    Ok(())
+}
+
+struct Totals {
+    start: Instant,
+    prompts: usize,
+    given: usize,
+    new: usize,
+    /// Of the latest prompt's prefill and decoding.
+    speeds: [f64; 2],
+}
+
+impl Totals {
+    fn new() -> Self {
+        Self { start: Instant::now(), prompts: 0, given: 0, new: 0, speeds: [0.0; 2] }
+    }
+
+    fn add(&mut self, completion: &Completion) {
+        self.prompts += 1;
+        self.given += completion.prompt_ids.len();
+        self.new += completion.ids.len();
+        self.speeds = [completion.prefill_tok_s, completion.decode_tok_s];
+    }
+
+    fn report(self) {
+        let Self { start, prompts, given, new, speeds: [prefill, decode] } = self;
+        let overall = speed(new, start);
+        match prompts {
+            1 => note(format_args!("prompt: {given} tokens, {prefill:.1} tok/s; new: {new} tokens, {decode:.1} tok/s")),
+            _ => note(format_args!("{prompts} prompts: {given} tokens; new: {new} tokens, {overall:.1} tok/s with prefill")),
+        }
+    }
+}
+
+/// Tokens a second. It is finite even if the clock has not moved.
+fn speed(tokens: usize, since: Instant) -> f64 {
+    tokens as f64 / since.elapsed().as_secs_f64().max(1e-9)
+}
