@@ -7,6 +7,7 @@
 pub mod checkpoint;
 pub mod cpu;
 mod device;
+mod ffi;
 pub mod generate;
 pub mod gpu;
 pub mod graph;

@@ -1,5 +1,6 @@
 //! The product as users run it. Tests that need outside data are ignored unless `SHADELM_REFERENCE` is given.
 
+mod c_library;
 mod commands;
 mod errors;
 mod libraries;
