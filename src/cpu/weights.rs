@@ -31,11 +31,6 @@ impl Weights {
         let (mut tensors, mut vectors, mut end) = (Vec::new(), Vec::new(), 0usize);
         for weight in (0..graph.weights().len()).map(Weight) {
             let (tensor, frozen) = (&graph[weight], !graph.trained().contains(&weight));
-            let tensor = &if tensor.dtype().quant().is_some() && tensor.dtype() != DType::Q8 {
-                tensor.convert(DType::F32)
-            } else {
-                tensor.clone()
-            };
             let start = end.next_multiple_of(64);
             end = start + if frozen && tensor.stored().is_some() { 0 } else { tensor.size() };
             tensors.push((tensor.clone(), start..end));

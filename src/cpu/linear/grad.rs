@@ -1,5 +1,6 @@
 //! The two gradients of a linear layer. Both are `y += a · b`, where a vector's lanes lie along a row of `b`.
 
+use super::format::{Format, LONGEST};
 use crate::cpu::{
     Workers,
     buffer::{carve, carved},
@@ -13,8 +14,6 @@ use fearless_simd::{dispatch, f32x16, prelude::*};
 const DEPTH: usize = 256;
 /// Columns of `b` that are decoded at a time, unless its type's blocks are longer.
 const SPAN: usize = 128;
-/// The longest block of any type.
-const WIDEST: usize = 256;
 /// Columns of `dy` that are transposed at a time.
 const TURNED: usize = 1536;
 
@@ -33,7 +32,7 @@ pub struct MatrixGrad<'a> {
 impl LinearGrad<'_> {
     /// What each thread needs, for either gradient.
     pub fn scratch_bytes() -> usize {
-        carved::<f32>(DEPTH * WIDEST)
+        carved::<f32>(DEPTH * LONGEST)
     }
 
     pub fn run(&self, workers: &mut Workers, dx: &mut [f32]) {
@@ -97,23 +96,16 @@ fn add_product(Workers { level, pool }: &mut Workers, a: &[f32], b: Matrix, y: &
 #[inline(always)]
 fn add_tile<S: Simd>(simd: S, a: &[f32], b: Matrix, mut y: Tile<f32>, mut scratch: &mut [u8]) {
     let (rows, cols) = (y.rows(), y.cols());
-    let bytes = b.dtype.row_bytes(cols.start)..b.dtype.row_bytes(cols.end);
-    let panels = carve::<[[f32; LANES]; DEPTH]>(&mut scratch, cols.len().div_ceil(LANES));
-    let mut line = [0.0; WIDEST];
+    let format = Format::of(b.dtype);
+    let panels = carve::<[[f32; LANES]; DEPTH]>(&mut scratch, cols.len().next_multiple_of(format.block) / LANES);
     for first in (0..b.rows).step_by(DEPTH) {
         let depth = DEPTH.min(b.rows - first);
-        for (k, stored) in b.slice(first..first + depth).bytes.chunks(b.pitch()).enumerate() {
-            prefetch(simd, stored.as_ptr().wrapping_add(8 * b.pitch() + bytes.start), bytes.len());
-            b.dtype.decode(&stored[bytes.clone()], &mut line[..cols.len()]);
-            for (panel, &lanes) in panels.iter_mut().zip(line.as_chunks().0) {
-                panel[k] = lanes;
-            }
-        }
+        (format.widen)(simd.level(), b.slice(first..first + depth), cols.clone(), panels.as_flattened_mut(), [1, DEPTH]);
         for top in rows.clone().step_by(STRIP) {
             // The last row repeats to make a whole strip.
             let strip: [_; STRIP] = std::array::from_fn(|r| &a[(top + r).min(rows.end - 1) * b.rows + first..]);
             let strip_rows = top..rows.end.min(top + STRIP);
-            for (at, panel) in panels.iter().enumerate() {
+            for (at, panel) in panels[..cols.len().div_ceil(LANES)].iter().enumerate() {
                 let part = at * LANES..cols.len().min((at + 1) * LANES);
                 for row in strip_rows.clone() {
                     prefetch(simd, y.row(row)[part.start..].as_ptr().cast(), 1);

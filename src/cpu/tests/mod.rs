@@ -2,6 +2,7 @@
 
 mod attention;
 mod backend;
+mod gradients;
 mod learner;
 mod ops;
 mod sample;
@@ -9,7 +10,7 @@ mod sample;
 use super::Cpu;
 use crate::{
     graph::{Backend, Choice, Graph, Lookup, Math, PAGE, Settings, Step, Token, Value, Weight},
-    tensor::Tensor,
+    tensor::{DType, Tensor},
 };
 use fastrand::Rng;
 use fearless_simd::{Level, Simd};
@@ -41,6 +42,26 @@ fn cpus(graph: &Graph, math: Math) -> impl Iterator<Item = Cpu> {
 
 fn random(rng: &mut Rng, count: usize, size: f32) -> Vec<f32> {
     (0..count).map(|_| (2.0 * rng.f32() - 1.0) * size).collect()
+}
+
+fn dtypes() -> impl Iterator<Item = DType> + Clone {
+    DType::ALL.into_iter().chain(DType::READ_ONLY).chain([16, 32, 64, 128, 256].map(|block| DType::Int8 { block }))
+}
+
+/// Weights between −1 and 1. Packed ones are made of random bits, in their rows' padding too.
+fn matrix(rng: &mut Rng, rows: usize, cols: usize, dtype: DType) -> Tensor {
+    let Some(quant) = dtype.quant() else { return Tensor::random(rows, cols, -1.0..1.0, rng.u64(..)).convert(dtype) };
+    let (mut blocks, mut weights) = (Vec::new(), vec![0.0; quant.block]);
+    while blocks.len() < 23 {
+        let mut block = vec![0; quant.bytes];
+        rng.fill(&mut block);
+        dtype.decode(&block, &mut weights);
+        if weights.iter().all(|weight| weight.abs() <= 1.0) && weights.iter().any(|weight| (weight - weights[0]).abs() > 0.2) {
+            blocks.push(block);
+        }
+    }
+    let blocks = Vec::from_iter((0..rows * cols.div_ceil(quant.block)).map(|_| rng.choice(&blocks).unwrap().as_slice()));
+    Tensor::new(rows, cols, dtype, blocks.concat().into()).unwrap()
 }
 
 fn weight(graph: &mut Graph, cols: usize, values: &[f32]) -> Weight {

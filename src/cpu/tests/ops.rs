@@ -21,12 +21,12 @@ fn misaligned(tensor: &Tensor) -> Tensor {
 #[test]
 fn linear() {
     let mut rng = Rng::with_seed(1);
-    for (rows, dtype) in (1..=12).chain([16, 17, 26, 27, 70]).flat_map(|rows| DType::ALL.map(|dtype| (rows, dtype))) {
+    for (rows, dtype) in (1..=12).chain([16, 17, 26, 27, 70]).flat_map(|rows| dtypes().map(move |dtype| (rows, dtype))) {
         let (cols, width) =
             (rng.choice([1, 7, 32, 33, 64, 95, 300, 1100]).unwrap(), rng.choice([1, 5, 48, 49, 131, 410]).unwrap());
         let size = rng.choice([1e-6, 1.0, 1e5, 1e20]).unwrap();
         let (x, bias) = (random(&mut rng, rows * cols, size), rng.bool().then(|| random(&mut rng, width, size)));
-        let matrix = misaligned(&Tensor::random(width, cols, -1.0..1.0, rng.u64(..)).convert(dtype));
+        let matrix = misaligned(&matrix(&mut rng, width, cols, dtype));
         let weights = matrix.to_f32();
 
         let mut graph = Graph::default();
@@ -35,7 +35,7 @@ fn linear() {
         graph.linear(value, matrix, vector);
         for math in MATHS {
             // Sums have f32's error. A 16-bit activation is off by up to 2⁻¹⁶ of its row's peak.
-            let precision = if math == Math::Fast && dtype == DType::Q8 { 3e-5 } else { 5e-6 };
+            let precision = if math == Math::Fast && dtype.quant().is_some() { 3e-5 } else { 5e-6 };
             let error = precision * f64::from(size) * (cols as f64).sqrt();
             let mut expected = Vec::new();
             for x in x.chunks(cols) {
@@ -74,9 +74,10 @@ fn every_half_widens() {
 
 #[test]
 fn embed_and_add() {
-    for dtype in DType::ALL {
+    let mut rng = Rng::with_seed(11);
+    for dtype in dtypes() {
         let mut graph = Graph::default();
-        let [tokens, positions] = [1, 2].map(|seed| misaligned(&Tensor::random(40, 45, -1.0..1.0, seed).convert(dtype)));
+        let [tokens, positions] = [(); 2].map(|()| misaligned(&matrix(&mut rng, 40, 45, dtype)));
         let (a, b) = (tokens.to_f32(), positions.to_f32());
         let (tokens, positions) = (graph.weight("tokens", tokens), graph.weight("positions", positions));
         let (tokens, positions) = (graph.embed(tokens, Lookup::Token), graph.embed(positions, Lookup::Position));

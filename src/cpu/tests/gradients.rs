@@ -1,0 +1,127 @@
+//! The backward ops on shapes and types that the reference models lack, against f64.
+
+use super::{
+    learner::{LESSON, assert_near, batch, pass, trainable},
+    *,
+};
+use crate::{
+    cpu::CpuLearner,
+    graph::{Batch, Heads, Learner, Lesson, Norm, Op, Pass, Recompute, State},
+};
+
+type Rows = Vec<Vec<f64>>;
+
+fn dot(a: &[f64], b: &[f64]) -> f64 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+fn softmax(scores: Vec<f64>) -> Vec<f64> {
+    let total: f64 = scores.iter().map(|score| score.exp()).sum();
+    scores.iter().map(|score| score.exp() / total).collect()
+}
+
+/// The loss of a graph of embeddings, linears, RMS norms and attention, by the formulas.
+fn loss(graph: &Graph, weights: &[Vec<f64>], batch: &Batch) -> f64 {
+    let mut values: Vec<Rows> = Vec::new();
+    for node in graph.nodes() {
+        let row = |first: usize, row: usize| match node.op {
+            Op::Embed { table, .. } => weights[table.0][batch.tokens[row] as usize * node.width..][..node.width].to_vec(),
+            Op::Linear { x, weight, .. } => weights[weight.0].chunks(graph[x].width).map(|w| dot(w, &values[x.0][row])).collect(),
+            Op::Norm { x, norm: Norm { gain, eps, .. } } => {
+                Vec::from_iter(values[x.0][row].chunks(graph[gain].cols()).flat_map(|x| {
+                    let size = (dot(x, x) / x.len() as f64 + f64::from(eps)).sqrt();
+                    x.iter().zip(&weights[gain.0]).map(move |(x, gain)| x / size * gain)
+                }))
+            }
+            Op::Attention { q, k, v, heads } => {
+                Vec::from_iter(values[q.0][row].chunks(heads.size).enumerate().flat_map(|(head, q)| {
+                    let (at, values) = (head / heads.group() * heads.size, &values);
+                    let p =
+                        softmax(values[k.0][first..=row].iter().map(|k| dot(q, &k[at..]) / (q.len() as f64).sqrt()).collect());
+                    (at..at + heads.size)
+                        .map(move |channel| p.iter().zip(&values[v.0][first..]).map(|(p, v)| p * v[channel]).sum())
+                }))
+            }
+            _ => unreachable!(),
+        };
+        values.push(batch.sequences().flat_map(|rows| rows.clone().map(move |at| row(rows.start, at))).collect());
+    }
+    let rows = values.pop().unwrap().into_iter().zip(&batch.targets).zip(&batch.weights);
+    rows.map(|((logits, &target), &weight)| -softmax(logits)[target as usize].ln() * f64::from(weight)).sum()
+}
+
+/// Compares the loss, and each trained weight's gradient along random directions with the loss's central difference.
+fn check(graph: &Graph, differentiated: &Graph, batch: &Batch, case: &str) {
+    let weights: Rows =
+        graph.weights().iter().map(|weight| weight.tensor.to_f32().into_iter().map(f64::from).collect()).collect();
+    let (mut rng, mut slopes) = (Rng::with_seed(12), Vec::new());
+    for &weight in differentiated.trained().iter().flat_map(|weight| [weight; 2]) {
+        let direction = Vec::from_iter(weights[weight.0].iter().map(|_| 2.0 * rng.f64() - 1.0));
+        let [ahead, behind] = [1e-6, -1e-6].map(|step| {
+            let mut moved = weights.clone();
+            moved[weight.0].iter_mut().zip(&direction).for_each(|(weight, direction)| *weight += step * direction);
+            loss(graph, &moved, batch)
+        });
+        slopes.push((weight, direction, (ahead - behind) / 2e-6));
+    }
+    let expected = loss(graph, &weights, batch) as f32;
+    for level in levels() {
+        let mut learner = CpuLearner::on(differentiated, &Lesson { longest: 300, ..LESSON }, level, 2).unwrap();
+        let case = format!("{case} on {}", learner.device());
+        assert_near(&[pass(&mut learner, batch, Pass::Accumulate).loss], &[expected], 2e-6, &case);
+        for (weight, direction, slope) in &slopes {
+            let gradient = Vec::from_iter(learner.read_state(*weight, State::Gradient).unwrap().into_iter().map(f64::from));
+            let error = 2e-5 * dot(&gradient, &gradient).sqrt();
+            assert_close(&[dot(&gradient, direction) as f32], &[(*slope, error)], &format!("{case}, {weight:?}"));
+        }
+    }
+}
+
+fn linear(g: &mut Graph, rng: &mut Rng, x: Value, width: usize) -> Value {
+    let cols = g[x].width;
+    let matrix = weight(g, cols, &random(rng, width * cols, (4.0 / cols as f32).sqrt()));
+    g.linear(x, matrix, None)
+}
+
+#[test]
+fn attention_with_normed_heads_that_differ_by_layer() {
+    let (mut rng, mut graph) = (Rng::with_seed(13), Graph::default());
+    let g = &mut graph;
+    let mut x = input(g, 10, &random(&mut rng, 20 * 10, 1.0));
+    for (layer, (query, kv, size)) in [(6, 2, 6), (1, 1, 40), (3, 1, 17)].into_iter().enumerate() {
+        g.set_layer(Some(layer));
+        let [q, k, v] = [query, kv, kv].map(|count| linear(g, &mut rng, x, count * size));
+        let [q, k] = [q, k].map(|x| {
+            let gain = weight(g, size, &random(&mut rng, size, 2.0));
+            g.rms_norm(x, gain, 0.1)
+        });
+        x = g.attention(q, k, v, Heads { query, kv, size });
+    }
+    g.set_layer(None);
+    linear(g, &mut rng, x, 20);
+    check(&graph, &trainable(&graph, Recompute::Layers), &batch(6, 20, &[53, 1, 16, 7]), "attention");
+}
+
+#[test]
+fn matrices_larger_than_a_tile() {
+    let (mut rng, mut graph) = (Rng::with_seed(14), Graph::default());
+    let x = input(&mut graph, 5, &random(&mut rng, 7 * 5, 1.0));
+    [1601, 3, 141, 7].into_iter().fold(x, |x, width| linear(&mut graph, &mut rng, x, width));
+    check(&graph, &trainable(&graph, Recompute::Cheap), &batch(7, 7, &[300, 99]), "large");
+}
+
+#[test]
+fn gradients_flow_through_frozen_weights_of_every_type() {
+    let mut rng = Rng::with_seed(15);
+    for dtype in dtypes() {
+        let mut graph = Graph::default();
+        let mut x = input(&mut graph, 300, &random(&mut rng, 9 * 300, 0.02));
+        for (rows, cols) in [(261, 300), (9, 261)] {
+            let frozen = graph.weight("frozen", matrix(&mut rng, rows, cols, dtype));
+            x = graph.linear(x, frozen, None);
+        }
+        let differentiated = graph.differentiate(&[Weight(0)].into(), Recompute::Cheap).unwrap();
+        assert_eq!(differentiated[Weight(2)].dtype(), dtype);
+        check(&graph, &differentiated, &batch(8, 9, &[20]), &format!("{dtype:?}"));
+    }
+}
