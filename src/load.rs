@@ -8,7 +8,7 @@ use crate::{
     graph::{Graph, Math, PAGE, Rows, Settings},
     model,
     tensor::DType,
-    text::{NO_TOKENIZER, Tokenizer},
+    text::{Tokenizer, no_tokenizer},
 };
 use anyhow::{Context, Result, ensure};
 
@@ -73,7 +73,7 @@ impl Model {
     }
 
     pub fn tokenizer(&self) -> Result<&Tokenizer> {
-        self.tokenizer.as_ref().context(NO_TOKENIZER)
+        self.tokenizer.as_ref().with_context(|| no_tokenizer(self.checkpoint.config.vocab))
     }
 
     /// Puts the weights on `device`.

@@ -24,6 +24,11 @@ pub fn map(path: &Path) -> Result<Bytes> {
     Ok(bytes)
 }
 
+/// The number that a file starts with.
+pub fn magic(bytes: &[u8]) -> Option<u32> {
+    bytes.first_chunk().copied().map(u32::from_le_bytes)
+}
+
 /// A UTF-8 file's text, with no byte order mark and with `\n` for `\r\n`.
 pub fn read_text(path: &Path) -> Result<String> {
     let bytes = map(path)?;
@@ -41,15 +46,28 @@ pub fn write_atomically(path: &Path, write: impl FnOnce(&mut BufWriter<&File>) -
     let attempt = || {
         // `create_new` gives the usual permissions, where a temporary file would be private.
         let aside = tempfile::Builder::new().make_in(folder_of(path), |path| File::create_new(path))?;
-        let mut out = BufWriter::new(aside.as_file());
-        write(&mut out)?;
-        out.flush()?;
-        drop(out);
-        aside.as_file().sync_all()?;
+        write_and_sync(aside.as_file(), write)?;
         aside.persist(path).map_err(|failure| failure.error)?;
         anyhow::Ok(())
     };
     attempt().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Writes a file that does not exist yet, in a place where nobody reads it before it is whole.
+pub fn write_new(path: &Path, write: impl FnOnce(&mut BufWriter<&File>) -> Result<()>) -> Result<()> {
+    write_and_sync(&File::create_new(path)?, write)
+}
+
+fn write_and_sync(file: &File, write: impl FnOnce(&mut BufWriter<&File>) -> Result<()>) -> Result<()> {
+    let mut out = BufWriter::new(file);
+    write(&mut out)?;
+    out.flush()?;
+    Ok(file.sync_all()?)
+}
+
+/// Writes `bytes`, then zeros up to `length`.
+pub fn write_padded(out: &mut impl Write, bytes: &[u8], length: usize) -> Result<()> {
+    Ok(out.write_all(&[bytes, &vec![0; length - bytes.len()]].concat())?)
 }
 
 pub fn copy(from: &Path, to: &Path) -> Result<()> {

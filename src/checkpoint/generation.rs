@@ -1,6 +1,10 @@
 //! How a model's makers meant it to generate.
 
-use super::json::{Json, real};
+use super::{
+    TokenizerSource, file,
+    json::{Json, real},
+    tokenizer::llmc,
+};
 use crate::graph::Sampling;
 use anyhow::{Result, ensure};
 use serde_json::json;
@@ -45,6 +49,16 @@ pub struct Generation {
 }
 
 impl Generation {
+    /// For a GPT-2 whose files name no tokens: end-of-text starts and ends a text. llm.c's tokenizer file says which it is.
+    pub(super) fn gpt2(vocab: usize, tokenizer: Option<&TokenizerSource>) -> Self {
+        let stated = match tokenizer {
+            Some(TokenizerSource::File(path)) => file::map(path).and_then(|bytes| llmc::read_header(&bytes)).ok(),
+            _ => None,
+        };
+        let end = Some(stated.map_or(llmc::END_OF_TEXT, |(_, end)| end)).filter(|&end| (end as usize) < vocab);
+        Self { end_tokens: end.into_iter().collect(), start_token: end, ..Self::default() }
+    }
+
     /// Takes the token ids that `config.json` or `generation_config.json` names.
     pub(super) fn read_tokens(&mut self, json: &Json) -> Result<()> {
         let ends = json.get::<u32>("eos_token_id").map(|id| id.map(|id| vec![id])).or_else(|_| json.get("eos_token_id"));

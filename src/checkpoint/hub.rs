@@ -102,13 +102,18 @@ impl Hub {
         if let Some(file) = id.file {
             return remote.get(file);
         }
+        let ggufs: Vec<_> = remote.sizes.keys().filter(|name| name.ends_with(".gguf")).map(String::as_str).collect();
+        let has_weights = remote.has(CONFIG) && (remote.has(WEIGHTS) || remote.has(INDEX));
+        if !ggufs.is_empty() && !if part == Part::Model { has_weights } else { remote.has(TOKENIZER) } {
+            bail!("pick one of its files, as {}/{}:FILE, from: {}", id.owner, id.name, ggufs.join(", "));
+        }
         if part == Part::Tokenizer {
             ensure!(remote.has(TOKENIZER), "it has no {TOKENIZER}");
             return remote.get_any(&TOKENIZER_FILES)?.context("it has no tokenizer");
         }
-        if !remote.has(CONFIG) || !remote.has(WEIGHTS) && !remote.has(INDEX) {
+        if !has_weights {
             let files: Vec<_> = remote.sizes.keys().map(String::as_str).collect();
-            bail!("{READABLE} (as owner/name:file), but it holds: {}", files.join(", "));
+            bail!("{READABLE}; one file is named as owner/name:file, and it holds: {}", files.join(", "));
         }
         let snapshot = remote.get(CONFIG)?;
         remote.get_any(&[GENERATION])?;

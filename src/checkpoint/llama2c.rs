@@ -1,89 +1,155 @@
-//! llama2.c's version 0: seven sizes, then f32 weights. It has no magic number, so its length must prove it.
+//! llama2.c's checkpoints: seven sizes, then the weights. Versions 0 and 1 are f32, and version 2 is int8.
 
 use super::{
-    Checkpoint, Config, Family, Generation, HEAD, Layer, READABLE, Rotary, Scaling, Slot, TokenizerSource, config::head_size,
-    file, json::MAX_SIZE,
+    Checkpoint, Config, Family, Generation, Layer, READABLE, Rotary, Scaling, Slot, TokenizerSource, config::head_size,
+    cursor::Cursor, file, int8, json::checked_size,
 };
 use crate::{
     graph::{Heads, Pairing},
     tensor::{Bytes, DType, Tensor},
 };
-use anyhow::{Context, Result, ensure};
-use std::{collections::BTreeMap, path::Path};
+use anyhow::{Context, Result, bail, ensure};
+use std::{collections::BTreeMap, io::Write, path::Path};
 
-const HEADER: usize = 7 * size_of::<i32>();
-const BOS: u32 = 1;
-const EOS: u32 = 2;
+/// Starts versions 1 and 2. Version 0 has none, so its length must prove it.
+pub(super) const MAGIC: u32 = 0x616b_3432;
+const HEADER: usize = 256;
+const THETA: f32 = 10_000.0;
+const NORM_EPS: f32 = 1e-5;
 
-/// The endings of the tensors' names, in the order stored. Each stands for all its layers.
-const ORDER: [&str; 12] = [
-    "embed_tokens.weight",
-    "input_layernorm.weight",
-    "q_proj.weight",
-    "k_proj.weight",
-    "v_proj.weight",
-    "o_proj.weight",
-    "post_attention_layernorm.weight",
-    "gate_proj.weight",
-    "down_proj.weight",
-    "up_proj.weight",
-    "model.norm.weight",
-    HEAD,
-];
+/// The kinds of tensor in the order that version 0 stores them. Each stands for all its layers.
+const ORDER_V0: &str =
+    "token_embd attn_norm attn_q attn_k attn_v attn_output ffn_norm ffn_gate ffn_down ffn_up output_norm output";
+const ORDER: &str = "attn_norm ffn_norm output_norm token_embd attn_q attn_k attn_v attn_output ffn_gate ffn_down ffn_up output";
 
 pub(super) fn read(path: &Path, bytes: &Bytes) -> Result<Checkpoint> {
-    let config = read_config(bytes).with_context(|| format!("not a model file; {READABLE}"))?;
-    let mut slots = config.layout();
-    slots.sort_by_key(|slot| ORDER.iter().position(|ending| slot.name.ends_with(ending)));
+    let mut cursor = Cursor::new(bytes);
+    let (version, config, group) = if bytes.starts_with(&MAGIC.to_le_bytes()) {
+        let [_, version] = cursor.read::<[i32; 2]>()?;
+        ensure!(
+            matches!(version, 1 | 2),
+            "version {version} of llama2.c's checkpoints is not supported; shadelm reads 0, 1 and 2"
+        );
+        let (sizes, tied, group) = (cursor.read()?, cursor.read::<u8>()? != 0, cursor.read::<i32>()?);
+        cursor.at = HEADER;
+        (version, read_config(sizes, tied)?, (version == 2).then(|| checked_size("group_size", group.into())).transpose()?)
+    } else {
+        // A negative vocabulary means a head of its own.
+        let config = cursor.read().ok().and_then(|mut sizes: [i32; 7]| {
+            let tied = sizes[5] > 0;
+            sizes[5] = sizes[5].saturating_abs();
+            read_config(sizes, tied).ok()
+        });
+        (0, config.with_context(|| format!("not a model file; {READABLE}"))?, None)
+    };
 
-    // RoPE's cosines and sines lie before the head. They follow from the config.
-    let rope_tables = DType::F32.row_bytes(config.context * config.layers[0].heads.size);
-    let size = |slot: &Slot| DType::F32.row_bytes(slot.rows * slot.cols);
-    let length = slots.iter().map(size).fold(HEADER + rope_tables, usize::saturating_add);
-    ensure!(
-        bytes.len() == length,
-        "the file is truncated, or is no llama2.c checkpoint: it has {} bytes, and its header asks for {length}",
-        bytes.len()
-    );
-
-    let (mut tensors, mut end) = (BTreeMap::new(), HEADER);
-    for slot in slots {
-        let start = if slot.name == HEAD { end + rope_tables } else { end };
-        end = start + size(&slot);
-        tensors.insert(slot.name, Tensor::new(slot.rows, slot.cols, DType::F32, bytes.slice(start..end))?);
+    let mut tensors = BTreeMap::new();
+    for slot in config.layout_in(if version == 0 { ORDER_V0 } else { ORDER }) {
+        let Slot { rows, cols, .. } = slot;
+        let tensor = match group.filter(|_| slot.is_matrix()) {
+            Some(group) => {
+                ensure!(config.width.is_multiple_of(group), "groups of {group} do not divide the width of {}", config.width);
+                Tensor::int8(
+                    rows,
+                    cols,
+                    group,
+                    cursor.share(rows * cols)?,
+                    cursor.share(rows * cols / group * size_of::<f32>())?,
+                )?
+            }
+            None => cursor.tensor(rows, cols, DType::F32)?,
+        };
+        if version == 0 && slot.kind == "output_norm" {
+            // RoPE's cosines and sines, which follow from the config.
+            cursor.tensor(config.context, config.layers[0].heads.size, DType::F32)?;
+        }
+        tensors.insert(slot.name, tensor);
     }
-    // llama2.c names a tokenizer that it trained after its size.
-    let beside = [format!("tok{}.bin", config.vocab), "tokenizer.bin".into()].map(|name| file::folder_of(path).join(name));
+    cursor.finish()?;
     Ok(Checkpoint {
         name: path.display().to_string(),
-        format: "llama2.c version 0".into(),
+        format: format!("llama2.c version {version}"),
+        // Its stories are parted by BOS alone.
+        generation: Generation { end_tokens: vec![1, 2], start_token: Some(1), ..Generation::default() },
+        tokenizer: TokenizerSource::beside(path, &[&format!("tok{}.bin", config.vocab), "tokenizer.bin"]),
         config,
         tensors,
-        // Its stories are parted by BOS alone.
-        generation: Generation { end_tokens: vec![BOS, EOS], start_token: Some(BOS), ..Generation::default() },
-        tokenizer: beside.into_iter().find(|path| path.exists()).map(TokenizerSource::File),
     })
 }
 
-/// `None` unless the header could be that of a model.
-fn read_config(bytes: &[u8]) -> Option<Config> {
-    let mut header: [i32; 7] = bytemuck::pod_read_unaligned(bytes.get(..HEADER)?);
-    let tied = header[5] > 0;
-    header[5] = header[5].checked_abs()?;
-    let sizes = header.map(|size| size as usize);
-    let [width, ffn, layers, query, kv, vocab, context] = sizes;
-    if !sizes.iter().all(|size| (1..=MAX_SIZE).contains(size)) {
-        return None;
-    }
-    let heads = Heads { query, kv, size: head_size(width, query).ok()? };
-    Some(Config {
+fn read_config(sizes: [i32; 7], tied: bool) -> Result<Config> {
+    let names = ["dim", "hidden_dim", "n_layers", "n_heads", "n_kv_heads", "vocab_size", "seq_len"];
+    let [width, ffn, layers, query, kv, vocab, context] = std::array::from_fn(|at| checked_size(names[at], sizes[at].into()));
+    let (width, query) = (width?, query?);
+    let heads = Heads { query, kv: kv?, size: head_size(width, query)? };
+    Ok(Config {
         family: Family::Llama,
-        vocab,
-        context,
+        vocab: vocab?,
+        context: context?,
         width,
-        layers: Layer { heads, ffn }.repeat(layers).ok()?,
-        norm_eps: 1e-5,
-        rotary: Some(Rotary { theta: 10_000.0, scaling: Scaling::None, pairing: Pairing::Interleaved }),
+        layers: Layer { heads, ffn: ffn? }.repeat(layers?)?,
+        norm_eps: NORM_EPS,
+        rotary: Some(Rotary { theta: THETA, scaling: Scaling::None, pairing: Pairing::Interleaved }),
         tied,
     })
+}
+
+/// Version 0, which `run.c` reads, or with int8 weights version 2, which `runq.c` reads.
+pub(super) fn write(model: &Checkpoint, weights: Option<DType>, out: &mut impl Write) -> Result<()> {
+    let Config { family, vocab, context, width, norm_eps, tied, .. } = model.config;
+    ensure!(family == Family::Llama, "llama2.c's files hold llama models, not {}", family.name());
+    let Layer { heads, ffn } = model.config.uniform_layer()?;
+    let theta = model.config.plain_theta().context("llama2.c's files hold no RoPE scaling")?;
+    ensure!(theta == THETA, "llama2.c's files imply a RoPE θ of {THETA}, not {theta}");
+    ensure!(norm_eps == NORM_EPS, "llama2.c's files imply a norm ε of {NORM_EPS:e}, not {norm_eps:e}");
+    ensure!(
+        heads.query * heads.size == width,
+        "llama2.c's files imply heads that fill the width, not a `head_dim` of {}",
+        heads.size
+    );
+    let mut sizes = [width, ffn, model.config.layers.len(), heads.query, heads.kv, vocab, context].map(|size| size as i32);
+
+    let group = match weights {
+        // `runq.c` is wrong where a group spans rows.
+        Some(DType::Q8) => Some(1 << (width | ffn | 64).trailing_zeros()),
+        Some(DType::F32) => None,
+        Some(other) => bail!("llama2.c's files hold f32 or q8 weights, not {other}"),
+        None => stored_group(model),
+    };
+    if let Some(group) = group {
+        let fields: [&[u8]; 5] = [
+            &MAGIC.to_le_bytes(),
+            &2i32.to_le_bytes(),
+            bytemuck::cast_slice(&sizes),
+            &[tied.into()],
+            &(group as i32).to_le_bytes(),
+        ];
+        file::write_padded(out, &fields.concat(), HEADER)?;
+    } else {
+        sizes[5] *= if tied { 1 } else { -1 };
+        out.write_all(bytemuck::cast_slice(&sizes))?;
+    }
+
+    let model = model.with_pairing(Pairing::Interleaved)?;
+    for slot in model.config.layout_in(if group.is_some() { ORDER } else { ORDER_V0 }) {
+        let tensor = &model.tensors[&slot.name];
+        match group.filter(|_| slot.is_matrix()) {
+            Some(group) => int8::write_integers(out, tensor, group).and_then(|scales| Ok(out.write_all(&scales)?))?,
+            None => file::write_tensor(out, &tensor.convert(DType::F32))?,
+        }
+        if group.is_none() && slot.kind == "output_norm" {
+            let rope = model.config.rope(heads.size)?;
+            for cos_or_sin in [0, 1] {
+                let mut turns = (0..context).flat_map(|position| rope.turns(position));
+                turns.try_for_each(|turn| out.write_all(&turn[cos_or_sin].to_le_bytes()))?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The size of group that every matrix is stored in, if there is one.
+fn stored_group(model: &Checkpoint) -> Option<usize> {
+    let mut groups = model.slots().filter(|(slot, _)| slot.is_matrix()).map(|(_, tensor)| Some(tensor.int8_parts()?.0));
+    groups.next()?.filter(|&first| groups.all(|group| group == Some(first)))
 }

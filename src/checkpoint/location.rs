@@ -14,15 +14,24 @@ pub enum Part {
 
 /// The file or folder that `name` stands for, downloaded if need be.
 pub fn resolve(name: &str, part: Part) -> Result<PathBuf> {
-    let path = Path::new(name);
-    if path.exists() {
-        return Ok(path.into());
+    hub_id(name)?.map_or_else(|| Ok(name.into()), |id| Hub::from_env().fetch(&id, part))
+}
+
+/// Whether `name` is a whole repository on the hub, whose tokenizer can be had without its weights.
+pub fn is_repository(name: &str) -> bool {
+    hub_id(name).is_ok_and(|id| id.is_some_and(|id| id.file.is_none()))
+}
+
+/// `None` for a path that exists.
+fn hub_id(name: &str) -> Result<Option<Id<'_>>> {
+    if Path::new(name).exists() {
+        return Ok(None);
     }
     if name.split_once('/').is_some_and(|(first, _)| first.is_empty() || Path::new(first).is_dir()) {
         bail!("{name}: no such file or folder");
     }
     match Id::parse(name) {
-        Some(id) => Hub::from_env().fetch(&id, part),
         None => bail!("{name}: no such file or folder, and a Hugging Face id is owner/name, such as openai-community/gpt2"),
+        id => Ok(id),
     }
 }

@@ -1,26 +1,41 @@
-//! Model files of any format, read as one config and one set of named tensors.
+//! Model files of any format, read as one config and one set of named tensors, and written back out.
 
 mod config;
+mod convert;
+mod cursor;
 mod family;
 pub(crate) mod file;
 mod generation;
+mod gguf;
+mod gpt_weights;
 mod hub;
 mod huggingface;
 mod initial;
+mod int8;
 pub(crate) mod json;
 mod llama2c;
+mod llmc;
 pub(crate) mod location;
+mod openelm;
 mod shape;
+mod statistics;
+mod summary;
 #[cfg(test)]
 mod tests;
 pub(crate) mod tokenizer;
 
 pub use config::{Config, Layer, Rotary, Scaling};
+pub use convert::{Conversion, Converted, Format};
 pub use family::{Family, HEAD, Role, Slot};
 pub use generation::Generation;
+pub use statistics::{Statistics, TensorStatistics};
+pub use summary::Summary;
 pub use tokenizer::TokenizerSource;
 
-use crate::{graph::Pairing, tensor::Tensor};
+use crate::{
+    graph::Pairing,
+    tensor::{DType, Tensor},
+};
 use anyhow::{Context, Result, bail, ensure};
 use location::Part;
 use std::{
@@ -63,6 +78,13 @@ impl Checkpoint {
         self.config.layout().into_iter().filter_map(|slot| self.tensors.get(&slot.name).map(|tensor| (slot, tensor)))
     }
 
+    /// Converts every matrix that multiplies or embeds tokens, as `--weights` does.
+    pub fn convert_matrices(&mut self, dtype: DType) {
+        for slot in self.config.layout().into_iter().filter(Slot::is_matrix) {
+            self.tensors.entry(slot.name).and_modify(|tensor| *tensor = tensor.convert(dtype));
+        }
+    }
+
     /// The same model, with the rows of q and k in the order that `pairing` needs.
     pub fn with_pairing(&self, pairing: Pairing) -> Result<Self> {
         let mut model = self.clone();
@@ -103,6 +125,9 @@ impl Checkpoint {
 
 /// Finds the format from the content.
 fn read(path: &Path) -> Result<Checkpoint> {
+    if path.join(gpt_weights::EMBEDDING).exists() && !path.join(huggingface::CONFIG).exists() {
+        return gpt_weights::read(path);
+    }
     if path.is_dir() {
         return huggingface::read(path, None);
     }
@@ -110,14 +135,19 @@ fn read(path: &Path) -> Result<Checkpoint> {
         return huggingface::read(file::folder_of(path), None);
     }
     let bytes = file::map(path)?;
-    let format = match bytes[..] {
-        [_, _, _, _, 0, 0, 0, 0, b'{', ..] => return huggingface::read(file::folder_of(path), Some(path)),
-        [b'G', b'G', b'U', b'F', ..] => "a GGUF file",
-        [b'P', b'K', 3, 4, ..] | [0x80, 2, 0x8a, 10, ..] => "a PyTorch pickle",
-        [b'2', b'4', b'k', b'a', ..] => "a llama2.c checkpoint of version 1 or 2",
-        _ => return llama2c::read(path, &bytes).with_context(|| path.display().to_string()),
+    let read = match (file::magic(&bytes), &bytes[..]) {
+        (Some(gguf::container::MAGIC), _) => gguf::read,
+        (Some(llama2c::MAGIC), _) => llama2c::read,
+        (Some(llmc::MAGIC), _) => llmc::read,
+        (Some(openelm::MAGIC), _) => openelm::read,
+        (_, [_, _, _, _, 0, 0, 0, 0, b'{', ..]) => return huggingface::read(file::folder_of(path), Some(path)),
+        (_, [b'P', b'K', 3, 4, ..] | [0x80, 2, 0x8a, 10, ..]) => {
+            bail!("{} is a PyTorch pickle, which is not supported; {READABLE}", path.display())
+        }
+        _ => llama2c::read,
     };
-    bail!("{} is {format}, which is not supported; {READABLE}", path.display())
+    read(path, &bytes).with_context(|| path.display().to_string())
 }
 
-const READABLE: &str = "shadelm reads Hugging Face folders with safetensors weights, and llama2.c checkpoints of version 0";
+const READABLE: &str = "shadelm reads Hugging Face folders with safetensors weights, GGUF, the checkpoints of llama2.c and llm.c, \
+    the OpenELM int8 file and gpt_weights folders";

@@ -1,6 +1,6 @@
 //! `shape:NAME`: a published model's sizes with seeded random weights, for timing and checking with no download.
 
-use super::{Checkpoint, Config, Family, Generation, Layer, Role, Rotary, Scaling, Slot, TokenizerSource};
+use super::{Checkpoint, Config, Family, Generation, Layer, Role, Rotary, Scaling, Slot, TokenizerSource, family::openelm};
 use crate::{
     graph::{Heads, Pairing},
     tensor::{DType, Tensor},
@@ -27,10 +27,15 @@ pub(super) fn open(name: &str) -> Result<Checkpoint> {
 }
 
 /// Each name, with the type that its weights are published in.
-pub(super) fn shapes() -> [(&'static str, DType, Config); 11] {
+pub(super) fn shapes() -> [(&'static str, DType, Config); 14] {
     let llama3 = Scaling::Llama3 { factor: 32.0, low: 1.0, high: 4.0, original_context: 8192 };
     let huggingface =
         |theta, scaling, config| Config { rotary: Some(Rotary { theta, scaling, pairing: Pairing::HalfSplit }), ..config };
+    let qwen = |family, head_size, sizes| {
+        let mut config = Config { family, norm_eps: 1e-6, ..huggingface(1e6, Scaling::None, llama(sizes)) };
+        config.layers.iter_mut().for_each(|layer| layer.heads.size = head_size);
+        config
+    };
     [
         ("gpt2-124m", DType::F32, gpt2(768, 12)),
         ("gpt2-355m", DType::F32, gpt2(1024, 24)),
@@ -43,6 +48,9 @@ pub(super) fn shapes() -> [(&'static str, DType, Config); 11] {
             DType::F16,
             Config { tied: false, ..huggingface(1e4, Scaling::None, llama([4096, 11_008, 32, 32, 32, 32_000, 4096])) },
         ),
+        ("openelm-270m", DType::F32, huggingface(1e4, Scaling::None, openelm_270m())),
+        ("qwen2.5-0.5b", DType::Bf16, qwen(Family::Qwen2, 64, [896, 4864, 24, 14, 2, 151_936, 32_768])),
+        ("qwen3-0.6b", DType::Bf16, qwen(Family::Qwen3, 128, [1024, 3072, 28, 16, 8, 151_936, 40_960])),
         ("stories260k", DType::F32, llama([64, 172, 5, 8, 4, 512, 512])),
         ("stories15m", DType::F32, llama([288, 768, 6, 6, 6, 32_000, 256])),
         ("stories42m", DType::F32, llama([512, 1376, 8, 8, 8, 32_000, 1024])),
@@ -53,6 +61,18 @@ pub(super) fn shapes() -> [(&'static str, DType, Config); 11] {
 fn gpt2(width: usize, layers: usize) -> Config {
     let heads = width / 64;
     Config { family: Family::Gpt2, rotary: None, ..llama([width, 4 * width, layers, heads, heads, 50_257, 1024]) }
+}
+
+fn openelm_270m() -> Config {
+    let kv = [3, 3, 3, 3, 3, 4, 4, 4, 4, 4, 4, 4, 5, 5, 5, 5];
+    let ffn = [3, 4, 5, 6, 7, 8, 10, 11, 12, 13, 14, 15, 17, 18, 19, 20];
+    let layers = kv.into_iter().zip(ffn).map(|(kv, ffn)| Layer { heads: Heads { query: 4 * kv, kv, size: 64 }, ffn: 256 * ffn });
+    Config {
+        family: Family::OpenElm,
+        layers: layers.collect(),
+        norm_eps: openelm::NORM_EPS,
+        ..llama([1280, 0, 0, 20, 5, 32_000, 2048])
+    }
 }
 
 /// A tied model as llama2.c has it, from the sizes in the order of its header.

@@ -2,9 +2,11 @@
 
 mod bench;
 mod completions;
+mod convert;
 mod devices;
 mod eval;
 mod flags;
+mod inspect;
 mod profile;
 mod prompts;
 mod run;
@@ -25,6 +27,10 @@ pub enum Command {
     Run(run::Run),
     /// Measure loss and perplexity on a text or a token shard
     Eval(eval::Eval),
+    /// Write a model in another format or weight type
+    Convert(convert::Convert),
+    /// Show a model's format, shape and size, and check that its weights are finite
+    Inspect(inspect::Inspect),
     /// Turn text into token ids
     Tokenize(tokenize::Tokenize),
     /// Check the GPU's kernels against the CPU, op by op
@@ -40,6 +46,8 @@ impl Command {
         match self {
             Self::Run(command) => command.run(),
             Self::Eval(command) => command.run(),
+            Self::Convert(command) => command.run(),
+            Self::Inspect(command) => command.run(),
             Self::Tokenize(command) => command.run(),
             Self::Verify(command) => command.run(),
             Self::Bench(command) => command.run(),

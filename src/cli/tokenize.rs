@@ -3,10 +3,7 @@
 use super::{flags::ModelFlags, note, read_stdin, say};
 use anyhow::Result;
 use serde_json::json;
-use shadelm::{
-    Model,
-    text::{read_tokens, write_shard},
-};
+use shadelm::text::{Tokenizer, read_tokens, write_shard};
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
@@ -26,11 +23,10 @@ pub struct Tokenize {
 
 impl Tokenize {
     pub fn run(self) -> Result<()> {
-        let model = Model::open(&self.flags.model, &self.flags.options())?;
-        let (tokenizer, vocab) = (model.tokenizer()?, model.checkpoint.config.vocab);
+        let (tokenizer, vocab) = Tokenizer::of_model(&self.flags.model, self.flags.tokenizer.as_deref())?;
         let ids = match (&self.data, self.prompt) {
             (Some(path), _) => {
-                let tokens = read_tokens(path, Some(tokenizer), vocab)?;
+                let tokens = read_tokens(path, Some(&tokenizer), vocab)?;
                 tokens.get(0..tokens.len()).collect()
             }
             (None, Some(text)) => tokenizer.encode(&text)?,

@@ -131,6 +131,16 @@ impl Tensor {
         if let Source::Stored(bytes) = &self.source { Some(bytes) } else { None }
     }
 
+    /// The group size, integers and scales that [`Self::int8`] was given, if this is still that whole tensor.
+    pub fn int8_parts(&self) -> Option<(usize, &Bytes, &Bytes)> {
+        match &self.source {
+            Source::Grouped { integers, scales, group, .. } if integers.len() == self.rows * self.cols => {
+                Some((*group, integers, scales))
+            }
+            _ => None,
+        }
+    }
+
     /// All rows in this tensor's type: in place if they are stored that way, else computed.
     pub fn bytes(&self) -> Bytes {
         self.stored().cloned().unwrap_or_else(|| {

@@ -26,6 +26,10 @@ impl Vocabulary for Bytes {
         bytes.push(u8::try_from(id).unwrap_or(b'a' + (id % 26) as u8));
     }
 
+    fn size(&self) -> usize {
+        256
+    }
+
     fn check(&self, vocab: usize) -> Result<()> {
         ensure!(vocab >= 256, "it has 256 tokens, and the model has {vocab}");
         Ok(())

@@ -3,10 +3,8 @@
 #[cfg(test)]
 mod tests;
 
-use super::{
-    Vocabulary,
-    llama2c::{BOS, EOS},
-};
+use super::Vocabulary;
+use crate::checkpoint::tokenizer::llama2c::{BOS, EOS};
 use anyhow::{Context, Result, bail};
 use minijinja::{
     Environment, ErrorKind, Value, context,

@@ -1,22 +1,13 @@
-//! `tokenizer.json`, with the settings and the chat template that lie beside it.
+//! Runs a `tokenizer.json`.
 
 use super::{
-    Tokenizer, Vocabulary, byte_piece,
+    Tokenizer, Vocabulary,
     chat::{Chat, Template},
 };
-use crate::checkpoint::{
-    file,
-    json::Json,
-    tokenizer::{SETTINGS, TEMPLATE, spelled_byte},
-};
-use anyhow::{Context, Error, Result, bail, ensure};
-use serde::Deserialize;
+use crate::checkpoint::tokenizer::{Conventions, byte_piece, spelled_byte};
+use anyhow::{Error, Result, bail, ensure};
 use serde_json::Value;
-use std::{
-    collections::{BTreeMap, HashSet},
-    path::Path,
-    sync::Arc,
-};
+use std::{collections::HashSet, sync::Arc};
 use tokenizers::{EncodeOptions, decoders::Decode, pipeline::Model};
 
 struct Pipeline {
@@ -35,60 +26,20 @@ enum Spelling {
     SentencePiece { drops_first_space: bool },
 }
 
-pub(super) fn read(path: &Path) -> Result<Tokenizer> {
-    let json = file::read_text(path).and_then(|text| Ok(serde_json::from_str(&text)?));
-    let json = json.with_context(|| format!("{} is not a whole tokenizer.json or llama2.c tokenizer.bin", path.display()))?;
-    let pipeline = Pipeline::new(json).with_context(|| path.display().to_string())?;
-    let settings = path.with_file_name(SETTINGS);
-    let template = path.with_file_name(TEMPLATE);
-    let template = template.exists().then(|| file::read_text(&template)).transpose()?;
-    configure(pipeline, &Json::read_optional(&settings)?, template).with_context(|| settings.display().to_string())
-}
-
-fn configure(pipeline: Pipeline, settings: &Json, template: Option<String>) -> Result<Tokenizer> {
-    // `bos_token` and its like are strings, or objects with a `content`.
-    let named = settings.0.iter().filter(|(key, _)| key.ends_with("_token"));
-    let variables: BTreeMap<_, _> = named
-        .filter_map(|(key, token)| Some((key.clone(), token.get("content").unwrap_or(token).as_str()?.to_owned())))
-        .collect();
+pub(super) fn tokenizer(json: Value, Conventions { named: variables, add_bos, template }: Conventions) -> Result<Tokenizer> {
+    let pipeline = Pipeline::new(json)?;
     let added: Vec<_> = pipeline.inner.get_post_processor().single().prefix.iter().map(|(token, _)| token.id()).collect();
     let bos = variables.get("bos_token").and_then(|token| pipeline.inner.token_to_id(token)).or(added.first().copied());
-    let prefix = match settings.get("add_bos_token")? {
+    let prefix = match add_bos {
         Some(true) => bos.into_iter().collect(),
         Some(false) => [].into(),
         None => added.into(),
     };
-    let source =
-        if template.is_some() { template } else { settings.get("chat_template")?.map(Templates::default_one).transpose()? };
-    let chat = source.map(|source| {
+    let chat = template.map(|source| {
         let specials = pipeline.inner.get_added_vocabulary().get_added_tokens_decoder().filter(|(_, token)| token.special);
         Arc::new(Chat::Template(Template { source, variables, specials: specials.map(|(_, token)| token.content).collect() }))
     });
     Ok(Tokenizer { vocabulary: Arc::new(pipeline), bos, prefix, chat })
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a template, or a list of names and templates")]
-enum Templates {
-    One(String),
-    Many(Vec<NamedTemplate>),
-}
-
-#[derive(Deserialize)]
-struct NamedTemplate {
-    name: String,
-    template: String,
-}
-
-impl Templates {
-    fn default_one(self) -> Result<String> {
-        match self {
-            Self::One(template) => Ok(template),
-            Self::Many(all) => {
-                Ok(all.into_iter().find(|one| one.name == "default").context("no `chat_template` is named `default`")?.template)
-            }
-        }
-    }
 }
 
 impl Pipeline {
@@ -133,6 +84,10 @@ impl Vocabulary for Pipeline {
                 bytes.extend(piece.strip_prefix(b" ").filter(|_| drops_first_space && previous.is_none()).unwrap_or(&piece));
             }
         }
+    }
+
+    fn size(&self) -> usize {
+        self.added.iter().map(|&id| id as usize + 1).fold(self.inner.get_vocab_size(false), usize::max)
     }
 
     /// A model may pad its vocabulary, and may lack an added token that it never sees.

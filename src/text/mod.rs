@@ -3,7 +3,7 @@
 mod bytes;
 mod chat;
 mod huggingface;
-mod llama2c;
+mod scored;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -14,13 +14,29 @@ pub use chat::Message;
 pub use stream::TextStream;
 pub use tokens::{Tokens, read_tokens, write_shard};
 
-use crate::checkpoint::{Checkpoint, TokenizerSource, file};
+use crate::checkpoint::{
+    Checkpoint, TokenizerSource, location,
+    tokenizer::{Contents, Method},
+};
 use anyhow::{Context, Result, ensure};
 use chat::Chat;
 use std::{fmt, path::Path, sync::Arc};
 
 /// The error for text that meets a model with no tokenizer.
 pub const NO_TOKENIZER: &str = "the model has no tokenizer; name one with -z, or work on token ids";
+
+/// As [`NO_TOKENIZER`], with the `-z` that a model of `vocab` tokens most likely needs.
+pub fn no_tokenizer(vocab: usize) -> String {
+    let likely = match vocab {
+        32_000 => "-z tokenizer.bin, with Llama 2's file from the llama2.c repository,",
+        49_152 => "-z HuggingFaceTB/SmolLM2-135M-Instruct",
+        50_257..=50_304 => "-z openai-community/gpt2",
+        128_256 => "-z meta-llama/Llama-3.2-1B-Instruct",
+        151_936 | 152_064 => "-z Qwen/Qwen2.5-0.5B-Instruct or -z Qwen/Qwen3-0.6B",
+        _ => return format!("{NO_TOKENIZER}; it needs one of {vocab} tokens, as in -z tokenizer.json or -z tok{vocab}.bin"),
+    };
+    format!("{NO_TOKENIZER}; {likely} fits its {vocab} tokens")
+}
 
 /// One way to cut text into ids.
 trait Vocabulary: Send + Sync {
@@ -29,6 +45,9 @@ trait Vocabulary: Send + Sync {
 
     /// Appends what `id` stands for after `previous`: nothing for an unknown id, and maybe only part of a character.
     fn decode(&self, previous: Option<u32>, id: u32, bytes: &mut Vec<u8>);
+
+    /// One more than the largest id.
+    fn size(&self) -> usize;
 
     /// Fails if this cannot be the tokenizer of a model with `vocab` tokens.
     fn check(&self, vocab: usize) -> Result<()>;
@@ -59,7 +78,19 @@ impl Tokenizer {
         Ok(Some(tokenizer))
     }
 
-    /// A tokenizer with no model: a `tokenizer.json`, its folder or hub id, or llama2.c's `tokenizer.bin`.
+    /// A model's tokenizer, or the one at `path_or_hub_id`, with the size of the vocabulary. It downloads no repository's weights.
+    pub fn of_model(model: &str, path_or_hub_id: Option<&str>) -> Result<(Self, usize)> {
+        if location::is_repository(model) {
+            let tokenizer = Self::load(path_or_hub_id.unwrap_or(model))?;
+            let vocab = tokenizer.vocabulary.size();
+            return Ok((tokenizer, vocab));
+        }
+        let checkpoint = Checkpoint::open(model)?;
+        let vocab = checkpoint.config.vocab;
+        Ok((Self::open(&checkpoint, path_or_hub_id)?.with_context(|| no_tokenizer(vocab))?, vocab))
+    }
+
+    /// A tokenizer with no model: a `tokenizer.json`, its folder or hub id, a GGUF file, or the file of llama2.c or llm.c.
     pub fn load(path_or_hub_id: &str) -> Result<Self> {
         match TokenizerSource::find(path_or_hub_id)? {
             TokenizerSource::File(path) => Self::read(&path),
@@ -68,12 +99,16 @@ impl Tokenizer {
     }
 
     fn read(path: &Path) -> Result<Self> {
-        let bytes = file::map(path)?;
-        match bytes[..] {
-            // The length of the longest piece.
-            [_, _, 0, 0, ..] => llama2c::read(&bytes).with_context(|| path.display().to_string()),
-            _ => huggingface::read(path),
-        }
+        let contents = Contents::read(path)?;
+        let is_llama2c = matches!(contents, Contents::Llama2c(_));
+        let tokenizer = match contents {
+            Contents::Json(json, conventions) => huggingface::tokenizer(json.0.into(), conventions),
+            Contents::Llama2c(lexicon) | Contents::Lexicon(lexicon) => match &lexicon.method {
+                Method::Scores { scores, leading_space } => scored::tokenizer(&lexicon, scores, *leading_space, is_llama2c),
+                Method::Merges { .. } => lexicon.to_json().and_then(|json| huggingface::tokenizer(json, lexicon.conventions())),
+            },
+        };
+        tokenizer.with_context(|| path.display().to_string())
     }
 
     /// The ids of `text` alone, with no special token added.
@@ -122,10 +157,4 @@ impl fmt::Debug for Tokenizer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Tokenizer").field("bos", &self.bos).field("prefix", &self.prefix).finish_non_exhaustive()
     }
-}
-
-/// The byte that a piece such as `<0x0A>` stands for.
-fn byte_piece(piece: &str) -> Option<u8> {
-    let digits = piece.strip_prefix("<0x")?.strip_suffix('>').filter(|digits| digits.len() == 2)?;
-    u8::from_str_radix(digits, 16).ok()
 }

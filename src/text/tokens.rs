@@ -3,8 +3,11 @@
 #[cfg(test)]
 mod tests;
 
-use super::{Tokenizer, llama2c::BOS};
-use crate::{checkpoint::file, tensor::Bytes};
+use super::{Tokenizer, no_tokenizer};
+use crate::{
+    checkpoint::{file, tokenizer::llama2c::BOS},
+    tensor::Bytes,
+};
 use anyhow::{Context, Result, bail, ensure};
 use std::{io::Write, ops::Range, path::Path};
 
@@ -70,7 +73,7 @@ pub fn read_tokens(path: &Path, tokenizer: Option<&Tokenizer>, vocab: usize) -> 
     ensure!(!is_json_lines, "{} is JSON Lines, which is not supported; give plain text or a token shard", name());
     let text = file::read_text(path)?;
     ensure!(!text.contains('\0'), "{} has zero bytes, so it is not UTF-8 text, nor is it a shard of ids below {vocab}", name());
-    let tokenizer = tokenizer.with_context(|| format!("{} is text, and the model has no tokenizer; name one with -z", name()))?;
+    let tokenizer = tokenizer.with_context(|| format!("{} is text, and {}", name(), no_tokenizer(vocab)))?;
     let ids = tokenizer.encode(&text)?;
     check_ids(ids.iter().copied(), 0, vocab).with_context(name)?;
     Ok(Tokens(Store::Ids(ids)))

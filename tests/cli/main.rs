@@ -2,6 +2,7 @@
 
 mod c_library;
 mod commands;
+mod convert;
 mod errors;
 mod libraries;
 mod prompts;
@@ -48,6 +49,13 @@ fn fixture(name: &str) -> String {
     format!("{}/tests/fixtures/{name}", env!("CARGO_MANIFEST_DIR"))
 }
 
+/// Every fixture that is a whole model with expected values.
+fn cases() -> Vec<String> {
+    let names = fs::read_dir(fixture("")).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    let expected = |name: &String| fixture(&format!("{name}/expected.json"));
+    names.filter(|name| Path::new(&expected(name)).exists() && read_json(expected(name))["adapter"].is_null()).collect()
+}
+
 fn reference(name: &str) -> String {
     format!("{}/{name}", env::var("SHADELM_REFERENCE").expect("SHADELM_REFERENCE names the reference data"))
 }
@@ -85,12 +93,19 @@ fn copy_of(name: &str) -> tempfile::TempDir {
 
 /// Checks a case's `expected.json` with exact math.
 fn assert_case(folder: &str, device: &str) {
+    assert_runs_as(&model_of(folder), folder, device);
+}
+
+fn model_of(case: &str) -> String {
+    format!("{case}/{}", read_json(format!("{case}/expected.json"))["model"].as_str().unwrap())
+}
+
+fn assert_runs_as(model: &str, folder: &str, device: &str) {
     let expected = read_json(format!("{folder}/expected.json"));
-    let model = format!("{folder}/{}", expected["model"].as_str().unwrap());
     let flags =
         format!("run --device {device} --math exact -t 0 -n 16 --ignore-eos --logits --ids {}", ids(&expected["prompt_ids"]));
-    let found = json(&flags, &[&model]);
-    assert_eq!(found["ids"], expected["ids"], "{folder} on the {device}");
+    let found = json(&flags, &[model]);
+    assert_eq!(found["ids"], expected["ids"], "{model} on the {device}");
     assert_close(&found["logprobs"], &expected["logprobs"], 1e-3);
     assert_close(&found["last_logits"], &expected["last_logits"], 1e-3);
 }

@@ -8,8 +8,10 @@ const SHAPE: &str = "shape:stories260k";
 
 #[test]
 fn every_fixture_gives_its_expected_ids_and_logits() {
-    for case in ["hf-gpt2", "hf-llama3", "llama2c-v0", "llama2c-v0-unshared"] {
-        DEVICES.into_iter().for_each(|device| assert_case(&fixture(case), device));
+    let cases = cases();
+    assert!(cases.len() >= 18, "{cases:?}");
+    for case in cases {
+        DEVICES.into_iter().for_each(|device| assert_case(&fixture(&case), device));
     }
 }
 

@@ -29,18 +29,20 @@ fn read(json: &Json) -> Result<Config> {
     json.allow("activation_function", &["gelu_new", "gelu_pytorch_tanh", "gelu_fast"])?;
     json.allow("scale_attn_weights", &[true])?;
     json.refuse(&["scale_attn_by_inverse_layer_idx", "add_cross_attention"])?;
-    let (width, count) = (json.size("n_embd")?, json.size("n_head")?);
-    let heads = Heads { query: count, kv: count, size: head_size(width, count)? };
-    Ok(Config {
-        family: Family::Gpt2,
-        vocab: json.size("vocab_size")?,
-        context: json.size("n_positions")?,
-        width,
-        layers: Layer { heads, ffn: json.optional_size("n_inner")?.unwrap_or(4 * width) }.repeat(json.size("n_layer")?)?,
-        norm_eps: json.positive("layer_norm_epsilon")?.unwrap_or(1e-5),
-        rotary: None,
-        tied: json.get("tie_word_embeddings")?.unwrap_or(true),
-    })
+    let (vocab, context, width) = (json.size("vocab_size")?, json.size("n_positions")?, json.size("n_embd")?);
+    let mut config = standard(vocab, context, width, json.size("n_head")?, json.size("n_layer")?)?;
+    if let Some(ffn) = json.optional_size("n_inner")? {
+        config.layers.iter_mut().for_each(|layer| layer.ffn = ffn);
+    }
+    let norm_eps = json.positive("layer_norm_epsilon")?.unwrap_or(config.norm_eps);
+    Ok(Config { norm_eps, tied: json.get("tie_word_embeddings")?.unwrap_or(config.tied), ..config })
+}
+
+/// A model with these sizes, and otherwise as OpenAI's are.
+pub fn standard(vocab: usize, context: usize, width: usize, heads: usize, layers: usize) -> Result<Config> {
+    let heads = Heads { query: heads, kv: heads, size: head_size(width, heads)? };
+    let layers = Layer { heads, ffn: 4 * width }.repeat(layers)?;
+    Ok(Config { family: Family::Gpt2, vocab, context, width, layers, norm_eps: 1e-5, rotary: None, tied: true })
 }
 
 fn write(config: &Config) -> Result<Value> {

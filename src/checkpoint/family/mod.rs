@@ -1,6 +1,6 @@
 //! What each family stores: the keys of its `config.json`, and its tensors.
 
-mod gpt2;
+pub(super) mod gpt2;
 mod llama;
 pub(super) mod openelm;
 mod qwen;
@@ -27,6 +27,7 @@ pub struct Slot {
     /// Its Hugging Face name.
     pub name: String,
     /// What its module does, in GGUF's words, which are the same for every family: `attn_q`, `ffn_down` and so on.
+    /// A `+` joins two that the family fuses.
     pub kind: &'static str,
     pub layer: Option<usize>,
     pub rows: usize,
@@ -127,6 +128,13 @@ impl Config {
         (spec.layout)(self, &mut layout);
         layout.slots.extend((!self.tied).then(|| whole(HEAD, "output", Role::Matrix)));
         layout.slots
+    }
+
+    /// Every tensor, by the place of its kind among the words of `kinds`. Of each kind come all weights, then all biases.
+    pub(super) fn layout_in(&self, kinds: &str) -> Vec<Slot> {
+        let mut slots = self.layout();
+        slots.sort_by_key(|slot| (kinds.split(' ').position(|kind| kind == slot.kind), slot.role == Role::Bias));
+        slots
     }
 }
 

@@ -29,7 +29,7 @@ pub const NORM_EPS: f32 = 1e-6;
 
 /// The multiple of `divisor` that is nearest to `wanted`.
 pub fn round_ffn(wanted: f64, divisor: usize) -> usize {
-    ((wanted / divisor as f64 + 0.5) as usize).clamp(1, MAX_SIZE) * divisor
+    ((wanted / divisor as f64 + 0.5) as usize).clamp(1, 2 * MAX_SIZE) * divisor
 }
 
 /// As [`round_ffn`], but never a tenth below `wanted`.
@@ -46,6 +46,12 @@ pub fn settings(config: &Config) -> Result<(usize, Vec<f64>, i32)> {
     let divides = |&divisor: &usize| config.layers.iter().all(|layer| layer.ffn.is_multiple_of(divisor));
     let divisor = (1..=256).rfind(divides).unwrap_or(1);
     Ok((divisor, config.layers.iter().map(|layer| layer.ffn as f64 / config.width as f64).collect(), theta as i32))
+}
+
+/// The channels of q over the width, in the first and the last layer. Files state them, and nothing here reads them.
+pub fn qkv_multipliers(config: &Config) -> [f32; 2] {
+    let heads = [0, config.layers.len() - 1].map(|index| config.layers[index].heads);
+    heads.map(|heads| (heads.query * heads.size) as f32 / config.width as f32)
 }
 
 fn read(json: &Json) -> Result<Config> {
@@ -89,7 +95,6 @@ fn multipliers(json: &Json, count: usize) -> Result<Vec<f64>> {
 fn write(config: &Config) -> Result<Value> {
     let (divisor, multipliers, theta) = settings(config)?;
     let heads: Vec<_> = config.layers.iter().map(|layer| layer.heads).collect();
-    let share = |heads: &Heads| real((heads.query * heads.size) as f32 / config.width as f32);
     Ok(json!({
         "model_dim": config.width,
         "num_transformer_layers": heads.len(),
@@ -97,7 +102,7 @@ fn write(config: &Config) -> Result<Value> {
         "num_gqa_groups": heads[0].group(),
         "num_query_heads": Vec::from_iter(heads.iter().map(|heads| heads.query)),
         "num_kv_heads": Vec::from_iter(heads.iter().map(|heads| heads.kv)),
-        "qkv_multipliers": [heads.first().map(share), heads.last().map(share)],
+        "qkv_multipliers": qkv_multipliers(config).map(real),
         "ffn_dim_divisor": divisor,
         "ffn_multipliers": multipliers,
         "ffn_with_glu": true,

@@ -1,7 +1,7 @@
 //! A tokenizer apart from any format. It has what GGUF has, which every other format can be made from.
 
 use anyhow::{Result, ensure};
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::LazyLock};
 
 /// The longest token that merges are worked out for.
 const LONGEST: usize = 1024;
@@ -12,12 +12,12 @@ pub const BYTE_TEMPLATE: &str = "{% for message in messages %}{{ message.role }}
 #[derive(Clone, Debug, PartialEq)]
 pub struct Lexicon {
     /// By id, each spelled as its method does.
-    pub(crate) tokens: Vec<(String, Kind)>,
-    pub(crate) method: Method,
-    pub(crate) bos: Option<u32>,
-    pub(crate) eos: Option<u32>,
-    pub(crate) add_bos: bool,
-    pub(crate) template: Option<String>,
+    pub tokens: Vec<(String, Kind)>,
+    pub method: Method,
+    pub bos: Option<u32>,
+    pub eos: Option<u32>,
+    pub add_bos: bool,
+    pub template: Option<String>,
 }
 
 /// The values are GGUF's token types.
@@ -33,6 +33,13 @@ pub enum Kind {
     Unused = 5,
     /// Such as `<0x0A>`.
     Byte = 6,
+}
+
+impl Kind {
+    /// Whether it is found in a text before the rest is cut up.
+    pub fn is_whole(self) -> bool {
+        matches!(self, Self::Unknown | Self::Control | Self::Added)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -65,9 +72,29 @@ impl Lexicon {
         }
     }
 
-    pub(crate) fn text(&self, id: Option<u32>) -> Option<&str> {
+    /// Padded or cut to a model's vocabulary.
+    pub fn resized(mut self, vocab: usize) -> Self {
+        self.tokens.truncate(vocab);
+        self.tokens.extend((self.tokens.len()..vocab).map(padding));
+        if let Method::Scores { scores, .. } = &mut self.method {
+            scores.resize(vocab, f32::MIN);
+        }
+        self
+    }
+
+    pub fn text(&self, id: Option<u32>) -> Option<&str> {
         Some(&self.tokens.get(id? as usize)?.0)
     }
+}
+
+pub fn padding(id: usize) -> (String, Kind) {
+    (format!("[PAD{id}]"), Kind::Unused)
+}
+
+/// The byte that a piece such as `<0x0A>` stands for.
+pub fn byte_piece(piece: &str) -> Option<u8> {
+    let digits = piece.strip_prefix("<0x")?.strip_suffix('>').filter(|digits| digits.len() == 2)?;
+    u8::from_str_radix(digits, 16).ok()
 }
 
 /// Every pair of normal tokens that joins into a third, ordered by that one's falling `score`.
@@ -94,8 +121,12 @@ fn unprintable() -> impl Iterator<Item = u8> {
 
 /// Printable bytes stand for themselves, and the other 68 are the characters from U+0100 in order.
 pub fn spell(bytes: &[u8]) -> String {
-    let character = |&byte: &u8| unprintable().zip('\u{100}'..).find(|pair| pair.0 == byte).map_or(byte.into(), |pair| pair.1);
-    bytes.iter().map(character).collect()
+    static CHARACTERS: LazyLock<[char; 256]> = LazyLock::new(|| {
+        let mut characters = std::array::from_fn(|byte| char::from(byte as u8));
+        unprintable().zip('\u{100}'..).for_each(|(byte, character)| characters[usize::from(byte)] = character);
+        characters
+    });
+    bytes.iter().map(|&byte| CHARACTERS[usize::from(byte)]).collect()
 }
 
 /// The reverse of [`spell`].

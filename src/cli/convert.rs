@@ -1,0 +1,44 @@
+//! `shadelm convert`
+
+use super::{flags::ModelFlags, note, say};
+use anyhow::Result;
+use bytesize::ByteSize;
+use serde_json::json;
+use shadelm::{
+    Model,
+    checkpoint::{Conversion, Format},
+};
+use std::path::PathBuf;
+
+#[derive(clap::Args)]
+pub struct Convert {
+    #[command(flatten)]
+    flags: ModelFlags,
+    /// The file or folder to write
+    out: PathBuf,
+    /// What to write [default: gguf for .gguf, the family's own file for .bin, else hf]
+    #[arg(long, value_enum, ignore_case = true, help_heading = "Output")]
+    format: Option<Format>,
+    /// Replace OUT, and the tokenizer's file beside it
+    #[arg(long, help_heading = "Output")]
+    force: bool,
+}
+
+impl Convert {
+    pub fn run(self) -> Result<()> {
+        // Opening it as `run` does refuses a tokenizer that does not fit.
+        let mut checkpoint = Model::open(&self.flags.model, &self.flags.options())?.checkpoint;
+        if let Some(name) = &self.flags.tokenizer {
+            checkpoint.set_tokenizer(name)?;
+        }
+        let converted =
+            checkpoint.convert(&self.out, &Conversion { format: self.format, weights: self.flags.weights, force: self.force })?;
+        for path in &converted.files {
+            note(format_args!("wrote {} ({})", path.display(), ByteSize(path.metadata()?.len())));
+        }
+        if let Some(reason) = &converted.tokenizer_left_out {
+            note(format_args!("the tokenizer is left out, so name it with -z when you run the model: {reason:#}"));
+        }
+        if self.flags.json { say(json!({"files": converted.files})) } else { Ok(()) }
+    }
+}

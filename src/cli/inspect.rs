@@ -1,0 +1,74 @@
+//! `shadelm inspect`
+
+use super::{flags::ModelFlags, say};
+use anyhow::{Context, Result};
+use bytesize::ByteSize;
+use shadelm::checkpoint::{Checkpoint, Summary, TensorStatistics};
+
+#[derive(clap::Args)]
+pub struct Inspect {
+    /// Also list each tensor with its type, minimum, maximum, mean and deviation
+    #[arg(long)]
+    tensors: bool,
+    #[command(flatten)]
+    flags: ModelFlags,
+}
+
+impl Inspect {
+    pub fn run(self) -> Result<()> {
+        let mut checkpoint = Checkpoint::open(&self.flags.model)?;
+        checkpoint.check()?;
+        if let Some(name) = &self.flags.tokenizer {
+            checkpoint.set_tokenizer(name)?;
+        }
+        if let Some(dtype) = self.flags.weights {
+            checkpoint.convert_matrices(dtype);
+        }
+        let summary = checkpoint.summary(self.flags.math);
+        say(if self.flags.json { serde_json::to_string(&summary)? } else { describe(&summary) })?;
+
+        let statistics = checkpoint.statistics()?;
+        match (self.tensors, self.flags.json) {
+            (true, true) => statistics.0.iter().try_for_each(|tensor| say(serde_json::to_string(tensor)?))?,
+            (true, false) => list(&statistics.0)?,
+            (false, _) => {}
+        }
+        statistics.check_finite().context(checkpoint.name)
+    }
+}
+
+fn describe(summary: &Summary) -> String {
+    let range = |sizes: &[usize]| match (sizes.iter().min(), sizes.iter().max()) {
+        (Some(least), Some(most)) if least < most => format!("{least} to {most}"),
+        _ => sizes[0].to_string(),
+    };
+    let Summary { format, family, layers, width, head_size, vocab, context, parameters, .. } = summary;
+    let (heads, kv_heads, ffn) = (range(&summary.heads), range(&summary.kv_heads), range(&summary.ffn));
+    let types: Vec<_> = summary.types.iter().map(|(name, bytes)| format!("{name} {}", ByteSize(*bytes))).collect();
+    let [weights, cell, whole] = [summary.weight_bytes, summary.cache_bytes_per_token, summary.memory_bytes].map(ByteSize);
+    let lines = [
+        ("format", format.clone()),
+        ("family", (*family).into()),
+        ("shape", format!("{layers} layers, width {width}, feed-forward {ffn}")),
+        ("attention", format!("{heads} heads of {head_size}, {kv_heads} for keys and values")),
+        ("vocabulary", format!("{vocab}, with {}", if summary.tied { "a tied head" } else { "a head of its own" })),
+        ("context", context.to_string()),
+        ("tokenizer", summary.tokenizer.clone().unwrap_or("none".into())),
+        ("parameters", parameters.to_string()),
+        ("weights", format!("{weights} ({})", types.join(", "))),
+        ("memory", format!("the weights and {cell} a token: {whole} with a full context")),
+    ];
+    lines.map(|(label, value)| format!("{label:<12}{value}")).join("\n")
+}
+
+fn list(tensors: &[TensorStatistics]) -> Result<()> {
+    let wide = tensors.iter().map(|tensor| tensor.name.len()).fold(0, usize::max);
+    say(format_args!(
+        "\n{:wide$} {:>13} {:5} {:>11} {:>11} {:>11} {:>11}",
+        "tensor", "shape", "type", "min", "max", "mean", "deviation"
+    ))?;
+    tensors.iter().try_for_each(|TensorStatistics { name, shape: [rows, cols], dtype, min, max, mean, deviation }| {
+        let shape = format!("{rows}×{cols}");
+        say(format_args!("{name:wide$} {shape:>13} {dtype:5} {min:11.5} {max:11.5} {mean:11.5} {deviation:11.5}"))
+    })
+}

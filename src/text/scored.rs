@@ -1,0 +1,191 @@
+//! SentencePiece's way, as llama2.c and GGUF have it: neighbours join into the piece with the best score.
+
+use super::{
+    Tokenizer, Vocabulary,
+    chat::{Chat, Template},
+};
+use crate::checkpoint::tokenizer::{Kind, Lexicon, byte_piece, llama2c};
+use aho_corasick::{AhoCorasick, MatchKind};
+use anyhow::{Context, Result, ensure};
+use std::{
+    cmp::Reverse,
+    collections::{BinaryHeap, HashMap},
+    ops::Range,
+    sync::Arc,
+};
+
+/// Distinct words whose ids are remembered while one text is encoded.
+const REMEMBERED_WORDS: usize = 1 << 18;
+
+struct Pieces {
+    /// What each id decodes to.
+    bytes: Vec<Box<[u8]>>,
+    by_text: HashMap<Box<[u8]>, Piece>,
+    /// Whether any piece has this pair of bytes side by side. No merge crosses any other pair.
+    joins: Vec<bool>,
+    /// The id that spells each byte, or else the unknown token.
+    byte_ids: [Option<u32>; 256],
+    /// The tokens that are matched whole, and what finds them. llama2.c has none.
+    whole: Vec<(u32, Kind)>,
+    finder: AhoCorasick,
+    leading_space: bool,
+    bos: Option<u32>,
+    is_llama2c: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Piece {
+    id: u32,
+    /// Orders as the score does.
+    rank: i32,
+}
+
+pub(super) fn tokenizer(lexicon: &Lexicon, scores: &[f32], leading_space: bool, is_llama2c: bool) -> Result<Tokenizer> {
+    let tokens = || (0u32..).zip(&lexicon.tokens);
+    let whole = || tokens().filter(|(_, (text, kind))| !is_llama2c && kind.is_whole() && !text.is_empty());
+    let mut pieces = Pieces {
+        bytes: Vec::new(),
+        by_text: HashMap::new(),
+        joins: vec![false; 1 << 16],
+        byte_ids: [tokens().find(|(_, token)| token.1 == Kind::Unknown).map(|(id, _)| id); 256],
+        whole: whole().map(|(id, token)| (id, token.1)).collect(),
+        finder: AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(whole().map(|(_, token)| &token.0))?,
+        leading_space,
+        bos: lexicon.bos,
+        is_llama2c,
+    };
+    for ((id, (text, kind)), score) in tokens().zip(scores) {
+        let bytes: Box<[u8]> = match (kind, byte_piece(text)) {
+            (Kind::Byte, Some(byte)) => {
+                pieces.byte_ids[usize::from(byte)] = Some(id);
+                [byte].into()
+            }
+            (Kind::Unused, _) => [].into(),
+            _ if is_llama2c => llama2c::stored(text, id as usize).into_bytes().into(),
+            (Kind::Normal, _) => text.replace('▁', " ").into_bytes().into(),
+            _ => text.as_bytes().into(),
+        };
+        if *kind == Kind::Normal {
+            let bits = (score + 0.0).to_bits().cast_signed();
+            let rank = if bits < 0 { bits ^ i32::MAX } else { bits };
+            pieces.by_text.entry(bytes.clone()).or_insert(Piece { id, rank });
+            bytes.windows(2).for_each(|pair| pieces.joins[pair_index(pair)] = true);
+        }
+        pieces.bytes.push(bytes);
+    }
+    let chat = lexicon.template.clone().map(|source| {
+        let specials = whole().filter(|(_, token)| token.1 != Kind::Added).map(|(_, token)| token.0.clone()).collect();
+        Chat::Template(Template { source, variables: lexicon.conventions().named, specials })
+    });
+    Ok(Tokenizer {
+        vocabulary: Arc::new(pieces),
+        bos: lexicon.bos,
+        prefix: lexicon.bos.filter(|_| lexicon.add_bos).into_iter().collect(),
+        chat: chat.or(is_llama2c.then_some(Chat::Llama2)).map(Arc::new),
+    })
+}
+
+fn pair_index(pair: &[u8]) -> usize {
+    usize::from(pair[0]) << 8 | usize::from(pair[1])
+}
+
+impl Pieces {
+    /// Starts from characters, and keeps joining the neighbours that make the best piece, the leftmost on a tie.
+    fn merge(&self, word: &str, ids: &mut Vec<u32>) -> Result<()> {
+        let find = |part: Range<usize>| self.by_text.get(&word.as_bytes()[part]);
+        // The part that starts at byte i ends at `ends[i]`, which is 0 where none starts; `starts` is the reverse.
+        let (mut ends, mut starts) = (vec![0; word.len() + 1], vec![0; word.len() + 1]);
+        for (start, character) in word.char_indices() {
+            ends[start] = start + character.len_utf8();
+            starts[ends[start]] = start;
+        }
+        let candidate = |start: usize, middle: usize, end: usize| {
+            // A character with no piece of its own stays bytes.
+            let joined = (start < middle && middle < end).then(|| find(start..end))??;
+            find(start..middle).and(find(middle..end)).map(|_| (joined.rank, Reverse(start), middle, end))
+        };
+        let pairs = word.char_indices().filter_map(|(start, _)| candidate(start, ends[start], ends[ends[start]]));
+        let mut queue: BinaryHeap<_> = pairs.collect();
+        while let Some((_, Reverse(start), middle, end)) = queue.pop() {
+            if ends[start] == middle && ends[middle] == end {
+                (ends[start], ends[middle], starts[end]) = (end, 0, start);
+                queue.extend(candidate(starts[start], start, end));
+                queue.extend(candidate(start, end, ends[end]));
+            }
+        }
+        for (start, &end) in ends.iter().enumerate().filter(|&(_, &end)| end > 0) {
+            match find(start..end) {
+                Some(piece) => ids.push(piece.id),
+                None => {
+                    for byte in word[start..end].bytes() {
+                        ids.push(
+                            self.byte_ids[usize::from(byte)]
+                                .with_context(|| format!("no token spells {:?}", &word[start..end]))?,
+                        );
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Encodes a text that holds no special token.
+    fn encode_plain(&self, text: &str, ids: &mut Vec<u32>) -> Result<()> {
+        if text.is_empty() {
+            return Ok(());
+        }
+        let text = format!("{}{text}", if self.leading_space { " " } else { "" });
+        // SentencePiece cannot tell its own mark from a space. llama2.c can.
+        let text = if self.is_llama2c { text } else { text.replace('▁', " ") };
+        let is_gap = |&at: &usize| text.is_char_boundary(at) && !self.joins[pair_index(&text.as_bytes()[at - 1..])];
+        let (mut seen, mut start) = (HashMap::<&str, Range<usize>>::new(), 0);
+        for end in (1..text.len()).filter(is_gap).chain([text.len()]) {
+            let (word, first) = (&text[start..end], ids.len());
+            start = end;
+            if let Some(earlier) = seen.get(word) {
+                ids.extend_from_within(earlier.clone());
+                continue;
+            }
+            self.merge(word, ids)?;
+            if seen.len() < REMEMBERED_WORDS {
+                seen.insert(word, first..ids.len());
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Vocabulary for Pieces {
+    fn encode(&self, text: &str, plain: bool, ids: &mut Vec<u32>) -> Result<()> {
+        let mut done = 0;
+        for found in self.finder.find_iter(text) {
+            let (id, kind) = self.whole[found.pattern()];
+            if !plain || kind == Kind::Added {
+                self.encode_plain(&text[done..found.start()], ids)?;
+                ids.push(id);
+                done = found.end();
+            }
+        }
+        self.encode_plain(&text[done..], ids)
+    }
+
+    fn decode(&self, previous: Option<u32>, id: u32, bytes: &mut Vec<u8>) {
+        let piece = self.bytes.get(id as usize).map_or(&[][..], |piece| piece);
+        // The space that `encode` put first is no part of the text.
+        bytes.extend(
+            piece
+                .strip_prefix(b" ")
+                .filter(|_| self.leading_space && (previous.is_none() || previous == self.bos))
+                .unwrap_or(piece),
+        );
+    }
+
+    fn size(&self) -> usize {
+        self.bytes.len()
+    }
+
+    fn check(&self, vocab: usize) -> Result<()> {
+        ensure!(self.bytes.len() == vocab, "it has {} tokens, and the model has {vocab}", self.bytes.len());
+        Ok(())
+    }
+}
