@@ -111,9 +111,9 @@ impl Checkpoint {
                 let is_free = force || !old.exists() || fs::read(&old)? == fs::read(&new)?;
                 ensure!(is_free, "{} exists and differs; --force replaces it", old.display());
             }
-            // What is left of an earlier tokenizer would be read along with this one.
-            let stale = tokenizer::COMPANIONS.iter().filter(|name| !stage.join(name).exists() && home.join(name).exists());
-            stale.filter(|_| is_folder && self.tokenizer.is_some()).try_for_each(|name| fs::remove_file(home.join(name)))?;
+            // What is left of the earlier model's tokenizer would be taken for this one's.
+            let stale = tokenizer::COMPANIONS.iter().chain([&tokenizer::TOKENIZER]).filter(|name| !stage.join(name).exists());
+            stale.map(|name| home.join(name)).filter(|old| is_folder && old.exists()).try_for_each(fs::remove_file)?;
             names.iter().try_for_each(|name| fs::rename(stage.join(name), home.join(name)))?;
         }
         Ok(Converted { files: names.iter().map(|name| home.join(name)).collect(), tokenizer_left_out: tokenizer_file.err() })

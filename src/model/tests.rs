@@ -6,8 +6,8 @@ use crate::{
 };
 use std::collections::BTreeMap;
 
-const CASES: [(&str, &str); 4] =
-    [("hf-gpt2", ""), ("hf-llama3", ""), ("llama2c-v0", "model.bin"), ("llama2c-v0-unshared", "model.bin")];
+const CASES: [(&str, &str); 6] =
+    [("hf-gpt2", ""), ("hf-llama3", ""), ("hf-openelm", ""), ("hf-qwen2", ""), ("hf-qwen3", ""), ("llama2c-v0", "model.bin")];
 
 fn open((folder, file): (&str, &str)) -> Checkpoint {
     Checkpoint::open(fixture(folder).join(file).to_str().unwrap()).unwrap()

@@ -238,6 +238,10 @@ fn real_tokenizers_give_the_reference_ids_in_every_format() {
             assert!(json("tokenize --data", &[&[shakespeare.as_str()], &source[..]].concat()) == whole, "{case} as {name}");
             let (tokenizer, _) = shadelm::text::Tokenizer::of_model(source[0], source.get(2).copied()).unwrap();
             for example in read_json(reference(&format!("{case}/tokenize.json"))).as_array().unwrap() {
+                // Only llama2.c's own file takes the text of BOS as plain text.
+                if example["text"].as_str().unwrap().starts_with("<s>") && case.starts_with("tiny") && !name.ends_with(".bin") {
+                    continue;
+                }
                 let ids = tokenizer.encode(example["text"].as_str().unwrap()).unwrap();
                 assert_eq!(
                     (json!(ids), json!(tokenizer.decode(&ids).unwrap())),

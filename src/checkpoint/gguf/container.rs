@@ -213,12 +213,12 @@ impl Writer {
     }
 
     /// A type that GGUF lacks is widened to f32.
-    pub(super) fn tensor(&mut self, name: String, tensor: &Tensor, is_vector: bool) {
+    pub fn tensor(&mut self, name: String, tensor: &Tensor, is_vector: bool) {
         let known = TYPES.iter().any(|entry| entry.0 == tensor.dtype());
         self.tensors.push((name, if known { tensor.clone() } else { tensor.convert(DType::F32) }, is_vector));
     }
 
-    pub(super) fn finish(mut self, out: &mut impl Write) -> Result<()> {
+    pub fn finish(mut self, out: &mut impl Write) -> Result<()> {
         let entry = |dtype| TYPES.into_iter().find(|entry| entry.0 == dtype).unwrap_or(TYPES[0]);
         let weights = |dtype| -> usize {
             self.tensors

@@ -180,6 +180,19 @@ fn failures_come_with_a_hint() {
 }
 
 #[test]
+fn a_gguf_repository_lists_its_files_and_gives_one() {
+    let mock = Mock::new();
+    let file = fs::read(fixture("gguf-q8_0/model.gguf")).unwrap();
+    mock.server().files = ["README.md", "a-Q8_0.gguf", "a-f16.gguf"].map(|name| (name.into(), file.clone())).into();
+    for part in [Part::Model, Part::Tokenizer] {
+        assert_refused(mock.fetch("owner/tiny", part), &["owner/tiny:FILE", "from: a-Q8_0.gguf, a-f16.gguf"]);
+    }
+    let path = mock.fetch("owner/tiny:a-Q8_0.gguf", Part::Model).unwrap();
+    assert_eq!(crate::checkpoint::read(&path).unwrap().format, "GGUF");
+    assert_eq!(mock.server().sent, ["a-Q8_0.gguf"]);
+}
+
+#[test]
 fn a_model_that_cannot_run_is_refused_before_its_weights_come() {
     let mock = Mock::new();
     mock.server().files.insert(CONFIG.into(), br#"{"model_type": "mamba"}"#.into());

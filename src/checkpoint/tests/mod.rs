@@ -1,3 +1,6 @@
+mod binary;
+mod initial;
+
 use super::*;
 use crate::{
     graph::Sampling,
@@ -125,6 +128,12 @@ fn settings_that_we_lack_or_that_make_no_sense_are_named() {
         (llama(), json!({"vocab_size": 1u64 << 40}), "vocab_size"),
         (llama(), json!({"hidden_size": "wide"}), "hidden_size"),
         (llama(), json!({"rms_norm_eps": -1}), "rms_norm_eps"),
+        (Copy::of("hf-qwen2"), json!({"use_sliding_window": true}), "use_sliding_window"),
+        (Copy::of("hf-qwen3"), json!({"layer_types": ["full_attention", "sliding_attention"]}), "sliding_attention"),
+        (Copy::of("hf-openelm"), json!({"num_kv_heads": [1, 2]}), "`num_kv_heads` has 2 entries"),
+        (Copy::of("hf-openelm"), json!({"ffn_with_glu": false}), "ffn_with_glu"),
+        (Copy::of("hf-openelm"), json!({"normalize_qk_projections": null}), "normalize_qk_projections"),
+        (Copy::of("hf-openelm"), json!({"ffn_multipliers": 1e300}), "limit"),
         (gpt2(), json!({"activation_function": "gelu"}), "activation_function"),
         (gpt2(), json!({"scale_attn_weights": false}), "scale_attn_weights"),
         (gpt2(), json!({"scale_attn_by_inverse_layer_idx": true}), "scale_attn_by_inverse_layer_idx"),
@@ -303,6 +312,9 @@ fn shapes_have_the_published_counts_of_weights() {
         ("smollm2-135m", 134_515_008, DType::Bf16),
         ("llama3.2-1b", 1_235_814_400, DType::Bf16),
         ("llama2-7b", 6_738_415_616, DType::F16),
+        ("openelm-270m", 271_527_168, DType::F32),
+        ("qwen2.5-0.5b", 494_032_768, DType::Bf16),
+        ("qwen3-0.6b", 596_049_920, DType::Bf16),
         ("stories260K", 260_032, DType::F32),
         ("stories15M", 15_191_712, DType::F32),
         ("stories42M", 41_689_600, DType::F32),
@@ -335,6 +347,7 @@ proptest! {
         (name, file, header) in prop::sample::select(&[
             ("hf-gpt2", "model.safetensors", 2500usize),
             ("hf-llama3", "config.json", 800),
+            ("hf-openelm", "config.json", 780),
             ("llama2c-v0-unshared", "model.bin", 28),
         ][..]),
         changes in prop::collection::vec((any::<usize>(), prop_oneof![any::<u8>(), b'0'..=b'9']), 1..4),

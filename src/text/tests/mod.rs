@@ -1,3 +1,5 @@
+mod formats;
+
 use super::*;
 use crate::testing::{assert_refused, fixture, read_json, reference, seeded};
 use proptest::prelude::*;
