@@ -1,9 +1,9 @@
 //! Chooses the device that a graph runs on.
 
 use crate::{
-    cpu::Cpu,
+    cpu::{Cpu, CpuLearner},
     gpu::{self, Adapter, Gpu, Kernels, Tuning, Variants},
-    graph::{Backend, Graph, Limits, Settings},
+    graph::{Backend, Graph, Learner, Lesson, Limits, Settings},
 };
 use anyhow::{Context, Result};
 use std::{convert::Infallible, str::FromStr};
@@ -87,6 +87,14 @@ impl Device {
         Ok(match self {
             Self::Gpu { device, variants } => Box::new(Gpu::new(device, variants, graph, settings)?),
             Self::Cpu { .. } => Box::new(Limits::check_load(graph, settings).and_then(|()| Cpu::new(graph, settings))?),
+        })
+    }
+
+    /// Loads a graph from [`Graph::differentiate`]. If it would not fit, the error is a [`crate::graph::TooLarge`].
+    pub fn learner(&self, graph: &Graph, lesson: &Lesson) -> Result<Box<dyn Learner>> {
+        Ok(match self {
+            Self::Gpu { .. } => anyhow::bail!("this build cannot train on a GPU; use --device cpu"),
+            Self::Cpu { .. } => Box::new(CpuLearner::new(graph, lesson)?),
         })
     }
 }

@@ -17,6 +17,7 @@ pub mod tensor;
 #[cfg(test)]
 mod testing;
 pub mod text;
+pub mod train;
 pub mod verify;
 
 pub use anyhow::{Error, Result};

@@ -55,6 +55,7 @@ impl Default for Options {
 }
 
 /// A model that is open but on no device yet. None of its weights have been read.
+#[derive(Clone)]
 pub struct Model {
     pub checkpoint: Checkpoint,
     pub graph: Graph,
@@ -64,12 +65,19 @@ pub struct Model {
 impl Model {
     /// `name` is a file, a folder, a hub id or `shape:NAME`.
     pub fn open(name: &str, options: &Options) -> Result<Self> {
-        let checkpoint = Checkpoint::open(name)?;
+        Self::new(Checkpoint::open(name)?, options)
+    }
+
+    /// A tokenizer in `options` becomes the checkpoint's own, so it is saved with it.
+    pub fn new(mut checkpoint: Checkpoint, options: &Options) -> Result<Self> {
+        if let Some(tokenizer) = &options.tokenizer {
+            checkpoint.set_tokenizer(tokenizer)?;
+        }
         let mut graph = model::build(&checkpoint)?;
         if let Some(dtype) = options.weights {
             graph.convert_matrices(dtype);
         }
-        Ok(Self { tokenizer: Tokenizer::open(&checkpoint, options.tokenizer.as_deref())?, checkpoint, graph })
+        Ok(Self { tokenizer: Tokenizer::open(&checkpoint, None)?, checkpoint, graph })
     }
 
     pub fn tokenizer(&self) -> Result<&Tokenizer> {

@@ -8,11 +8,7 @@ use std::{io, process::ExitCode};
 fn main() -> ExitCode {
     quiet_mesa();
     let command = cli::Command::parse();
-    // Without the handler Ctrl-C still ends the process, so failing to set it is no error.
-    let _ = ctrlc::set_handler(|| {
-        let _paused = shadelm::gpu::Tuning::pause();
-        std::process::exit(130);
-    });
+    cli::interrupt::listen();
     match command.run() {
         Ok(()) => ExitCode::SUCCESS,
         // The reader has seen enough, as with `| head`.

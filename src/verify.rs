@@ -1,11 +1,17 @@
 //! Runs a graph on a GPU and on the CPU side by side, and finds the first op on which they differ.
 
 use crate::{
-    cpu::Cpu,
-    graph::{Backend, Choice, Graph, Math, PAGE, Pick, Rule, Settings, Step, Token, Value},
+    cpu::{Cpu, CpuLearner},
+    graph::{
+        Backend, Batch, Choice, Graph, Learner, Lesson, Math, Node, Op, PAGE, Pass, Pick, Rule, Settings, State, Step, Term,
+        Token, Value,
+    },
 };
 use anyhow::{Result, ensure};
-use std::fmt;
+use std::{
+    collections::{HashMap, HashSet},
+    fmt,
+};
 
 /// Rows in a step. Every value of one is kept on both sides.
 const CHUNK_ROWS: usize = 256;
@@ -28,6 +34,8 @@ pub struct Report {
 pub struct Difference {
     pub op: &'static str,
     pub layer: Option<usize>,
+    /// The weight whose gradient it is.
+    pub weight: Option<String>,
     /// The ops before it that the GPU runs with it, and whose results it does not keep.
     pub fused: Vec<&'static str>,
     /// Rows in the step.
@@ -49,8 +57,7 @@ pub fn verify(gpu: &mut dyn Backend, graph: &Graph, settings: &Settings, ids: &[
     ensure!(!ids.is_empty(), "there are no tokens to verify");
     ensure!(ids.len() <= capacity.pages * PAGE, "{} tokens do not fit on {}", ids.len(), gpu.device());
     let mut cpu = Cpu::new(graph, &Settings { math: Math::Exact, keep_values: false, memory: None, ..*settings })?;
-    let tolerance = if settings.math == Math::Exact { 1e-3 } else { 5e-2 };
-    let mut report = Report { compared: 0, max_error: 0.0, tolerance, first_difference: None };
+    let mut report = Report::new(settings.math);
 
     let (prefill, decode) = ids.split_at(ids.len().saturating_sub(DECODED));
     let pages: Vec<_> = (0..capacity.pages as u32).collect();
@@ -66,26 +73,14 @@ pub fn verify(gpu: &mut dyn Backend, graph: &Graph, settings: &Settings, ids: &[
         let mut fused = Vec::new();
         cpu.run_with(&step, &mut |value: Value, expected| {
             let node = &graph[value];
-            let Some(found) = gpu.read(value)? else {
-                fused.push(node.op.name());
-                return Ok(());
-            };
-            let error = largest_error(&found, expected, node.width);
-            report.note(Difference {
-                op: node.op.name(),
-                layer: node.layer,
-                fused: std::mem::take(&mut fused),
-                rows: chunk.len(),
-                error,
-            });
-            expected.copy_from_slice(&found);
+            report.follow(node, gpu.read(value)?, expected, node.width, &mut fused, chunk.len());
             Ok(())
         })?;
         cpu.collect(&mut ours)?;
         let probability = |choices: &[Choice]| [choices[0].logprob.exp()];
         let error =
             if ours[0].token == theirs[0].token { largest_error(&probability(&theirs), &probability(&ours), 1) } else { 1.0 };
-        report.note(Difference { op: "sample", layer: None, fused, rows: chunk.len(), error });
+        report.note(Difference { op: "sample", layer: None, weight: None, fused, rows: chunk.len(), error });
         if report.first_difference.is_some() {
             break;
         }
@@ -93,7 +88,76 @@ pub fn verify(gpu: &mut dyn Backend, graph: &Graph, settings: &Settings, ids: &[
     Ok(report)
 }
 
+/// Runs one pass over `batch` on `gpu`, which has just loaded `graph` from [`Graph::differentiate`] and keeps its values.
+///
+/// As in [`verify`], the CPU carries on from each of the GPU's results. The loss and each weight's gradient come last.
+pub fn verify_backward(gpu: &mut dyn Learner, graph: &Graph, lesson: &Lesson, batch: &Batch) -> Result<Report> {
+    let mut cpu = CpuLearner::new(graph, &Lesson { math: Math::Exact, keep_values: false, memory: None, ..*lesson })?;
+    let (mut report, rows) = (Report::new(lesson.math), batch.tokens.len());
+    gpu.submit(batch, Pass::Accumulate)?;
+    let loss = gpu.collect()?.loss;
+
+    let (mut fused, mut peaks) = (Vec::new(), HashMap::new());
+    cpu.run_with(batch, Pass::Accumulate, &mut |value: Value, expected| {
+        // Some rows of a gradient are zero but for rounding, so the scale is the whole value's.
+        if graph[value].width > 0 {
+            report.follow(&graph[value], gpu.read(value)?, expected, expected.len(), &mut fused, rows);
+            peaks.insert(value, peak(expected));
+        }
+        Ok(())
+    })?;
+    let error = largest_error(&[loss], &[cpu.collect()?.loss], 1);
+    report.note(Difference { op: "loss", layer: None, weight: None, fused: Vec::new(), rows, error });
+
+    let mut seen = HashSet::new();
+    for node in graph.nodes() {
+        let (Op::Accumulate { weight, .. } | Op::Classify { head: weight, .. }) = node.op else { continue };
+        if !graph.trained().contains(&weight) || !seen.insert(weight) {
+            continue;
+        }
+        let (mut found, mut expected) = (gpu.read_state(weight, State::Gradient)?, cpu.read_state(weight, State::Gradient)?);
+        if let Op::Accumulate { term: Term::Sum { dy }, .. } = node.op {
+            // The terms for a key's bias cancel to zero, so the largest of them counts towards the scale.
+            [&mut found, &mut expected].into_iter().for_each(|values| values.push(peaks[&dy]));
+        }
+        let (weight, error) = (Some(graph.weights()[weight.0].name.clone()), largest_error(&found, &expected, expected.len()));
+        report.note(Difference { op: node.op.name(), layer: node.layer, weight, fused: Vec::new(), rows, error });
+    }
+    Ok(report)
+}
+
 impl Report {
+    fn new(math: Math) -> Self {
+        Self { compared: 0, max_error: 0.0, tolerance: if math == Math::Exact { 1e-3 } else { 5e-2 }, first_difference: None }
+    }
+
+    /// This report, and then a later one.
+    pub fn and(self, later: Self) -> Self {
+        Self {
+            compared: self.compared + later.compared,
+            max_error: self.max_error.max(later.max_error),
+            tolerance: self.tolerance,
+            first_difference: self.first_difference.or(later.first_difference),
+        }
+    }
+
+    /// Compares an op's results in runs of `width`, and puts the GPU's in place of the CPU's. One that it did not keep is `fused`.
+    fn follow(
+        &mut self,
+        node: &Node,
+        found: Option<Vec<f32>>,
+        expected: &mut [f32],
+        width: usize,
+        fused: &mut Vec<&'static str>,
+        rows: usize,
+    ) {
+        let op = node.op.name();
+        let Some(found) = found else { return fused.push(op) };
+        let error = largest_error(&found, expected, width);
+        self.note(Difference { op, layer: node.layer, weight: None, fused: std::mem::take(fused), rows, error });
+        expected.copy_from_slice(&found);
+    }
+
     fn note(&mut self, difference: Difference) {
         self.compared += 1;
         self.max_error = self.max_error.max(difference.error);
@@ -109,15 +173,21 @@ pub(crate) fn largest_error(found: &[f32], expected: &[f32], width: usize) -> f3
         return f32::INFINITY;
     }
     let row_error = |(found, expected): (&[f32], &[f32])| {
-        let peak = expected.iter().fold(f32::MIN_POSITIVE, |peak, value| value.abs().max(peak));
-        found.iter().zip(expected).fold(0.0, |error, (found, expected)| (found - expected).abs().max(error)) / peak
+        found.iter().zip(expected).fold(0.0, |error, (found, expected)| (found - expected).abs().max(error)) / peak(expected)
     };
     found.chunks(width).zip(expected.chunks(width)).map(row_error).fold(0.0, f32::max)
+}
+
+fn peak(values: &[f32]) -> f32 {
+    values.iter().fold(f32::MIN_POSITIVE, |peak, value| value.abs().max(peak))
 }
 
 impl fmt::Display for Difference {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.op)?;
+        if let Some(weight) = &self.weight {
+            write!(f, " for `{weight}`")?;
+        }
         if let Some(layer) = self.layer {
             write!(f, " in layer {layer}")?;
         }

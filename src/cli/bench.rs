@@ -1,5 +1,7 @@
 //! `shadelm bench`: times requests through the engine, as `run` makes them.
 
+mod train;
+
 use super::{
     flags::{ModelFlags, SamplingFlags, load, positive},
     profile, say,
@@ -30,6 +32,9 @@ pub struct Bench {
     /// Sequences at a time
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = positive())]
     batch: usize,
+    /// Time training steps of B sequences of T tokens instead, such as 4x64
+    #[arg(long, value_name = "BxT", conflicts_with_all = ["prefill", "decode", "depth", "batch"], value_parser = train::shape)]
+    train: Option<[usize; 2]>,
     /// Timed runs of each test, after one to warm up; the median counts
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = positive())]
     repeat: usize,
@@ -67,6 +72,9 @@ struct Lap {
 impl Bench {
     pub fn run(self) -> Result<()> {
         let (model, device) = self.flags.open()?;
+        if let Some(shape) = self.train {
+            return self.train(&model, &device, shape);
+        }
         let mut engine = load(&model, &device, &Options { batch: self.batch, ..self.flags.options() })?;
         let (context, depth) = (engine.context(), self.depth.max(1));
         let prefill = self.prefill.unwrap_or(context.min(512));
@@ -88,7 +96,7 @@ impl Bench {
             let before = engine.stats();
             let mut laps = (0..self.repeat).map(|_| lap(&mut engine, size)).collect::<Result<Vec<_>>>()?;
             laps.sort_by_key(|lap| lap.time);
-            self.report(test, laps[laps.len() / 2], &model.graph, &engine, before)?;
+            self.report(test, laps[laps.len() / 2], &model.graph, engine.device(), [before, engine.stats()])?;
 
             let taken = engine.take_timings();
             profile::print_table(&self.flags, &taken);
@@ -133,7 +141,7 @@ impl Bench {
         Ok(Lap { time, tokens, picks: tokens, steps })
     }
 
-    fn report(&self, test: &'static str, lap: Lap, graph: &Graph, engine: &Engine, before: Stats) -> Result<()> {
+    fn report(&self, test: &'static str, lap: Lap, graph: &Graph, device: &str, [before, after]: [Stats; 2]) -> Result<()> {
         let (mut bytes, mut flops) = (0.0, 0.0);
         for node in graph.nodes() {
             if let Op::Linear { weight, .. } = node.op {
@@ -142,12 +150,15 @@ impl Bench {
                 flops += 2.0 * (rows * graph[weight].rows() * graph[weight].cols()) as f64;
             }
         }
+        if test == "train" {
+            // The backward pass has two products for each one of the forward pass.
+            (bytes, flops) = (3.0 * bytes, 3.0 * flops);
+        }
         let seconds = lap.time.as_secs_f64();
         let (tok_s, gb_s, tflop_s) = (lap.tokens as f64 / seconds, bytes / seconds / 1e9, flops / seconds / 1e12);
-        let Stats { bytes: peak_bytes, allocations, dispatches, layer_dispatches } = engine.stats();
+        let Stats { bytes: peak_bytes, allocations, dispatches, layer_dispatches } = after;
         let allocations = allocations - before.allocations;
         if self.flags.json {
-            let device = engine.device();
             let measurement =
                 Measurement { test, tok_s, gb_s, tflop_s, peak_bytes, device, dispatches, layer_dispatches, allocations };
             return say(serde_json::to_string(&measurement)?);

@@ -46,7 +46,7 @@ impl Eval {
         );
 
         let mut engine = load(&model, &device, &Options { context: Some(seq), batch: BATCH, ..self.flags.options() })?;
-        let (bar, mut total) = (progress_bar(tokens)?, 0.0);
+        let (bar, mut total) = (progress_bar(tokens, "tokens")?, 0.0);
         let (mut queued, mut scored) = (0, 0);
         while scored < tokens {
             // Enough ahead to keep every step in flight full, without holding a copy of all the data.

@@ -7,10 +7,12 @@ mod devices;
 mod eval;
 mod flags;
 mod inspect;
+pub mod interrupt;
 mod profile;
 mod prompts;
 mod run;
 mod tokenize;
+mod train;
 mod verify;
 
 use anyhow::{Context, Result};
@@ -25,6 +27,8 @@ use std::{
 pub enum Command {
     /// Continue a prompt, or answer it with --chat
     Run(run::Run),
+    /// Fine-tune a model, or train a new one
+    Train(train::Train),
     /// Measure loss and perplexity on a text or a token shard
     Eval(eval::Eval),
     /// Write a model in another format or weight type
@@ -35,7 +39,7 @@ pub enum Command {
     Tokenize(tokenize::Tokenize),
     /// Check the GPU's kernels against the CPU, op by op
     Verify(verify::Verify),
-    /// Time prefill and decoding
+    /// Time prefill, decoding or training
     Bench(bench::Bench),
     /// List the devices and the kernel variants that each gets
     Devices(devices::Devices),
@@ -45,6 +49,7 @@ impl Command {
     pub fn run(self) -> Result<()> {
         match self {
             Self::Run(command) => command.run(),
+            Self::Train(command) => command.run(),
             Self::Eval(command) => command.run(),
             Self::Convert(command) => command.run(),
             Self::Inspect(command) => command.run(),
@@ -71,7 +76,7 @@ fn read_stdin() -> Result<String> {
 }
 
 /// Shows only on a terminal.
-fn progress_bar(tokens: usize) -> Result<indicatif::ProgressBar> {
-    let style = indicatif::ProgressStyle::with_template("{wide_bar} {pos}/{len} tokens, {eta} left {msg}")?;
-    Ok(indicatif::ProgressBar::new(tokens as u64).with_style(style).with_finish(indicatif::ProgressFinish::AndClear))
+fn progress_bar(length: usize, unit: &str) -> Result<indicatif::ProgressBar> {
+    let style = indicatif::ProgressStyle::with_template(&format!("{{wide_bar}} {{pos}}/{{len}} {unit}, {{eta}} left {{msg}}"))?;
+    Ok(indicatif::ProgressBar::new(length as u64).with_style(style).with_finish(indicatif::ProgressFinish::AndClear))
 }

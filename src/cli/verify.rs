@@ -6,7 +6,11 @@ use super::{
 };
 use anyhow::{Result, bail, ensure};
 use serde_json::json;
-use shadelm::{DeviceChoice, graph::Settings, verify};
+use shadelm::{
+    DeviceChoice,
+    graph::{Batch, Lesson, Recompute, Settings},
+    verify,
+};
 
 /// Enough for the tiled kernels, and no multiple of any tile.
 const DEFAULT_SEQ: usize = 37;
@@ -19,6 +23,9 @@ pub struct Verify {
     /// How many random tokens to run; the last two are decoded one at a time [default: 37]
     #[arg(long, value_name = "T", value_parser = positive())]
     seq: Option<usize>,
+    /// Check the backward pass too: each of its values, the loss and each weight's gradient
+    #[arg(long)]
+    backward: bool,
     #[command(flatten)]
     flags: ModelFlags,
 }
@@ -34,24 +41,37 @@ impl Verify {
         let (config, options) = (&model.checkpoint.config, self.flags.options());
         let count = self.ids.as_ref().map(|Ids(ids)| ids.len()).or(self.seq).unwrap_or(DEFAULT_SEQ.min(config.context));
         ensure!((1..=config.context).contains(&count), "the model takes 1 to {} tokens, not {count}", config.context);
+        // With one token, the gradients of attention are nothing but rounding.
+        ensure!(!self.backward || count >= 2, "--backward needs at least 2 tokens");
         let mut random = fastrand::Rng::with_seed(1);
-        let ids = self.ids.map_or_else(|| (0..count).map(|_| random.u32(..config.vocab as u32)).collect(), |Ids(ids)| ids);
+        let ids: Vec<_> =
+            self.ids.map_or_else(|| (0..count).map(|_| random.u32(..config.vocab as u32)).collect(), |Ids(ids)| ids);
 
         let settings = Settings { memory: options.memory, profile: options.profile, ..verify::settings(options.math, count) };
         let mut gpu = device.load(&model.graph, &settings)?;
         announce(gpu.device(), &device);
-        let verify::Report { compared, max_error, tolerance, first_difference } =
-            verify::verify(&mut *gpu, &model.graph, &settings, &ids)?;
+        let mut report = verify::verify(&mut *gpu, &model.graph, &settings, &ids)?;
+        let (name, mut timings) = (gpu.device().to_owned(), gpu.take_timings());
+        drop(gpu);
+        if self.backward && report.first_difference.is_none() {
+            let graph = model.graph.differentiate(&model.graph.all_weights(), Recompute::Cheap)?;
+            let Settings { math, memory, profile, .. } = settings;
+            let lesson = Lesson { math, rows: count, longest: count, memory, keep_values: true, profile };
+            // The last token predicts the first.
+            let batch = Batch { weights: vec![1.0 / count as f32; count], ..Batch::predicting(&[&ids, &ids[..1]].concat()) };
+            let mut gpu = device.learner(&graph, &lesson)?;
+            report = report.and(verify::verify_backward(&mut *gpu, &graph, &lesson, &batch)?);
+            timings.extend(gpu.take_timings());
+        }
+        let verify::Report { compared, max_error, tolerance, first_difference } = report;
 
         if self.flags.json {
             let difference = first_difference.as_ref().map(ToString::to_string);
-            say(
-                json!({"ok": difference.is_none(), "max_error": max_error, "first_difference": difference, "device": gpu.device()}),
-            )?;
+            say(json!({"ok": difference.is_none(), "max_error": max_error, "first_difference": difference, "device": name}))?;
         } else if first_difference.is_none() {
             say(format_args!("ok: {compared} values agree, with a largest error of {max_error:.1e} (limit {tolerance:.0e})"))?;
         }
-        profile::report(&self.flags, &gpu.take_timings())?;
+        profile::report(&self.flags, &timings)?;
         match first_difference {
             Some(difference) => bail!("the GPU disagrees with the CPU: {difference}; try --kernels baseline or --math exact"),
             None => Ok(()),

@@ -6,7 +6,8 @@ use anyhow::{Result, bail};
 use std::collections::{BTreeSet, HashMap};
 
 /// What the backward pass computes again, so that the forward pass need not keep it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Recompute {
     /// Norms and activations, which cost little.
     Cheap,

@@ -34,7 +34,8 @@ pub trait Backend: Send {
 }
 
 /// How much precision may be traded for speed. Sums are f32 either way.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Math {
     /// f16 or int8 activations and a 16-bit KV cache, wherever each is faster
     #[default]

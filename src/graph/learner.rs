@@ -80,6 +80,15 @@ pub struct Batch {
 }
 
 impl Batch {
+    /// One sequence in which each of `ids` predicts the next, with a weight of 1.
+    ///
+    /// # Panics
+    /// If there are no ids.
+    pub fn predicting(ids: &[u32]) -> Self {
+        let rows = ids.len() - 1;
+        Self { tokens: ids[..rows].into(), targets: ids[1..].into(), weights: vec![1.0; rows], lengths: vec![rows] }
+    }
+
     /// The rows of each sequence.
     pub fn sequences(&self) -> impl Iterator<Item = Range<usize>> + Clone {
         self.lengths.iter().scan(0, |end, length| Some(std::mem::replace(end, *end + length)..*end))

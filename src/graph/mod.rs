@@ -61,6 +61,10 @@ impl Graph {
         &self.weights
     }
 
+    pub fn all_weights(&self) -> BTreeSet<Weight> {
+        (0..self.weights.len()).map(Weight).collect()
+    }
+
     /// The weights that get gradients. There are none until [`Self::differentiate`].
     pub fn trained(&self) -> &BTreeSet<Weight> {
         &self.trained

@@ -57,6 +57,22 @@ impl Tokens {
         };
         bytes[range.start * width..range.end * width].chunks_exact(width).map(read_id)
     }
+
+    /// A hash of the ids as they are stored. Saved runs hold it, so it must never change.
+    pub fn fingerprint(&self) -> u64 {
+        let mut hash = xxhash_rust::xxh3::Xxh3::new();
+        match &self.0 {
+            Store::Ids(ids) => hash.update(bytemuck::cast_slice(ids)),
+            Store::Shard { bytes, .. } => {
+                for start in (0..bytes.len()).step_by(WINDOW) {
+                    let window = bytes.slice(start..bytes.len().min(start + WINDOW));
+                    hash.update(&window);
+                    window.release();
+                }
+            }
+        }
+        hash.digest()
+    }
 }
 
 fn read_id(bytes: &[u8]) -> u32 {

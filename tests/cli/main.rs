@@ -8,6 +8,7 @@ mod libraries;
 mod prompts;
 mod reference;
 mod run;
+mod train;
 
 use assert_cmd::{Command, assert::Assert};
 use serde_json::Value;

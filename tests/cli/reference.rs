@@ -5,9 +5,9 @@
 
 use super::*;
 
-const MODELS: [(&str, &str); 2] = [(GPT2, "gpt2"), (SMOLLM2, "smollm2")];
+pub const MODELS: [(&str, &str); 2] = [(GPT2, "gpt2"), (SMOLLM2, "smollm2")];
 
-fn in_full(device: &str) -> bool {
+pub fn in_full(device: &str) -> bool {
     device == "cpu" || env::var_os("SHADELM_TEST_FULL").is_some()
 }
 

@@ -1,0 +1,261 @@
+//! What a user asks for, and the recipe that it becomes once the model and the data are known.
+
+use crate::graph::{AdamW, Math};
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+use std::{f64::consts::PI, ops::Range, path::PathBuf};
+
+/// A training run. Each field is the flag of the same name.
+#[derive(Clone, Debug, clap::Args)]
+pub struct Job {
+    /// Plain text, or llm.c or llama2.c token shards; a quoted pattern such as 'shards/*.bin' takes each match
+    #[arg(long, value_name = "FILE", num_args = 1.., required = true)]
+    pub data: Vec<PathBuf>,
+    /// Data for the validation loss [default: a slice held out of --data]
+    #[arg(long, value_name = "FILE")]
+    pub val: Vec<PathBuf>,
+    /// A new or empty folder, which becomes the trained model
+    #[arg(long, value_name = "DIR")]
+    pub out: PathBuf,
+    /// Start from random weights; MODEL is then a shape, such as gpt2-124m, or a config.json
+    #[arg(long)]
+    pub new: bool,
+    /// Go on from the last save in --out; the data and the settings must be the same
+    #[arg(long)]
+    pub resume: bool,
+
+    /// Sequences in one pass; a batch that does not fit in memory is split
+    #[arg(long, value_name = "B", default_value_t = Self::default().batch, help_heading = "Steps")]
+    pub batch: usize,
+    /// Tokens in a sequence [default: 256, or 1024 with --new, within the model's context]
+    #[arg(long, value_name = "T", help_heading = "Steps")]
+    pub seq: Option<usize>,
+    /// Batches in one step
+    #[arg(long, value_name = "N", default_value_t = Self::default().accumulate, help_heading = "Steps")]
+    pub accumulate: usize,
+    /// Steps to take, in place of --epochs
+    #[arg(long, value_name = "N", conflicts_with = "epochs", help_heading = "Steps")]
+    pub steps: Option<usize>,
+    /// Times through the data; a fraction will do
+    #[arg(long, value_name = "N", default_value_t = Self::default().epochs, help_heading = "Steps")]
+    pub epochs: f32,
+    /// Read the data in order, in llm.c's batches
+    #[arg(long, help_heading = "Steps")]
+    pub no_shuffle: bool,
+    /// Sets the order of the data, and the weights of --new
+    #[arg(short, long, default_value_t = Self::default().seed, help_heading = "Steps")]
+    pub seed: u64,
+
+    /// How gradients become updates
+    #[arg(long, value_enum, default_value_t, ignore_case = true, help_heading = "Optimizer")]
+    pub optimizer: Optimizer,
+    /// The learning rate at its peak [default: 1e-4, or 6e-4 with --new]
+    #[arg(long, help_heading = "Optimizer")]
+    pub lr: Option<f32>,
+    /// How the learning rate falls after the warm-up
+    #[arg(long, value_enum, default_value_t, ignore_case = true, help_heading = "Optimizer")]
+    pub schedule: Schedule,
+    /// Steps in which the learning rate rises to its peak [default: 5% of the steps; none if it is constant]
+    #[arg(long, value_name = "N", help_heading = "Optimizer")]
+    pub warmup: Option<usize>,
+    /// How much of the gradients' running mean a step keeps
+    #[arg(long, default_value_t = Self::default().beta1, help_heading = "Optimizer")]
+    pub beta1: f32,
+    /// The same for their squares
+    #[arg(long, default_value_t = Self::default().beta2, help_heading = "Optimizer")]
+    pub beta2: f32,
+    /// For matrices and embeddings, not gains or biases
+    #[arg(long, value_name = "DECAY", default_value_t = Self::default().weight_decay, help_heading = "Optimizer")]
+    pub weight_decay: f32,
+    /// The largest norm of all gradients together; 0 is off
+    #[arg(long, value_name = "NORM", default_value_t = Self::default().clip, help_heading = "Optimizer")]
+    pub clip: f32,
+
+    /// Steps between validations; 0 is off, and holds nothing out [default: a tenth of the steps, at least 50]
+    #[arg(long, value_name = "N", help_heading = "Along the way")]
+    pub val_every: Option<usize>,
+    /// The most data in a validation, in steps' worth
+    #[arg(long, value_name = "N", default_value_t = Self::default().val_batches, help_heading = "Along the way")]
+    pub val_batches: usize,
+    /// Steps between samples of text; 0 is off [default: as --val-every]
+    #[arg(long, value_name = "N", help_heading = "Along the way")]
+    pub sample_every: Option<usize>,
+    /// Steps between saves; 0 saves only at the end [default: a save every five minutes]
+    #[arg(long, value_name = "N", help_heading = "Along the way")]
+    pub save_every: Option<usize>,
+}
+
+impl Default for Job {
+    fn default() -> Self {
+        Self {
+            data: Vec::new(),
+            val: Vec::new(),
+            out: PathBuf::new(),
+            new: false,
+            resume: false,
+            batch: 4,
+            seq: None,
+            accumulate: 1,
+            steps: None,
+            epochs: 1.0,
+            no_shuffle: false,
+            seed: 1,
+            optimizer: Optimizer::default(),
+            lr: None,
+            schedule: Schedule::default(),
+            warmup: None,
+            beta1: 0.9,
+            beta2: 0.95,
+            weight_decay: 0.1,
+            clip: 1.0,
+            val_every: None,
+            val_batches: 10,
+            sample_every: None,
+            save_every: None,
+        }
+    }
+}
+
+/// The most that a count may be. The product of three still fits in 64 bits.
+const MAX_COUNT: usize = 1 << 20;
+const MAX_STEPS: usize = u32::MAX as usize;
+
+impl Job {
+    /// Fails on a value that no model or data could make right.
+    pub fn check(&self) -> Result<()> {
+        let counts = [
+            ("--batch", self.batch, MAX_COUNT),
+            ("--seq", self.seq.unwrap_or(1), MAX_COUNT),
+            ("--accumulate", self.accumulate, MAX_COUNT),
+            ("--val-batches", self.val_batches, MAX_STEPS),
+            ("--steps", self.steps.unwrap_or(1), MAX_STEPS),
+        ];
+        for (flag, count, most) in counts {
+            ensure!((1..=most).contains(&count), "{flag} is {count}, but must be from 1 to {most}");
+        }
+        for (flag, beta) in [("--beta1", self.beta1), ("--beta2", self.beta2)] {
+            ensure!((0.0..1.0).contains(&beta), "{flag} is {beta}, but must be at least 0 and below 1");
+        }
+        for (flag, value) in [("--lr", self.lr.unwrap_or(0.0)), ("--weight-decay", self.weight_decay), ("--clip", self.clip)] {
+            ensure!(value.is_finite() && value >= 0.0, "{flag} is {value}, but must be finite and at least 0");
+        }
+        let epochs = self.epochs;
+        ensure!(epochs > 0.0 && epochs <= MAX_COUNT as f32, "--epochs is {epochs}, but must be above 0 and at most {MAX_COUNT}");
+        ensure!(!self.data.is_empty(), "there is no --data to train on");
+        ensure!(!self.out.as_os_str().is_empty(), "there is no --out folder");
+        Ok(())
+    }
+
+    /// Sequences in a step.
+    pub(super) fn per_step(&self) -> usize {
+        self.batch * self.accumulate
+    }
+
+    pub(super) fn seq(&self, context: usize) -> Result<usize> {
+        let seq = self.seq.unwrap_or(context.min(if self.new { 1024 } else { 256 }));
+        ensure!(seq <= context, "--seq is {seq}, but the model's context is {context} tokens");
+        Ok(seq)
+    }
+
+    /// `epoch` is the sequences in the training data.
+    pub(super) fn recipe(&self, seq: usize, epoch: usize, math: Math) -> Recipe {
+        let Self { batch, accumulate, no_shuffle, seed, optimizer, schedule, beta1, beta2, weight_decay, clip, .. } = *self;
+        let epochs = self.steps.is_none().then_some(self.epochs);
+        let steps = self.steps.unwrap_or(sequences(self.epochs, epoch).div_ceil(self.per_step()));
+        Recipe {
+            batch,
+            seq,
+            accumulate,
+            epochs,
+            steps,
+            no_shuffle,
+            seed,
+            optimizer,
+            lr: self.lr.unwrap_or(if self.new { 6e-4 } else { 1e-4 }),
+            schedule,
+            warmup: self.warmup.unwrap_or(if schedule == Schedule::Constant { 0 } else { steps / 20 }),
+            beta1,
+            beta2,
+            weight_decay,
+            clip,
+            val_every: self.val_every.unwrap_or((steps / 10).max(50)),
+            val_batches: self.val_batches,
+            math,
+        }
+    }
+}
+
+fn sequences(epochs: f32, epoch: usize) -> usize {
+    ((f64::from(epochs) * epoch as f64).round() as usize).max(1)
+}
+
+/// How gradients become updates.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Optimizer {
+    #[default]
+    Adamw,
+}
+
+/// The learning rate after the warm-up. Those that fall would reach 0 one step after the last.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Schedule {
+    Constant,
+    #[default]
+    Cosine,
+    Linear,
+}
+
+/// Every setting of a [`Job`] that shapes the weights or the metrics, with the defaults filled in.
+///
+/// It is saved with a run, under the flags' names. A new field needs a default that leaves older runs as they were.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub struct Recipe {
+    pub batch: usize,
+    pub seq: usize,
+    pub accumulate: usize,
+    /// `None` if the steps were given.
+    pub epochs: Option<f32>,
+    pub steps: usize,
+    pub no_shuffle: bool,
+    pub seed: u64,
+    pub optimizer: Optimizer,
+    pub lr: f32,
+    pub schedule: Schedule,
+    pub warmup: usize,
+    pub beta1: f32,
+    pub beta2: f32,
+    pub weight_decay: f32,
+    pub clip: f32,
+    pub val_every: usize,
+    pub val_batches: usize,
+    pub math: Math,
+}
+
+impl Recipe {
+    /// The update of a step, from 1.
+    pub fn update(&self, step: usize) -> AdamW {
+        let share = if step <= self.warmup {
+            step as f64 / self.warmup as f64
+        } else {
+            let done = (step - 1 - self.warmup) as f64 / (self.steps - self.warmup) as f64;
+            match self.schedule {
+                Schedule::Constant => 1.0,
+                Schedule::Cosine => 0.5 * (1.0 + (PI * done).cos()),
+                Schedule::Linear => 1.0 - done,
+            }
+        };
+        let Self { beta1, beta2, weight_decay, clip, .. } = *self;
+        AdamW { step, lr: (f64::from(self.lr) * share) as f32, beta1, beta2, weight_decay, clip }
+    }
+
+    /// A step's places in the run's stream of sequences. It may span two epochs, and the last epoch's last step may be short.
+    pub(super) fn places(&self, step: usize, epoch: usize) -> Range<usize> {
+        let per_step = self.batch * self.accumulate;
+        let end = self.epochs.map_or(usize::MAX, |epochs| sequences(epochs, epoch));
+        (step - 1) * per_step..end.min(step * per_step)
+    }
+}

@@ -1,0 +1,30 @@
+//! Training: the data and its order, the loop, and an output folder that always holds a whole save.
+//!
+//! ```no_run
+//! use shadelm::{Device, Model, Options, train::{Job, Trainer}};
+//! # fn main() -> shadelm::Result<()> {
+//! let options = Options::default();
+//! let model = Model::open("openai-community/gpt2", &options)?;
+//! let device = Device::open(&options.device, &options.kernels)?;
+//! let job = Job { data: vec!["plays.txt".into()], out: "runs/bard".into(), ..Job::default() };
+//! Trainer::new(model, &device, &options, &job)?.run(&false.into(), |event| println!("{event:?}"))
+//! # }
+//! ```
+
+mod data;
+mod folder;
+mod job;
+mod metrics;
+mod order;
+mod plot;
+mod record;
+mod state;
+mod stepper;
+#[cfg(test)]
+mod tests;
+mod trainer;
+
+pub use job::{Job, Optimizer, Recipe, Schedule};
+pub use metrics::Metric;
+pub use stepper::{Split, Stepper};
+pub use trainer::{Event, Trainer};

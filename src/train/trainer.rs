@@ -1,0 +1,247 @@
+//! The loop: steps, and between them validations, samples and saves.
+
+use super::{
+    Job, Metric, Recipe, Split, Stepper,
+    data::Data,
+    folder,
+    metrics::Metrics,
+    plot,
+    record::{Identity, Record, VERSION},
+    state,
+};
+use crate::{
+    Device, Model, Options,
+    checkpoint::TokenizerSource,
+    graph::{Outcome, Pass, State, Timing},
+    tensor::Tensor,
+};
+use anyhow::{Context, Result, ensure};
+use std::{
+    sync::atomic::{AtomicBool, Ordering},
+    time::{Duration, Instant},
+};
+
+const SAVE_INTERVAL: Duration = Duration::from_secs(5 * 60);
+/// A sample goes on from this many tokens of the data.
+const SAMPLE_PROMPT: usize = 8;
+const SAMPLE_TOKENS: usize = 64;
+
+/// What [`Trainer::run`] reports as it goes.
+#[derive(Clone, Debug)]
+pub enum Event {
+    /// A step or a validation, with the speed of that work.
+    Measured {
+        metric: Metric,
+        tok_s: f64,
+    },
+    Sampled {
+        step: usize,
+        text: String,
+    },
+    Saved {
+        step: usize,
+    },
+}
+
+/// A run that has passed every check, with its model on a device and its folder locked.
+pub struct Trainer {
+    job: Job,
+    model: Model,
+    data: Data,
+    stepper: Stepper,
+    /// Its step is the latest one to have finished.
+    record: Record,
+    metrics: Metrics,
+    /// When the work that is measured next began.
+    clock: Instant,
+}
+
+impl Trainer {
+    /// Reads the data, and starts the run in `job.out` or goes back to its last save.
+    ///
+    /// With `job.new`, `model` is from [`crate::checkpoint::Checkpoint::initial`].
+    pub fn new(mut model: Model, device: &Device, options: &Options, job: &Job) -> Result<Self> {
+        job.check()?;
+        let (out, seq) = (&job.out, job.seq(model.checkpoint.config.context)?);
+        folder::check(out, job.resume)?;
+        let data = Data::read(job, &model, seq)?;
+        // A shape's stand-in tokenizer did not make such a shard, and would turn the trained model's text into noise.
+        if model.checkpoint.tokenizer == Some(TokenizerSource::Bytes) && data.train.get(0).tokens.iter().any(|&id| id > 255) {
+            (model.checkpoint.tokenizer, model.tokenizer) = (None, None);
+        }
+
+        let mut metrics = Metrics::open(out)?;
+        // Another run may have come and gone while the data was read.
+        folder::check(out, job.resume)?;
+        folder::recover(out).with_context(|| format!("cannot finish the last save in {}", out.display()))?;
+        let mut record = Record {
+            version: VERSION,
+            step: 0,
+            model: Identity::of_model(&model.checkpoint, job.new),
+            data: data.train_files.clone(),
+            val: data.val_files.clone(),
+            recipe: job.recipe(seq, data.train.len(), options.math),
+            split: Split::whole(job.batch),
+        };
+        let mut splits = Vec::from_iter(Split::choices(job.batch));
+        if let Some(saved) = Record::read(out)? {
+            saved.check_same(&record).with_context(|| format!("cannot resume {}", out.display()))?;
+            if saved.step > 0 {
+                (record.step, splits) = (saved.step, vec![saved.split]);
+            }
+        }
+
+        let mut stepper = Stepper::new(&model.graph, device, options, seq, splits)?;
+        record.split = stepper.split();
+        match record.step {
+            0 => folder::commit(out, |aside| record.write(aside))?,
+            _ => state::restore(out, &mut stepper)?,
+        }
+        metrics.rewind(record.step)?;
+        Ok(Self { job: job.clone(), model, data, stepper, record, metrics, clock: Instant::now() })
+    }
+
+    /// The device, in words.
+    pub fn device(&self) -> &str {
+        self.stepper.learner().device()
+    }
+
+    pub fn recipe(&self) -> &Recipe {
+        &self.record.recipe
+    }
+
+    pub fn split(&self) -> Split {
+        self.record.split
+    }
+
+    /// Steps taken, those before a resume too.
+    pub fn step(&self) -> usize {
+        self.record.step
+    }
+
+    /// The tokens in one epoch, and those that there are for validation.
+    pub fn tokens(&self) -> (usize, usize) {
+        (self.data.train.tokens(), self.data.val.tokens())
+    }
+
+    /// What profiling has gathered since the last call.
+    pub fn take_timings(&mut self) -> Vec<Timing> {
+        self.stepper.learner_mut().take_timings()
+    }
+
+    /// Trains to the last step, or to the end of the step in which `stop` is set, and saves.
+    ///
+    /// After an error the folder has its last good save, and only a new trainer can go on from that.
+    pub fn run(&mut self, stop: &AtomicBool, mut report: impl FnMut(Event)) -> Result<()> {
+        let Recipe { steps, val_every, .. } = self.record.recipe;
+        let mut last_save = Instant::now();
+        self.clock = last_save;
+        if self.step() == 0 {
+            self.validate(&mut report)?;
+        }
+        for step in self.step() + 1..=steps {
+            let recipe = &self.record.recipe;
+            self.stepper.submit(self.data.step(recipe, step), Pass::Update(recipe.update(step)))?;
+            self.log_steps(&mut report)?;
+
+            let due = |every: usize| every > 0 && (step.is_multiple_of(every) || step == steps);
+            let (validate, sample) = (due(val_every), due(self.job.sample_every.unwrap_or(val_every)));
+            let ending = step == steps || stop.load(Ordering::Relaxed);
+            let save = ending || self.job.save_every.map_or(last_save.elapsed() >= SAVE_INTERVAL, due);
+            if !(validate || sample || save) {
+                continue;
+            }
+            self.stepper.wait()?;
+            self.log_steps(&mut report)?;
+            if validate {
+                self.validate(&mut report)?;
+            }
+            if save {
+                self.save().with_context(|| format!("cannot save step {step}; any earlier save is intact"))?;
+                report(Event::Saved { step });
+                last_save = Instant::now();
+            }
+            if sample && self.model.tokenizer.is_some() {
+                report(Event::Sampled { step, text: self.sample().with_context(|| format!("cannot sample after step {step}"))? });
+            }
+            if ending {
+                break;
+            }
+            self.clock = Instant::now();
+        }
+        Ok(())
+    }
+
+    fn log_steps(&mut self, report: &mut impl FnMut(Event)) -> Result<()> {
+        let finished = self.stepper.take_finished();
+        let tok_s = self.speed(&finished);
+        for (Outcome { loss, grad_norm }, _) in finished {
+            let step = self.step() + 1;
+            ensure!(
+                loss.is_finite() && grad_norm.is_finite(),
+                "step {step} is not finite (loss {loss}, gradient norm {grad_norm}), and is in no save; try a lower --lr"
+            );
+            let metric = Metric::Step { step, loss, grad_norm, lr: self.recipe().update(step).lr };
+            self.metrics.push(metric)?;
+            self.record.step = step;
+            report(Event::Measured { metric, tok_s });
+        }
+        Ok(())
+    }
+
+    fn validate(&mut self, report: &mut impl FnMut(Event)) -> Result<()> {
+        if self.data.val.tokens() == 0 {
+            return Ok(());
+        }
+        self.stepper.submit(self.data.validation(&self.record.recipe), Pass::Evaluate)?;
+        self.stepper.wait()?;
+        let finished = self.stepper.take_finished();
+        let (step, val_loss) = (self.step(), finished[0].0.loss);
+        ensure!(val_loss.is_finite(), "the validation loss at step {step} is not finite, and that step is in no save");
+        let metric = Metric::Validation { step, val_loss };
+        self.metrics.push(metric)?;
+        report(Event::Measured { metric, tok_s: self.speed(&finished) });
+        Ok(())
+    }
+
+    /// Tokens a second since the last work was measured.
+    fn speed(&mut self, finished: &[(Outcome, usize)]) -> f64 {
+        if finished.is_empty() {
+            return 0.0;
+        }
+        let start = std::mem::replace(&mut self.clock, Instant::now());
+        finished.iter().map(|&(_, tokens)| tokens as f64).sum::<f64>() / start.elapsed().as_secs_f64()
+    }
+
+    fn save(&mut self) -> Result<()> {
+        self.metrics.sync()?;
+        folder::commit(&self.job.out, |aside| {
+            state::write(aside, &mut self.stepper)?;
+            state::trained(aside, self.stepper.graph(), &self.model.checkpoint)?.write_huggingface(aside)?;
+            plot::write(aside, self.metrics.all())?;
+            self.record.write(aside)
+        })
+    }
+
+    /// It runs on the CPU, because the learner may have taken all of the device's memory.
+    fn sample(&mut self) -> Result<String> {
+        let mut graph = self.model.graph.clone();
+        for weight in self.stepper.graph().trained().clone() {
+            let values = self.stepper.learner_mut().read_state(weight, State::Weights)?;
+            graph.set_weight(weight, Tensor::from_f32(graph[weight].cols(), &values)?);
+        }
+        let context = self.recipe().seq.min(SAMPLE_PROMPT + SAMPLE_TOKENS);
+        let options = Options { context: Some(context), math: self.recipe().math, ..Options::default() };
+        let mut engine = Model { graph, ..self.model.clone() }.load(&Device::Cpu { fallback: None }, &options)?;
+
+        let corpus = if self.data.val.tokens() > 0 { &self.data.val } else { &self.data.train };
+        let mut ids = corpus.get(0).tokens;
+        ids.truncate(SAMPLE_PROMPT.min(context.div_ceil(2)));
+        let mut request = engine.request(ids.clone());
+        (request.seed, request.ignore_eos) = (self.step() as u64, true);
+        for output in engine.generate(request)? {
+            ids.push(output?.token);
+        }
+        self.model.tokenizer()?.decode(&ids)
+    }
+}

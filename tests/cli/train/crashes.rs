@@ -1,0 +1,81 @@
+//! Runs that are killed, interrupted or out of disk.
+
+use super::*;
+use std::{
+    io::{BufRead, BufReader},
+    process::{self, Child, ChildStdout, Stdio},
+    thread,
+    time::Duration,
+};
+
+const CASE: &str = "hf-gpt2";
+/// Shuffled and accumulated, over several epochs.
+const RUN: &str = "--batch 2 --accumulate 2 --seq 32 --lr 1e-3 --val-every 4 --resume --json";
+
+/// Starts a run, and waits until it has printed `lines` or ended.
+fn start(out: &Out, flags: &str, lines: usize) -> (Child, BufReader<ChildStdout>) {
+    let mut command = process::Command::new(env!("CARGO_BIN_EXE_shadelm"));
+    let mut child = command.args(out.args(CASE, flags)).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    let mut output = BufReader::new(child.stdout.take().unwrap());
+    (&mut output).lines().take(lines).for_each(drop);
+    (child, output)
+}
+
+fn assert_resumes_as_if_unbroken(out: &Out, flags: &str) {
+    let unbroken = Out::new();
+    [out, &unbroken].into_iter().for_each(|out| drop(out.train(CASE, flags).assert().success()));
+    assert!(out.files() == unbroken.files(), "{flags}");
+}
+
+#[test]
+fn a_run_killed_at_random_resumes_to_the_same_bits() {
+    for device in DEVICES {
+        let (out, flags) = (Out::new(), format!("{RUN} --device {device} --epochs 4 --save-every 1"));
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..8 {
+            // A save follows each step's line, and takes longer than the step.
+            let (mut child, _output) = start(&out, &flags, random.usize(1..5));
+            thread::sleep(Duration::from_micros(random.u64(..8000)));
+            child.kill().unwrap();
+            child.wait().unwrap();
+            if Path::new(&out.beside("out/model.safetensors")).exists() {
+                shadelm("run --device cpu --ids 1 -n 1", &[&out.path()]).assert().success();
+            }
+        }
+        assert_resumes_as_if_unbroken(&out, &flags);
+    }
+}
+
+#[test]
+fn ctrl_c_or_a_closed_pipe_saves_and_stops() {
+    // Its lines overfill the pipe, so it cannot end unread.
+    let (out, flags) = (Out::new(), format!("{RUN} --device cpu --steps 1000000"));
+    let saved = || out.record()["step"].as_u64().unwrap();
+
+    let (mut child, output) = start(&out, &flags, 3);
+    Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]).assert().success();
+    let last: Value = serde_json::from_str(&output.lines().last().unwrap().unwrap()).unwrap();
+    assert_eq!((child.wait().unwrap().code(), &last["step"]), (Some(130), &saved().into()));
+
+    let before = saved();
+    let (mut child, _) = start(&out, &flags, 3);
+    assert!(child.wait().unwrap().success() && saved() > before);
+    shadelm("run --device cpu --ids 1 -n 1", &[&out.path()]).assert().success();
+}
+
+#[test]
+fn a_full_disk_keeps_the_last_good_save() {
+    let (out, flags) = (Out::new(), format!("{RUN} --device cpu --epochs 20"));
+    // Nobody reads this run, so it saves at once.
+    let (mut child, _) = start(&out, &flags, 0);
+    child.wait().unwrap();
+    let saves = || Vec::from_iter(out.files().into_iter().filter(|(name, _)| name != "metrics.jsonl"));
+    let before = saves();
+
+    // A limit on the size of files fails a write as a full disk does.
+    let mut limited = Command::new("sh");
+    limited.args(["-c", r#"trap '' XFSZ; ulimit -f 100; exec "$@""#, "sh", env!("CARGO_BIN_EXE_shadelm")]);
+    assert_fails(limited.args(out.args(CASE, &flags)).args(["--save-every", "1"]), 1, &["cannot save step", "training.state"]);
+    assert!(saves() == before && before.iter().any(|(name, _)| name == "model.safetensors"));
+    assert_resumes_as_if_unbroken(&out, &flags);
+}
