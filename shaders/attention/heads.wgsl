@@ -7,6 +7,7 @@ const HEAD_QUADS = (HEAD_SIZE + 3u) / 4u;
 const GROUP = QUERY_HEADS / KV_HEADS;
 const VALUES_AT = KV_HEADS * HEAD_QUADS; // a cell's quads are its keys, then its values
 const OUT_PITCH = (QUERY_HEADS * HEAD_SIZE + 3u) / 4u * 4u;
+const KV_PITCH = (KV_HEADS * HEAD_SIZE + 3u) / 4u * 4u;
 
 // The cache is [pages, quads, PAGE], so that threads with neighbouring keys read neighbouring words.
 fn cache_index(cell: u32, quad: u32) -> u32 {

@@ -1,17 +1,11 @@
-// Flash attention for prefill. A workgroup takes one head of up to 4 * DOWN consecutive rows of a sequence.
-// A thread keeps four of those rows, one in each lane: first against a few keys, then for a few quads of the result.
-override DOWN: u32;
-
-const ACROSS = 16u;
-const THREADS = DOWN * ACROSS;
+// Flash attention for prefill and training. A workgroup takes one head of a tile's rows.
+// A thread keeps four of those rows, first against a few keys and then for a few quads of the result. Needs tiles.wgsl.
 const KEYS = 32u;
 const OWN_KEYS = KEYS / ACROSS;
-const OWN_QUADS = (HEAD_QUADS + ACROSS - 1u) / ACROSS;
-const PITCH = HEAD_QUADS | 1u; // odd, to avoid bank conflicts
 
 @group(0) @binding(1) var<storage> queries: array<vec4f>; // [rows, QUERY_HEADS, HEAD_QUADS]
 @group(0) @binding(2) var<storage> cache: array<Cached>;
-@group(0) @binding(5) var<storage, read_write> y: array<f32>; // [rows, OUT_PITCH]
+@group(0) @binding(4) var<storage, read_write> log_totals: array<f32>; // [rows, QUERY_HEADS], kept for the gradient
 
 var<workgroup> query: array<mat4x4f, DOWN * HEAD_QUADS>; // a column for each row
 var<workgroup> staged: array<vec4f, KEYS * PITCH>;       // a block's keys, then its values
@@ -32,14 +26,12 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let head = flat_group(group) % QUERY_HEADS;
     if flat_group(group) / QUERY_HEADS >= table.tiles { return; }
     // Later tiles have more keys, so they start first.
-    let tile = table.tiles_at + 2u * (table.tiles - 1u - flat_group(group) / QUERY_HEADS);
-    let last_row = table.words[tile + 1u];
-    let last = row_of(last_row);
+    let tile = tile_of(table.tiles - 1u - flat_group(group) / QUERY_HEADS, thread);
+    let last = row_of(tile.last);
+    let rows = tile.rows;
     let down = thread / ACROSS;
     let across = thread % ACROSS;
-    let wanted_rows = table.words[tile] + 4u * down + LANES;
-    let rows = min(wanted_rows, vec4(last_row));
-    let positions = last.position - (last_row - rows);
+    let positions = last.position - (tile.last - rows);
 
     for (var quad = across; quad < HEAD_QUADS; quad += ACROSS) {
         let at = (rows * QUERY_HEADS + head) * HEAD_QUADS + quad;
@@ -79,7 +71,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
 
         for (var o = 0u; o < OWN_QUADS; o++) {
             let quad = min(o * ACROSS + across, HEAD_QUADS - 1u);
-            var sum = mat4x4(mixed[o][0] * fade.x, mixed[o][1] * fade.y, mixed[o][2] * fade.z, mixed[o][3] * fade.w);
+            var sum = scale_rows(mixed[o], fade);
             for (var key = 0u; key < KEYS; key++) { sum += outer(shares[down * KEYS + key], staged[key * PITCH + quad]); }
             mixed[o] = sum;
         }
@@ -90,12 +82,6 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     workgroupBarrier();
     total = vec4f();
     for (var i = 0u; i < ACROSS; i++) { total += exchange[down * ACROSS + i]; }
-    for (var o = 0u; o < OWN_QUADS; o++) {
-        for (var i = 0u; i < 16u; i++) {
-            let channel = 4u * (o * ACROSS + across) + i % 4u;
-            if wanted_rows[i / 4u] <= last_row && channel < HEAD_SIZE {
-                y[rows[i / 4u] * OUT_PITCH + head * HEAD_SIZE + channel] = mixed[o][i / 4u][i % 4u] / total[i / 4u];
-            }
-        }
-    }
+    for (var o = 0u; o < OWN_QUADS; o++) { write_quad(tile, OUT_PITCH, head, o * ACROSS + across, scale_rows(mixed[o], 1.0 / total)); }
+    if across < 4u && tile.present[across] { log_totals[rows[across] * QUERY_HEADS + head] = peak[across] + log(total[across]); }
 }

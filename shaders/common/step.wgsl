@@ -1,5 +1,7 @@
 // The step's table, as src/gpu/table.rs writes it, and the folded grid.
 override ON_PICKS: bool; // the kernel's values have a row for each pick, not for each token
+override TRAINING: bool; // a token's cell is its row, and src/gpu/train/table.rs writes the table
+override ROW_PARTS: u32; // the kernel takes each of a row's heads as a row
 
 const PAGE = 16u;
 const FOLD = 32768u;
@@ -24,7 +26,7 @@ struct Row {
     token: u32,
     position: u32,
     cell: u32,
-    pages_at: u32,
+    pages_at: u32, // in training, the first row of the sequence
     tiled: bool, // attention_tile covers this row
 }
 
@@ -34,7 +36,12 @@ fn row_of(row: u32) -> Row {
 }
 
 fn cell_of(row: Row, position: u32) -> u32 {
+    if TRAINING { return row.pages_at + position; }
     return table.words[row.pages_at + position / PAGE] * PAGE + position % PAGE;
+}
+
+fn real_at(at: u32) -> f32 {
+    return bitcast<f32>(table.words[at]);
 }
 
 fn picked_row(pick: u32) -> u32 {
@@ -42,7 +49,7 @@ fn picked_row(pick: u32) -> u32 {
 }
 
 fn row_count() -> u32 {
-    return select(table.rows, table.picks, ON_PICKS);
+    return select(table.rows, table.picks, ON_PICKS) * ROW_PARTS;
 }
 
 // A folded grid has spare workgroups. They must leave whole, so that barriers stay safe.

@@ -4,7 +4,9 @@ override CENTRE: bool; // layer norm; RMS norm has no mean and no bias
 override EPS: f32;
 override BATCH: u32;   // rows measured together, one in each lane
 
-@group(0) @binding(2) var<storage> affine: array<vec4f>; // [IN_QUADS] gains, then as many biases
+const BIAS_AT = (IN_QUADS + 15u) / 16u * 16u;
+
+@group(0) @binding(2) var<storage> affine: array<vec4f>; // the gains, then at BIAS_AT the biases
 
 struct Moments { mean: vec4f, scale: vec4f }
 
@@ -33,7 +35,7 @@ fn input_quad(first_row: u32, r: u32, quad: u32, moments: Moments) -> vec4f {
     if !NORM { return raw; }
     let at = min(quad, IN_QUADS - 1u);
     var normed = (raw - moments.mean[r]) * moments.scale[r] * affine[at];
-    if CENTRE { normed += affine[IN_QUADS + at]; }
+    if CENTRE { normed += affine[BIAS_AT + at]; }
     return within_width(normed, quad);
 }
 

@@ -1,4 +1,4 @@
-// Y = X Wᵀ on the matrix units, with f16 inputs and f32 sums. DOWN × ACROSS subgroups each own TALL × WIDE matrices.
+// A product on the matrix units, with f16 inputs and f32 sums. DOWN × ACROSS subgroups each own TALL × WIDE matrices.
 // The next slice is fetched into registers while the current one is multiplied.
 enable f16;
 enable wgpu_cooperative_matrix;
@@ -7,20 +7,23 @@ override THREADS: u32; // DOWN * ACROSS subgroups of the widest kind
 override DOWN: u32;
 override ACROSS: u32;
 override DEPTH: u32;   // chunks in one slice
+override NARROW_CHUNKS: u32;
 
 const TALL = TILE / DOWN / SIDE;
 const WIDE = TILE / ACROSS / SIDE;
 const LOADS = (TILE * DEPTH + THREADS - 1u) / THREADS;
-const PITCH = 4u * DEPTH + 2u; // in quads; the padding avoids bank conflicts
-const STRIDE = PITCH * SLOTS_IN_QUAD;
+// In quads; the padding avoids bank conflicts.
+const LEFT_PITCH = select(4u * DEPTH, TILE / 4u, LEFT_ACROSS) + 2u;
+const RIGHT_PITCH = select(4u * DEPTH, TILE / 4u, RIGHT_ACROSS) + 2u;
+const RIGHT_AT = TILE * (4u * DEPTH + 2u);
 const MATRIX = SIDE * SIDE;
 
 struct Halves { @align(16) quads: array<vec4<f16>, 4> }
 
-@group(0) @binding(1) var<storage> narrow: array<Halves>; // [rows, CHUNKS]
-@group(0) @binding(2) var<storage> scales: array<f32>;    // [rows]
+@group(0) @binding(1) var<storage> narrow: array<Halves>; // [rows, NARROW_CHUNKS]
+@group(0) @binding(2) var<storage> scales: array<f32>;    // one for each row, or one for all if they lie across
 
-var<workgroup> tiles: array<Slot, 2u * TILE * STRIDE>; // the rows of x, then the channels
+var<workgroup> tiles: array<Slot, 2u * RIGHT_AT * SLOTS_IN_QUAD>; // each operand's slice, as it is stored
 // A matrix's elements cannot be read, so results reach the epilogue through memory.
 var<workgroup> results: array<f32, DOWN * ACROSS * MATRIX>;
 
@@ -29,25 +32,37 @@ struct Slice { inputs: array<Halves, LOADS>, chunks: array<Chunk, LOADS> }
 fn fetch_slice(corner: Corner, slice: u32, thread: u32) -> Slice {
     var fetched: Slice;
     for (var i = 0u; i < LOADS; i++) {
-        let line = (i * THREADS + thread) / DEPTH;
-        let chunk = slice + thread % DEPTH;
-        if chunk < CHUNKS { fetched.inputs[i] = narrow[min(corner.row + line, row_count() - 1u) * CHUNKS + chunk]; }
-        fetched.chunks[i] = fetch(corner.channel + line, chunk);
+        let left = load_place(LEFT_ACROSS, corner.row, slice, DEPTH, i * THREADS + thread);
+        let right = load_place(RIGHT_ACROSS, corner.channel, slice, DEPTH, i * THREADS + thread);
+        if within_left(left) && left.y < NARROW_CHUNKS { fetched.inputs[i] = narrow[left.x * NARROW_CHUNKS + LEFT_FIRST_CHUNK + left.y]; }
+        fetched.chunks[i] = fetch(right.x, right.y);
     }
     return fetched;
 }
 
 fn stage(fetched: Slice, thread: u32) {
     for (var i = 0u; i < LOADS; i++) {
-        let line = (i * THREADS + thread) / DEPTH;
-        if line >= TILE { continue; }
-        let at = line * PITCH + 4u * (thread % DEPTH);
+        if i * THREADS + thread >= TILE * DEPTH { continue; }
+        let left = load_place(LEFT_ACROSS, 0u, 0u, DEPTH, i * THREADS + thread);
+        let right = load_place(RIGHT_ACROSS, 0u, 0u, DEPTH, i * THREADS + thread);
         let w = decode(fetched.chunks[i]);
         for (var q = 0u; q < 4u; q++) {
-            put(at + q, fetched.inputs[i].quads[q]);
-            put(TILE * PITCH + at + q, vec4<f16>(w[q]));
+            put(left.x * LEFT_PITCH + 4u * left.y + q, fetched.inputs[i].quads[q]);
+            put(RIGHT_AT + right.x * RIGHT_PITCH + 4u * right.y + q, vec4<f16>(w[q]));
         }
     }
+}
+
+fn load_left(row: u32, k: u32) -> Inputs {
+    const STRIDE = LEFT_PITCH * SLOTS_IN_QUAD;
+    if LEFT_ACROSS { return coopLoad<Inputs>(&tiles[k * STRIDE + row / 4u * SLOTS_IN_QUAD], STRIDE); }
+    return coopLoadT<Inputs>(&tiles[row * STRIDE + k / 4u * SLOTS_IN_QUAD], STRIDE);
+}
+
+fn load_right(channel: u32, k: u32) -> Weights {
+    const STRIDE = RIGHT_PITCH * SLOTS_IN_QUAD;
+    if RIGHT_ACROSS { return coopLoadT<Weights>(&tiles[k * STRIDE + (RIGHT_AT + channel / 4u) * SLOTS_IN_QUAD], STRIDE); }
+    return coopLoad<Weights>(&tiles[channel * STRIDE + (RIGHT_AT + k / 4u) * SLOTS_IN_QUAD], STRIDE);
 }
 
 // The corner, within the tile, of a subgroup's matrix (i, j).
@@ -60,7 +75,8 @@ fn finish_results(corner: Corner, i: u32, j: u32, thread: u32) {
         let matrix = place(at / MATRIX, i, j);
         let row = corner.row + matrix.row + at % MATRIX / SIDE;
         let sum = vec4(results[at], results[at + 1u], results[at + 2u], results[at + 3u]);
-        finish(row, (corner.channel + matrix.channel + at % SIDE) / 4u, sum * scales[min(row, row_count() - 1u)]);
+        let scale = scales[select(min(row, row_count() - 1u), 0u, LEFT_ACROSS)];
+        finish(row, (corner.channel + matrix.channel + at % SIDE) / 4u, sum * scale);
     }
 }
 
@@ -71,24 +87,21 @@ fn main(
     @builtin(subgroup_id) subgroup: u32,
 ) {
     let corner = corner_of(group);
-    if corner.channel >= CHANNELS { return; }
+    if corner.channel >= RESULT_WIDTH { return; }
     // Where the driver picks narrower subgroups, the extra ones repeat the others' work.
     let owner = subgroup % (DOWN * ACROSS);
 
     var sums: array<Sums, TALL * WIDE>;
     var next = fetch_slice(corner, 0u, thread);
-    for (var slice = DEPTH; slice < CHUNKS + DEPTH; slice += DEPTH) {
+    for (var slice = DEPTH; slice < depth() + DEPTH; slice += DEPTH) {
         stage(next, thread);
         workgroupBarrier();
-        if slice < CHUNKS { next = fetch_slice(corner, slice, thread); }
+        if slice < depth() { next = fetch_slice(corner, slice, thread); }
         for (var k = 0u; k < 16u * DEPTH; k += SIDE) {
-            let along = k / 4u * SLOTS_IN_QUAD;
             var columns: array<Weights, WIDE>;
-            for (var j = 0u; j < WIDE; j++) {
-                columns[j] = coopLoad<Weights>(&tiles[(TILE + place(owner, 0u, j).channel) * STRIDE + along], STRIDE);
-            }
+            for (var j = 0u; j < WIDE; j++) { columns[j] = load_right(place(owner, 0u, j).channel, k); }
             for (var i = 0u; i < TALL; i++) {
-                let inputs = coopLoadT<Inputs>(&tiles[place(owner, i, 0u).row * STRIDE + along], STRIDE);
+                let inputs = load_left(place(owner, i, 0u).row, k);
                 for (var j = 0u; j < WIDE; j++) { sums[i * WIDE + j] = coopMultiplyAdd(inputs, columns[j], sums[i * WIDE + j]); }
             }
         }

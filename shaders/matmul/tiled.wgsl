@@ -1,47 +1,63 @@
-// Y = X Wᵀ in f32, with no optional feature. 16×16 threads each keep TALL rows of WIDE quads in registers.
-const TALL = TILE / 16u;
-const WIDE = TILE / 64u;
-const DEPTH = 128u / TILE; // chunks in one slice: half the threads load x, and half the weights
+// A product in f32, with no optional feature. 16×16 threads each keep BLOCKS² blocks of 4×4 results in registers.
+const BLOCKS = TILE / 64u;
+const DEPTH = 128u / TILE; // chunks in one slice: half the threads load the left operand, and half the right
+const LINE = TILE / 4u;
+const RIGHT_AT = 16u * DEPTH * LINE;
 
-var<workgroup> tile_x: array<vec4f, 4u * DEPTH * TILE>; // [quad, row]
-var<workgroup> tile_w: array<vec4f, 4u * DEPTH * TILE>; // [quad, spread(channel)]
+// Each operand's slice in 4×4 blocks, which hold its quads as they are stored: [depth / 4, quad in block, LINE].
+var<workgroup> tiles: array<vec4f, 2u * RIGHT_AT>;
+
+fn stage(at: u32, across: bool, load: u32, chunk: mat4x4f) {
+    let place = load_place(across, 0u, 0u, DEPTH, load);
+    for (var q = 0u; q < 4u; q++) {
+        let quad = 4u * place.y + q;
+        tiles[at + select((4u * quad + place.x % 4u) * LINE + place.x / 4u, place.x * LINE + quad, across)] = chunk[q];
+    }
+}
+
+// Column i is four neighbouring rows or channels, at depth k + i.
+fn read_block(at: u32, across: bool, k: u32, block: u32) -> mat4x4f {
+    let first = at + k * LINE + block;
+    let quads = mat4x4(tiles[first], tiles[first + LINE], tiles[first + 2u * LINE], tiles[first + 3u * LINE]);
+    if across { return quads; }
+    return transpose(quads);
+}
+
+fn left_chunk(place: vec2u) -> mat4x4f {
+    if !within_left(place) { return mat4x4f(); }
+    let start = start_of(place.x);
+    let quad = 4u * (LEFT_FIRST_CHUNK + place.y);
+    return mat4x4(raw_input(start, quad), raw_input(start, quad + 1u), raw_input(start, quad + 2u), raw_input(start, quad + 3u));
+}
 
 @compute @workgroup_size(256)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let corner = corner_of(group);
-    if corner.channel >= CHANNELS { return; }
+    if corner.channel >= RESULT_WIDTH { return; }
     let down = thread / 16u;
     let across = thread % 16u;
-    let line = thread % TILE;
-    let depth = thread % 128u / TILE;
-    let start = start_of(corner.row + line);
 
-    var sums: array<vec4f, TALL * WIDE>;
-    for (var slice = 0u; slice < CHUNKS; slice += DEPTH) {
-        let chunk = slice + depth;
+    var sums: array<mat4x4f, BLOCKS * BLOCKS>; // a column for each row
+    for (var slice = 0u; slice < depth(); slice += DEPTH) {
         if thread < 128u {
-            for (var q = 0u; q < 4u; q++) { tile_x[(4u * depth + q) * TILE + line] = raw_input(start, 4u * chunk + q); }
+            stage(0u, LEFT_ACROSS, thread, left_chunk(load_place(LEFT_ACROSS, corner.row, slice, DEPTH, thread)));
         } else {
-            let w = decode(fetch(corner.channel + line, chunk));
-            for (var q = 0u; q < 4u; q++) { tile_w[(4u * depth + q) * TILE + spread(line)] = w[q]; }
+            let place = load_place(RIGHT_ACROSS, corner.channel, slice, DEPTH, thread - 128u);
+            stage(RIGHT_AT, RIGHT_ACROSS, thread - 128u, decode(fetch(place.x, place.y)));
         }
         workgroupBarrier();
-        for (var at = 0u; at < 4u * DEPTH * TILE; at += TILE) {
-            for (var j = 0u; j < WIDE; j++) {
-                let first = at + 16u * j + across;
-                let w = transpose(mat4x4(
-                    tile_w[first], tile_w[first + spread(1u)], tile_w[first + spread(2u)], tile_w[first + spread(3u)],
-                ));
-                for (var i = 0u; i < TALL; i++) {
-                    let input = tile_x[at + 16u * i + down];
-                    sums[i * WIDE + j] = sums[i * WIDE + j] + w[0] * input.x + w[1] * input.y + w[2] * input.z + w[3] * input.w;
-                }
+        for (var k = 0u; k < 16u * DEPTH; k += 4u) {
+            for (var b = 0u; b < BLOCKS * BLOCKS; b++) {
+                let left = read_block(0u, LEFT_ACROSS, k, b / BLOCKS * 16u + down);
+                let right = read_block(RIGHT_AT, RIGHT_ACROSS, k, b % BLOCKS * 16u + across);
+                sums[b] = sums[b] + outer(left[0], right[0]) + outer(left[1], right[1]) + outer(left[2], right[2]) + outer(left[3], right[3]);
             }
         }
         workgroupBarrier();
     }
 
-    for (var i = 0u; i < TALL * WIDE; i++) {
-        finish(corner.row + 16u * (i / WIDE) + down, corner.channel / 4u + 16u * (i % WIDE) + across, sums[i]);
+    for (var i = 0u; i < 4u * BLOCKS * BLOCKS; i++) {
+        let b = i / 4u;
+        finish(corner.row + b / BLOCKS * 64u + 4u * down + i % 4u, corner.channel / 4u + b % BLOCKS * 16u + across, sums[b][i % 4u]);
     }
 }

@@ -11,6 +11,11 @@ var<workgroup> scales_x: array<vec2f, 256>; // the scale, and the chunk's sum
 var<workgroup> bytes_w: array<vec4u, 256>; // [chunk, spread(channel)]
 var<workgroup> scales_w: array<vec2f, 256>;
 
+// Where channel c goes in a tile, so that threads with neighbouring quads read neighbouring words.
+fn spread(c: u32) -> u32 {
+    return c % 4u * (TILE / 4u) + c / 4u;
+}
+
 @compute @workgroup_size(256)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let corner = corner_of(group);

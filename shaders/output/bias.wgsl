@@ -1,4 +1,4 @@
-// Where every matmul ends: adds the bias and hands the quad to an epilogue's emit(row, quad, value).
+// Where a forward matmul ends: adds the bias and hands the quad to an epilogue's emit(row, quad, value).
 override BIAS: bool;
 
 @group(0) @binding(4) var<storage> bias: array<vec4f>; // of the whole matrix

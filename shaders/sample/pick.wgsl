@@ -49,10 +49,6 @@ fn pick_of(pick: u32) -> Pick {
     );
 }
 
-fn real_at(at: u32) -> f32 {
-    return bitcast<f32>(table.words[at]);
-}
-
 fn scores_of(pick: u32, quad: u32, penalty: f32) -> vec4f {
     let raw = logits[pick * VOCAB_QUADS + quad];
     if penalty == 1.0 { return raw; }

@@ -3,8 +3,6 @@
 @group(0) @binding(2) var<storage> k: array<f32>;
 @group(0) @binding(3) var<storage> v: array<f32>;
 
-const KV_PITCH = (KV_HEADS * HEAD_SIZE + 3u) / 4u * 4u;
-
 fn element(row: u32, head: u32, channel: u32) -> f32 {
     if channel >= HEAD_SIZE { return 0.0; }
     if head < QUERY_HEADS { return q[row * OUT_PITCH + head * HEAD_SIZE + channel]; }

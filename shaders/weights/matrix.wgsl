@@ -8,10 +8,11 @@ override CHANNELS: u32;
 override CHUNKS: u32;
 override OFFSET: bool; // the offset is not always zero
 override FIRST_CHANNEL: u32; // a matrix past the binding limit comes in parts
+override STAND_IN: bool; // for the matrix's gradient, activations stand in for it: a row of them for each token
 
 // Tiles that overhang the matrix read its edge.
 fn fetch(channel: u32, chunk: u32) -> Chunk {
-    return load(min(channel, CHANNELS - 1u) * CHUNKS + min(chunk, CHUNKS - 1u));
+    return load(min(channel, select(CHANNELS, row_count(), STAND_IN) - 1u) * CHUNKS + min(chunk, CHUNKS - 1u));
 }
 
 fn decode(chunk: Chunk) -> mat4x4f {

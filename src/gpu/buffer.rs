@@ -4,8 +4,9 @@ use super::matrix::Matrix;
 use crate::graph::{Graph, Value, Weight};
 use std::ops::Range;
 
-/// The size of the smallest buffer: every shader's largest element fits in it.
-pub const SMALLEST: u64 = 256;
+/// Every device accepts offsets that are multiples of this. It is also the smallest size that is bound, and every
+/// shader's largest element fits in it.
+pub const ALIGNMENT: u64 = 256;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Buffer {
@@ -16,28 +17,22 @@ pub enum Buffer {
     /// Stands in for an input that a kernel's constants turn off.
     Unused,
     /// It lives within a step, so it can share memory with others.
-    Temporary {
-        owner: Value,
-        role: &'static str,
-        bytes: u64,
-    },
+    Temporary { owner: Value, role: String, bytes: u64 },
+    /// It starts as zeros, and lasts from step to step.
+    Lasting { role: &'static str, index: usize, bytes: u64 },
     Weights(Weights),
     /// It has `bytes` for each cell of the cache, and grows with the cache.
-    Cells {
-        contents: Contents,
-        bytes: u64,
-    },
+    Cells { contents: Contents, bytes: u64 },
+    /// Some bytes of another buffer.
+    View { of: Box<Buffer>, bytes: Range<u64> },
 }
 
 /// Buffers that are filled once and that nothing writes, so that wgpu puts no barriers on them.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Weights {
-    Matrix {
-        matrix: Matrix,
-        channels: Range<usize>,
-    },
+    Matrix { matrix: Matrix, channels: Range<usize> },
     Bias(Matrix),
-    /// Vectors one after another, each padded to whole quads.
+    /// Vectors one after another, each aligned.
     Vectors(Vec<Weight>),
 }
 
@@ -50,15 +45,27 @@ pub enum Contents {
     Turns(Vec<u32>),
 }
 
-/// The role of the temporary that holds a graph value itself.
-pub const RESULT: &str = "result";
+impl Buffer {
+    pub fn view(self, bytes: Range<u64>) -> Self {
+        Self::View { of: Box::new(self), bytes }
+    }
+
+    /// The buffer that holds this one's bytes.
+    pub fn whole(&self) -> &Self {
+        if let Self::View { of, .. } = self { of } else { self }
+    }
+}
 
 impl Weights {
     pub fn bytes(&self, graph: &Graph) -> u64 {
-        (match self {
-            Self::Matrix { matrix, channels } => channels.len() * matrix.pitches(graph).iter().sum::<usize>(),
-            Self::Bias(matrix) => 4 * matrix.channels(graph),
-            Self::Vectors(vectors) => vectors.iter().map(|&vector| 4 * graph[vector].cols().next_multiple_of(4)).sum(),
-        }) as u64
+        match self {
+            Self::Matrix { matrix, channels } => (channels.len() * matrix.pitches(graph, channels).iter().sum::<usize>()) as u64,
+            Self::Bias(matrix) => 4 * matrix.channels(graph) as u64,
+            Self::Vectors(vectors) => vectors.iter().map(|&vector| vector_bytes(graph, vector)).sum(),
+        }
     }
+}
+
+pub fn vector_bytes(graph: &Graph, vector: Weight) -> u64 {
+    (4 * graph[vector].cols() as u64).next_multiple_of(ALIGNMENT)
 }

@@ -110,14 +110,14 @@ impl Device {
         self.wait(self.submit(self.encoder())?)
     }
 
-    /// The first `bytes` of a buffer, once all work so far is done.
-    pub(super) fn download<T: bytemuck::Pod>(&self, buffer: &wgpu::Buffer, bytes: u64) -> Result<Vec<T>> {
+    /// Some bytes of a buffer, once all work so far is done.
+    pub(super) fn download<T: bytemuck::Pod>(&self, buffer: &wgpu::Buffer, offset: u64, bytes: u64) -> Result<Vec<T>> {
         if bytes == 0 {
             return Ok(Vec::new());
         }
         let staging = self.buffer(bytes, BufferUsages::MAP_READ | BufferUsages::COPY_DST)?;
         let mut encoder = self.encoder();
-        encoder.copy_buffer_to_buffer(buffer, 0, &staging, 0, bytes);
+        encoder.copy_buffer_to_buffer(buffer, offset, &staging, 0, bytes);
         let ticket = self.submit(encoder)?;
         staging.map_async(wgpu::MapMode::Read, .., drop);
         self.wait(ticket)?;

@@ -2,44 +2,29 @@
 
 use super::{
     Device, Variants,
-    buffer::Buffer,
-    flight::Flight,
     kernels::{Target, tile_rows},
-    memory::Memory,
-    profile::Profiler,
-    program::{Dispatch, Program, Shape},
-    record::record,
-    table::{Count, Table},
+    memory::{Memory, Sizes},
+    program::{Dispatch, Program, Shape, bind},
+    runner::Runner,
+    table::{Count, NO_TOKEN, Table},
 };
-use crate::graph::{Backend, Capacity, Choice, Footprint, Graph, Limits, PAGE, Settings, Stats, Step, Timing, Value};
-use anyhow::{Context, Result, ensure};
-use std::{
-    collections::{HashMap, VecDeque, hash_map::Entry},
-    time::Instant,
-};
+use crate::graph::{Backend, Capacity, Choice, Graph, Limits, PAGE, Settings, Stats, Step, Timing, Value};
+use anyhow::Result;
+use std::collections::{HashMap, hash_map::Entry};
 
-/// One runs, one is queued behind it, and the host records a third.
-const STEPS_IN_FLIGHT: usize = 3;
-/// Bytes that a submission's rows read between them. A slow GPU does that in a tenth of its watchdog's two seconds.
-const SUBMISSION_BYTES: u64 = 2 << 30;
+/// Some lavapipe releases silently end a shader's loops after 65,535 turns, which attention would reach on longer contexts.
+const SOFTWARE_CELLS: usize = 8192;
 
 /// A graph loaded on a GPU.
 pub struct Gpu {
-    device: Device,
-    name: String,
+    runner: Runner,
     program: Program,
-    memory: Memory,
-    footprint: Footprint,
     capacity: Capacity,
     limits: Limits,
     tile_rows: Option<usize>,
     keeps_values: bool,
     plans: HashMap<Shape, Vec<Dispatch>>,
     table: Table,
-    idle: Vec<Flight>,
-    flying: VecDeque<Flight>,
-    profiler: Option<Profiler>,
-    stats: Stats,
 }
 
 impl Gpu {
@@ -51,48 +36,41 @@ impl Gpu {
     }
 
     pub(super) fn load(device: &Device, program: Program, settings: &Settings) -> Result<Self> {
-        let (name, chooser) = (device.adapter.name(), &program.chooser);
-        let graph = &chooser.graph;
+        let (graph, target) = (&program.chooser.graph, &program.chooser.target);
         let plan = program.buffer_plan(!settings.keep_values);
-        let footprint = plan.footprint(graph);
-        let bindable = plan.cell_sizes().map(|bytes| (chooser.target.binding_limit / bytes) as usize / PAGE * PAGE);
+        let bindable = plan.cell_sizes().map(|bytes| (target.binding_limit / bytes) as usize / PAGE * PAGE);
+        let cells = bindable.chain(target.software.then_some(SOFTWARE_CELLS)).fold(settings.cells, usize::min);
         let budget = settings.memory.unwrap_or_else(|| device.adapter.memory());
-        let pages = footprint.pages(bindable.fold(settings.cells, usize::min), budget, &name)?;
-        let steps = if settings.profile { 1 } else { STEPS_IN_FLIGHT };
-        let capacity = Capacity { rows: chooser.rows, picks: chooser.picks, pages, steps };
+        let pages = plan.footprint(graph).pages(cells, budget, &device.adapter.name())?;
+        let capacity = Capacity { rows: program.chooser.rows, picks: program.chooser.picks, pages, steps: 1 };
+        let sizes = Sizes { table: Table::most_bytes(capacity), outcome: outcome_bytes(capacity.picks), cells: pages * PAGE };
 
-        let (memory, compiled) =
-            rayon::join(|| Memory::new(device, graph, &plan, capacity), || program.precompile(device, Shape::DECODE));
+        let (memory, compiled) = rayon::join(
+            || Memory::new(device, graph, &plan, sizes),
+            || device.precompile(program.launches(Shape::DECODE).iter().map(|(_, launch)| &launch.shader)),
+        );
+        let runner = Runner::new(device, compiled.and(memory)?, sizes, settings.profile)?;
         Ok(Self {
-            memory: compiled.and(memory)?,
-            idle: (0..steps).map(|_| Flight::new(device, capacity)).collect::<Result<_>>()?,
-            profiler: settings.profile.then(|| Profiler::new(device)).transpose()?,
+            capacity: Capacity { steps: runner.depth, ..capacity },
             limits: Limits::new(graph, capacity),
             tile_rows: tile_rows(graph),
             keeps_values: settings.keep_values,
-            device: device.clone(),
             plans: HashMap::new(),
             table: Table::default(),
-            flying: VecDeque::with_capacity(steps),
-            stats: Stats::default(),
-            name,
+            runner,
             program,
-            footprint,
-            capacity,
         })
     }
+}
 
-    /// Decode steps go in one command buffer. The more rows and keys a step has, the fewer layers share one.
-    fn layers_per_submission(&self, step: &Step, layers: usize) -> usize {
-        let keys: usize = step.spans.iter().map(|span| span.rows.len() * span.end()).sum();
-        let bytes = step.tokens.len() as u64 * self.footprint.weights + keys as u64 * self.footprint.cell;
-        (SUBMISSION_BYTES * layers as u64 / bytes.max(1)).max(1) as usize
-    }
+/// The step's serial, then a token and a log-probability for each pick.
+fn outcome_bytes(picks: usize) -> u64 {
+    4 + 8 * picks as u64
 }
 
 impl Backend for Gpu {
     fn device(&self) -> &str {
-        &self.name
+        &self.runner.name
     }
 
     fn capacity(&self) -> Capacity {
@@ -100,64 +78,43 @@ impl Backend for Gpu {
     }
 
     fn submit(&mut self, step: &Step) -> Result<()> {
-        let start = Instant::now();
         self.limits.check(step)?;
-        self.device.check()?;
-        if self.memory.reserve(step.cells_needed())? {
+        if self.runner.memory.reserve(step.cells_needed())? {
             self.plans.clear();
         }
         let shape = Shape::of(step);
         if let Entry::Vacant(entry) = self.plans.entry(shape) {
-            entry.insert(self.program.bind(&self.device, &self.memory, shape)?);
+            entry.insert(bind(&self.runner.device, &self.runner.memory, self.program.launches(shape))?);
         }
-        let plan = &self.plans[&shape];
-        ensure!(self.profiler.is_none() || plan.len() <= Profiler::MOST_DISPATCHES, "too many dispatches to profile");
-        let layers = plan.iter().rev().find_map(|dispatch| dispatch.layer).map_or(1, |last| last + 1);
-        let layers_per_submission = self.layers_per_submission(step, layers);
-        let buffer = |name| self.memory.get(name).context("every plan has a table and an outcome");
-
-        let mut flight = self.idle.pop().context("too many steps in flight")?;
-        let mut encoder = self.device.encoder();
         self.table.write(step, self.tile_rows);
-        flight.begin(&mut encoder, &self.table, buffer(&Buffer::Table)?)?;
-        let recorded = record(&self.device, encoder, plan, &self.table, layers_per_submission, self.profiler.as_mut())?;
-        flight.launch(&self.device, recorded.encoder, buffer(&Buffer::Outcome)?, step.picks.len())?;
-        self.flying.push_back(flight);
-
-        (self.stats.dispatches, self.stats.layer_dispatches) = (recorded.dispatches, recorded.layer_dispatches);
-        if let Some(profiler) = &mut self.profiler {
-            profiler.host("record", start);
-        }
-        Ok(())
+        let pairs = step.spans.iter().map(|span| span.rows.len() * span.end()).sum();
+        self.runner.submit(&self.plans[&shape], &self.table.words, &|count| self.table.count(count), pairs, outcome_bytes(step.picks.len()))
     }
 
     fn collect(&mut self, choices: &mut Vec<Choice>) -> Result<()> {
-        let start = Instant::now();
-        let mut flight = self.flying.pop_front().context("no step is in flight")?;
-        flight.land(&self.device, choices)?;
-        self.idle.push(flight);
-        if let Some(profiler) = &mut self.profiler {
-            profiler.host("wait", start);
-            profiler.gather(&self.device)?;
-        }
-        Ok(())
+        choices.clear();
+        self.runner.collect(|words| {
+            choices.extend(words.as_chunks().0.iter().map(|&[token, logprob]| match token {
+                NO_TOKEN => Choice { token: 0, logprob: f32::NAN },
+                token => Choice { token, logprob: f32::from_bits(logprob) },
+            }));
+        })
     }
 
     fn read(&mut self, value: Value) -> Result<Option<Vec<f32>>> {
         let chooser = &self.program.chooser;
-        let kept = self.keeps_values || value == chooser.graph.logits();
-        let Some(buffer) = self.memory.get(&chooser.result(value)).filter(|_| kept) else { return Ok(None) };
-        let node = &chooser.graph[value];
-        let (rows, pitch) = (self.table.count(Count::Rows(node.rows)), node.width.next_multiple_of(4));
-        let padded: Vec<f32> = self.device.download(buffer, (4 * rows * pitch) as u64)?;
-        Ok(Some(padded.chunks(pitch).flat_map(|row| &row[..node.width]).copied().collect()))
+        if !self.keeps_values && value != chooser.graph.logits() {
+            return Ok(None);
+        }
+        let (rows, width) = (self.table.count(Count::Rows(chooser.graph[value].rows)), chooser.graph[value].width);
+        self.runner.memory.read(&chooser.result(value), rows, width, width.next_multiple_of(4))
     }
 
     fn stats(&self) -> Stats {
-        Stats { bytes: self.memory.bytes, allocations: self.memory.allocations, ..self.stats }
+        self.runner.stats()
     }
 
     fn take_timings(&mut self) -> Vec<Timing> {
-        self.profiler.as_mut().map(|profiler| std::mem::take(&mut profiler.timings)).unwrap_or_default()
+        self.runner.take_timings()
     }
 }

@@ -1,12 +1,6 @@
-//! The host's two buffers for a step in flight: its table on the way out, and its choices on the way back.
+//! The host's two buffers for a step in flight: its table on the way out, and its outcome on the way back.
 
-use super::{
-    Device,
-    device::Ticket,
-    memory::outcome_bytes,
-    table::{NO_TOKEN, Table},
-};
-use crate::graph::{Capacity, Choice};
+use super::{Device, device::Ticket, memory::Sizes};
 use anyhow::{Result, ensure};
 use wgpu::{BufferUsages, MapMode};
 
@@ -16,59 +10,47 @@ pub struct Flight {
     download: wgpu::Buffer,
     ticket: Ticket,
     serial: u32,
-    picks: usize,
+    outcome_bytes: u64,
 }
 
 impl Flight {
-    pub fn new(device: &Device, capacity: Capacity) -> Result<Self> {
+    pub fn new(device: &Device, sizes: Sizes) -> Result<Self> {
         Ok(Self {
-            upload: device
-                .buffer(Table::most_bytes(capacity).next_multiple_of(8), BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC)?,
-            download: device.buffer(outcome_bytes(capacity.picks), BufferUsages::MAP_READ | BufferUsages::COPY_DST)?,
+            upload: device.buffer(sizes.table.next_multiple_of(8), BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC)?,
+            download: device.buffer(sizes.outcome, BufferUsages::MAP_READ | BufferUsages::COPY_DST)?,
             ticket: 0,
             serial: 0,
-            picks: 0,
+            outcome_bytes: 0,
         })
     }
 
     /// The step's first command: copies `table` into `target`.
-    pub fn begin(&mut self, encoder: &mut wgpu::CommandEncoder, table: &Table, target: &wgpu::Buffer) -> Result<()> {
-        let bytes: &[u8] = bytemuck::cast_slice(&table.words);
+    pub fn begin(&mut self, encoder: &mut wgpu::CommandEncoder, table: &[u32], target: &wgpu::Buffer) -> Result<()> {
+        let bytes: &[u8] = bytemuck::cast_slice(table);
         self.upload.get_mapped_range_mut(..bytes.len() as u64)?.copy_from_slice(bytes);
         self.upload.unmap();
         encoder.copy_buffer_to_buffer(&self.upload, 0, target, 0, bytes.len() as u64);
-        self.serial = table.serial;
+        self.serial = table[0];
         Ok(())
     }
 
     /// Submits the step's last commands. Both buffers map again by themselves once those have run.
-    pub fn launch(
-        &mut self,
-        device: &Device,
-        mut encoder: wgpu::CommandEncoder,
-        outcome: &wgpu::Buffer,
-        picks: usize,
-    ) -> Result<()> {
-        encoder.copy_buffer_to_buffer(outcome, 0, &self.download, 0, outcome_bytes(picks));
-        (self.ticket, self.picks) = (device.submit(encoder)?, picks);
+    pub fn launch(&mut self, device: &Device, mut encoder: wgpu::CommandEncoder, outcome: &wgpu::Buffer, bytes: u64) -> Result<()> {
+        encoder.copy_buffer_to_buffer(outcome, 0, &self.download, 0, bytes);
+        (self.ticket, self.outcome_bytes) = (device.submit(encoder)?, bytes);
         self.upload.map_async(MapMode::Write, .., drop);
         self.download.map_async(MapMode::Read, .., drop);
         Ok(())
     }
 
-    pub fn land(&mut self, device: &Device, choices: &mut Vec<Choice>) -> Result<()> {
+    pub fn land<T>(&mut self, device: &Device, read: impl FnOnce(&[u32]) -> T) -> Result<T> {
         device.wait(self.ticket)?;
-        {
-            let view = self.download.get_mapped_range(..)?;
-            let words: &[u32] = bytemuck::cast_slice(&view);
-            ensure!(words[0] == self.serial, "{} was lost: a step did not run to its end", device.adapter.name());
-            choices.clear();
-            choices.extend(words[1..].as_chunks().0[..self.picks].iter().map(|&[token, logprob]| match token {
-                NO_TOKEN => Choice { token: 0, logprob: f32::NAN },
-                token => Choice { token, logprob: f32::from_bits(logprob) },
-            }));
-        }
+        let view = self.download.get_mapped_range(..self.outcome_bytes)?;
+        let words: &[u32] = bytemuck::cast_slice(&view);
+        ensure!(words[0] == self.serial, "{} was lost: a step did not run to its end", device.adapter.name());
+        let result = read(&words[1..]);
+        drop(view);
         self.download.unmap();
-        Ok(())
+        Ok(result)
     }
 }

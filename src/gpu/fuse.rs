@@ -3,6 +3,14 @@
 use super::matrix::{Matrix, Order, Segment};
 use crate::graph::{Graph, Heads, Lookup, Norm, Op, Pairing, Rope, Value, Weight};
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Fusion {
+    None,
+    /// Prologues and epilogues only: a trained weight has one home, and is never part of a joined matrix.
+    Training,
+    Inference,
+}
+
 pub struct Task {
     /// The last op that it covers.
     pub value: Value,
@@ -10,39 +18,16 @@ pub struct Task {
 }
 
 pub enum Work {
+    Embed { table: Weight, by: Lookup, output: Output },
+    Project { input: Input, matrix: Matrix, output: Output },
+    /// A prologue and an epilogue with nothing between them.
+    Rows { input: Input, output: Output },
+    /// Writes the queries and the cache for attention, where no `Project` does.
+    Stage { qkv: [Value; 3], heads: Heads },
+    InputGrad { dy: Value, weight: Weight, output: Output },
+    NormGrad { dy: Value, x: Value, norm: Norm, output: Output },
     /// The op by itself.
     Alone,
-    Embed {
-        table: Matrix,
-        by: Lookup,
-        output: Output,
-    },
-    Project {
-        input: Input,
-        matrix: Matrix,
-        output: Output,
-    },
-    /// A prologue and an epilogue with nothing between them.
-    Rows {
-        input: Input,
-        output: Output,
-    },
-    Gate {
-        gate: Value,
-        up: Value,
-    },
-    Rope {
-        x: Value,
-        rope: Rope,
-    },
-    /// Writes the queries and the cache for an `Attend`, where no `Project` does.
-    Stage {
-        qkv: [Value; 3],
-        heads: Heads,
-    },
-    Attend {
-        heads: Heads,
-    },
 }
 
 /// A prologue: `norm(select(x))`.
@@ -55,9 +40,20 @@ pub struct Input {
 
 /// An epilogue.
 pub enum Output {
-    Store { gelu: bool, residual: Option<Value> },
+    Store(Finish),
     Gated,
-    Heads { heads: Heads, rope: Option<Rope> },
+    /// `norms` are those of the query heads and of the key heads.
+    Heads { heads: Heads, norms: Option<[Norm; 2]>, rope: Option<Rope> },
+}
+
+/// What happens to a value before it is stored.
+#[derive(Clone, Copy)]
+pub enum Finish<T = Value> {
+    Nothing,
+    Gelu,
+    /// Times GELU's slope at this.
+    GeluSlope(T),
+    Plus(T),
 }
 
 impl Input {
@@ -67,21 +63,21 @@ impl Input {
 }
 
 impl Output {
-    pub const PLAIN: Self = Self::Store { gelu: false, residual: None };
+    pub const PLAIN: Self = Self::Store(Finish::Nothing);
 }
 
-/// The tasks in the order that they run. Without `fuse`, each op is its own.
-pub fn tasks(graph: &Graph, fuse: bool) -> Vec<Task> {
+/// The tasks in the order that they run.
+pub fn tasks(graph: &Graph, fusion: Fusion) -> Vec<Task> {
     let mut uses = vec![0; graph.nodes().len()];
     graph.nodes().iter().flat_map(|node| node.op.inputs()).for_each(|input| uses[input.0] += 1);
-    let mut fuser = Fuser { graph, fuse, absorbed: vec![false; uses.len()], uses };
+    let mut fuser = Fuser { graph, fusion, absorbed: vec![false; uses.len()], uses };
 
     // Patterns are matched from their last op, where all their inputs are ready.
     let mut tasks = Vec::new();
     for (value, node) in graph.values().rev() {
         if !fuser.absorbed[value.0] {
-            if let Op::Attention { heads, .. } = node.op {
-                tasks.push(Task { value, work: Work::Attend { heads } });
+            if let Op::Attention { .. } = node.op {
+                tasks.push(Task { value, work: Work::Alone });
             }
             tasks.push(Task { value, work: fuser.work(value) });
         }
@@ -92,7 +88,7 @@ pub fn tasks(graph: &Graph, fuse: bool) -> Vec<Task> {
 
 struct Fuser<'a> {
     graph: &'a Graph,
-    fuse: bool,
+    fusion: Fusion,
     uses: Vec<usize>,
     absorbed: Vec<bool>,
 }
@@ -100,76 +96,75 @@ struct Fuser<'a> {
 impl<'a> Fuser<'a> {
     fn work(&mut self, value: Value) -> Work {
         match self.graph[value].op {
-            Op::Classify { .. }
-            | Op::LinearGrad { .. }
-            | Op::NormGrad { .. }
-            | Op::GeluGrad { .. }
-            | Op::GateGrad { .. }
-            | Op::HeadDots { .. }
-            | Op::AttentionGrad { .. }
-            | Op::Accumulate { .. } => Work::Alone,
-            Op::Embed { table, by } => embed(table, by, Output::PLAIN),
-            Op::Linear { x, weight, bias } => Work::Project {
-                input: self.input(x, 1),
-                matrix: Matrix::alternating(&[Segment { weight, bias }]),
-                output: Output::PLAIN,
-            },
-            Op::Norm { x, norm } => {
-                Work::Rows { input: Input { norm: Some(norm), ..self.selection(x, 1) }, output: Output::PLAIN }
-            }
+            Op::Norm { x, norm } => Work::Rows { input: Input { norm: Some(norm), ..Input::plain(x) }, output: Output::PLAIN },
             Op::SelectRows { x } => Work::Rows { input: Input { select: true, ..Input::plain(x) }, output: Output::PLAIN },
-            Op::Gelu { x } => self.finish(x, Output::Store { gelu: true, residual: None }),
-            Op::Add { a, b } => {
-                // The later one is the update, and the earlier the stream that it is added to.
-                self.finish(a.max(b), Output::Store { gelu: false, residual: Some(a.min(b)) })
-            }
+            Op::Gelu { x } => self.finish(x, Finish::Gelu),
+            Op::GeluGrad { dy, x } => self.finish(dy, Finish::GeluSlope(x)),
+            // The later one is the update, and the earlier the stream that it is added to.
+            Op::Add { a, b } => self.finish(a.max(b), Finish::Plus(a.min(b))),
             Op::GatedSilu { gate, up } => match self.linears(&[gate, up], Order::Alternating) {
                 Some((input, matrix)) => Work::Project { input, matrix, output: Output::Gated },
-                None => Work::Gate { gate, up },
+                None => Work::Alone,
             },
-            Op::Rope { x, ref rope } => Work::Rope { x, rope: rope.clone() },
             Op::Attention { q, k, v, heads } => self.qkv(q, k, v, heads).unwrap_or(Work::Stage { qkv: [q, k, v], heads }),
+            _ => self.ending_in(value, Output::PLAIN).unwrap_or(Work::Alone),
         }
     }
 
     /// The op behind `value`, if nothing but the task in the making reads it, `readers` times.
     fn private(&self, value: Value, readers: usize) -> Option<&'a Op> {
-        (self.fuse && self.uses[value.0] == readers).then(|| &self.graph[value].op)
+        (self.fusion != Fusion::None && self.uses[value.0] == readers).then(|| &self.graph[value].op)
+    }
+
+    /// The work of `value`, if its op takes an epilogue.
+    fn ending_in(&mut self, value: Value, output: Output) -> Option<Work> {
+        Some(match self.graph[value].op {
+            Op::Embed { table, by } => Work::Embed { table, by, output },
+            Op::Linear { x, weight, bias } => {
+                let matrix = Matrix { segments: vec![Segment { weight, bias }], order: Order::Alternating };
+                Work::Project { input: self.input(x, 1), matrix, output }
+            }
+            Op::LinearGrad { dy, weight } => Work::InputGrad { dy, weight, output },
+            Op::NormGrad { dy, x, norm } => Work::NormGrad { dy, x, norm, output },
+            _ => return None,
+        })
     }
 
     /// Hangs an epilogue on the op that makes `x`.
-    fn finish(&mut self, x: Value, output: Output) -> Work {
-        if let Some(&Op::Embed { table, by }) = self.private(x, 1) {
-            self.absorbed[x.0] = true;
-            return embed(table, by, output);
-        }
-        match self.linears(&[x], Order::Alternating) {
-            Some((input, matrix)) => Work::Project { input, matrix, output },
-            None => Work::Rows { input: Input::plain(x), output },
-        }
+    fn finish(&mut self, x: Value, finish: Finish) -> Work {
+        let fused = self.private(x, 1).and_then(|_| self.ending_in(x, Output::Store(finish)));
+        self.absorbed[x.0] = fused.is_some();
+        fused.unwrap_or(Work::Rows { input: Input::plain(x), output: Output::Store(finish) })
     }
 
     fn qkv(&mut self, q: Value, k: Value, v: Value, heads: Heads) -> Option<Work> {
-        let (linears, rope) = match (self.private(q, 1)?, self.private(k, 1)?) {
-            (Op::Rope { x: q, rope }, Op::Rope { x: k, rope: same }) if rope == same && rope.head_size() == heads.size => {
-                ([*q, *k, v], Some(rope.clone()))
-            }
-            _ => ([q, k, v], None),
+        let (turned, rope) = match (self.private(q, 1)?, self.private(k, 1)?) {
+            (Op::Rope { x: q, rope }, Op::Rope { x: k, rope: same }) if rope == same && rope.head_size() == heads.size => ([*q, *k], Some(rope.clone())),
+            _ => ([q, k], None),
+        };
+        let head_norm = |value| match *self.private(value, 1)? {
+            Op::Norm { x, norm } if norm.bias.is_none() && self.graph[norm.gain].cols() == heads.size && heads.size.is_multiple_of(4) => Some((x, norm)),
+            _ => None,
+        };
+        let (linears, norms) = match turned.map(head_norm) {
+            [Some((q, query)), Some((k, key))] => ([q, k, v], Some([query, key])),
+            _ => ([turned[0], turned[1], v], None),
         };
         let pairing = rope.as_ref().map_or(Pairing::Interleaved, |rope| rope.pairing);
         let (input, matrix) = self.linears(&linears, Order::Heads { size: heads.size, pairing })?;
-        (self.absorbed[q.0], self.absorbed[k.0]) = (true, true);
-        Some(Work::Project { input, matrix, output: Output::Heads { heads, rope } })
+        [q, k, turned[0], turned[1]].into_iter().for_each(|value| self.absorbed[value.0] = true);
+        Some(Work::Project { input, matrix, output: Output::Heads { heads, norms, rope } })
     }
 
-    /// Joins linears that share their input and their weight type into one matrix.
+    /// Joins linears that share their input into one matrix.
     fn linears(&mut self, values: &[Value], order: Order) -> Option<(Input, Matrix)> {
         let linear = |&value: &Value| match *self.private(value, 1)? {
-            Op::Linear { x, weight, bias } => Some(((x, self.graph[weight].dtype()), Segment { weight, bias })),
+            // Alternating rows must have one type. Heads come one segment after another, so they can be split by type.
+            Op::Linear { x, weight, bias } => Some(((x, (order == Order::Alternating).then(|| self.graph[weight].dtype())), Segment { weight, bias })),
             _ => None,
         };
         let (kinds, segments): (Vec<_>, Vec<_>) = values.iter().map(linear).collect::<Option<_>>()?;
-        if kinds.iter().any(|&kind| kind != kinds[0]) {
+        if self.fusion != Fusion::Inference || kinds.iter().any(|&kind| kind != kinds[0]) {
             return None;
         }
         values.iter().for_each(|value| self.absorbed[value.0] = true);
@@ -177,9 +172,13 @@ impl<'a> Fuser<'a> {
     }
 
     fn input(&mut self, value: Value, readers: usize) -> Input {
-        let Some(&Op::Norm { x, norm }) = self.private(value, readers) else { return self.selection(value, readers) };
-        self.absorbed[value.0] = true;
-        Input { norm: Some(norm), ..self.selection(x, 1) }
+        match self.private(value, readers) {
+            Some(&Op::Norm { x, norm }) if self.graph[norm.gain].cols() == self.graph[x].width => {
+                self.absorbed[value.0] = true;
+                Input { norm: Some(norm), ..self.selection(x, 1) }
+            }
+            _ => self.selection(value, readers),
+        }
     }
 
     fn selection(&mut self, value: Value, readers: usize) -> Input {
@@ -187,8 +186,4 @@ impl<'a> Fuser<'a> {
         self.absorbed[value.0] = true;
         Input { select: true, ..Input::plain(x) }
     }
-}
-
-fn embed(weight: Weight, by: Lookup, output: Output) -> Work {
-    Work::Embed { table: Matrix::alternating(&[Segment { weight, bias: None }]), by, output }
 }

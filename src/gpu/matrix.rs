@@ -15,7 +15,7 @@ const CHANNEL_STEP: usize = CHUNK;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Matrix {
-    /// They have one type and one input width.
+    /// They have one input width. Only in the order of heads may their types differ.
     pub segments: Vec<Segment>,
     pub order: Order,
 }
@@ -36,26 +36,29 @@ pub enum Order {
 }
 
 impl Matrix {
-    pub fn alternating(segments: &[Segment]) -> Self {
-        Self { segments: segments.to_vec(), order: Order::Alternating }
+    pub fn of(weight: Weight) -> Self {
+        Self { segments: vec![Segment { weight, bias: None }], order: Order::Alternating }
     }
 
-    pub fn dtype(&self, graph: &Graph) -> DType {
-        graph[self.segments[0].weight].dtype()
+    /// The same weights under one name, whichever op reads them.
+    pub fn without_bias(&self) -> Self {
+        Self { segments: self.segments.iter().map(|&segment| Segment { bias: None, ..segment }).collect(), order: self.order }
+    }
+
+    /// The type of one of [`Self::parts`], or of a slice of one.
+    pub fn dtype(&self, graph: &Graph, channels: &Range<usize>) -> DType {
+        graph[self.segments[self.locate(graph, channels.start).0].weight].dtype()
     }
 
     /// Chunks in a row, with its padding.
     pub fn chunks(&self, graph: &Graph) -> usize {
-        graph[self.segments[0].weight].cols().next_multiple_of(self.dtype(graph).block().max(2 * CHUNK)) / CHUNK
+        let block = self.segments.iter().fold(2 * CHUNK, |block, segment| block.max(graph[segment.weight].dtype().block()));
+        graph[self.segments[0].weight].cols().next_multiple_of(block) / CHUNK
     }
 
     /// Output channels, with their padding.
     pub fn channels(&self, graph: &Graph) -> usize {
-        let rows = self.segments.iter().map(|segment| graph[segment.weight].rows());
-        match self.order {
-            Order::Alternating => rows.map(|rows| rows.next_multiple_of(4)).sum(),
-            Order::Heads { size, .. } => rows.map(|rows| rows / size * size.next_multiple_of(4)).sum(),
-        }
+        self.segments.iter().map(|segment| self.padded_rows(graph, segment)).sum()
     }
 
     pub fn has_bias(&self) -> bool {
@@ -63,20 +66,31 @@ impl Matrix {
     }
 
     /// The bytes of one channel in each region of the buffer.
-    pub fn pitches(&self, graph: &Graph) -> [usize; REGIONS] {
-        repack::pitches(self.dtype(graph), self.chunks(graph))
+    pub fn pitches(&self, graph: &Graph, channels: &Range<usize>) -> [usize; REGIONS] {
+        repack::pitches(self.dtype(graph, channels), self.chunks(graph))
+    }
+
+    /// The runs of channels that each have one type and fit in one binding.
+    pub fn parts(&self, graph: &Graph, binding_limit: u64) -> Vec<Range<usize>> {
+        let mut end = 0;
+        let runs = self.segments.chunk_by(|a, b| graph[a.weight].dtype() == graph[b.weight].dtype()).flat_map(|run| {
+            let start = end;
+            end += run.iter().map(|segment| self.padded_rows(graph, segment)).sum::<usize>();
+            self.split(graph, start..end, binding_limit)
+        });
+        runs.collect()
     }
 
     /// Cuts `channels` into runs of at most `bytes`, but at least one step.
     pub fn split(&self, graph: &Graph, channels: Range<usize>, bytes: u64) -> Vec<Range<usize>> {
-        let fit = bytes as usize / self.pitches(graph).iter().sum::<usize>();
+        let fit = bytes as usize / self.pitches(graph, &channels).iter().sum::<usize>();
         let most = (fit / CHANNEL_STEP).max(1) * CHANNEL_STEP;
         channels.clone().step_by(most).map(|first| first..(first + most).min(channels.end)).collect()
     }
 
     /// Each region's bytes for these channels. Only the rows that they need are read or converted.
     pub fn pack(&self, graph: &Graph, channels: Range<usize>) -> [Vec<u8>; REGIONS] {
-        let (dtype, pitches) = (self.dtype(graph), self.pitches(graph));
+        let (dtype, pitches) = (self.dtype(graph, &channels), self.pitches(graph, &channels));
         let sources: Vec<_> = channels.map(|channel| self.source(graph, channel)).collect();
         let needed = |(index, segment): (usize, &Segment)| {
             let rows = sources.iter().flatten().filter(|source| source.0 == index).map(|source| source.1);
@@ -108,20 +122,34 @@ impl Matrix {
         (0..self.channels(graph)).map(|channel| bias(channel).unwrap_or(0.0)).collect()
     }
 
+    fn padded_rows(&self, graph: &Graph, segment: &Segment) -> usize {
+        let rows = graph[segment.weight].rows();
+        match self.order {
+            Order::Alternating => rows.next_multiple_of(4),
+            Order::Heads { size, .. } => rows / size * size.next_multiple_of(4),
+        }
+    }
+
+    /// The segment of a channel, and its place among that segment's padded rows.
+    fn locate(&self, graph: &Graph, channel: usize) -> (usize, usize) {
+        if self.order == Order::Alternating {
+            return (channel % self.segments.len(), channel / self.segments.len());
+        }
+        let (mut index, mut place) = (0, channel);
+        while let Some(beyond) = place.checked_sub(self.padded_rows(graph, &self.segments[index])) {
+            (index, place) = (index + 1, beyond);
+        }
+        (index, place)
+    }
+
     /// The segment and row of a channel, or `None` for padding.
     fn source(&self, graph: &Graph, channel: usize) -> Option<(usize, usize)> {
-        let rows = |index: usize| graph[self.segments[index].weight].rows();
-        let count = self.segments.len();
+        let (index, place) = self.locate(graph, channel);
         let Order::Heads { size, pairing } = self.order else {
-            return (channel / count < rows(0)).then_some((channel % count, channel / count));
+            return (place < graph[self.segments[index].weight].rows()).then_some((index, place));
         };
-        let (mut head, within) = (channel / size.next_multiple_of(4), channel % size.next_multiple_of(4));
-        let mut index = 0;
-        while head >= rows(index) / size {
-            head -= rows(index) / size;
-            index += 1;
-        }
-        let is_value = index + 1 == count;
+        let (head, within) = (place / size.next_multiple_of(4), place % size.next_multiple_of(4));
+        let is_value = index + 1 == self.segments.len();
         let row = if pairing == Pairing::HalfSplit && !is_value { within / 2 + within % 2 * size / 2 } else { within };
         (within < size).then_some((index, head * size + row))
     }

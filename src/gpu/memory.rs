@@ -2,12 +2,11 @@
 
 use super::{
     Device,
-    buffer::{Buffer, Contents, SMALLEST, Weights},
+    buffer::{Buffer, ALIGNMENT, Contents, Weights, vector_bytes},
     plan::BufferPlan,
-    table::Table,
 };
-use crate::graph::{Capacity, Graph, PAGE, Pairing, Rope};
-use anyhow::Result;
+use crate::graph::{Graph, Pairing, Rope};
+use anyhow::{Context, Result};
 use std::collections::HashMap;
 use wgpu::BufferUsages;
 
@@ -15,6 +14,16 @@ use wgpu::BufferUsages;
 const SLICE_BYTES: u64 = 8 << 20;
 /// The cache starts at this size and doubles, so that a long context costs nothing until it is used.
 const FIRST_CELLS: usize = 1024;
+
+/// What a plan leaves open.
+#[derive(Clone, Copy)]
+pub struct Sizes {
+    /// Bytes in the largest table.
+    pub table: u64,
+    pub outcome: u64,
+    /// The most that the cache may grow to.
+    pub cells: usize,
+}
 
 pub struct Memory {
     device: Device,
@@ -27,18 +36,20 @@ pub struct Memory {
 }
 
 impl Memory {
-    pub fn new(device: &Device, graph: &Graph, plan: &BufferPlan, capacity: Capacity) -> Result<Self> {
-        let most_cells = capacity.pages * PAGE;
+    pub fn new(device: &Device, graph: &Graph, plan: &BufferPlan, sizes: Sizes) -> Result<Self> {
+        let most_cells = sizes.cells;
         let cells = most_cells.min(FIRST_CELLS);
         let mut memory =
             Self { device: device.clone(), buffers: HashMap::new(), cells, most_cells, staged: 0, bytes: 0, allocations: 0 };
         let blocks = plan.blocks.iter().map(|&bytes| memory.allocate(bytes)).collect::<Result<Vec<_>>>()?;
         for name in &plan.buffers {
             let buffer = match name {
-                Buffer::Table => memory.allocate(Table::most_bytes(capacity))?,
-                Buffer::Outcome => memory.allocate(outcome_bytes(capacity.picks))?,
+                Buffer::Table => memory.allocate(sizes.table)?,
+                Buffer::Outcome => memory.allocate(sizes.outcome)?,
                 Buffer::Unused => memory.allocate(0)?,
                 Buffer::Temporary { .. } => blocks[plan.block_of[name]].clone(),
+                Buffer::Lasting { bytes, .. } => memory.allocate(*bytes)?,
+                Buffer::View { .. } => continue,
                 Buffer::Weights(weights) => memory.upload(graph, weights)?,
                 Buffer::Cells { contents, bytes } => memory.allocate_cells(contents, *bytes)?,
             };
@@ -48,8 +59,36 @@ impl Memory {
         Ok(memory)
     }
 
-    pub fn get(&self, name: &Buffer) -> Option<&wgpu::Buffer> {
-        self.buffers.get(name)
+    /// `None` if no launch binds it.
+    pub fn binding(&self, name: &Buffer) -> Option<wgpu::BufferBinding<'_>> {
+        let whole = self.buffers.get(name.whole())?.as_entire_buffer_binding();
+        let Buffer::View { bytes, .. } = name else { return Some(whole) };
+        Some(wgpu::BufferBinding { offset: bytes.start, size: wgpu::BufferSize::new(bytes.end - bytes.start), ..whole })
+    }
+
+    /// `rows` rows of `cols` floats, which lie `pitch` apart in the buffer.
+    pub fn read(&self, name: &Buffer, rows: usize, cols: usize, pitch: usize) -> Result<Option<Vec<f32>>> {
+        let Some(wgpu::BufferBinding { buffer, offset, .. }) = self.binding(name) else { return Ok(None) };
+        let (mut values, slice) = (Vec::with_capacity(rows * cols), rows_in_slice(pitch));
+        for first in (0..rows).step_by(slice) {
+            let bytes = 4 * pitch * slice.min(rows - first);
+            let padded: Vec<f32> = self.device.download(buffer, offset + (4 * pitch * first) as u64, bytes as u64)?;
+            padded.chunks(pitch).for_each(|row| values.extend(&row[..cols]));
+        }
+        Ok(Some(values))
+    }
+
+    /// The reverse of [`Self::read`]. The padding becomes zero.
+    pub fn write_rows(&mut self, name: &Buffer, values: &[f32], cols: usize, pitch: usize) -> Result<()> {
+        let binding = self.binding(name).context("no such buffer")?;
+        let (buffer, mut offset) = (binding.buffer.clone(), binding.offset as usize);
+        for slice in values.chunks(rows_in_slice(pitch) * cols) {
+            let mut padded = vec![0.0; slice.len() / cols * pitch];
+            padded.chunks_mut(pitch).zip(slice.chunks(cols)).for_each(|(padded, row)| padded[..cols].copy_from_slice(row));
+            self.write(&buffer, offset, bytemuck::cast_slice(&padded))?;
+            offset += 4 * padded.len();
+        }
+        Ok(())
     }
 
     /// Makes room for `cells`. If it returns true, buffers have moved and must be bound again.
@@ -75,7 +114,7 @@ impl Memory {
     }
 
     fn allocate(&mut self, bytes: u64) -> Result<wgpu::Buffer> {
-        let bytes = bytes.next_multiple_of(16).max(SMALLEST);
+        let bytes = bytes.next_multiple_of(16).max(ALIGNMENT);
         self.bytes += bytes;
         self.allocations += 1;
         self.device.buffer(bytes, BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST)
@@ -98,7 +137,7 @@ impl Memory {
             Weights::Matrix { matrix, channels } => {
                 for slice in matrix.split(graph, channels.clone(), SLICE_BYTES) {
                     let (before, mut region_at) = (slice.start - channels.start, 0);
-                    for (bytes, pitch) in matrix.pack(graph, slice).iter().zip(matrix.pitches(graph)) {
+                    for (bytes, pitch) in matrix.pack(graph, slice).iter().zip(matrix.pitches(graph, channels)) {
                         self.write(&buffer, region_at + before * pitch, bytes)?;
                         region_at += channels.len() * pitch;
                     }
@@ -106,9 +145,10 @@ impl Memory {
             }
             Weights::Bias(matrix) => self.write(&buffer, 0, bytemuck::cast_slice(&matrix.bias(graph)))?,
             Weights::Vectors(vectors) => {
-                for (index, &vector) in vectors.iter().enumerate() {
-                    let values = graph[vector].to_f32();
-                    self.write(&buffer, 4 * index * values.len().next_multiple_of(4), bytemuck::cast_slice(&values))?;
+                let mut offset = 0;
+                for &vector in vectors {
+                    self.write(&buffer, offset, bytemuck::cast_slice(&graph[vector].to_f32()))?;
+                    offset += vector_bytes(graph, vector) as usize;
                 }
             }
         }
@@ -127,7 +167,6 @@ impl Memory {
     }
 }
 
-/// The step's serial, then a token and a log-probability for each pick.
-pub fn outcome_bytes(picks: usize) -> u64 {
-    8 * (picks as u64 + 1)
+fn rows_in_slice(pitch: usize) -> usize {
+    (SLICE_BYTES as usize / (4 * pitch)).max(1)
 }

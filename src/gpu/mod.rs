@@ -1,7 +1,8 @@
 //! The GPU back end, on wgpu.
 //!
 //! A graph is fused into tasks (`fuse`), each task gets launches assembled from `shaders/` (`kernels`), their buffers
-//! are planned (`plan`) and filled (`memory`), and every step replays them (`record`, `flight`).
+//! are planned (`plan`) and filled (`memory`), and every step replays them (`runner`). `executor` does that for generation, and
+//! `train` for training.
 
 mod adapter;
 mod buffer;
@@ -16,12 +17,13 @@ mod pipeline;
 mod plan;
 mod profile;
 mod program;
-mod record;
 mod repack;
+mod runner;
 mod shader;
 mod table;
 #[cfg(test)]
 pub(crate) mod tests;
+mod train;
 mod trial;
 mod tune;
 mod variant;
@@ -29,5 +31,6 @@ mod variant;
 pub use adapter::Adapter;
 pub use device::Device;
 pub use executor::Gpu;
+pub use train::GpuLearner;
 pub use tune::{Tuning, Verdict};
 pub use variant::{Kernels, Variant, Variants};

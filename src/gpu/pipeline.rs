@@ -58,8 +58,8 @@ impl Device {
         let checked = self.pipelines.checked;
         let checks = if checked { wgpu::ShaderRuntimeChecks::checked() } else { wgpu::ShaderRuntimeChecks::unchecked() };
         let descriptor = wgpu::ShaderModuleDescriptor { label: None, source: wgpu::ShaderSource::Wgsl(source.into()) };
-        // SAFETY: the kernels' loops end, and their indices come from the graph's shapes and from a step that
-        // `Limits::check` has accepted. The kernel tests run them with and without the checks.
+        // SAFETY: the kernels' loops end, and their indices come from the graph's shapes and from a step or batch that
+        // has been checked. The kernel tests run them with and without the checks.
         let module = unsafe { self.raw.create_shader_module_trusted(descriptor, checks) };
 
         let slots = shader.slots();
@@ -70,7 +70,7 @@ impl Device {
                 ty: wgpu::BufferBindingType::Storage { read_only: !slot.writes },
                 has_dynamic_offset: false,
                 // A known size spares wgpu a check at every dispatch.
-                min_binding_size: wgpu::BufferSize::new(super::buffer::SMALLEST),
+                min_binding_size: wgpu::BufferSize::new(super::buffer::ALIGNMENT),
             },
             count: None,
         };

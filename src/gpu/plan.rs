@@ -18,6 +18,7 @@ impl BufferPlan {
         let (mut uses, mut last_use) = (Vec::new(), HashMap::new());
         for (stage, launches) in stages.enumerate() {
             for (_, buffer) in launches.into_iter().flat_map(|launch| launch.buffers) {
+                let buffer = buffer.whole().clone();
                 if last_use.insert(buffer.clone(), stage).is_none() {
                     uses.push((stage, buffer));
                 }
@@ -42,11 +43,12 @@ impl BufferPlan {
     }
 
     pub fn footprint(&self, graph: &Graph) -> Footprint {
-        let weights = self
-            .buffers
-            .iter()
-            .filter_map(|buffer| if let Buffer::Weights(weights) = buffer { Some(weights.bytes(graph)) } else { None });
-        Footprint { weights: weights.sum(), activations: self.blocks.iter().sum(), cell: self.cell_sizes().sum() }
+        let lasting = self.buffers.iter().map(|buffer| match buffer {
+            Buffer::Weights(weights) => weights.bytes(graph),
+            Buffer::Lasting { bytes, .. } => *bytes,
+            _ => 0,
+        });
+        Footprint { weights: lasting.sum(), activations: self.blocks.iter().sum(), cell: self.cell_sizes().sum() }
     }
 
     /// The bytes for one cell, in each buffer that grows with the cache.

@@ -51,7 +51,7 @@ impl Profiler {
         let mut encoder = device.encoder();
         encoder.resolve_query_set(&self.queries, 0..count, &self.ticks, 0);
         device.submit(encoder)?;
-        let ticks: Vec<[u64; 2]> = device.download(&self.ticks, 8 * u64::from(count))?;
+        let ticks: Vec<[u64; 2]> = device.download(&self.ticks, 0, 8 * u64::from(count))?;
 
         let period = f64::from(device.queue.get_timestamp_period());
         let between = |start: u64, end: u64| Duration::from_nanos((end.saturating_sub(start) as f64 * period) as u64);

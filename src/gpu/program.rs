@@ -2,7 +2,7 @@
 
 use super::{
     Device,
-    fuse::{self, Task},
+    fuse::{self, Fusion, Task},
     kernels::{BYTES_PER_LOGIT, CLASSES, Chooser, Grid, LARGEST_HEAD, Launch, Target, class_of},
     memory::Memory,
     plan::BufferPlan,
@@ -27,6 +27,9 @@ impl Shape {
     }
 }
 
+/// A launch with its layer.
+pub type Staged = (Option<usize>, Launch);
+
 pub struct Dispatch {
     pub name: String,
     pub layer: Option<usize>,
@@ -39,15 +42,14 @@ impl Program {
     /// Grants fewer rows and picks than `settings` asks for if their values would pass the binding limit.
     pub fn new(graph: &Graph, settings: &Settings, target: Target, fuse: bool) -> Result<Self> {
         let (mut rows, mut picks) = (settings.rows, settings.picks.max(1));
+        check_support(graph)?;
+        ensure!(graph.trained().is_empty(), "a differentiated graph runs only in training");
         for node in graph.nodes() {
-            if let Op::Attention { heads, .. } = node.op {
-                ensure!(heads.size <= LARGEST_HEAD, "a head size of {} is past the GPU's limit of {LARGEST_HEAD}", heads.size);
-            }
             let count = if node.rows == Rows::Picks { &mut picks } else { &mut rows };
             *count = (*count).min(target.binding_limit as usize / (BYTES_PER_LOGIT * node.width.next_multiple_of(32)));
             ensure!(*count > 0, "a row of {} channels is past the GPU's binding limit", node.width);
         }
-        Ok(Self { tasks: fuse::tasks(graph, fuse), chooser: Chooser { graph: graph.clone(), target, rows, picks } })
+        Ok(Self { tasks: fuse::tasks(graph, if fuse { Fusion::Inference } else { Fusion::None }), chooser: Chooser { graph: graph.clone(), target, rows, picks, training: None } })
     }
 
     /// One plan serves steps of every shape.
@@ -65,35 +67,48 @@ impl Program {
         self.tasks.iter().map(stage).chain([self.chooser.sample()])
     }
 
-    pub fn precompile(&self, device: &Device, shape: Shape) -> Result<Vec<(Option<usize>, Launch)>> {
+    pub fn launches(&self, shape: Shape) -> Vec<Staged> {
         let launches = self.tasks.iter().flat_map(|task| {
             let node = &self.chooser.graph[task.value];
             let class = shape.0[usize::from(node.rows == Rows::Picks)];
             self.chooser.launches(task, class).into_iter().map(|launch| (node.layer, launch))
         });
-        let launches: Vec<_> = launches.chain(self.chooser.sample().into_iter().map(|launch| (None, launch))).collect();
-        device.precompile(launches.iter().map(|(_, launch)| &launch.shader))?;
-        Ok(launches)
+        launches.chain(self.chooser.sample().into_iter().map(|launch| (None, launch))).collect()
     }
+}
 
-    pub fn bind(&self, device: &Device, memory: &Memory, shape: Shape) -> Result<Vec<Dispatch>> {
-        let bind = |(layer, launch): (Option<usize>, Launch)| {
-            let pipeline = device.pipeline(&launch.shader)?;
-            let entries = pipeline.slots.iter().map(|slot| {
-                let buffer =
-                    launch.buffers.iter().find(|(name, _)| *name == slot.name).and_then(|(_, buffer)| memory.get(buffer));
-                let buffer = buffer.with_context(|| format!("{} has no buffer for `{}`", launch.name, slot.name))?;
-                Ok(wgpu::BindGroupEntry { binding: slot.binding, resource: buffer.as_entire_binding() })
-            });
-            let entries = entries.collect::<Result<Vec<_>>>()?;
-            let bindings = device.raw.create_bind_group(&wgpu::BindGroupDescriptor {
-                label: None,
-                layout: &pipeline.layout,
-                entries: &entries,
-            });
-            device.check()?;
-            Ok(Dispatch { name: launch.name, layer, pipeline: pipeline.raw.clone(), bindings, grid: launch.grid })
-        };
-        self.precompile(device, shape)?.into_iter().map(bind).collect()
+/// Fails on the few shapes that the kernels cannot take.
+pub fn check_support(graph: &Graph) -> Result<()> {
+    for node in graph.nodes() {
+        match node.op {
+            Op::Attention { heads, .. } => {
+                ensure!(heads.size <= LARGEST_HEAD, "a head size of {} is past the GPU's limit of {LARGEST_HEAD}", heads.size);
+            }
+            Op::Norm { norm, .. } => {
+                let size = graph[norm.gain].cols();
+                ensure!(size == node.width || size.is_multiple_of(4), "the GPU norms only heads whose size is a multiple of 4, not {size}");
+            }
+            _ => {}
+        }
     }
+    Ok(())
+}
+
+/// Compiles what is new, and makes a bind group for each launch.
+pub fn bind(device: &Device, memory: &Memory, launches: impl IntoIterator<Item = Staged>) -> Result<Vec<Dispatch>> {
+    let launches: Vec<_> = launches.into_iter().collect();
+    device.precompile(launches.iter().map(|(_, launch)| &launch.shader))?;
+    let bind = |(layer, launch): Staged| {
+        let pipeline = device.pipeline(&launch.shader)?;
+        let entries = pipeline.slots.iter().map(|slot| {
+            let buffer = launch.buffers.iter().find(|(name, _)| *name == slot.name).and_then(|(_, buffer)| memory.binding(buffer));
+            let buffer = buffer.with_context(|| format!("{} has no buffer for `{}`", launch.name, slot.name))?;
+            Ok(wgpu::BindGroupEntry { binding: slot.binding, resource: wgpu::BindingResource::Buffer(buffer) })
+        });
+        let entries = entries.collect::<Result<Vec<_>>>()?;
+        let bindings = device.raw.create_bind_group(&wgpu::BindGroupDescriptor { label: None, layout: &pipeline.layout, entries: &entries });
+        device.check()?;
+        Ok(Dispatch { name: launch.name, layer, pipeline: pipeline.raw.clone(), bindings, grid: launch.grid })
+    };
+    launches.into_iter().map(bind).collect()
 }

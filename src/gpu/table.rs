@@ -1,9 +1,10 @@
 //! Writes a step as the small table that `shaders/common/step.wgsl` reads, and counts the work in it.
 
 use crate::graph::{Capacity, Draw, PAGE, Pick, Rows, Rule, Sampling, Step, Token};
+use std::ops::Range;
 
-const HEADER_WORDS: usize = 7;
-const ROW_WORDS: usize = 5;
+pub const HEADER_WORDS: usize = 7;
+pub const ROW_WORDS: usize = 5;
 const PICK_WORDS: usize = 9;
 const PICKED: u32 = 1 << 31;
 pub const NO_TOKEN: u32 = u32::MAX;
@@ -31,6 +32,8 @@ pub enum Count {
     Draws,
     /// The picks, or one.
     Outcomes,
+    /// In training, the rows in this slice of the head's work.
+    Slice(usize),
 }
 
 #[derive(Default)]
@@ -55,9 +58,7 @@ impl Table {
     /// `tile_rows` is the height of attention's tiles, if it has any.
     pub fn write(&mut self, step: &Step, tile_rows: Option<usize>) {
         let height = |rows: usize| tile_rows.filter(|_| rows >= SHORTEST_TILED);
-        let tiles = step.spans.iter().filter_map(|span| Some((span, height(span.rows.len())?))).flat_map(|(span, height)| {
-            span.rows.clone().step_by(height).map(move |first| [first, (first + height).min(span.rows.end) - 1])
-        });
+        let tiles = step.spans.iter().filter_map(|span| Some(tiles(span.rows.clone(), height(span.rows.len())?))).flatten();
         let longest = step.spans.iter().filter(|span| height(span.rows.len()).is_none()).map(|span| span.end()).max();
         let draws =
             || step.picks.iter().filter_map(|pick| if let Rule::Sample(draw) = pick.rule { Some(draw.sampling) } else { None });
@@ -86,7 +87,7 @@ impl Table {
             }
         }
         words.extend(step.picks.iter().flat_map(pick_words));
-        words.extend(tiles.flatten().map(|row| row as u32));
+        words.extend(tiles.flatten());
         words.extend(&step.pages);
     }
 
@@ -101,8 +102,14 @@ impl Table {
             Count::Penalties => when(self.penalties, self.picks),
             Count::Draws => when(self.draws, self.picks),
             Count::Outcomes => self.picks.max(1),
+            Count::Slice(_) => 0,
         }
     }
+}
+
+/// The first and last row of each tile of a sequence's rows.
+pub fn tiles(rows: Range<usize>, height: usize) -> impl Iterator<Item = [u32; 2]> + Clone {
+    rows.clone().step_by(height).map(move |first| [first as u32, (first + height).min(rows.end) as u32 - 1])
 }
 
 /// Up to two blocks of keys cost less than the dispatch that would merge their splits.

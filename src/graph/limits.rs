@@ -1,6 +1,6 @@
 //! Checks a graph before it loads and a step before it runs, since kernels trust their numbers as indices.
 
-use super::{Capacity, Graph, Lookup, NamedTensor, Op, PAGE, Rows, Rule, Settings, Step, Token};
+use super::{Capacity, Graph, Lesson, Lookup, NamedTensor, Op, PAGE, Rows, Rule, Settings, Step, Token};
 use crate::tensor::DType;
 use anyhow::{Result, ensure};
 
@@ -37,13 +37,7 @@ impl Limits {
     }
 
     pub fn new(graph: &Graph, capacity: Capacity) -> Self {
-        let entries = |lookup| {
-            let tables = graph.nodes().iter().filter_map(|node| match node.op {
-                Op::Embed { table, by } if by == lookup => Some(graph[table].rows()),
-                _ => None,
-            });
-            tables.fold(i32::MAX as usize, usize::min)
-        };
+        let entries = |lookup| entries(graph, lookup);
         let last = &graph[graph.logits()];
         Self {
             capacity,
@@ -51,6 +45,14 @@ impl Limits {
             positions: entries(Lookup::Position).min(capacity.pages * PAGE),
             logits: if last.rows == Rows::Picks { last.width } else { 0 },
         }
+    }
+
+    /// Checks a lesson against a differentiated graph, and returns the vocabulary for [`super::Batch::check`].
+    pub fn for_lesson(graph: &Graph, lesson: &Lesson) -> Result<usize> {
+        let positions = entries(graph, Lookup::Position);
+        ensure!(lesson.rows > 0 && lesson.longest <= positions, "a sequence has 1 to {positions} positions, not {}", lesson.longest);
+        let heads = graph.nodes().iter().filter_map(|node| if let Op::Classify { head, .. } = node.op { Some(graph[head].rows()) } else { None });
+        Ok(heads.fold(entries(graph, Lookup::Token), usize::min))
     }
 
     pub fn check(&self, step: &Step) -> Result<()> {
@@ -96,4 +98,13 @@ impl Limits {
         }
         Ok(())
     }
+}
+
+/// The entries of the smallest table that is indexed by `lookup`.
+fn entries(graph: &Graph, lookup: Lookup) -> usize {
+    let tables = graph.nodes().iter().filter_map(|node| match node.op {
+        Op::Embed { table, by } if by == lookup => Some(graph[table].rows()),
+        _ => None,
+    });
+    tables.fold(i32::MAX as usize, usize::min)
 }

@@ -1,23 +1,29 @@
 //! Chooses the shader, buffers and grid for each task. Nothing here touches a device.
 
 mod attention;
+mod backward;
+mod launch;
 mod matmul;
 mod parts;
 mod sample;
+mod tiled;
 mod unfused;
+mod update;
 
 pub use attention::{LARGEST_HEAD, tile_rows};
+pub use launch::{Grid, Launch, Phase};
 pub use sample::BYTES_PER_LOGIT;
 
 use super::{
     Adapter, Variant, Variants,
     adapter::MatrixUnits,
-    buffer::{Buffer, RESULT},
+    buffer::Buffer,
     fuse::{Task, Work},
-    shader::{Constant, Part, Shader, part},
+    shader::part,
     table::Count,
+    train::{arenas::Arenas, table::Layout},
 };
-use crate::graph::{Graph, Math, Rows, Value};
+use crate::graph::{Graph, Math, Op, Rows, Value};
 
 /// What kernels are chosen for.
 #[derive(Clone)]
@@ -32,72 +38,16 @@ pub struct Target {
 
 impl Target {
     pub fn new(adapter: &Adapter, variants: &Variants, math: Math) -> Self {
-        Self {
-            variants: variants.clone(),
-            matrix_units: adapter.matrix_units(),
-            math,
-            binding_limit: adapter.binding_limit(),
-            software: adapter.is_software(),
-        }
+        Self { variants: variants.clone(), matrix_units: adapter.matrix_units(), math, binding_limit: adapter.binding_limit(), software: adapter.is_software() }
     }
 }
 
 /// Steps with about the same number of rows share their kernels. A class is the most rows that it serves.
-pub const CLASSES: [usize; 7] = [1, 2, 4, 8, 16, 128, 512];
+pub const CLASSES: [usize; 8] = [1, 2, 4, 8, 16, 128, 512, 4096];
 
 /// The last class also takes whatever is larger.
 pub fn class_of(rows: usize) -> usize {
     CLASSES.into_iter().find(|&class| rows <= class).unwrap_or(CLASSES[CLASSES.len() - 1])
-}
-
-/// A dispatch before it is compiled and bound.
-#[derive(Clone)]
-pub struct Launch {
-    pub name: String,
-    pub shader: Shader,
-    pub buffers: Vec<(&'static str, Buffer)>,
-    pub grid: Grid,
-}
-
-/// `⌈count / per⌉ × times` workgroups.
-#[derive(Clone, Copy, Debug)]
-pub struct Grid {
-    pub count: Count,
-    pub per: usize,
-    pub times: usize,
-}
-
-impl Launch {
-    /// A workgroup for each of `count`.
-    fn new(name: impl Into<String>, count: Count) -> Self {
-        let launch =
-            Self { name: name.into(), shader: Shader::default(), buffers: Vec::new(), grid: Grid { count, per: 1, times: 1 } };
-        launch
-            .with(part!("common/step"))
-            .with(part!("common/quad"))
-            .set("ON_PICKS", matches!(count, Count::Rows(Rows::Picks)))
-            .bind("table", Buffer::Table)
-    }
-
-    fn with(mut self, part: Part) -> Self {
-        self.shader.parts.push(part);
-        self
-    }
-
-    fn set(mut self, name: &'static str, value: impl Into<Constant>) -> Self {
-        self.shader.constants.insert(name, value.into());
-        self
-    }
-
-    fn bind(mut self, name: &'static str, buffer: Buffer) -> Self {
-        self.buffers.push((name, buffer));
-        self
-    }
-
-    fn groups(mut self, per: usize, times: usize) -> Self {
-        self.grid = Grid { per, times, ..self.grid };
-        self
-    }
 }
 
 /// Turns tasks into launches.
@@ -108,38 +58,72 @@ pub struct Chooser {
     /// The most rows and picks of a step.
     pub rows: usize,
     pub picks: usize,
+    pub training: Option<Training>,
+}
+
+#[derive(Clone)]
+pub struct Training {
+    pub arenas: Arenas,
+    pub layout: Layout,
 }
 
 impl Chooser {
     /// `class` is that of the task's rows.
     pub fn launches(&self, task: &Task, class: usize) -> Vec<Launch> {
         let value = task.value;
-        match &task.work {
-            Work::Alone => Vec::new(),
-            Work::Embed { table, by, output } => self.embed(value, table, *by, output),
-            Work::Project { input, matrix, output } => self.project(value, *input, matrix, output, class),
-            Work::Rows { input, output } => vec![self.rows(value, *input, output)],
-            Work::Gate { gate, up } => vec![self.gate(value, *gate, *up)],
-            Work::Rope { x, rope } => vec![self.rope(value, *x, rope)],
-            Work::Stage { qkv, heads } => vec![self.stage(value, *qkv, *heads)],
-            Work::Attend { heads } => self.attend(value, *heads, class),
+        match task.work {
+            Work::Embed { table, by, ref output } => self.embed(value, table, by, output),
+            Work::Project { input, ref matrix, ref output } => self.project(value, input, matrix, output, class),
+            Work::Rows { input, ref output } => vec![self.rows(value, input, output)],
+            Work::Stage { qkv, heads } => vec![self.stage(value, qkv, heads)],
+            Work::InputGrad { dy, weight, ref output } => self.input_grad(&self.operand(dy), weight, self.destination(value, output), class),
+            Work::NormGrad { dy, x, norm, ref output } => self.norm_grad(value, dy, x, norm, output),
+            Work::Alone => match self.graph[value].op {
+                Op::GatedSilu { gate, up } => vec![self.gate(value, gate, up)],
+                Op::Rope { x, ref rope } => vec![self.rope(value, x, rope)],
+                Op::Attention { heads, .. } => self.attend(value, heads, class),
+                Op::Classify { x, head } => self.classify(value, x, head),
+                Op::GateGrad { dy, gate, up } => vec![self.gate_grad(value, dy, gate, up)],
+                Op::HeadDots { a, b } => vec![self.head_dots(value, a, b)],
+                Op::AttentionGrad { of, dy, dots, y, heads, .. } => vec![self.attention_grad(value, of, [dy, dots, y], heads)],
+                Op::Accumulate { weight, term } => self.accumulate(weight, term),
+                ref op => unreachable!("{} always has work of its own", op.name()),
+            },
         }
     }
 
     /// The buffer of a graph value: `[rows, width]` f32, with the width padded to whole quads.
     pub fn result(&self, value: Value) -> Buffer {
-        self.temporary(value, RESULT, 4 * self.graph[value].width.next_multiple_of(4))
+        self.temporary(value, "result", 4 * self.graph[value].width.next_multiple_of(4))
     }
 
     /// A buffer with `row_bytes` for each row of `owner`.
-    fn temporary(&self, owner: Value, role: &'static str, row_bytes: usize) -> Buffer {
-        let rows = if self.graph[owner].rows == Rows::Picks { self.picks } else { self.rows };
-        Buffer::Temporary { owner, role, bytes: (rows * row_bytes) as u64 }
+    fn temporary(&self, owner: Value, role: &str, row_bytes: usize) -> Buffer {
+        Buffer::Temporary { owner, role: role.to_owned(), bytes: (self.most_rows(owner) * row_bytes) as u64 }
+    }
+
+    fn most_rows(&self, value: Value) -> usize {
+        if self.graph[value].rows == Rows::Picks { self.picks } else { self.rows }
+    }
+
+    /// A launch with a workgroup for each of `count`, and the parts that every kernel has.
+    fn start(&self, name: impl Into<String>, count: Count) -> Launch {
+        let table = match (count, &self.training) {
+            (Count::Slice(index), Some(training)) => training.layout.slice_table(index),
+            _ => Buffer::Table,
+        };
+        Launch::new(name, count)
+            .with(part!("common/step"))
+            .with(part!("common/quad"))
+            .set("ON_PICKS", matches!(count, Count::Rows(Rows::Picks)))
+            .set("TRAINING", self.training.is_some())
+            .set("ROW_PARTS", 1)
+            .bind("table", table)
     }
 
     /// A launch with a workgroup for each row of `value`.
     fn launch(&self, name: impl Into<String>, value: Value) -> Launch {
-        Launch::new(name, Count::Rows(self.graph[value].rows))
+        self.start(name, Count::Rows(self.graph[value].rows))
     }
 
     fn uses(&self, variant: Variant) -> bool {

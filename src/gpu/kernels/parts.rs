@@ -5,45 +5,135 @@ use crate::{
     gpu::{
         Variant,
         buffer::{Buffer, Contents, Weights},
-        fuse::{Input, Output},
+        fuse::{Finish, Input, Output},
         matrix::{CHUNK, Matrix},
         shader::part,
+        table::Count,
     },
-    graph::{Heads, Math, Rope, Value},
+    graph::{Heads, Math, Norm, PAGE, Rope, State, Value},
     tensor::DType,
 };
 use std::ops::Range;
 
+/// Threads of a kernel that has a workgroup for each row.
+pub const ROW_THREADS: usize = 128;
+
+/// Rows that a kernel reads, with their prologue.
+#[derive(Clone)]
+pub struct Operand {
+    pub buffer: Buffer,
+    pub width: usize,
+    pub select: bool,
+    pub norm: Option<Norm>,
+    pub count: Count,
+    /// The most rows.
+    pub rows: usize,
+    /// With `label`, it names the temporaries that are derived from these rows.
+    pub owner: Value,
+    pub label: &'static str,
+}
+
+impl Operand {
+    pub fn derived(&self, role: &str, row_bytes: usize) -> Buffer {
+        Buffer::Temporary { owner: self.owner, role: format!("{} {role}", self.label), bytes: (self.rows * row_bytes) as u64 }
+    }
+}
+
+/// Rows that a kernel stores.
+#[derive(Clone)]
+pub struct Destination {
+    pub buffer: Buffer,
+    pub width: usize,
+    pub finish: Finish<Buffer>,
+    /// Add to what is there.
+    pub adds: bool,
+}
+
+impl Destination {
+    pub fn plain(buffer: Buffer, width: usize) -> Self {
+        Self { buffer, width, finish: Finish::Nothing, adds: false }
+    }
+
+    pub fn attach(&self, launch: Launch) -> Launch {
+        let other = if let Finish::GeluSlope(other) | Finish::Plus(other) = &self.finish { other.clone() } else { Buffer::Unused };
+        launch
+            .with(part!("output/store"))
+            .set("OUT_QUADS", self.width.div_ceil(4))
+            .set("GELU", matches!(self.finish, Finish::Gelu))
+            .set("GELU_SLOPE", matches!(self.finish, Finish::GeluSlope(_)))
+            .set("RESIDUAL", matches!(self.finish, Finish::Plus(_)))
+            .set("ADD_TO_Y", self.adds)
+            .bind("other", other)
+            .bind("y", self.buffer.clone())
+    }
+}
+
 impl Chooser {
+    pub(super) fn operand(&self, x: Value) -> Operand {
+        let (count, rows) = (Count::Rows(self.graph[x].rows), self.most_rows(x));
+        Operand { buffer: self.result(x), width: self.graph[x].width, select: false, norm: None, count, rows, owner: x, label: "plain" }
+    }
+
+    /// The input of the task that ends in `value`.
+    pub(super) fn input(&self, value: Value, Input { x, select, norm }: Input) -> Operand {
+        if !select && norm.is_none() {
+            return self.operand(x);
+        }
+        Operand { buffer: self.result(x), width: self.graph[x].width, select, norm, label: "input", ..self.operand(value) }
+    }
+
+    pub(super) fn destination(&self, value: Value, output: &Output) -> Destination {
+        let finish = match *output {
+            Output::Store(Finish::Gelu) => Finish::Gelu,
+            Output::Store(Finish::GeluSlope(x)) => Finish::GeluSlope(self.result(x)),
+            Output::Store(Finish::Plus(x)) => Finish::Plus(self.result(x)),
+            _ => Finish::Nothing,
+        };
+        Destination { finish, ..Destination::plain(self.result(value), self.graph[value].width) }
+    }
+
+    /// A trained weight lives in an arena.
+    pub(super) fn weights(&self, weights: Weights) -> Buffer {
+        let trained = self.training.as_ref().and_then(|training| training.arenas.find(&self.graph, &weights, State::Weights));
+        trained.unwrap_or(Buffer::Weights(weights))
+    }
+
+    pub(super) fn affine(&self, norm: Norm) -> Buffer {
+        self.weights(Weights::Vectors([norm.gain].into_iter().chain(norm.bias).collect()))
+    }
+
     pub(super) fn with_reduce(&self, launch: Launch, threads: usize) -> Launch {
         let team = if self.uses(Variant::Subgroup) { part!("common/team_subgroup") } else { part!("common/team_shared") };
         launch.with(team).with(part!("common/reduce")).set("THREADS", threads)
     }
 
-    /// Reads `input` as it is stored, or from `x` in its place.
-    pub(super) fn with_rows(&self, launch: Launch, input: Input, x: Buffer) -> Launch {
-        launch.with(part!("input/rows")).set("WIDTH", self.graph[input.x].width).set("SELECT", input.select).bind("x", x)
-    }
-
     /// The whole prologue, for `batch` rows at a time.
-    pub(super) fn with_input(&self, launch: Launch, input: Input, threads: usize, batch: usize) -> Launch {
-        let affine = input.norm.map(|norm| Weights::Vectors([norm.gain].into_iter().chain(norm.bias).collect()));
-        self.with_rows(self.with_reduce(launch, threads), input, self.result(input.x))
+    pub(super) fn with_input(&self, launch: Launch, input: &Operand, threads: usize, batch: usize) -> Launch {
+        with_rows(self.with_reduce(launch, threads), input)
             .with(part!("input/norm"))
             .set("NORM", input.norm.is_some())
             .set("CENTRE", input.norm.is_some_and(|norm| norm.bias.is_some()))
             .set("EPS", input.norm.map_or(0.0, |norm| norm.eps))
             .set("BATCH", batch)
-            .bind("affine", affine.map_or(Buffer::Unused, Buffer::Weights))
+            .bind("affine", input.norm.map_or(Buffer::Unused, |norm| self.affine(norm)))
     }
 
-    /// The runs of channels that each fit in one binding.
+    /// A launch with a workgroup for each row of `input`, and its prologue.
+    pub(super) fn over_rows(&self, name: &str, input: &Operand) -> Launch {
+        self.with_input(self.start(name, input.count), input, ROW_THREADS, 1)
+    }
+
     pub(super) fn parts_of(&self, matrix: &Matrix) -> Vec<Range<usize>> {
-        matrix.split(&self.graph, 0..matrix.channels(&self.graph), self.target.binding_limit)
+        matrix.parts(&self.graph, self.target.binding_limit)
     }
 
-    pub(super) fn with_weights(&self, launch: Launch, matrix: &Matrix, channels: Range<usize>) -> Launch {
-        let dtype = matrix.dtype(&self.graph);
+    /// The constants that place one part of a matrix.
+    pub(super) fn with_part(&self, launch: Launch, matrix: &Matrix, channels: &Range<usize>) -> Launch {
+        launch.set("CHANNELS", channels.len()).set("CHUNKS", matrix.chunks(&self.graph)).set("FIRST_CHANNEL", channels.start)
+    }
+
+    pub(super) fn with_weights(&self, launch: Launch, matrix: &Matrix, channels: &Range<usize>) -> Launch {
+        let (launch, dtype) = (self.with_part(launch, matrix, channels), matrix.dtype(&self.graph, channels));
         match dtype.quant() {
             None if dtype == DType::F32 => launch.with(part!("weights/f32")),
             None => launch.with(part!("weights/half")).set("BRAIN_FLOAT", dtype == DType::Bf16),
@@ -56,20 +146,17 @@ impl Chooser {
                 .set("FACTORS", quant.factors)
                 .set("WIDE_SCALE", quant.wide_scale),
         }
-        .set("OFFSET", dtype.quant().is_some_and(|quant| quant.offset))
         .with(part!("weights/matrix"))
-        .set("CHANNELS", channels.len())
-        .set("CHUNKS", matrix.chunks(&self.graph))
-        .set("FIRST_CHANNEL", channels.start)
-        .bind("weights", Buffer::Weights(Weights::Matrix { matrix: matrix.clone(), channels }))
+        .set("OFFSET", dtype.quant().is_some_and(|quant| quant.offset))
+        .set("STAND_IN", false)
+        .bind("weights", self.weights(Weights::Matrix { matrix: matrix.without_bias(), channels: channels.clone() }))
     }
 
     pub(super) fn with_output(&self, launch: Launch, value: Value, output: &Output) -> Launch {
-        let width = self.graph[value].width;
         match *output {
-            Output::Store { gelu, residual } => store(launch, width, gelu, residual.map(|x| self.result(x)), self.result(value)),
-            Output::Gated => launch.with(part!("output/gated")).set("OUT_QUADS", width.div_ceil(4)).bind("y", self.result(value)),
-            Output::Heads { heads, ref rope } => self
+            Output::Store(_) => self.destination(value, output).attach(launch),
+            Output::Gated => launch.with(part!("output/gated")).set("OUT_QUADS", self.graph[value].width.div_ceil(4)).bind("y", self.result(value)),
+            Output::Heads { heads, ref rope, .. } => self
                 .with_cache(launch, value, heads)
                 .with(part!("output/heads"))
                 .set("ROPE", rope.is_some())
@@ -77,28 +164,28 @@ impl Chooser {
         }
     }
 
-    /// The queries and the cache of the attention op `value`.
+    /// The queries and the cache of the attention op `value`. In training the cache holds just the batch, in f32.
     pub(super) fn with_cache(&self, launch: Launch, value: Value, heads: Heads) -> Launch {
-        let (format, channel_bytes) = match self.target.math {
-            Math::Fast => (part!("attention/cache_16"), 2),
-            Math::Exact => (part!("attention/cache_f32"), 4),
-        };
+        let narrow = self.target.math == Math::Fast && self.training.is_none();
+        let (format, channel_bytes) = if narrow { (part!("attention/cache_16"), 2) } else { (part!("attention/cache_f32"), 4) };
         let size = heads.size.next_multiple_of(4);
-        with_heads(launch, heads).with(format).bind("queries", self.temporary(value, "queries", 4 * heads.query * size)).bind(
-            "cache",
-            Buffer::Cells { contents: Contents::Cache(value), bytes: (2 * heads.kv * size * channel_bytes) as u64 },
-        )
+        let bytes = 2 * heads.kv * size * channel_bytes;
+        let cache = match self.training {
+            Some(_) => Buffer::Temporary { owner: value, role: "cache".into(), bytes: (self.rows.next_multiple_of(PAGE) * bytes) as u64 },
+            None => Buffer::Cells { contents: Contents::Cache(value), bytes: bytes as u64 },
+        };
+        with_heads(launch, heads).with(format).bind("queries", self.temporary(value, "queries", 4 * heads.query * size)).bind("cache", cache)
     }
 }
 
-pub fn store(launch: Launch, width: usize, gelu: bool, residual: Option<Buffer>, y: Buffer) -> Launch {
-    launch
-        .with(part!("output/store"))
-        .set("OUT_QUADS", width.div_ceil(4))
-        .set("GELU", gelu)
-        .set("RESIDUAL", residual.is_some())
-        .bind("residual", residual.unwrap_or(Buffer::Unused))
-        .bind("y", y)
+/// Reads `input` without its norm.
+pub fn with_rows(launch: Launch, input: &Operand) -> Launch {
+    launch.with(part!("input/rows")).set("WIDTH", input.width).set("SELECT", input.select).bind("x", input.buffer.clone())
+}
+
+/// Makes a kernel that has a workgroup for each row take `parts` parts of a row as rows of their own.
+pub fn in_parts(launch: Launch, parts: usize) -> Launch {
+    launch.set("ROW_PARTS", parts).groups(1, parts)
 }
 
 pub fn with_heads(launch: Launch, heads: Heads) -> Launch {

@@ -23,12 +23,12 @@ impl Chooser {
                 ("tallies", 12),
                 ("candidates", BYTES_PER_LOGIT * vocab),
             ];
-            let launch = with_history(self.with_reduce(Launch::new(name, count), THREADS))
+            let launch = with_history(self.with_reduce(self.start(name, count), THREADS))
                 .with(part!("sample/pick"))
                 .set("VOCAB", vocab)
                 .bind("logits", self.result(logits));
             roles.into_iter().fold(launch, |launch, (role, bytes)| {
-                launch.bind(role, Buffer::Temporary { owner: logits, role, bytes: (self.picks * bytes) as u64 })
+                launch.bind(role, Buffer::Temporary { owner: logits, role: role.into(), bytes: (self.picks * bytes) as u64 })
             })
         };
         vec![

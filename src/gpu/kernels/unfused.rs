@@ -1,6 +1,9 @@
 //! Kernels for ops that found no matmul to join. Each has a workgroup per row.
 
-use super::{Chooser, Launch, parts::turns};
+use super::{
+    Chooser, Launch,
+    parts::{Destination, Operand, in_parts, turns},
+};
 use crate::{
     gpu::{
         fuse::{Input, Output},
@@ -9,12 +12,17 @@ use crate::{
     graph::{Heads, Pairing, Rope, Value},
 };
 
-pub const ROW_THREADS: usize = 128;
-
 impl Chooser {
     pub(super) fn rows(&self, value: Value, input: Input, output: &Output) -> Launch {
-        let launch = self.with_input(self.launch(self.graph[value].op.name(), value), input, ROW_THREADS, 1);
-        self.with_output(launch, value, output).with(part!("unfused/rows"))
+        let whole = self.input(value, input);
+        let width = input.norm.map_or(whole.width, |norm| self.graph[norm.gain].cols());
+        let launch = in_parts(self.over_rows(self.graph[value].op.name(), &Operand { width, ..whole.clone() }), whole.width / width);
+        Destination { width, ..self.destination(value, output) }.attach(launch).with(part!("unfused/rows"))
+    }
+
+    /// `x` as rows of `width`, and how many of those make one of its own.
+    pub(super) fn heads_as_rows(&self, x: Value, width: usize) -> (Operand, usize) {
+        (Operand { width, ..self.operand(x) }, self.graph[x].width / width)
     }
 
     pub(super) fn gate(&self, value: Value, gate: Value, up: Value) -> Launch {
@@ -36,7 +44,7 @@ impl Chooser {
     }
 
     pub(super) fn stage(&self, value: Value, [q, k, v]: [Value; 3], heads: Heads) -> Launch {
-        self.with_output(self.launch("cache write", value), value, &Output::Heads { heads, rope: None })
+        self.with_output(self.launch("cache write", value), value, &Output::Heads { heads, norms: None, rope: None })
             .with(part!("unfused/stage"))
             .bind("q", self.result(q))
             .bind("k", self.result(k))

@@ -1,6 +1,7 @@
 //! Each kernel variant, on shapes that fit no tile.
 
 use super::*;
+use crate::tensor::Block;
 
 fn pages(count: u32) -> Vec<u32> {
     (0..count).collect()
@@ -25,6 +26,34 @@ fn every_body_reads_every_weight_type() {
         for dtype in DType::ALL {
             assert_agrees(&setup, &normed_linear(83, 71, dtype), &steps(&[1, 67]));
         }
+    }
+}
+
+/// Random bytes, which reach every value of every field. Only the scales are kept finite.
+pub fn random_blocks(rows: usize, cols: usize, dtype: DType) -> Tensor {
+    let mut random = fastrand::Rng::with_seed(5);
+    let mut block = || loop {
+        let (bytes, mut block): (Vec<_>, _) = ((0..dtype.row_bytes(1)).map(|_| random.u8(..)).collect(), Block::default());
+        block.unpack(dtype, &bytes);
+        if (1e-3..4e-3).contains(&block.scale.abs()) && block.offset.abs() < 0.01 {
+            break bytes;
+        }
+    };
+    Tensor::new(rows, cols, dtype, (0..rows * cols / dtype.block()).flat_map(|_| block()).collect::<Vec<_>>().into()).unwrap()
+}
+
+#[test]
+fn every_block_format_is_read_without_loss() {
+    for dtype in DType::READ_ONLY.into_iter().chain([16, 64].map(|block| DType::Int8 { block })) {
+        let mut b = Builder::default();
+        let cols = 3 * dtype.block();
+        let table = b.g.weight("blocks", random_blocks(13, cols, dtype));
+        b.g.embed(table, Lookup::Token);
+        let x = b.embed(13, cols, 1.0);
+        b.g.linear(x, table, None);
+        let steps = [1, 21].map(|rows| step_of(&[(0, rows, &[0, 1])], 13));
+        // The float and the integer products. The other bodies decode as the embedding does.
+        Setup::all().iter().step_by(2).for_each(|setup| assert_agrees(setup, &b.g, &steps));
     }
 }
 

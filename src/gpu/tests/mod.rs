@@ -4,6 +4,7 @@ mod failures;
 mod kernels;
 mod models;
 mod sampling;
+mod training;
 mod translation;
 
 use super::{Adapter, Device, Gpu, Variant, Variants, kernels::Target, pipeline::Pipelines, program::Program};
@@ -68,12 +69,14 @@ impl Setup {
         device
     }
 
-    fn load_on(&self, device: &Device, graph: &Graph, settings: &Settings) -> Gpu {
-        let mut target = Target::new(&ADAPTER, &self.variants, self.math);
-        target.binding_limit = self.binding_limit.unwrap_or(target.binding_limit);
+    fn target(&self) -> Target {
+        let target = Target::new(&ADAPTER, &self.variants, self.math);
         // Lavapipe's own shapes are covered by the command line's tests.
-        target.software = false;
-        Gpu::load(device, Program::new(graph, settings, target, self.fuse).unwrap(), settings).unwrap()
+        Target { binding_limit: self.binding_limit.unwrap_or(target.binding_limit), software: false, ..target }
+    }
+
+    fn load_on(&self, device: &Device, graph: &Graph, settings: &Settings) -> Gpu {
+        Gpu::load(device, Program::new(graph, settings, self.target(), self.fuse).unwrap(), settings).unwrap()
     }
 
     fn load(&self, graph: &Graph, settings: &Settings) -> Gpu {
@@ -130,6 +133,7 @@ impl Builder {
 }
 
 /// Two layers with every op, at widths that are no multiple of a quad, a chunk or a tile. With no RoPE it is GPT-2's kind.
+/// With RoPE and heads of whole quads, those are normed.
 fn transformer(dtype: DType, heads: Heads, pairing: Option<Pairing>) -> Graph {
     let (width, ffn, gpt2) = (45, 77, pairing.is_none());
     let mut b = Builder::default();
@@ -146,6 +150,12 @@ fn transformer(dtype: DType, heads: Heads, pairing: Option<Pairing>) -> Graph {
         let h = b.norm(x, gpt2);
         let [mut q, mut k, v] = [heads.query, heads.kv, heads.kv].map(|count| b.linear(h, count * heads.size, dtype, gpt2));
         if let Some(pairing) = pairing {
+            if heads.size.is_multiple_of(4) {
+                [q, k] = [q, k].map(|x| {
+                    let gain = b.weight(1, heads.size, 1.5, DType::F32);
+                    b.g.rms_norm(x, gain, 1e-2)
+                });
+            }
             [q, k] = [q, k].map(|x| b.g.rope(x, &Rope { frequencies: frequencies.clone(), pairing }));
         }
         let mixed = b.g.attention(q, k, v, heads);
@@ -170,6 +180,7 @@ fn transformer(dtype: DType, heads: Heads, pairing: Option<Pairing>) -> Graph {
     b.g
 }
 
+const NORMED_HEADS: Heads = Heads { query: 4, kv: 2, size: 12 };
 const VOCAB: usize = 203;
 const HEADS: Heads = Heads { query: 6, kv: 2, size: 6 };
 

@@ -32,6 +32,27 @@ fn unfused_layers_agree() {
 }
 
 #[test]
+fn normed_heads_and_mixed_types_fuse_too() {
+    let mut graph = transformer(DType::Q8, NORMED_HEADS, Some(Pairing::HalfSplit));
+    let settings = Settings::new(Math::Exact, 1, 1, 16);
+    let layer_dispatches = |graph: &Graph| {
+        let mut gpu = Setup::all()[1].load(graph, &settings);
+        run(&mut gpu, &picking(step_of(&[(0, 1, &[0])], VOCAB)));
+        gpu.stats().layer_dispatches
+    };
+    assert_eq!(layer_dispatches(&graph), 6);
+
+    let of_layer = |node: &&crate::graph::Node| node.layer == Some(0) && node.op.name() == "linear";
+    let weights: Vec<_> = graph.nodes().iter().filter(of_layer).map(|node| node.op.weights()[0]).collect();
+    graph.set_weight(weights[2], graph[weights[2]].convert(DType::F16));
+    assert_eq!(layer_dispatches(&graph), 7, "the values have their own type");
+    graph.set_weight(weights[4], graph[weights[4]].convert(DType::Q4));
+    for fuse in [true, false] {
+        assert_agrees(&Setup { fuse, ..Setup::all().swap_remove(1) }, &graph, &prefill_and_decode());
+    }
+}
+
+#[test]
 fn kernels_agree_with_wgpu_s_run_time_checks_on() {
     for setup in Setup::all().into_iter().skip(2) {
         let graph = transformer(DType::Q8, HEADS, Some(Pairing::Interleaved));

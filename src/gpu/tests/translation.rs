@@ -1,7 +1,7 @@
 //! Every assembled shader is valid and translates for Vulkan, Metal and DX12. No adapter is involved.
 
 use super::*;
-use crate::gpu::{adapter::MatrixUnits, shader::Shader};
+use crate::{gpu::{adapter::MatrixUnits, shader::Shader, train}, graph::Recompute};
 use naga::{
     back::{hlsl, msl, spv},
     valid::{Capabilities, ValidationFlags, Validator},
@@ -24,9 +24,13 @@ fn shaders() -> Vec<Shader> {
         let target =
             Target { variants: variants.iter().copied().collect(), matrix_units, math, binding_limit: 1 << 27, software: false };
         for (dtype, pairing) in DType::ALL.into_iter().flat_map(|dtype| [(dtype, None), (dtype, Some(Pairing::HalfSplit))]) {
-            let program =
-                Program::new(&transformer(dtype, HEADS, pairing), &Settings::new(math, 512, 32, 512), target.clone(), fuse);
-            for launch in program.unwrap().stages().flatten() {
+            let graph = transformer(dtype, if dtype == DType::Q4 { NORMED_HEADS } else { HEADS }, pairing);
+            let program = Program::new(&graph, &Settings::new(math, 512, 32, 512), target.clone(), fuse).unwrap();
+            // With only the last layer trained, the first keeps its type.
+            let trained = (graph.weights().len() / 2..graph.weights().len()).chain([0]).map(Weight).collect();
+            let backward = graph.differentiate(&trained, Recompute::Cheap).unwrap();
+            let (_, training) = train::stages(&backward, &training::lesson(math, 512), target.clone(), fuse).unwrap();
+            for launch in program.stages().flatten().chain(training.into_iter().flatten().map(|(_, launch)| launch)) {
                 shaders.insert(launch.shader.parts.clone(), launch.shader);
             }
         }
@@ -58,7 +62,7 @@ fn translate(shader: &Shader) {
 #[test]
 fn every_shader_translates_to_spirv_msl_and_hlsl() {
     let shaders = shaders();
-    for body in ["matmul/matvec", "matmul/tiled", "matmul/tiled_int8", "matmul/coop", "attention/tile", "unfused/stage"] {
+    for body in ["matmul/matvec", "matmul/tiled", "matmul/tiled_int8", "matmul/coop", "attention/tile", "unfused/stage", "attention/head_norm", "weights/narrowed", "backward/attention"] {
         assert!(shaders.iter().flat_map(|shader| &shader.parts).any(|part| part.name == body), "{body} is never assembled");
     }
     shaders.par_iter().for_each(translate);

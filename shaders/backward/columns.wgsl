@@ -1,0 +1,22 @@
+// gradient += Σ dy over the rows, or Σ dy * n for a norm's gain. A workgroup takes four quads, in 64 runs of rows.
+override TIMES_NORMED: bool;
+
+@group(0) @binding(5) var<storage, read_write> gradient: array<vec4f>; // [IN_QUADS]
+
+var<workgroup> runs: array<vec4f, 256>;
+
+@compute @workgroup_size(256)
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let quad = flat_group(group) * 4u + thread % 4u;
+    var sum = vec4f();
+    for (var row = thread / 4u; row < row_count() && quad < IN_QUADS; row += 64u) {
+        var term = raw_input(start_of(row), quad);
+        if TIMES_NORMED { term *= normed(row, quad); }
+        sum += term;
+    }
+    runs[thread] = sum;
+    workgroupBarrier();
+    if thread >= 4u || quad >= IN_QUADS { return; }
+    for (var run = 1u; run < 64u; run++) { sum += runs[4u * run + thread]; }
+    gradient[quad] += sum;
+}

@@ -1,0 +1,84 @@
+//! A dispatch before it is compiled and bound, and the means to put one together.
+
+use crate::gpu::{
+    buffer::Buffer,
+    shader::{Constant, Part, Shader},
+    table::Count,
+};
+
+#[derive(Clone)]
+pub struct Launch {
+    pub name: String,
+    pub shader: Shader,
+    pub buffers: Vec<(&'static str, Buffer)>,
+    pub grid: Grid,
+    pub phase: Phase,
+    /// It only derives temporaries from a value, so in one pass the same launch need not run twice.
+    pub reusable: bool,
+}
+
+/// How far a training pass goes. Each runs the launches of its own phase and of those before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Phase {
+    Forward,
+    Backward,
+    Update,
+}
+
+/// `⌈count / per⌉ × times` workgroups.
+#[derive(Clone, Copy, Debug)]
+pub struct Grid {
+    pub count: Count,
+    pub per: usize,
+    pub times: usize,
+    /// Multiplications for each of `count`, and for each pair of a query and a key. They decide when to submit.
+    pub work_per_count: usize,
+    pub work_per_pair: usize,
+}
+
+impl Launch {
+    /// A workgroup for each of `count`.
+    pub(super) fn new(name: impl Into<String>, count: Count) -> Self {
+        let grid = Grid { count, per: 1, times: 1, work_per_count: 0, work_per_pair: 0 };
+        Self { name: name.into(), shader: Shader::default(), buffers: Vec::new(), grid, phase: Phase::Forward, reusable: false }
+    }
+
+    pub(super) fn with(mut self, part: Part) -> Self {
+        self.shader.parts.push(part);
+        self
+    }
+
+    pub(super) fn set(mut self, name: &'static str, value: impl Into<Constant>) -> Self {
+        self.shader.constants.insert(name, value.into());
+        self
+    }
+
+    /// It replaces an earlier buffer of the same name.
+    pub(super) fn bind(mut self, name: &'static str, buffer: Buffer) -> Self {
+        self.buffers.retain(|(bound, _)| *bound != name);
+        self.buffers.push((name, buffer));
+        self
+    }
+
+    pub(super) fn groups(self, per: usize, times: usize) -> Self {
+        Self { grid: Grid { per, times, ..self.grid }, ..self }
+    }
+
+    /// The same number of workgroups, whatever the count, unless that is zero.
+    pub(super) fn fixed_groups(self, groups: usize) -> Self {
+        self.groups(usize::MAX, groups)
+    }
+
+    pub(super) fn work(self, work_per_count: usize, work_per_pair: usize) -> Self {
+        Self { grid: Grid { work_per_count, work_per_pair, ..self.grid }, ..self }
+    }
+
+    /// Puts a word before its name.
+    pub(super) fn called(self, kind: &str) -> Self {
+        Self { name: format!("{kind} {}", self.name), ..self }
+    }
+
+    pub(super) fn reusable(self) -> Self {
+        Self { reusable: true, ..self }
+    }
+}

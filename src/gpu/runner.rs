@@ -1,0 +1,128 @@
+//! Records bound dispatches into command buffers, a layer or a few at a time, and keeps several steps in flight.
+
+use super::{
+    Device,
+    buffer::Buffer,
+    flight::Flight,
+    memory::{Memory, Sizes},
+    profile::Profiler,
+    program::Dispatch,
+    table::Count,
+};
+use crate::graph::{Stats, Timing};
+use anyhow::{Context, Result, ensure};
+use std::{collections::VecDeque, time::Instant};
+
+/// One runs, one is queued behind it, and the host records a third.
+const STEPS_IN_FLIGHT: usize = 3;
+/// Workgroups along a grid's first dimension, which holds at most 65,535. `shaders/common/step.wgsl` unfolds it.
+const FOLD: usize = 32768;
+/// After this many multiplications, the next layer starts a new submission. Decode steps of small models need only one.
+const LAYER_WORK: u64 = 1 << 31;
+/// After this many, the next dispatch does. A slow GPU takes a tenth of its watchdog's two seconds over them.
+const MOST_WORK: u64 = 1 << 35;
+
+pub struct Runner {
+    pub device: Device,
+    pub name: String,
+    pub memory: Memory,
+    /// Steps that may be in flight.
+    pub depth: usize,
+    idle: Vec<Flight>,
+    flying: VecDeque<Flight>,
+    profiler: Option<Profiler>,
+    stats: Stats,
+}
+
+impl Runner {
+    pub fn new(device: &Device, memory: Memory, sizes: Sizes, profile: bool) -> Result<Self> {
+        let depth = if profile { 1 } else { STEPS_IN_FLIGHT };
+        Ok(Self {
+            device: device.clone(),
+            name: device.adapter.name(),
+            memory,
+            depth,
+            idle: (0..depth).map(|_| Flight::new(device, sizes)).collect::<Result<_>>()?,
+            flying: VecDeque::with_capacity(depth),
+            profiler: profile.then(|| Profiler::new(device)).transpose()?,
+            stats: Stats::default(),
+        })
+    }
+
+    /// Starts a step. `table` begins with its serial, and it has `pairs` pairs of a query and a key.
+    pub fn submit(&mut self, plan: &[Dispatch], table: &[u32], count: &dyn Fn(Count) -> usize, pairs: usize, outcome_bytes: u64) -> Result<()> {
+        let start = Instant::now();
+        self.device.check()?;
+        ensure!(self.profiler.is_none() || plan.len() <= Profiler::MOST_DISPATCHES, "too many dispatches to profile");
+        let mut flight = self.idle.pop().context("too many steps in flight")?;
+        let mut encoder = self.device.encoder();
+        flight.begin(&mut encoder, table, self.memory.binding(&Buffer::Table).context("every plan has a table")?.buffer)?;
+        let encoder = self.record(encoder, plan, count, pairs)?;
+        let outcome = self.memory.binding(&Buffer::Outcome).context("every plan has an outcome")?.buffer;
+        flight.launch(&self.device, encoder, outcome, outcome_bytes)?;
+        self.flying.push_back(flight);
+        if let Some(profiler) = &mut self.profiler {
+            profiler.host("record", start);
+        }
+        Ok(())
+    }
+
+    /// Waits for the oldest step, and reads the words that follow its serial.
+    pub fn collect<T>(&mut self, read: impl FnOnce(&[u32]) -> T) -> Result<T> {
+        let start = Instant::now();
+        let mut flight = self.flying.pop_front().context("no step is in flight")?;
+        let result = flight.land(&self.device, read)?;
+        self.idle.push(flight);
+        if let Some(profiler) = &mut self.profiler {
+            profiler.host("wait", start);
+            profiler.gather(&self.device)?;
+        }
+        Ok(result)
+    }
+
+    pub fn stats(&self) -> Stats {
+        Stats { bytes: self.memory.bytes, allocations: self.memory.allocations, ..self.stats }
+    }
+
+    pub fn take_timings(&mut self) -> Vec<Timing> {
+        self.profiler.as_mut().map(|profiler| std::mem::take(&mut profiler.timings)).unwrap_or_default()
+    }
+
+    /// Returns the encoder with the last layers, not yet submitted.
+    fn record(&mut self, mut encoder: wgpu::CommandEncoder, plan: &[Dispatch], count: &dyn Fn(Count) -> usize, pairs: usize) -> Result<wgpu::CommandEncoder> {
+        self.stats = Stats::default();
+        let (mut pass, mut work) = (None, 0);
+        for layer in plan.chunk_by(|a, b| a.layer == b.layer) {
+            let mut recorded = 0;
+            for dispatch in layer {
+                let count = count(dispatch.grid.count);
+                let groups = count.div_ceil(dispatch.grid.per) * dispatch.grid.times;
+                if groups == 0 {
+                    continue;
+                }
+                if work >= if recorded == 0 { LAYER_WORK } else { MOST_WORK } {
+                    (pass, work) = (None, 0);
+                    self.device.submit(std::mem::replace(&mut encoder, self.device.encoder()))?;
+                }
+                // Timestamps are portable only at the ends of a pass.
+                let timestamp_writes = self.profiler.as_mut().map(|profiler| profiler.timestamps(&dispatch.name));
+                if timestamp_writes.is_some() {
+                    pass = None;
+                }
+                let descriptor = wgpu::ComputePassDescriptor { label: None, timestamp_writes };
+                let pass = pass.get_or_insert_with(|| encoder.begin_compute_pass(&descriptor).forget_lifetime());
+                pass.set_pipeline(&dispatch.pipeline);
+                pass.set_bind_group(0, &dispatch.bindings, &[]);
+                pass.dispatch_workgroups(groups.min(FOLD) as u32, groups.div_ceil(FOLD) as u32, 1);
+                work += (dispatch.grid.work_per_count * count + dispatch.grid.work_per_pair * pairs) as u64;
+                recorded += 1;
+            }
+            self.stats.dispatches += recorded;
+            if layer[0].layer.is_some() {
+                self.stats.layer_dispatches = self.stats.layer_dispatches.max(recorded);
+            }
+        }
+        drop(pass);
+        Ok(encoder)
+    }
+}
