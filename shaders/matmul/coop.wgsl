@@ -86,8 +86,9 @@ fn main(
     @builtin(local_invocation_index) thread: u32,
     @builtin(subgroup_id) subgroup: u32,
 ) {
+    // naga cannot tell that the result of `flat_group` is uniform, which matrix operations need.
+    if group.y * FOLD + group.x >= (result_rows() + TILE - 1u) / TILE * ((RESULT_WIDTH + TILE - 1u) / TILE) { return; }
     let corner = corner_of(group);
-    if corner.channel >= RESULT_WIDTH { return; }
     // Where the driver picks narrower subgroups, the extra ones repeat the others' work.
     let owner = subgroup % (DOWN * ACROSS);
 

@@ -17,20 +17,37 @@ pub enum Buffer {
     /// Stands in for an input that a kernel's constants turn off.
     Unused,
     /// It lives within a step, so it can share memory with others.
-    Temporary { owner: Value, role: String, bytes: u64 },
+    Temporary {
+        owner: Value,
+        role: String,
+        bytes: u64,
+    },
     /// It starts as zeros, and lasts from step to step.
-    Lasting { role: &'static str, index: usize, bytes: u64 },
+    Lasting {
+        role: &'static str,
+        index: usize,
+        bytes: u64,
+    },
     Weights(Weights),
     /// It has `bytes` for each cell of the cache, and grows with the cache.
-    Cells { contents: Contents, bytes: u64 },
+    Cells {
+        contents: Contents,
+        bytes: u64,
+    },
     /// Some bytes of another buffer.
-    View { of: Box<Buffer>, bytes: Range<u64> },
+    View {
+        of: Box<Buffer>,
+        bytes: Range<u64>,
+    },
 }
 
 /// Buffers that are filled once and that nothing writes, so that wgpu puts no barriers on them.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Weights {
-    Matrix { matrix: Matrix, channels: Range<usize> },
+    Matrix {
+        matrix: Matrix,
+        channels: Range<usize>,
+    },
     Bias(Matrix),
     /// Vectors one after another, each aligned.
     Vectors(Vec<Weight>),

@@ -88,7 +88,13 @@ impl Backend for Gpu {
         }
         self.table.write(step, self.tile_rows);
         let pairs = step.spans.iter().map(|span| span.rows.len() * span.end()).sum();
-        self.runner.submit(&self.plans[&shape], &self.table.words, &|count| self.table.count(count), pairs, outcome_bytes(step.picks.len()))
+        self.runner.submit(
+            &self.plans[&shape],
+            &self.table.words,
+            &|count| self.table.count(count),
+            pairs,
+            outcome_bytes(step.picks.len()),
+        )
     }
 
     fn collect(&mut self, choices: &mut Vec<Choice>) -> Result<()> {

@@ -35,7 +35,13 @@ impl Flight {
     }
 
     /// Submits the step's last commands. Both buffers map again by themselves once those have run.
-    pub fn launch(&mut self, device: &Device, mut encoder: wgpu::CommandEncoder, outcome: &wgpu::Buffer, bytes: u64) -> Result<()> {
+    pub fn launch(
+        &mut self,
+        device: &Device,
+        mut encoder: wgpu::CommandEncoder,
+        outcome: &wgpu::Buffer,
+        bytes: u64,
+    ) -> Result<()> {
         encoder.copy_buffer_to_buffer(outcome, 0, &self.download, 0, bytes);
         (self.ticket, self.outcome_bytes) = (device.submit(encoder)?, bytes);
         self.upload.map_async(MapMode::Write, .., drop);

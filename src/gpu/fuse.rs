@@ -18,14 +18,37 @@ pub struct Task {
 }
 
 pub enum Work {
-    Embed { table: Weight, by: Lookup, output: Output },
-    Project { input: Input, matrix: Matrix, output: Output },
+    Embed {
+        table: Weight,
+        by: Lookup,
+        output: Output,
+    },
+    Project {
+        input: Input,
+        matrix: Matrix,
+        output: Output,
+    },
     /// A prologue and an epilogue with nothing between them.
-    Rows { input: Input, output: Output },
+    Rows {
+        input: Input,
+        output: Output,
+    },
     /// Writes the queries and the cache for attention, where no `Project` does.
-    Stage { qkv: [Value; 3], heads: Heads },
-    InputGrad { dy: Value, weight: Weight, output: Output },
-    NormGrad { dy: Value, x: Value, norm: Norm, output: Output },
+    Stage {
+        qkv: [Value; 3],
+        heads: Heads,
+    },
+    InputGrad {
+        dy: Value,
+        weight: Weight,
+        output: Output,
+    },
+    NormGrad {
+        dy: Value,
+        x: Value,
+        norm: Norm,
+        output: Output,
+    },
     /// The op by itself.
     Alone,
 }
@@ -43,7 +66,11 @@ pub enum Output {
     Store(Finish),
     Gated,
     /// `norms` are those of the query heads and of the key heads.
-    Heads { heads: Heads, norms: Option<[Norm; 2]>, rope: Option<Rope> },
+    Heads {
+        heads: Heads,
+        norms: Option<[Norm; 2]>,
+        rope: Option<Rope>,
+    },
 }
 
 /// What happens to a value before it is stored.
@@ -139,11 +166,17 @@ impl<'a> Fuser<'a> {
 
     fn qkv(&mut self, q: Value, k: Value, v: Value, heads: Heads) -> Option<Work> {
         let (turned, rope) = match (self.private(q, 1)?, self.private(k, 1)?) {
-            (Op::Rope { x: q, rope }, Op::Rope { x: k, rope: same }) if rope == same && rope.head_size() == heads.size => ([*q, *k], Some(rope.clone())),
+            (Op::Rope { x: q, rope }, Op::Rope { x: k, rope: same }) if rope == same && rope.head_size() == heads.size => {
+                ([*q, *k], Some(rope.clone()))
+            }
             _ => ([q, k], None),
         };
         let head_norm = |value| match *self.private(value, 1)? {
-            Op::Norm { x, norm } if norm.bias.is_none() && self.graph[norm.gain].cols() == heads.size && heads.size.is_multiple_of(4) => Some((x, norm)),
+            Op::Norm { x, norm }
+                if norm.bias.is_none() && self.graph[norm.gain].cols() == heads.size && heads.size.is_multiple_of(4) =>
+            {
+                Some((x, norm))
+            }
             _ => None,
         };
         let (linears, norms) = match turned.map(head_norm) {
@@ -160,7 +193,9 @@ impl<'a> Fuser<'a> {
     fn linears(&mut self, values: &[Value], order: Order) -> Option<(Input, Matrix)> {
         let linear = |&value: &Value| match *self.private(value, 1)? {
             // Alternating rows must have one type. Heads come one segment after another, so they can be split by type.
-            Op::Linear { x, weight, bias } => Some(((x, (order == Order::Alternating).then(|| self.graph[weight].dtype())), Segment { weight, bias })),
+            Op::Linear { x, weight, bias } => {
+                Some(((x, (order == Order::Alternating).then(|| self.graph[weight].dtype())), Segment { weight, bias }))
+            }
             _ => None,
         };
         let (kinds, segments): (Vec<_>, Vec<_>) = values.iter().map(linear).collect::<Option<_>>()?;

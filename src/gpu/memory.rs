@@ -2,7 +2,7 @@
 
 use super::{
     Device,
-    buffer::{Buffer, ALIGNMENT, Contents, Weights, vector_bytes},
+    buffer::{ALIGNMENT, Buffer, Contents, Weights, vector_bytes},
     plan::BufferPlan,
 };
 use crate::graph::{Graph, Pairing, Rope};

@@ -49,7 +49,10 @@ impl Program {
             *count = (*count).min(target.binding_limit as usize / (BYTES_PER_LOGIT * node.width.next_multiple_of(32)));
             ensure!(*count > 0, "a row of {} channels is past the GPU's binding limit", node.width);
         }
-        Ok(Self { tasks: fuse::tasks(graph, if fuse { Fusion::Inference } else { Fusion::None }), chooser: Chooser { graph: graph.clone(), target, rows, picks, training: None } })
+        Ok(Self {
+            tasks: fuse::tasks(graph, if fuse { Fusion::Inference } else { Fusion::None }),
+            chooser: Chooser { graph: graph.clone(), target, rows, picks, training: None },
+        })
     }
 
     /// One plan serves steps of every shape.
@@ -86,7 +89,10 @@ pub fn check_support(graph: &Graph) -> Result<()> {
             }
             Op::Norm { norm, .. } => {
                 let size = graph[norm.gain].cols();
-                ensure!(size == node.width || size.is_multiple_of(4), "the GPU norms only heads whose size is a multiple of 4, not {size}");
+                ensure!(
+                    size == node.width || size.is_multiple_of(4),
+                    "the GPU norms only heads whose size is a multiple of 4, not {size}"
+                );
             }
             _ => {}
         }
@@ -101,12 +107,14 @@ pub fn bind(device: &Device, memory: &Memory, launches: impl IntoIterator<Item =
     let bind = |(layer, launch): Staged| {
         let pipeline = device.pipeline(&launch.shader)?;
         let entries = pipeline.slots.iter().map(|slot| {
-            let buffer = launch.buffers.iter().find(|(name, _)| *name == slot.name).and_then(|(_, buffer)| memory.binding(buffer));
+            let buffer =
+                launch.buffers.iter().find(|(name, _)| *name == slot.name).and_then(|(_, buffer)| memory.binding(buffer));
             let buffer = buffer.with_context(|| format!("{} has no buffer for `{}`", launch.name, slot.name))?;
             Ok(wgpu::BindGroupEntry { binding: slot.binding, resource: wgpu::BindingResource::Buffer(buffer) })
         });
         let entries = entries.collect::<Result<Vec<_>>>()?;
-        let bindings = device.raw.create_bind_group(&wgpu::BindGroupDescriptor { label: None, layout: &pipeline.layout, entries: &entries });
+        let bindings =
+            device.raw.create_bind_group(&wgpu::BindGroupDescriptor { label: None, layout: &pipeline.layout, entries: &entries });
         device.check()?;
         Ok(Dispatch { name: launch.name, layer, pipeline: pipeline.raw.clone(), bindings, grid: launch.grid })
     };

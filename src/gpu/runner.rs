@@ -50,7 +50,14 @@ impl Runner {
     }
 
     /// Starts a step. `table` begins with its serial, and it has `pairs` pairs of a query and a key.
-    pub fn submit(&mut self, plan: &[Dispatch], table: &[u32], count: &dyn Fn(Count) -> usize, pairs: usize, outcome_bytes: u64) -> Result<()> {
+    pub fn submit(
+        &mut self,
+        plan: &[Dispatch],
+        table: &[u32],
+        count: &dyn Fn(Count) -> usize,
+        pairs: usize,
+        outcome_bytes: u64,
+    ) -> Result<()> {
         let start = Instant::now();
         self.device.check()?;
         ensure!(self.profiler.is_none() || plan.len() <= Profiler::MOST_DISPATCHES, "too many dispatches to profile");
@@ -89,7 +96,13 @@ impl Runner {
     }
 
     /// Returns the encoder with the last layers, not yet submitted.
-    fn record(&mut self, mut encoder: wgpu::CommandEncoder, plan: &[Dispatch], count: &dyn Fn(Count) -> usize, pairs: usize) -> Result<wgpu::CommandEncoder> {
+    fn record(
+        &mut self,
+        mut encoder: wgpu::CommandEncoder,
+        plan: &[Dispatch],
+        count: &dyn Fn(Count) -> usize,
+        pairs: usize,
+    ) -> Result<wgpu::CommandEncoder> {
         self.stats = Stats::default();
         let (mut pass, mut work) = (None, 0);
         for layer in plan.chunk_by(|a, b| a.layer == b.layer) {

@@ -1,19 +1,22 @@
 //! Runs a small model with a set of variants, to learn whether they are right on a device and how fast they are.
 
-use super::{Device, Gpu, Variant, Variants};
+use super::{Device, Gpu, GpuLearner, Variant, Variants};
 use crate::{
-    graph::{Backend, Graph, Lookup, Math, PAGE, Pick, Rule, Settings, Step, Token},
+    graph::{
+        Backend, Batch, Graph, Learner, Lesson, Lookup, Math, PAGE, Pass, Pick, Recompute, Rule, Settings, State, Step, Token,
+        Weight,
+    },
     tensor::{DType, Tensor},
 };
 use anyhow::{Context, Result};
 use std::time::{Duration, Instant};
 
-/// Of the largest logit. Rounding activations moves results by under 1%; a broken kernel moves them by about 100%.
+/// Of the largest value. Rounding activations moves results by under 1%; a broken kernel moves them by about 100%.
 const TOLERANCE: f32 = 0.03;
 
 pub struct Trial {
-    logits: Vec<f32>,
-    logprob: f32,
+    /// Each list is compared on its own scale.
+    results: [Vec<f32>; 2],
     pub time: Duration,
 }
 
@@ -38,14 +41,31 @@ impl Trial {
             (0..steps).try_for_each(|_| gpu.collect(&mut choices))?;
             time = time.min(start.elapsed());
         }
-        Ok(Self { logits: gpu.read(graph.logits())?.context("logits are always kept")?, logprob: choices[0].logprob, time })
+        let mut logits = gpu.read(graph.logits())?.context("logits are always kept")?;
+        logits.push(choices[0].logprob);
+        let gradient = if subject == Variant::Coop { gradient(device, variants)? } else { Vec::new() };
+        Ok(Self { results: [logits, gradient], time })
     }
 
     pub fn agrees_with(&self, reference: &Self) -> bool {
-        let limit = TOLERANCE * reference.logits.iter().fold(0.0, |peak, logit| logit.abs().max(peak));
-        let pairs = self.logits.iter().zip(&reference.logits).chain([(&self.logprob, &reference.logprob)]);
-        pairs.into_iter().all(|(ours, theirs)| (ours - theirs).abs() <= limit)
+        self.results.iter().zip(&reference.results).all(|(ours, theirs)| {
+            let limit = TOLERANCE * theirs.iter().fold(0.0, |peak, value| value.abs().max(peak));
+            ours.iter().zip(theirs).all(|(ours, theirs)| (ours - theirs).abs() <= limit)
+        })
     }
+}
+
+/// That of a tied embedding, which takes the product in all three orientations.
+fn gradient(device: &Device, variants: &Variants) -> Result<Vec<f32>> {
+    let (rows, table) = (40, Weight(0));
+    let graph = chain(100, 0).differentiate(&[table].into(), Recompute::Cheap)?;
+    let lesson = Lesson { math: Math::Fast, rows, longest: rows, memory: None, keep_values: false, profile: false };
+    let mut learner = GpuLearner::new(device, variants, &graph, &lesson)?;
+    let tokens: Vec<_> = (0..rows as u32).collect();
+    let targets = tokens.iter().map(|token| 2 * token + 1).collect();
+    learner.submit(&Batch { tokens, targets, weights: vec![1.0; rows], lengths: vec![rows] }, Pass::Accumulate)?;
+    learner.collect()?;
+    learner.read_state(table, State::Gradient)
 }
 
 /// Feed-forward blocks in int8. On a real GPU their two matrices get the large and the small tiles.

@@ -50,8 +50,15 @@ impl Limits {
     /// Checks a lesson against a differentiated graph, and returns the vocabulary for [`super::Batch::check`].
     pub fn for_lesson(graph: &Graph, lesson: &Lesson) -> Result<usize> {
         let positions = entries(graph, Lookup::Position);
-        ensure!(lesson.rows > 0 && lesson.longest <= positions, "a sequence has 1 to {positions} positions, not {}", lesson.longest);
-        let heads = graph.nodes().iter().filter_map(|node| if let Op::Classify { head, .. } = node.op { Some(graph[head].rows()) } else { None });
+        ensure!(
+            lesson.rows > 0 && lesson.longest <= positions,
+            "a sequence has 1 to {positions} positions, not {}",
+            lesson.longest
+        );
+        let heads = graph
+            .nodes()
+            .iter()
+            .filter_map(|node| if let Op::Classify { head, .. } = node.op { Some(graph[head].rows()) } else { None });
         Ok(heads.fold(entries(graph, Lookup::Token), usize::min))
     }
 

@@ -31,12 +31,19 @@ pub fn tile_rows(graph: &Graph) -> Option<usize> {
 impl Chooser {
     pub(super) fn attend(&self, value: Value, heads: Heads, class: usize) -> Vec<Launch> {
         let tiled = (class >= SHORTEST_TILED && tile_rows(&self.graph).is_some()).then(|| {
-            self.over_tiles("attention tiled", value, heads, 16).with(part!("attention/tile")).bind("y", self.result(value)).groups(1, heads.query)
+            self.over_tiles("attention tiled", value, heads, 16)
+                .with(part!("attention/tile"))
+                .bind("y", self.result(value))
+                .groups(1, heads.query)
         });
         if self.training.is_some() {
             return tiled.into_iter().collect();
         }
-        let parts = Buffer::Temporary { owner: value, role: "parts".into(), bytes: (4 * MOST_PARTS * heads.query * (heads.size + 2)) as u64 };
+        let parts = Buffer::Temporary {
+            owner: value,
+            role: "parts".into(),
+            bytes: (4 * MOST_PARTS * heads.query * (heads.size + 2)) as u64,
+        };
         let bundles = heads.group().div_ceil(4);
         let row = self
             .with_reduce(self.with_cache(self.start("attention", Count::Parts), value, heads), KEY_BLOCK)
@@ -44,8 +51,14 @@ impl Chooser {
             .set("HEADS", heads.group().div_ceil(bundles))
             .groups(1, heads.kv * bundles)
             .work(0, 2 * heads.query * heads.size);
-        let merge = with_heads(self.start("attention merge", Count::SplitRows), heads).with(part!("attention/merge")).groups(1, heads.query);
-        [row, merge].map(|launch| launch.bind("parts", parts.clone()).bind("y", self.result(value))).into_iter().chain(tiled).collect()
+        let merge = with_heads(self.start("attention merge", Count::SplitRows), heads)
+            .with(part!("attention/merge"))
+            .groups(1, heads.query);
+        [row, merge]
+            .map(|launch| launch.bind("parts", parts.clone()).bind("y", self.result(value)))
+            .into_iter()
+            .chain(tiled)
+            .collect()
     }
 
     pub(super) fn attention_grad(&self, value: Value, of: Qkv, [dy, dots, y]: [Value; 3], heads: Heads) -> Launch {

@@ -30,17 +30,35 @@ impl Chooser {
         let mut launches = Vec::new();
         for index in 0..layout.slices() {
             let rows = layout.slice(index, layout.rows);
-            let slice = |buffer: Buffer, floats: usize| buffer.view((4 * floats * rows.start) as u64..(4 * floats * rows.end) as u64);
+            let slice =
+                |buffer: Buffer, floats: usize| buffer.view((4 * floats * rows.start) as u64..(4 * floats * rows.end) as u64);
             let buffer = slice(self.result(x), width.next_multiple_of(4));
-            let x = Operand { buffer, count: Count::Slice(index), rows: layout.slice_rows, owner: value, label: "slice", ..self.operand(x) };
-            let logits = Operand { buffer: x.derived("logits", 4 * vocab.next_multiple_of(4)), width: vocab, label: "logits", ..x.clone() };
+            let x = Operand {
+                buffer,
+                count: Count::Slice(index),
+                rows: layout.slice_rows,
+                owner: value,
+                label: "slice",
+                ..self.operand(x)
+            };
+            let logits = Operand {
+                buffer: x.derived("logits", 4 * vocab.next_multiple_of(4)),
+                width: vocab,
+                label: "logits",
+                ..x.clone()
+            };
 
             let stored = Destination::plain(logits.buffer.clone(), vocab);
             launches.extend(self.linear(&x, &Matrix::of(head), &|launch| stored.attach(launch), class));
             let loss = self.with_reduce(self.start("loss", x.count), 256).with(part!("backward/loss")).set("VOCAB", vocab);
             launches.push(loss.bind("logits", logits.buffer.clone()).bind("losses", slice(self.losses(), 1)));
 
-            let mut backward = self.input_grad(&logits, head, Destination::plain(slice(self.result(value), width.next_multiple_of(4)), width), class);
+            let mut backward = self.input_grad(
+                &logits,
+                head,
+                Destination::plain(slice(self.result(value), width.next_multiple_of(4)), width),
+                class,
+            );
             if self.graph.trained().contains(&head) {
                 backward.extend(self.weight_grad(&logits, &x, head));
             }
@@ -61,7 +79,11 @@ impl Chooser {
             let launch = self.with_weights(dx.attach(launch), &matrix, &channels).work(channels.len() * dx.width, 0);
             launches.extend(self.tiled(launch, dy, Form::InputGrad, [class, dx.width]));
             // Later parts add their share. A slope applies to each share, and a residual only to one.
-            dx = Destination { adds: true, finish: if let Finish::Plus(_) = dx.finish { Finish::Nothing } else { dx.finish }, ..dx };
+            dx = Destination {
+                adds: true,
+                finish: if let Finish::Plus(_) = dx.finish { Finish::Nothing } else { dx.finish },
+                ..dx
+            };
         }
         launches
     }
@@ -77,7 +99,8 @@ impl Chooser {
     }
 
     fn with_gradient(&self, launch: Launch, matrix: &Matrix, channels: Range<usize>) -> Launch {
-        self.with_part(launch, matrix, &channels).bind("gradient", self.gradient(&Weights::Matrix { matrix: matrix.clone(), channels }))
+        self.with_part(launch, matrix, &channels)
+            .bind("gradient", self.gradient(&Weights::Matrix { matrix: matrix.clone(), channels }))
     }
 
     fn gradient(&self, weights: &Weights) -> Buffer {
@@ -92,13 +115,17 @@ impl Chooser {
         };
         match term {
             Term::Outer { dy, x } => self.weight_grad(&self.operand(dy), &self.operand(x), weight),
-            Term::Sum { dy } => vec![with_normed(columns(dy, "bias grad"), Buffer::Unused, Buffer::Unused).set("TIMES_NORMED", false)],
+            Term::Sum { dy } => {
+                vec![with_normed(columns(dy, "bias grad"), Buffer::Unused, Buffer::Unused).set("TIMES_NORMED", false)]
+            }
             Term::Gain { dy, x, norm } => {
                 let (measure, moments) = self.moments(x, norm);
                 vec![measure, with_normed(columns(dy, "gain grad"), self.result(x), moments).set("TIMES_NORMED", true)]
             }
             Term::Scatter { dy, by } => {
-                let launch = with_rows(self.launch("embed grad", dy), &self.operand(dy)).with(part!("backward/links")).with(part!("backward/embed"));
+                let launch = with_rows(self.launch("embed grad", dy), &self.operand(dy))
+                    .with(part!("backward/links"))
+                    .with(part!("backward/embed"));
                 let (launch, table) = (launch.set("BY_POSITION", by == Lookup::Position), Matrix::of(weight));
                 self.parts_of(&table).into_iter().map(|channels| self.with_gradient(launch.clone(), &table, channels)).collect()
             }
@@ -109,13 +136,17 @@ impl Chooser {
         let ((measure, moments), (dy, parts)) = (self.moments(x, norm), self.heads_as_rows(dy, self.graph[norm.gain].cols()));
         let launch = with_rows(self.with_reduce(in_parts(self.launch("norm grad", value), parts), ROW_THREADS), &dy);
         let launch = with_normed(launch, self.result(x), moments).with(part!("backward/norm")).set("CENTRE", norm.bias.is_some());
-        vec![measure, Destination { width: dy.width, ..self.destination(value, output) }.attach(launch.bind("affine", self.affine(norm)))]
+        vec![
+            measure,
+            Destination { width: dy.width, ..self.destination(value, output) }.attach(launch.bind("affine", self.affine(norm))),
+        ]
     }
 
     fn moments(&self, x: Value, norm: Norm) -> (Launch, Buffer) {
         let (rows, parts) = self.heads_as_rows(x, self.graph[norm.gain].cols());
         let moments = rows.derived(&format!("moments for {:?}", norm.gain), 8 * parts);
-        let launch = in_parts(self.over_rows("moments", &Operand { norm: Some(norm), ..rows }), parts).with(part!("backward/moments"));
+        let launch =
+            in_parts(self.over_rows("moments", &Operand { norm: Some(norm), ..rows }), parts).with(part!("backward/moments"));
         (launch.bind("moments", moments.clone()).reusable(), moments)
     }
 

@@ -42,7 +42,13 @@ impl Chooser {
     }
 
     /// `matrix · input + bias`, handed to the epilogue that `output` attaches.
-    pub(super) fn linear(&self, input: &Operand, matrix: &Matrix, output: &dyn Fn(Launch) -> Launch, class: usize) -> Vec<Launch> {
+    pub(super) fn linear(
+        &self,
+        input: &Operand,
+        matrix: &Matrix,
+        output: &dyn Fn(Launch) -> Launch,
+        class: usize,
+    ) -> Vec<Launch> {
         let bias = if matrix.has_bias() { self.weights(Weights::Bias(matrix.clone())) } else { Buffer::Unused };
         let mut launches: Vec<Launch> = Vec::new();
         for channels in self.parts_of(matrix) {
@@ -74,7 +80,9 @@ impl Chooser {
             // One vector of a CPU's lanes, for which a barrier costs nothing.
             true => (8, 4.min(8 / batch)),
             // As few passes as 256 threads need, and no more threads than those passes need.
-            false => (chunks.div_ceil(chunks.div_ceil(256)).next_multiple_of(32), if channels / 8 >= ENOUGH_GROUPS { 2 } else { 1 }),
+            false => {
+                (chunks.div_ceil(chunks.div_ceil(256)).next_multiple_of(32), if channels / 8 >= ENOUGH_GROUPS { 2 } else { 1 })
+            }
         };
         let launch = self.with_input(launch, input, threads, batch);
         match integers && self.uses(Variant::Dot4) {

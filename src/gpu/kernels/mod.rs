@@ -38,7 +38,13 @@ pub struct Target {
 
 impl Target {
     pub fn new(adapter: &Adapter, variants: &Variants, math: Math) -> Self {
-        Self { variants: variants.clone(), matrix_units: adapter.matrix_units(), math, binding_limit: adapter.binding_limit(), software: adapter.is_software() }
+        Self {
+            variants: variants.clone(),
+            matrix_units: adapter.matrix_units(),
+            math,
+            binding_limit: adapter.binding_limit(),
+            software: adapter.is_software(),
+        }
     }
 }
 
@@ -76,7 +82,9 @@ impl Chooser {
             Work::Project { input, ref matrix, ref output } => self.project(value, input, matrix, output, class),
             Work::Rows { input, ref output } => vec![self.rows(value, input, output)],
             Work::Stage { qkv, heads } => vec![self.stage(value, qkv, heads)],
-            Work::InputGrad { dy, weight, ref output } => self.input_grad(&self.operand(dy), weight, self.destination(value, output), class),
+            Work::InputGrad { dy, weight, ref output } => {
+                self.input_grad(&self.operand(dy), weight, self.destination(value, output), class)
+            }
             Work::NormGrad { dy, x, norm, ref output } => self.norm_grad(value, dy, x, norm, output),
             Work::Alone => match self.graph[value].op {
                 Op::GatedSilu { gate, up } => vec![self.gate(value, gate, up)],

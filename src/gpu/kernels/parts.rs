@@ -55,7 +55,8 @@ impl Destination {
     }
 
     pub fn attach(&self, launch: Launch) -> Launch {
-        let other = if let Finish::GeluSlope(other) | Finish::Plus(other) = &self.finish { other.clone() } else { Buffer::Unused };
+        let other =
+            if let Finish::GeluSlope(other) | Finish::Plus(other) = &self.finish { other.clone() } else { Buffer::Unused };
         launch
             .with(part!("output/store"))
             .set("OUT_QUADS", self.width.div_ceil(4))
@@ -71,7 +72,16 @@ impl Destination {
 impl Chooser {
     pub(super) fn operand(&self, x: Value) -> Operand {
         let (count, rows) = (Count::Rows(self.graph[x].rows), self.most_rows(x));
-        Operand { buffer: self.result(x), width: self.graph[x].width, select: false, norm: None, count, rows, owner: x, label: "plain" }
+        Operand {
+            buffer: self.result(x),
+            width: self.graph[x].width,
+            select: false,
+            norm: None,
+            count,
+            rows,
+            owner: x,
+            label: "plain",
+        }
     }
 
     /// The input of the task that ends in `value`.
@@ -155,7 +165,10 @@ impl Chooser {
     pub(super) fn with_output(&self, launch: Launch, value: Value, output: &Output) -> Launch {
         match *output {
             Output::Store(_) => self.destination(value, output).attach(launch),
-            Output::Gated => launch.with(part!("output/gated")).set("OUT_QUADS", self.graph[value].width.div_ceil(4)).bind("y", self.result(value)),
+            Output::Gated => launch
+                .with(part!("output/gated"))
+                .set("OUT_QUADS", self.graph[value].width.div_ceil(4))
+                .bind("y", self.result(value)),
             Output::Heads { heads, ref rope, .. } => self
                 .with_cache(launch, value, heads)
                 .with(part!("output/heads"))
@@ -171,10 +184,15 @@ impl Chooser {
         let size = heads.size.next_multiple_of(4);
         let bytes = 2 * heads.kv * size * channel_bytes;
         let cache = match self.training {
-            Some(_) => Buffer::Temporary { owner: value, role: "cache".into(), bytes: (self.rows.next_multiple_of(PAGE) * bytes) as u64 },
+            Some(_) => {
+                Buffer::Temporary { owner: value, role: "cache".into(), bytes: (self.rows.next_multiple_of(PAGE) * bytes) as u64 }
+            }
             None => Buffer::Cells { contents: Contents::Cache(value), bytes: bytes as u64 },
         };
-        with_heads(launch, heads).with(format).bind("queries", self.temporary(value, "queries", 4 * heads.query * size)).bind("cache", cache)
+        with_heads(launch, heads)
+            .with(format)
+            .bind("queries", self.temporary(value, "queries", 4 * heads.query * size))
+            .bind("cache", cache)
     }
 }
 

@@ -37,7 +37,8 @@ impl Chooser {
     /// Many tiles read each row, so a row is normed and narrowed once, ahead of them.
     pub(super) fn tiled(&self, launch: Launch, left: &Operand, form: Form, shape: [usize; 2]) -> Vec<Launch> {
         let units = self.target.matrix_units.filter(|_| self.uses(Variant::Coop));
-        let int8_chunks = if let Form::Forward { int8_chunks } = form { int8_chunks.filter(|_| self.uses(Variant::Dot4Tiled)) } else { None };
+        let int8_chunks =
+            if let Form::Forward { int8_chunks } = form { int8_chunks.filter(|_| self.uses(Variant::Dot4Tiled)) } else { None };
         // A large tile of 8×8 matrices would need more registers than a thread has.
         let may_be_large = int8_chunks.is_some() || units.is_none_or(|units| units.side == 16);
         let tile = if may_be_large && shape[0].div_ceil(128) * shape[1].div_ceil(128) >= ENOUGH_TILES { 128 } else { 64 };
@@ -64,14 +65,18 @@ impl Chooser {
             return vec![with_rows(launch, left)];
         }
         let buffer = left.derived("normed", 4 * left.width.next_multiple_of(4));
-        let norm = Destination::plain(buffer.clone(), left.width).attach(self.over_rows("norm", left)).with(part!("unfused/rows"));
+        let norm =
+            Destination::plain(buffer.clone(), left.width).attach(self.over_rows("norm", left)).with(part!("unfused/rows"));
         vec![norm.reusable(), with_rows(launch, &Operand { buffer, select: false, ..left.clone() })]
     }
 
     fn on_int8(&self, launch: Launch, left: &Operand, chunks: usize) -> Vec<Launch> {
         let rounding = self.over_rows("narrow int8", left).with(part!("input/round")).with(part!("input/narrow_int8"));
         let left = narrowed(rounding, chunks, left.derived("int8", chunks * CHUNK), left.derived("int8 scales", 4 * chunks));
-        vec![left.launch.clone(), left.attach(launch).called("tiled dot4").with(part!("input/round")).with(part!("matmul/tiled_int8"))]
+        vec![
+            left.launch.clone(),
+            left.attach(launch).called("tiled dot4").with(part!("input/round")).with(part!("matmul/tiled_int8")),
+        ]
     }
 
     fn on_matrix_units(&self, launch: Launch, left: &Operand, form: Form) -> Vec<Launch> {
@@ -87,7 +92,10 @@ impl Chooser {
             .bind("right_scales", right.scales)
             .bind("factors", factors.clone())
             .fixed_groups(1);
-        let launch = stand_in(launch, right.values).with(part!("weights/narrowed")).bind("factors", factors.clone()).bind("scales", factors);
+        let launch = stand_in(launch, right.values)
+            .with(part!("weights/narrowed"))
+            .bind("factors", factors.clone())
+            .bind("scales", factors);
         vec![halves.launch, right.launch, balance, launch]
     }
 

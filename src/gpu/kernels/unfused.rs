@@ -16,7 +16,8 @@ impl Chooser {
     pub(super) fn rows(&self, value: Value, input: Input, output: &Output) -> Launch {
         let whole = self.input(value, input);
         let width = input.norm.map_or(whole.width, |norm| self.graph[norm.gain].cols());
-        let launch = in_parts(self.over_rows(self.graph[value].op.name(), &Operand { width, ..whole.clone() }), whole.width / width);
+        let launch =
+            in_parts(self.over_rows(self.graph[value].op.name(), &Operand { width, ..whole.clone() }), whole.width / width);
         Destination { width, ..self.destination(value, output) }.attach(launch).with(part!("unfused/rows"))
     }
 

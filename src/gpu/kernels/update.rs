@@ -22,14 +22,23 @@ impl Chooser {
                 .fixed_groups(groups)
         };
         let squares = (0..count).map(|arena| {
-            start("squares", SHARES).with(part!("update/squares")).set("ARENA", arena).bind("gradient", arenas.buffer(arena, State::Gradient))
+            start("squares", SHARES)
+                .with(part!("update/squares"))
+                .set("ARENA", arena)
+                .bind("gradient", arenas.buffer(arena, State::Gradient))
         });
         let adamw = arenas.arenas.iter().enumerate().map(|(index, arena)| {
-            let launch = start("adamw", (arena.bytes as usize / 16).div_ceil(THREADS)).with(part!("update/adamw")).set("DECAYS", arena.decays);
+            let launch = start("adamw", (arena.bytes as usize / 16).div_ceil(THREADS))
+                .with(part!("update/adamw"))
+                .set("DECAYS", arena.decays);
             State::ALL.into_iter().fold(launch, |launch, state| launch.bind(role(state), arenas.buffer(index, state)))
         });
         let update = squares.chain([start("clip", 1).with(part!("update/clip"))]).chain(adamw);
-        let report = start("report", 1).with(part!("update/report")).bind("losses", self.losses()).bind("outcome", Buffer::Outcome);
-        update.map(|launch| Launch { phase: Phase::Update, ..launch.bind("table", layout.settings_table()) }).chain([report]).collect()
+        let report =
+            start("report", 1).with(part!("update/report")).bind("losses", self.losses()).bind("outcome", Buffer::Outcome);
+        update
+            .map(|launch| Launch { phase: Phase::Update, ..launch.bind("table", layout.settings_table()) })
+            .chain([report])
+            .collect()
     }
 }

@@ -23,7 +23,7 @@ fn verify_names_the_op_behind_a_planted_error() {
         (Math::Exact, (".xz * value.yw", ".xz * value.yw * 1.01"), ("gated_silu", Some(0), 20)),
         (Math::Fast, ("block + thread.index < end;", "block + thread.index < end + 9u;"), ("attention", Some(0), 1)),
         (Math::Fast, ("y[at] = result;", "y[at] = result / f32(table.tiles - 1u);"), ("embed", None, 20)),
-        (Math::Fast, ("- log(row.total)", ""), ("sample", None, 20)),
+        (Math::Fast, ("- log(row.total)", "- 2.0"), ("sample", None, 20)),
     ];
     for (math, fault, expected) in faults {
         let found = report(math, Some(fault)).first_difference.unwrap_or_else(|| panic!("{fault:?} went unnoticed"));

@@ -143,7 +143,9 @@ fn updates_agree_and_recomputing_gives_the_same_bits() {
     let train = |learner: &mut dyn Learner, graph: &Graph| {
         let mut outcomes = Vec::new();
         for step in 1..=2 {
-            for (lengths, kind) in [(&[9][..], Pass::Evaluate), (&[30, 40], Pass::Accumulate), (&[11], Pass::Update(AdamW { step, ..ADAMW }))] {
+            for (lengths, kind) in
+                [(&[9][..], Pass::Evaluate), (&[30, 40], Pass::Accumulate), (&[11], Pass::Update(AdamW { step, ..ADAMW }))]
+            {
                 let outcome = pass(learner, &batch(lengths, 0.01), kind);
                 outcomes.extend([outcome.loss, outcome.grad_norm]);
             }

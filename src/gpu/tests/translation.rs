@@ -1,7 +1,10 @@
 //! Every assembled shader is valid and translates for Vulkan, Metal and DX12. No adapter is involved.
 
 use super::*;
-use crate::{gpu::{adapter::MatrixUnits, shader::Shader, train}, graph::Recompute};
+use crate::{
+    gpu::{adapter::MatrixUnits, shader::Shader, train},
+    graph::Recompute,
+};
 use naga::{
     back::{hlsl, msl, spv},
     valid::{Capabilities, ValidationFlags, Validator},
@@ -62,7 +65,17 @@ fn translate(shader: &Shader) {
 #[test]
 fn every_shader_translates_to_spirv_msl_and_hlsl() {
     let shaders = shaders();
-    for body in ["matmul/matvec", "matmul/tiled", "matmul/tiled_int8", "matmul/coop", "attention/tile", "unfused/stage", "attention/head_norm", "weights/narrowed", "backward/attention"] {
+    for body in [
+        "matmul/matvec",
+        "matmul/tiled",
+        "matmul/tiled_int8",
+        "matmul/coop",
+        "attention/tile",
+        "unfused/stage",
+        "attention/head_norm",
+        "weights/narrowed",
+        "backward/attention",
+    ] {
         assert!(shaders.iter().flat_map(|shader| &shader.parts).any(|part| part.name == body), "{body} is never assembled");
     }
     shaders.par_iter().for_each(translate);

@@ -71,12 +71,14 @@ impl Arenas {
         if self.places(runs[0].0).iter().any(|place| place.rows == runs[0].1) {
             return;
         }
-        let runs: Vec<_> = runs.into_iter().map(|(weight, rows, pitch)| (weight, Place { arena: 0, offset: 0, rows, pitch })).collect();
+        let runs: Vec<_> =
+            runs.into_iter().map(|(weight, rows, pitch)| (weight, Place { arena: 0, offset: 0, rows, pitch })).collect();
         let bytes: u64 = runs.iter().map(|(_, place)| place.bytes()).sum();
-        let arena = self.arenas.iter().position(|arena| arena.decays == decays && arena.bytes + bytes <= limit).unwrap_or_else(|| {
-            self.arenas.push(Arena { bytes: 0, decays });
-            self.arenas.len() - 1
-        });
+        let arena =
+            self.arenas.iter().position(|arena| arena.decays == decays && arena.bytes + bytes <= limit).unwrap_or_else(|| {
+                self.arenas.push(Arena { bytes: 0, decays });
+                self.arenas.len() - 1
+            });
         for (weight, place) in runs {
             let offset = self.arenas[arena].bytes;
             self.arenas[arena].bytes += place.bytes();
@@ -104,7 +106,9 @@ impl Arenas {
     /// Where `weights` are, if they are trained. In training a matrix has one segment.
     pub fn find(&self, graph: &Graph, weights: &Weights, state: State) -> Option<Buffer> {
         let place = match weights {
-            Weights::Matrix { matrix, channels } => self.places(matrix.segments[0].weight).iter().find(|place| place.rows == *channels),
+            Weights::Matrix { matrix, channels } => {
+                self.places(matrix.segments[0].weight).iter().find(|place| place.rows == *channels)
+            }
             Weights::Bias(matrix) => self.places(matrix.segments[0].bias?).first(),
             Weights::Vectors(vectors) => self.places(vectors[0]).first(),
         }?;

@@ -14,10 +14,15 @@ use super::{
     runner::Runner,
     table::Count,
 };
-use crate::graph::{Batch, Graph, Learner, Lesson, Limits, Op, Outcome, PAGE, Pass, State, Stats, Timing, TooLarge, Value, Weight};
+use crate::graph::{
+    Batch, Graph, Learner, Lesson, Limits, Op, Outcome, PAGE, Pass, State, Stats, Timing, TooLarge, Value, Weight,
+};
 use anyhow::{Context, Result, ensure};
 use arenas::Arenas;
-use std::{collections::{HashMap, HashSet, VecDeque, hash_map::Entry}, ops::Range};
+use std::{
+    collections::{HashMap, HashSet, VecDeque, hash_map::Entry},
+    ops::Range,
+};
 use table::{Layout, Tables};
 
 /// The most bytes of logits at a time: enough rows to fill a large GPU.
@@ -46,14 +51,16 @@ pub(super) fn stages(graph: &Graph, lesson: &Lesson, target: Target, fuse: bool)
     let logits = 4 * graph[head.context("only a differentiated graph can be trained")?].rows().next_multiple_of(32) as u64;
     let rows = lesson.rows.next_multiple_of(Layout::ROW_STEP);
     let slice_rows = ((SLICE_BYTES.min(target.binding_limit) / logits) as usize / Layout::ROW_STEP).max(1) * Layout::ROW_STEP;
-    let training = Training { arenas: Arenas::new(graph, target.binding_limit), layout: Layout { rows, slice_rows: slice_rows.min(rows) } };
+    let training =
+        Training { arenas: Arenas::new(graph, target.binding_limit), layout: Layout { rows, slice_rows: slice_rows.min(rows) } };
     let chooser = Chooser { graph: graph.clone(), target, rows, picks: 0, training: Some(training) };
 
     let (mut phase, mut done) = (Phase::Forward, HashSet::new());
     let mut stages = Vec::new();
     for task in fuse::tasks(graph, if fuse { Fusion::Training } else { Fusion::None }) {
         let node = &graph[task.value];
-        let launches = chooser.launches(&task, class_of(rows)).into_iter().map(|launch| Launch { phase: launch.phase.max(phase), ..launch });
+        let launches =
+            chooser.launches(&task, class_of(rows)).into_iter().map(|launch| Launch { phase: launch.phase.max(phase), ..launch });
         let needed = launches.filter(|launch| !launch.reusable || done.insert((launch.shader.clone(), launch.buffers.clone())));
         stages.push(needed.map(|launch| (node.layer, launch)).collect());
         if matches!(node.op, Op::Classify { .. }) {
@@ -72,14 +79,21 @@ impl GpuLearner {
 
     pub(super) fn load(device: &Device, target: Target, graph: &Graph, lesson: &Lesson, fuse: bool) -> Result<Self> {
         let attends = graph.nodes().iter().any(|node| matches!(node.op, Op::Attention { .. }));
-        let tile_rows = tile_rows(graph).or((!attends).then_some(PAGE)).context("the GPU trains heads of at most 128 channels")?;
+        let tile_rows =
+            tile_rows(graph).or((!attends).then_some(PAGE)).context("the GPU trains heads of at most 128 channels")?;
         let vocab = Limits::for_lesson(graph, lesson)?;
         let (chooser, stages) = stages(graph, lesson, target, fuse)?;
         let Some(Training { arenas, layout }) = chooser.training.clone() else { unreachable!("`stages` sets it") };
 
-        let plan = BufferPlan::new(stages.iter().map(|stage| stage.iter().map(|(_, launch)| launch.clone()).collect()), !lesson.keep_values);
+        let plan = BufferPlan::new(
+            stages.iter().map(|stage| stage.iter().map(|(_, launch)| launch.clone()).collect()),
+            !lesson.keep_values,
+        );
         let (footprint, cells) = (plan.footprint(graph), layout.rows);
-        let whole = (footprint.weights + footprint.activations + footprint.cell * cells as u64, lesson.memory.unwrap_or_else(|| device.adapter.memory()));
+        let whole = (
+            footprint.weights + footprint.activations + footprint.cell * cells as u64,
+            lesson.memory.unwrap_or_else(|| device.adapter.memory()),
+        );
         let largest = (plan.blocks.iter().copied().max().unwrap_or(0), chooser.target.binding_limit);
         if let Some((needed, budget)) = [whole, largest].into_iter().find(|(needed, budget)| needed > budget) {
             return Err(TooLarge { needed, budget }.into());
@@ -93,7 +107,17 @@ impl GpuLearner {
         let mut runner = Runner::new(device, compiled.and(memory)?, sizes, lesson.profile)?;
         runner.memory.reserve(cells)?;
         let tables = Tables::new(layout, tile_rows);
-        let mut learner = Self { runner, chooser, arenas, lesson: *lesson, vocab, launches, plans: HashMap::new(), tables, updates: Default::default() };
+        let mut learner = Self {
+            runner,
+            chooser,
+            arenas,
+            lesson: *lesson,
+            vocab,
+            launches,
+            plans: HashMap::new(),
+            tables,
+            updates: Default::default(),
+        };
         for weight in learner.arenas.weights().collect::<Vec<_>>() {
             learner.write_state(weight, State::Weights, &graph[weight].to_f32())?;
             graph[weight].release();
@@ -139,7 +163,10 @@ impl Learner for GpuLearner {
 
     fn collect(&mut self) -> Result<Outcome> {
         let updated = self.updates.pop_front() == Some(true);
-        self.runner.collect(|words| Outcome { loss: f32::from_bits(words[0]), grad_norm: if updated { f32::from_bits(words[1]) } else { 0.0 } })
+        self.runner.collect(|words| Outcome {
+            loss: f32::from_bits(words[0]),
+            grad_norm: if updated { f32::from_bits(words[1]) } else { 0.0 },
+        })
     }
 
     fn read_state(&mut self, weight: Weight, state: State) -> Result<Vec<f32>> {
@@ -162,7 +189,11 @@ impl Learner for GpuLearner {
     fn read(&mut self, value: Value) -> Result<Option<Vec<f32>>> {
         let node = &self.chooser.graph[value];
         let (rows, width) = (self.tables.count(Count::Rows(node.rows)), node.width);
-        if self.lesson.keep_values { self.runner.memory.read(&self.chooser.result(value), rows, width, width.next_multiple_of(4)) } else { Ok(None) }
+        if self.lesson.keep_values {
+            self.runner.memory.read(&self.chooser.result(value), rows, width, width.next_multiple_of(4))
+        } else {
+            Ok(None)
+        }
     }
 
     fn stats(&self) -> Stats {

@@ -116,7 +116,9 @@ impl Tables {
         words.extend(header(0, 0));
         if let Pass::Update(adam) = pass {
             let [mean, variance] = adam.corrections();
-            words.extend([adam.lr, adam.beta1, adam.beta2, mean, variance, AdamW::EPS, adam.weight_decay, adam.clip].map(f32::to_bits));
+            words.extend(
+                [adam.lr, adam.beta1, adam.beta2, mean, variance, AdamW::EPS, adam.weight_decay, adam.clip].map(f32::to_bits),
+            );
         }
         for index in 0..self.layout.slices() {
             let rows = self.layout.slice(index, self.rows);
