@@ -43,7 +43,6 @@ impl Program {
     pub fn new(graph: &Graph, settings: &Settings, target: Target, fuse: bool) -> Result<Self> {
         let (mut rows, mut picks) = (settings.rows, settings.picks.max(1));
         check_support(graph)?;
-        ensure!(graph.trained().is_empty(), "a differentiated graph runs only in training");
         for node in graph.nodes() {
             let count = if node.rows == Rows::Picks { &mut picks } else { &mut rows };
             *count = (*count).min(target.binding_limit as usize / (BYTES_PER_LOGIT * node.width.next_multiple_of(32)));

@@ -53,7 +53,7 @@ fn every_block_format_is_read_without_loss() {
         b.g.linear(x, table, None);
         let steps = [1, 21].map(|rows| step_of(&[(0, rows, &[0, 1])], 13));
         // The float and the integer products. The other bodies decode as the embedding does.
-        Setup::all().iter().step_by(2).for_each(|setup| assert_agrees(setup, &b.g, &steps));
+        Setup::all().iter().take(2).for_each(|setup| assert_agrees(setup, &b.g, &steps));
     }
 }
 
@@ -86,7 +86,7 @@ fn seeded_shapes_agree() {
 
 #[test]
 fn a_grid_past_65535_workgroups_is_folded() {
-    let setup = Setup::all().swap_remove(1);
+    let setup = Setup::exact();
     assert_agrees(&setup, &normed_linear(3, 8 * 65536 + 5, DType::Q8), &steps(&[1]));
 }
 
@@ -111,7 +111,7 @@ fn activations_are_right_at_plus_and_minus_ten_thousand() {
         let [x, up] = [spread, 1.0].map(|spread| b.embed(VOCAB, 50, spread));
         b.g.gelu(x);
         b.g.gated_silu(x, up);
-        assert_agrees(&Setup::new(Math::Exact, &[]), &b.g, &steps(&[5]));
+        assert_agrees(&Setup::baseline(), &b.g, &steps(&[5]));
     }
 }
 
@@ -134,7 +134,7 @@ fn attention_takes_ragged_batches_on_scattered_pages() {
         step_of(&[(3, 1, &short), (270, 2, &long), (34, 9, &other)], VOCAB),
     ];
     let shapes = [(6, 2, 6), (5, 1, 64), (1, 1, 100), (2, 1, 130)];
-    for setup in Setup::all().into_iter().filter(|setup| !setup.variants.contains(&Variant::Coop)) {
+    for setup in Setup::all().into_iter().take(2) {
         for (query, kv, size) in shapes {
             assert_agrees(&setup, &attention(Heads { query, kv, size }), &steps);
         }
@@ -170,5 +170,5 @@ fn attention_ignores_stale_cells_that_hold_nan() {
 fn the_cache_keeps_its_contents_when_it_grows() {
     let graph = transformer(DType::F32, HEADS, Some(Pairing::HalfSplit));
     let pages = [3, 1, 70];
-    assert_agrees(&Setup::all()[1], &graph, &[step_of(&[(0, 30, &pages)], VOCAB), step_of(&[(30, 10, &pages)], VOCAB)]);
+    assert_agrees(&Setup::exact(), &graph, &[step_of(&[(0, 30, &pages)], VOCAB), step_of(&[(30, 10, &pages)], VOCAB)]);
 }

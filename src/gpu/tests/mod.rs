@@ -40,20 +40,26 @@ impl Setup {
         }
     }
 
+    fn baseline() -> Self {
+        Self::new(Math::Exact, &[])
+    }
+
+    /// Exact math, on subgroups if the adapter has them.
+    fn exact() -> Self {
+        Self::new(Math::Exact, &Vec::from_iter(ADAPTER.variants().into_iter().filter(|variant| !variant.rounds())))
+    }
+
     /// The baseline, and each variant that the adapter has.
+    ///
+    /// With `SHADELM_TEST_SUBGROUP=width`, the adapter must have that width and every variant, so that none goes untested
+    /// by accident. Then only the kernels that depend on the width run, since lavapipe takes seconds to compile each.
     fn all() -> Vec<Self> {
-        let fast = |variants| Self::new(Math::Fast, variants);
-        let setups = [
-            Self::new(Math::Exact, &[]),
-            Self::new(Math::Exact, &[Variant::Subgroup]),
-            fast(&[Variant::Subgroup, Variant::Dot4, Variant::Dot4Tiled]),
-            fast(&[Variant::Subgroup, Variant::Coop]),
-        ];
-        if let Ok(required) = std::env::var("SHADELM_TEST_SUBGROUP") {
-            // CI names what its driver should offer, so that no variant goes untested by accident.
-            let width = required.parse().unwrap();
+        let coop = Self::new(Math::Fast, &[Variant::Subgroup, Variant::Coop]);
+        if let Ok(width) = std::env::var("SHADELM_TEST_SUBGROUP").map(|width| width.parse().unwrap()) {
             assert_eq!((ADAPTER.subgroup_widths(), ADAPTER.variants().len()), ((width, width), Variant::ALL.len()));
+            return vec![coop];
         }
+        let setups = [Self::baseline(), Self::new(Math::Fast, &[Variant::Subgroup, Variant::Dot4, Variant::Dot4Tiled]), coop];
         setups.into_iter().filter(|setup| setup.variants.is_subset(&ADAPTER.variants())).collect()
     }
 

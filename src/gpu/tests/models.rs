@@ -25,7 +25,7 @@ fn fused_layers_agree() {
 
 #[test]
 fn unfused_layers_agree() {
-    let setup = Setup { fuse: false, ..Setup::new(Math::Exact, &[]) };
+    let setup = Setup { fuse: false, ..Setup::baseline() };
     for pairing in [None, Some(Pairing::HalfSplit), Some(Pairing::Interleaved)] {
         assert_agrees(&setup, &transformer(DType::F32, HEADS, pairing), &prefill_and_decode());
     }
@@ -36,7 +36,7 @@ fn normed_heads_and_mixed_types_fuse_too() {
     let mut graph = transformer(DType::Q8, NORMED_HEADS, Some(Pairing::HalfSplit));
     let settings = Settings::new(Math::Exact, 1, 1, 16);
     let layer_dispatches = |graph: &Graph| {
-        let mut gpu = Setup::all()[1].load(graph, &settings);
+        let mut gpu = Setup::exact().load(graph, &settings);
         run(&mut gpu, &picking(step_of(&[(0, 1, &[0])], VOCAB)));
         gpu.stats().layer_dispatches
     };
@@ -48,13 +48,13 @@ fn normed_heads_and_mixed_types_fuse_too() {
     assert_eq!(layer_dispatches(&graph), 7, "the values have their own type");
     graph.set_weight(weights[4], graph[weights[4]].convert(DType::Q4));
     for fuse in [true, false] {
-        assert_agrees(&Setup { fuse, ..Setup::all().swap_remove(1) }, &graph, &prefill_and_decode());
+        assert_agrees(&Setup { fuse, ..Setup::exact() }, &graph, &prefill_and_decode());
     }
 }
 
 #[test]
 fn kernels_agree_with_wgpu_s_run_time_checks_on() {
-    for setup in Setup::all().into_iter().skip(2) {
+    for setup in Setup::all().into_iter().skip(1) {
         let graph = transformer(DType::Q8, HEADS, Some(Pairing::Interleaved));
         assert_agrees(&Setup { checked: true, ..setup }, &graph, &prefill_and_decode());
     }
@@ -83,7 +83,7 @@ fn chunks_of_any_size_give_the_same_logits_from_shared_buffers() {
         backend.read(graph.logits()).unwrap().unwrap()
     };
     let expected = logits(&mut crate::cpu::Cpu::new(&graph, &settings).unwrap(), 43);
-    let mut gpu = Setup::all()[1].load(&graph, &settings);
+    let mut gpu = Setup::exact().load(&graph, &settings);
     for chunk in [1, 7, 20, 43] {
         let error = crate::verify::largest_error(&logits(&mut gpu, chunk), &expected, VOCAB);
         assert!(error < 1e-4, "chunks of {chunk} are off by {error}");
@@ -104,7 +104,7 @@ fn steps_in_flight_feed_each_other_with_five_dispatches_a_layer_and_no_allocatio
         let mut cpu = crate::cpu::Cpu::new(&graph, &settings).unwrap();
         let expected: Vec<_> = steps.iter().map(|step| run(&mut cpu, step)[0]).collect();
 
-        let mut gpu = Setup::all()[1].load(&graph, &settings);
+        let mut gpu = Setup::exact().load(&graph, &settings);
         run(&mut gpu, &steps[0]);
         let allocations = gpu.stats().allocations;
         let dispatches: Vec<_> =

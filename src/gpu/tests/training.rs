@@ -75,7 +75,8 @@ fn assert_gradients_agree(setup: &Setup, graph: &Graph, batch: &Batch) {
     // The keys' bias has no gradient but for rounding, so a small one is held to the scale of the others.
     let floor = 1e-2 * expected.iter().flatten().fold(0.0, |peak, gradient| gradient.abs().max(peak));
     for ((mut found, mut expected), weight) in found.into_iter().zip(expected).zip(graph.trained()) {
-        [&mut found, &mut expected].map(|values| values.push(floor));
+        found.push(floor);
+        expected.push(floor);
         let error = largest_error(&found, &expected, expected.len());
         assert!(error <= setup.tolerance(), "the gradient of {weight:?}, {:?}, is off by {error} with {setup:?}", graph[*weight]);
     }
@@ -97,7 +98,7 @@ fn wide_heads_have_their_gradients() {
     let [q, k, v] = [heads.query, heads.kv, heads.kv].map(|count| b.embed(VOCAB, count * heads.size, 1.5));
     let mixed = b.g.attention(q, k, v, heads);
     b.linear(mixed, VOCAB, DType::F32, false);
-    assert_gradients_agree(&Setup::all()[1], &backward(&b.g), &batch(&[35, 3], 1.0));
+    assert_gradients_agree(&Setup::exact(), &backward(&b.g), &batch(&[35, 3], 1.0));
 }
 
 /// An embedding, a feed-forward block and a head.
@@ -138,7 +139,7 @@ fn gradients_flow_through_frozen_packed_weights() {
 
 #[test]
 fn updates_agree_and_recomputing_gives_the_same_bits() {
-    let (model, setup) = (transformer(DType::F32, HEADS, Some(Pairing::Interleaved)), Setup::all().swap_remove(1));
+    let (model, setup) = (transformer(DType::F32, HEADS, Some(Pairing::Interleaved)), Setup::exact());
     let (device, lesson) = (setup.device(), lesson(Math::Exact, 70));
     let train = |learner: &mut dyn Learner, graph: &Graph| {
         let mut outcomes = Vec::new();
