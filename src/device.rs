@@ -3,7 +3,7 @@
 use crate::{
     cpu::{Cpu, CpuLearner},
     gpu::{self, Adapter, Gpu, Kernels, Tuning, Variants},
-    graph::{Backend, Graph, Learner, Lesson, Limits, Settings},
+    graph::{Backend, Graph, Learner, Lesson, Settings},
 };
 use anyhow::{Context, Result};
 use std::{convert::Infallible, str::FromStr};
@@ -86,7 +86,7 @@ impl Device {
     pub fn load(&self, graph: &Graph, settings: &Settings) -> Result<Box<dyn Backend>> {
         Ok(match self {
             Self::Gpu { device, variants } => Box::new(Gpu::new(device, variants, graph, settings)?),
-            Self::Cpu { .. } => Box::new(Limits::check_load(graph, settings).and_then(|()| Cpu::new(graph, settings))?),
+            Self::Cpu { .. } => Box::new(Cpu::new(graph, settings)?),
         })
     }
 

@@ -64,7 +64,7 @@ impl Cpu {
     }
 
     fn on(graph: &Graph, settings: &Settings, level: Level, threads: usize) -> Result<Self> {
-        ensure!(!graph.nodes().is_empty(), "the graph has no ops");
+        Limits::check_load(graph, settings)?;
         let plan = Plan::new(graph, settings);
         let footprint = plan.footprint(graph, threads);
         let pages = footprint.pages(settings.cells, settings.memory.unwrap_or_else(Footprint::shared_budget), "the CPU")?;

@@ -13,9 +13,6 @@ pub trait Backend: Send {
     fn capacity(&self) -> Capacity;
 
     /// Starts a step that is within [`Self::capacity`]. It need not wait for the step to finish.
-    ///
-    /// # Panics
-    /// The CPU may, on spans that [`Step::push`] did not make. A GPU refuses those.
     fn submit(&mut self, step: &Step) -> Result<()>;
 
     /// Waits for the oldest step that is not yet collected, and replaces `choices` with one for each of its picks.

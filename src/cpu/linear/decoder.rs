@@ -114,9 +114,7 @@ impl<const BYTES: usize> Decoder<BYTES> for Nibbles {
     fn decode<S: Simd>(simd: S, block: &[u8; BYTES], mut each: impl FnMut(usize, Scaled<S>)) -> Option<f32x8<S>> {
         let (offset, fifth) = (BYTES.is_multiple_of(4), BYTES > 20);
         let zero = if offset { 0 } else { 8 << u8::from(fifth) };
-        let packed = u8x16::from_slice(simd, &block[BYTES - 16..]);
-        let packed: u16x16<S> = packed.combine(packed).widen().0;
-        let mut integers: [i16x16<S>; 2] = [(packed & 15).bitcast(), (packed >> 4).bitcast()];
+        let mut integers = nibbles(simd, &block[BYTES - 16..]);
         for (at, integers) in integers.iter_mut().enumerate() {
             let mut shift = i16x16::splat(simd, -zero);
             if fifth {
@@ -147,9 +145,8 @@ impl<const BYTES: usize> Decoder<BYTES> for NibbleRuns {
         let scales = &*(scales * half(simd, block));
         let (scales, fifths) = (in_memory(scales), signed(bytes(simd, &block[16..])));
         for (pair, packed) in block[BYTES - 128..].chunks_exact(32).enumerate() {
-            let (low, high) = bytes(simd, packed).widen();
-            for (group, [low, high]) in [(2 * pair, [low & 15, high & 15]), (2 * pair + 1, [low >> 4, high >> 4])] {
-                let mut integers: [i16x16<S>; 2] = [low.bitcast(), high.bitcast()];
+            let (front, back) = (nibbles(simd, packed), nibbles(simd, &packed[16..]));
+            for (group, mut integers) in [(2 * pair, [front[0], back[0]]), (2 * pair + 1, [front[1], back[1]])] {
                 if BYTES > 144 {
                     integers =
                         [integers[0] | fifths[0] << 4 >> group as u32 & 16, integers[1] | fifths[1] << 4 >> group as u32 & 16];
@@ -197,6 +194,14 @@ fn in_memory<T>(scales: &T) -> &T {
 #[inline(always)]
 fn bytes<S: Simd>(simd: S, from: &[u8]) -> u8x32<S> {
     u8x32::from_slice(simd, &from[..32])
+}
+
+/// The low and the high nibbles of 16 bytes. Doubling each byte is a cheaper shuffle than widening it.
+#[inline(always)]
+fn nibbles<S: Simd>(simd: S, from: &[u8]) -> [i16x16<S>; 2] {
+    let packed = u8x32::block_splat(u8x16::from_slice(simd, &from[..16]));
+    let doubled: u16x16<S> = packed.swizzle_dyn_within_blocks(u8x32::from_fn(simd, |lane| lane as u8 / 2)).bitcast();
+    [(doubled & 15).bitcast(), (doubled >> 12).bitcast()]
 }
 
 #[inline(always)]

@@ -191,6 +191,21 @@ fn memory_is_planned_and_grows_with_the_rows() {
 }
 
 #[test]
+fn the_backward_pass_stops_at_the_first_trained_weight() {
+    let (model, batch) = (model(DType::F32), batch(9, VOCABULARY, &[12]));
+    let last = model.nodes().iter().rfind(|node| node.layer == Some(1) && node.op.name() == "linear").unwrap().op.weights()[0];
+    let graphs = [model.differentiate(&[last].into(), Recompute::Cheap).unwrap(), trainable(&model, Recompute::Cheap)];
+    let backward = graphs[0].nodes().iter().map(|node| node.op.name()).skip_while(|&name| name != "classify");
+    assert_eq!(Vec::from_iter(backward), ["classify", "norm_grad", "gated_silu", "gelu", "matrix_grad"]);
+    let [alone, among_all] = graphs.map(|graph| {
+        let mut learner = CpuLearner::new(&graph, &LESSON).unwrap();
+        pass(&mut learner, &batch, Pass::Accumulate);
+        learner.read_state(last, State::Gradient).unwrap()
+    });
+    assert!(alone == among_all);
+}
+
+#[test]
 fn misuse_is_refused() {
     assert_refused(CpuLearner::new(&model(DType::F32), &LESSON), &["no loss"]);
     let graph = model(DType::F32).differentiate(&[Weight(1)].into(), Recompute::Cheap).unwrap();
