@@ -20,6 +20,7 @@ pub const LONGEST: usize = 8 * GROUP;
 
 /// Vector v of row r goes to `r · strides[0] + v · strides[1]`.
 type Strides = [usize; 2];
+type Widen = fn(Level, Matrix, Range<usize>, &mut [[f32; LANES]], Strides);
 
 #[derive(Clone, Copy)]
 pub struct Format {
@@ -27,7 +28,7 @@ pub struct Format {
     pub block: usize,
     pub scaling: Scaling,
     /// Decodes some columns of every row to floats. They start at a whole block.
-    pub widen: fn(Level, Matrix, Range<usize>, &mut [[f32; LANES]], Strides),
+    pub widen: Widen,
     /// Decodes every row to integers, if the type has them.
     pub unpack: Option<fn(Level, Matrix, &mut [StoredScaled])>,
     /// Multiplies by a few staged rows, which are integers if the type has them.
