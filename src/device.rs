@@ -2,7 +2,7 @@
 
 use crate::{
     cpu::{Cpu, CpuLearner},
-    gpu::{self, Adapter, Gpu, Kernels, Tuning, Variants},
+    gpu::{self, Adapter, Gpu, GpuLearner, Kernels, Tuning, Variants},
     graph::{Backend, Graph, Learner, Lesson, Settings},
 };
 use anyhow::{Context, Result};
@@ -93,7 +93,7 @@ impl Device {
     /// Loads a graph from [`Graph::differentiate`]. If it would not fit, the error is a [`crate::graph::TooLarge`].
     pub fn learner(&self, graph: &Graph, lesson: &Lesson) -> Result<Box<dyn Learner>> {
         Ok(match self {
-            Self::Gpu { .. } => anyhow::bail!("this build cannot train on a GPU; use --device cpu"),
+            Self::Gpu { device, variants } => Box::new(GpuLearner::new(device, variants, graph, lesson)?),
             Self::Cpu { .. } => Box::new(CpuLearner::new(graph, lesson)?),
         })
     }

@@ -17,7 +17,7 @@ const PATIENCE: Duration = Duration::from_secs(120);
 /// Cloning shares the device and its compiled pipelines.
 #[derive(Clone)]
 pub struct Device {
-    pub(super) adapter: Adapter,
+    pub(super) adapter: Arc<Adapter>,
     pub(super) raw: wgpu::Device,
     pub(super) queue: wgpu::Queue,
     pub(super) pipelines: Arc<Pipelines>,
@@ -60,7 +60,7 @@ impl Device {
             drop(on_loss.set(format!("the device was lost ({reason:?}) {message}")))
         });
         raw.on_uncaptured_error(Arc::new(move |error| drop(on_error.set(error.to_string()))));
-        Ok(Self { adapter: adapter.clone(), raw, queue, pipelines: Arc::default(), failure })
+        Ok(Self { adapter: Arc::new(adapter.clone()), raw, queue, pipelines: Arc::default(), failure })
     }
 
     /// Fails if anything has gone wrong on the device so far. The first cause is the one reported.
