@@ -102,7 +102,7 @@ impl Checkpoint {
 
         let mut names = fs::read_dir(&stage)?.map(|entry| Ok(entry?.file_name())).collect::<Result<Vec<_>>>()?;
         names.sort();
-        let home = if is_folder { out } else { parent };
+        let home = if is_folder { out } else { out.parent().unwrap_or(parent) };
         if is_folder && !out.exists() {
             fs::rename(&stage, out)?;
         } else {

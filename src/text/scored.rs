@@ -95,14 +95,16 @@ impl Pieces {
         let find = |part: Range<usize>| self.by_text.get(&word.as_bytes()[part]);
         // The part that starts at byte i ends at `ends[i]`, which is 0 where none starts; `starts` is the reverse.
         let (mut ends, mut starts) = (vec![0; word.len() + 1], vec![0; word.len() + 1]);
+        // A character with no piece of its own stays bytes.
+        let mut is_piece = vec![false; word.len() + 1];
         for (start, character) in word.char_indices() {
             ends[start] = start + character.len_utf8();
             starts[ends[start]] = start;
+            is_piece[start] = find(start..ends[start]).is_some();
         }
         let candidate = |start: usize, middle: usize, end: usize| {
-            // A character with no piece of its own stays bytes.
-            let joined = (start < middle && middle < end).then(|| find(start..end))??;
-            find(start..middle).and(find(middle..end)).map(|_| (joined.rank, Reverse(start), middle, end))
+            let joined = (start < middle && is_piece[start] && is_piece[middle]).then(|| find(start..end))??;
+            Some((joined.rank, Reverse(start), middle, end))
         };
         let pairs = word.char_indices().filter_map(|(start, _)| candidate(start, ends[start], ends[ends[start]]));
         let mut queue: BinaryHeap<_> = pairs.collect();

@@ -2,6 +2,7 @@
 
 use super::*;
 use serde_json::json;
+use shadelm::{checkpoint::Checkpoint, tensor::Tensor};
 use std::{io::Read, process::Stdio};
 
 const SHAPE: &str = "shape:stories260k";
@@ -12,6 +13,21 @@ fn every_fixture_gives_its_expected_ids_and_logits() {
     assert!(cases.len() >= 18, "{cases:?}");
     for case in cases {
         DEVICES.into_iter().for_each(|device| assert_case(&fixture(&case), device));
+    }
+}
+
+/// A bias on the keys moves all the scores of a row alike, which changes nothing unless the softmax takes a maximum of at
+/// least 0 or the mask is finite, as in the original programs.
+#[test]
+fn attention_is_right_when_every_score_is_very_negative() {
+    for shift in [-200.0, 200.0] {
+        let (folder, mut model) = (tempfile::tempdir().unwrap(), Checkpoint::open(&fixture("hf-gpt2")).unwrap());
+        let (width, bias) = (model.config.width, model.tensors.get_mut("transformer.h.1.attn.c_attn.bias").unwrap());
+        let mut values = bias.to_f32();
+        values[width..2 * width].fill(shift);
+        *bias = Tensor::from_f32(3 * width, &values).unwrap();
+        model.write_huggingface(folder.path()).unwrap();
+        DEVICES.into_iter().for_each(|device| assert_runs_as(folder.path().to_str().unwrap(), &fixture("hf-gpt2"), device));
     }
 }
 
