@@ -23,9 +23,10 @@ import transformers
 ROOT = Path(__file__).resolve().parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
-PROMPTS = ["The capital of France is", "def fibonacci(n):\n", "In 1969, 2 astronauts"]
+PROMPTS = ["The capital of France is", "def fibonacci(n):\n", "Monday, Tuesday, Wednesday,", "1, 2, 3, 4, 5, 6,"]
 AWKWARD = "  two  spaces\n\n\ttab 12345 naïve 你好 🦀 it's <|endoftext|> end "
 # The two programs may part ways at the first step where the best logit leads by less than this.
+# The lead is measured in PyTorch: llama.cpp rounds activations, which can turn a near tie into a clear lead.
 MARGINS = {"f16": 0.02, "q8": 0.3}
 WINDOW = 512
 
@@ -54,12 +55,9 @@ class Server(http.client.HTTPConnection):
     def tokenize(self, text: str) -> list[int]:
         return list(self.call("/tokenize", content=text)["tokens"])
 
-    def greedy(self, ids: list[int], count: int) -> tuple[list[int], list[float]]:
-        """The ids that follow, and by how much each led the second best."""
-        answer = self.call("/completion", prompt=ids, n_predict=count, temperature=0, n_probs=2, cache_prompt=False)
-        steps = answer["completion_probabilities"]
-        best = [[choice["logprob"] for choice in step["top_logprobs"]] for step in steps]
-        return [step["id"] for step in steps], [first - second for first, second in best]
+    def greedy(self, ids: list[int], count: int) -> list[int]:
+        answer = self.call("/completion", prompt=ids, n_predict=count, temperature=0, return_tokens=True, cache_prompt=False)
+        return list(answer["tokens"])
 
 
 @dataclass
@@ -116,14 +114,14 @@ class Checks:
         for case in ["hf-gpt2", "hf-llama3", "hf-openelm", "hf-qwen2", "hf-qwen3", "llama2c-v1"]:
             model, expected = fixture(case)
             with self.serve(self.convert(model, "tiny.gguf", "-z", tokenizer)) as server:
-                ids, _ = server.greedy(expected["prompt_ids"], len(expected["ids"]))
+                ids = server.greedy(expected["prompt_ids"], len(expected["ids"]))
             # An end token cuts the run short.
             self.report(ids != [] and ids == expected["ids"][: len(ids)], f"{case} as GGUF: {len(ids)} expected ids in llama.cpp")
 
     def fixtures_in_transformers(self) -> None:
         for case in ["gguf-kquants", "gpt_weights", "hf-llama3", "hf-qwen2", "hf-qwen3", "llama2c-v2", "llmc-v5"]:
             model, expected = fixture(case)
-            error = distance(last_logits(self.convert(model, case), expected["prompt_ids"]), expected["last_logits"])
+            error = distance(logits(load(self.convert(model, case)), expected["prompt_ids"])[-1], expected["last_logits"])
             self.report(error < 1e-3, f"{case} as a folder: logits in transformers are off by {error:.1e}")
 
     def in_llama_cpp(self, model: str, weights: str) -> Path:
@@ -138,8 +136,11 @@ class Checks:
                 runs.append(self.run(file, "-n", 32, "--chat", "-i", question))
                 prompt = server.call("/apply-template", messages=[{"role": "user", "content": question}])["prompt"]
                 self.report(server.tokenize(prompt) == runs[-1]["prompt_ids"], f"{model} {weights}: the same chat prompt")
+            exact = load(self.convert(file, "folder"))
             for run in runs:
-                ids, margins = server.greedy(run["prompt_ids"], len(run["ids"]))
+                ids = server.greedy(run["prompt_ids"], len(run["ids"]))
+                best = logits(exact, run["prompt_ids"] + run["ids"][:-1])[-len(run["ids"]) :].topk(2).values
+                margins = (best[:, 0] - best[:, 1]).tolist()
                 firm = next((step for step, margin in enumerate(margins) if margin < MARGINS[weights]), len(run["ids"]))
                 same = next((step for step, (a, b) in enumerate(zip(ids, run["ids"], strict=False)) if a != b), len(ids))
                 self.report(same >= firm, f"{model} {weights}: {same} greedy ids agree, and {firm} must")
@@ -162,7 +163,7 @@ class Checks:
 
     def in_transformers(self, model: str, source: object, what: str) -> None:
         folder, ours = self.convert(source, "folder"), self.run(source, "-n", 1, "-i", AWKWARD)
-        error = distance(last_logits(folder, ours["prompt_ids"]), ours["last_logits"])
+        error = distance(logits(load(folder), ours["prompt_ids"])[-1], ours["last_logits"])
         self.report(error < 2e-3, f"{model} {what} as a folder: logits in transformers are off by {error:.1e}")
         ids = transformers.PreTrainedTokenizerFast.from_pretrained(folder)(AWKWARD)["input_ids"]
         self.report(ids == ours["prompt_ids"], f"{model} {what} as a folder: the same tokens in transformers")
@@ -180,17 +181,22 @@ def fixture(case: str) -> tuple[Path, Any]:
     return FIXTURES / case / expected["model"], expected
 
 
-def last_logits(folder: Path, ids: list[int]) -> list[float]:
+def load(folder: Path) -> Any:
     model, loading = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     if any(loading.values()):
         sys.exit(f"transformers did not take the tensors of {folder} as they are: {loading}")
+    return model
+
+
+def logits(model: Any, ids: list[int]) -> torch.Tensor:
+    """A row for each position."""
     with torch.no_grad():
-        return list(model(torch.tensor([ids])).logits[0, -1].tolist())
+        return torch.as_tensor(model(torch.tensor([ids])).logits[0])
 
 
-def distance(found: list[float], expected: list[float]) -> float:
+def distance(found: torch.Tensor, expected: list[float]) -> float:
     """NaN if either side has one."""
-    return float((torch.tensor(found) - torch.tensor(expected)).abs().max())
+    return float((found - torch.tensor(expected)).abs().max())
 
 
 def main() -> None:
