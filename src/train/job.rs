@@ -178,7 +178,7 @@ impl Job {
             beta2,
             weight_decay,
             clip,
-            val_every: self.val_every.unwrap_or((steps / 10).max(50)),
+            val_every: self.val_every.unwrap_or(steps.div_ceil(10).max(50)),
             val_batches: self.val_batches,
             math,
         }
