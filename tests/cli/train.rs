@@ -9,9 +9,6 @@ use super::{
 };
 use std::collections::BTreeMap;
 
-/// Training's devices.
-const DEVICES: [&str; 1] = ["cpu"];
-
 /// An output folder that does not exist yet.
 struct Out(tempfile::TempDir);
 
@@ -252,11 +249,9 @@ fn a_run_saved_in_format_1_resumes() {
 
 #[test]
 fn verify_checks_the_backward_pass() {
-    for device in DEVICES.into_iter().filter(|&device| device != "cpu") {
-        for (case, math, limit) in [("hf-gpt2", "exact", 1e-4), ("hf-llama3", "exact", 1e-4), ("hf-llama3", "fast", 5e-2)] {
-            let found = json(&format!("verify --backward --device {device} --math {math}"), &[&fixture(case)]);
-            assert!(found["ok"] == true && (1e-9..limit).contains(&found["max_error"].as_f64().unwrap()), "{found}");
-        }
+    for (case, math, limit) in [("hf-gpt2", "exact", 1e-4), ("hf-llama3", "exact", 1e-4), ("hf-llama3", "fast", 5e-2)] {
+        let found = json(&format!("verify --backward --math {math}"), &[&fixture(case)]);
+        assert!(found["ok"] == true && (1e-9..limit).contains(&found["max_error"].as_f64().unwrap()), "{found}");
     }
 }
 
