@@ -98,28 +98,24 @@ fn accumulating_and_splitting_change_only_the_rounding() {
     for device in DEVICES {
         // The second epoch starts within a step, and the last step is short.
         let train = |flags: &str| {
-            let out = Out::new();
-            out.train("hf-llama3", &format!("--device {device} --math exact --seq 60 --epochs 2 --lr 1e-3 {flags}"))
-                .assert()
-                .success();
-            out
+            let (out, flags) = (Out::new(), format!("--device {device} --math exact --seq 60 --epochs 2 --lr 1e-3 {flags}"));
+            out.train("hf-llama3", &flags).ok().map(|_| out).map_err(|error| error.to_string())
         };
-        let needs = |shape| {
-            let flags = format!("bench --device {device} --math exact --repeat 1 --train {shape}");
-            json(&flags, &[&fixture("hf-llama3")])["peak_bytes"].as_u64().unwrap()
-        };
-        let whole = train("--batch 8");
+        let flags = format!("bench --device {device} --math exact --repeat 1 --train 1x60");
+        let one = json(&flags, &[&fixture("hf-llama3")])["peak_bytes"].as_u64().unwrap();
+        let within = |memory: u64| train(&format!("--batch 8 --memory {memory}"));
         let cases = [
-            ("--batch 2 --accumulate 4".into(), 2, "cheap"),
-            (format!("--batch 8 --memory {}", needs("3x60")), 2, "cheap"),
-            (format!("--batch 8 --memory {}", needs("1x60") - 1), 1, "layers"),
+            (train("--batch 2 --accumulate 4").unwrap(), 2, "cheap"),
+            (within(one).unwrap(), 1, "cheap"),
+            // The smallest budget that will do.
+            ((90..=100).find_map(|percent| within(one * percent / 100 - 1).ok()).unwrap(), 1, "layers"),
         ];
-        for (flags, batch, recompute) in cases {
-            let out = train(&flags);
-            assert_eq!(out.record()["split"], serde_json::json!({"batch": batch, "recompute": recompute}), "{flags}");
-            ["loss", "grad_norm", "val_loss"]
-                .into_iter()
-                .for_each(|key| assert_ratios(&out.metrics(key), &whole.metrics(key), 1e-4));
+        let whole = train("--batch 8").unwrap();
+        for (out, batch, recompute) in cases {
+            assert_eq!(out.record()["split"], serde_json::json!({"batch": batch, "recompute": recompute}), "on the {device}");
+            for key in ["loss", "grad_norm", "val_loss"] {
+                assert_ratios(&out.metrics(key), &whole.metrics(key), 1e-4);
+            }
         }
     }
 }

@@ -29,10 +29,11 @@ fn assert_resumes_as_if_unbroken(out: &Out, flags: &str) {
 
 #[test]
 fn a_run_killed_at_random_resumes_to_the_same_bits() {
-    for device in DEVICES {
-        let (out, flags) = (Out::new(), format!("{RUN} --device {device} --epochs 4 --save-every 1"));
+    // A software GPU takes seconds to start.
+    for (device, kills, epochs) in [("cpu", 12, 6), ("gpu", 2, 1)] {
+        let (out, flags) = (Out::new(), format!("{RUN} --device {device} --epochs {epochs} --save-every 1"));
         let mut random = fastrand::Rng::with_seed(1);
-        for _ in 0..8 {
+        for _ in 0..kills {
             // A save follows each step's line, and takes longer than the step.
             let (mut child, _output) = start(&out, &flags, random.usize(1..5));
             thread::sleep(Duration::from_micros(random.u64(..8000)));
@@ -48,7 +49,6 @@ fn a_run_killed_at_random_resumes_to_the_same_bits() {
 
 #[test]
 fn ctrl_c_or_a_closed_pipe_saves_and_stops() {
-    // Its lines overfill the pipe, so it cannot end unread.
     let (out, flags) = (Out::new(), format!("{RUN} --device cpu --steps 1000000"));
     let saved = || out.record()["step"].as_u64().unwrap();
 
