@@ -1,6 +1,6 @@
 //! Writes a model in another format. Nothing takes the output's name until all of it is written and has been read back.
 
-use super::{Checkpoint, Family, file, gguf, llama2c, llmc, openelm, tokenizer};
+use super::{Checkpoint, Family, aside::Aside, file, gguf, llama2c, llmc, openelm, tokenizer};
 use crate::tensor::DType;
 use anyhow::{Context, Result, bail, ensure};
 use std::{
@@ -79,10 +79,8 @@ impl Checkpoint {
         }
         let parent = if out.is_dir() { out } else { file::folder_of(out) };
         fs::create_dir_all(parent)?;
-        let aside = tempfile::tempdir_in(parent)?;
-        // A temporary folder is private, and one made inside it has the usual permissions.
-        let stage = aside.path().join("new");
-        fs::create_dir(&stage)?;
+        let ((), aside) = Aside::within(parent, |path| fs::create_dir(path))?;
+        let stage = aside.path().to_owned();
 
         let model = if is_folder { stage.clone() } else { stage.join(out.file_name().context("it names no file")?) };
         match format {
@@ -104,17 +102,17 @@ impl Checkpoint {
         names.sort();
         let home = if is_folder { out } else { out.parent().unwrap_or(parent) };
         if is_folder && !out.exists() {
-            fs::rename(&stage, out)?;
+            aside.publish(|stage| fs::rename(stage, out))?;
         } else {
             for (new, old) in names.iter().map(|name| (stage.join(name), home.join(name))) {
                 // Models may share a tokenizer's file.
                 let is_free = force || !old.exists() || fs::read(&old)? == fs::read(&new)?;
                 ensure!(is_free, "{} exists and differs; --force replaces it", old.display());
             }
-            // What is left of the earlier model's tokenizer would be taken for this one's.
-            let stale = tokenizer::COMPANIONS.iter().chain([&tokenizer::TOKENIZER]).filter(|name| !stage.join(name).exists());
-            stale.map(|name| home.join(name)).filter(|old| is_folder && old.exists()).try_for_each(fs::remove_file)?;
-            names.iter().try_for_each(|name| fs::rename(stage.join(name), home.join(name)))?;
+            if is_folder {
+                tokenizer::check_replaced(out, &stage)?;
+            }
+            aside.publish(|stage| names.iter().try_for_each(|name| fs::rename(stage.join(name), home.join(name))))?;
         }
         Ok(Converted { files: names.iter().map(|name| home.join(name)).collect(), tokenizer_left_out: tokenizer_file.err() })
     }

@@ -1,9 +1,14 @@
 //! Reading and writing whole files.
 
+use super::aside::Aside;
 use crate::tensor::{Bytes, Tensor};
 use anyhow::{Context, Result, ensure};
+use safetensors::{
+    Dtype,
+    tensor::{Metadata, TensorInfo},
+};
 use std::{
-    fs::File,
+    fs::{self, File},
     io::{BufWriter, Write},
     path::Path,
 };
@@ -44,10 +49,9 @@ pub fn clean(text: &str) -> String {
 /// Writes beside `path` and renames, so that a failure leaves whatever was there before.
 pub fn write_atomically(path: &Path, write: impl FnOnce(&mut BufWriter<&File>) -> Result<()>) -> Result<()> {
     let attempt = || {
-        // `create_new` gives the usual permissions, where a temporary file would be private.
-        let aside = tempfile::Builder::new().make_in(folder_of(path), |path| File::create_new(path))?;
-        write_and_sync(aside.as_file(), write)?;
-        aside.persist(path).map_err(|failure| failure.error)?;
+        let (file, aside) = Aside::within(folder_of(path), |path| File::create_new(path))?;
+        write_and_sync(&file, write)?;
+        aside.publish(|aside| fs::rename(aside, path))?;
         anyhow::Ok(())
     };
     attempt().with_context(|| format!("cannot write {}", path.display()))
@@ -68,6 +72,20 @@ fn write_and_sync(file: &File, write: impl FnOnce(&mut BufWriter<&File>) -> Resu
 /// Writes `bytes`, then zeros up to `length`.
 pub fn write_padded(out: &mut impl Write, bytes: &[u8], length: usize) -> Result<()> {
     Ok(out.write_all(&[bytes, &vec![0; length - bytes.len()]].concat())?)
+}
+
+/// Starts a safetensors file. The tensors' bytes must follow in the order of these names, types and shapes.
+pub fn write_safetensors_header(out: &mut impl Write, tensors: impl Iterator<Item = (String, Dtype, Vec<usize>)>) -> Result<()> {
+    let mut end = 0;
+    let entries = tensors.map(|(name, dtype, shape)| {
+        let start = end;
+        end += shape.iter().product::<usize>() * dtype.bitsize() / 8;
+        (name, TensorInfo { dtype, shape, data_offsets: (start, end) })
+    });
+    let mut header = serde_json::to_vec(&Metadata::new(Some([("format".into(), "pt".into())].into()), entries.collect())?)?;
+    header.resize(header.len().next_multiple_of(size_of::<u64>()), b' ');
+    out.write_all(&(header.len() as u64).to_le_bytes())?;
+    Ok(out.write_all(&header)?)
 }
 
 pub fn copy(from: &Path, to: &Path) -> Result<()> {

@@ -1,8 +1,8 @@
 //! llama2.c's checkpoints: seven sizes, then the weights. Versions 0 and 1 are f32, and version 2 is int8.
 
 use super::{
-    Checkpoint, Config, Family, Generation, Layer, READABLE, Rotary, Scaling, Slot, TokenizerSource, config::head_size,
-    cursor::Cursor, file, int8, json::checked_size,
+    Checkpoint, Config, Family, Generation, Layer, READABLE, Rotary, Scaling, Slot, config::head_size, cursor::Cursor, file,
+    int8, json::checked_size, tokenizer,
 };
 use crate::{
     graph::{Heads, Pairing},
@@ -71,7 +71,7 @@ pub(super) fn read(path: &Path, bytes: &Bytes) -> Result<Checkpoint> {
         format: format!("llama2.c version {version}"),
         // Its stories are parted by BOS alone.
         generation: Generation { end_tokens: vec![1, 2], start_token: Some(1), ..Generation::default() },
-        tokenizer: TokenizerSource::beside(path, &[&format!("tok{}.bin", config.vocab), "tokenizer.bin"]),
+        tokenizer: tokenizer::llama2c::beside(path, config.vocab),
         config,
         tensors,
     })

@@ -1,5 +1,6 @@
 //! Model files of any format, read as one config and one set of named tensors, and written back out.
 
+pub(crate) mod aside;
 mod config;
 mod convert;
 mod cursor;
@@ -24,6 +25,7 @@ mod summary;
 mod tests;
 pub(crate) mod tokenizer;
 
+pub use aside::abandon_writes;
 pub use config::{Config, Layer, Rotary, Scaling};
 pub use convert::{Conversion, Converted, Format};
 pub use family::{Family, HEAD, Role, Slot};
@@ -71,6 +73,11 @@ impl Checkpoint {
     pub fn set_tokenizer(&mut self, path_or_hub_id: &str) -> Result<()> {
         self.tokenizer = Some(TokenizerSource::find(path_or_hub_id)?);
         Ok(())
+    }
+
+    /// The sizes and settings, under the keys of `config.json` and `generation_config.json`.
+    pub(crate) fn settings(&self) -> Result<json::Json> {
+        Ok(self.config.to_json()?.with(Some(self.generation.to_json())))
     }
 
     /// Each tensor that has a place in [`Config::layout`], in that order.

@@ -6,7 +6,7 @@ use super::{
     family::openelm::{self, NORM_EPS},
     file, int8,
     json::{checked_size, real},
-    tokenizer::TOKENIZER,
+    tokenizer::{TOKENIZER, llama2c},
 };
 use crate::{
     graph::{Heads, Pairing},
@@ -54,7 +54,7 @@ pub(super) fn read(path: &Path, bytes: &Bytes) -> Result<Checkpoint> {
         name: path.display().to_string(),
         format: "OpenELM int8".into(),
         generation: Generation { end_tokens: vec![2], start_token: Some(1), ..Generation::default() },
-        tokenizer: TokenizerSource::beside(path, &[&format!("tok{}.bin", config.vocab), "tokenizer.bin", TOKENIZER]),
+        tokenizer: llama2c::beside(path, config.vocab).or_else(|| TokenizerSource::beside(path, &[TOKENIZER])),
         config,
         tensors,
     })

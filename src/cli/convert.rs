@@ -26,11 +26,9 @@ pub struct Convert {
 
 impl Convert {
     pub fn run(self) -> Result<()> {
+        super::profile::refuse(&self.flags);
         // Opening it as `run` does refuses a tokenizer that does not fit.
-        let mut checkpoint = Model::open(&self.flags.model, &self.flags.options())?.checkpoint;
-        if let Some(name) = &self.flags.tokenizer {
-            checkpoint.set_tokenizer(name)?;
-        }
+        let checkpoint = Model::open(&self.flags.model, &self.flags.options())?.checkpoint;
         let converted =
             checkpoint.convert(&self.out, &Conversion { format: self.format, weights: self.flags.weights, force: self.force })?;
         for path in &converted.files {

@@ -16,6 +16,7 @@ pub struct Inspect {
 
 impl Inspect {
     pub fn run(self) -> Result<()> {
+        super::profile::refuse(&self.flags);
         let mut checkpoint = Checkpoint::open(&self.flags.model)?;
         checkpoint.check()?;
         if let Some(name) = &self.flags.tokenizer {

@@ -25,5 +25,6 @@ pub fn defer() -> &'static AtomicBool {
 
 pub fn exit() -> ! {
     let _paused = shadelm::gpu::Tuning::pause();
+    let _abandoned = shadelm::checkpoint::abandon_writes();
     std::process::exit(130)
 }

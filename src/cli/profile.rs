@@ -2,9 +2,18 @@
 
 use super::{flags::ModelFlags, note};
 use anyhow::{Context, Result};
+use clap::error::ErrorKind;
 use serde_json::json;
 use shadelm::graph::{Lane, Timing};
 use std::{collections::BTreeMap, time::Duration};
+
+/// Ends a command that runs no model with a usage error, if it was asked for timings.
+pub fn refuse(flags: &ModelFlags) {
+    if flags.profile || flags.trace.is_some() {
+        let message = "--profile and --trace time a model's kernels, and this command runs none\n";
+        clap::Error::raw(ErrorKind::ArgumentConflict, message).exit();
+    }
+}
 
 pub fn report(flags: &ModelFlags, timings: &[Timing]) -> Result<()> {
     print_table(flags, timings);

@@ -3,7 +3,7 @@
 use super::{flags::ModelFlags, note, read_stdin, say};
 use anyhow::Result;
 use serde_json::json;
-use shadelm::text::{Tokenizer, read_tokens, write_shard};
+use shadelm::text::{Tokenizer, is_shard, read_tokens, write_shard};
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
@@ -17,12 +17,17 @@ pub struct Tokenize {
     /// Write the ids as an llm.c token shard
     #[arg(long, value_name = "SHARD")]
     out: Option<PathBuf>,
+    /// Replace --out even if it is no token shard
+    #[arg(long, requires = "out")]
+    force: bool,
     #[command(flatten)]
     flags: ModelFlags,
 }
 
 impl Tokenize {
     pub fn run(self) -> Result<()> {
+        super::profile::refuse(&self.flags);
+        self.check_out()?;
         let (tokenizer, vocab) = Tokenizer::of_model(&self.flags.model, self.flags.tokenizer.as_deref())?;
         let ids = match (&self.data, self.prompt) {
             (Some(path), _) => {
@@ -34,13 +39,6 @@ impl Tokenize {
         };
         match &self.out {
             Some(path) => {
-                // The shard must not take the place of its own source.
-                let source = self.data.as_ref().and_then(|data| data.canonicalize().ok());
-                anyhow::ensure!(
-                    source.is_none() || source != path.canonicalize().ok(),
-                    "{} is the input; name another --out",
-                    path.display()
-                );
                 write_shard(path, &ids, vocab)?;
                 note(format_args!("wrote {} tokens to {}", ids.len(), path.display()));
                 if self.flags.json { say(json!({"tokens": ids.len()})) } else { Ok(()) }
@@ -48,5 +46,14 @@ impl Tokenize {
             None if self.flags.json => say(format_args!(r#"{{"ids":{}}}"#, serde_json::to_string(&ids)?)),
             None => say(serde_json::to_string(&ids)?.trim_matches(['[', ']'])),
         }
+    }
+
+    fn check_out(&self) -> Result<()> {
+        let Some(out) = self.out.as_ref().filter(|out| out.exists()) else { return Ok(()) };
+        let (name, source) = (out.display(), self.data.as_ref().and_then(|data| data.canonicalize().ok()));
+        anyhow::ensure!(out.is_file(), "{name} is not a regular file; name another --out");
+        anyhow::ensure!(source != Some(out.canonicalize()?), "{name} is the input; name another --out");
+        anyhow::ensure!(self.force || is_shard(out), "{name} exists and is no llm.c token shard; --force replaces it");
+        Ok(())
     }
 }

@@ -12,7 +12,7 @@ struct Bytes;
 
 pub(super) fn tokenizer() -> Tokenizer {
     let chat = Chat::Template(Template { source: BYTE_TEMPLATE.into(), ..Template::default() });
-    Tokenizer { vocabulary: Arc::new(Bytes), bos: None, prefix: [].into(), chat: Some(Arc::new(chat)) }
+    Tokenizer { vocabulary: Arc::new(Bytes), bos: None, eos: None, prefix: [].into(), chat: Some(Arc::new(chat)) }
 }
 
 impl Vocabulary for Bytes {

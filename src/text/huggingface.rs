@@ -30,6 +30,9 @@ pub(super) fn tokenizer(json: Value, Conventions { named: variables, add_bos, te
     let pipeline = Pipeline::new(json)?;
     let added: Vec<_> = pipeline.inner.get_post_processor().single().prefix.iter().map(|(token, _)| token.id()).collect();
     let bos = variables.get("bos_token").and_then(|token| pipeline.inner.token_to_id(token)).or(added.first().copied());
+    // GPT-2's settings do not name its end token, and a `tokenizer.json` may come alone.
+    let ends = [variables.get("eos_token").map(String::as_str), Some("<|endoftext|>"), Some("</s>")];
+    let eos = ends.iter().find_map(|&token| pipeline.inner.token_to_id(token?).filter(|id| pipeline.added.contains(id)));
     let prefix = match add_bos {
         Some(true) => bos.into_iter().collect(),
         Some(false) => [].into(),
@@ -39,7 +42,7 @@ pub(super) fn tokenizer(json: Value, Conventions { named: variables, add_bos, te
         let specials = pipeline.inner.get_added_vocabulary().get_added_tokens_decoder().filter(|(_, token)| token.special);
         Arc::new(Chat::Template(Template { source, variables, specials: specials.map(|(_, token)| token.content).collect() }))
     });
-    Ok(Tokenizer { vocabulary: Arc::new(pipeline), bos, prefix, chat })
+    Ok(Tokenizer { vocabulary: Arc::new(pipeline), bos, eos, prefix, chat })
 }
 
 impl Pipeline {

@@ -12,10 +12,10 @@ mod tokens;
 pub use crate::checkpoint::file::clean;
 pub use chat::Message;
 pub use stream::TextStream;
-pub use tokens::{Tokens, read_tokens, write_shard};
+pub use tokens::{Tokens, is_shard, read_tokens, write_shard};
 
 use crate::checkpoint::{
-    Checkpoint, TokenizerSource, location,
+    Checkpoint, Generation, TokenizerSource, location,
     tokenizer::{Contents, Method},
 };
 use anyhow::{Context, Result, ensure};
@@ -58,6 +58,7 @@ trait Vocabulary: Send + Sync {
 pub struct Tokenizer {
     vocabulary: Arc<dyn Vocabulary>,
     bos: Option<u32>,
+    eos: Option<u32>,
     /// What every prompt starts with.
     prefix: Arc<[u32]>,
     chat: Option<Arc<Chat>>,
@@ -137,6 +138,31 @@ impl Tokenizer {
         let chat = self.chat.as_ref().context("this is a base model, with no chat template; give it plain text to continue")?;
         ensure!(!messages.is_empty(), "a chat needs at least one message");
         chat.encode(&*self.vocabulary, messages)
+    }
+
+    /// Gives a model of `vocab` tokens the start token and the end tokens that it lacks.
+    pub(crate) fn complete(&self, generation: &mut Generation, vocab: usize) {
+        let fits = |id: &u32| (*id as usize) < vocab;
+        generation.start_token = generation.start_token.or(self.bos.or(self.eos).filter(fits));
+        if generation.end_tokens.is_empty() {
+            // Where every text starts with BOS, shards part their documents with it alone.
+            let bos = self.bos.filter(|bos| self.prefix.contains(bos) && self.bos != self.eos);
+            generation.end_tokens = bos.into_iter().chain(self.eos).filter(fits).collect();
+        }
+    }
+
+    /// A hash of what each id stands for, and of how prompts and chats are made. Saved runs hold it, so it must never change.
+    pub(crate) fn fingerprint(&self) -> u64 {
+        let mut bytes = Vec::new();
+        for id in 0..self.vocabulary.size() as u32 {
+            bytes.extend(id.to_le_bytes());
+            self.vocabulary.decode(None, id, &mut bytes);
+        }
+        bytes.extend(self.prefix.iter().flat_map(|id| id.to_le_bytes()));
+        if let Some(Chat::Template(template)) = self.chat.as_deref() {
+            bytes.extend(template.source.bytes());
+        }
+        xxhash_rust::xxh3::xxh3_64(&bytes)
     }
 
     /// Decodes the ids that follow `prompt`, one at a time.

@@ -80,8 +80,9 @@ pub(super) fn tokenizer(lexicon: &Lexicon, scores: &[f32], leading_space: bool, 
     Ok(Tokenizer {
         vocabulary: Arc::new(pieces),
         bos: lexicon.bos,
+        eos: lexicon.eos,
         prefix: lexicon.bos.filter(|_| lexicon.add_bos).into_iter().collect(),
-        chat: chat.or(is_llama2c.then_some(Chat::Llama2)).map(Arc::new),
+        chat: is_llama2c.then_some(Chat::Llama2).or(chat).map(Arc::new),
     })
 }
 

@@ -9,6 +9,7 @@ use crate::{
     tensor::Bytes,
 };
 use anyhow::{Context, Result, bail, ensure};
+use serde::de::IgnoredAny;
 use std::{io::Write, ops::Range, path::Path};
 
 /// Words in an llm.c header: a magic number, a version and the count of ids, then zeros.
@@ -29,7 +30,10 @@ const NARROW: Format = Format { magic: 20_240_520, version: 1, width: 2 };
 const WIDE: Format = Format { magic: 20_240_801, version: 7, width: 4 };
 
 /// Token ids, all below the vocabulary's size. A shard's stay in its mapped file.
-pub struct Tokens(Store);
+pub struct Tokens {
+    store: Store,
+    largest: u32,
+}
 
 enum Store {
     Ids(Vec<u32>),
@@ -38,7 +42,7 @@ enum Store {
 
 impl Tokens {
     pub fn len(&self) -> usize {
-        match &self.0 {
+        match &self.store {
             Store::Ids(ids) => ids.len(),
             Store::Shard { bytes, width } => bytes.len() / width,
         }
@@ -48,10 +52,15 @@ impl Tokens {
         self.len() == 0
     }
 
+    /// The largest id, or 0 if there is none.
+    pub fn largest(&self) -> u32 {
+        self.largest
+    }
+
     /// # Panics
     /// If `range` reaches past the end.
     pub fn get(&self, range: Range<usize>) -> impl ExactSizeIterator<Item = u32> {
-        let (bytes, width) = match &self.0 {
+        let (bytes, width) = match &self.store {
             Store::Ids(ids) => (bytemuck::cast_slice(ids), size_of::<u32>()),
             Store::Shard { bytes, width } => (&bytes[..], *width),
         };
@@ -61,7 +70,7 @@ impl Tokens {
     /// A hash of the ids as they are stored. Saved runs hold it, so it must never change.
     pub fn fingerprint(&self) -> u64 {
         let mut hash = xxhash_rust::xxh3::Xxh3::new();
-        match &self.0 {
+        match &self.store {
             Store::Ids(ids) => hash.update(bytemuck::cast_slice(ids)),
             Store::Shard { bytes, .. } => {
                 for start in (0..bytes.len()).step_by(WINDOW) {
@@ -83,20 +92,25 @@ fn read_id(bytes: &[u8]) -> u32 {
 pub fn read_tokens(path: &Path, tokenizer: Option<&Tokenizer>, vocab: usize) -> Result<Tokens> {
     let name = || path.display().to_string();
     if let Some(shard) = read_shard(file::map(path)?, vocab).with_context(name)? {
-        return Ok(Tokens(shard));
+        return Ok(shard);
     }
-    let is_json_lines = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("jsonl"));
-    ensure!(!is_json_lines, "{} is JSON Lines, which is not supported; give plain text or a token shard", name());
     let text = file::read_text(path)?;
+    ensure!(!is_json_lines(path, &text), "{} is JSON Lines, which is not supported; give plain text or a token shard", name());
     ensure!(!text.contains('\0'), "{} has zero bytes, so it is not UTF-8 text, nor is it a shard of ids below {vocab}", name());
     let tokenizer = tokenizer.with_context(|| format!("{} is text, and {}", name(), no_tokenizer(vocab)))?;
     let ids = tokenizer.encode(&text)?;
     check_ids(ids.iter().copied(), 0, vocab).with_context(name)?;
-    Ok(Tokens(Store::Ids(ids)))
+    Ok(Tokens { largest: ids.iter().copied().fold(0, u32::max), store: Store::Ids(ids) })
+}
+
+fn is_json_lines(path: &Path, text: &str) -> bool {
+    let first = text.trim_start().lines().next().unwrap_or_default();
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("jsonl"))
+        || first.starts_with('{') && serde_json::from_str::<IgnoredAny>(first).is_ok()
 }
 
 /// `None` if the bytes are no shard.
-fn read_shard(bytes: Bytes, vocab: usize) -> Result<Option<Store>> {
+fn read_shard(bytes: Bytes, vocab: usize) -> Result<Option<Tokens>> {
     let word = |index: usize| bytes.get(4 * index..4 * index + 4).map(read_id);
     let (bytes, width) = if let Some(format) = [NARROW, WIDE].into_iter().find(|format| word(0) == Some(format.magic)) {
         let (version, count) = word(1).zip(word(2)).context("the shard is truncated within its header")?;
@@ -104,34 +118,34 @@ fn read_shard(bytes: Bytes, vocab: usize) -> Result<Option<Store>> {
         let length = HEADER + count as usize * format.width;
         ensure!(bytes.len() == length, "the shard is truncated or damaged: it has {} bytes, not {length}", bytes.len());
         (bytes.slice(HEADER..length), format.width)
-    } else if check_shard(&bytes, 4, vocab).is_ok() {
+    } else if let Ok(shard) = check_shard(&bytes, 4, vocab) {
         // llm.c's first shards had no header.
-        return Ok(Some(Store::Shard { bytes, width: 4 }));
+        return Ok(Some(shard));
     } else if bytes.starts_with(&(BOS as u16).to_le_bytes()) {
         // Nor do llama2.c's, but they start with a document.
         (bytes, 2)
     } else {
         return Ok(None);
     };
-    check_shard(&bytes, width, vocab)?;
-    Ok(Some(Store::Shard { bytes, width }))
+    check_shard(&bytes, width, vocab).map(Some)
 }
 
-fn check_shard(bytes: &Bytes, width: usize, vocab: usize) -> Result<()> {
+fn check_shard(bytes: &Bytes, width: usize, vocab: usize) -> Result<Tokens> {
     ensure!(bytes.len().is_multiple_of(width), "the shard is truncated within an id");
+    let mut largest = 0;
     for start in (0..bytes.len()).step_by(WINDOW) {
         let window = bytes.slice(start..bytes.len().min(start + WINDOW));
         // Unlike a search, a maximum is vectorised.
-        let largest = match width {
+        largest = largest.max(match width {
             2 => window.as_chunks().0.iter().fold(0, |largest, &id| u16::from_le_bytes(id).max(largest)).into(),
             _ => window.as_chunks().0.iter().fold(0, |largest, &id| u32::from_le_bytes(id).max(largest)),
-        };
+        });
         if largest as usize >= vocab {
             check_ids(window.chunks(width).map(read_id), start / width, vocab)?;
         }
         window.release();
     }
-    Ok(())
+    Ok(Tokens { store: Store::Shard { bytes: bytes.clone(), width }, largest })
 }
 
 fn check_ids(ids: impl Iterator<Item = u32>, first: usize, vocab: usize) -> Result<()> {
@@ -139,6 +153,11 @@ fn check_ids(ids: impl Iterator<Item = u32>, first: usize, vocab: usize) -> Resu
         Some((id, index)) => bail!("token {index} is {id}, but the model has {vocab} tokens; is this from another tokenizer?"),
         None => Ok(()),
     }
+}
+
+/// Whether `path` has the header of an llm.c shard, as all that [`write_shard`] writes have.
+pub fn is_shard(path: &Path) -> bool {
+    file::map(path).is_ok_and(|bytes| [NARROW, WIDE].iter().any(|format| file::magic(&bytes) == Some(format.magic)))
 }
 
 /// Writes an llm.c shard, with 16-bit ids if the vocabulary allows. A failure leaves `path` as it was.

@@ -3,10 +3,11 @@
 use super::{Job, Recipe, order::shuffled, record::Identity};
 use crate::{
     Model,
+    checkpoint::TokenizerSource,
     graph::Batch,
     text::{Tokens, read_tokens},
 };
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use std::{
     ops::Range,
     path::{Path, PathBuf},
@@ -22,12 +23,16 @@ pub struct Data {
     pub val: Corpus,
     pub train_files: Vec<Identity>,
     pub val_files: Vec<Identity>,
+    /// The model has only the stand-in byte tokenizer, and another one made these ids.
+    pub is_foreign: bool,
 }
 
 impl Data {
     /// Reads and checks every file.
     pub fn read(job: &Job, model: &Model, seq: usize) -> Result<Self> {
         let ((mut train, train_files), (mut val, val_files)) = (read_files(&job.data, model)?, read_files(&job.val, model)?);
+        let files = train.iter().zip(&train_files).chain(val.iter().zip(&val_files));
+        let is_foreign = model.checkpoint.tokenizer == Some(TokenizerSource::Bytes) && is_past_bytes(files)?;
         let step = job.per_step() * seq;
         let check = |name: &str, tokens: usize| {
             let (sequences, needed) = (job.per_step(), step + 1);
@@ -42,16 +47,14 @@ impl Data {
         }
         check("--data", targets(&train) + 1)?;
 
-        if job.val_every == Some(0) {
-            val.clear();
-        } else if val.is_empty() {
+        if val.is_empty() && job.val_every != Some(0) {
             val.extend(hold_out(&mut train, job, step));
         }
         if job.no_shuffle {
             // As in llm.c, a batch never spans two files, and what is left of a file is skipped.
             train.iter_mut().for_each(|part| part.targets.end -= part.targets.len() % step);
         }
-        Ok(Self { train: Corpus::new(train, seq), val: Corpus::new(val, seq), train_files, val_files })
+        Ok(Self { train: Corpus::new(train, seq), val: Corpus::new(val, seq), train_files, val_files, is_foreign })
     }
 
     /// The sequences of a step, from 1. They follow from the recipe alone, so a save need not record a position.
@@ -87,6 +90,16 @@ fn read_files(patterns: &[PathBuf], model: &Model) -> Result<(Vec<Part>, Vec<Ide
         Ok((Part { targets: 1..tokens.len(), tokens: Arc::new(tokens) }, identity))
     };
     paths.iter().flatten().map(read).collect()
+}
+
+/// Whether the files have ids that are no bytes. It fails if only some of them do.
+fn is_past_bytes<'a>(files: impl Iterator<Item = (&'a Part, &'a Identity)>) -> Result<bool> {
+    let files = files.map(|(part, file)| (part.tokens.largest(), &file.name));
+    let (bytes, others): (Vec<_>, Vec<_>) = files.partition(|&(largest, _)| largest <= u8::MAX.into());
+    if let (Some((_, bytes)), Some((largest, other))) = (bytes.first(), others.first()) {
+        bail!("{bytes} reads as bytes, but {other} has ids up to {largest} from another tokenizer; name that one with -z");
+    }
+    Ok(!others.is_empty())
 }
 
 /// The file itself if there is one, else the pattern's matches in the order of their names.

@@ -4,6 +4,7 @@
 //! After a crash, a `.saving` is deleted and a `.saved` finishes moving.
 
 use super::{metrics::METRICS, record::RECORD};
+use crate::checkpoint::aside::Aside;
 use anyhow::{Context, Result, bail, ensure};
 use std::{
     fs::{self, File},
@@ -53,15 +54,12 @@ pub fn recover(folder: &Path) -> io::Result<()> {
 
 /// `write` puts synced files in the empty folder that it is given. They replace those in `folder` unless it fails.
 pub fn commit(folder: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-    let saving = folder.join(SAVING);
-    fs::create_dir(&saving)?;
-    let committed = write(&saving).and_then(|()| {
-        sync(&saving)?;
-        fs::rename(&saving, folder.join(SAVED))?;
-        Ok(sync(folder)?)
-    });
-    let recovered = recover(folder);
-    committed.and(recovered.map_err(Into::into))
+    let saving = Aside::folder(folder.join(SAVING))?;
+    write(saving.path())?;
+    sync(saving.path())?;
+    saving.publish(|saving| fs::rename(saving, folder.join(SAVED)))?;
+    sync(folder)?;
+    Ok(recover(folder)?)
 }
 
 fn list(folder: &Path) -> io::Result<Vec<PathBuf>> {

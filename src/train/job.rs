@@ -141,6 +141,7 @@ impl Job {
         }
         let epochs = self.epochs;
         ensure!(epochs > 0.0 && epochs <= MAX_COUNT as f32, "--epochs is {epochs}, but must be above 0 and at most {MAX_COUNT}");
+        ensure!(self.val.is_empty() || self.val_every != Some(0), "--val-every 0 turns validation off, so --val would go unread");
         ensure!(!self.data.is_empty(), "there is no --data to train on");
         ensure!(!self.out.as_os_str().is_empty(), "there is no --out folder");
         Ok(())

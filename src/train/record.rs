@@ -1,10 +1,14 @@
 //! `training.json`: what a run is, and how far its last save had come.
 
 use super::{Recipe, Split};
-use crate::checkpoint::{Checkpoint, file, json::Json};
+use crate::{
+    Model,
+    checkpoint::{Checkpoint, TokenizerSource, file, json::Json},
+};
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
-use std::{fmt::Display, path::Path};
+use serde_json::{Map, Value};
+use std::{collections::BTreeSet, fmt::Display, path::Path};
 use xxhash_rust::xxh3::Xxh3;
 
 pub const RECORD: &str = "training.json";
@@ -17,6 +21,9 @@ pub struct Record {
     /// Steps taken. 0 means that there is no save yet.
     pub step: usize,
     pub model: Identity,
+    /// Under the keys of `config.json` and `generation_config.json`.
+    pub config: Map<String, Value>,
+    pub tokenizer: Option<Identity>,
     pub data: Vec<Identity>,
     pub val: Vec<Identity>,
     pub recipe: Recipe,
@@ -46,6 +53,14 @@ impl Identity {
         }
         Self::new(&checkpoint.name, hash.digest())
     }
+
+    pub fn of_tokenizer(model: &Model) -> Option<Self> {
+        let hash = model.tokenizer.as_ref()?.fingerprint();
+        Some(match &model.checkpoint.tokenizer {
+            Some(TokenizerSource::File(path)) => Self::new(path.display(), hash),
+            _ => Self::new("the byte tokenizer", hash),
+        })
+    }
 }
 
 impl Record {
@@ -69,18 +84,29 @@ impl Record {
     /// Fails, naming what has changed, unless `now` is the same run.
     pub fn check_same(&self, now: &Self) -> Result<()> {
         ensure!(self.model.hash == now.model.hash, "the run started from another model, {}", self.model.name);
+        let [was, is] = [self, now].map(|run| run.tokenizer.as_ref().map_or(("none", ""), |file| (&file.name, &file.hash)));
+        ensure!(was.1 == is.1, "the tokenizer has changed: it was {}, and now is {}", was.0, is.0);
+        check_settings(&self.config, &now.config, |key| format!("`{key}`")).context("the model's config has changed")?;
         for (flag, before, now) in [("--data", &self.data, &now.data), ("--val", &self.val, &now.val)] {
             ensure!(before.len() == now.len(), "{flag} had {} file(s), and now has {}", before.len(), now.len());
             if let Some((before, now)) = before.iter().zip(now).find(|(before, now)| before.hash != now.hash) {
                 bail!("{flag} has changed: {} does not give the tokens that {} gave", now.name, before.name);
             }
         }
-        // Going through text keeps an f32 as short as the user wrote it.
-        let settings = |recipe| serde_json::from_str::<Json>(&serde_json::to_string(recipe)?);
-        let (before, now) = (settings(&self.recipe)?.0, settings(&now.recipe)?.0);
-        let changed = before.iter().filter(|&(flag, value)| now[flag] != *value);
-        let changes: Vec<_> = changed.map(|(flag, value)| format!("--{flag} was {value}, and now is {}", now[flag])).collect();
-        ensure!(changes.is_empty(), "{}", changes.join("; "));
-        Ok(())
+        check_settings(&self.recipe, &now.recipe, |flag| format!("--{flag}"))
     }
+}
+
+/// Fails with the `name` and both values of each field that differs.
+fn check_settings<T: Serialize>(before: &T, now: &T, name: fn(&str) -> String) -> Result<()> {
+    // Going through text keeps an f32 as short as the user wrote it.
+    let fields = |settings| serde_json::from_str::<Map<String, Value>>(&serde_json::to_string(settings)?);
+    let (before, now) = (fields(before)?, fields(now)?);
+    let changes = BTreeSet::from_iter(before.keys().chain(now.keys())).into_iter().filter_map(|key| {
+        let [was, is] = [&before, &now].map(|fields| fields.get(key).unwrap_or(&Value::Null));
+        (was != is).then(|| format!("{} was {was}, and now is {is}", name(key)))
+    });
+    let changes = Vec::from_iter(changes);
+    ensure!(changes.is_empty(), "{}", changes.join("; "));
+    Ok(())
 }

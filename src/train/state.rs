@@ -9,10 +9,7 @@ use crate::{
     tensor::{Bytes, DType, Tensor},
 };
 use anyhow::{Context, Result, ensure};
-use safetensors::{
-    Dtype, SafeTensors,
-    tensor::{Metadata, TensorInfo},
-};
+use safetensors::{Dtype, SafeTensors};
 use std::{collections::BTreeMap, io::Write, path::Path};
 
 const STATE: &str = "training.state";
@@ -51,16 +48,10 @@ fn entries(graph: &Graph) -> Vec<Entry> {
 
 /// Holds one tensor in memory at a time, and fails on a value that is not finite.
 pub fn write(folder: &Path, stepper: &mut Stepper) -> Result<()> {
-    let (entries, mut end) = (entries(stepper.graph()), 0);
-    let infos = entries.iter().map(|entry| {
-        let size = entry.size();
-        end += size;
-        (entry.key.clone(), TensorInfo { dtype: Dtype::F32, shape: vec![size / 4], data_offsets: (end - size, end) })
-    });
-    let header = serde_json::to_vec(&Metadata::new(None, infos.collect())?)?;
+    let entries = entries(stepper.graph());
     file::write_atomically(&folder.join(STATE), |out| {
-        out.write_all(&(header.len() as u64).to_le_bytes())?;
-        out.write_all(&header)?;
+        let tensors = entries.iter().map(|entry| (entry.key.clone(), Dtype::F32, vec![entry.size() / size_of::<f32>()]));
+        file::write_safetensors_header(out, tensors)?;
         for Entry { key, state, weights, .. } in &entries {
             for &(weight, _) in weights {
                 let values = stepper.learner_mut().read_state(weight, *state)?;

@@ -11,7 +11,6 @@ use super::{
 };
 use crate::{
     Device, Model, Options,
-    checkpoint::TokenizerSource,
     graph::{Outcome, Pass, State, Timing},
     tensor::Tensor,
 };
@@ -65,10 +64,16 @@ impl Trainer {
         let (out, seq) = (&job.out, job.seq(model.checkpoint.config.context)?);
         folder::check(out, job.resume)?;
         let data = Data::read(job, &model, seq)?;
-        // A shape's stand-in tokenizer did not make such a shard, and would turn the trained model's text into noise.
-        if model.checkpoint.tokenizer == Some(TokenizerSource::Bytes) && data.train.get(0).tokens.iter().any(|&id| id > 255) {
+        // The byte tokenizer would turn the trained model's text into noise.
+        if data.is_foreign {
             (model.checkpoint.tokenizer, model.tokenizer) = (None, None);
         }
+        if let Some(tokenizer) = &model.tokenizer {
+            tokenizer.complete(&mut model.checkpoint.generation, model.checkpoint.config.vocab);
+        }
+        let recipe = job.recipe(seq, data.train.len(), options.math);
+        ensure!(recipe.warmup <= recipe.steps, "--warmup is {}, but the run has {} steps", recipe.warmup, recipe.steps);
+        let config = model.checkpoint.settings()?.0;
 
         let mut metrics = Metrics::open(out)?;
         // Another run may have come and gone while the data was read.
@@ -78,9 +83,11 @@ impl Trainer {
             version: VERSION,
             step: 0,
             model: Identity::of_model(&model.checkpoint, job.new),
+            config,
+            tokenizer: Identity::of_tokenizer(&model),
             data: data.train_files.clone(),
             val: data.val_files.clone(),
-            recipe: job.recipe(seq, data.train.len(), options.math),
+            recipe,
             split: Split::whole(job.batch),
         };
         let mut splits = Vec::from_iter(Split::choices(job.batch));

@@ -31,6 +31,32 @@ fn a_shard_from_tokenize_evaluates_as_its_text_does() {
 }
 
 #[test]
+fn only_force_lets_a_shard_replace_a_file_that_is_none() {
+    let folder = copy_of("llama2c-v0");
+    for name in ["model.bin", "expected.json"] {
+        let path = folder.path().join(name);
+        let tokenize = |flags: &str| shadelm(&format!("tokenize shape:stories260k {flags} --out"), &[path.to_str().unwrap()]);
+        let before = fs::read(&path).unwrap();
+        assert_fails(&mut tokenize("-i a"), 1, &[name, "--force"]);
+        assert!(fs::read(&path).unwrap() == before);
+        for (flags, ids) in [("-i a --force", b"a\0"), ("-i b", b"b\0")] {
+            tokenize(flags).assert().success();
+            assert_eq!(&fs::read(&path).unwrap()[1024..], ids);
+        }
+    }
+}
+
+#[test]
+fn commands_that_run_no_model_refuse_to_time_it() {
+    let folder = tempfile::tempdir().unwrap();
+    for command in ["convert shape:stories260k a.gguf", "inspect shape:stories260k", "tokenize shape:stories260k -i a"] {
+        for flags in [&["--profile"][..], &["--trace", "trace.json"]] {
+            assert_fails(shadelm(command, flags).current_dir(&folder), 2, &[flags[0], "runs none"]);
+        }
+    }
+}
+
+#[test]
 fn verify_passes_on_the_fixtures() {
     for (case, flags, limit) in [("hf-gpt2", "--math exact", 1e-4), ("hf-llama3", "--weights q8 --kernels dot4,dot4-tiled", 5e-2)]
     {

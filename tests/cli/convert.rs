@@ -121,6 +121,15 @@ fn only_force_replaces_and_it_keeps_other_files() {
         assert!(json("inspect", &[&out])["types"]["f16"].is_u64());
     }
     fs::write(path(&folder, "a/notes.txt"), "mine").unwrap();
+    // This model has no tokenizer to put in place of the one that is there.
+    let before = names(path(&folder, "a"));
+    assert_fails(&mut shadelm("convert --force", &[&fixture("hf-gpt2"), &path(&folder, "a")]), 1, &["tokenizer.json"]);
+    fs::write(path(&folder, "a/llama2c_tokenizer.bin"), "stale").unwrap();
+    assert_fails(&mut shadelm("convert --force shape:stories260k", &[&path(&folder, "a")]), 1, &["llama2c_tokenizer.bin"]);
+    fs::remove_file(path(&folder, "a/llama2c_tokenizer.bin")).unwrap();
+    assert_eq!((names(path(&folder, "a")), &json("inspect", &[&path(&folder, "a")])["family"]), (before, &json!("llama")));
+
+    fs::remove_file(path(&folder, "a/tokenizer.json")).unwrap();
     convert(&fixture("hf-gpt2"), &path(&folder, "a"), "--force");
     assert_eq!(fs::read_to_string(path(&folder, "a/notes.txt")).unwrap(), "mine");
     assert_runs_as(&path(&folder, "a"), &fixture("hf-gpt2"), "cpu");
@@ -145,6 +154,22 @@ fn a_write_that_fails_halfway_leaves_what_was_there() {
         assert_fails(command.args([fixture("hf-gpt2"), path(&folder, name)]), 1, &["cannot convert", "too large"]);
     }
     assert_eq!((names(&folder), fs::read(path(&folder, "a.gguf")).unwrap()), (vec!["a.gguf".into()], b"old".into()));
+}
+
+#[cfg(unix)]
+#[test]
+fn ctrl_c_leaves_nothing() {
+    for name in ["a.gguf", "a"] {
+        let folder = tempdir().unwrap();
+        let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_shadelm"));
+        let mut child = command.args(["convert", "shape:gpt2-355m", &path(&folder, name)]).spawn().unwrap();
+        let has_begun = || names(&folder).first().is_some_and(|hidden| !names(path(&folder, hidden)).is_empty());
+        while !has_begun() && child.try_wait().unwrap().is_none() {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+        Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]).assert().success();
+        assert_eq!((child.wait().unwrap().code(), names(&folder)), (Some(130), vec![]));
+    }
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 #[cfg(unix)]
 mod crashes;
+mod tokenizers;
 
 use super::{
     reference::{MODELS, in_full},
@@ -68,29 +69,67 @@ fn recipe(case: &Value) -> String {
     keys.map(|key| format!("--{} {} ", key.replace('_', "-"), case[key])).concat() + "--schedule constant --warmup 0 --no-shuffle"
 }
 
-#[test]
-fn steps_match_pytorch_and_leave_the_trained_model() {
-    for case in ["hf-gpt2", "hf-llama3"] {
+fn assert_steps_match_pytorch(device: &str, cases: &[&str]) {
+    for case in cases {
         let (expected, tokens) = (read_json(fixture(&format!("{case}/train.json"))), fixture(&format!("{case}/tokens.bin")));
-        for device in DEVICES {
-            let (out, flags) = (Out::new(), format!("{} --device {device} --math exact --json", recipe(&expected)));
-            let lines = stdout(out.train(case, &flags).assert());
-            assert_close(&column(&lines, "loss"), &expected["losses"], 1e-3);
-            assert_ratios(&column(&lines, "grad_norm"), &expected["grad_norms"], 1e-3);
-            assert_eq!(column(&lines, "step"), serde_json::json!([0, 1, 2, 3, 4, 5, 6, 7, 8, 8]));
-            assert_eq!(numbers(&column(&lines, "tok_s")).into_iter().filter(|&speed| speed > 0.0).count(), 8);
-            for key in ["step", "loss", "grad_norm", "lr", "val_loss"] {
-                assert_eq!(out.metrics(key), column(&lines, key));
-            }
-
-            // The folder, read as a model, has the last validation's loss.
-            let out = Out::new();
-            out.train(case, &flags).args(["--val", &tokens, "--val-batches", "2"]).assert().success();
-            let loss =
-                json("eval --device cpu --math exact --seq 37 --windows 6 --data", &[&tokens, &out.path()])["loss"].clone();
-            assert_close(&vec![loss].into(), &vec![out.metrics("val_loss")[1].clone()].into(), 1e-4);
+        let (out, flags) = (Out::new(), format!("{} --device {device} --math exact --json", recipe(&expected)));
+        let lines = stdout(out.train(case, &flags).assert());
+        assert_close(&column(&lines, "loss"), &expected["losses"], 1e-3);
+        assert_ratios(&column(&lines, "grad_norm"), &expected["grad_norms"], 1e-3);
+        assert_eq!(column(&lines, "step"), serde_json::json!([0, 1, 2, 3, 4, 5, 6, 7, 8, 8]));
+        assert_eq!(numbers(&column(&lines, "tok_s")).into_iter().filter(|&speed| speed > 0.0).count(), 8);
+        for key in ["step", "loss", "grad_norm", "lr", "val_loss"] {
+            assert_eq!(out.metrics(key), column(&lines, key));
         }
+
+        // The folder, read as a model, has the last validation's loss.
+        let out = Out::new();
+        out.train(case, &flags).args(["--val", &tokens, "--val-batches", "2"]).assert().success();
+        let loss = json("eval --device cpu --math exact --seq 37 --windows 6 --data", &[&tokens, &out.path()])["loss"].clone();
+        assert_close(&vec![loss].into(), &vec![out.metrics("val_loss")[1].clone()].into(), 1e-4);
     }
+}
+
+#[test]
+fn steps_on_the_cpu_match_pytorch_and_leave_the_trained_model() {
+    assert_steps_match_pytorch("cpu", &["hf-gpt2", "hf-llama3", "hf-qwen2", "hf-qwen3", "hf-openelm"]);
+}
+
+/// OpenELM has the head norms of Qwen 3, and a software GPU takes seconds to compile each model's kernels.
+#[test]
+fn steps_on_the_gpu_match_pytorch_and_leave_the_trained_model() {
+    assert_steps_match_pytorch("gpu", &["hf-gpt2", "hf-llama3", "hf-qwen2", "hf-openelm"]);
+}
+
+#[test]
+fn a_model_with_interleaved_rows_is_saved_with_its_logits() {
+    let (out, case) = (Out::new(), fixture("llama2c-v0"));
+    let paths = [&model_of(&case), "--data", &fixture("hf-gpt2/tokens.bin"), "--out", &out.path()];
+    shadelm("train --device cpu --steps 1 --lr 0", &paths).assert().success();
+    assert_runs_as(&out.path(), &case, "cpu");
+}
+
+#[test]
+fn a_resume_refuses_a_changed_config() {
+    let (out, model, tokens) = (Out::new(), copy_of("hf-qwen3"), fixture("hf-qwen3/tokens.bin"));
+    let path = model.path().join("config.json");
+    let train =
+        || shadelm("train --device cpu --steps 1 --resume", &[path.to_str().unwrap(), "--data", &tokens, "--out", &out.path()]);
+    let mut config = read_json(&path);
+    config.as_object_mut().unwrap().remove("rope_parameters");
+    config["rope_theta"] = 100.into();
+    fs::write(&path, config.to_string()).unwrap();
+    train().assert().success();
+    let before = out.files();
+    for (key, value, says) in
+        [("rope_theta", 200.0, "`rope_theta` was 100.0, and now is 200.0"), ("rms_norm_eps", 0.5, "`rms_norm_eps`")]
+    {
+        let mut config = config.clone();
+        config[key] = value.into();
+        fs::write(&path, config.to_string()).unwrap();
+        assert_fails(&mut train(), 1, &["config has changed", says]);
+    }
+    assert!(out.files() == before);
 }
 
 #[test]
@@ -151,13 +190,15 @@ fn bad_jobs_are_refused_before_anything_is_written() {
     let [text, shard] = ["text.txt", "shard.bin"].map(|name| out.beside(name));
     fs::write(&text, "smile 🙂".repeat(99)).unwrap();
     shadelm("tokenize shape:stories260k", &["--data", &text, "--out", &shard]).assert().success();
-    let cases: [(&[&str], i32, &[&str]); 10] = [
+    let cases: [(&[&str], i32, &[&str]); 12] = [
         (&["--batch", "18"], 1, &["tokens.bin", "1116 tokens", "needs 1153"]),
         (&["--seq", "65"], 1, &["--seq", "64"]),
         (&["--data", &shard], 1, &["shard.bin", "another tokenizer"]),
         (&["--val", &shard], 1, &["shard.bin", "another tokenizer"]),
         (&["--data", &text], 1, &["text.txt", "no tokenizer"]),
         (&["--data", &out.beside("*.npy")], 1, &["*.npy", "no such file"]),
+        (&["--warmup", "6"], 1, &["--warmup is 6", "5 steps"]),
+        (&["--val", &shard, "--val-every", "0"], 2, &["--val-every 0", "--val "]),
         (&["--lr", "nan"], 2, &["--lr"]),
         (&["--beta2", "1"], 2, &["--beta2"]),
         (&["--batch", "0"], 2, &["--batch"]),

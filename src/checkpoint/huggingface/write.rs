@@ -7,10 +7,7 @@ use crate::{
     tensor::{DType, Tensor},
 };
 use anyhow::Result;
-use safetensors::{
-    Dtype,
-    tensor::{Metadata, TensorInfo},
-};
+use safetensors::Dtype;
 use serde_json::json;
 use std::{cmp::Reverse, io::Write, path::Path};
 
@@ -44,7 +41,6 @@ impl Checkpoint {
 
 fn write_weights(tensors: &[(Slot, Tensor)], transposed: bool, out: &mut impl Write) -> Result<()> {
     let is_transposed = |slot: &Slot| transposed && slot.layer.is_some() && !slot.is_vector();
-    let mut end = 0;
     let entries = tensors.iter().map(|(slot, tensor)| {
         let dtype = match tensor.dtype() {
             DType::F16 => Dtype::F16,
@@ -56,13 +52,9 @@ fn write_weights(tensors: &[(Slot, Tensor)], transposed: bool, out: &mut impl Wr
             _ if is_transposed(slot) => vec![slot.cols, slot.rows],
             _ => vec![slot.rows, slot.cols],
         };
-        end += tensor.size();
-        (slot.name.clone(), TensorInfo { dtype, shape, data_offsets: (end - tensor.size(), end) })
+        (slot.name.clone(), dtype, shape)
     });
-    let mut header = serde_json::to_vec(&Metadata::new(Some([("format".into(), "pt".into())].into()), entries.collect())?)?;
-    header.resize(header.len().next_multiple_of(size_of::<u64>()), b' ');
-    out.write_all(&(header.len() as u64).to_le_bytes())?;
-    out.write_all(&header)?;
+    file::write_safetensors_header(out, entries)?;
     for (slot, tensor) in tensors {
         if is_transposed(slot) {
             file::write_tensor(out, &Tensor::transposed(slot.cols, slot.rows, tensor.dtype(), tensor.bytes())?)?;

@@ -1,8 +1,9 @@
 //! llama2.c's `tokenizer.bin`: SentencePiece's pieces with their scores.
 
-use super::{Kind, Lexicon, Method, byte_piece};
+use super::{Kind, Lexicon, Method, TokenizerSource, byte_piece};
 use crate::{checkpoint::cursor::Cursor, tensor::Bytes};
 use anyhow::{Context, Result, bail, ensure};
+use std::path::Path;
 
 pub const BOS: u32 = 1;
 pub const EOS: u32 = 2;
@@ -10,9 +11,27 @@ pub const EOS: u32 = 2;
 const FIRST_BYTE: usize = 3;
 const FIRST_PIECE: usize = FIRST_BYTE + 256;
 
+/// Llama 2's chat format, for the formats that state one.
+const TEMPLATE: &str = r"{%- set skipped = 1 if messages[0]['role'] == 'system' else 0 -%}
+{%- for message in messages[skipped:] -%}
+    {%- if message['role'] != ('user' if loop.index0 % 2 == 0 else 'assistant') -%}
+        {{- raise_exception('after an optional system message come user and assistant in turn') -}}
+    {%- elif message['role'] == 'user' -%}
+        {%- set system = '<<SYS>>\n' + messages[0]['content'] + '\n<</SYS>>\n\n' if skipped and loop.first else '' -%}
+        {{- bos_token + '[INST] ' + system + message['content'] + ' [/INST]' -}}
+    {%- else -%}
+        {{- ('' if message['content'].startswith(' ') else ' ') + message['content'] + eos_token -}}
+    {%- endif -%}
+{%- endfor -%}";
+
 /// llama2.c names a tokenizer that it trained after its size.
 pub fn name(vocab: usize) -> String {
     if vocab == 32_000 { "tokenizer.bin".into() } else { format!("tok{vocab}.bin") }
+}
+
+/// The file for `vocab` tokens that lies beside `model`, or else the one with Llama 2's name.
+pub fn beside(model: &Path, vocab: usize) -> Option<TokenizerSource> {
+    TokenizerSource::beside(model, &[&format!("tok{vocab}.bin"), "tokenizer.bin"])
 }
 
 /// A token as the file holds it and as llama2.c prints it.
@@ -40,7 +59,7 @@ pub(super) fn read(bytes: &Bytes) -> Result<Lexicon> {
         check_byte(text, id).context("not a llama2.c tokenizer")?;
     }
     let method = Method::Scores { scores, leading_space: true };
-    Ok(Lexicon { tokens, method, bos: Some(BOS), eos: Some(EOS), add_bos: true, template: None })
+    Ok(Lexicon { tokens, method, bos: Some(BOS), eos: Some(EOS), add_bos: true, template: Some(TEMPLATE.into()) })
 }
 
 fn check_byte(text: &str, id: usize) -> Result<()> {

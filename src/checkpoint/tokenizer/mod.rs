@@ -16,7 +16,7 @@ use super::{
     json::Json,
     location::{self, Part},
 };
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use std::path::{Path, PathBuf};
 
 /// llama2.c's own file, kept beside the `tokenizer.json` that was made from it. Merges cannot tie, as its scores can.
@@ -24,7 +24,19 @@ const ORIGINAL: &str = "llama2c_tokenizer.bin";
 /// What a tokenizer is called in a folder, best first.
 const NAMES: [&str; 4] = [ORIGINAL, TOKENIZER, "tokenizer.bin", llmc::NAME];
 /// What is read beside a `tokenizer.json`.
-pub(super) const COMPANIONS: [&str; 4] = [SETTINGS, "special_tokens_map.json", TEMPLATE, ORIGINAL];
+const COMPANIONS: [&str; 4] = [SETTINGS, "special_tokens_map.json", TEMPLATE, ORIGINAL];
+
+/// Fails if moving the files of `new` into the folder `old` would leave some there to be read as the new model's tokenizer.
+pub(super) fn check_replaced(old: &Path, new: &Path) -> Result<()> {
+    let read = if new.join(TOKENIZER).exists() { COMPANIONS } else { NAMES };
+    let stale = Vec::from_iter(read.into_iter().filter(|name| old.join(name).exists() && !new.join(name).exists()));
+    ensure!(
+        stale.is_empty(),
+        "its {} would be read as part of this model's tokenizer; move that away, or name the tokenizer with -z",
+        stale.join(" and ")
+    );
+    Ok(())
+}
 
 /// Where a model's tokenizer is.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -17,6 +17,7 @@ use std::{collections::BTreeMap, fs};
 pub const LESSON: Lesson =
     Lesson { math: Math::Exact, rows: 600, longest: 100, memory: Some(1 << 30), keep_values: false, profile: false };
 const ADAMW: AdamW = AdamW { step: 1, lr: 1e-3, beta1: 0.9, beta2: 0.95, weight_decay: 0.1, clip: 1.0 };
+const CASES: [&str; 5] = ["hf-gpt2", "hf-llama3", "hf-qwen2", "hf-qwen3", "hf-openelm"];
 
 pub fn trainable(graph: &Graph, recompute: Recompute) -> Graph {
     graph.differentiate(&(0..graph.weights().len()).map(Weight).collect(), recompute).unwrap()
@@ -64,9 +65,7 @@ fn reference(case: &str) -> (Graph, serde_json::Value, Vec<Batch>) {
 
 #[test]
 fn gradients_match_pytorch() {
-    for (case, level) in
-        ["hf-gpt2", "hf-llama3"].into_iter().flat_map(|case| levels().into_iter().map(move |level| (case, level)))
-    {
+    for (case, level) in CASES.into_iter().flat_map(|case| levels().into_iter().map(move |level| (case, level))) {
         let (graph, _, batches) = reference(case);
         let mut learner = CpuLearner::on(&graph, &LESSON, level, 2).unwrap();
         pass(&mut learner, &batches[0], Pass::Accumulate);
@@ -92,7 +91,7 @@ fn gradients_match_pytorch() {
 
 #[test]
 fn steps_match_pytorch() {
-    for case in ["hf-gpt2", "hf-llama3"] {
+    for case in CASES {
         let (graph, train, batches) = reference(case);
         assert_eq!(batches.len(), 8);
         let [lr, beta1, beta2, weight_decay, clip] =

@@ -73,6 +73,23 @@ fn llama2cs_file_comes_back_byte_for_byte() {
 }
 
 #[test]
+fn llama2cs_chat_format_survives() {
+    let chats = [
+        vec![Message::user("ab")],
+        vec![Message::system("s"), Message::user("u"), Message::assistant(" a"), Message::user("v")],
+        vec![Message::user("u"), Message::assistant("aa"), Message::user("v")],
+    ];
+    // From GGUF, a folder has no copy of llama2.c's own file.
+    for names in [&["a.gguf"][..], &["a.gguf", "b"]] {
+        let tokenizer = converted(&tokenizer_bin(), 270, names);
+        for chat in &chats {
+            assert_eq!(tokenizer.encode_chat(chat).unwrap(), SCORED.encode_chat(chat).unwrap(), "{names:?}");
+        }
+        assert_refused(tokenizer.encode_chat(&[Message::assistant("a")]), &["user and assistant in turn"]);
+    }
+}
+
+#[test]
 fn a_tokenizer_that_a_format_cannot_hold_is_named() {
     let spaced =
         String::from_utf8(byte_level_json()).unwrap().replace(r#""add_prefix_space":false"#, r#""add_prefix_space":true"#);

@@ -28,6 +28,11 @@ fn text_from_windows_gives_the_clean_files_tokens() {
 }
 
 #[test]
+fn text_may_start_with_a_brace() {
+    assert_eq!(read("a.json", b"{b}\n{}", 300).unwrap(), [123, 98, 125, 10, 123, 125]);
+}
+
+#[test]
 fn shards_with_no_header_are_told_apart() {
     assert_eq!(read("a.bin", &[1, 0, 0, 0, 7, 1, 0, 0], 300).unwrap(), [1, 263]);
     assert_eq!(read("a.bin", &[1, 0, 5, 0, 7, 1, 0, 0], 300).unwrap(), [1, 5, 263, 0]);
@@ -45,7 +50,7 @@ fn a_written_shard_has_the_bytes_of_llmcs() {
 #[test]
 fn bad_files_are_named_with_the_cause() {
     let shard = fs::read(fixture("hf-gpt2/tokens.bin")).unwrap();
-    let cases: [(_, &[u8], _); 11] = [
+    let cases: [(_, &[u8], _); 13] = [
         ("a.bin", &shard, "the model has 100 tokens"),
         ("a.bin", &shard[..shard.len() - 2], "truncated"),
         ("a.bin", &shard[..6], "truncated"),
@@ -57,6 +62,8 @@ fn bad_files_are_named_with_the_cause() {
         ("a.txt", b"a\0b\0", "zero bytes"),
         ("a.txt", b"abz", "token 2 is 122"),
         ("a.JSONL", b"{\"text\": \"a\"}\n", "JSON Lines"),
+        ("a.json", b"{\"text\": \"a\"}\n{\"text\": \"b\"}\n", "JSON Lines"),
+        ("a.txt", b"\xef\xbb\xbf\r\n{\"text\": \"a\"}\r\n", "JSON Lines"),
     ];
     for (name, bytes, cause) in cases {
         assert_refused(read(name, bytes, 100), &[name, cause]);
