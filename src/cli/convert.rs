@@ -1,6 +1,9 @@
 //! `shadelm convert`
 
-use super::{flags::ModelFlags, note, say};
+use super::{
+    flags::{ModelFlags, without_device},
+    note, say,
+};
 use anyhow::Result;
 use bytesize::ByteSize;
 use serde_json::json;
@@ -11,6 +14,7 @@ use shadelm::{
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
+#[command(mut_args = without_device)]
 pub struct Convert {
     #[command(flatten)]
     flags: ModelFlags,

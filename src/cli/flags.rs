@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 #[derive(clap::Args)]
 pub struct ModelFlags {
-    /// A file, a folder, a Hugging Face id (owner/name[@revision]), or shape:NAME for random weights
+    /// A file, a folder, a Hugging Face id (owner/name[@revision][:file.gguf]), or shape:NAME for random weights
     pub model: String,
     /// A tokenizer file or hub id [default: the one beside the model]
     #[arg(short = 'z', long)]
@@ -21,7 +21,7 @@ pub struct ModelFlags {
     /// auto takes the best hardware GPU, else the CPU. gpu takes the best adapter, even a software one.
     #[arg(long, env = "SHADELM_DEVICE", default_value = "auto", help_heading = "Device")]
     pub device: DeviceChoice,
-    /// Convert the matrices at load: f32, f16, bf16 or q8 [default: as stored]
+    /// Convert the matrices at load: f32, f16, bf16, q8 or q4 [default: as stored]
     #[arg(long, value_name = "TYPE", help_heading = "Device")]
     pub weights: Option<DType>,
     /// How much precision may be traded for speed
@@ -62,6 +62,12 @@ impl ModelFlags {
             rayon::join(|| Model::open(&self.model, &options), || Device::open(&options.device, &options.kernels));
         Ok((model?, device?))
     }
+}
+
+/// Every command accepts the common flags. One that runs no model leaves those that it has no use for out of its help.
+pub fn without_device(flag: clap::Arg) -> clap::Arg {
+    let unused = ["device", "kernels", "memory", "profile", "trace"].contains(&flag.get_id().as_str());
+    flag.hide(unused)
 }
 
 /// Loads the model, and says in one line where it runs.

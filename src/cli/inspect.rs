@@ -1,11 +1,15 @@
 //! `shadelm inspect`
 
-use super::{flags::ModelFlags, say};
+use super::{
+    flags::{ModelFlags, without_device},
+    say,
+};
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use shadelm::checkpoint::{Checkpoint, Summary, TensorStatistics};
 
 #[derive(clap::Args)]
+#[command(mut_args = without_device)]
 pub struct Inspect {
     /// Also list each tensor with its type, minimum, maximum, mean and deviation
     #[arg(long)]

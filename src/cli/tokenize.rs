@@ -1,12 +1,16 @@
 //! `shadelm tokenize`
 
-use super::{flags::ModelFlags, note, read_stdin, say};
+use super::{
+    flags::{ModelFlags, without_device},
+    note, read_stdin, say,
+};
 use anyhow::Result;
 use serde_json::json;
 use shadelm::text::{Tokenizer, is_shard, read_tokens, write_shard};
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
+#[command(mut_args = without_device)]
 pub struct Tokenize {
     /// The text, taken as it is; no special token is added [default: standard input]
     #[arg(short = 'i', long, value_name = "TEXT", allow_hyphen_values = true)]

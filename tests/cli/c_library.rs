@@ -35,7 +35,7 @@ fn the_c_example_streams_the_command_line_s_text() {
 
 #[test]
 fn the_python_example_gives_the_expected_ids_and_logits() {
-    let folder = fixture("llama2c-v0");
+    let folder = fixture("openelm-q8");
     let expected = read_json(format!("{folder}/expected.json"));
     let (prompt, length) = (ids(&expected["prompt_ids"]), numbers(&expected["prompt_ids"]).len());
     for device in DEVICES {
