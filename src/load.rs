@@ -80,6 +80,17 @@ impl Model {
         Ok(Self { tokenizer: Tokenizer::open(&checkpoint, None)?, checkpoint, graph })
     }
 
+    /// Opens the model and the device of `options` at once, since each takes a while.
+    pub fn open_with_device(name: &str, options: &Options) -> Result<(Self, Device)> {
+        // Not on rayon's threads: one that holds the tuning lock could pick up another opening, and wait for itself.
+        std::thread::scope(|scope| {
+            let device = scope.spawn(|| Device::open(&options.device, &options.kernels));
+            let model = Self::open(name, options);
+            let device = device.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            Ok((model?, device?))
+        })
+    }
+
     pub fn tokenizer(&self) -> Result<&Tokenizer> {
         self.tokenizer.as_ref().with_context(|| no_tokenizer(self.checkpoint.config.vocab))
     }
@@ -101,8 +112,8 @@ impl Model {
 impl Engine {
     /// Opens a model and a device, and puts the one on the other.
     pub fn load(name: &str, options: &Options) -> Result<Self> {
-        let (model, device) = rayon::join(|| Model::open(name, options), || Device::open(&options.device, &options.kernels));
-        model?.load(&device?, options)
+        let (model, device) = Model::open_with_device(name, options)?;
+        model.load(&device, options)
     }
 
     /// Puts any graph that ends in a row of logits for each pick on `device`, for sequences of up to `longest` tokens.

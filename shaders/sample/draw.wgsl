@@ -20,7 +20,7 @@ fn draw(pick: u32, rule: Pick, thread: u32) -> u32 {
     }
     let gathered = workgroupUniformLoad(&tally);
     var kept = gathered.y;
-    var whole = CERTAIN;
+    var whole = select(CERTAIN, f32(kept), rule.top_k > 0u);
     var found = Bucket();
     // One loop for the three searches, so that the compiler inlines `first_past` once.
     for (var stage = select(TOP_P, TOP_K, rule.top_k > 0u && rule.top_k < gathered.x); stage <= COIN; stage++) {

@@ -10,6 +10,19 @@ fn cutoff(rule: Pick, min_p_floor: f32) -> f32 {
     return max(least, min_p_floor);
 }
 
+// A score that at least k tokens reach: the k-th largest of the slices' best, if there are that many slices.
+fn top_k_floor(pick: u32, k: u32, thread: Thread) -> f32 {
+    if k == 0u || k > SLICES { return LOWEST; }
+    var least = LOWEST;
+    for (var slice = thread.index; slice < SLICES; slice += THREADS) {
+        let best = summaries[pick * SLICES + slice].best;
+        var rank = 0u;
+        for (var other = 0u; other < SLICES; other++) { rank += u32(summaries[pick * SLICES + other].best >= best); }
+        if rank >= k { least = max(least, best); }
+    }
+    return workgroup_max(vec4(least), thread).x;
+}
+
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
     let pick = flat_group(group) / SLICES;
@@ -24,13 +37,15 @@ fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
     let row = summary_of_row(pick, rule.coldness, thread);
     let quad = flat_group(group) % SLICES * THREADS + thread.index;
     let ids = 4u * quad + LANES;
-    let odds = exp((scores_of(pick, min(quad, VOCAB_QUADS - 1u), rule.penalty) - row.best) * rule.coldness);
+    let scores = scores_of(pick, min(quad, VOCAB_QUADS - 1u), rule.penalty);
+    let in_top_k = scores >= vec4(top_k_floor(pick, rule.top_k, thread));
+    let odds = exp((scores - row.best) * rule.coldness);
     let probabilities = min(odds / row.mass, vec4(1.0));
 
     var slots = vec4(NO_TOKEN);
     for (var i = 0u; i < 4u; i++) {
         let won = ids[i] == u32(row.winner);
-        if ids[i] < VOCAB && (won || probabilities[i] >= cutoff(rule, rule.min_p / row.mass)) {
+        if ids[i] < VOCAB && (won || (in_top_k[i] && probabilities[i] >= cutoff(rule, rule.min_p / row.mass))) {
             slots[i] = atomicAdd(&local.count, 1u);
             atomicAdd(&local.mass, mass_of(probabilities[i]));
             if won || odds[i] >= rule.min_p { atomicAdd(&local.min_p_mass, mass_of(probabilities[i])); }

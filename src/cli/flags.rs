@@ -55,12 +55,8 @@ impl ModelFlags {
         }
     }
 
-    /// Opens both at once, since each takes a while.
     pub fn open(&self) -> Result<(Model, Device)> {
-        let options = self.options();
-        let (model, device) =
-            rayon::join(|| Model::open(&self.model, &options), || Device::open(&options.device, &options.kernels));
-        Ok((model?, device?))
+        Model::open_with_device(&self.model, &self.options())
     }
 }
 

@@ -7,20 +7,22 @@ use super::{
 use anyhow::{Result, bail, ensure};
 use serde_json::json;
 use shadelm::{
-    DeviceChoice,
+    Device, DeviceChoice,
     graph::{Batch, Lesson, Recompute, Settings},
     verify,
 };
 
-/// Enough for the tiled kernels, and no multiple of any tile.
-const DEFAULT_SEQ: usize = 37;
+/// Enough for the large tiles and for split keys, and no multiple of any tile.
+const DEFAULT_SEQ: usize = 293;
+/// A software adapter would take minutes over that many.
+const SOFTWARE_SEQ: usize = 37;
 
 #[derive(clap::Args)]
 pub struct Verify {
     /// The tokens to run, such as 1,2,3 [default: seeded random ones]
     #[arg(long, conflicts_with = "seq")]
     ids: Option<Ids>,
-    /// How many random tokens to run; the last two are decoded one at a time [default: 37]
+    /// How many random tokens to run; the last two are decoded one at a time [default: 293; 37 in software]
     #[arg(long, value_name = "T", value_parser = positive())]
     seq: Option<usize>,
     /// Check the backward pass too: each of its values, the loss and each weight's gradient
@@ -39,7 +41,9 @@ impl Verify {
         }
         let (model, device) = self.flags.open()?;
         let (config, options) = (&model.checkpoint.config, self.flags.options());
-        let count = self.ids.as_ref().map(|Ids(ids)| ids.len()).or(self.seq).unwrap_or(DEFAULT_SEQ.min(config.context));
+        let software = matches!(&device, Device::Gpu { device, .. } if device.adapter().is_software());
+        let default = if software { SOFTWARE_SEQ } else { DEFAULT_SEQ };
+        let count = self.ids.as_ref().map(|Ids(ids)| ids.len()).or(self.seq).unwrap_or(default.min(config.context));
         ensure!((1..=config.context).contains(&count), "the model takes 1 to {} tokens, not {count}", config.context);
         // With one token, the gradients of attention are nothing but rounding.
         ensure!(!self.backward || count >= 2, "--backward needs at least 2 tokens");

@@ -166,10 +166,11 @@ impl Engine {
     }
 
     /// The next token of any request, or `None` when all are finished.
+    ///
+    /// An error ends every request in progress, since a step's rows fail together.
     pub fn next_output(&mut self) -> Result<Option<Output>> {
         while self.outputs.is_empty() && !self.answers.is_empty() {
-            self.submit_steps()?;
-            self.collect_step()?;
+            self.submit_steps().and_then(|()| self.collect_step()).inspect_err(|_| self.abandon())?;
         }
         Ok(self.outputs.pop_front())
     }
@@ -206,6 +207,11 @@ impl Engine {
         self.answers.remove(&id);
     }
 
+    fn abandon(&mut self) {
+        self.answers.drain().for_each(|(id, _)| self.scheduler.cancel(id));
+        self.outputs.clear();
+    }
+
     fn wants_logits(&self, owners: &[RequestId]) -> bool {
         owners.iter().any(|id| self.answers.get(id).is_some_and(|answer| answer.wants_logits))
     }
@@ -235,6 +241,7 @@ impl Engine {
             let Some(answer) = self.answers.get_mut(&id) else { continue };
             let choice = self.choices[pick];
             ensure!(choice.logprob.is_finite(), "the model's logits are not finite; its weights may be damaged");
+            self.scheduler.tell(id, choice.token);
             let mut output = answer.take(id, choice, &self.generation.end_tokens)?;
             if std::mem::take(&mut answer.wants_logits) {
                 output.logits = logits.as_ref().map(|logits| logits[pick * self.vocab..][..self.vocab].to_vec());
@@ -259,7 +266,7 @@ impl Iterator for Generating<'_> {
     type Item = Result<Output>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        self.engine.next_output().inspect_err(|_| self.engine.cancel(self.id)).transpose()
+        self.engine.next_output().transpose()
     }
 }
 

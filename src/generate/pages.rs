@@ -10,7 +10,7 @@ pub struct Pages {
     unpromised: usize,
 }
 
-/// A promise of enough pages for one sequence, so that it never has to stop half way.
+/// The pages that one sequence has, and those that it is promised.
 #[derive(Default)]
 pub struct Lease {
     pub pages: Vec<u32>,
@@ -22,19 +22,20 @@ impl Pages {
         Self { free: (0..count as u32).map(Reverse).collect(), unpromised: count }
     }
 
-    /// `None` if the cache is too full for now.
-    pub fn lease(&mut self, positions: usize) -> Option<Lease> {
-        let promised = positions.div_ceil(PAGE);
-        self.unpromised = self.unpromised.checked_sub(promised)?;
-        Some(Lease { pages: Vec::with_capacity(promised), promised })
-    }
-
     /// Makes a lease promise `positions`, and frees its pages past them. There must be pages for any growth.
     pub fn resize(&mut self, lease: &mut Lease, positions: usize) {
         let promised = positions.div_ceil(PAGE);
         self.unpromised = self.unpromised + lease.promised - promised;
         self.free.extend(lease.pages.drain(promised.min(lease.pages.len())..).map(Reverse));
         lease.promised = promised;
+    }
+
+    /// Makes a lease promise at least `positions`. Returns false if the cache is too full for now.
+    pub fn grow(&mut self, lease: &mut Lease, positions: usize) -> bool {
+        let more = positions.div_ceil(PAGE).saturating_sub(lease.promised);
+        let Some(left) = self.unpromised.checked_sub(more) else { return false };
+        (self.unpromised, lease.promised) = (left, lease.promised + more);
+        true
     }
 
     /// Takes pages until the lease covers `positions`.

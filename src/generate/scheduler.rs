@@ -1,4 +1,4 @@
-//! Chooses each step's work. It sees no tensor, no text and no result: a sequence that is done early is cancelled.
+//! Chooses each step's work. It sees no tensor and no text: a sequence that is done early is cancelled.
 
 use super::{
     coins::Coins,
@@ -16,7 +16,7 @@ pub struct RequestId(pub(super) u64);
 
 pub struct Sequence {
     pub id: RequestId,
-    /// Those that the host supplies.
+    /// Those that the host knows: the prompt, and then the picks that have come back.
     pub tokens: Vec<u32>,
     pub goal: Goal,
 }
@@ -103,6 +103,15 @@ impl Scheduler {
         }
     }
 
+    /// Notes a token that was picked, in case its sequence has to start over.
+    pub fn tell(&mut self, id: RequestId, token: u32) {
+        let running = self.running.iter_mut().find(|running| running.sequence.id == id);
+        if let Some(Running { sequence: Sequence { tokens, goal: Goal::Generate { count, .. }, .. }, .. }) = running {
+            tokens.push(token);
+            *count -= 1;
+        }
+    }
+
     pub fn cancel(&mut self, id: RequestId) {
         match self.running.iter().position(|running| running.sequence.id == id) {
             Some(index) => self.pages.release(self.running.remove(index).lease),
@@ -110,7 +119,8 @@ impl Scheduler {
         }
     }
 
-    /// Fills `step`, and `owners` with the request behind each pick. Returns false if there is no work.
+    /// Fills `step`, and `owners` with the request behind each pick. Returns false if there is no work
+    /// until more picks come back.
     pub fn next_step(&mut self, step: &mut Step, owners: &mut Vec<RequestId>) -> bool {
         self.admit();
         step.clear();
@@ -119,6 +129,9 @@ impl Scheduler {
             let (rows, picks) = (self.capacity.rows - step.tokens.len(), self.capacity.picks - step.picks.len());
             if rows == 0 || picks == 0 {
                 break;
+            }
+            if !self.pages.grow(lease, *fed + 1) {
+                continue;
             }
             let start = sequence.start();
             let given = start + sequence.tokens.len();
@@ -152,13 +165,31 @@ impl Scheduler {
         !step.tokens.is_empty()
     }
 
-    /// First come, first served: a long request is not passed by shorter ones.
+    /// First come, first served: a long request is not passed by shorter ones. A request is promised only the pages of
+    /// its prompt, since most answers are far shorter than their limit.
     fn admit(&mut self) {
-        while self.running.len() < self.capacity.picks
-            && let Some(lease) = self.waiting.front().and_then(|sequence| self.pages.lease(sequence.positions()))
-            && let Some(sequence) = self.waiting.pop_front()
+        let mut stalled = self.grow_running();
+        // When nobody can go on, the youngest gives up its pages, and later runs its tokens again as a prompt.
+        while stalled > 0
+            && stalled == self.running.len()
+            && let Some(youngest) = self.running.pop_if(|youngest| youngest.sequence.tokens.len() > youngest.fed)
         {
-            self.running.push(Running { sequence, lease, fed: 0 });
+            self.pages.release(youngest.lease);
+            self.waiting.push_front(youngest.sequence);
+            stalled = self.grow_running();
         }
+        let mut lease = Lease::default();
+        while stalled == 0
+            && self.running.len() < self.capacity.picks
+            && let Some(sequence) =
+                self.waiting.pop_front_if(|sequence| self.pages.grow(&mut lease, sequence.tokens.len().min(sequence.positions())))
+        {
+            self.running.push(Running { sequence, lease: std::mem::take(&mut lease), fed: 0 });
+        }
+    }
+
+    /// Promises each sequence its next position, the oldest first. Returns how many must wait.
+    fn grow_running(&mut self) -> usize {
+        self.running.iter_mut().map(|running| usize::from(!self.pages.grow(&mut running.lease, running.fed + 1))).sum()
     }
 }

@@ -4,7 +4,7 @@ use super::{
     stops::Stops,
 };
 use crate::graph::{Capacity, Rule, Sampling, Step, Token};
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet, VecDeque};
 
 #[test]
 fn coins_are_llama2c_s() {
@@ -41,49 +41,74 @@ fn text_that_cannot_start_a_stop_is_not_held_back() {
     assert_eq!(piece, "why?");
 }
 
-/// Plays the back end: every position must find its own sequence's earlier tokens in its cells.
+/// Plays the back end, with picks that come back up to three steps late. Every position must find its own sequence's
+/// earlier tokens in its cells, and every sequence must get each of its picks once, also after it had to start over.
 #[test]
 fn sequences_keep_their_own_cells_and_get_all_their_picks() {
-    for seed in 0..50 {
+    let mut restarts = 0;
+    for seed in 0..200 {
         let mut random = fastrand::Rng::with_seed(seed);
-        let capacity = Capacity { rows: random.usize(4..40), picks: random.usize(1..5), pages: 8, steps: 1 };
+        let capacity = Capacity { rows: random.usize(4..40), picks: random.usize(1..5), pages: 8, steps: random.usize(1..4) };
         let mut scheduler = Scheduler::new(capacity);
+        // The positions whose rows must pick.
         let mut expected = HashMap::new();
         for id in 0..12 {
-            let (length, count) = (random.usize(2..90), random.usize(1..30));
+            let (length, count) = (random.usize(2..60), random.usize(1..69));
             let generate = Goal::Generate { sampling: Sampling::GREEDY, coins: Coins::new(1), count };
-            let (goal, picks) = if random.bool() { (generate, count) } else { (Goal::Score, length - 1) };
+            let (goal, picks) =
+                if random.bool() { (generate, length - 1..length - 1 + count) } else { (Goal::Score, 0..length - 1) };
             expected.insert(RequestId(id), picks);
             scheduler.add(Sequence { id: RequestId(id), tokens: vec![id as u32; length], goal });
         }
 
         let (mut step, mut owners, mut cells) = (Step::default(), Vec::new(), HashMap::new());
-        while scheduler.next_step(&mut step, &mut owners) {
+        let (mut flying, mut started) = (VecDeque::<Vec<RequestId>>::new(), HashSet::new());
+        loop {
+            if flying.len() == capacity.steps || !scheduler.next_step(&mut step, &mut owners) {
+                let Some(landed) = flying.pop_front() else { break };
+                landed.into_iter().for_each(|id| scheduler.tell(id, id.0 as u32));
+                continue;
+            }
             assert!(step.tokens.len() <= capacity.rows && step.picks.len() <= capacity.picks && step.cells_needed() <= 8 * 16);
             for span in &step.spans {
                 let owner = match step.tokens[span.rows.start] {
                     Token::Id(id) => id,
                     Token::Picked => cells[&step.cell(span, span.position - 1)],
                 };
+                restarts += usize::from(span.position == 0 && !started.insert(owner));
                 cells.extend(span.positions().map(|(_, position)| (step.cell(span, position), owner)));
                 assert!((0..span.end()).all(|position| cells[&step.cell(span, position)] == owner));
             }
             for (pick, owner) in step.picks.iter().zip(&owners) {
                 assert!(!matches!(pick.rule, Rule::Score(token) if u64::from(token) != owner.0));
-                *expected.get_mut(owner).unwrap() -= 1;
+                let position = step.spans.iter().flat_map(|span| span.positions()).find(|(row, _)| *row == pick.row).unwrap().1;
+                assert_eq!(expected.get_mut(owner).unwrap().next(), Some(position));
             }
-            if random.u8(..20) == 0 {
+            flying.push_back(owners.clone());
+            if random.u8(..50) == 0 {
                 let id = RequestId(random.u64(..12));
                 scheduler.cancel(id);
-                expected.insert(id, 0);
+                expected.insert(id, 0..0);
             }
         }
-        assert!(expected.values().all(|&left| left == 0), "{expected:?}");
+        assert!(expected.values().all(|left| left.is_empty()), "{expected:?}");
 
         // Only a cache with every page free can take this.
         scheduler.add(Sequence { id: RequestId(99), tokens: vec![0; 8 * 16 + 1], goal: Goal::Score });
         assert!(scheduler.next_step(&mut step, &mut owners));
     }
+    assert!(restarts > 20, "{restarts}");
+}
+
+#[test]
+fn requests_that_could_each_fill_the_cache_still_run_together() {
+    let mut scheduler = Scheduler::new(Capacity { rows: 64, picks: 4, pages: 8, steps: 1 });
+    for id in 0..4 {
+        let goal = Goal::Generate { sampling: Sampling::GREEDY, coins: Coins::new(1), count: 120 };
+        scheduler.add(Sequence { id: RequestId(id), tokens: vec![0; 8], goal });
+    }
+    let mut owners = Vec::new();
+    assert!(scheduler.next_step(&mut Step::default(), &mut owners) && owners.len() == 4);
 }
 
 #[test]

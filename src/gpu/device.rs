@@ -63,6 +63,10 @@ impl Device {
         Ok(Self { adapter: Arc::new(adapter.clone()), raw, queue, pipelines: Arc::default(), failure })
     }
 
+    pub fn adapter(&self) -> &Adapter {
+        &self.adapter
+    }
+
     /// Fails if anything has gone wrong on the device so far. The first cause is the one reported.
     pub(super) fn check(&self) -> Result<()> {
         match self.failure.get() {

@@ -79,8 +79,9 @@ impl Backend for Gpu {
 
     fn submit(&mut self, step: &Step) -> Result<()> {
         self.limits.check(step)?;
-        if self.runner.memory.reserve(step.cells_needed())? {
+        if !self.runner.memory.holds(step.cells_needed()) {
             self.plans.clear();
+            self.runner.memory.grow(step.cells_needed())?;
         }
         let shape = Shape::of(step);
         if let Entry::Vacant(entry) = self.plans.entry(shape) {

@@ -51,7 +51,7 @@ impl Memory {
                 Buffer::Lasting { bytes, .. } => memory.allocate(*bytes)?,
                 Buffer::View { .. } => continue,
                 Buffer::Weights(weights) => memory.upload(graph, weights)?,
-                Buffer::Cells { contents, bytes } => memory.allocate_cells(contents, *bytes)?,
+                Buffer::Cells { contents, bytes } => memory.allocate_cells(contents, cells, *bytes)?,
             };
             memory.buffers.insert(name.clone(), buffer);
         }
@@ -91,15 +91,19 @@ impl Memory {
         Ok(())
     }
 
-    /// Makes room for `cells`. If it returns true, buffers have moved and must be bound again.
-    pub fn reserve(&mut self, cells: usize) -> Result<bool> {
-        if cells <= self.cells {
-            return Ok(false);
-        }
-        self.cells = cells.next_power_of_two().min(self.most_cells);
-        for name in self.buffers.keys().cloned().collect::<Vec<_>>() {
+    pub fn holds(&self, cells: usize) -> bool {
+        cells <= self.cells
+    }
+
+    /// Makes room for `cells`. Buffers move, even if it fails, and must then be bound again.
+    pub fn grow(&mut self, cells: usize) -> Result<()> {
+        let cells = cells.next_power_of_two().min(self.most_cells);
+        for (name, old) in self.buffers.clone() {
             let Buffer::Cells { contents, bytes } = &name else { continue };
-            let (new, old) = (self.allocate_cells(contents, *bytes)?, self.buffers[&name].clone());
+            if old.size() >= cells as u64 * bytes {
+                continue;
+            }
+            let new = self.allocate_cells(contents, cells, *bytes)?;
             let mut encoder = self.device.encoder();
             if !matches!(contents, Contents::Turns(_)) {
                 encoder.copy_buffer_to_buffer(&old, 0, &new, 0, old.size());
@@ -110,23 +114,25 @@ impl Memory {
             old.destroy();
             self.buffers.insert(name, new);
         }
-        Ok(true)
+        self.cells = cells;
+        Ok(())
     }
 
     fn allocate(&mut self, bytes: u64) -> Result<wgpu::Buffer> {
         let bytes = bytes.next_multiple_of(16).max(ALIGNMENT);
+        let buffer = self.device.buffer(bytes, BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST)?;
         self.bytes += bytes;
         self.allocations += 1;
-        self.device.buffer(bytes, BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST)
+        Ok(buffer)
     }
 
-    fn allocate_cells(&mut self, contents: &Contents, bytes: u64) -> Result<wgpu::Buffer> {
-        let buffer = self.allocate(self.cells as u64 * bytes)?;
+    fn allocate_cells(&mut self, contents: &Contents, cells: usize, bytes: u64) -> Result<wgpu::Buffer> {
+        let buffer = self.allocate(cells as u64 * bytes)?;
         if let Contents::Turns(bits) = contents {
             // A shader's own sin and cos are accurate only near zero.
             let rope = Rope { frequencies: bits.iter().copied().map(f32::from_bits).collect(), pairing: Pairing::Interleaved };
             let padded = |position| rope.turns(position).chain([[0.0; 2]]).take(bytes as usize / 8);
-            self.write(&buffer, 0, bytemuck::cast_slice(&(0..self.cells).flat_map(padded).collect::<Vec<_>>()))?;
+            self.write(&buffer, 0, bytemuck::cast_slice(&(0..cells).flat_map(padded).collect::<Vec<_>>()))?;
         }
         Ok(buffer)
     }

@@ -50,9 +50,9 @@ pub struct Table {
 }
 
 impl Table {
-    /// The size of the largest table. Sequences may share pages, so each row could list them all.
+    /// The size of the largest table.
     pub fn most_bytes(capacity: Capacity) -> u64 {
-        4 * (HEADER_WORDS + capacity.rows * (ROW_WORDS + 2 + capacity.pages) + capacity.picks * PICK_WORDS) as u64
+        4 * (HEADER_WORDS + capacity.rows * (ROW_WORDS + 2) + capacity.pages + capacity.picks * PICK_WORDS) as u64
     }
 
     /// `tile_rows` is the height of attention's tiles, if it has any.

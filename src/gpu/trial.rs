@@ -14,6 +14,9 @@ use std::time::{Duration, Instant};
 /// Of the largest value. Rounding activations moves results by under 1%; a broken kernel moves them by about 100%.
 const TOLERANCE: f32 = 0.03;
 
+/// Rows are independent, so the ones that are compared must reach every part of a tile.
+const PICK_EVERY: usize = 3;
+
 pub struct Trial {
     /// Each list is compared on its own scale.
     results: [Vec<f32>; 2],
@@ -27,12 +30,12 @@ impl Trial {
         let (width, layers, many_rows, rounds) = if device.adapter.is_software() { (100, 1, 40, 3) } else { (1020, 4, 500, 8) };
         let rows = if matches!(subject, Variant::Coop | Variant::Dot4Tiled) { many_rows } else { 1 };
         let graph = chain(width, layers);
-        let mut gpu = Gpu::new(device, variants, &graph, &Settings::new(Math::Fast, rows, 1, rows))?;
+        let mut gpu = Gpu::new(device, variants, &graph, &Settings::new(Math::Fast, rows, rows.div_ceil(PICK_EVERY), rows))?;
 
         let mut step = Step::default();
         let pages: Vec<_> = (0..rows.div_ceil(PAGE) as u32).collect();
         step.push((0..rows).map(|row| Token::Id((row % width) as u32)), 0, &pages);
-        step.picks.push(Pick { row: rows - 1, rule: Rule::GREEDY });
+        step.picks.extend((0..rows).step_by(PICK_EVERY).map(|row| Pick { row, rule: Rule::GREEDY }));
 
         let (mut time, mut choices) = (Duration::MAX, Vec::new());
         for _ in 0..rounds {
@@ -42,7 +45,7 @@ impl Trial {
             time = time.min(start.elapsed());
         }
         let mut logits = gpu.read(graph.logits())?.context("logits are always kept")?;
-        logits.push(choices[0].logprob);
+        logits.extend(choices.iter().map(|choice| choice.logprob));
         let gradient = if subject == Variant::Coop { gradient(device, variants)? } else { Vec::new() };
         Ok(Self { results: [logits, gradient], time })
     }

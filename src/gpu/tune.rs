@@ -107,13 +107,20 @@ impl Tuning {
             let candidates: Variants = winners.iter().copied().chain([variant]).collect();
             if !self.verdicts.contains_key(variant.name()) {
                 // A device for each trial, since a failure spoils it.
-                let run = |adapter: &Adapter, variants| Trial::run(&open(adapter, variants)?, variants, variant);
-                let without = run(&self.adapter, &winners)?;
+                let without = Trial::run(&open(&self.adapter, &winners)?, &winners, variant)?;
                 let _trial = Self::pause();
                 // If the driver takes the process down, this is the verdict that stays.
-                self.record(variant, Verdict::Crashed);
-                if let Ok(with) = run(&self.adapter, &candidates) {
-                    self.record(variant, judge(variant, &with, &without));
+                self.record(variant, Some(Verdict::Crashed));
+                if let Ok(device) = open(&self.adapter, &candidates) {
+                    match Trial::run(&device, &candidates, variant) {
+                        Ok(with) => self.record(variant, Some(judge(variant, &with, &without))),
+                        Err(_) if device.check().is_err() => {}
+                        // The device is well, so the cause lies elsewhere, as when another program has its memory.
+                        Err(error) => {
+                            self.record(variant, None);
+                            return Err(error);
+                        }
+                    }
                 }
             }
             let verdict = self.verdicts[variant.name()];
@@ -125,8 +132,9 @@ impl Tuning {
         Ok(verdicts)
     }
 
-    fn record(&mut self, variant: Variant, verdict: Verdict) {
-        self.verdicts.insert(variant.name().to_owned(), verdict);
+    fn record(&mut self, variant: Variant, verdict: Option<Verdict>) {
+        self.verdicts.remove(variant.name());
+        self.verdicts.extend(verdict.map(|verdict| (variant.name().to_owned(), verdict)));
         if let Some(mut file) = self.file.as_ref() {
             // A verdict that cannot be saved is only found again.
             let _ = file

@@ -67,7 +67,7 @@ impl Limits {
         ensure!((1..=rows).contains(&count), "a step has 1 to {rows} rows, not {count}");
         ensure!(step.picks.len() <= picks, "a step has at most {picks} picks, not {}", step.picks.len());
         ensure!(
-            step.pages.len() <= count * pages && step.cells_needed() <= pages * PAGE,
+            step.pages.len() <= pages && step.cells_needed() <= pages * PAGE,
             "a step names more than the cache's {pages} pages"
         );
 

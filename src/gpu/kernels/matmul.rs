@@ -18,8 +18,10 @@ use crate::{
 
 /// Up to this class, reading the weights again for every four rows beats filling a tile with padding.
 const MATVEC_ROWS: usize = 16;
-/// A workgroup takes more channels only while that leaves this many, about what a large GPU runs at once.
-const ENOUGH_GROUPS: usize = 256;
+/// Up to one tile's height it also beats leaving most of a GPU idle, as a matrix with fewer channels than this would.
+const NARROW: usize = 48 * 64;
+/// A workgroup takes more channels only while that leaves this many workgroups for each of its quads.
+const ENOUGH_GROUPS: usize = 128;
 
 impl Chooser {
     pub(super) fn embed(&self, value: Value, table: Weight, by: Lookup, output: &Output) -> Vec<Launch> {
@@ -57,7 +59,8 @@ impl Chooser {
             let launch = self.with_weights(output(launch), matrix, &channels).work(channels.len() * input.width, 0);
             let launch = launch.with(part!("output/bias")).set("BIAS", matrix.has_bias()).bind("bias", bias.clone());
             let (integers, chunks) = (dtype.quant().is_some(), matrix.chunks(&self.graph));
-            if class <= MATVEC_ROWS {
+            let starves = class <= 64 && channels.len() < NARROW && !self.target.software && self.training.is_none();
+            if class <= MATVEC_ROWS || starves {
                 launches.push(self.matvec(launch, input, integers, [class, channels.len(), chunks]));
                 continue;
             }
@@ -81,7 +84,10 @@ impl Chooser {
             true => (8, 4.min(8 / batch)),
             // As few passes as 256 threads need, and no more threads than those passes need.
             false => {
-                (chunks.div_ceil(chunks.div_ceil(256)).next_multiple_of(32), if channels / 8 >= ENOUGH_GROUPS { 2 } else { 1 })
+                // Four quads of floats, or of several rows, would take too many registers.
+                let most = if integers && batch == 1 { 4 } else { 2 };
+                let quads = [4, 2].into_iter().find(|&quads| quads <= most && channels / 4 >= quads * quads * ENOUGH_GROUPS);
+                (chunks.div_ceil(chunks.div_ceil(256)).next_multiple_of(32), quads.unwrap_or(1))
             }
         };
         let launch = self.with_input(launch, input, threads, batch);

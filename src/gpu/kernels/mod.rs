@@ -49,7 +49,7 @@ impl Target {
 }
 
 /// Steps with about the same number of rows share their kernels. A class is the most rows that it serves.
-pub const CLASSES: [usize; 8] = [1, 2, 4, 8, 16, 128, 512, 4096];
+pub const CLASSES: [usize; 10] = [1, 2, 4, 8, 16, 32, 64, 128, 512, 4096];
 
 /// The last class also takes whatever is larger.
 pub fn class_of(rows: usize) -> usize {

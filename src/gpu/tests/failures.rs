@@ -82,9 +82,9 @@ fn nan_is_not_rounded_away() {
     let mixed = b.g.attention(q, q, v, Heads { query: 1, kv: 1, size: 8 });
     b.g.select_rows(mixed);
     for setup in Setup::all() {
-        let mut gpu = setup.load(&b.g, &Settings::new(setup.math, 20, 1, 32));
-        for rows in [1, 20] {
-            let mut step = step_of(&[(0, rows, &[0, 1])], 1);
+        let mut gpu = setup.load(&b.g, &Settings::new(setup.math, 67, 1, 80));
+        for rows in [1, 67] {
+            let mut step = step_of(&[(0, rows, &[0, 1, 2, 3, 4])], 1);
             step.picks.push(Pick { row: rows - 1, rule: Rule::GREEDY });
             assert!(run(&mut gpu, &step)[0].logprob.is_nan(), "{rows} rows with {setup:?}");
         }

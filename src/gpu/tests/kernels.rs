@@ -51,7 +51,7 @@ fn every_block_format_is_read_without_loss() {
         b.g.embed(table, Lookup::Token);
         let x = b.embed(13, cols, 1.0);
         b.g.linear(x, table, None);
-        let steps = [1, 21].map(|rows| step_of(&[(0, rows, &[0, 1])], 13));
+        let steps = [1, 67].map(|rows| step_of(&[(0, rows, &pages(5))], 13));
         // The float and the integer products. The other bodies decode as the embedding does.
         Setup::all().iter().take(2).for_each(|setup| assert_agrees(setup, &b.g, &steps));
     }
@@ -60,8 +60,9 @@ fn every_block_format_is_read_without_loss() {
 #[test]
 fn matvec_takes_batches_long_rows_and_many_channels() {
     for setup in Setup::all() {
-        assert_agrees(&setup, &normed_linear(37, 13, DType::Q8), &steps(&[2, 3, 5, 13]));
+        assert_agrees(&setup, &normed_linear(37, 13, DType::Q8), &steps(&[2, 3, 37]));
         assert_agrees(&setup, &normed_linear(4201, 9, DType::Q8), &steps(&[1]));
+        assert_agrees(&setup, &normed_linear(19, 2053, DType::Q8), &steps(&[1]));
         assert_agrees(&setup, &normed_linear(19, 8197, DType::Q8), &steps(&[1]));
     }
 }
@@ -100,7 +101,7 @@ fn activations_far_past_f16_s_range_survive_fast_math() {
         let q = b.embed(VOCAB, 36, 1e-5);
         b.g.attention(q, k, v, HEADS);
         b.linear(x, 33, DType::F16, false);
-        assert_agrees(&setup, &b.g, &steps(&[1, 20]));
+        assert_agrees(&setup, &b.g, &steps(&[1, 67]));
     }
 }
 

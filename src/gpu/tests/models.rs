@@ -3,7 +3,7 @@
 use super::*;
 use crate::graph::{Pick, Rule};
 
-const PAGES: [u32; 4] = [2, 0, 3, 1];
+const PAGES: [u32; 5] = [2, 0, 4, 3, 1];
 
 fn picking(mut step: Step) -> Step {
     step.picks = step.spans.iter().map(|span| Pick { row: span.rows.end - 1, rule: Rule::GREEDY }).collect();
@@ -11,7 +11,7 @@ fn picking(mut step: Step) -> Step {
 }
 
 fn prefill_and_decode() -> [Step; 2] {
-    [step_of(&[(0, 37, &PAGES)], VOCAB), step_of(&[(37, 1, &PAGES)], VOCAB)].map(picking)
+    [step_of(&[(0, 67, &PAGES)], VOCAB), step_of(&[(67, 1, &PAGES)], VOCAB)].map(picking)
 }
 
 #[test]
@@ -63,28 +63,28 @@ fn kernels_agree_with_wgpu_s_run_time_checks_on() {
 #[test]
 fn matrices_past_the_binding_limit_are_split() {
     let mut b = Builder::default();
-    let table = b.weight(VOCAB, 200, 1.0, DType::F32);
+    let table = b.weight(VOCAB, 540, 1.0, DType::F32);
     let x = b.g.embed(table, Lookup::Token);
-    let [gate, up] = [(); 2].map(|()| b.linear(x, 200, DType::Q8, true));
+    let [gate, up] = [(); 2].map(|()| b.linear(x, 540, DType::Q8, true));
     let x = b.g.gated_silu(gate, up);
     b.g.linear(x, table, None);
-    let steps = [1, 20].map(|rows| step_of(&[(0, rows, &PAGES)], VOCAB));
-    assert_agrees(&Setup { binding_limit: Some(40_000), ..Setup::all().pop().unwrap() }, &b.g, &steps);
+    let steps = [1, 67].map(|rows| step_of(&[(0, rows, &PAGES)], VOCAB));
+    assert_agrees(&Setup { binding_limit: Some(300_000), ..Setup::all().pop().unwrap() }, &b.g, &steps);
 }
 
 #[test]
 fn chunks_of_any_size_give_the_same_logits_from_shared_buffers() {
     let graph = transformer(DType::F32, HEADS, Some(Pairing::HalfSplit));
-    let settings = Settings::new(Math::Exact, 43, 1, 64);
+    let settings = Settings::new(Math::Exact, 67, 1, 80);
     let logits = |backend: &mut dyn Backend, chunk: usize| {
-        for position in (0..43).step_by(chunk) {
-            run(backend, &picking(step_of(&[(position, chunk.min(43 - position), &PAGES)], VOCAB)));
+        for position in (0..67).step_by(chunk) {
+            run(backend, &picking(step_of(&[(position, chunk.min(67 - position), &PAGES)], VOCAB)));
         }
         backend.read(graph.logits()).unwrap().unwrap()
     };
-    let expected = logits(&mut crate::cpu::Cpu::new(&graph, &settings).unwrap(), 43);
+    let expected = logits(&mut crate::cpu::Cpu::new(&graph, &settings).unwrap(), 67);
     let mut gpu = Setup::exact().load(&graph, &settings);
-    for chunk in [1, 7, 20, 43] {
+    for chunk in [1, 7, 67] {
         let error = crate::verify::largest_error(&logits(&mut gpu, chunk), &expected, VOCAB);
         assert!(error < 1e-4, "chunks of {chunk} are off by {error}");
     }

@@ -71,7 +71,7 @@ fn every_setting_draws_the_token_that_a_sort_would() {
             let draw = || Draw {
                 sampling: Sampling {
                     temperature: random.choice([0.0, 0.05, 0.8, 1.0, 3.0]).unwrap(),
-                    top_k: random.choice([0, 0, 1, 40, 100_000]).unwrap(),
+                    top_k: random.choice([0, 0, 1, 3, 40, 100_000]).unwrap(),
                     top_p: random.choice([1.0, 0.0, 0.9071, 0.3137, 1e-6]).unwrap(),
                     min_p: random.choice([0.0, 0.0, 0.05, 1.0]).unwrap(),
                     repeat_penalty: random.choice([1.0, 1.3, 0.2]).unwrap(),

@@ -105,7 +105,7 @@ impl GpuLearner {
             || device.precompile(launches.iter().map(|(_, launch)| &launch.shader)),
         );
         let mut runner = Runner::new(device, compiled.and(memory)?, sizes, lesson.profile)?;
-        runner.memory.reserve(cells)?;
+        runner.memory.grow(cells)?;
         let tables = Tables::new(layout, tile_rows);
         let mut learner = Self {
             runner,
