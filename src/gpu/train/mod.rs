@@ -91,7 +91,7 @@ impl GpuLearner {
         );
         let (footprint, cells) = (plan.footprint(graph), layout.rows);
         let whole = (
-            footprint.weights + footprint.activations + footprint.cell * cells as u64,
+            footprint.weights + footprint.activations + footprint.cell * cells as u64 + layout.bytes(),
             lesson.memory.unwrap_or_else(|| device.adapter.memory()),
         );
         let largest = (plan.blocks.iter().copied().max().unwrap_or(0), chooser.target.binding_limit);
