@@ -60,7 +60,7 @@ impl ModelFlags {
     }
 }
 
-/// Every command accepts the common flags. One that runs no model leaves those that it has no use for out of its help.
+/// A command that runs no model leaves the flags that it has no use for out of its help.
 pub fn without_device(flag: clap::Arg) -> clap::Arg {
     let unused = ["device", "kernels", "memory", "profile", "trace"].contains(&flag.get_id().as_str());
     flag.hide(unused)

@@ -74,7 +74,7 @@ fn assert_steps_match_pytorch(device: &str, cases: &[&str]) {
         let (expected, tokens) = (read_json(fixture(&format!("{case}/train.json"))), fixture(&format!("{case}/tokens.bin")));
         let (out, flags) = (Out::new(), format!("{} --device {device} --math exact --json", recipe(&expected)));
         let lines = stdout(out.train(case, &flags).assert());
-        assert_close(&column(&lines, "loss"), &expected["losses"], 1e-3);
+        assert_close(&column(&lines, "loss"), &expected["losses"], 5e-4);
         assert_ratios(&column(&lines, "grad_norm"), &expected["grad_norms"], 1e-3);
         assert_eq!(column(&lines, "step"), serde_json::json!([0, 1, 2, 3, 4, 5, 6, 7, 8, 8]));
         assert_eq!(numbers(&column(&lines, "tok_s")).into_iter().filter(|&speed| speed > 0.0).count(), 8);
