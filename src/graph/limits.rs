@@ -47,19 +47,19 @@ impl Limits {
         }
     }
 
-    /// Checks a lesson against a differentiated graph, and returns the vocabulary for [`super::Batch::check`].
-    pub fn for_lesson(graph: &Graph, lesson: &Lesson) -> Result<usize> {
-        let positions = entries(graph, Lookup::Position);
+    /// What [`super::Batch::check`] needs for a differentiated graph: the lesson within its positions, and its vocabulary.
+    pub fn for_lesson(graph: &Graph, lesson: &Lesson) -> Result<(Lesson, usize)> {
+        let Lesson { rows, longest, .. } = *lesson;
         ensure!(
-            lesson.rows > 0 && lesson.longest <= positions,
-            "a sequence has 1 to {positions} positions, not {}",
-            lesson.longest
+            (1..=i32::MAX as usize).contains(&rows) && longest > 0,
+            "a batch cannot have {rows} rows in sequences of {longest}"
         );
         let heads = graph
             .nodes()
             .iter()
             .filter_map(|node| if let Op::Classify { head, .. } = node.op { Some(graph[head].rows()) } else { None });
-        Ok(heads.fold(entries(graph, Lookup::Token), usize::min))
+        let longest = longest.min(entries(graph, Lookup::Position));
+        Ok((Lesson { longest, ..*lesson }, heads.fold(entries(graph, Lookup::Token), usize::min)))
     }
 
     pub fn check(&self, step: &Step) -> Result<()> {

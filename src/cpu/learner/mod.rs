@@ -12,8 +12,8 @@ use super::{
     plan::Plan,
 };
 use crate::graph::{
-    Batch, Capacity, Footprint, Graph, Heads, Learner, Lesson, Limits, Op, Outcome, PAGE, Pass, Settings, State, Stats, Step,
-    Term, Timing, Token, TooLarge, Value, Weight,
+    Batch, Footprint, Graph, Heads, Learner, Lesson, Limits, Op, Outcome, PAGE, Pass, Settings, State, Stats, Step, Term, Timing,
+    Token, TooLarge, Value, Weight,
 };
 use anyhow::{Context, Result, ensure};
 use attention::{Attender, Room};
@@ -27,7 +27,6 @@ use std::collections::VecDeque;
 pub struct CpuLearner {
     device: String,
     lesson: Lesson,
-    limits: Limits,
     vocabulary: usize,
     /// The op that gives the loss.
     classify: Value,
@@ -49,16 +48,10 @@ impl CpuLearner {
     }
 
     pub(super) fn on(graph: &Graph, lesson: &Lesson, level: Level, threads: usize) -> Result<Self> {
-        let Lesson { math, rows, longest, memory, keep_values, profile } = *lesson;
-        ensure!(
-            (1..=u32::MAX as usize).contains(&rows) && longest > 0,
-            "a batch cannot have {rows} rows in sequences of {longest}"
-        );
-        let loss = graph.values().find_map(|(value, node)| match node.op {
-            Op::Classify { head, .. } => Some((value, graph[head].rows())),
-            _ => None,
-        });
-        let (classify, vocabulary) = loss.context("the graph has no loss: differentiate it first")?;
+        let (lesson, vocabulary) = Limits::for_lesson(graph, lesson)?;
+        let Lesson { math, rows, longest, memory, keep_values, profile } = lesson;
+        let classify = graph.values().find(|(_, node)| matches!(node.op, Op::Classify { .. }));
+        let (classify, _) = classify.context("the graph has no loss: differentiate it first")?;
 
         let pages = longest.min(rows).div_ceil(PAGE);
         let settings = Settings { memory, keep_values, profile, ..Settings::new(math, rows, 0, pages * PAGE) };
@@ -74,8 +67,7 @@ impl CpuLearner {
         machine.stats.bytes = needed;
         Ok(Self {
             device: describe(level, threads),
-            lesson: *lesson,
-            limits: Limits::new(graph, Capacity { rows, picks: 0, pages, steps: 1 }),
+            lesson,
             vocabulary,
             classify,
             machine,
@@ -97,7 +89,6 @@ impl CpuLearner {
         for rows in batch.sequences() {
             step.push(batch.tokens[rows].iter().copied().map(Token::Id), 0, &self.pages);
         }
-        self.limits.check(step)?;
         machine.ids.clone_from(&batch.tokens);
         machine.begin(step);
 

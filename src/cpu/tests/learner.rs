@@ -209,7 +209,7 @@ fn misuse_is_refused() {
     assert_refused(CpuLearner::new(&model(DType::F32), &LESSON), &["no loss"]);
     let graph = model(DType::F32).differentiate(&[Weight(1)].into(), Recompute::Cheap).unwrap();
     let mut learner = CpuLearner::new(&graph, &Lesson { longest: 200, ..LESSON }).unwrap();
-    assert_refused(learner.submit(&batch(5, VOCABULARY, &[101]), Pass::Evaluate), &["at most 100 positions"]);
+    assert_refused(learner.submit(&batch(5, VOCABULARY, &[101]), Pass::Evaluate), &["1 to 100 tokens"]);
     assert_refused(learner.submit(&batch(5, 1 << 20, &[9]), Pass::Evaluate), &["past the vocabulary"]);
     assert_refused(learner.collect(), &["no pass"]);
     assert_refused(learner.read_state(Weight(0), State::Weights), &["not trained"]);

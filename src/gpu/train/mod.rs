@@ -81,7 +81,7 @@ impl GpuLearner {
         let attends = graph.nodes().iter().any(|node| matches!(node.op, Op::Attention { .. }));
         let tile_rows =
             tile_rows(graph).or((!attends).then_some(PAGE)).context("the GPU trains heads of at most 128 channels")?;
-        let vocab = Limits::for_lesson(graph, lesson)?;
+        let (ref lesson, vocab) = Limits::for_lesson(graph, lesson)?;
         let (chooser, stages) = stages(graph, lesson, target, fuse)?;
         let Some(Training { arenas, layout }) = chooser.training.clone() else { unreachable!("`stages` sets it") };
 
