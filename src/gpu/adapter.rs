@@ -93,6 +93,10 @@ impl Adapter {
                     && (shape.ab_type, shape.cr_type) == (CooperativeScalarType::F16, CooperativeScalarType::F32)
             })
         })?;
+        // Lavapipe lists its matrices at every vector width. At any but their own, it cannot be opened or it crashes.
+        if self.is_software() && self.info.subgroup_max_size != side {
+            return None;
+        }
         // Metal reports a range, but every GPU on which it has matrices runs 32 lanes.
         let metal = self.info.backend == Backend::Metal;
         let lanes = if metal { 32 } else { self.info.subgroup_max_size as usize };

@@ -125,6 +125,15 @@ fn attention(heads: Heads) -> Graph {
 
 #[test]
 fn attention_takes_ragged_batches_on_scattered_pages() {
+    assert_attention_agrees(&[(6, 2, 6)]);
+}
+
+#[test]
+fn wide_heads_and_large_groups_agree() {
+    assert_attention_agrees(&[(5, 1, 64), (1, 1, 100), (2, 1, 130)]);
+}
+
+fn assert_attention_agrees(shapes: &[(usize, usize, usize)]) {
     let mut long = pages(24);
     fastrand::Rng::with_seed(3).shuffle(&mut long);
     let (short, other) = ([25, 24], [28, 26, 27]);
@@ -134,9 +143,8 @@ fn attention_takes_ragged_batches_on_scattered_pages() {
         // The long sequence's keys are split, and the others' later splits are empty.
         step_of(&[(3, 1, &short), (270, 2, &long), (34, 9, &other)], VOCAB),
     ];
-    let shapes = [(6, 2, 6), (5, 1, 64), (1, 1, 100), (2, 1, 130)];
     for setup in Setup::all().into_iter().take(2) {
-        for (query, kv, size) in shapes {
+        for &(query, kv, size) in shapes {
             assert_agrees(&setup, &attention(Heads { query, kv, size }), &steps);
         }
     }

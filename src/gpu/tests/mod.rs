@@ -51,15 +51,16 @@ impl Setup {
 
     /// The baseline, and each variant that the adapter has.
     ///
-    /// With `SHADELM_TEST_SUBGROUP=width`, the adapter must have that width and every variant, so that none goes untested
-    /// by accident. Then only the kernels that depend on the width run, since lavapipe takes seconds to compile each.
+    /// With `SHADELM_TEST_SUBGROUP=width`, the adapter must have that width, and at 8 matrices too, so that nothing goes
+    /// untested by accident. Then only the fastest setup runs, since that lavapipe takes seconds to compile each kernel.
     fn all() -> Vec<Self> {
+        let dot4 = Self::new(Math::Fast, &[Variant::Subgroup, Variant::Dot4, Variant::Dot4Tiled]);
         let coop = Self::new(Math::Fast, &[Variant::Subgroup, Variant::Coop]);
         if let Ok(width) = std::env::var("SHADELM_TEST_SUBGROUP").map(|width| width.parse().unwrap()) {
-            assert_eq!((ADAPTER.subgroup_widths(), ADAPTER.variants().len()), ((width, width), Variant::ALL.len()));
-            return vec![coop];
+            assert_eq!((ADAPTER.subgroup_widths(), ADAPTER.variants().contains(&Variant::Coop)), ((width, width), width == 8));
+            return vec![if width == 8 { coop } else { dot4 }];
         }
-        let setups = [Self::baseline(), Self::new(Math::Fast, &[Variant::Subgroup, Variant::Dot4, Variant::Dot4Tiled]), coop];
+        let setups = [Self::baseline(), dot4, coop];
         setups.into_iter().filter(|setup| setup.variants.is_subset(&ADAPTER.variants())).collect()
     }
 
