@@ -4,7 +4,7 @@ alias Operand = Rounded;
 fn operand(input: mat4x4f) -> Operand { return round_chunk(input); }
 
 fn product(chunk: Chunk, input: Operand) -> f32 {
-    var sum = scaling(chunk).x * dot_bytes(integers(chunk), input.bytes);
-    if OFFSET { sum += scaling(chunk).y * sum_bytes(input.bytes); }
+    var sum = scaling(chunk).x * dot_digits(integers(chunk), input.digits);
+    if OFFSET { sum += scaling(chunk).y * sum_digits(input.digits); }
     return sum * input.scale;
 }

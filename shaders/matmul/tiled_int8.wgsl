@@ -3,10 +3,10 @@ const TALL = TILE / 16u;
 const WIDE = TILE / 64u;
 const DEPTH = 256u / TILE; // chunks in one slice: each thread loads one of x and one of the weights
 
-@group(0) @binding(1) var<storage> narrow: array<vec4u>; // [rows, CHUNKS]
+@group(0) @binding(1) var<storage> narrow: array<Digits>; // [rows, CHUNKS]
 @group(0) @binding(2) var<storage> scales: array<f32>;   // [rows, CHUNKS]
 
-var<workgroup> bytes_x: array<vec4u, 256>; // [chunk, row]
+var<workgroup> digits_x: array<Digits, 256>; // [chunk, row]
 var<workgroup> scales_x: array<vec2f, 256>; // the scale, and the chunk's sum
 var<workgroup> bytes_w: array<vec4u, 256>; // [chunk, spread(channel)]
 var<workgroup> scales_w: array<vec2f, 256>;
@@ -30,8 +30,8 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     for (var slice = 0u; slice < CHUNKS; slice += DEPTH) {
         let chunk = min(slice + depth, CHUNKS - 1u);
         let rounded = Rounded(narrow[start + chunk], select(0.0, scales[start + chunk], slice + depth < CHUNKS));
-        bytes_x[depth * TILE + line] = rounded.bytes;
-        scales_x[depth * TILE + line] = rounded.scale * vec2(1.0, select(0.0, sum_bytes(rounded.bytes), OFFSET));
+        digits_x[depth * TILE + line] = rounded.digits;
+        scales_x[depth * TILE + line] = rounded.scale * vec2(1.0, select(0.0, sum_digits(rounded.digits), OFFSET));
         let w = fetch(corner.channel + line, chunk);
         bytes_w[depth * TILE + spread(line)] = integers(w);
         scales_w[depth * TILE + spread(line)] = scaling(w);
@@ -42,9 +42,9 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
                 let bytes = array(bytes_w[c.x], bytes_w[c.y], bytes_w[c.z], bytes_w[c.w]);
                 let scale = transpose(mat4x2(scales_w[c.x], scales_w[c.y], scales_w[c.z], scales_w[c.w]));
                 for (var i = 0u; i < TALL; i++) {
-                    let input = bytes_x[at + 16u * i + down];
+                    let input = digits_x[at + 16u * i + down];
                     let dots = vec4(
-                        dot_bytes(bytes[0], input), dot_bytes(bytes[1], input), dot_bytes(bytes[2], input), dot_bytes(bytes[3], input),
+                        dot_digits(bytes[0], input), dot_digits(bytes[1], input), dot_digits(bytes[2], input), dot_digits(bytes[3], input),
                     );
                     sums[i * WIDE + j] += dots * scale[0] * scales_x[at + 16u * i + down].x;
                     if OFFSET { sums[i * WIDE + j] += scale[1] * scales_x[at + 16u * i + down].y; }

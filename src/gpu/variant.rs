@@ -7,11 +7,11 @@ use std::{collections::BTreeSet, fmt, str::FromStr};
 pub enum Variant {
     /// Reductions on subgroup instructions.
     Subgroup,
-    /// Matrix-vector products of int8 weights with int8 activations.
+    /// Matrix-vector products of integer weights, on packed int8 dot products.
     Dot4,
     /// Many-row products on the matrix units.
     Coop,
-    /// Many-row products of int8 weights with int8 activations. For those weights it takes the place of `Coop`.
+    /// Many-row products of integer weights, on packed int8 dot products. For those weights it takes the place of `Coop`.
     Dot4Tiled,
 }
 

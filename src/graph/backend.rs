@@ -34,7 +34,7 @@ pub trait Backend: Send {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Math {
-    /// f16 or int8 activations and a 16-bit KV cache, wherever each is faster
+    /// 16-bit activations and a 16-bit KV cache, wherever each is faster
     #[default]
     Fast,
     /// f32 throughout

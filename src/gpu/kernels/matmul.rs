@@ -64,7 +64,7 @@ impl Chooser {
                 launches.push(self.matvec(launch, input, integers, [class, channels.len(), chunks]));
                 continue;
             }
-            // Rounding to int8 is too coarse for a loss that gradients are taken of.
+            // Training keeps to the bodies that have all three orientations.
             let form = Form::Forward { int8_chunks: (integers && self.training.is_none()).then_some(chunks) };
             for launch in self.tiled(launch, input, form, [class, channels.len()]) {
                 // The parts share their prologue.

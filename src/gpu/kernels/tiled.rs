@@ -72,7 +72,7 @@ impl Chooser {
 
     fn on_int8(&self, launch: Launch, left: &Operand, chunks: usize) -> Vec<Launch> {
         let rounding = self.over_rows("narrow int8", left).with(part!("input/round")).with(part!("input/narrow_int8"));
-        let left = narrowed(rounding, chunks, left.derived("int8", chunks * CHUNK), left.derived("int8 scales", 4 * chunks));
+        let left = narrowed(rounding, chunks, left.derived("int8", 2 * chunks * CHUNK), left.derived("int8 scales", 4 * chunks));
         vec![
             left.launch.clone(),
             left.attach(launch).called("tiled dot4").with(part!("input/round")).with(part!("matmul/tiled_int8")),
