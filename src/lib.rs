@@ -22,8 +22,8 @@ pub mod verify;
 
 pub use anyhow::{Error, Result};
 pub use device::{Device, DeviceChoice};
-pub use generate::{Engine, Feed, Finish, Output, Prediction, Request};
-pub use graph::{Math, Sampling};
+pub use generate::{Engine, Failure, Feed, Finish, Output, Prediction, Request, RequestId, Usage};
+pub use graph::{Choice, Math, Sampling};
 pub use load::{Model, Options};
 pub use tensor::DType;
 pub use text::Message;

@@ -31,6 +31,10 @@ pub struct Options {
     pub context: Option<usize>,
     /// The most tokens that one step picks: requests decoded together, or tokens scored together.
     pub batch: usize,
+    /// Keep the cache's pages for later prompts that start with the same tokens.
+    pub reuse_prefixes: bool,
+    /// Where an answer repeats its context, check several tokens in one step.
+    pub speculate: bool,
     /// Keep every op's result, for [`Engine::read`]. It takes more memory, and a GPU then fuses no ops.
     pub keep_values: bool,
     /// Time every kernel, for [`Engine::take_timings`].
@@ -48,6 +52,8 @@ impl Default for Options {
             memory: None,
             context: None,
             batch: 1,
+            reuse_prefixes: true,
+            speculate: true,
             keep_values: false,
             profile: false,
         }

@@ -45,7 +45,9 @@ impl Eval {
             tokens + 1
         );
 
-        let mut engine = load(&model, &device, &Options { context: Some(seq), batch: BATCH, ..self.flags.options() })?;
+        let options =
+            Options { context: Some(seq), batch: BATCH, reuse_prefixes: false, speculate: false, ..self.flags.options() };
+        let mut engine = load(&model, &device, &options)?;
         let (bar, mut total) = (progress_bar(tokens, "tokens")?, 0.0);
         let (mut queued, mut scored) = (0, 0);
         while scored < tokens {

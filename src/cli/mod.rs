@@ -1,7 +1,6 @@
 //! One file a command. Results go to stdout, and everything else to stderr.
 
 mod bench;
-mod completions;
 mod convert;
 mod devices;
 mod eval;
@@ -10,6 +9,7 @@ mod inspect;
 pub mod interrupt;
 mod profile;
 mod prompts;
+mod results;
 mod run;
 mod tokenize;
 mod train;

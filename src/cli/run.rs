@@ -1,11 +1,10 @@
 //! `shadelm run`
 
 use super::{
-    completions,
     flags::{Ids, ModelFlags, SamplingFlags, load, positive},
     profile,
     prompts::{Prompt, PromptFile},
-    read_stdin,
+    read_stdin, results,
 };
 use anyhow::{Result, ensure};
 use shadelm::{Engine, Message, Model, Options};
@@ -85,7 +84,7 @@ impl Run {
         request.sampling = self.sampling.over(request.sampling);
         (request.seed, request.stop) = (self.sampling.seed, self.stop.clone());
         (request.ignore_eos, request.logits) = (self.ignore_eos, self.logits);
-        completions::print(engine, &request, prompts, batch, self.flags.json)
+        results::print(engine, &request, prompts, batch, self.flags.json)
     }
 
     fn prompt(&self, model: &Model) -> Result<Prompt> {

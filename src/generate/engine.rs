@@ -5,7 +5,7 @@ mod forward;
 pub use forward::{Feed, Prediction};
 
 use super::{
-    Output, Request, RequestId,
+    Failure, Output, Request, RequestId, Usage,
     coins::Coins,
     request::Answer,
     scheduler::{Goal, Scheduler, Sequence},
@@ -16,7 +16,7 @@ use crate::{
     graph::{Backend, Choice, Graph, Stats, Step, Timing, Value},
     text::{Message, Tokenizer},
 };
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use std::collections::{HashMap, VecDeque};
 
 /// A model on a device, ready for requests.
@@ -36,7 +36,7 @@ pub struct Engine {
     flying: VecDeque<Vec<RequestId>>,
     spare_owners: Vec<Vec<RequestId>>,
     choices: Vec<Choice>,
-    outputs: VecDeque<Output>,
+    outputs: VecDeque<Result<Output, Failure>>,
 }
 
 impl Engine {
@@ -102,6 +102,10 @@ impl Engine {
         self.backend.stats()
     }
 
+    pub fn usage(&self) -> Usage {
+        self.scheduler.usage()
+    }
+
     /// What profiling has gathered since the last call.
     pub fn take_timings(&mut self) -> Vec<Timing> {
         self.backend.take_timings()
@@ -110,7 +114,20 @@ impl Engine {
     /// Continues these ids with the model's own sampling settings, until an end token.
     pub fn request(&self, prompt: Vec<u32>) -> Request {
         let sampling = self.generation.sampling;
-        Request { prompt, max_tokens: None, sampling, seed: 0, stop: Vec::new(), ignore_eos: false, logits: false }
+        Request {
+            prompt,
+            max_tokens: None,
+            sampling,
+            seed: 0,
+            stop: Vec::new(),
+            ignore_eos: false,
+            logits: false,
+            schema: None,
+            top_logprobs: 0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            logit_bias: Vec::new(),
+        }
     }
 
     /// As [`Self::request`], for a text.
@@ -131,7 +148,12 @@ impl Engine {
 
     /// Queues a request, to run in a batch with the others.
     pub fn add(&mut self, request: Request) -> Result<RequestId> {
-        let Request { prompt, max_tokens, sampling, seed, stop, ignore_eos, logits } = request;
+        let Request { prompt, max_tokens, sampling, seed, stop, ignore_eos, logits, .. } = request;
+        ensure!(request.schema.is_none(), "`schema` is not supported");
+        ensure!(request.top_logprobs == 0, "`top_logprobs` is not supported");
+        ensure!(request.presence_penalty == 0.0, "`presence_penalty` is not supported");
+        ensure!(request.frequency_penalty == 0.0, "`frequency_penalty` is not supported");
+        ensure!(request.logit_bias.is_empty(), "`logit_bias` is not supported");
         self.check_prompt(&prompt)?;
         sampling.check()?;
         ensure!(max_tokens != Some(0), "the token limit must be at least 1");
@@ -162,17 +184,32 @@ impl Engine {
     /// Frees a request's pages at once. It gives no more outputs.
     pub fn cancel(&mut self, id: RequestId) {
         self.retire(id);
-        self.outputs.retain(|output| output.request != id);
+        self.outputs.retain(|output| output.as_ref().map_or_else(|failure| failure.request, |output| output.request) != id);
     }
 
     /// The next token of any request, or `None` when all are finished.
     ///
-    /// An error ends every request in progress, since a step's rows fail together.
+    /// An error ends every request in progress. [`Self::step`] lets the others go on.
     pub fn next_output(&mut self) -> Result<Option<Output>> {
         while self.outputs.is_empty() && !self.answers.is_empty() {
-            self.submit_steps().and_then(|()| self.collect_step()).inspect_err(|_| self.abandon())?;
+            self.advance()?;
         }
-        Ok(self.outputs.pop_front())
+        self.outputs.pop_front().transpose().map_err(|failure| failure.error).inspect_err(|_| self.abandon())
+    }
+
+    /// Waits for at most one step of the device, and returns what came of it, which may be nothing. Requests may be
+    /// added and cancelled between calls.
+    ///
+    /// A [`Failure`] ends its own request. An error means that the device has failed, and ends them all.
+    pub fn step(&mut self) -> Result<Vec<Result<Output, Failure>>> {
+        if self.outputs.is_empty() && !self.answers.is_empty() {
+            self.advance()?;
+        }
+        Ok(self.outputs.drain(..).collect())
+    }
+
+    fn advance(&mut self) -> Result<()> {
+        self.submit_steps().and_then(|()| self.collect_step()).inspect_err(|_| self.abandon())
     }
 
     fn check_tokens(&self, tokens: &[u32], positions: usize) -> Result<()> {
@@ -240,7 +277,12 @@ impl Engine {
             // The steps that were in flight when a request ended have picks that nobody wants.
             let Some(answer) = self.answers.get_mut(&id) else { continue };
             let choice = self.choices[pick];
-            ensure!(choice.logprob.is_finite(), "the model's logits are not finite; its weights may be damaged");
+            if !choice.logprob.is_finite() {
+                let error = anyhow!("the model's logits are not finite; its weights may be damaged");
+                self.retire(id);
+                self.outputs.push_back(Err(Failure { request: id, error }));
+                continue;
+            }
             self.scheduler.tell(id, choice.token);
             let mut output = answer.take(id, choice, &self.generation.end_tokens)?;
             if std::mem::take(&mut answer.wants_logits) {
@@ -249,7 +291,7 @@ impl Engine {
             if output.finish.is_some() {
                 self.retire(id);
             }
-            self.outputs.push_back(output);
+            self.outputs.push_back(Ok(output));
         }
         self.spare_owners.push(owners);
         Ok(())

@@ -10,5 +10,5 @@ mod stops;
 mod tests;
 
 pub use engine::{Engine, Feed, Generating, Prediction};
-pub use request::{Finish, Output, Request};
-pub use scheduler::RequestId;
+pub use request::{Failure, Finish, Output, Request};
+pub use scheduler::{RequestId, Usage};

@@ -22,6 +22,10 @@ impl Pages {
         Self { free: (0..count as u32).map(Reverse).collect(), unpromised: count }
     }
 
+    pub fn free(&self) -> usize {
+        self.free.len()
+    }
+
     /// Makes a lease promise `positions`, and frees its pages past them. There must be pages for any growth.
     pub fn resize(&mut self, lease: &mut Lease, positions: usize) {
         let promised = positions.div_ceil(PAGE);

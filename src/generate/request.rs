@@ -5,7 +5,7 @@ use crate::{
     graph::{Choice, Sampling},
     text::TextStream,
 };
-use anyhow::Result;
+use anyhow::{Error, Result};
 use serde::Serialize;
 
 /// A prompt to continue. [`super::Engine::request`] makes one with the model's own defaults.
@@ -24,6 +24,16 @@ pub struct Request {
     pub ignore_eos: bool,
     /// Return the logits that follow the prompt, with the first token.
     pub logits: bool,
+    /// A JSON schema that the text must fit. The request ends when the JSON is complete.
+    pub schema: Option<serde_json::Value>,
+    /// How many of the likeliest tokens come with each output, at most 20.
+    pub top_logprobs: usize,
+    /// Subtracted from the logit of each token that this request has generated. From -2 to 2.
+    pub presence_penalty: f32,
+    /// As `presence_penalty`, once for each time that the token was generated.
+    pub frequency_penalty: f32,
+    /// Added to the logits of these tokens. From -100 to 100.
+    pub logit_bias: Vec<(u32, f32)>,
 }
 
 /// One new token.
@@ -40,6 +50,17 @@ pub struct Output {
     /// Set on a request's last output.
     pub finish: Option<Finish>,
     pub logits: Option<Vec<f32>>,
+    /// The [`Request::top_logprobs`] likeliest tokens, best first, before any penalty and the temperature.
+    pub top: Vec<Choice>,
+    /// The tokens of the prompt that were found in the cache, and not run again.
+    pub cached: usize,
+}
+
+/// Why one request ended early. The others go on.
+#[derive(Debug)]
+pub struct Failure {
+    pub request: RequestId,
+    pub error: Error,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -81,6 +102,6 @@ impl Answer {
         }
         let stopped = self.stops.filter(&mut text, last) || ended;
         let finish = if stopped { Some(Finish::Stop) } else { last.then_some(Finish::Length) };
-        Ok(Output { request, token, logprob, text, finish, logits: None })
+        Ok(Output { request, token, logprob, text, finish, logits: None, top: Vec::new(), cached: 0 })
     }
 }

@@ -14,6 +14,21 @@ const MOST_PAIRS: usize = 512 * 8192;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RequestId(pub(super) u64);
 
+/// How busy an engine is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Usage {
+    /// Requests that have their part of the cache.
+    pub running: usize,
+    /// Requests that wait for the cache, or for a place in the batch.
+    pub waiting: usize,
+    /// Pages of 16 tokens that requests, and the sequences of `forward`, hold.
+    pub held_pages: usize,
+    /// Pages that are kept only in case a later prompt starts the same way.
+    pub cached_pages: usize,
+    /// All the pages that the cache can have.
+    pub pages: usize,
+}
+
 pub struct Sequence {
     pub id: RequestId,
     /// Those that the host knows: the prompt, and then the picks that have come back.
@@ -86,6 +101,11 @@ impl Scheduler {
     /// The positions that the held sequences leave for others, in whole pages.
     pub fn room(&self) -> usize {
         (self.capacity.pages - self.held.values().map(|held| held.lease.pages.len()).sum::<usize>()) * PAGE
+    }
+
+    pub fn usage(&self) -> Usage {
+        let (running, waiting, pages) = (self.running.len(), self.waiting.len(), self.capacity.pages);
+        Usage { running, waiting, held_pages: pages - self.pages.free(), cached_pages: 0, pages }
     }
 
     /// The length of a held sequence.
