@@ -27,6 +27,12 @@ pub struct Device {
 /// A submission's place in the queue.
 pub(super) type Ticket = u64;
 
+/// Bytes on their way to the host.
+pub(super) struct Download {
+    staging: wgpu::Buffer,
+    ticket: Ticket,
+}
+
 impl Device {
     /// Opens it with the features that `variants` need and no others, so that the baseline proves it needs none.
     #[expect(unsafe_code)]
@@ -119,12 +125,21 @@ impl Device {
         if bytes == 0 {
             return Ok(Vec::new());
         }
+        self.finish_download(self.start_download(buffer, offset, bytes)?, bytemuck::pod_collect_to_vec)
+    }
+
+    /// Copies some bytes of a buffer aside, behind all work so far. Later work does not delay them.
+    pub(super) fn start_download(&self, buffer: &wgpu::Buffer, offset: u64, bytes: u64) -> Result<Download> {
         let staging = self.buffer(bytes, BufferUsages::MAP_READ | BufferUsages::COPY_DST)?;
         let mut encoder = self.encoder();
         encoder.copy_buffer_to_buffer(buffer, offset, &staging, 0, bytes);
         let ticket = self.submit(encoder)?;
         staging.map_async(wgpu::MapMode::Read, .., drop);
+        Ok(Download { staging, ticket })
+    }
+
+    pub(super) fn finish_download<T>(&self, Download { staging, ticket }: Download, read: impl FnOnce(&[u8]) -> T) -> Result<T> {
         self.wait(ticket)?;
-        Ok(bytemuck::pod_collect_to_vec(&staging.get_mapped_range(..)?))
+        Ok(read(&staging.get_mapped_range(..)?))
     }
 }

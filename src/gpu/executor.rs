@@ -3,7 +3,7 @@
 use super::{
     Device, Variants,
     kernels::{Target, tile_rows},
-    memory::{Memory, Sizes},
+    memory::Sizes,
     program::{Dispatch, Program, Shape, bind},
     runner::Runner,
     table::{Count, NO_TOKEN, Table},
@@ -45,11 +45,7 @@ impl Gpu {
         let capacity = Capacity { rows: program.chooser.rows, picks: program.chooser.picks, pages, steps: 1 };
         let sizes = Sizes { table: Table::most_bytes(capacity), outcome: outcome_bytes(capacity.picks), cells: pages * PAGE };
 
-        let (memory, compiled) = rayon::join(
-            || Memory::new(device, graph, &plan, sizes),
-            || device.precompile(program.launches(Shape::DECODE).iter().map(|(_, launch)| &launch.shader)),
-        );
-        let runner = Runner::new(device, compiled.and(memory)?, sizes, settings.profile)?;
+        let runner = Runner::load(device, graph, &plan, sizes, &program.launches(Shape::DECODE), settings.profile)?;
         Ok(Self {
             capacity: Capacity { steps: runner.depth, ..capacity },
             limits: Limits::new(graph, capacity),

@@ -5,11 +5,12 @@ use super::{
     buffer::Buffer,
     flight::Flight,
     memory::{Memory, Sizes},
+    plan::BufferPlan,
     profile::Profiler,
-    program::Dispatch,
+    program::{Dispatch, Staged},
     table::Count,
 };
-use crate::graph::{Stats, Timing};
+use crate::graph::{Graph, Stats, Timing};
 use anyhow::{Context, Result, ensure};
 use std::{collections::VecDeque, time::Instant};
 
@@ -35,12 +36,24 @@ pub struct Runner {
 }
 
 impl Runner {
-    pub fn new(device: &Device, memory: Memory, sizes: Sizes, profile: bool) -> Result<Self> {
+    /// Allocates the plan and uploads its weights, while the shaders of the `first` launches compile.
+    pub fn load(
+        device: &Device,
+        graph: &Graph,
+        plan: &BufferPlan,
+        sizes: Sizes,
+        first: &[Staged],
+        profile: bool,
+    ) -> Result<Self> {
+        let (memory, compiled) = rayon::join(
+            || Memory::new(device, graph, plan, sizes),
+            || device.precompile(first.iter().map(|(_, launch)| &launch.shader)),
+        );
         let depth = if profile { 1 } else { STEPS_IN_FLIGHT };
         Ok(Self {
             device: device.clone(),
             name: device.adapter.name(),
-            memory,
+            memory: compiled.and(memory)?,
             depth,
             idle: (0..depth).map(|_| Flight::new(device, sizes)).collect::<Result<_>>()?,
             flying: VecDeque::with_capacity(depth),
@@ -58,13 +71,33 @@ impl Runner {
         pairs: usize,
         outcome_bytes: u64,
     ) -> Result<()> {
-        let start = Instant::now();
+        self.submit_in_parts(&[plan], table, count, pairs, outcome_bytes, &mut |_, _| Ok(()))
+    }
+
+    /// The same, but once each part before the last is submitted, `between` gets its index.
+    pub fn submit_in_parts(
+        &mut self,
+        parts: &[&[Dispatch]],
+        table: &[u32],
+        count: &dyn Fn(Count) -> usize,
+        pairs: usize,
+        outcome_bytes: u64,
+        between: &mut dyn FnMut(usize, &Memory) -> Result<()>,
+    ) -> Result<()> {
+        let (start, dispatches) = (Instant::now(), parts.iter().map(|part| part.len()).sum::<usize>());
         self.device.check()?;
-        ensure!(self.profiler.is_none() || plan.len() <= Profiler::MOST_DISPATCHES, "too many dispatches to profile");
+        ensure!(self.profiler.is_none() || dispatches <= Profiler::MOST_DISPATCHES, "too many dispatches to profile");
         let mut flight = self.idle.pop().context("too many steps in flight")?;
         let mut encoder = self.device.encoder();
         flight.begin(&mut encoder, table, self.memory.binding(&Buffer::Table).context("every plan has a table")?.buffer)?;
-        let encoder = self.record(encoder, plan, count, pairs)?;
+        self.stats = Stats::default();
+        for (index, part) in parts.iter().enumerate() {
+            encoder = self.record(encoder, part, count, pairs)?;
+            if index + 1 < parts.len() {
+                self.device.submit(std::mem::replace(&mut encoder, self.device.encoder()))?;
+                between(index, &self.memory)?;
+            }
+        }
         let outcome = self.memory.binding(&Buffer::Outcome).context("every plan has an outcome")?.buffer;
         flight.launch(&self.device, encoder, outcome, outcome_bytes)?;
         self.flying.push_back(flight);
@@ -103,7 +136,6 @@ impl Runner {
         count: &dyn Fn(Count) -> usize,
         pairs: usize,
     ) -> Result<wgpu::CommandEncoder> {
-        self.stats = Stats::default();
         let (mut pass, mut work) = (None, 0);
         for layer in plan.chunk_by(|a, b| a.layer == b.layer) {
             let mut recorded = 0;

@@ -34,6 +34,8 @@ pub enum Count {
     Outcomes,
     /// In training, the rows in this slice of the head's work.
     Slice(usize),
+    /// In an update, this many rows, whatever the batch. The kernel takes them as parts of its table's one row.
+    Fixed(usize),
 }
 
 #[derive(Default)]
@@ -102,7 +104,7 @@ impl Table {
             Count::Penalties => when(self.penalties, self.picks),
             Count::Draws => when(self.draws, self.picks),
             Count::Outcomes => self.picks.max(1),
-            Count::Slice(_) => 0,
+            Count::Slice(_) | Count::Fixed(_) => 0,
         }
     }
 }

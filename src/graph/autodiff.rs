@@ -23,7 +23,7 @@ impl Graph {
         let Op::Linear { x, weight: head, bias: None } = self[self.logits()].op else {
             bail!("a trained model ends in a linear head with no bias")
         };
-        let mut graph = Self { weights: self.weights.clone(), trained: trained.clone(), ..Self::default() };
+        let mut graph = Self { weights: self.weights.clone(), trained: trained.clone(), muon: self.muon, ..Self::default() };
         for &weight in trained {
             graph.weights[weight.0].tensor = self[weight].convert(DType::F32);
         }

@@ -128,13 +128,12 @@ impl Footprint {
     /// The pages for `cells` tokens, or as many as fit in `budget`.
     pub fn pages(&self, cells: usize, budget: u64, device: &str) -> Result<usize> {
         let (fixed, page) = (self.weights + self.activations, self.cell.max(1) * PAGE as u64);
+        let [needed, allowed] = super::learner::told_apart([fixed + page, budget]);
         ensure!(
             fixed + page <= budget,
-            "the model is too large for {device}: it needs {} ({} of weights), and the budget is {}; \
+            "the model is too large for {device}: it needs {needed} ({} of weights), and the budget is {allowed}; \
              --weights q8 makes it smaller, and --memory sets the budget",
-            ByteSize(fixed + page),
             ByteSize(self.weights),
-            ByteSize(budget),
         );
         Ok(cells.div_ceil(PAGE).min(((budget - fixed) / page) as usize))
     }

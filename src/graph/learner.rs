@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use std::{fmt, ops::Range};
 
-/// A graph from [`super::Graph::differentiate`], loaded on a device with AdamW's state for its trained weights.
+/// A graph from [`super::Graph::differentiate`], loaded on a device with the optimizer's state for its trained weights.
 ///
 /// The same calls give the same bits on the same device.
 pub trait Learner: Send {
@@ -17,6 +17,13 @@ pub trait Learner: Send {
 
     /// Starts a pass over a batch of at most [`Lesson::rows`] rows. It need not wait for the pass to finish.
     fn submit(&mut self, batch: &Batch, pass: Pass) -> Result<()>;
+
+    /// Starts a [`Pass::Accumulate`], and calls `send` for each of [`super::Graph::gradient_groups`] once it is complete,
+    /// with its weights' gradients one after another. The rest of the backward pass need not be done by then.
+    fn submit_and_send(&mut self, batch: &Batch, send: &mut dyn FnMut(Vec<f32>)) -> Result<()>;
+
+    /// Starts a [`Pass::Update`] that has no batch of its own, and so a loss of 0.
+    fn submit_update(&mut self, update: AdamW) -> Result<()>;
 
     /// Waits for the oldest pass that is not yet collected.
     fn collect(&mut self) -> Result<Outcome>;
@@ -61,8 +68,15 @@ pub struct TooLarge {
 
 impl fmt::Display for TooLarge {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "training needs {}, and the device allows {}", ByteSize(self.needed), ByteSize(self.budget))
+        let [needed, budget] = told_apart([self.needed, self.budget]);
+        write!(f, "training needs {needed}, and the device allows {budget}")
     }
+}
+
+/// Two sizes in words: rounded, unless they would then look the same.
+pub(super) fn told_apart(sizes: [u64; 2]) -> [String; 2] {
+    let rounded = sizes.map(|bytes| ByteSize(bytes).to_string());
+    if rounded[0] == rounded[1] { sizes.map(|bytes| format!("{bytes} bytes")) } else { rounded }
 }
 
 impl std::error::Error for TooLarge {}
@@ -126,6 +140,8 @@ pub enum Pass {
 }
 
 /// `m ← β₁m + (1−β₁)g`, `v ← β₂v + (1−β₂)g²`, `w ← w − lr·(m̂/(√v̂ + ε) + decay·w)`
+///
+/// The matrices that [`super::Muon`] trains follow these settings too.
 #[derive(Clone, Copy, Debug)]
 pub struct AdamW {
     /// From 1.
@@ -156,12 +172,12 @@ pub struct Outcome {
     pub grad_norm: f32,
 }
 
-/// The four f32 tensors that a trained weight has.
+/// The f32 tensors that a trained weight may have. [`super::Method::states`] says which.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum State {
     Weights,
     Gradient,
-    /// AdamW's m.
+    /// AdamW's or Muon's m.
     Mean,
     /// AdamW's v.
     Variance,

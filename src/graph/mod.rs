@@ -6,6 +6,7 @@ mod learner;
 mod limits;
 mod op;
 mod step;
+mod update;
 
 pub use autodiff::Recompute;
 pub use backend::{Backend, Capacity, Footprint, Lane, Math, Settings, Stats, Timing};
@@ -13,6 +14,7 @@ pub use learner::{AdamW, Batch, Learner, Lesson, Outcome, Pass, State, TooLarge}
 pub use limits::Limits;
 pub use op::{Heads, Lookup, Norm, Op, Pairing, Qkv, Rope, Term, Value, Weight};
 pub use step::{Choice, Draw, PAGE, Pick, Rule, Sampling, Span, Step, Token};
+pub use update::{GradientGroup, Method, Muon};
 
 use crate::tensor::{DType, Tensor};
 use std::{collections::BTreeSet, ops::Index};
@@ -27,6 +29,7 @@ pub struct Graph {
     nodes: Vec<Node>,
     weights: Vec<NamedTensor>,
     trained: BTreeSet<Weight>,
+    muon: bool,
     layer: Option<usize>,
 }
 

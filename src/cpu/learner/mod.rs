@@ -2,18 +2,19 @@
 
 mod attention;
 mod classify;
+mod muon;
 mod ops;
 mod optimizer;
 
 use super::{
     describe,
     linear::{Linear, LinearGrad, MatrixGrad},
-    machine::Machine,
+    machine::{After, Machine},
     plan::Plan,
 };
 use crate::graph::{
-    Batch, Footprint, Graph, Heads, Learner, Lesson, Limits, Op, Outcome, PAGE, Pass, Settings, State, Stats, Step, Term, Timing,
-    Token, TooLarge, Value, Weight,
+    AdamW, Batch, Footprint, GradientGroup, Graph, Heads, Learner, Lesson, Limits, Method, Op, Outcome, PAGE, Pass, Settings,
+    State, Stats, Step, Term, Timing, Token, TooLarge, Value, Weight,
 };
 use anyhow::{Context, Result, ensure};
 use attention::{Attender, Room};
@@ -33,6 +34,7 @@ pub struct CpuLearner {
     machine: Machine,
     attender: Attender,
     optimizer: Optimizer,
+    groups: Vec<GradientGroup>,
     step: Step,
     /// Enough for the longest sequence.
     pages: Vec<u32>,
@@ -73,6 +75,7 @@ impl CpuLearner {
             machine,
             attender: Attender::new(room)?,
             optimizer: Optimizer::new(graph)?,
+            groups: graph.gradient_groups(),
             step: Step::default(),
             pages: (0..pages as u32).collect(),
             reached: 0,
@@ -83,6 +86,10 @@ impl CpuLearner {
     /// Does what [`Learner::submit`] does, and calls `after` with each op's result as `[rows, width]`. Later ops see
     /// whatever it leaves there. [`Pass::Evaluate`] shows only the forward ops.
     pub fn run_with(&mut self, batch: &Batch, pass: Pass, after: &mut dyn FnMut(Value, &mut [f32]) -> Result<()>) -> Result<()> {
+        self.run(batch, pass, after, None)
+    }
+
+    fn run(&mut self, batch: &Batch, pass: Pass, after: After, mut send: Option<&mut dyn FnMut(Vec<f32>)>) -> Result<()> {
         batch.check(&self.lesson, self.vocabulary)?;
         let Self { machine, attender, optimizer, step, .. } = self;
         step.clear();
@@ -94,18 +101,25 @@ impl CpuLearner {
 
         let backward = !matches!(pass, Pass::Evaluate);
         let mut ops = Ops { batch, step, attender, optimizer, backward, loss: f32::NAN };
+        let mut groups = self.groups.iter().peekable();
         self.reached = 0;
         for value in (0..if backward { machine.nodes.len() } else { self.classify.0 }).map(Value) {
             machine.compute(value, after, |machine, y| ops.run(machine, value, y))?;
             self.reached += 1;
+            if let Some(send) = &mut send
+                && let Some(group) = groups.next_if(|group| group.last == value)
+            {
+                let mut gradients = Vec::with_capacity(group.values);
+                group.weights.iter().for_each(|&weight| gradients.extend(&*ops.optimizer.gradient(weight).unwrap_or_default()));
+                send(gradients);
+            }
         }
         if !backward {
             machine.compute(self.classify, &mut |_, _| Ok(()), |machine, y| ops.run(machine, self.classify, y))?;
         }
         let mut outcome = Outcome { loss: ops.loss, grad_norm: 0.0 };
         if let Pass::Update(adamw) = pass {
-            outcome.grad_norm =
-                machine.timed("adamw", |machine| optimizer.update(&mut machine.workers, &mut machine.weights, adamw));
+            outcome.grad_norm = optimizer.update(machine, adamw);
         }
         self.outcomes.push_back(outcome);
         Ok(())
@@ -129,6 +143,9 @@ fn plan(graph: &Graph, settings: &Settings) -> (Plan, Room, usize) {
             _ => 0,
         });
     }
+    for &weight in graph.trained().iter().filter(|&&weight| graph.method(weight) == Method::Muon) {
+        plan.staging = plan.staging.max(muon::staging_bytes(graph[weight].rows(), graph[weight].cols()));
+    }
     (plan, room, scratch)
 }
 
@@ -143,6 +160,15 @@ impl Learner for CpuLearner {
 
     fn submit(&mut self, batch: &Batch, pass: Pass) -> Result<()> {
         self.run_with(batch, pass, &mut |_, _| Ok(()))
+    }
+
+    fn submit_and_send(&mut self, batch: &Batch, send: &mut dyn FnMut(Vec<f32>)) -> Result<()> {
+        self.run(batch, Pass::Accumulate, &mut |_, _| Ok(()), Some(send))
+    }
+
+    fn submit_update(&mut self, update: AdamW) -> Result<()> {
+        self.outcomes.push_back(Outcome { loss: 0.0, grad_norm: self.optimizer.update(&mut self.machine, update) });
+        Ok(())
     }
 
     fn collect(&mut self) -> Result<Outcome> {

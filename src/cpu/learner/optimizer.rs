@@ -1,13 +1,15 @@
-//! The trained weights' gradients and moments, and AdamW's update.
+//! The trained weights' gradients and moments, and their update.
 
+use super::muon::orthogonalize;
 use crate::{
     cpu::{
         Workers,
         buffer::Buffer,
+        machine::Machine,
         simd::{LANES, sum},
         weights::Weights,
     },
-    graph::{AdamW, Graph, State, Weight},
+    graph::{AdamW, Graph, Method, Muon, State, Weight},
 };
 use anyhow::{Context, Result};
 use fearless_simd::dispatch;
@@ -17,8 +19,8 @@ use std::{collections::BTreeMap, ops::Range};
 const TASK: usize = 1 << 16;
 
 pub struct Optimizer {
-    /// Each trained weight's part of the three buffers, and whether it decays.
-    parts: BTreeMap<Weight, (Range<usize>, bool)>,
+    /// Each trained weight's part of the three buffers. Muon's come last, past the end of the variances.
+    parts: BTreeMap<Weight, (Range<usize>, Method)>,
     gradients: Buffer,
     means: Buffer,
     variances: Buffer,
@@ -28,18 +30,23 @@ pub struct Optimizer {
 
 impl Optimizer {
     pub fn bytes(graph: &Graph) -> usize {
-        3 * graph.trained().iter().map(|&weight| graph[weight].size()).sum::<usize>()
+        graph.trained().iter().map(|&weight| (graph.method(weight).states().len() - 1) * graph[weight].size()).sum()
     }
 
     pub fn new(graph: &Graph) -> Result<Self> {
-        let (mut parts, mut end) = (BTreeMap::new(), 0usize);
-        for &weight in graph.trained() {
+        let mut methods = Vec::from_iter(graph.trained().iter().map(|&weight| (weight, graph.method(weight))));
+        methods.sort_by_key(|&(_, method)| method == Method::Muon);
+        let (mut parts, mut end, mut variances) = (BTreeMap::new(), 0usize, 0);
+        for (weight, method) in methods {
             let start = end.next_multiple_of(LANES);
             end = start + graph[weight].rows() * graph[weight].cols();
-            parts.insert(weight, (start..end, graph.decays(weight)));
+            parts.insert(weight, (start..end, method));
+            if method != Method::Muon {
+                variances = end;
+            }
         }
-        let buffer = || Buffer::new(4 * end).inspect(Buffer::prefer_huge_pages);
-        Ok(Self { parts, gradients: buffer()?, means: buffer()?, variances: buffer()?, halted: false })
+        let buffer = |floats: usize| Buffer::new(4 * floats).inspect(Buffer::prefer_huge_pages);
+        Ok(Self { parts, gradients: buffer(end)?, means: buffer(end)?, variances: buffer(variances)?, halted: false })
     }
 
     /// `None` for a frozen weight.
@@ -48,7 +55,8 @@ impl Optimizer {
     }
 
     pub fn state<'a>(&'a mut self, weights: &'a mut Weights, weight: Weight, state: State) -> Result<&'a mut [f32]> {
-        let (part, _) = self.parts.get(&weight).with_context(|| format!("weight {} is not trained", weight.0))?;
+        let (part, method) = self.parts.get(&weight).with_context(|| format!("weight {} is not trained", weight.0))?;
+        method.check_has(state)?;
         let buffer = match state {
             State::Weights => return Ok(weights.trained_mut(weight)),
             State::Gradient => &mut self.gradients,
@@ -59,38 +67,74 @@ impl Optimizer {
     }
 
     /// Returns the gradients' norm.
-    pub fn update(&mut self, workers: &mut Workers, weights: &mut Weights, adamw: AdamW) -> f32 {
-        let norm = self.norm(workers);
+    pub fn update(&mut self, machine: &mut Machine, adamw: AdamW) -> f32 {
+        let norm = machine.timed("squares", |machine| norm(&mut machine.workers, self.gradients.get()));
         self.halted |= !norm.is_finite();
         if self.halted {
             self.gradients.get_mut().fill(0.0f32);
             return norm;
         }
-        let AdamW { lr, beta1, beta2, weight_decay, clip, .. } = adamw;
-        let (clipping, corrections) = (if clip > 0.0 { (clip / (norm + 1e-6)).min(1.0) } else { 1.0 }, adamw.corrections());
-        let Workers { level, pool } = workers;
-        for (&weight, (part, decays)) in &self.parts {
-            let decay = if *decays { weight_decay } else { 0.0 };
-            let [g, m, v] = [&mut self.gradients, &mut self.means, &mut self.variances]
-                .map(|buffer| buffer.get_mut::<f32>()[part.clone()].chunks_mut(TASK));
-            let mut tasks = Vec::from_iter(weights.trained_mut(weight).chunks_mut(TASK).zip(g).zip(m.zip(v)));
-            pool.each(&mut tasks, |_, ((w, g), (m, v)), _| {
-                dispatch!(*level, _simd => for ((w, g), (m, v)) in w.iter_mut().zip(&mut **g).zip(m.iter_mut().zip(&mut **v)) {
-                    let g = std::mem::take(g) * clipping;
-                    *m = beta1 * *m + (1.0 - beta1) * g;
-                    *v = beta2 * *v + (1.0 - beta2) * g * g;
-                    *w -= lr * (*m * corrections[0] / ((*v * corrections[1]).sqrt() + AdamW::EPS) + decay * *w);
-                });
-            });
+        let clipping = if adamw.clip > 0.0 { (adamw.clip / (norm + 1e-6)).min(1.0) } else { 1.0 };
+        for (&weight, (part, method)) in &self.parts {
+            let [g, m] = [&mut self.gradients, &mut self.means].map(|buffer| &mut buffer.get_mut()[part.clone()]);
+            let settings = AdamW { weight_decay: if *method == Method::Adam { 0.0 } else { adamw.weight_decay }, ..adamw };
+            let update = Update { weight, g, m, settings, clipping };
+            match method {
+                Method::Muon => machine.timed("muon", |machine| update.muon(machine)),
+                _ => machine.timed("adamw", |machine| update.adamw(machine, &mut self.variances.get_mut()[part.clone()])),
+            }
         }
         norm
     }
+}
 
-    fn norm(&self, Workers { level, pool }: &mut Workers) -> f32 {
-        let mut tasks = Vec::from_iter(self.gradients.get().chunks(TASK).map(|gradients| (gradients, 0.0)));
-        pool.each(&mut tasks, |_, (gradients, squares), _| {
-            *squares = dispatch!(*level, simd => sum(simd, gradients, 0.0, #[inline(always)] |g| g * g));
+/// Of one weight. It leaves the gradient zero.
+struct Update<'a> {
+    weight: Weight,
+    g: &'a mut [f32],
+    m: &'a mut [f32],
+    settings: AdamW,
+    clipping: f32,
+}
+
+impl Update<'_> {
+    fn adamw(self, Machine { workers: Workers { level, pool }, weights, .. }: &mut Machine, v: &mut [f32]) {
+        let Self { weight, g, m, settings: AdamW { lr, beta1, beta2, weight_decay, .. }, clipping } = self;
+        let corrections = self.settings.corrections();
+        let [w, g, m, v] = [weights.trained_mut(weight), g, m, v].map(|values| values.chunks_mut(TASK));
+        pool.each(&mut Vec::from_iter(w.zip(g).zip(m.zip(v))), |_, ((w, g), (m, v)), _| {
+            dispatch!(*level, _simd => for ((w, g), (m, v)) in w.iter_mut().zip(&mut **g).zip(m.iter_mut().zip(&mut **v)) {
+                let g = std::mem::take(g) * clipping;
+                *m = beta1 * *m + (1.0 - beta1) * g;
+                *v = beta2 * *v + (1.0 - beta2) * g * g;
+                *w -= lr * (*m * corrections[0] / ((*v * corrections[1]).sqrt() + AdamW::EPS) + weight_decay * *w);
+            });
         });
-        tasks.iter().map(|(_, squares)| squares).sum::<f64>().sqrt() as f32
     }
+
+    /// The gradient becomes the direction in place. Beside the products, these loops cost too little to share out.
+    fn muon(self, Machine { workers, weights, staging, .. }: &mut Machine) {
+        let Self { weight, g: x, m, settings: AdamW { lr, beta1, weight_decay, .. }, clipping } = self;
+        for (x, m) in x.iter_mut().zip(m) {
+            let fresh = (1.0 - beta1) * *x * clipping;
+            *m = beta1 * *m + fresh;
+            *x = beta1 * *m + fresh;
+        }
+        let shrink = norm(workers, x).max(Muon::EPS).recip();
+        x.iter_mut().for_each(|x| *x *= shrink);
+        let cols = weights.matrix(weight).cols;
+        orthogonalize(workers, staging, x, cols);
+        let scale = Muon::scale(x.len() / cols, cols);
+        for (w, x) in weights.trained_mut(weight).iter_mut().zip(x) {
+            *w -= lr * (scale * std::mem::take(x) + weight_decay * *w);
+        }
+    }
+}
+
+fn norm(Workers { level, pool }: &mut Workers, values: &[f32]) -> f32 {
+    let mut tasks = Vec::from_iter(values.chunks(TASK).map(|values| (values, 0.0)));
+    pool.each(&mut tasks, |_, (values, squares), _| {
+        *squares = dispatch!(*level, simd => sum(simd, values, 0.0, #[inline(always)] |value| value * value));
+    });
+    tasks.iter().map(|(_, squares)| squares).sum::<f64>().sqrt() as f32
 }

@@ -190,6 +190,13 @@ fn memory_is_planned_and_grows_with_the_rows() {
 }
 
 #[test]
+fn sizes_that_round_alike_are_given_in_full() {
+    let says = |needed, budget| TooLarge { needed, budget }.to_string();
+    assert_eq!(says(3 << 30, 2 << 30), "training needs 3.0 GiB, and the device allows 2.0 GiB");
+    assert_eq!(says(1_048_577, 1_048_576), "training needs 1048577 bytes, and the device allows 1048576 bytes");
+}
+
+#[test]
 fn the_backward_pass_stops_at_the_first_trained_weight() {
     let (model, batch) = (model(DType::F32), batch(9, VOCABULARY, &[12]));
     let last = model.nodes().iter().rfind(|node| node.layer == Some(1) && node.op.name() == "linear").unwrap().op.weights()[0];

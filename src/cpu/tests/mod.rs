@@ -4,6 +4,7 @@ mod attention;
 mod backend;
 mod gradients;
 mod learner;
+mod muon;
 mod ops;
 mod sample;
 

@@ -19,7 +19,7 @@ use crate::{
 use std::ops::Range;
 
 impl Chooser {
-    pub(super) fn training(&self) -> &Training {
+    pub fn training(&self) -> &Training {
         self.training.as_ref().expect("only a learner has backward ops")
     }
 

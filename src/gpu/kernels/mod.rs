@@ -4,6 +4,7 @@ mod attention;
 mod backward;
 mod launch;
 mod matmul;
+mod muon;
 mod parts;
 mod sample;
 mod tiled;
@@ -118,6 +119,7 @@ impl Chooser {
     fn start(&self, name: impl Into<String>, count: Count) -> Launch {
         let table = match (count, &self.training) {
             (Count::Slice(index), Some(training)) => training.layout.slice_table(index),
+            (Count::Fixed(_), Some(training)) => training.layout.settings_table(),
             _ => Buffer::Table,
         };
         Launch::new(name, count)
@@ -125,7 +127,7 @@ impl Chooser {
             .with(part!("common/quad"))
             .set("ON_PICKS", matches!(count, Count::Rows(Rows::Picks)))
             .set("TRAINING", self.training.is_some())
-            .set("ROW_PARTS", 1)
+            .set("ROW_PARTS", if let Count::Fixed(rows) = count { rows } else { 1 })
             .bind("table", table)
     }
 

@@ -1,44 +1,69 @@
 //! The kernels that end a training pass: the gradients' norm, clipping, AdamW, and the report to the host.
 
-use super::{Chooser, Launch, Phase, Training};
+use super::{Chooser, Launch, Phase};
 use crate::{
     gpu::{buffer::Buffer, shader::part, table::Count, train::arenas::role},
-    graph::{Rows, State},
+    graph::{Method, Op, State},
 };
+use anyhow::{Result, bail};
+use bytesize::ByteSize;
+use std::collections::BTreeMap;
 
-const THREADS: usize = 256;
-/// Workgroups that share one arena's sum of squares.
-const SHARES: usize = 256;
+pub const THREADS: usize = 256;
+/// Workgroups that share one sum of squares.
+pub const SHARES: usize = 256;
 
 impl Chooser {
-    pub fn update(&self) -> Vec<Launch> {
-        let Training { arenas, layout } = self.training();
-        let count = arenas.arenas.len();
-        let start = |name, groups| {
-            self.with_reduce(self.start(name, Count::Rows(Rows::Tokens)), THREADS)
-                .with(part!("update/progress"))
-                .set("ARENAS", count)
-                .bind("progress", Buffer::Lasting { role: "progress", index: 0, bytes: 4 * (3 + count * SHARES) as u64 })
-                .fixed_groups(groups)
-        };
-        let squares = (0..count).map(|arena| {
-            start("squares", SHARES)
+    /// In stages, so that each of Muon's matrices uses the memory of the one before.
+    pub fn update(&self) -> Result<Vec<Vec<Launch>>> {
+        let arenas = &self.training().arenas;
+        let squares = (0..arenas.arenas.len()).map(|arena| {
+            self.updating("squares", SHARES)
                 .with(part!("update/squares"))
                 .set("ARENA", arena)
                 .bind("gradient", arenas.buffer(arena, State::Gradient))
         });
-        let adamw = arenas.arenas.iter().enumerate().map(|(index, arena)| {
-            let launch = start("adamw", (arena.bytes as usize / 16).div_ceil(THREADS))
+        let adamw = arenas.arenas.iter().enumerate().filter(|(_, arena)| arena.method != Method::Muon).map(|(index, arena)| {
+            let launch = self
+                .updating("adamw", (arena.bytes as usize / 16).div_ceil(THREADS))
                 .with(part!("update/adamw"))
-                .set("DECAYS", arena.decays);
+                .set("DECAYS", arena.method == Method::AdamW);
             State::ALL.into_iter().fold(launch, |launch, state| launch.bind(role(state), arenas.buffer(index, state)))
         });
-        let update = squares.chain([start("clip", 1).with(part!("update/clip"))]).chain(adamw);
-        let report =
-            start("report", 1).with(part!("update/report")).bind("losses", self.losses()).bind("outcome", Buffer::Outcome);
-        update
-            .map(|launch| Launch { phase: Phase::Update, ..launch.bind("table", layout.settings_table()) })
-            .chain([report])
-            .collect()
+        let mut stages = vec![Vec::from_iter(squares.chain([self.updating("clip", 1).with(part!("update/clip"))]).chain(adamw))];
+
+        let matrices = self.graph.values().filter_map(|(value, node)| match node.op {
+            Op::Linear { weight, .. } if self.graph.trained().contains(&weight) => Some((weight, value)),
+            _ => None,
+        });
+        for (weight, owner) in BTreeMap::from_iter(matrices) {
+            match (self.graph.method(weight), arenas.places(weight)) {
+                (Method::Muon, [place]) => stages.push(self.muon(owner, weight, place)),
+                (Method::Muon, _) => bail!(
+                    "Muon needs `{}` in one buffer, and this GPU binds at most {}; use --optimizer adamw",
+                    self.graph.weights()[weight.0].name,
+                    ByteSize(self.target.binding_limit)
+                ),
+                _ => {}
+            }
+        }
+        stages.iter_mut().flatten().for_each(|launch| launch.phase = Phase::Update);
+        Ok(stages)
+    }
+
+    /// Every pass's last launch.
+    pub fn report(&self) -> Launch {
+        let launch = self.updating("report", 1).with(part!("update/report")).bind("table", Buffer::Table);
+        launch.bind("losses", self.losses()).bind("outcome", Buffer::Outcome)
+    }
+
+    /// A launch that sees the update's settings and progress.
+    pub(super) fn updating(&self, name: &str, groups: usize) -> Launch {
+        let arenas = self.training().arenas.arenas.len();
+        self.with_reduce(self.start(name, Count::Fixed(1)), THREADS)
+            .with(part!("update/progress"))
+            .set("ARENAS", arenas)
+            .bind("progress", Buffer::Lasting { role: "progress", index: 0, bytes: 4 * (3 + arenas * SHARES) as u64 })
+            .fixed_groups(groups)
     }
 }

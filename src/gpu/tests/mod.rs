@@ -6,6 +6,7 @@ mod models;
 mod sampling;
 mod training;
 mod translation;
+mod update;
 
 use super::{Adapter, Device, Gpu, Variant, Variants, kernels::Target, pipeline::Pipelines, program::Program};
 use crate::{

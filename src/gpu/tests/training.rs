@@ -9,14 +9,14 @@ use crate::{
 };
 use std::collections::BTreeSet;
 
-const ADAMW: AdamW = AdamW { step: 1, lr: 1e-2, beta1: 0.8, beta2: 0.9, weight_decay: 0.5, clip: 0.3 };
+pub const ADAMW: AdamW = AdamW { step: 1, lr: 1e-2, beta1: 0.8, beta2: 0.9, weight_decay: 0.5, clip: 0.3 };
 
 pub fn lesson(math: Math, rows: usize) -> Lesson {
     Lesson { math, rows, longest: rows.min(400), memory: None, keep_values: false, profile: false }
 }
 
 /// The baseline, and the matrix units if there are any.
-fn setups() -> Vec<Setup> {
+pub fn setups() -> Vec<Setup> {
     Setup::all().into_iter().filter(|setup| setup.variants.is_empty() || setup.variants.contains(&Variant::Coop)).collect()
 }
 
@@ -24,12 +24,12 @@ fn all_weights(graph: &Graph) -> BTreeSet<Weight> {
     graph.nodes().iter().flat_map(|node| node.op.weights()).collect()
 }
 
-fn backward(graph: &Graph) -> Graph {
+pub fn backward(graph: &Graph) -> Graph {
     graph.differentiate(&all_weights(graph), Recompute::Cheap).unwrap()
 }
 
 /// Few distinct tokens, so that they repeat, and some masked rows.
-fn batch(lengths: &[usize], weight: f32) -> Batch {
+pub fn batch(lengths: &[usize], weight: f32) -> Batch {
     let (rows, mut random) = (lengths.iter().sum(), fastrand::Rng::with_seed(9));
     Batch {
         tokens: (0..rows).map(|_| 9 * random.u32(..23)).collect(),
@@ -39,16 +39,16 @@ fn batch(lengths: &[usize], weight: f32) -> Batch {
     }
 }
 
-fn learner(setup: &Setup, graph: &Graph, lesson: &Lesson) -> GpuLearner {
+pub fn learner(setup: &Setup, graph: &Graph, lesson: &Lesson) -> GpuLearner {
     GpuLearner::load(&setup.device(), setup.target(), graph, lesson, setup.fuse).unwrap()
 }
 
-fn pass(learner: &mut dyn Learner, batch: &Batch, pass: Pass) -> crate::graph::Outcome {
+pub fn pass(learner: &mut dyn Learner, batch: &Batch, pass: Pass) -> crate::graph::Outcome {
     learner.submit(batch, pass).unwrap();
     learner.collect().unwrap()
 }
 
-fn states(learner: &mut dyn Learner, graph: &Graph, state: State) -> Vec<Vec<f32>> {
+pub fn states(learner: &mut dyn Learner, graph: &Graph, state: State) -> Vec<Vec<f32>> {
     graph.trained().iter().map(|&weight| learner.read_state(weight, state).unwrap()).collect()
 }
 
@@ -102,7 +102,7 @@ fn wide_heads_have_their_gradients() {
 }
 
 /// An embedding, a feed-forward block and a head.
-fn feed_forward(spread: f32, ffn: usize, dtype: DType) -> Graph {
+pub fn feed_forward(spread: f32, ffn: usize, dtype: DType) -> Graph {
     let mut b = Builder::default();
     let x = b.embed(VOCAB, 200, spread);
     let up = b.linear(x, ffn, dtype, true);

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::{
-    gpu::{adapter::MatrixUnits, shader::Shader, train},
+    gpu::{adapter::MatrixUnits, shader::Shader, train::stages::stages},
     graph::Recompute,
 };
 use naga::{
@@ -31,9 +31,12 @@ fn shaders() -> Vec<Shader> {
             let program = Program::new(&graph, &Settings::new(math, 512, 32, 512), target.clone(), fuse).unwrap();
             // With only the last layer trained, the first keeps its type.
             let trained = (graph.weights().len() / 2..graph.weights().len()).chain([0]).map(Weight).collect();
-            let backward = graph.differentiate(&trained, Recompute::Cheap).unwrap();
-            let (_, training) = train::stages(&backward, &training::lesson(math, 512), target.clone(), fuse).unwrap();
-            for launch in program.stages().flatten().chain(training.into_iter().flatten().map(|(_, launch)| launch)) {
+            let mut backward = graph.differentiate(&trained, Recompute::Cheap).unwrap();
+            backward.use_muon();
+            let (_, training) = stages(&backward, &training::lesson(math, 512), target.clone(), fuse).unwrap();
+            for launch in
+                program.stages().flatten().chain(training.into_iter().flat_map(|stage| stage.launches).map(|(_, launch)| launch))
+            {
                 shaders.insert(launch.shader.parts.clone(), launch.shader);
             }
         }
@@ -75,6 +78,7 @@ fn every_shader_translates_to_spirv_msl_and_hlsl() {
         "attention/head_norm",
         "weights/narrowed",
         "backward/attention",
+        "update/muon_product",
     ] {
         assert!(shaders.iter().flat_map(|shader| &shader.parts).any(|part| part.name == body), "{body} is never assembled");
     }

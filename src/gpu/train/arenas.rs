@@ -1,13 +1,13 @@
 //! Packs the trained weights into a few large buffers, so that an update takes a few dispatches.
 //!
-//! Gradients and moments have buffers of the same layout. Padding is zero in all four, and stays so.
+//! Gradients and moments have buffers of the same layout. Padding is zero in all of them, and stays so.
 
 use crate::{
     gpu::{
         buffer::{ALIGNMENT, Buffer, Weights, vector_bytes},
         matrix::{CHUNK, Matrix},
     },
-    graph::{Graph, Op, State, Weight},
+    graph::{Graph, Method, Op, State, Weight},
 };
 use std::{collections::HashMap, ops::Range};
 
@@ -20,7 +20,7 @@ pub struct Arenas {
 #[derive(Clone, Copy)]
 pub struct Arena {
     pub bytes: u64,
-    pub decays: bool,
+    pub method: Method,
 }
 
 /// Where some rows of a weight are.
@@ -52,14 +52,14 @@ impl Arenas {
             // A norm binds its gain and bias as one, so both come even if one is frozen. That one gets no gradient.
             if vectors.iter().any(|vector| graph.trained().contains(vector)) {
                 let rows = vectors.iter().map(|&vector| (vector, 0..1, vector_bytes(graph, vector) as usize / 4));
-                arenas.place(rows.collect(), false, binding_limit);
+                arenas.place(rows.collect(), Method::Adam, binding_limit);
             }
             if let Op::Embed { table: weight, .. } | Op::Linear { weight, .. } | Op::Classify { head: weight, .. } = *op
                 && graph.trained().contains(&weight)
             {
                 let matrix = Matrix::of(weight);
                 for rows in matrix.parts(graph, binding_limit) {
-                    arenas.place(vec![(weight, rows, matrix.chunks(graph) * CHUNK)], true, binding_limit);
+                    arenas.place(vec![(weight, rows, matrix.chunks(graph) * CHUNK)], graph.method(weight), binding_limit);
                 }
             }
         }
@@ -67,7 +67,7 @@ impl Arenas {
     }
 
     /// Puts runs of rows side by side, unless they are placed already.
-    fn place(&mut self, runs: Vec<(Weight, Range<usize>, usize)>, decays: bool, limit: u64) {
+    fn place(&mut self, runs: Vec<(Weight, Range<usize>, usize)>, method: Method, limit: u64) {
         if self.places(runs[0].0).iter().any(|place| place.rows == runs[0].1) {
             return;
         }
@@ -75,8 +75,8 @@ impl Arenas {
             runs.into_iter().map(|(weight, rows, pitch)| (weight, Place { arena: 0, offset: 0, rows, pitch })).collect();
         let bytes: u64 = runs.iter().map(|(_, place)| place.bytes()).sum();
         let arena =
-            self.arenas.iter().position(|arena| arena.decays == decays && arena.bytes + bytes <= limit).unwrap_or_else(|| {
-                self.arenas.push(Arena { bytes: 0, decays });
+            self.arenas.iter().position(|arena| arena.method == method && arena.bytes + bytes <= limit).unwrap_or_else(|| {
+                self.arenas.push(Arena { bytes: 0, method });
                 self.arenas.len() - 1
             });
         for (weight, place) in runs {
@@ -93,6 +93,10 @@ impl Arenas {
 
     pub fn weights(&self) -> impl Iterator<Item = Weight> {
         self.places.keys().copied()
+    }
+
+    pub fn method(&self, place: &Place) -> Method {
+        self.arenas[place.arena].method
     }
 
     pub fn buffer(&self, arena: usize, state: State) -> Buffer {

@@ -1,32 +1,31 @@
 //! The GPU's learner: plans a differentiated graph once, then replays the plan for every pass.
 
 pub(super) mod arenas;
+pub(super) mod stages;
 pub(super) mod table;
 
 use super::{
     Device, Variants,
     buffer::Buffer,
-    fuse::{self, Fusion},
-    kernels::{Chooser, Launch, Phase, Target, Training, class_of, tile_rows},
+    device::Download,
+    kernels::{Chooser, Phase, Target, tile_rows},
     memory::{Memory, Sizes},
     plan::BufferPlan,
-    program::{Dispatch, Staged, bind, check_support},
+    program::{Dispatch, bind},
     runner::Runner,
     table::Count,
 };
 use crate::graph::{
-    Batch, Graph, Learner, Lesson, Limits, Op, Outcome, PAGE, Pass, State, Stats, Timing, TooLarge, Value, Weight,
+    AdamW, Batch, Graph, Learner, Lesson, Limits, Op, Outcome, PAGE, Pass, State, Stats, Timing, TooLarge, Value, Weight,
 };
 use anyhow::{Context, Result, ensure};
-use arenas::Arenas;
+use stages::{Stage, stages};
 use std::{
-    collections::{HashMap, HashSet, VecDeque, hash_map::Entry},
-    ops::Range,
+    collections::{HashMap, VecDeque, hash_map::Entry},
+    ops::{Range, RangeInclusive},
 };
-use table::{Layout, Tables};
+use table::Tables;
 
-/// The most bytes of logits at a time: enough rows to fill a large GPU.
-const SLICE_BYTES: u64 = 256 << 20;
 /// The serial, the loss and the norm.
 const OUTCOME_BYTES: u64 = 16;
 
@@ -34,41 +33,25 @@ const OUTCOME_BYTES: u64 = 16;
 pub struct GpuLearner {
     runner: Runner,
     chooser: Chooser,
-    arenas: Arenas,
     lesson: Lesson,
     vocab: usize,
-    launches: Vec<Staged>,
-    plans: HashMap<Phase, Vec<Dispatch>>,
+    stages: Vec<Stage>,
+    /// Each runs the launches of some phases, and then the report.
+    plans: HashMap<RangeInclusive<Phase>, Vec<Dispatch>>,
+    /// Each of the graph's groups of gradients, and the dispatches of a backward pass that complete it.
+    groups: Vec<(Vec<Part>, usize)>,
     tables: Tables,
     /// For each pass in flight, whether it updates.
     updates: VecDeque<bool>,
 }
 
-/// The launches of an update, in stages. The other passes run some of them.
-pub(super) fn stages(graph: &Graph, lesson: &Lesson, target: Target, fuse: bool) -> Result<(Chooser, Vec<Vec<Staged>>)> {
-    check_support(graph)?;
-    let head = graph.nodes().iter().find_map(|node| if let Op::Classify { head, .. } = node.op { Some(head) } else { None });
-    let logits = 4 * graph[head.context("only a differentiated graph can be trained")?].rows().next_multiple_of(32) as u64;
-    let rows = lesson.rows.next_multiple_of(Layout::ROW_STEP);
-    let slice_rows = ((SLICE_BYTES.min(target.binding_limit) / logits) as usize / Layout::ROW_STEP).max(1) * Layout::ROW_STEP;
-    let training =
-        Training { arenas: Arenas::new(graph, target.binding_limit), layout: Layout { rows, slice_rows: slice_rows.min(rows) } };
-    let chooser = Chooser { graph: graph.clone(), target, rows, picks: 0, training: Some(training) };
-
-    let (mut phase, mut done) = (Phase::Forward, HashSet::new());
-    let mut stages = Vec::new();
-    for task in fuse::tasks(graph, if fuse { Fusion::Training } else { Fusion::None }) {
-        let node = &graph[task.value];
-        let launches =
-            chooser.launches(&task, class_of(rows)).into_iter().map(|launch| Launch { phase: launch.phase.max(phase), ..launch });
-        let needed = launches.filter(|launch| !launch.reusable || done.insert((launch.shader.clone(), launch.buffers.clone())));
-        stages.push(needed.map(|launch| (node.layer, launch)).collect());
-        if matches!(node.op, Op::Classify { .. }) {
-            phase = Phase::Backward;
-        }
-    }
-    stages.push(chooser.update().into_iter().map(|launch| (None, launch)).collect());
-    Ok((chooser, stages))
+/// Some rows of a weight's state.
+struct Part {
+    buffer: Buffer,
+    cols: usize,
+    pitch: usize,
+    /// Where they are in the unpadded `[rows, cols]`.
+    values: Range<usize>,
 }
 
 impl GpuLearner {
@@ -83,10 +66,10 @@ impl GpuLearner {
             tile_rows(graph).or((!attends).then_some(PAGE)).context("the GPU trains heads of at most 128 channels")?;
         let (ref lesson, vocab) = Limits::for_lesson(graph, lesson)?;
         let (chooser, stages) = stages(graph, lesson, target, fuse)?;
-        let Some(Training { arenas, layout }) = chooser.training.clone() else { unreachable!("`stages` sets it") };
+        let layout = chooser.training().layout;
 
         let plan = BufferPlan::new(
-            stages.iter().map(|stage| stage.iter().map(|(_, launch)| launch.clone()).collect()),
+            stages.iter().map(|stage| stage.launches.iter().map(|(_, launch)| launch.clone()).collect()),
             !lesson.keep_values,
         );
         let (footprint, cells) = (plan.footprint(graph), layout.rows);
@@ -99,38 +82,106 @@ impl GpuLearner {
             return Err(TooLarge { needed, budget }.into());
         }
 
-        let (launches, sizes) = (stages.concat(), Sizes { table: layout.bytes(), outcome: OUTCOME_BYTES, cells });
-        let (memory, compiled) = rayon::join(
-            || Memory::new(device, graph, &plan, sizes),
-            || device.precompile(launches.iter().map(|(_, launch)| &launch.shader)),
-        );
-        let mut runner = Runner::new(device, compiled.and(memory)?, sizes, lesson.profile)?;
+        let launches = Vec::from_iter(stages.iter().flat_map(|stage| stage.launches.clone()));
+        let sizes = Sizes { table: layout.bytes(), outcome: OUTCOME_BYTES, cells };
+        let mut runner = Runner::load(device, graph, &plan, sizes, &launches, lesson.profile)?;
         runner.memory.grow(cells)?;
-        let tables = Tables::new(layout, tile_rows);
         let mut learner = Self {
             runner,
             chooser,
-            arenas,
             lesson: *lesson,
             vocab,
-            launches,
+            stages,
             plans: HashMap::new(),
-            tables,
+            groups: Vec::new(),
+            tables: Tables::new(layout, tile_rows),
             updates: Default::default(),
         };
-        for weight in learner.arenas.weights().collect::<Vec<_>>() {
+        for weight in learner.chooser.training().arenas.weights().collect::<Vec<_>>() {
             learner.write_state(weight, State::Weights, &graph[weight].to_f32())?;
             graph[weight].release();
+        }
+        for group in graph.gradient_groups() {
+            let parts = group.weights.iter().map(|&weight| learner.parts(weight, State::Gradient)).collect::<Result<Vec<_>>>()?;
+            let done = learner.stages.iter().position(|stage| stage.value >= Some(group.last)).context("an op has no stage")?;
+            let dispatches = learner.stages[..=done].iter().map(|stage| stage.launches.len()).sum();
+            learner.groups.push((parts.into_iter().flatten().collect(), dispatches));
         }
         Ok(learner)
     }
 
-    /// Each part of a weight's state with its pitch, and where its rows are in the unpadded `[rows, cols]`.
-    fn parts(&self, weight: Weight, state: State) -> Result<Vec<(Buffer, usize, Range<usize>)>> {
-        let (tensor, places) = (&self.chooser.graph[weight], self.arenas.places(weight));
+    fn parts(&self, weight: Weight, state: State) -> Result<Vec<Part>> {
+        let (tensor, arenas) = (&self.chooser.graph[weight], &self.chooser.training().arenas);
+        let (cols, places) = (tensor.cols(), arenas.places(weight));
         ensure!(!places.is_empty(), "{} is not trained", self.chooser.graph.weights()[weight.0].name);
-        let values = |rows: &Range<usize>| rows.start * tensor.cols()..rows.end.min(tensor.rows()) * tensor.cols();
-        Ok(places.iter().map(|place| (self.arenas.view(place, state), place.pitch, values(&place.rows))).collect())
+        arenas.method(&places[0]).check_has(state)?;
+        let parts = places.iter().map(|place| {
+            let values = place.rows.start * cols..place.rows.end.min(tensor.rows()) * cols;
+            Part { buffer: arenas.view(place, state), cols, pitch: place.pitch, values }
+        });
+        Ok(parts.collect())
+    }
+
+    /// Starts the phases from `first` to that of `pass`, and gives `send` the groups of gradients.
+    fn run(&mut self, batch: &Batch, first: Phase, pass: Pass, mut send: Option<&mut dyn FnMut(Vec<f32>)>) -> Result<()> {
+        let phases = first..=match pass {
+            Pass::Evaluate => Phase::Forward,
+            Pass::Accumulate => Phase::Backward,
+            Pass::Update(_) => Phase::Update,
+        };
+        if let Entry::Vacant(entry) = self.plans.entry(phases.clone()) {
+            let (report, stages) = self.stages.split_last().context("every pass has a report")?;
+            let launches = stages.iter().flat_map(|stage| &stage.launches).filter(|(_, launch)| phases.contains(&launch.phase));
+            entry.insert(bind(&self.runner.device, &self.runner.memory, launches.chain(&report.launches).cloned())?);
+        }
+        let (plan, groups) = (&self.plans[&phases], if send.is_some() { &self.groups[..] } else { &[] });
+        let cuts = Vec::from_iter([0].into_iter().chain(groups.iter().map(|(_, done)| *done)).chain([plan.len()]));
+        let parts = Vec::from_iter(cuts.windows(2).map(|cut| &plan[cut[0]..cut[1]]));
+
+        // The host waits for a group only once the work of the next is queued, so the GPU stays busy.
+        let (device, mut travelling) = (self.runner.device.clone(), None);
+        let mut receive = |group: Option<Gradients>| match (group, &mut send) {
+            (Some(group), Some(send)) => group.finish(&device).map(send),
+            _ => Ok(()),
+        };
+        let mut fetch =
+            |index: usize, memory: &Memory| receive(travelling.replace(Gradients::start(&device, memory, &groups[index].0)?));
+        self.tables.write(batch, pass);
+        let pairs = batch.lengths.iter().map(|length| length * length).sum();
+        self.runner.submit_in_parts(
+            &parts,
+            &self.tables.words,
+            &|count| self.tables.count(count),
+            pairs,
+            OUTCOME_BYTES,
+            &mut fetch,
+        )?;
+        self.updates.push_back(phases.contains(&Phase::Update));
+        receive(travelling)
+    }
+}
+
+/// A group of gradients on its way to the host.
+struct Gradients<'a>(Vec<(&'a Part, Download)>);
+
+impl<'a> Gradients<'a> {
+    fn start(device: &Device, memory: &Memory, parts: &'a [Part]) -> Result<Self> {
+        let start = |part: &'a Part| {
+            let binding = memory.binding(&part.buffer).context("an arena is missing")?;
+            let bytes = 4 * part.values.len() / part.cols * part.pitch;
+            Ok((part, device.start_download(binding.buffer, binding.offset, bytes as u64)?))
+        };
+        parts.iter().map(start).collect::<Result<_>>().map(Self)
+    }
+
+    fn finish(self, device: &Device) -> Result<Vec<f32>> {
+        let mut values = Vec::with_capacity(self.0.iter().map(|(part, _)| part.values.len()).sum());
+        for (&Part { cols, pitch, .. }, download) in self.0 {
+            device.finish_download(download, |bytes| {
+                bytemuck::cast_slice::<_, f32>(bytes).chunks(pitch).for_each(|row| values.extend(&row[..cols]));
+            })?;
+        }
+        Ok(values)
     }
 }
 
@@ -145,20 +196,16 @@ impl Learner for GpuLearner {
 
     fn submit(&mut self, batch: &Batch, pass: Pass) -> Result<()> {
         batch.check(&self.lesson, self.vocab)?;
-        let phase = match pass {
-            Pass::Evaluate => Phase::Forward,
-            Pass::Accumulate => Phase::Backward,
-            Pass::Update(_) => Phase::Update,
-        };
-        if let Entry::Vacant(entry) = self.plans.entry(phase) {
-            let launches = self.launches.iter().filter(|(_, launch)| launch.phase <= phase).cloned();
-            entry.insert(bind(&self.runner.device, &self.runner.memory, launches)?);
-        }
-        self.tables.write(batch, pass);
-        let pairs = batch.lengths.iter().map(|length| length * length).sum();
-        self.runner.submit(&self.plans[&phase], &self.tables.words, &|count| self.tables.count(count), pairs, OUTCOME_BYTES)?;
-        self.updates.push_back(phase == Phase::Update);
-        Ok(())
+        self.run(batch, Phase::Forward, pass, None)
+    }
+
+    fn submit_and_send(&mut self, batch: &Batch, send: &mut dyn FnMut(Vec<f32>)) -> Result<()> {
+        batch.check(&self.lesson, self.vocab)?;
+        self.run(batch, Phase::Forward, Pass::Accumulate, Some(send))
+    }
+
+    fn submit_update(&mut self, update: AdamW) -> Result<()> {
+        self.run(&Batch::default(), Phase::Update, Pass::Update(update), None)
     }
 
     fn collect(&mut self) -> Result<Outcome> {
@@ -170,8 +217,8 @@ impl Learner for GpuLearner {
     }
 
     fn read_state(&mut self, weight: Weight, state: State) -> Result<Vec<f32>> {
-        let (cols, mut values) = (self.chooser.graph[weight].cols(), Vec::new());
-        for (buffer, pitch, part) in self.parts(weight, state)? {
+        let mut values = Vec::new();
+        for Part { buffer, cols, pitch, values: part } in self.parts(weight, state)? {
             values.append(&mut self.runner.memory.read(&buffer, part.len() / cols, cols, pitch)?.context("an arena is missing")?);
         }
         Ok(values)
@@ -180,7 +227,7 @@ impl Learner for GpuLearner {
     fn write_state(&mut self, weight: Weight, state: State, values: &[f32]) -> Result<()> {
         let (rows, cols) = (self.chooser.graph[weight].rows(), self.chooser.graph[weight].cols());
         ensure!(values.len() == rows * cols, "{} values do not fill {rows}×{cols}", values.len());
-        for (buffer, pitch, part) in self.parts(weight, state)? {
+        for Part { buffer, pitch, values: part, .. } in self.parts(weight, state)? {
             self.runner.memory.write_rows(&buffer, &values[part], cols, pitch)?;
         }
         Ok(())

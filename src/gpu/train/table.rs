@@ -113,7 +113,7 @@ impl Tables {
         words.extend(tiles.flatten());
 
         words.resize(self.layout.settings_words().start, 0);
-        words.extend(header(0, 0));
+        words.extend(header(1, 0));
         if let Pass::Update(adam) = pass {
             let [mean, variance] = adam.corrections();
             words.extend(
@@ -133,6 +133,7 @@ impl Tables {
             Count::Rows(Rows::Tokens) => self.rows,
             Count::Tiles => self.tiles,
             Count::Slice(index) => self.layout.slice(index, self.rows).len(),
+            Count::Fixed(rows) => rows,
             _ => 0,
         }
     }

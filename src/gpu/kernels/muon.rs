@@ -1,0 +1,88 @@
+//! Muon's update of one matrix: its momentum, Newton-Schulz's products on the tiled kernels, and the step.
+
+use super::{
+    Chooser, Launch,
+    parts::Operand,
+    tiled::Form,
+    update::{SHARES, THREADS},
+};
+use crate::{
+    gpu::{
+        buffer::Buffer,
+        matrix::CHUNK,
+        shader::part,
+        table::Count,
+        train::arenas::{Place, role},
+    },
+    graph::{Muon, State, Value, Weight},
+};
+
+/// Every matrix of the iteration is stored this many times too large. Matrix units narrow their right operand to f16
+/// as it is, and the values of a large matrix with a norm of 1 would be subnormal there.
+const LIFT: f32 = 256.0;
+
+impl Chooser {
+    /// `owner` is an op that reads `weight`, and names the temporaries.
+    pub(super) fn muon(&self, owner: Value, weight: Weight, place: &Place) -> Vec<Launch> {
+        let (rows, cols) = (self.graph[weight].rows(), self.graph[weight].cols());
+        // X lies on its long side, so that A is small. Padding with zeros changes no product.
+        let [short, long] = [rows.min(cols), rows.max(cols)].map(|size| size.next_multiple_of(2 * CHUNK));
+        let temporary =
+            |role: &str, floats: usize| Buffer::Temporary { owner, role: format!("muon {role}"), bytes: 4 * floats as u64 };
+        let [mut x, mut next, gram, factor] =
+            [("x", long), ("next", long), ("gram", short), ("factor", short)].map(|(role, width)| {
+                let (buffer, count) = (temporary(role, short * width), Count::Fixed(short));
+                Operand { buffer, width, select: false, norm: None, count, rows: short, owner, label: "muon" }
+            });
+        let start = |name, floats: usize| {
+            let launch = self.updating(name, floats.div_ceil(THREADS)).with(part!("update/muon"));
+            let bind = |launch: Launch, state| launch.bind(role(state), self.training().arenas.view(place, state));
+            let launch = bind(launch, State::Gradient).set("ROWS", rows).set("COLS", cols).set("PITCH", place.pitch);
+            (launch.set("LONG", long).set("LIFT", LIFT), bind)
+        };
+
+        let (momentum, bind) = start("muon momentum", SHARES * THREADS);
+        let squares = temporary("squares", SHARES);
+        let normalize = start("muon normalize", short * long).0.with(part!("update/muon_normalize")).set("EPS", Muon::EPS);
+        let mut launches = vec![
+            bind(momentum, State::Mean).with(part!("update/muon_momentum")).bind("squares", squares.clone()),
+            normalize.set("SHORT", short).bind("squares", squares).bind("x", x.buffer.clone()),
+        ];
+        let [a, b, c] = Muon::QUINTIC;
+        for _ in 0..Muon::STEPS {
+            launches.extend(self.product(&gram, (1.0, &x, &x), Form::Forward { int8_chunks: None }, 0.0));
+            launches.extend(self.product(&factor, (c, &gram, &gram), Form::InputGrad, b));
+            launches.extend(self.product(&next, (1.0, &factor, &x), Form::InputGrad, a));
+            (x, next) = (next, x);
+        }
+        let step = bind(start("muon step", rows * cols).0, State::Weights).with(part!("update/muon_step"));
+        launches.push(step.set("SCALE", Muon::scale(rows, cols)).bind("x", x.buffer));
+        launches
+    }
+
+    /// `y = times · left · right + plus · right`, where the forward form transposes `right`.
+    fn product(&self, y: &Operand, (times, left, right): (f32, &Operand, &Operand), form: Form, plus: f32) -> Vec<Launch> {
+        let launch = self
+            .start(format!("muon {}×{}×{}", y.rows, left.width, y.width), y.count)
+            .with(part!("weights/f32"))
+            .with(part!("weights/matrix"))
+            .set("CHANNELS", right.rows)
+            .set("CHUNKS", right.width / CHUNK)
+            .set("FIRST_CHANNEL", 0)
+            .set("OFFSET", false)
+            .set("STAND_IN", false)
+            .bind("weights", right.buffer.clone())
+            .with(part!("update/muon_product"))
+            .set("OUT_QUADS", y.width / 4)
+            .set("TIMES", times / LIFT)
+            .set("PLUS", plus)
+            .bind("other", right.buffer.clone())
+            .bind("y", y.buffer.clone())
+            .work(left.width * y.width, 0);
+        let launch = match form {
+            Form::Forward { .. } => launch.with(part!("output/bias")).set("BIAS", false).bind("bias", Buffer::Unused),
+            _ => launch,
+        };
+        self.tiled(launch, left, form, [y.rows, y.width])
+    }
+}

@@ -1,0 +1,91 @@
+//! How each trained weight is updated, and when its gradient is complete.
+
+use super::{Graph, Op, State, Value, Weight};
+use anyhow::{Result, ensure};
+use std::collections::BTreeSet;
+
+/// How [`super::Pass::Update`] changes a trained weight.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Method {
+    /// AdamW with no weight decay, for gains and biases.
+    Adam,
+    AdamW,
+    /// See [`Muon`].
+    Muon,
+}
+
+impl Method {
+    /// The tensors that a weight has under it.
+    pub fn states(self) -> &'static [State] {
+        if self == Self::Muon { &[State::Weights, State::Gradient, State::Mean] } else { &State::ALL }
+    }
+
+    pub(crate) fn check_has(self, state: State) -> Result<()> {
+        ensure!(self.states().contains(&state), "a weight that {self:?} trains has no {state:?}");
+        Ok(())
+    }
+}
+
+/// The update of a hidden matrix along its momentum, with every singular value of that brought near 1.
+///
+/// With the settings of [`super::AdamW`]: `m ← β₁m + (1−β₁)g` and `X = β₁m + (1−β₁)g`, divided by its norm. Then,
+/// [`Self::STEPS`] times, `X ← aX + (bA + cA²)X` where `A = XXᵀ`. Last, `w ← w − lr·(scale·X + decay·w)`.
+pub struct Muon;
+
+impl Muon {
+    /// Newton-Schulz's a, b and c. They raise small singular values fast, and leave all between about 0.7 and 1.2.
+    pub const QUINTIC: [f32; 3] = [3.4445, -4.775, 2.0315];
+    pub const STEPS: usize = 5;
+    /// The least that X is divided by.
+    pub const EPS: f32 = 1e-7;
+
+    /// Gives the update a root mean square near 0.2, as AdamW's has, so that one learning rate serves both.
+    pub fn scale(rows: usize, cols: usize) -> f32 {
+        0.2 * (rows.max(cols) as f32).sqrt()
+    }
+}
+
+/// Trained weights whose gradients are complete together: a layer's, the head's or the embeddings'.
+#[derive(Clone, Debug)]
+pub struct GradientGroup {
+    pub weights: Vec<Weight>,
+    /// The last op that adds to any of them.
+    pub last: Value,
+    /// In all of them together.
+    pub values: usize,
+}
+
+impl Graph {
+    /// Has the hidden matrices trained by [`Muon`]: those of linear ops, but for the head and the embeddings.
+    pub fn use_muon(&mut self) {
+        self.muon = true;
+    }
+
+    /// For a graph from [`Self::differentiate`].
+    pub fn method(&self, weight: Weight) -> Method {
+        let is_table = |op: &Op| matches!(*op, Op::Embed { table, .. } | Op::Classify { head: table, .. } if table == weight);
+        match self.decays(weight) {
+            false => Method::Adam,
+            true if self.muon && !self.nodes.iter().any(|node| is_table(&node.op)) => Method::Muon,
+            true => Method::AdamW,
+        }
+    }
+
+    /// In the order that the backward pass completes them. Only `last` depends on [`super::Recompute`].
+    pub fn gradient_groups(&self) -> Vec<GradientGroup> {
+        let mut seen = BTreeSet::new();
+        let mut ends = Vec::from_iter(self.values().rev().filter_map(|(value, node)| match node.op {
+            Op::Accumulate { weight, .. } | Op::Classify { head: weight, .. } => {
+                (self.trained.contains(&weight) && seen.insert(weight)).then_some((weight, value))
+            }
+            _ => None,
+        }));
+        ends.reverse();
+        let groups = ends.chunk_by(|a, b| self[a.1].layer == self[b.1].layer).map(|ends| GradientGroup {
+            weights: ends.iter().map(|&(weight, _)| weight).collect(),
+            last: ends[ends.len() - 1].1,
+            values: ends.iter().map(|&(weight, _)| self[weight].rows() * self[weight].cols()).sum(),
+        });
+        groups.collect()
+    }
+}
