@@ -13,6 +13,7 @@ pub mod gpu;
 pub mod graph;
 mod load;
 pub mod model;
+pub mod serve;
 pub mod tensor;
 #[cfg(test)]
 mod testing;

@@ -66,6 +66,26 @@ pub fn without_device(flag: clap::Arg) -> clap::Arg {
     flag.hide(unused)
 }
 
+/// How an engine that answers many requests keeps its cache and takes its steps.
+#[derive(clap::Args)]
+pub struct EngineFlags {
+    /// The most tokens of prompt and answer together [default: the model's, or as much as fits]
+    #[arg(long, value_name = "N", value_parser = positive())]
+    context: Option<usize>,
+    /// Run each prompt in full, even if its start is in the cache
+    #[arg(long)]
+    no_reuse: bool,
+    /// Take one token a step, even where the answer repeats its context
+    #[arg(long)]
+    no_speculate: bool,
+}
+
+impl EngineFlags {
+    pub fn over(&self, options: Options) -> Options {
+        Options { context: self.context, reuse_prefixes: !self.no_reuse, speculate: !self.no_speculate, ..options }
+    }
+}
+
 /// Loads the model, and says in one line where it runs.
 pub fn load(model: &Model, device: &Device, options: &Options) -> Result<Engine> {
     let engine = model.load(device, options)?;

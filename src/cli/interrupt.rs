@@ -1,26 +1,57 @@
-//! Ctrl-C ends the process at once, unless a command has work to save.
+//! Ctrl-C and SIGTERM end the process at once, unless a command has work to save or finish.
 
 use super::note;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{
+    Mutex, PoisonError,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
 
-static DEFERRED: AtomicBool = AtomicBool::new(false);
-static ASKED: AtomicBool = AtomicBool::new(false);
+type Action = Box<dyn FnOnce() + Send>;
 
+static INSTEAD: Mutex<Option<Action>> = Mutex::new(None);
+
+/// SIGHUP is left alone, so that `nohup` works.
 pub fn listen() {
-    // Without the handler Ctrl-C still ends the process, so failing to set it is no error.
-    let _ = ctrlc::set_handler(|| {
-        if !DEFERRED.swap(false, Relaxed) {
-            exit();
-        }
+    // Without its handler a signal still ends the process, so failing to set one is no error.
+    let _ = ctrlc::set_handler(interrupted);
+    // Only the first SIGTERM counts, since `timeout` and its like send two.
+    #[cfg(unix)]
+    if let Ok(mut signals) = signal_hook::iterator::Signals::new([signal_hook::consts::SIGTERM]) {
+        std::thread::spawn(move || signals.forever().next().map(|_| interrupted()));
+    }
+}
+
+fn interrupted() {
+    match replace(None) {
+        Some(action) => action(),
+        None => exit(),
+    }
+}
+
+fn replace(action: Option<Action>) -> Option<Action> {
+    std::mem::replace(&mut INSTEAD.lock().unwrap_or_else(PoisonError::into_inner), action)
+}
+
+/// The next interrupt only runs `action`.
+pub fn instead(action: impl FnOnce() + Send + 'static) {
+    replace(Some(Box::new(action)));
+}
+
+/// From now on, the first interrupt only sets this flag.
+pub fn defer() -> &'static AtomicBool {
+    static ASKED: AtomicBool = AtomicBool::new(false);
+    instead(|| {
         ASKED.store(true, Relaxed);
         note("saving after this step; press Ctrl-C again to leave without that save");
     });
+    &ASKED
 }
 
-/// From now on, the first Ctrl-C only sets this flag.
-pub fn defer() -> &'static AtomicBool {
-    DEFERRED.store(true, Relaxed);
-    &ASKED
+/// From now on SIGTERM kills the process, whatever Ctrl-C does. A shell then resets the terminal, which it does not after an exit.
+pub fn die_on_sigterm() {
+    #[cfg(unix)]
+    let _ =
+        signal_hook::flag::register_conditional_default(signal_hook::consts::SIGTERM, std::sync::Arc::new(AtomicBool::new(true)));
 }
 
 pub fn exit() -> ! {

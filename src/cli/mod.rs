@@ -1,6 +1,7 @@
 //! One file a command. Results go to stdout, and everything else to stderr.
 
 mod bench;
+mod chat;
 mod convert;
 mod devices;
 mod eval;
@@ -11,6 +12,7 @@ mod profile;
 mod prompts;
 mod results;
 mod run;
+mod serve;
 mod tokenize;
 mod train;
 mod verify;
@@ -27,6 +29,10 @@ use std::{
 pub enum Command {
     /// Continue a prompt, or answer it with --chat
     Run(run::Run),
+    /// Talk with a model in the terminal
+    Chat(chat::Chat),
+    /// Serve a model with OpenAI's API and a chat page
+    Serve(serve::Serve),
     /// Fine-tune a model, or train a new one
     Train(train::Train),
     /// Measure loss and perplexity on a text or a token shard
@@ -49,6 +55,8 @@ impl Command {
     pub fn run(self) -> Result<()> {
         match self {
             Self::Run(command) => command.run(),
+            Self::Chat(command) => command.run(),
+            Self::Serve(command) => command.run(),
             Self::Train(command) => command.run(),
             Self::Eval(command) => command.run(),
             Self::Convert(command) => command.run(),
@@ -69,6 +77,11 @@ pub fn say(line: impl Display) -> Result<()> {
 /// A line on stderr. If nobody is listening there, the work still goes on.
 pub fn note(line: impl Display) {
     let _ = writeln!(io::stderr(), "{line}");
+}
+
+/// A model may write any byte, and a terminal would obey some of them.
+fn printable(text: &str) -> String {
+    text.replace('\r', "").replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), "\u{fffd}")
 }
 
 fn read_stdin() -> Result<String> {

@@ -85,9 +85,7 @@ impl Train {
                 say(format_args!("step {step:>digits$}/{steps}  validation loss {val_loss:.4}"))?
             }
             Event::Sampled { step, text } => {
-                // A model that has learned little writes any byte, and a terminal would obey some of them.
-                let text = text.replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), "\u{fffd}");
-                note(format_args!("sample after step {step}:\n  | {}", text.replace('\n', "\n  | ")));
+                note(format_args!("sample after step {step}:\n  | {}", super::printable(&text).replace('\n', "\n  | ")));
             }
             Event::Saved { step } => note(format_args!("saved step {step} in {}", self.job.out.display())),
         }

@@ -84,6 +84,11 @@ impl Engine {
         self.vocab
     }
 
+    /// Any of these ends an answer.
+    pub fn end_tokens(&self) -> &[u32] {
+        &self.generation.end_tokens
+    }
+
     /// The most tokens in one step.
     pub fn chunk(&self) -> usize {
         self.backend.capacity().rows

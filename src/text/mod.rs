@@ -170,6 +170,18 @@ impl Tokenizer {
         TextStream::new(self.vocabulary.clone(), prompt)
     }
 
+    /// What `id` stands for after `previous`. It may be only part of a character.
+    pub fn spell(&self, previous: Option<u32>, id: u32) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        self.vocabulary.decode(previous, id, &mut bytes);
+        bytes
+    }
+
+    /// Whether [`Self::encode_chat`] can work. A base model has no template.
+    pub fn has_chat_template(&self) -> bool {
+        self.chat.is_some()
+    }
+
     /// The text of `ids`, special tokens included.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
         let (mut stream, mut text) = (self.stream(&[]), String::new());

@@ -1,6 +1,7 @@
 //! The product as users run it. Tests that need outside data are ignored unless `SHADELM_REFERENCE` is given.
 
 mod c_library;
+mod chat;
 mod commands;
 mod convert;
 mod errors;
@@ -8,6 +9,8 @@ mod libraries;
 mod prompts;
 mod reference;
 mod run;
+mod serve;
+mod tiny_chat;
 mod train;
 
 use assert_cmd::{Command, assert::Assert};
@@ -44,6 +47,10 @@ fn assert_fails(command: &mut Command, status: i32, words: &[&str]) {
     let assert = command.assert().code(status);
     let message = String::from_utf8_lossy(&assert.get_output().stderr);
     assert!(words.iter().all(|word| message.contains(word)) && !message.contains("panicked"), "`{message}` should say {words:?}");
+}
+
+fn signal(child: &std::process::Child, name: &str) {
+    Command::new("sh").args(["-c", &format!("kill -{name} {}", child.id())]).assert().success();
 }
 
 fn fixture(name: &str) -> String {

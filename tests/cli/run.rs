@@ -124,7 +124,9 @@ fn a_closed_pipe_ends_quietly() {
 #[cfg(unix)]
 #[test]
 fn an_interrupt_exits_with_130() {
-    let mut child = start_streaming();
-    Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]).assert().success();
-    assert_eq!(child.wait().unwrap().code(), Some(130));
+    for name in ["INT", "TERM"] {
+        let mut child = start_streaming();
+        signal(&child, name);
+        assert_eq!(child.wait().unwrap().code(), Some(130));
+    }
 }

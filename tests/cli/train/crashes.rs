@@ -48,14 +48,16 @@ fn a_run_killed_at_random_resumes_to_the_same_bits() {
 }
 
 #[test]
-fn ctrl_c_or_a_closed_pipe_saves_and_stops() {
+fn ctrl_c_sigterm_or_a_closed_pipe_saves_and_stops() {
     let (out, flags) = (Out::new(), format!("{RUN} --device cpu --steps 1000000"));
     let saved = || out.record()["step"].as_u64().unwrap();
 
-    let (mut child, output) = start(&out, &flags, 3);
-    Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]).assert().success();
-    let last: Value = serde_json::from_str(&output.lines().last().unwrap().unwrap()).unwrap();
-    assert_eq!((child.wait().unwrap().code(), &last["step"]), (Some(130), &saved().into()));
+    for name in ["INT", "TERM"] {
+        let (mut child, output) = start(&out, &flags, 3);
+        signal(&child, name);
+        let last: Value = serde_json::from_str(&output.lines().last().unwrap().unwrap()).unwrap();
+        assert_eq!((child.wait().unwrap().code(), &last["step"]), (Some(130), &saved().into()));
+    }
 
     let before = saved();
     let (mut child, _) = start(&out, &flags, 3);

@@ -1,0 +1,161 @@
+//! `shadelm chat`
+
+mod input;
+
+use super::{
+    flags::{EngineFlags, ModelFlags, SamplingFlags, load},
+    interrupt, note, printable, profile, say,
+};
+use anyhow::{Result, ensure};
+use input::Input;
+use serde::Serialize;
+use shadelm::{Engine, Finish, Message, Request};
+use std::{
+    io::{self, Write},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Instant,
+};
+
+const HELP: &str = "Enter sends, Alt-Enter adds a line, Ctrl-C stops an answer; /clear starts over; /exit or Ctrl-D leaves";
+
+#[derive(clap::Args)]
+pub struct Chat {
+    /// The first message
+    #[arg(short = 'i', long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// The system message
+    #[arg(short = 'y', long, value_name = "TEXT", allow_hyphen_values = true)]
+    system: Option<String>,
+    /// The most tokens in an answer [default: to the end of the turn]
+    #[arg(short = 'n', long, value_name = "N")]
+    max_tokens: Option<usize>,
+    #[command(flatten)]
+    engine: EngineFlags,
+    #[command(flatten)]
+    flags: ModelFlags,
+    #[command(flatten)]
+    sampling: SamplingFlags,
+}
+
+/// One answer, as `--json` prints it.
+#[derive(Default, Serialize)]
+struct Answer {
+    text: String,
+    /// `None` if it was interrupted.
+    finish: Option<Finish>,
+    prompt_tokens: usize,
+    cached_tokens: usize,
+    new_tokens: usize,
+    dropped_turns: usize,
+    decode_tok_s: f64,
+}
+
+impl Chat {
+    pub fn run(mut self) -> Result<()> {
+        let (model, device) = self.flags.open()?;
+        ensure!(
+            model.tokenizer()?.has_chat_template(),
+            "{0} is a base model, with no chat template. Chat with an instruct model, such as \
+             HuggingFaceTB/SmolLM2-135M-Instruct, or let this one continue a text: shadelm run {0} -i \"Once upon a time\"",
+            self.flags.model
+        );
+        let mut engine = load(&model, &device, &self.engine.over(self.flags.options()))?;
+        let mut input = Input::new(self.prompt.take())?;
+        let attended = input.is_terminal();
+        if attended {
+            interrupt::die_on_sigterm();
+            note(HELP);
+        }
+        // User and assistant in turn.
+        let mut turns = Vec::new();
+        while let Some(line) = input.next()? {
+            match line.trim() {
+                "" => {}
+                "/exit" | "/quit" => break,
+                "/help" => note(HELP),
+                "/clear" => {
+                    turns.clear();
+                    note("starting over");
+                }
+                _ => match self.fit(&engine, &turns, &line) {
+                    Ok((request, dropped_turns)) => {
+                        let answer = self.answer(&mut engine, request, dropped_turns, attended)?;
+                        turns.drain(..2 * dropped_turns);
+                        turns.extend([Message::user(line), Message::assistant(answer)]);
+                    }
+                    // Someone who is typing can try again, and keeps the chat.
+                    Err(error) if attended => note(format_args!("error: {error:#}")),
+                    Err(error) => return Err(error),
+                },
+            }
+        }
+        profile::report(&self.flags, &engine.take_timings())
+    }
+
+    /// The request that answers `message`, and how many of the oldest turns it leaves out.
+    fn fit(&self, engine: &Engine, turns: &[Message], message: &str) -> Result<(Request, usize)> {
+        let without = |dropped: usize| {
+            let (system, kept) = (self.system.iter().map(Message::system), turns[2 * dropped..].iter().cloned());
+            engine.chat_request(&Vec::from_iter(system.chain(kept).chain([Message::user(message)])))
+        };
+        let (context, max_tokens) = (engine.context(), self.max_tokens.filter(|&count| count > 0));
+        let (mut request, mut dropped) = (without(0)?, 0);
+        if request.prompt.len() + max_tokens.unwrap_or(usize::MAX).min(context / 4) > context {
+            // What is kept has to run again, so make room for several turns at once.
+            while request.prompt.len() > context / 2 && 2 * dropped < turns.len() {
+                dropped += 1;
+                request = without(dropped)?;
+            }
+        }
+        engine.check_prompt(&request.prompt)?;
+        (request.max_tokens, request.seed) = (max_tokens, self.sampling.seed);
+        request.sampling = self.sampling.over(request.sampling);
+        Ok((request, dropped))
+    }
+
+    /// Streams the answer, and returns as much of it as came before any Ctrl-C.
+    fn answer(&self, engine: &mut Engine, request: Request, dropped_turns: usize, attended: bool) -> Result<String> {
+        match dropped_turns {
+            0 => {}
+            1 => note("the context is full: dropped the oldest turn"),
+            _ => note(format_args!("the context is full: dropped the {dropped_turns} oldest turns")),
+        }
+        let interrupted = Arc::new(AtomicBool::new(false));
+        if attended {
+            let interrupted = interrupted.clone();
+            interrupt::instead(move || interrupted.store(true, Relaxed));
+        }
+        let mut answer = Answer { prompt_tokens: request.prompt.len(), dropped_turns, ..Answer::default() };
+        let (id, mut first_token) = (engine.add(request)?, None);
+        while answer.finish.is_none() && !interrupted.load(Relaxed) {
+            for output in engine.step()? {
+                let output = output.map_err(|failure| failure.error)?;
+                let elapsed = first_token.get_or_insert_with(Instant::now).elapsed();
+                answer.decode_tok_s = answer.new_tokens as f64 / elapsed.as_secs_f64().max(1e-9);
+                answer.new_tokens += 1;
+                answer.cached_tokens = answer.cached_tokens.max(output.cached);
+                answer.finish = output.finish;
+                answer.text += &output.text;
+                if !self.flags.json {
+                    io::stdout().write_all(printable(&output.text).as_bytes())?;
+                    io::stdout().flush()?;
+                }
+            }
+        }
+        engine.cancel(id);
+
+        say(if self.flags.json { serde_json::to_string(&answer)? } else { String::new() })?;
+        let Answer { text, finish, new_tokens, decode_tok_s, .. } = answer;
+        let end = match finish {
+            Some(Finish::Stop) => "",
+            Some(Finish::Length) if self.max_tokens == Some(new_tokens) => "; cut short by -n",
+            Some(Finish::Length) => "; cut short by the end of the context",
+            None => "; stopped",
+        };
+        note(format_args!("({new_tokens} tokens, {decode_tok_s:.1} tok/s{end}){}", if attended { "\n" } else { "" }));
+        Ok(text)
+    }
+}

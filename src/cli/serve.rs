@@ -1,0 +1,66 @@
+//! `shadelm serve`
+
+use super::{
+    flags::{EngineFlags, ModelFlags, load, positive},
+    interrupt, note, profile, say,
+};
+use anyhow::{Context, Result};
+use serde_json::json;
+use shadelm::{
+    Options,
+    serve::{Server, Settings},
+};
+
+#[derive(clap::Args)]
+pub struct Serve {
+    /// The address to listen on; any but loopback needs --api-key
+    #[arg(long, default_value = "127.0.0.1")]
+    host: String,
+    /// The port to listen on; 0 takes a free one
+    #[arg(long, default_value_t = 8080)]
+    port: u16,
+    /// The bearer token that clients must send
+    ///
+    /// Other users of this machine can read a command line, so prefer the variable.
+    #[arg(long, value_name = "KEY", env = "SHADELM_API_KEY", hide_env_values = true, allow_hyphen_values = true)]
+    api_key: Option<String>,
+    /// How many answers are decoded together
+    #[arg(long, value_name = "N", default_value_t = 16, value_parser = positive())]
+    parallel: usize,
+    /// How many more may wait; past that, requests get 429
+    #[arg(long, value_name = "N", default_value_t = 256)]
+    queue: u16,
+    /// What the API calls the model [default: MODEL]
+    #[arg(long)]
+    name: Option<String>,
+    #[command(flatten)]
+    engine: EngineFlags,
+    #[command(flatten)]
+    flags: ModelFlags,
+}
+
+impl Serve {
+    pub fn run(self) -> Result<()> {
+        let Self { host, port, api_key, parallel, queue, name, engine, flags } = self;
+        let name = name.unwrap_or_else(|| flags.model.clone());
+        let settings = Settings { name, api_key, places: parallel + usize::from(queue), ..Settings::default() };
+        // The port comes first, so that a taken one does not wait for a download.
+        let server = Server::bind((host.trim_matches(['[', ']']), port), settings);
+        let server = server.with_context(|| format!("cannot listen on {host}, port {port}"))?;
+        let (model, device) = flags.open()?;
+        model.tokenizer()?;
+        let mut engine = load(&model, &device, &Options { batch: parallel, ..engine.over(flags.options()) })?;
+
+        let (address, stop) = (server.address()?, server.stopper());
+        interrupt::instead(move || {
+            stop();
+            note("finishing the answers in flight; press Ctrl-C to leave without them");
+        });
+        match flags.json {
+            true => say(json!({"url": format!("http://{address}"), "port": address.port(), "context": engine.context()}))?,
+            false => say(format_args!("listening on http://{address}"))?,
+        }
+        server.run(&mut engine, |error| note(format_args!("every request will fail, since {error:#}")))?;
+        profile::report(&flags, &engine.take_timings())
+    }
+}

@@ -1,0 +1,78 @@
+//! Accepts connections, and gives up on those that stall.
+
+use super::worker::Desk;
+use axum::{Router, serve::Listener};
+use hyper::server::conn::http1;
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    service::TowerToHyperService,
+};
+use std::{io, pin::pin, time::Duration};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    select,
+    sync::watch,
+    task::JoinSet,
+    time::timeout,
+};
+use tokio_io_timeout::TimeoutStream;
+
+/// Later ones wait in the system's backlog.
+const MOST_CONNECTIONS: usize = 1024;
+const MOST_HEADER_BYTES: usize = 64 << 10;
+/// The silence after which a client has no more to send.
+const LINGER: Duration = Duration::from_millis(250);
+
+/// Returns once `stopping` is true and the answers in flight are delivered.
+pub async fn serve(
+    listener: std::net::TcpListener,
+    router: Router,
+    patience: Duration,
+    mut stopping: watch::Receiver<bool>,
+    desk: &Desk,
+) -> io::Result<()> {
+    listener.set_nonblocking(true)?;
+    let (mut listener, mut connections) = (TcpListener::from_std(listener)?, JoinSet::new());
+    loop {
+        select! {
+            (stream, _) = Listener::accept(&mut listener), if connections.len() < MOST_CONNECTIONS => {
+                connections.spawn(converse(stream, router.clone(), patience, stopping.clone()));
+            }
+            Some(_) = connections.join_next() => {}
+            () = stopped(&mut stopping) => break,
+        }
+    }
+    drop(listener);
+    // A client that reads a byte now and then never stalls, so there is a last call too.
+    select! {
+        _ = connections.join_all() => {}
+        () = desk.idle_for(patience) => {}
+    }
+    Ok(())
+}
+
+async fn converse(stream: TcpStream, router: Router, patience: Duration, mut stopping: watch::Receiver<bool>) {
+    // Each token leaves at once. If the socket is dead already, the first read says so.
+    let _ = stream.set_nodelay(true);
+    let mut stream = pin!(TimeoutStream::new(stream));
+    stream.as_mut().set_write_timeout_pinned(Some(patience));
+    {
+        let mut http = http1::Builder::new();
+        http.timer(TokioTimer::new()).header_read_timeout(patience).max_buf_size(MOST_HEADER_BYTES);
+        let mut connection = pin!(http.serve_connection(TokioIo::new(stream.as_mut()), TowerToHyperService::new(router)));
+        select! {
+            _ = connection.as_mut() => {}
+            () = stopped(&mut stopping) => {
+                connection.as_mut().graceful_shutdown();
+                let _ = connection.await;
+            }
+        }
+    }
+    // Closing on a client that is still sending would reset the connection, and lose the error that it was given.
+    stream.as_mut().set_read_timeout_pinned(Some(LINGER));
+    let _ = timeout(patience, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await;
+}
+
+async fn stopped(stopping: &mut watch::Receiver<bool>) {
+    let _ = stopping.wait_for(|&stopping| stopping).await;
+}

@@ -1,0 +1,261 @@
+//! From the body of a call to the engine's requests.
+
+use super::{
+    Served,
+    error::{ApiError, ApiResult},
+    fields::Fields,
+};
+use crate::{Message, Request, Sampling};
+use serde_json::{Number, Value, json};
+use std::collections::BTreeMap;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+/// Of `n` times the number of prompts.
+const MOST_ANSWERS: usize = 128;
+const MOST_STOPS: usize = 16;
+const MOST_STOP_BYTES: usize = 256;
+const MOST_BIASES: usize = 1024;
+const MOST_SCHEMA_BYTES: usize = 64 << 10;
+const MOST_ALTERNATIVES: usize = 20;
+const MOST_TOKENS: usize = u32::MAX as usize;
+/// OpenAI's default for `/v1/completions`.
+const COMPLETION_TOKENS: usize = 16;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Endpoint {
+    Chat,
+    Completions,
+}
+
+/// What one call asks for.
+pub struct Order {
+    /// One for each choice: `n` of the first prompt, then `n` of the second.
+    pub requests: Vec<Request>,
+    pub n: usize,
+    pub logprobs: bool,
+    pub stream: bool,
+    /// End the stream with the counts of tokens.
+    pub include_usage: bool,
+}
+
+enum Prompt {
+    Text(String),
+    Ids(Vec<u32>),
+    Chat(Vec<Message>),
+}
+
+impl Order {
+    /// It tokenizes, so it may take a while.
+    pub fn read(endpoint: Endpoint, body: &[u8], served: &Served) -> ApiResult<Self> {
+        let (mut fields, mut request) = (Fields::of_body(body)?, served.defaults.clone());
+        let limits = [fields.within("max_completion_tokens", 1..=MOST_TOKENS)?, fields.within("max_tokens", 1..=MOST_TOKENS)?];
+        request.max_tokens = limits.into_iter().flatten().min();
+        let (key, prompts, alternatives) = match endpoint {
+            Endpoint::Chat => ("messages", vec![Prompt::Chat(messages(&mut fields)?)], chat_alternatives(&mut fields)?),
+            Endpoint::Completions => {
+                request.max_tokens.get_or_insert(COMPLETION_TOKENS);
+                ("prompt", prompts(&mut fields)?, fields.within("logprobs", 0..=MOST_ALTERNATIVES)?)
+            }
+        };
+        request.top_logprobs = alternatives.unwrap_or(0);
+        request.sampling = sampling(&mut fields, request.sampling)?;
+        request.presence_penalty = fields.within("presence_penalty", -2.0..=2.0)?.unwrap_or(0.0);
+        request.frequency_penalty = fields.within("frequency_penalty", -2.0..=2.0)?.unwrap_or(0.0);
+        request.logit_bias = biases(&mut fields)?;
+        request.stop = stops(&mut fields)?;
+        request.schema = schema(&mut fields)?;
+        request.ignore_eos = fields.flag("ignore_eos")?;
+        let (seed, n) = (seed(&mut fields)?, fields.within("n", 1..=MOST_ANSWERS)?.unwrap_or(1));
+        let (stream, include_usage) = (fields.flag("stream")?, include_usage(&mut fields)?);
+        fields.finish(|key, value| changes_nothing(key, value) || key == "best_of" && value == n)?;
+        if prompts.len() * n > MOST_ANSWERS {
+            let why = format!("{} prompts with n = {n} make more than {MOST_ANSWERS} answers", prompts.len());
+            return Err(ApiError::invalid(key, why));
+        }
+
+        let mut requests = Vec::new();
+        for prompt in prompts {
+            request.prompt = prompt.encode(key, served)?;
+            requests.extend((0..n as u64).map(|choice| {
+                let mut request = request.clone();
+                request.seed = seed.map_or(0, |seed| seed_of_choice(seed, choice));
+                request
+            }));
+        }
+        Ok(Self { requests, n, logprobs: alternatives.is_some(), stream, include_usage })
+    }
+}
+
+impl Prompt {
+    fn encode(self, key: &str, Served { tokenizer, context, .. }: &Served) -> ApiResult<Vec<u32>> {
+        let ids = match self {
+            Self::Text(text) => tokenizer.encode_prompt(&text),
+            Self::Ids(ids) => Ok(ids),
+            Self::Chat(messages) => tokenizer.encode_chat(&messages),
+        };
+        let ids = ids.map_err(|error| ApiError::invalid(key, error))?;
+        if ids.len() > *context {
+            let why = format!("the prompt has {} tokens, but the context holds {context}", ids.len());
+            return Err(ApiError::invalid(key, why).coded("context_length_exceeded"));
+        }
+        Ok(ids)
+    }
+}
+
+/// Whether a parameter that we do not apply leaves the answer as it would be if we did.
+fn changes_nothing(key: &str, value: &Value) -> bool {
+    match key {
+        "model" | "user" | "safety_identifier" | "metadata" | "store" | "service_tier" | "parallel_tool_calls" => true,
+        "prediction" | "prompt_cache_key" | "prompt_cache_options" | "prompt_cache_retention" | "cache_prompt" => true,
+        "tools" | "functions" => *value == json!([]),
+        "tool_choice" | "function_call" => value == "none" || value == "auto",
+        "modalities" => *value == json!(["text"]),
+        "reasoning_effort" => value == "none",
+        "verbosity" => value == "medium",
+        "best_of" => value == 1,
+        "echo" => value == false,
+        "suffix" => value == "",
+        _ => false,
+    }
+}
+
+fn messages(fields: &mut Fields) -> ApiResult<Vec<Message>> {
+    let list: Vec<Value> = fields.require("messages")?;
+    list.into_iter().enumerate().map(|(index, value)| message(fields.inner(&format!("messages[{index}]"), value)?)).collect()
+}
+
+fn message(mut fields: Fields) -> ApiResult<Message> {
+    let role = match fields.require::<String>("role")?.as_str() {
+        "developer" => "system".to_owned(),
+        role @ ("system" | "user" | "assistant") => role.to_owned(),
+        role => return Err(fields.invalid("role", format!("`{role}` is none of system, developer, user and assistant"))),
+    };
+    let content = match fields.value("content") {
+        Some(Value::String(text)) => text,
+        Some(Value::Array(parts)) => {
+            let texts = (0..).zip(parts).map(|(index, part)| text_part(fields.inner(&format!("content[{index}]"), part)?));
+            texts.collect::<ApiResult<Vec<_>>>()?.join("\n")
+        }
+        None if role == "assistant" => String::new(),
+        _ => return Err(fields.invalid("content", "expected a string or a list of text parts")),
+    };
+    // Clients send an earlier answer back with all its empty fields.
+    fields.finish(|key, value| matches!(key, "name" | "annotations") || key == "tool_calls" && *value == json!([]))?;
+    Ok(Message { role, content })
+}
+
+fn text_part(mut fields: Fields) -> ApiResult<String> {
+    let kind: String = fields.require("type")?;
+    if kind != "text" {
+        return Err(fields.invalid("type", format!("this server reads `text`, not `{kind}`")));
+    }
+    let text = fields.require("text")?;
+    fields.finish(|key, _| matches!(key, "cache_control" | "prompt_cache_breakpoint"))?;
+    Ok(text)
+}
+
+/// A text, a list of ids, or a list of those.
+fn prompts(fields: &mut Fields) -> ApiResult<Vec<Prompt>> {
+    let list = match fields.require("prompt")? {
+        Value::Array(list) if list.first().is_some_and(|first| !first.is_number()) => list,
+        one => vec![one],
+    };
+    let prompt = |value| match value {
+        Value::String(text) => Ok(Prompt::Text(text)),
+        ids => fields.parse("prompt", ids).map(Prompt::Ids),
+    };
+    list.into_iter().map(prompt).collect()
+}
+
+/// How many of the likeliest tokens go with each log-probability, if those are wanted.
+fn chat_alternatives(fields: &mut Fields) -> ApiResult<Option<usize>> {
+    match (fields.flag("logprobs")?, fields.within("top_logprobs", 0..=MOST_ALTERNATIVES)?.unwrap_or(0)) {
+        (false, 1..) => Err(fields.invalid("top_logprobs", "it needs `logprobs` to be true")),
+        (wanted, count) => Ok(wanted.then_some(count)),
+    }
+}
+
+fn sampling(fields: &mut Fields, defaults: Sampling) -> ApiResult<Sampling> {
+    let mut sampling = defaults;
+    let mut set = |key, field: fn(&mut Sampling) -> &mut f32, sampling: &mut Sampling| {
+        let Some(value) = fields.take(key)? else { return Ok(None) };
+        *field(sampling) = value;
+        sampling.check().map(|()| Some(value)).map_err(|error| fields.invalid(key, error))
+    };
+    // As with `run -t 0`, plain greedy drops the model's own penalty too.
+    if set("temperature", |sampling| &mut sampling.temperature, &mut sampling)? == Some(0.0) {
+        sampling = Sampling::GREEDY;
+    }
+    set("min_p", |sampling| &mut sampling.min_p, &mut sampling)?;
+    set("repetition_penalty", |sampling| &mut sampling.repeat_penalty, &mut sampling)?;
+    set("repeat_penalty", |sampling| &mut sampling.repeat_penalty, &mut sampling)?;
+    let top_p = set("top_p", |sampling| &mut sampling.top_p, &mut sampling)?;
+    // Some programs write -1 for off.
+    if let Some(top_k) = fields.within("top_k", -1..=i32::MAX)? {
+        sampling.top_k = top_k.max(0).cast_unsigned();
+    }
+    // To the engine 0 is off, and to OpenAI it keeps the likeliest token alone.
+    if top_p == Some(0.0) {
+        sampling.top_k = 1;
+    }
+    Ok(sampling)
+}
+
+fn seed(fields: &mut Fields) -> ApiResult<Option<u64>> {
+    let Some(seed) = fields.take::<Number>("seed")? else { return Ok(None) };
+    let bits = seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned));
+    bits.map(Some).ok_or_else(|| fields.invalid("seed", "expected an integer of 64 bits"))
+}
+
+/// The first choice gets the text of `run -s SEED`. Zero would ask the engine for a fresh seed.
+fn seed_of_choice(seed: u64, choice: u64) -> u64 {
+    if choice == 0 && seed != 0 { seed } else { xxh3_64_with_seed(&choice.to_le_bytes(), seed).max(1) }
+}
+
+fn biases(fields: &mut Fields) -> ApiResult<Vec<(u32, f32)>> {
+    let biases: BTreeMap<u32, f32> = fields.take("logit_bias")?.unwrap_or_default();
+    if biases.len() > MOST_BIASES || biases.values().any(|bias| bias.abs() > 100.0) {
+        return Err(fields.invalid("logit_bias", format!("it takes up to {MOST_BIASES} biases, each between -100 and 100")));
+    }
+    Ok(biases.into_iter().collect())
+}
+
+fn stops(fields: &mut Fields) -> ApiResult<Vec<String>> {
+    let stops = match fields.value("stop") {
+        None => Vec::new(),
+        Some(Value::String(stop)) => vec![stop],
+        Some(list) => fields.parse("stop", list)?,
+    };
+    if stops.len() > MOST_STOPS || stops.iter().any(|stop| !(1..=MOST_STOP_BYTES).contains(&stop.len())) {
+        return Err(fields.invalid("stop", format!("it takes up to {MOST_STOPS} strings, each of 1 to {MOST_STOP_BYTES} bytes")));
+    }
+    Ok(stops)
+}
+
+fn schema(fields: &mut Fields) -> ApiResult<Option<Value>> {
+    let Some(mut format) = fields.object("response_format")? else { return Ok(None) };
+    let schema = match format.require::<String>("type")?.as_str() {
+        "text" => None,
+        "json_object" => Some(json!({"type": "object"})),
+        "json_schema" => {
+            let wrapper = format.require("json_schema")?;
+            let mut wrapper = format.inner("json_schema", wrapper)?;
+            let schema: Value = wrapper.require("schema")?;
+            if schema.to_string().len() > MOST_SCHEMA_BYTES {
+                return Err(wrapper.invalid("schema", format!("it has more than {MOST_SCHEMA_BYTES} bytes")));
+            }
+            wrapper.finish(|key, _| matches!(key, "name" | "description" | "strict"))?;
+            Some(schema)
+        }
+        kind => return Err(format.invalid("type", format!("`{kind}` is none of text, json_object and json_schema"))),
+    };
+    format.finish(|_, _| false)?;
+    Ok(schema)
+}
+
+fn include_usage(fields: &mut Fields) -> ApiResult<bool> {
+    let Some(mut options) = fields.object("stream_options")? else { return Ok(false) };
+    let wanted = options.flag("include_usage")?;
+    options.finish(|key, _| key == "include_obfuscation")?;
+    Ok(wanted)
+}

@@ -1,0 +1,132 @@
+//! What each path answers.
+
+use super::{
+    Served, Settings,
+    error::{ApiError, ApiResult},
+    guard::Guard,
+    order::{Endpoint, Order},
+    reply::Reply,
+    worker::Desk,
+};
+use axum::{
+    Json, Router,
+    body::{Bytes, HttpBody},
+    extract::{DefaultBodyLimit, FromRequest, Path, Request, State},
+    http::{HeaderMap, HeaderName, StatusCode, Uri, header},
+    middleware::{self, Next},
+    response::{IntoResponse, Response},
+    routing::{get, post},
+};
+use serde_json::{Value, json};
+use std::{sync::Arc, time::Duration};
+use tokio::{task::spawn_blocking, time::timeout};
+
+const MOST_BODY_BYTES: usize = 4 << 20;
+
+/// The page's files: path, type and text.
+const ASSETS: [(&str, &str, &str); 4] = [
+    ("/", "text/html; charset=utf-8", include_str!("../../assets/index.html")),
+    ("/chat.css", "text/css; charset=utf-8", include_str!("../../assets/chat.css")),
+    ("/chat.js", "text/javascript; charset=utf-8", include_str!("../../assets/chat.js")),
+    ("/icon.svg", "image/svg+xml", include_str!("../../assets/icon.svg")),
+];
+
+/// The page loads only its own files, cannot be framed, and cannot turn a string into markup.
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
+    base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
+
+const ON_EVERY_RESPONSE: [(HeaderName, &str); 3] =
+    [(header::CONTENT_SECURITY_POLICY, POLICY), (header::X_CONTENT_TYPE_OPTIONS, "nosniff"), (header::CACHE_CONTROL, "no-store")];
+
+struct App {
+    served: Arc<Served>,
+    desk: Desk,
+    guard: Guard,
+    patience: Duration,
+}
+
+type Shared = State<Arc<App>>;
+
+pub fn router(served: Arc<Served>, desk: Desk, settings: &Settings) -> Router {
+    let app = Arc::new(App { served, desk, guard: Guard { key: settings.api_key.clone() }, patience: settings.patience });
+    let api = Router::new()
+        .route("/v1/chat/completions", post(|app, call| complete(app, call, Endpoint::Chat)))
+        .route("/v1/completions", post(|app, call| complete(app, call, Endpoint::Completions)))
+        .route("/v1/models", get(models))
+        .route("/v1/models/{*name}", get(model))
+        .route_layer(middleware::from_fn_with_state(app.clone(), require_key));
+    ASSETS
+        .into_iter()
+        .fold(api, |router, (path, kind, text)| router.route(path, get(([(header::CONTENT_TYPE, kind)], text))))
+        .route("/health", get(health))
+        .fallback(async |uri: Uri| ApiError::new(StatusCode::NOT_FOUND, format!("there is nothing at {}", uri.path())))
+        .method_not_allowed_fallback(async || ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "this path takes another method"))
+        .layer(DefaultBodyLimit::max(MOST_BODY_BYTES))
+        .layer(middleware::from_fn_with_state(app.clone(), require_own_site))
+        .with_state(app)
+}
+
+async fn require_own_site(app: Shared, call: Request, next: Next) -> ApiResult<impl IntoResponse> {
+    app.guard.check_site(call.headers())?;
+    Ok((ON_EVERY_RESPONSE, next.run(call).await))
+}
+
+async fn require_key(app: Shared, call: Request, next: Next) -> ApiResult<Response> {
+    app.guard.check_key(call.headers())?;
+    Ok(next.run(call).await)
+}
+
+async fn complete(app: Shared, call: Request, endpoint: Endpoint) -> ApiResult<Response> {
+    let body = read_body(call, app.patience).await?;
+    let (served, place) = (app.served.clone(), app.desk.enter()?);
+    // The place goes along, since the work goes on if the client leaves.
+    let reading = spawn_blocking(move || Order::read(endpoint, &body, &served).map(|order| (order, place)));
+    let (order, place) = reading.await.map_err(ApiError::internal)??;
+    let reply = Reply::new(endpoint, &order, app.served.clone());
+    let answers = app.desk.submit(order.requests, place).await?;
+    if order.stream { Ok(reply.stream(answers)) } else { reply.whole(answers).await }
+}
+
+async fn read_body(call: Request, patience: Duration) -> ApiResult<Bytes> {
+    let too_large = || ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body has more than {MOST_BODY_BYTES} bytes"));
+    if call.body().size_hint().lower() > MOST_BODY_BYTES as u64 {
+        return Err(too_large());
+    }
+    match timeout(patience, Bytes::from_request(call, &())).await {
+        Ok(Ok(body)) => Ok(body),
+        Ok(Err(refusal)) if refusal.status() == StatusCode::PAYLOAD_TOO_LARGE => Err(too_large()),
+        Ok(Err(refusal)) => Err(ApiError::bad_request(refusal)),
+        Err(_) => Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body did not arrive within {patience:?}"))),
+    }
+}
+
+fn describe(Served { name, created, context, .. }: &Served) -> Value {
+    json!({"id": name, "object": "model", "created": created, "owned_by": "shadelm", "context_length": context})
+}
+
+async fn models(app: Shared) -> Json<Value> {
+    Json(json!({"object": "list", "data": [describe(&app.served)]}))
+}
+
+async fn model(app: Shared, Path(name): Path<String>) -> ApiResult<Json<Value>> {
+    if name != app.served.name {
+        return Err(ApiError::new(StatusCode::NOT_FOUND, format!("there is no model `{name}`")).coded("model_not_found"));
+    }
+    Ok(Json(describe(&app.served)))
+}
+
+/// A probe needs no key, but then learns nothing of the load.
+async fn health(app: Shared, headers: HeaderMap) -> ApiResult<Json<Value>> {
+    let usage = app.desk.status()?;
+    if app.guard.check_key(&headers).is_err() {
+        return Ok(Json(json!({"status": "ok"})));
+    }
+    Ok(Json(json!({
+        "status": "ok",
+        "running": usage.running,
+        "waiting": usage.waiting,
+        "held_pages": usage.held_pages,
+        "cached_pages": usage.cached_pages,
+        "pages": usage.pages,
+    })))
+}
