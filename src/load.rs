@@ -3,7 +3,7 @@
 use crate::{
     Device, DeviceChoice,
     checkpoint::{Checkpoint, Generation},
-    generate::Engine,
+    generate::{Engine, Policy},
     gpu::Kernels,
     graph::{Graph, Math, PAGE, Rows, Settings},
     model,
@@ -35,7 +35,10 @@ pub struct Options {
     pub reuse_prefixes: bool,
     /// Where an answer repeats its context, check several tokens in one step.
     pub speculate: bool,
-    /// Keep every op's result, for [`Engine::read`]. It takes more memory, and a GPU then fuses no ops.
+    /// Feed prompts in short chunks while others decode, and let short prompts pass long ones. Off, a batch ends sooner.
+    pub responsive: bool,
+    /// Keep every op's result, for [`Engine::read`]. It takes more memory, a GPU then fuses no ops, and no
+    /// token is reused or drafted.
     pub keep_values: bool,
     /// Time every kernel, for [`Engine::take_timings`].
     pub profile: bool,
@@ -54,6 +57,7 @@ impl Default for Options {
             batch: 1,
             reuse_prefixes: true,
             speculate: true,
+            responsive: true,
             keep_values: false,
             profile: false,
         }
@@ -124,7 +128,7 @@ impl Engine {
 
     /// Puts any graph that ends in a row of logits for each pick on `device`, for sequences of up to `longest` tokens.
     ///
-    /// Of `options`, this takes `math`, `memory`, `context`, `batch`, `keep_values` and `profile`.
+    /// The `options` that choose the model and the device have no effect here.
     pub fn from_graph(graph: &Graph, longest: usize, device: &Device, options: &Options) -> Result<Self> {
         let Options { math, memory, batch, keep_values, profile, .. } = *options;
         let context = options.context.unwrap_or(longest);
@@ -135,7 +139,10 @@ impl Engine {
         ensure!(ends_in_picks, "the graph's last op must give the logits, after `select_rows`");
 
         let cells = context.next_multiple_of(PAGE) * batch;
-        let settings = Settings::new(math, CHUNK_ROWS.min(cells), batch, cells);
+        // Whoever reads the values expects a row for each token, and no others.
+        let [reuse_prefixes, speculate] = [options.reuse_prefixes, options.speculate].map(|wanted| wanted && !keep_values);
+        let policy = Policy { batch, reuse_prefixes, speculate, responsive: options.responsive };
+        let settings = Settings::new(math, CHUNK_ROWS.min(cells), policy.picks(), cells);
         let backend = device.load(graph, &Settings { memory, keep_values, fuse: !keep_values, profile, ..settings })?;
         let granted = backend.capacity().pages * PAGE;
         ensure!(
@@ -143,6 +150,6 @@ impl Engine {
             "a context of {context} tokens does not fit on {}, which has room for {granted}",
             backend.device(),
         );
-        Ok(Self::new(backend, graph, context.min(granted), None, Generation::default()))
+        Ok(Self::new(backend, graph, context.min(granted), None, Generation::default()).with_policy(policy))
     }
 }

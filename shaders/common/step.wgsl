@@ -6,7 +6,7 @@ override ROW_PARTS: u32; // the kernel takes each of a row's heads as a row
 const PAGE = 16u;
 const FOLD = 32768u;
 const ROW_WORDS = 5u;
-const PICK_WORDS = 9u;
+const PICK_WORDS = 11u;
 const LOWEST = -1e30; // stands for minus infinity, which compilers assume never occurs
 
 struct Table {
@@ -17,7 +17,7 @@ struct Table {
     splits: u32,
     picks_at: u32,
     tiles_at: u32,
-    words: array<u32>, // rows, picks, tiles, then page lists
+    words: array<u32>, // rows, picks, tiles, page lists, then steers
 }
 
 @group(0) @binding(0) var<storage> table: Table;

@@ -3,15 +3,6 @@ const TOP_K = 0u;
 const TOP_P = 1u;
 const COIN = 2u;
 
-struct Choice { token: u32, logprob: f32 }
-
-struct Outcome {
-    serial: u32, // proof that the step ran to its end: Metal may not report a failure
-    choices: array<Choice>,
-}
-
-@group(0) @binding(6) var<storage, read_write> outcome: Outcome;
-
 var<workgroup> tally: vec3u;
 
 fn draw(pick: u32, rule: Pick, thread: u32) -> u32 {

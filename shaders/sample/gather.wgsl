@@ -37,9 +37,9 @@ fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
     let row = summary_of_row(pick, rule.coldness, thread);
     let quad = flat_group(group) % SLICES * THREADS + thread.index;
     let ids = 4u * quad + LANES;
-    let scores = scores_of(pick, min(quad, VOCAB_QUADS - 1u), rule.penalty);
-    let in_top_k = scores >= vec4(top_k_floor(pick, rule.top_k, thread));
-    let odds = exp((scores - row.best) * rule.coldness);
+    let score = scores_of(pick, min(quad, VOCAB_QUADS - 1u), rule);
+    let in_top_k = score >= vec4(top_k_floor(pick, rule.top_k, thread));
+    let odds = exp((score - row.best) * rule.coldness);
     let probabilities = min(odds / row.mass, vec4(1.0));
 
     var slots = vec4(NO_TOKEN);

@@ -1,9 +1,8 @@
-// What the sampling kernels share. They run in the order mark, scan, gather, draw; greedy needs only scan and draw.
+// What the sampling kernels share. They run in the order steer, scan, gather, top, draw; plain greedy needs only scan and draw.
 override VOCAB: u32;
 
 const VOCAB_QUADS = (VOCAB + 3u) / 4u;
 const SLICES = (VOCAB_QUADS + THREADS - 1u) / THREADS;
-const SEEN_WORDS = (VOCAB + 31u) / 32u;
 const NO_TOKEN = 0xffffffffu;
 // Probabilities are summed as integers, so that the order of the additions does not matter.
 const CERTAIN = 2147483648.0;
@@ -18,9 +17,11 @@ struct Pick {
     penalty: f32,
     coin: f32,
     ranked: bool,  // by probability; otherwise by id
+    top: u32,      // how many of the likeliest tokens to report
+    steer_at: u32, // in the table; 0 if the scores are the logits
 }
 
-// Of a set of logits. A score is a logit after the penalty.
+// Of a set of logits. A score is a logit after the penalties, the bias and the mask.
 struct Summary {
     peak: f32,   // the largest logit
     total: f32,  // Σ exp(logit − peak)
@@ -36,7 +37,7 @@ struct Tally { count: atomic<u32>, mass: atomic<u32>, min_p_mass: atomic<u32> }
 struct Candidate { id: u32, probability: f32 }
 
 @group(0) @binding(1) var<storage> logits: array<vec4f>;                     // [picks, VOCAB_QUADS]
-@group(0) @binding(2) var<storage, read_write> seen: array<atomic<u32>>;     // [picks, SEEN_WORDS], a bit for each id
+@group(0) @binding(2) var<storage, read_write> scores: array<vec4f>;         // [picks, VOCAB_QUADS], if steered
 @group(0) @binding(3) var<storage, read_write> summaries: array<Summary>;    // [picks, SLICES]
 @group(0) @binding(4) var<storage, read_write> tallies: array<Tally>;        // [picks]
 @group(0) @binding(5) var<storage, read_write> candidates: array<Candidate>; // [picks, VOCAB], in any order
@@ -46,14 +47,13 @@ fn pick_of(pick: u32) -> Pick {
     return Pick(
         table.words[at], table.words[at + 1u], real_at(at + 2u), table.words[at + 3u], real_at(at + 4u),
         real_at(at + 5u), real_at(at + 6u), real_at(at + 7u), table.words[at + 8u] != 0u,
+        table.words[at + 9u], table.words[at + 10u],
     );
 }
 
-fn scores_of(pick: u32, quad: u32, penalty: f32) -> vec4f {
-    let raw = logits[pick * VOCAB_QUADS + quad];
-    if penalty == 1.0 { return raw; }
-    let bits = vec4(atomicLoad(&seen[pick * SEEN_WORDS + quad / 8u])) >> (quad % 8u * 4u + LANES);
-    return select(raw, select(raw * penalty, raw / penalty, raw > vec4f()), (bits & vec4(1u)) != vec4u());
+fn scores_of(pick: u32, quad: u32, rule: Pick) -> vec4f {
+    if rule.steer_at == 0u { return logits[pick * VOCAB_QUADS + quad]; }
+    return scores[pick * VOCAB_QUADS + quad];
 }
 
 fn mass_of(probability: f32) -> u32 {

@@ -9,10 +9,10 @@ fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
     var own = NOTHING;
     if quad < VOCAB_QUADS {
         let raw = logits[pick * VOCAB_QUADS + quad];
-        let scores = scores_of(pick, quad, rule.penalty);
+        let score = scores_of(pick, quad, rule);
         for (var i = 0u; i < 4u; i++) {
             let broken = f32(magnitude_bits(vec4(raw[i])) >= 0x7f800000u);
-            if 4u * quad + i < VOCAB { own = join(own, Summary(raw[i], 1.0, scores[i], f32(4u * quad + i), 1.0, broken), rule.coldness); }
+            if 4u * quad + i < VOCAB { own = join(own, Summary(raw[i], 1.0, score[i], f32(4u * quad + i), 1.0, broken), rule.coldness); }
         }
     }
     let summary = workgroup_join(own, rule.coldness, thread);

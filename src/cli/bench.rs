@@ -75,7 +75,8 @@ impl Bench {
         if let Some(shape) = self.train {
             return self.train(&model, &device, shape);
         }
-        let options = Options { batch: self.batch, reuse_prefixes: false, speculate: false, ..self.flags.options() };
+        let options =
+            Options { batch: self.batch, reuse_prefixes: false, speculate: false, responsive: false, ..self.flags.options() };
         let mut engine = load(&model, &device, &options)?;
         let (context, depth) = (engine.context(), self.depth.max(1));
         let prefill = self.prefill.unwrap_or(context.min(512));

@@ -89,13 +89,16 @@ pub fn print(
                 say(serde_json::to_string(&completion)?)?;
             }
             totals.add(&completion);
+            if request.schema.is_some() && completion.finish == Some(Finish::Length) {
+                note(format_args!("answer {} reached the token limit, so its JSON may be incomplete", totals.prompts));
+            }
         } else {
             let output = engine.next_output()?.context("a prompt was left unfinished")?;
             running -= usize::from(output.finish.is_some());
             pending.get_mut(&output.request).context("a token belongs to no prompt")?.take(output, has_text);
         }
     }
-    totals.report();
+    totals.report(engine.steps());
     Ok(())
 }
 
@@ -120,11 +123,13 @@ impl Totals {
         self.speeds = [completion.prefill_tok_s, completion.decode_tok_s];
     }
 
-    fn report(self) {
+    fn report(self, steps: u64) {
         let Self { start, prompts, given, new, speeds: [prefill, decode] } = self;
         let overall = speed(new, start);
         match prompts {
-            1 => note(format_args!("prompt: {given} tokens, {prefill:.1} tok/s; new: {new} tokens, {decode:.1} tok/s")),
+            1 => note(format_args!(
+                "prompt: {given} tokens, {prefill:.1} tok/s; new: {new} tokens, {decode:.1} tok/s; {steps} steps"
+            )),
             _ => note(format_args!("{prompts} prompts: {given} tokens; new: {new} tokens, {overall:.1} tok/s with prefill")),
         }
     }

@@ -6,14 +6,18 @@ use super::{
     prompts::{Prompt, PromptFile},
     read_stdin, results,
 };
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 use shadelm::{Engine, Message, Model, Options};
 use std::{
-    io::{self, IsTerminal},
-    path::PathBuf,
+    fs::File,
+    io::{self, IsTerminal, Read},
+    path::{Path, PathBuf},
 };
 
 const DEFAULT_TOKENS: usize = 256;
+/// Far more than the largest schema takes with its indentation.
+const SCHEMA_FILE_BYTES: u64 = 4 << 20;
 
 #[derive(clap::Args)]
 pub struct Run {
@@ -35,7 +39,7 @@ pub struct Run {
     /// The system message of the chat
     #[arg(short = 'y', long, value_name = "TEXT", requires = "chat", allow_hyphen_values = true)]
     system: Option<String>,
-    /// The most new tokens; 0 fills the context [default: 256; with --chat, to the end of the turn]
+    /// The most new tokens; 0 fills the context [default: 256; with --chat or --schema, to the end of the answer]
     #[arg(short = 'n', long, value_name = "N")]
     max_tokens: Option<usize>,
     /// End the text just before this string; may be given more than once
@@ -44,6 +48,12 @@ pub struct Run {
     /// Carry on past an end token
     #[arg(long)]
     ignore_eos: bool,
+    /// Write only JSON that fits the JSON schema in this file
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["stop", "ignore_eos"])]
+    schema: Option<PathBuf>,
+    /// Decode one token a step, even where the answer repeats its context
+    #[arg(long)]
+    no_speculate: bool,
     /// The most tokens of prompt and answer together [default: the model's, or as much as fits]
     #[arg(long, value_name = "N", value_parser = positive())]
     context: Option<usize>,
@@ -59,31 +69,44 @@ pub struct Run {
 impl Run {
     pub fn run(self) -> Result<()> {
         let file = self.prompts.as_deref().map(PromptFile::open).transpose()?;
+        let schema = self.schema.as_deref().map(read_schema).transpose()?;
         let (model, device) = self.flags.open()?;
-        let load = |batch| load(&model, &device, &Options { context: self.context, batch, ..self.flags.options() });
+        let options = Options { context: self.context, speculate: !self.no_speculate, responsive: false, ..self.flags.options() };
+        let load = |batch| load(&model, &device, &Options { batch, ..options.clone() });
         let mut engine;
         match file {
             Some(file) => {
                 ensure!(!self.chat || file.is_text(), "--chat needs text, and {} holds token ids", file.name());
                 engine = load(self.batch)?;
                 let prompts = file.check(&|text| self.encode(&model, text), &|ids| engine.check_prompt(ids))?;
-                self.complete(&mut engine, prompts, self.batch)?;
+                self.complete(&mut engine, schema, prompts, self.batch)?;
             }
             None => {
                 let prompt = self.prompt(&model)?;
                 engine = load(1)?;
-                self.complete(&mut engine, [Ok(prompt)].into_iter(), 1)?;
+                self.complete(&mut engine, schema, [Ok(prompt)].into_iter(), 1)?;
             }
         }
         profile::report(&self.flags, &engine.take_timings())
     }
 
-    fn complete(&self, engine: &mut Engine, prompts: impl Iterator<Item = Result<Prompt>>, batch: usize) -> Result<()> {
+    fn complete(
+        &self,
+        engine: &mut Engine,
+        schema: Option<Value>,
+        prompts: impl Iterator<Item = Result<Prompt>>,
+        batch: usize,
+    ) -> Result<()> {
         let mut request = engine.request(Vec::new());
-        request.max_tokens = self.max_tokens.or((!self.chat).then_some(DEFAULT_TOKENS)).filter(|&count| count > 0);
+        let ends_itself = self.chat || schema.is_some();
+        request.max_tokens = self.max_tokens.or((!ends_itself).then_some(DEFAULT_TOKENS)).filter(|&count| count > 0);
         request.sampling = self.sampling.over(request.sampling);
         (request.seed, request.stop) = (self.sampling.seed, self.stop.clone());
         (request.ignore_eos, request.logits) = (self.ignore_eos, self.logits);
+        request.schema = schema;
+        if let Some((path, schema)) = self.schema.as_ref().zip(request.schema.clone()) {
+            engine.check_schema(schema).with_context(|| path.display().to_string())?;
+        }
         results::print(engine, &request, prompts, batch, self.flags.json)
     }
 
@@ -104,10 +127,21 @@ impl Run {
     fn encode(&self, model: &Model, text: &str) -> Result<Prompt> {
         let tokenizer = model.tokenizer()?;
         if !self.chat {
-            return Ok(Prompt { ids: tokenizer.encode_prompt(text)?, echo: text.to_owned() });
+            return Ok(Prompt {
+                ids: tokenizer.encode_prompt(text)?,
+                echo: if self.schema.is_some() { "" } else { text }.to_owned(),
+            });
         }
         ensure!(!text.is_empty(), "--chat needs a message; give one with -i");
         let messages: Vec<_> = self.system.iter().map(Message::system).chain([Message::user(text)]).collect();
         Ok(tokenizer.encode_chat(&messages)?.into())
     }
+}
+
+fn read_schema(path: &Path) -> Result<Value> {
+    let name = path.display();
+    let text = File::open(path).and_then(|file| io::read_to_string(file.take(SCHEMA_FILE_BYTES)));
+    let text = text.with_context(|| format!("cannot read {name}"))?;
+    ensure!((text.len() as u64) < SCHEMA_FILE_BYTES, "{name} is too large for a schema");
+    serde_json::from_str(&shadelm::text::clean(&text)).with_context(|| format!("{name} is not JSON"))
 }

@@ -22,7 +22,9 @@ mod weights;
 
 pub use learner::CpuLearner;
 
-use crate::graph::{Backend, Capacity, Choice, Footprint, Graph, Limits, Math, Op, PAGE, Settings, Stats, Step, Timing, Value};
+use crate::graph::{
+    Backend, Capacity, Choice, Footprint, Graph, Limits, Math, Op, PAGE, Pick, Settings, Stats, Step, Timing, Value,
+};
 use anyhow::{Result, ensure};
 use attention::Attention;
 use cache::Cache;
@@ -31,6 +33,9 @@ use machine::Machine;
 use plan::Plan;
 use pool::Pool;
 use sequences::Sequences;
+
+/// Matrices multiply near their full speed from here on, and each further row keeps the decoding sequences waiting.
+const JOINING_ROWS: usize = 64;
 
 /// A graph that is ready to run on this machine's processor.
 pub struct Cpu {
@@ -68,7 +73,7 @@ impl Cpu {
         let plan = Plan::new(graph, settings);
         let footprint = plan.footprint(graph, threads);
         let pages = footprint.pages(settings.cells, settings.memory.unwrap_or_else(Footprint::shared_budget), "the CPU")?;
-        let capacity = Capacity { rows: settings.rows, picks: settings.picks, pages, steps: 1 };
+        let capacity = Capacity { rows: settings.rows, picks: settings.picks, pages, steps: 1, joining_rows: JOINING_ROWS };
         let mut machine = Machine::new(graph, settings, &plan, level, threads, Plan::scratch(graph, pages * PAGE))?;
         machine.stats.bytes = footprint.weights + footprint.activations;
         machine.stats.allocations += plan.caches.len() as u64;
@@ -119,12 +124,19 @@ impl Cpu {
 fn choose(machine: &mut Machine, sequences: &Sequences, step: &Step, choices: &mut Vec<Choice>) {
     let last = Value(machine.nodes.len() - 1);
     let (logits, width) = (machine.values.get(last), machine.nodes[last.0].width);
-    choices.resize(step.picks.len(), Choice { token: 0, logprob: f32::NAN });
-    let Workers { level, pool } = &mut machine.workers;
+    choices.resize(step.picks.len() * (1 + step.top), Choice { token: 0, logprob: f32::NAN });
+    let (choices, tops) = choices.split_at_mut(step.picks.len());
+    let (Workers { level, pool }, logits) = (&mut machine.workers, |pick: usize| &logits[pick * width..][..width]);
     pool.each(choices, |at, choice, scratch| {
-        let (logits, history) = (&logits[at * width..][..width], sequences.history(step, step.picks[at].row));
-        *choice = dispatch!(*level, simd => sample::choose(simd, logits, step.picks[at].rule, history, scratch));
+        let (Pick { row, rule }, steer) = (step.picks[at], step.steer(at));
+        *choice = dispatch!(*level, simd => sample::choose(simd, logits(at), rule, steer, sequences.history(step, row), scratch));
     });
+    if !tops.is_empty() {
+        pool.tiles(tops, step.top, [1, step.top], |mut tile, _| {
+            let at = tile.rows().start;
+            dispatch!(*level, simd => sample::likeliest(simd, logits(at), tile.row(at)));
+        });
+    }
 }
 
 fn describe(level: Level, threads: usize) -> String {

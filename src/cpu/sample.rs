@@ -2,9 +2,9 @@
 
 use super::{
     buffer::{carve, carved},
-    simd::{bounds, exp, sum, update},
+    simd::{bounds, exp, log_sum_exp, sum, update},
 };
-use crate::graph::{Choice, Draw, Rule, Sampling};
+use crate::graph::{Choice, Draw, Rule, Sampling, Steer};
 use fearless_simd::prelude::*;
 use std::cmp::Reverse;
 
@@ -16,13 +16,20 @@ pub fn scratch_bytes(vocabulary: usize) -> usize {
 
 /// `history` is the tokens of the sequence so far.
 #[inline(always)]
-pub fn choose<S: Simd>(simd: S, logits: &[f32], rule: Rule, history: impl Iterator<Item = u32>, scratch: &mut [u8]) -> Choice {
+pub fn choose<S: Simd>(
+    simd: S,
+    logits: &[f32],
+    rule: Rule,
+    steer: Option<&Steer>,
+    history: impl Iterator<Item = u32> + Clone,
+    scratch: &mut [u8],
+) -> Choice {
     let Some((_, top)) = bounds(simd, logits) else {
         return Choice { token: if let Rule::Score(token) = rule { token } else { 0 }, logprob: f32::NAN };
     };
     let token = match rule {
         Rule::Score(token) => token,
-        Rule::Sample(draw) => sample(simd, logits, draw, history, scratch),
+        Rule::Sample(draw) => sample(simd, logits, draw, steer, history, scratch),
     };
     let total = sum(
         simd,
@@ -34,17 +41,66 @@ pub fn choose<S: Simd>(simd: S, logits: &[f32], rule: Rule, history: impl Iterat
     Choice { token, logprob: (f64::from(logits[token as usize]) - f64::from(top) - total.ln()) as f32 }
 }
 
+/// Fills `top` with the likeliest tokens, the best first.
 #[inline(always)]
-fn sample<S: Simd>(simd: S, logits: &[f32], draw: Draw, history: impl Iterator<Item = u32>, mut scratch: &mut [u8]) -> u32 {
+pub fn likeliest<S: Simd>(simd: S, logits: &[f32], top: &mut [Choice]) {
+    // Until the end, they hold logits.
+    top.fill(Choice { token: 0, logprob: f32::NEG_INFINITY });
+    let last = top.len() - 1;
+    for (token, &logit) in (0..).zip(logits) {
+        if logit > top[last].logprob {
+            let rank = top.partition_point(|choice| choice.logprob >= logit);
+            top.copy_within(rank..last, rank + 1);
+            top[rank] = Choice { token, logprob: logit };
+        }
+    }
+    let total = log_sum_exp(simd, logits);
+    top.iter_mut().for_each(|choice| choice.logprob = (f64::from(choice.logprob) - total) as f32);
+}
+
+/// `counts` is scratch memory, with a number for each token.
+fn apply(steer: &Steer, history: impl Iterator<Item = u32> + Clone, counts: &mut [u32], logits: &mut [f32]) {
+    if steer.penalizes() {
+        let vocabulary = logits.len();
+        let generated = history.skip(steer.generated).map(|token| token as usize).filter(|&token| token < vocabulary);
+        counts.fill(0);
+        generated.clone().for_each(|token| counts[token] += 1);
+        for token in generated {
+            if let count @ 1.. = std::mem::take(&mut counts[token]) {
+                logits[token] -= steer.presence_penalty + steer.frequency_penalty * count as f32;
+            }
+        }
+    }
+    steer.bias.iter().for_each(|&(token, bias)| logits[token as usize] += bias);
+    for (logits, &bits) in logits.chunks_mut(32).zip(steer.mask.as_deref().unwrap_or_default()) {
+        for (bit, logit) in logits.iter_mut().enumerate() {
+            *logit = if bits >> bit & 1 == 1 { *logit } else { f32::MIN };
+        }
+    }
+}
+
+#[inline(always)]
+fn sample<S: Simd>(
+    simd: S,
+    logits: &[f32],
+    draw: Draw,
+    steer: Option<&Steer>,
+    history: impl Iterator<Item = u32> + Clone,
+    mut scratch: &mut [u8],
+) -> u32 {
     let Draw { sampling: Sampling { temperature, repeat_penalty, .. }, coin } = draw;
-    let weights = carve::<f32>(&mut scratch, logits.len());
+    let temperature = temperature.min(Sampling::HOTTEST);
+    let (weights, spare) = (carve::<f32>(&mut scratch, logits.len()), carve::<u32>(&mut scratch, logits.len()));
     weights.copy_from_slice(logits);
     if repeat_penalty != 1.0 {
-        for token in history {
+        for token in history.clone().filter(|&token| (token as usize) < logits.len()) {
             let logit = logits[token as usize];
             let penalized = if logit > 0.0 { logit / repeat_penalty } else { logit * repeat_penalty };
             weights[token as usize] = penalized.clamp(f32::MIN, f32::MAX);
         }
+    }
+    if let Some(steer) = steer {
+        apply(steer, history, spare, weights);
     }
     let Some((least, top)) = bounds(simd, weights) else { return 0 };
     if temperature == 0.0 {
@@ -60,7 +116,7 @@ fn sample<S: Simd>(simd: S, logits: &[f32], draw: Draw, history: impl Iterator<I
     );
     if draw.sampling.filters() {
         let lightest = ((least - top) / temperature).max(-64.0).exp();
-        return Ranking::new(weights, lightest, carve(&mut scratch, logits.len())).draw(draw);
+        return Ranking::new(weights, lightest, spare).draw(draw);
     }
     let mut left = f64::from(coin) * sum(simd, weights, 0.0, |weight| weight);
     let winner = weights.iter().position(|&weight| {

@@ -1,4 +1,4 @@
-//! The tokens of the sequences in the cache, which [`Token::Picked`] and the repeat penalty need.
+//! The tokens of the sequences in the cache, which [`Token::Picked`] and the penalties need.
 
 use super::buffer::Buffer;
 use crate::graph::{Choice, Span, Step, Token};
@@ -41,7 +41,7 @@ impl Sequences {
     }
 
     /// The sequence's tokens up to and including the row's.
-    pub fn history(&self, step: &Step, row: usize) -> impl Iterator<Item = u32> {
+    pub fn history(&self, step: &Step, row: usize) -> impl Iterator<Item = u32> + Clone {
         let (span, position) = locate(step, row);
         (0..=position).map(move |position| self.0.get::<[u32; 2]>()[step.cell(span, position)][0])
     }

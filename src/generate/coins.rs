@@ -18,4 +18,12 @@ impl Coins {
         self.state ^= self.state >> 27;
         (self.state.wrapping_mul(0x2545_F491_4F6C_DD1D) >> 40) as f32 / (1 << 24) as f32
     }
+
+    /// The toss that will follow `skipped` others.
+    pub fn peek(mut self, skipped: usize) -> f32 {
+        for _ in 0..skipped {
+            self.toss();
+        }
+        self.toss()
+    }
 }

@@ -1,22 +1,23 @@
 //! Drives a back end with the scheduler's steps, keeping several in flight.
 
 mod forward;
+mod requests;
 
 pub use forward::{Feed, Prediction};
 
 use super::{
-    Failure, Output, Request, RequestId, Usage,
-    coins::Coins,
-    request::Answer,
-    scheduler::{Goal, Scheduler, Sequence},
-    stops::Stops,
+    Failure, Output, Policy, Request, RequestId, Usage,
+    answer::Answer,
+    scheduler::Scheduler,
+    schema::Schemas,
+    sequence::{Goal, Owner, Sequence},
 };
 use crate::{
     checkpoint::Generation,
     graph::{Backend, Choice, Graph, Stats, Step, Timing, Value},
-    text::{Message, Tokenizer},
+    text::Tokenizer,
 };
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use std::collections::{HashMap, VecDeque};
 
 /// A model on a device, ready for requests.
@@ -24,6 +25,8 @@ pub struct Engine {
     backend: Box<dyn Backend>,
     tokenizer: Option<Tokenizer>,
     generation: Generation,
+    /// Made for the first request that has a schema.
+    schemas: Option<Schemas>,
     logits: Value,
     vocab: usize,
     context: usize,
@@ -32,9 +35,10 @@ pub struct Engine {
     answers: HashMap<RequestId, Answer>,
     next_id: u64,
     step: Step,
-    /// For each step in flight, the request behind each pick.
-    flying: VecDeque<Vec<RequestId>>,
-    spare_owners: Vec<Vec<RequestId>>,
+    steps: u64,
+    /// For each step in flight, the owner of each pick.
+    flying: VecDeque<Vec<Owner>>,
+    spare_owners: Vec<Vec<Owner>>,
     choices: Vec<Choice>,
     outputs: VecDeque<Result<Output, Failure>>,
 }
@@ -51,8 +55,11 @@ impl Engine {
         tokenizer: Option<Tokenizer>,
         generation: Generation,
     ) -> Self {
+        let policy = Policy { batch: backend.capacity().picks, reuse_prefixes: true, speculate: true, responsive: true };
         Self {
-            scheduler: Scheduler::new(backend.capacity()),
+            scheduler: Scheduler::new(backend.capacity(), policy),
+            schemas: None,
+            steps: 0,
             backend,
             tokenizer,
             generation,
@@ -67,6 +74,11 @@ impl Engine {
             choices: Vec::new(),
             outputs: VecDeque::new(),
         }
+    }
+
+    /// Only before the first request.
+    pub(crate) fn with_policy(self, policy: Policy) -> Self {
+        Self { scheduler: Scheduler::new(self.backend.capacity(), policy), ..self }
     }
 
     /// The device, in words.
@@ -100,13 +112,19 @@ impl Engine {
 
     /// Gives a model from [`Self::from_graph`] its tokenizer, and its end tokens and sampling defaults.
     pub fn with_text(self, tokenizer: Option<Tokenizer>, generation: Generation) -> Self {
-        Self { tokenizer, generation, ..self }
+        Self { tokenizer, generation, schemas: None, ..self }
     }
 
     pub fn stats(&self) -> Stats {
         self.backend.stats()
     }
 
+    /// How many steps the device has been given.
+    pub fn steps(&self) -> u64 {
+        self.steps
+    }
+
+    /// The requests in progress, and the cache's pages.
     pub fn usage(&self) -> Usage {
         self.scheduler.usage()
     }
@@ -116,74 +134,10 @@ impl Engine {
         self.backend.take_timings()
     }
 
-    /// Continues these ids with the model's own sampling settings, until an end token.
-    pub fn request(&self, prompt: Vec<u32>) -> Request {
-        let sampling = self.generation.sampling;
-        Request {
-            prompt,
-            max_tokens: None,
-            sampling,
-            seed: 0,
-            stop: Vec::new(),
-            ignore_eos: false,
-            logits: false,
-            schema: None,
-            top_logprobs: 0,
-            presence_penalty: 0.0,
-            frequency_penalty: 0.0,
-            logit_bias: Vec::new(),
-        }
-    }
-
-    /// As [`Self::request`], for a text.
-    pub fn text_request(&self, text: &str) -> Result<Request> {
-        Ok(self.request(self.tokenizer()?.encode_prompt(text)?))
-    }
-
-    /// As [`Self::request`], for the assistant's next turn.
-    pub fn chat_request(&self, messages: &[Message]) -> Result<Request> {
-        Ok(self.request(self.tokenizer()?.encode_chat(messages)?))
-    }
-
     /// Streams the tokens of one request. Dropping the stream cancels it.
     pub fn generate(&mut self, request: Request) -> Result<Generating<'_>> {
         ensure!(self.answers.is_empty(), "other requests are in progress; use `add` and `next_output`");
         Ok(Generating { id: self.add(request)?, engine: self })
-    }
-
-    /// Queues a request, to run in a batch with the others.
-    pub fn add(&mut self, request: Request) -> Result<RequestId> {
-        let Request { prompt, max_tokens, sampling, seed, stop, ignore_eos, logits, .. } = request;
-        ensure!(request.schema.is_none(), "`schema` is not supported");
-        ensure!(request.top_logprobs == 0, "`top_logprobs` is not supported");
-        ensure!(request.presence_penalty == 0.0, "`presence_penalty` is not supported");
-        ensure!(request.frequency_penalty == 0.0, "`frequency_penalty` is not supported");
-        ensure!(request.logit_bias.is_empty(), "`logit_bias` is not supported");
-        self.check_prompt(&prompt)?;
-        sampling.check()?;
-        ensure!(max_tokens != Some(0), "the token limit must be at least 1");
-        ensure!(stop.iter().all(|stop| !stop.is_empty()), "a stop string cannot be empty");
-        if !stop.is_empty() {
-            self.tokenizer().context("stop strings need a tokenizer")?;
-        }
-        let count = (self.context - prompt.len()).max(1).min(max_tokens.unwrap_or(usize::MAX));
-        let stream = self.tokenizer.as_ref().map(|tokenizer| tokenizer.stream(&prompt));
-        let answer = Answer { remaining: count, ends_at_eos: !ignore_eos, wants_logits: logits, stream, stops: Stops::new(stop) };
-        self.enqueue(prompt, Goal::Generate { sampling, coins: Coins::new(seed), count }, answer)
-    }
-
-    /// Queues a text to be scored. Each token but the first comes back as an output, with its log-probability.
-    pub fn add_scoring(&mut self, tokens: Vec<u32>) -> Result<RequestId> {
-        ensure!(tokens.len() >= 2, "scoring needs at least two tokens");
-        let remaining = tokens.len() - 1;
-        self.check_tokens(&tokens, remaining)?;
-        self.enqueue(tokens, Goal::Score, Answer::ids(remaining))
-    }
-
-    /// Fails on a prompt that is empty, is longer than the context or has an id past the vocabulary.
-    pub fn check_prompt(&self, prompt: &[u32]) -> Result<()> {
-        ensure!(!prompt.is_empty(), "the prompt is empty");
-        self.check_tokens(prompt, prompt.len())
     }
 
     /// Frees a request's pages at once. It gives no more outputs.
@@ -214,25 +168,10 @@ impl Engine {
     }
 
     fn advance(&mut self) -> Result<()> {
-        self.submit_steps().and_then(|()| self.collect_step()).inspect_err(|_| self.abandon())
-    }
-
-    fn check_tokens(&self, tokens: &[u32], positions: usize) -> Result<()> {
-        ensure!(positions <= self.context, "the prompt has {positions} tokens, but the context holds {}", self.context);
-        match tokens.iter().find(|&&id| id as usize >= self.vocab) {
-            Some(id) => bail!("token id {id} is out of range: the model has {} tokens", self.vocab),
-            None => Ok(()),
-        }
-    }
-
-    fn enqueue(&mut self, tokens: Vec<u32>, goal: Goal, answer: Answer) -> Result<RequestId> {
-        let sequence = Sequence { id: RequestId(self.next_id), tokens, goal };
-        let (needed, room) = (sequence.positions(), self.scheduler.room());
-        ensure!(
-            needed <= room,
-            "the request needs {needed} tokens of the cache, and the sequences that `forward` holds leave {room}; forget some"
-        );
-        Ok(self.start(sequence, answer))
+        self.submit_steps().and_then(|()| self.collect_step()).inspect_err(|_| {
+            self.abandon();
+            self.scheduler.distrust_cache();
+        })
     }
 
     /// `sequence` has the id `next_id`.
@@ -245,17 +184,17 @@ impl Engine {
     }
 
     fn retire(&mut self, id: RequestId) {
-        self.scheduler.cancel(id);
+        self.scheduler.remove(id);
         self.answers.remove(&id);
     }
 
     fn abandon(&mut self) {
-        self.answers.drain().for_each(|(id, _)| self.scheduler.cancel(id));
+        self.answers.drain().for_each(|(id, _)| self.scheduler.remove(id));
         self.outputs.clear();
     }
 
-    fn wants_logits(&self, owners: &[RequestId]) -> bool {
-        owners.iter().any(|id| self.answers.get(id).is_some_and(|answer| answer.wants_logits))
+    fn wants_logits(&self, owners: &[Owner]) -> bool {
+        owners.iter().any(|owner| self.answers.get(&owner.request).is_some_and(|answer| answer.wants_logits))
     }
 
     fn submit_steps(&mut self) -> Result<()> {
@@ -270,6 +209,7 @@ impl Engine {
             }
             self.backend.submit(&self.step)?;
             self.flying.push_back(owners);
+            self.steps += 1;
         }
         Ok(())
     }
@@ -278,25 +218,29 @@ impl Engine {
         let owners = self.flying.pop_front().context("an earlier step failed")?;
         self.backend.collect(&mut self.choices)?;
         let logits = if self.wants_logits(&owners) { self.backend.read(self.logits)? } else { None };
-        for (pick, &id) in owners.iter().enumerate() {
+        for (pick, &owner) in owners.iter().enumerate() {
+            let (request, choice) = (owner.request, self.choices[pick]);
             // The steps that were in flight when a request ended have picks that nobody wants.
-            let Some(answer) = self.answers.get_mut(&id) else { continue };
-            let choice = self.choices[pick];
-            if !choice.logprob.is_finite() {
-                let error = anyhow!("the model's logits are not finite; its weights may be damaged");
-                self.retire(id);
-                self.outputs.push_back(Err(Failure { request: id, error }));
+            let Some(answer) = self.answers.get_mut(&request) else { continue };
+            if !self.scheduler.tell(owner, choice.token) {
                 continue;
             }
-            self.scheduler.tell(id, choice.token);
-            let mut output = answer.take(id, choice, &self.generation.end_tokens)?;
-            if std::mem::take(&mut answer.wants_logits) {
+            let top = self.choices.len() / owners.len() - 1;
+            let mut output = answer.take(owner, choice, &self.choices[owners.len() + pick * top..], &self.generation.end_tokens);
+            if let (Ok(output), true) = (&mut output, std::mem::take(&mut answer.wants_logits)) {
                 output.logits = logits.as_ref().map(|logits| logits[pick * self.vocab..][..self.vocab].to_vec());
             }
-            if output.finish.is_some() {
-                self.retire(id);
+            if let Some(mask) = answer.mask.take() {
+                self.scheduler.set_mask(request, mask);
             }
-            self.outputs.push_back(Ok(output));
+            if !output.as_ref().is_ok_and(|output| output.finish.is_none()) {
+                self.retire(request);
+            }
+            // A GPU's tiles can carry a NaN to earlier positions, whose pages other prompts could match.
+            if !choice.logprob.is_finite() {
+                self.scheduler.distrust_cache();
+            }
+            self.outputs.push_back(output.map_err(|error| Failure { request, error }));
         }
         self.spare_owners.push(owners);
         Ok(())

@@ -1,11 +1,8 @@
 //! What is asked of an engine, and what comes back.
 
-use super::{RequestId, stops::Stops};
-use crate::{
-    graph::{Choice, Sampling},
-    text::TextStream,
-};
-use anyhow::{Error, Result};
+use super::RequestId;
+use crate::graph::{Choice, Sampling};
+use anyhow::Error;
 use serde::Serialize;
 
 /// A prompt to continue. [`super::Engine::request`] makes one with the model's own defaults.
@@ -32,7 +29,7 @@ pub struct Request {
     pub presence_penalty: f32,
     /// As `presence_penalty`, once for each time that the token was generated.
     pub frequency_penalty: f32,
-    /// Added to the logits of these tokens. From -100 to 100.
+    /// Added to the logits of these tokens, at most 1,024 of them. From -100 to 100.
     pub logit_bias: Vec<(u32, f32)>,
 }
 
@@ -42,7 +39,7 @@ pub struct Request {
 pub struct Output {
     pub request: RequestId,
     pub token: u32,
-    /// Before the penalty and the temperature.
+    /// Before any penalty, bias, schema or temperature.
     pub logprob: f32,
     /// The text that this token completes. It is empty for an end token, for part of a character or of a stop string,
     /// and without a tokenizer.
@@ -50,7 +47,7 @@ pub struct Output {
     /// Set on a request's last output.
     pub finish: Option<Finish>,
     pub logits: Option<Vec<f32>>,
-    /// The [`Request::top_logprobs`] likeliest tokens, best first, before any penalty and the temperature.
+    /// The [`Request::top_logprobs`] likeliest tokens, best first, with the same kind of log-probability.
     pub top: Vec<Choice>,
     /// The tokens of the prompt that were found in the cache, and not run again.
     pub cached: usize,
@@ -66,42 +63,8 @@ pub struct Failure {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Finish {
-    /// An end token or a stop string.
+    /// An end token, a stop string, or the end of the JSON that a schema asks for.
     Stop,
     /// The token limit or a full context.
     Length,
-}
-
-/// A request's progress as the host has seen it.
-pub(super) struct Answer {
-    pub remaining: usize,
-    pub ends_at_eos: bool,
-    pub wants_logits: bool,
-    pub stream: Option<TextStream>,
-    pub stops: Stops,
-}
-
-impl Answer {
-    /// Exactly `count` tokens, with no text.
-    pub fn ids(count: usize) -> Self {
-        Self { remaining: count, ends_at_eos: false, wants_logits: false, stream: None, stops: Stops::new(Vec::new()) }
-    }
-
-    pub fn take(&mut self, request: RequestId, Choice { token, logprob }: Choice, end_tokens: &[u32]) -> Result<Output> {
-        self.remaining -= 1;
-        let ended = self.ends_at_eos && end_tokens.contains(&token);
-        let last = ended || self.remaining == 0;
-        let mut text = String::new();
-        if let Some(stream) = &mut self.stream {
-            if !ended {
-                stream.push(token, &mut text)?;
-            }
-            if last {
-                stream.finish(&mut text);
-            }
-        }
-        let stopped = self.stops.filter(&mut text, last) || ended;
-        let finish = if stopped { Some(Finish::Stop) } else { last.then_some(Finish::Length) };
-        Ok(Output { request, token, logprob, text, finish, logits: None, top: Vec::new(), cached: 0 })
-    }
 }

@@ -1,18 +1,19 @@
-//! Chooses each step's work. It sees no tensor and no text: a sequence that is done early is cancelled.
+//! Chooses each step's work. It sees no tensor and no text: its caller removes a sequence that is done.
 
 use super::{
-    coins::Coins,
+    drafts::Drafts,
     pages::{Lease, Pages},
+    policy::{MOST_DRAFTING, Policy},
+    sequence::{Goal, Owner, RequestId, Sequence},
 };
-use crate::graph::{Capacity, Draw, PAGE, Pick, Rule, Sampling, Step, Token};
-use std::collections::{HashMap, VecDeque};
+use crate::graph::{Capacity, PAGE, Step};
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+};
 
 /// The most query-key pairs in one span. Deep in a context, chunks shrink to stay under the driver's watchdog.
 const MOST_PAIRS: usize = 512 * 8192;
-
-/// Names a request to an engine.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct RequestId(pub(super) u64);
 
 /// How busy an engine is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,45 +30,6 @@ pub struct Usage {
     pub pages: usize,
 }
 
-pub struct Sequence {
-    pub id: RequestId,
-    /// Those that the host knows: the prompt, and then the picks that have come back.
-    pub tokens: Vec<u32>,
-    pub goal: Goal,
-}
-
-pub enum Goal {
-    /// Pick `count` more tokens.
-    Generate { sampling: Sampling, coins: Coins, count: usize },
-    /// Score every token but the first.
-    Score,
-    /// Put the tokens after the first `position` of the held sequence `name`, and pick the likeliest next one.
-    Extend { name: usize, position: usize },
-}
-
-impl Sequence {
-    /// The position of the first of `tokens`.
-    fn start(&self) -> usize {
-        if let Goal::Extend { position, .. } = self.goal { position } else { 0 }
-    }
-
-    /// The last token that is picked or scored is never fed.
-    pub fn positions(&self) -> usize {
-        match self.goal {
-            Goal::Generate { count, .. } => self.tokens.len() + count - 1,
-            Goal::Score => self.tokens.len() - 1,
-            Goal::Extend { position, .. } => position + self.tokens.len(),
-        }
-    }
-}
-
-struct Running {
-    sequence: Sequence,
-    lease: Lease,
-    /// Positions that are in a step already.
-    fed: usize,
-}
-
 /// A sequence that keeps its pages while it has no work.
 #[derive(Default)]
 struct Held {
@@ -75,27 +37,48 @@ struct Held {
     length: usize,
 }
 
+/// What is left of a step for those who want more than one row.
+struct Spare {
+    prompt_rows: usize,
+    draft_rows: usize,
+}
+
 pub struct Scheduler {
     capacity: Capacity,
+    policy: Policy,
     pages: Pages,
     waiting: VecDeque<Sequence>,
-    /// Oldest first, so that a new prompt fills only the rows that decoding leaves.
-    running: Vec<Running>,
+    /// Oldest first.
+    running: Vec<Sequence>,
     held: HashMap<usize, Held>,
+    /// Steps take turns between the oldest prompt and the shortest, so that neither can keep the other waiting.
+    shortest_first: bool,
 }
 
 impl Scheduler {
-    pub fn new(capacity: Capacity) -> Self {
-        let pages = Pages::new(capacity.pages);
-        Self { capacity, pages, waiting: VecDeque::new(), running: Vec::new(), held: HashMap::new() }
+    pub fn new(capacity: Capacity, policy: Policy) -> Self {
+        let (pages, policy) = (Pages::new(capacity.pages), Policy { batch: policy.batch.min(capacity.picks), ..policy });
+        Self {
+            capacity,
+            policy,
+            pages,
+            waiting: VecDeque::new(),
+            running: Vec::new(),
+            held: HashMap::new(),
+            shortest_first: false,
+        }
     }
 
     /// It must have at least one position, and fit in [`Self::room`].
-    pub fn add(&mut self, sequence: Sequence) {
+    pub fn add(&mut self, mut sequence: Sequence) {
+        if self.policy.speculate && sequence.generates() && !sequence.is_masked() {
+            sequence.drafts = Some(Drafts::new(self.capacity.steps > 1));
+        }
         let Goal::Extend { name, position } = sequence.goal else { return self.waiting.push_back(sequence) };
         let Held { mut lease, .. } = self.held.remove(&name).unwrap_or_default();
-        self.pages.resize(&mut lease, sequence.positions());
-        self.running.push(Running { sequence, lease, fed: position });
+        assert!(self.pages.grow(&mut lease, sequence.positions()), "a feed is checked against the room");
+        (sequence.lease, sequence.fed) = (lease, position);
+        self.running.push(sequence);
     }
 
     /// The positions that the held sequences leave for others, in whole pages.
@@ -105,7 +88,7 @@ impl Scheduler {
 
     pub fn usage(&self) -> Usage {
         let (running, waiting, pages) = (self.running.len(), self.waiting.len(), self.capacity.pages);
-        Usage { running, waiting, held_pages: pages - self.pages.free(), cached_pages: 0, pages }
+        Usage { running, waiting, held_pages: self.pages.held(), cached_pages: self.pages.idle(), pages }
     }
 
     /// The length of a held sequence.
@@ -117,99 +100,158 @@ impl Scheduler {
     pub fn rewind(&mut self, name: usize, length: usize) {
         let Some(mut held) = self.held.remove(&name) else { return };
         held.length = held.length.min(length);
-        self.pages.resize(&mut held.lease, held.length);
+        self.pages.shrink(&mut held.lease, held.length);
         if held.length > 0 {
             self.held.insert(name, held);
         }
     }
 
-    /// Notes a token that was picked, in case its sequence has to start over.
-    pub fn tell(&mut self, id: RequestId, token: u32) {
-        let running = self.running.iter_mut().find(|running| running.sequence.id == id);
-        if let Some(Running { sequence: Sequence { tokens, goal: Goal::Generate { count, .. }, .. }, .. }) = running {
-            tokens.push(token);
-            *count -= 1;
+    /// Takes a pick that has come back. Returns false if it followed a wrong guess, and so means nothing.
+    /// All of a step's picks must be told before the next step is planned.
+    pub fn tell(&mut self, owner: Owner, token: u32) -> bool {
+        let Some(sequence) = self.running.iter_mut().find(|sequence| sequence.id == owner.request) else { return true };
+        let counts = sequence.tell(owner.position, token);
+        share(self.policy, sequence, &mut self.pages);
+        counts
+    }
+
+    /// Gives a masked sequence the mask for the token after the one that it was just told.
+    pub fn set_mask(&mut self, id: RequestId, mask: Arc<[u32]>) {
+        if let Some(sequence) = self.running.iter_mut().find(|sequence| sequence.id == id) {
+            sequence.set_mask(mask);
         }
     }
 
-    pub fn cancel(&mut self, id: RequestId) {
-        match self.running.iter().position(|running| running.sequence.id == id) {
-            Some(index) => self.pages.release(self.running.remove(index).lease),
+    pub fn remove(&mut self, id: RequestId) {
+        match self.running.iter().position(|sequence| sequence.id == id) {
+            Some(index) => self.pages.release(&mut self.running.remove(index).lease),
             None => self.waiting.retain(|sequence| sequence.id != id),
         }
     }
 
-    /// Fills `step`, and `owners` with the request behind each pick. Returns false if there is no work
-    /// until more picks come back.
-    pub fn next_step(&mut self, step: &mut Step, owners: &mut Vec<RequestId>) -> bool {
+    /// For when a step has gone wrong: no later request reuses what the cache holds now.
+    pub fn distrust_cache(&mut self) {
+        self.pages.forget_tokens();
+    }
+
+    /// Fills `step`, and `owners` for its picks. Returns false if there is no work until more picks come back.
+    pub fn next_step(&mut self, step: &mut Step, owners: &mut Vec<Owner>) -> bool {
         self.admit();
         step.clear();
         owners.clear();
-        for Running { sequence, lease, fed } in &mut self.running {
-            let (rows, picks) = (self.capacity.rows - step.tokens.len(), self.capacity.picks - step.picks.len());
-            if rows == 0 || picks == 0 {
-                break;
+        let order = self.order();
+        let mut spare = self.spare(&order);
+        for index in order {
+            let rows = self.rows_for(index, step, &mut spare);
+            let sequence = &mut self.running[index];
+            let end = sequence.fed + rows;
+            if rows > 0 && step.pages.len() + end.div_ceil(PAGE) <= self.capacity.listed_pages() {
+                self.pages.extend(&mut sequence.lease, end);
+                sequence.feed(rows, step, owners);
+                share(self.policy, sequence, &mut self.pages);
             }
-            if !self.pages.grow(lease, *fed + 1) {
-                continue;
-            }
-            let start = sequence.start();
-            let given = start + sequence.tokens.len();
-            let wanted = match sequence.goal {
-                Goal::Generate { .. } | Goal::Extend { .. } => given.saturating_sub(*fed).max(1),
-                Goal::Score => (sequence.positions() - *fed).min(picks),
-            };
-            let positions = *fed..*fed + wanted.min(rows).min((MOST_PAIRS / (*fed + 1)).max(1));
-            self.pages.extend(lease, positions.end);
-            let tokens = positions
-                .clone()
-                .map(|position| sequence.tokens.get(position - start).map_or(Token::Picked, |&id| Token::Id(id)));
-            for (row, position) in step.push(tokens, *fed, &lease.pages).zip(positions.clone()) {
-                let rule = match &mut sequence.goal {
-                    Goal::Generate { .. } | Goal::Extend { .. } if position + 1 < given => continue,
-                    Goal::Extend { .. } => Rule::GREEDY,
-                    Goal::Generate { sampling, coins, .. } => Rule::Sample(Draw { sampling: *sampling, coin: coins.toss() }),
-                    Goal::Score => Rule::Score(sequence.tokens[position + 1]),
-                };
-                step.picks.push(Pick { row, rule });
-                owners.push(sequence.id);
-            }
-            *fed = positions.end;
         }
-        for done in self.running.extract_if(.., |running| running.fed == running.sequence.positions()) {
-            match done.sequence.goal {
+        // One that generates stays until its last tokens are known, so that their pages can be kept.
+        for mut done in self.running.extract_if(.., |sequence| sequence.is_fed() && !sequence.generates()) {
+            match done.goal {
                 Goal::Extend { name, .. } => drop(self.held.insert(name, Held { lease: done.lease, length: done.fed })),
-                _ => self.pages.release(done.lease),
+                _ => self.pages.release(&mut done.lease),
             }
         }
         !step.tokens.is_empty()
+    }
+
+    /// The running sequences that have rows to come: first those that are decoding, then the prompts.
+    fn order(&mut self) -> Vec<usize> {
+        let shortest_first = self.policy.responsive && self.shortest_first;
+        self.shortest_first = !shortest_first;
+        let mut order: Vec<_> = (0..self.running.len()).filter(|&index| !self.running[index].is_fed()).collect();
+        order.sort_by_key(|&index| match &self.running[index] {
+            sequence if sequence.is_decoding() => 0,
+            sequence if shortest_first && sequence.generates() => sequence.known() - sequence.fed,
+            _ => 1,
+        });
+        order
+    }
+
+    fn spare(&self, order: &[usize]) -> Spare {
+        let Capacity { rows, picks, steps, joining_rows, .. } = self.capacity;
+        let anyone_decodes = order.first().is_some_and(|&first| self.running[first].is_decoding());
+        // While others keep steps in flight, a sequence that waits for its draft would sit out most of them.
+        let most_drafting = if steps > 1 { 1 } else { MOST_DRAFTING };
+        Spare {
+            prompt_rows: if self.policy.responsive && anyone_decodes { joining_rows } else { rows },
+            draft_rows: if order.len() <= most_drafting { picks.min(rows).saturating_sub(order.len()) } else { 0 },
+        }
+    }
+
+    /// The rows that a running sequence gets in `step`. Its lease is promised their positions.
+    fn rows_for(&mut self, index: usize, step: &Step, spare: &mut Spare) -> usize {
+        let (rows, picks) = (self.capacity.rows - step.tokens.len(), self.capacity.picks - step.picks.len());
+        let sequence = &mut self.running[index];
+        if rows == 0 || picks == 0 || sequence.is_blocked() {
+            return 0;
+        }
+        share(self.policy, sequence, &mut self.pages);
+        let fed = sequence.fed;
+        if !sequence.is_decoding() {
+            let rows = if matches!(sequence.goal, Goal::Score) { rows.min(picks) } else { rows };
+            let rows = (sequence.known() - fed).min(rows).min(spare.prompt_rows).min((MOST_PAIRS / (fed + 1)).max(1));
+            spare.prompt_rows -= rows;
+            return rows;
+        }
+        let draft = sequence.draft_length();
+        if (1..=spare.draft_rows).contains(&draft) && draft < rows.min(picks) {
+            // A draft starts from a token that the host has seen.
+            if sequence.has_picks_in_flight() {
+                return 0;
+            }
+            if self.pages.grow(&mut sequence.lease, fed + 1 + draft) {
+                spare.draft_rows -= draft;
+                return 1 + draft;
+            }
+        }
+        usize::from(self.pages.grow(&mut sequence.lease, fed + 1))
     }
 
     /// First come, first served: a long request is not passed by shorter ones. A request is promised only the pages of
     /// its prompt, since most answers are far shorter than their limit.
     fn admit(&mut self) {
         let mut stalled = self.grow_running();
-        // When nobody can go on, the youngest gives up its pages, and later runs its tokens again as a prompt.
+        // When nobody can go on, the youngest gives up its pages, and later runs again the tokens that the cache has lost.
         while stalled > 0
             && stalled == self.running.len()
-            && let Some(youngest) = self.running.pop_if(|youngest| youngest.sequence.tokens.len() > youngest.fed)
+            && let Some(mut youngest) = self.running.pop_if(|youngest| !youngest.has_picks_in_flight())
         {
-            self.pages.release(youngest.lease);
-            self.waiting.push_front(youngest.sequence);
+            youngest.start_over(&mut self.pages);
+            self.waiting.push_front(youngest);
             stalled = self.grow_running();
         }
-        let mut lease = Lease::default();
-        while stalled == 0
-            && self.running.len() < self.capacity.picks
-            && let Some(sequence) =
-                self.waiting.pop_front_if(|sequence| self.pages.grow(&mut lease, sequence.tokens.len().min(sequence.positions())))
-        {
-            self.running.push(Running { sequence, lease: std::mem::take(&mut lease), fed: 0 });
+        let active = self.running.iter().filter(|sequence| !sequence.is_fed()).count();
+        for _ in (active..self.policy.batch).take_while(|_| stalled == 0) {
+            let Some(next) = self.waiting.front_mut() else { break };
+            share(self.policy, next, &mut self.pages);
+            let known = next.known();
+            if !self.pages.grow(&mut next.lease, known) {
+                return next.start_over(&mut self.pages);
+            }
+            self.running.extend(self.waiting.pop_front());
         }
     }
 
     /// Promises each sequence its next position, the oldest first. Returns how many must wait.
     fn grow_running(&mut self) -> usize {
-        self.running.iter_mut().map(|running| usize::from(!self.pages.grow(&mut running.lease, running.fed + 1))).sum()
+        let mut grow = |sequence: &mut Sequence| {
+            let next = sequence.positions().min(sequence.fed + 1);
+            self.pages.grow(&mut sequence.lease, next)
+        };
+        self.running.iter_mut().map(|sequence| usize::from(!grow(sequence))).sum()
+    }
+}
+
+/// Scoring needs the logits of every row, and a held sequence can be overwritten, so neither shares its pages.
+fn share(policy: Policy, sequence: &mut Sequence, pages: &mut Pages) {
+    if policy.reuse_prefixes && sequence.generates() {
+        sequence.share(pages);
     }
 }

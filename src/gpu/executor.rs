@@ -8,12 +8,14 @@ use super::{
     runner::Runner,
     table::{Count, NO_TOKEN, Table},
 };
-use crate::graph::{Backend, Capacity, Choice, Graph, Limits, PAGE, Settings, Stats, Step, Timing, Value};
+use crate::graph::{Backend, Capacity, Choice, Graph, Limits, MOST_TOP, PAGE, Settings, Stats, Step, Timing, Value};
 use anyhow::Result;
 use std::collections::{HashMap, hash_map::Entry};
 
 /// Some lavapipe releases silently end a shader's loops after 65,535 turns, which attention would reach on longer contexts.
 const SOFTWARE_CELLS: usize = 8192;
+/// Enough for the tiled kernels to fill a GPU, and half of a full step.
+const JOINING_ROWS: usize = 256;
 
 /// A graph loaded on a GPU.
 pub struct Gpu {
@@ -42,8 +44,10 @@ impl Gpu {
         let cells = bindable.chain(target.software.then_some(SOFTWARE_CELLS)).fold(settings.cells, usize::min);
         let budget = settings.memory.unwrap_or_else(|| device.adapter.memory());
         let pages = plan.footprint(graph).pages(cells, budget, &device.adapter.name())?;
-        let capacity = Capacity { rows: program.chooser.rows, picks: program.chooser.picks, pages, steps: 1 };
-        let sizes = Sizes { table: Table::most_bytes(capacity), outcome: outcome_bytes(capacity.picks), cells: pages * PAGE };
+        let capacity =
+            Capacity { rows: program.chooser.rows, picks: program.chooser.picks, pages, steps: 1, joining_rows: JOINING_ROWS };
+        let table = Table::most_bytes(capacity, graph[graph.logits()].width);
+        let sizes = Sizes { table, outcome: outcome_bytes(capacity.picks, MOST_TOP), cells: pages * PAGE };
 
         let runner = Runner::load(device, graph, &plan, sizes, &program.launches(Shape::DECODE), settings.profile)?;
         Ok(Self {
@@ -59,9 +63,9 @@ impl Gpu {
     }
 }
 
-/// The step's serial, then a token and a log-probability for each pick.
-fn outcome_bytes(picks: usize) -> u64 {
-    4 + 8 * picks as u64
+/// The step's serial, then a token and a log-probability for each pick, and for the `top` likeliest of each.
+fn outcome_bytes(picks: usize, top: usize) -> u64 {
+    4 + 8 * (picks * (1 + top)) as u64
 }
 
 impl Backend for Gpu {
@@ -90,7 +94,7 @@ impl Backend for Gpu {
             &self.table.words,
             &|count| self.table.count(count),
             pairs,
-            outcome_bytes(step.picks.len()),
+            outcome_bytes(step.picks.len(), step.top),
         )
     }
 

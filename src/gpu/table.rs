@@ -1,11 +1,13 @@
 //! Writes a step as the small table that `shaders/common/step.wgsl` reads, and counts the work in it.
 
-use crate::graph::{Capacity, Draw, PAGE, Pick, Rows, Rule, Sampling, Step, Token};
+use crate::graph::{Capacity, Draw, PAGE, Pick, Rows, Rule, Sampling, Steer, Step, Token};
 use std::ops::Range;
 
 pub const HEADER_WORDS: usize = 7;
 pub const ROW_WORDS: usize = 5;
-const PICK_WORDS: usize = 9;
+const PICK_WORDS: usize = 11;
+/// Before a steer's biases and its mask.
+const STEER_WORDS: usize = 5;
 const PICKED: u32 = 1 << 31;
 pub const NO_TOKEN: u32 = u32::MAX;
 
@@ -26,8 +28,10 @@ pub enum Count {
     Parts,
     /// The rows, if their keys are split.
     SplitRows,
-    /// The picks, if any has a repeat penalty.
-    Penalties,
+    /// The picks, if any has a repeat penalty or a steer.
+    Steers,
+    /// The picks, if they report their likeliest tokens.
+    Tops,
     /// The picks, if any is random.
     Draws,
     /// The picks, or one.
@@ -47,14 +51,16 @@ pub struct Table {
     tiles: usize,
     /// Zero if all rows are tiled.
     splits: usize,
-    penalties: bool,
+    steers: bool,
+    tops: bool,
     draws: bool,
 }
 
 impl Table {
-    /// The size of the largest table.
-    pub fn most_bytes(capacity: Capacity) -> u64 {
-        4 * (HEADER_WORDS + capacity.rows * (ROW_WORDS + 2) + capacity.pages + capacity.picks * PICK_WORDS) as u64
+    /// The size of the largest table, for a model of `vocab` tokens.
+    pub fn most_bytes(capacity: Capacity, vocab: usize) -> u64 {
+        let pick = PICK_WORDS + STEER_WORDS + 2 * Steer::MOST_BIASES.min(vocab) + vocab.div_ceil(32);
+        4 * (HEADER_WORDS + capacity.rows * (ROW_WORDS + 2) + capacity.listed_pages() + capacity.picks * pick) as u64
     }
 
     /// `tile_rows` is the height of attention's tiles, if it has any.
@@ -68,7 +74,7 @@ impl Table {
         self.serial = self.serial.wrapping_add(1);
         (self.rows, self.picks, self.tiles) = (step.tokens.len(), step.picks.len(), tiles.clone().count());
         self.splits = longest.map_or(0, |keys| splits(keys, self.rows));
-        self.penalties = draws().any(|sampling| sampling.repeat_penalty != 1.0);
+        (self.steers, self.tops) = (false, step.top > 0);
         self.draws = draws().any(|sampling| sampling.temperature > 0.0);
 
         let picks_at = self.rows * ROW_WORDS;
@@ -88,9 +94,17 @@ impl Table {
                 words.extend([position, step.cell(span, position), pages_at + span.pages.start, tiled].map(|word| word as u32));
             }
         }
-        words.extend(step.picks.iter().flat_map(pick_words));
+        words.extend(step.picks.iter().flat_map(|pick| pick_words(pick, step.top)));
         words.extend(tiles.flatten());
         words.extend(&step.pages);
+        for (index, pick) in step.picks.iter().enumerate() {
+            let steer = step.steer(index);
+            if matches!(pick.rule, Rule::Sample(draw) if steer.is_some() || draw.sampling.repeat_penalty != 1.0) {
+                words[HEADER_WORDS + picks_at + (index + 1) * PICK_WORDS - 1] = (words.len() - HEADER_WORDS) as u32;
+                write_steer(steer.unwrap_or(&Steer::default()), words);
+                self.steers = true;
+            }
+        }
     }
 
     pub fn count(&self, count: Count) -> usize {
@@ -101,7 +115,8 @@ impl Table {
             Count::Tiles => self.tiles,
             Count::Parts => self.rows * self.splits,
             Count::SplitRows => when(self.splits > 1, self.rows),
-            Count::Penalties => when(self.penalties, self.picks),
+            Count::Steers => when(self.steers, self.picks),
+            Count::Tops => when(self.tops, self.picks),
             Count::Draws => when(self.draws, self.picks),
             Count::Outcomes => self.picks.max(1),
             Count::Slice(_) | Count::Fixed(_) => 0,
@@ -120,15 +135,27 @@ fn splits(keys: usize, rows: usize) -> usize {
     if keys <= 2 * KEY_BLOCK { 1 } else { keys.div_ceil(KEY_BLOCK).min(MOST_SPLITS).min(MOST_PARTS / rows).max(1) }
 }
 
-fn pick_words(pick: &Pick) -> [u32; PICK_WORDS] {
+/// The last word is left for the place of its steer.
+fn pick_words(pick: &Pick, top: usize) -> [u32; PICK_WORDS] {
     let (scored, Draw { sampling, coin }) = match pick.rule {
         Rule::Sample(draw) => (NO_TOKEN, draw),
         Rule::Score(token) => (token, Draw { sampling: Sampling::GREEDY, coin: 0.0 }),
     };
     // The bounds keep a score times the coldness finite, and a huge temperature apart from none.
-    let coldness = if sampling.temperature > 0.0 { sampling.temperature.recip().clamp(1e-30, 1e7) } else { 0.0 };
+    let coldness =
+        if sampling.temperature > 0.0 { sampling.temperature.recip().clamp(Sampling::HOTTEST.recip(), 1e7) } else { 0.0 };
     let top_p = if sampling.uses_top_p() { sampling.top_p } else { 0.0 };
     let [coldness, top_p, min_p, penalty, coin] =
         [coldness, top_p, sampling.min_p, sampling.repeat_penalty, coin].map(f32::to_bits);
-    [pick.row as u32, scored, coldness, sampling.top_k, top_p, min_p, penalty, coin, u32::from(sampling.filters())]
+    [pick.row as u32, scored, coldness, sampling.top_k, top_p, min_p, penalty, coin, u32::from(sampling.filters()), top as u32, 0]
+}
+
+fn write_steer(steer: &Steer, words: &mut Vec<u32>) {
+    let Steer { generated, presence_penalty, frequency_penalty, bias, mask } = steer;
+    let generated = if steer.penalizes() { u32::try_from(*generated).unwrap_or(u32::MAX) } else { u32::MAX };
+    let head: [u32; STEER_WORDS] =
+        [generated, presence_penalty.to_bits(), frequency_penalty.to_bits(), bias.len() as u32, u32::from(mask.is_some())];
+    words.extend(head);
+    words.extend(bias.iter().flat_map(|&(token, bias)| [token, bias.to_bits()]));
+    words.extend(mask.as_deref().unwrap_or_default());
 }

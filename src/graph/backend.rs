@@ -16,6 +16,7 @@ pub trait Backend: Send {
     fn submit(&mut self, step: &Step) -> Result<()>;
 
     /// Waits for the oldest step that is not yet collected, and replaces `choices` with one for each of its picks.
+    /// After those come the [`Step::top`] likeliest tokens of each pick: the best first, and the lower id on a tie.
     fn collect(&mut self, choices: &mut Vec<Choice>) -> Result<()>;
 
     /// A value of the latest step as `[rows, width]`, or `None` if it was not kept. The logits always are.
@@ -77,6 +78,15 @@ pub struct Capacity {
     pub pages: usize,
     /// Steps that may be submitted and not yet collected.
     pub steps: usize,
+    /// Rows of prompts that can join a step of decoding, and not hold it up for long.
+    pub joining_rows: usize,
+}
+
+impl Capacity {
+    /// The longest [`Step::pages`]. A page that is shared is listed by each span that reads it.
+    pub fn listed_pages(&self) -> usize {
+        self.pages.saturating_mul(self.picks).min(1 << 18).max(self.pages)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default)]

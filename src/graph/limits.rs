@@ -1,6 +1,6 @@
 //! Checks a graph before it loads and a step before it runs, since kernels trust their numbers as indices.
 
-use super::{Capacity, Graph, Lesson, Lookup, NamedTensor, Op, PAGE, Rows, Rule, Settings, Step, Token};
+use super::{Capacity, Graph, Lesson, Lookup, MOST_TOP, NamedTensor, Op, PAGE, Rows, Rule, Settings, Step, Token};
 use crate::tensor::DType;
 use anyhow::{Result, ensure};
 
@@ -66,10 +66,9 @@ impl Limits {
         let (Capacity { rows, picks, pages, .. }, count) = (self.capacity, step.tokens.len());
         ensure!((1..=rows).contains(&count), "a step has 1 to {rows} rows, not {count}");
         ensure!(step.picks.len() <= picks, "a step has at most {picks} picks, not {}", step.picks.len());
-        ensure!(
-            step.pages.len() <= pages && step.cells_needed() <= pages * PAGE,
-            "a step names more than the cache's {pages} pages"
-        );
+        ensure!(step.cells_needed() <= pages * PAGE, "a step names more than the cache's {pages} pages");
+        let listed = self.capacity.listed_pages();
+        ensure!(step.pages.len() <= listed, "a step's spans list at most {listed} pages, not {}", step.pages.len());
 
         let mut next_row = 0;
         for span in &step.spans {
@@ -103,7 +102,11 @@ impl Limits {
             ensure!(pick.row < count, "a pick names row {} of {count}", pick.row);
             ensure!(token < self.logits, "token id {token} is past the vocabulary of {}", self.logits);
         }
-        Ok(())
+        let top = MOST_TOP.min(self.logits);
+        ensure!(step.top <= top, "a pick reports at most {top} of the likeliest tokens, not {}", step.top);
+        let steered = step.steers.iter().map(|&(pick, _)| pick).chain([step.picks.len()]);
+        ensure!(steered.is_sorted_by(|a, b| a < b), "a step's steers name its picks in order");
+        step.steers.iter().try_for_each(|(_, steer)| steer.check(self.logits))
     }
 }
 

@@ -13,7 +13,7 @@ pub use backend::{Backend, Capacity, Footprint, Lane, Math, Settings, Stats, Tim
 pub use learner::{AdamW, Batch, Learner, Lesson, Outcome, Pass, State, TooLarge};
 pub use limits::Limits;
 pub use op::{Heads, Lookup, Norm, Op, Pairing, Qkv, Rope, Term, Value, Weight};
-pub use step::{Choice, Draw, PAGE, Pick, Rule, Sampling, Span, Step, Token};
+pub use step::{Choice, Draw, MOST_TOP, PAGE, Pick, Rule, Sampling, Span, Steer, Step, Token};
 pub use update::{GradientGroup, Method, Muon};
 
 use crate::tensor::{DType, Tensor};

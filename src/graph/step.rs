@@ -2,10 +2,12 @@
 
 use super::Rows;
 use anyhow::{Result, ensure};
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 /// Tokens in one page of the KV cache.
 pub const PAGE: usize = 16;
+/// The largest [`Step::top`].
+pub const MOST_TOP: usize = 20;
 
 /// Decoding, chunked prefill, ragged batches and scoring are all steps.
 #[derive(Clone, Debug, Default)]
@@ -14,9 +16,13 @@ pub struct Step {
     pub tokens: Vec<Token>,
     /// They cover the rows in order.
     pub spans: Vec<Span>,
-    /// The spans' page lists, one after another.
+    /// The spans' page lists, one after another. Spans may share a page that no two of them write.
     pub pages: Vec<u32>,
     pub picks: Vec<Pick>,
+    /// For the picks that have one, in their order: the pick's index, and what changes its logits.
+    pub steers: Vec<(usize, Steer)>,
+    /// How many of its likeliest tokens each pick also reports.
+    pub top: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,7 +32,7 @@ pub enum Token {
     Picked,
 }
 
-/// Consecutive tokens of one sequence. All its earlier positions are in the cache.
+/// Consecutive tokens of one sequence. All its earlier positions are in the cache, or in an earlier span of the step.
 #[derive(Clone, Debug)]
 pub struct Span {
     pub rows: Range<usize>,
@@ -63,7 +69,7 @@ pub struct Draw {
 
 /// How logits become a token.
 ///
-/// After the penalty, `p = softmax(logits / temperature)`. Tokens are ranked by falling p, the lower id first on a tie;
+/// After the penalty and any [`Steer`], `p = softmax(logits / temperature)`. Tokens are ranked by falling p, the lower id first on a tie;
 /// each filter keeps a prefix of that ranking, and the shortest prefix counts. The token is the first whose running sum
 /// exceeds `coin` times the prefix's sum. With every filter off, the ranking is by id, as in llama2.c.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -96,6 +102,9 @@ impl Sampling {
         Ok(())
     }
 
+    /// A temperature above this acts as this. It is as flat as any, and leaves a masked token no chance.
+    pub(crate) const HOTTEST: f32 = 1e20;
+
     pub fn uses_top_p(&self) -> bool {
         self.top_p > 0.0 && self.top_p < 1.0
     }
@@ -112,10 +121,57 @@ impl Default for Sampling {
     }
 }
 
+/// Changes to the logits of a draw, after its repeat penalty.
+#[derive(Clone, Debug, Default)]
+pub struct Steer {
+    /// The position of the first token that the two penalties count.
+    pub generated: usize,
+    /// Subtracted from the logit of each token that occurs from there on.
+    pub presence_penalty: f32,
+    /// Subtracted for each time that it occurs.
+    pub frequency_penalty: f32,
+    /// Added to the logits of these tokens, which are in rising order.
+    pub bias: Arc<[(u32, f32)]>,
+    /// A bit for each token, the lowest first. Only those whose bit is set can be drawn.
+    pub mask: Option<Arc<[u32]>>,
+}
+
+impl Steer {
+    /// The most tokens with a bias.
+    pub const MOST_BIASES: usize = 1024;
+
+    /// Fails on a setting that is out of its range, for a model of `vocab` tokens.
+    pub fn check(&self, vocab: usize) -> Result<()> {
+        for (name, penalty) in [("presence_penalty", self.presence_penalty), ("frequency_penalty", self.frequency_penalty)] {
+            ensure!((-2.0..=2.0).contains(&penalty), "`{name}` must be between -2 and 2, not {penalty}");
+        }
+        let (count, most) = (self.bias.len(), Self::MOST_BIASES);
+        ensure!(count <= most, "`logit_bias` has at most {most} tokens, not {count}");
+        let mut previous = None;
+        for &(id, bias) in &*self.bias {
+            ensure!((id as usize) < vocab, "`logit_bias` names token {id}, and the model has {vocab} tokens");
+            ensure!(previous.replace(id) < Some(id), "`logit_bias` names token {id} twice, or out of order");
+            ensure!((-100.0..=100.0).contains(&bias), "a `logit_bias` must be between -100 and 100, not {bias}");
+        }
+        ensure!(self.mask.as_ref().is_none_or(|mask| mask.len() == vocab.div_ceil(32)), "a mask has a bit for each token");
+        Ok(())
+    }
+
+    pub fn penalizes(&self) -> bool {
+        self.presence_penalty != 0.0 || self.frequency_penalty != 0.0
+    }
+
+    /// Whether it can change any logit.
+    pub fn is_on(&self) -> bool {
+        self.penalizes() || !self.bias.is_empty() || self.mask.is_some()
+    }
+}
+
+/// A token, and how likely the model found it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Choice {
     pub token: u32,
-    /// Before the penalty and the temperature. NaN if any logit of the row is not finite.
+    /// Before any penalty, bias, mask or temperature. NaN if any logit of the row is not finite.
     pub logprob: f32,
 }
 
@@ -125,6 +181,12 @@ impl Step {
         self.spans.clear();
         self.pages.clear();
         self.picks.clear();
+        self.steers.clear();
+        self.top = 0;
+    }
+
+    pub fn steer(&self, pick: usize) -> Option<&Steer> {
+        self.steers.binary_search_by_key(&pick, |steer| steer.0).ok().map(|index| &self.steers[index].1)
     }
 
     /// Adds a span whose first token is at `position`, and returns its rows.

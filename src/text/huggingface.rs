@@ -93,6 +93,15 @@ impl Vocabulary for Pipeline {
         self.added.iter().map(|&id| id as usize + 1).fold(self.inner.get_vocab_size(false), usize::max)
     }
 
+    fn specials(&self) -> Vec<u32> {
+        self.inner
+            .get_added_vocabulary()
+            .get_added_tokens_decoder()
+            .filter(|(_, token)| token.special)
+            .map(|(id, _)| id)
+            .collect()
+    }
+
     /// A model may pad its vocabulary, and may lack an added token that it never sees.
     fn check(&self, vocab: usize) -> Result<()> {
         let size = self.inner.get_vocab_size(false);

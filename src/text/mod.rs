@@ -6,7 +6,7 @@ mod huggingface;
 mod scored;
 mod stream;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod tokens;
 
 pub use crate::checkpoint::file::clean;
@@ -48,6 +48,11 @@ trait Vocabulary: Send + Sync {
 
     /// One more than the largest id.
     fn size(&self) -> usize;
+
+    /// The ids that are marks, such as the end of a turn, and no text.
+    fn specials(&self) -> Vec<u32> {
+        Vec::new()
+    }
 
     /// Fails if this cannot be the tokenizer of a model with `vocab` tokens.
     fn check(&self, vocab: usize) -> Result<()>;
@@ -163,6 +168,14 @@ impl Tokenizer {
             bytes.extend(template.source.bytes());
         }
         xxhash_rust::xxh3::xxh3_64(&bytes)
+    }
+
+    /// The bytes that each id adds in the middle of a text. A special token has none.
+    pub(crate) fn spellings(&self) -> Vec<Vec<u8>> {
+        let mut spellings = vec![Vec::new(); self.vocabulary.size()];
+        (0..).zip(&mut spellings).for_each(|(id, bytes)| self.vocabulary.decode(Some(u32::MAX), id, bytes));
+        self.vocabulary.specials().into_iter().for_each(|id| spellings[id as usize].clear());
+        spellings
     }
 
     /// Decodes the ids that follow `prompt`, one at a time.

@@ -28,6 +28,7 @@ struct Pieces {
     /// The tokens that are matched whole, and what finds them. llama2.c has none.
     whole: Vec<(u32, Kind)>,
     finder: AhoCorasick,
+    specials: Vec<u32>,
     leading_space: bool,
     bos: Option<u32>,
     is_llama2c: bool,
@@ -50,6 +51,7 @@ pub(super) fn tokenizer(lexicon: &Lexicon, scores: &[f32], leading_space: bool, 
         byte_ids: [tokens().find(|(_, token)| token.1 == Kind::Unknown).map(|(id, _)| id); 256],
         whole: whole().map(|(id, token)| (id, token.1)).collect(),
         finder: AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(whole().map(|(_, token)| &token.0))?,
+        specials: tokens().filter(|(_, (_, kind))| kind.is_whole() && *kind != Kind::Added).map(|(id, _)| id).collect(),
         leading_space,
         bos: lexicon.bos,
         is_llama2c,
@@ -185,6 +187,10 @@ impl Vocabulary for Pieces {
 
     fn size(&self) -> usize {
         self.bytes.len()
+    }
+
+    fn specials(&self) -> Vec<u32> {
+        self.specials.clone()
     }
 
     fn check(&self, vocab: usize) -> Result<()> {

@@ -87,6 +87,31 @@ fn streamed_text_is_the_prompt_and_the_json_s_text_up_to_a_stop() {
 }
 
 #[test]
+fn a_schema_leaves_only_json_on_stdout_and_a_bad_one_is_named() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("pair.json");
+    let run = |schema: &str, flags: &str| {
+        fs::write(&path, schema).unwrap();
+        shadelm(&format!("run {SHAPE} --device cpu -s 1 -i hello {flags} --schema"), &[path.to_str().unwrap()])
+    };
+    let schema = "\u{feff}{\"type\": \"array\",\r\n\"items\": {\"type\": \"boolean\"}, \"minItems\": 2, \"maxItems\": 2}\r\n";
+    serde_json::from_str::<[bool; 2]>(&stdout(run(schema, "").assert())).unwrap();
+    assert_fails(&mut run(schema, "-n 3"), 0, &["may be incomplete"]);
+    assert_fails(&mut run("{\"type\":", ""), 1, &["pair.json is not JSON", "line 1"]);
+    assert_fails(&mut run("{\"contains\": {}}", ""), 1, &["pair.json", "contains"]);
+}
+
+#[test]
+fn speculation_is_on_by_default_and_changes_only_the_steps() {
+    let [(text, steps), (plain_text, plain_steps)] = ["", "--no-speculate"].map(|flag| {
+        let flags = format!("run {SHAPE} --device cpu --math exact -t 0 -n 80 -i hello {flag}");
+        let output = shadelm(&flags, &[]).output().unwrap();
+        (output.stdout, String::from_utf8(output.stderr).unwrap().rsplit(' ').nth(1).unwrap().parse::<usize>().unwrap())
+    });
+    assert!(text == plain_text && plain_steps == 80 && steps < 80, "{steps} and {plain_steps} steps");
+}
+
+#[test]
 fn with_no_vulkan_driver_one_line_says_that_the_cpu_runs() {
     let mut command = shadelm("run --ids 1 -n 2", &[&fixture("hf-gpt2")]);
     command.env("WGPU_BACKEND", "vulkan").env("VK_DRIVER_FILES", "none").env("VK_ICD_FILENAMES", "none");

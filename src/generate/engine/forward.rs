@@ -41,7 +41,7 @@ impl Engine {
         let first = self.next_id;
         for feed in feeds {
             let goal = Goal::Extend { name: feed.sequence, position: feed.position };
-            let sequence = Sequence { id: RequestId(self.next_id), tokens: feed.tokens.to_vec(), goal };
+            let sequence = Sequence::new(RequestId(self.next_id), feed.tokens.to_vec(), goal);
             self.start(sequence, Answer { wants_logits: true, ..Answer::ids(1) });
         }
 

@@ -18,7 +18,7 @@ impl Chooser {
         let slices = vocab.div_ceil(4 * THREADS);
         let start = |name, count| {
             let roles = [
-                ("seen", 4 * vocab.div_ceil(32)),
+                ("scores", 4 * vocab.next_multiple_of(4)),
                 ("summaries", 24 * slices),
                 ("tallies", 12),
                 ("candidates", BYTES_PER_LOGIT * vocab),
@@ -31,14 +31,13 @@ impl Chooser {
                 launch.bind(role, Buffer::Temporary { owner: logits, role: role.into(), bytes: (self.picks * bytes) as u64 })
             })
         };
+        let reporting = |name, count| start(name, count).with(part!("sample/outcome")).bind("outcome", Buffer::Outcome);
         vec![
-            start("sample mark", Count::Penalties).with(part!("sample/mark")),
+            start("sample steer", Count::Steers).with(part!("sample/steer")).groups(1, slices),
             start("sample scan", Count::Rows(Rows::Picks)).with(part!("sample/scan")).groups(1, slices),
             start("sample gather", Count::Draws).with(part!("sample/gather")).groups(1, slices),
-            start("sample draw", Count::Outcomes)
-                .with(part!("sample/rank"))
-                .with(part!("sample/draw"))
-                .bind("outcome", Buffer::Outcome),
+            reporting("sample top", Count::Tops).with(part!("sample/top")),
+            reporting("sample draw", Count::Outcomes).with(part!("sample/rank")).with(part!("sample/draw")),
         ]
     }
 }

@@ -3,7 +3,7 @@
 use super::*;
 use crate::{
     gpu::{Kernels, Tuning, Verdict},
-    graph::{Pick, Rule},
+    graph::{Pick, Rule, Steer},
     verify,
 };
 
@@ -94,7 +94,7 @@ fn nan_is_not_rounded_away() {
 #[test]
 fn steps_that_would_index_out_of_bounds_are_refused() {
     let mut gpu = Setup::new(Math::Fast, &[]).load(&transformer(DType::F32, HEADS, None), &Settings::new(Math::Fast, 4, 1, 32));
-    let spoilers: [fn(&mut Step); 7] = [
+    let spoilers: [fn(&mut Step); 10] = [
         |step| step.tokens[0] = Token::Id(VOCAB as u32),
         |step| step.tokens[0] = Token::Picked,
         |step| step.pages[0] = 2,
@@ -102,6 +102,12 @@ fn steps_that_would_index_out_of_bounds_are_refused() {
         |step| step.tokens.push(Token::Id(0)),
         |step| step.picks.push(Pick { row: 2, rule: Rule::GREEDY }),
         |step| step.picks.push(Pick { row: 0, rule: Rule::Score(VOCAB as u32) }),
+        |step| step.top = 21,
+        |step| step.steers.push((0, Steer::default())),
+        |step| {
+            step.picks.push(Pick { row: 0, rule: Rule::GREEDY });
+            step.steers.push((0, Steer { mask: Some([1].into()), ..Steer::default() }));
+        },
     ];
     for spoil in spoilers {
         let mut step = step_of(&[(0, 2, &[0])], VOCAB);

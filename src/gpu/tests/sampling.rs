@@ -1,7 +1,7 @@
 //! The sampling kernels against a plain sort.
 
 use super::*;
-use crate::graph::{Draw, Pick, Rule, Sampling};
+use crate::graph::{Draw, Pick, Rule, Sampling, Steer};
 
 const ROWS: usize = 12;
 
@@ -58,6 +58,19 @@ fn ranking(logits: &[f32], row: usize, sampling: Sampling) -> Vec<(u32, f64)> {
     ranked.into_iter().map(|(id, odds)| (id, odds / total)).collect()
 }
 
+#[track_caller]
+fn assert_drawn(choice: Choice, ranking: &[(u32, f64)], coin: f32) {
+    let rank = ranking.iter().position(|&(id, _)| id == choice.token).unwrap_or_else(|| panic!("{choice:?} was filtered out"));
+    let before: f64 = ranking[..rank].iter().map(|(_, probability)| probability).sum();
+    assert!((before - 1e-5..before + ranking[rank].1 + 1e-5).contains(&f64::from(coin)), "rank {rank} for a coin of {coin}");
+}
+
+#[track_caller]
+fn assert_logprobs(choices: &[Choice], logits: &[f32]) {
+    let total: f64 = logits.iter().map(|&logit| f64::from(logit).exp()).sum();
+    assert!(choices.iter().all(|choice| (f64::from(logits[choice.token as usize] - choice.logprob) - total.ln()).abs() < 1e-4));
+}
+
 #[test]
 fn every_setting_draws_the_token_that_a_sort_would() {
     for (setup, vocab) in Setup::all().into_iter().zip([2051, 5003]) {
@@ -81,17 +94,87 @@ fn every_setting_draws_the_token_that_a_sort_would() {
             let draws: Vec<_> = std::iter::repeat_with(draw).take(ROWS).collect();
             let choices = run(&mut gpu, &step_with(draws.iter().copied().map(Rule::Sample)));
             for (row, ((draw, choice), logits)) in draws.iter().zip(choices).zip(logits.chunks(vocab)).enumerate() {
-                let ranking = ranking(logits, row, draw.sampling);
-                let rank =
-                    ranking.iter().position(|&(id, _)| id == choice.token).unwrap_or_else(|| panic!("{choice:?} for {draw:?}"));
-                let before: f64 = ranking[..rank].iter().map(|(_, probability)| probability).sum();
-                assert!(
-                    (before - 1e-5..before + ranking[rank].1 + 1e-5).contains(&f64::from(draw.coin)),
-                    "rank {rank} for {draw:?}"
-                );
+                assert_drawn(choice, &ranking(logits, row, draw.sampling), draw.coin);
+                assert_logprobs(&[choice], logits);
+            }
+        }
+    }
+}
 
-                let total: f64 = logits.iter().map(|&logit| f64::from(logit).exp()).sum();
-                assert!((f64::from(logits[choice.token as usize] - choice.logprob) - total.ln()).abs() < 1e-4);
+fn random_steer(random: &mut fastrand::Rng, vocab: usize) -> Steer {
+    let ids: std::collections::BTreeSet<_> =
+        (0..random.choice([0, 3, 900]).unwrap()).map(|_| random.u32(..vocab as u32)).collect();
+    let mask = random.choice([None, Some(2), Some(600), Some(vocab)]).unwrap().map(|sparseness| {
+        let mut words = vec![0; vocab.div_ceil(32)];
+        (0..vocab / sparseness).map(|_| random.usize(..vocab)).for_each(|id| words[id / 32] |= 1 << (id % 32));
+        words.into()
+    });
+    let [presence_penalty, frequency_penalty] = [(); 2].map(|()| random.choice([0.0, 2.0, -0.75]).unwrap());
+    let bias = ids.into_iter().map(|id| (id, f32::from(random.i8(-8..8)))).collect();
+    Steer { generated: random.usize(..320), presence_penalty, frequency_penalty, bias, mask }
+}
+
+/// The logits that a draw sees after `history`.
+fn steered(logits: &[f32], history: &[u32], repeat_penalty: f32, steer: &Steer) -> Vec<f32> {
+    let mut scores = logits.to_vec();
+    for id in std::collections::BTreeSet::from_iter(history) {
+        let (score, count) =
+            (&mut scores[*id as usize], history.iter().skip(steer.generated).filter(|&other| other == id).count());
+        *score = if *score > 0.0 { *score / repeat_penalty } else { *score * repeat_penalty };
+        *score -= steer.presence_penalty * count.min(1) as f32 + steer.frequency_penalty * count as f32;
+    }
+    steer.bias.iter().for_each(|&(id, bias)| scores[id as usize] += bias);
+    let masked = |id: &usize| steer.mask.as_ref().is_some_and(|mask| mask[id / 32] & 1 << (id % 32) == 0);
+    (0..logits.len()).filter(masked).for_each(|id| scores[id] = f32::NEG_INFINITY);
+    scores
+}
+
+#[test]
+fn masks_biases_penalties_and_the_likeliest_tokens_match_plain_loops_on_both_back_ends() {
+    for (setup, vocab) in Setup::all().into_iter().zip([2051, 1100]) {
+        let mut random = fastrand::Rng::with_seed(vocab as u64);
+        // The history's tokens lie in every slice, and have the largest logits, so that their penalties matter. Odd
+        // tokens' rows are full of ties.
+        let favourites = [0, 1, 7, 1023, 1024, vocab as u32 - 1];
+        let mut logits = vec![0.0; vocab * vocab];
+        for token in favourites {
+            let row = &mut logits[token as usize * vocab..][..vocab];
+            row.fill_with(|| if token % 2 == 1 { f32::from(random.i8(-99..3)) } else { 14.0 * random.f32() - 9.0 });
+            favourites.into_iter().for_each(|id| row[id as usize] = f32::from(random.i8(2..9)));
+        }
+        let (graph, settings) = (table_of_logits(vocab, &logits), Settings::new(setup.math, 300, ROWS, 304));
+        let (mut gpu, mut cpu) = (setup.load(&graph, &settings), crate::cpu::Cpu::new(&graph, &settings).unwrap());
+        for top in [0, 1, 5, 20, 20, 0, 3, 0] {
+            let history = Vec::from_iter((0..300).map(|_| random.choice(favourites).unwrap()));
+            let (mut step, mut draws) = (Step { top, ..Step::default() }, Vec::new());
+            step.push(history.iter().copied().map(Token::Id), 0, &Vec::from_iter((0..19).rev()));
+            for pick in 0..ROWS {
+                let sampling = Sampling {
+                    temperature: random.choice([0.0, 0.0, 1.0, 3.0]).unwrap(),
+                    top_k: random.choice([0, 0, 2, 40]).unwrap(),
+                    top_p: random.choice([1.0, 0.9071]).unwrap(),
+                    min_p: 0.0,
+                    repeat_penalty: random.choice([1.0, 2.0]).unwrap(),
+                };
+                draws.push(Draw { sampling, coin: random.f32() });
+                step.picks.push(Pick { row: random.choice([3, 20, 299]).unwrap(), rule: Rule::Sample(draws[pick]) });
+                step.steers.extend((pick % 4 > 0).then(|| (pick, random_steer(&mut random, vocab))));
+            }
+            for choices in [run(&mut gpu, &step), run(&mut cpu, &step)] {
+                assert_eq!(choices.len(), ROWS * (1 + top));
+                for (pick, Draw { sampling, coin }) in draws.iter().copied().enumerate() {
+                    let (row, steer) = (step.picks[pick].row, step.steer(pick).cloned().unwrap_or_default());
+                    let logits = &logits[history[row] as usize * vocab..][..vocab];
+                    let scores = steered(logits, &history[..=row], sampling.repeat_penalty, &steer);
+                    assert!(scores[choices[pick].token as usize].is_finite());
+                    assert_drawn(choices[pick], &ranking(&scores, 0, Sampling { repeat_penalty: 1.0, ..sampling }), coin);
+
+                    let mut likeliest = Vec::from_iter(0..vocab as u32);
+                    likeliest.sort_by(|&a, &b| logits[b as usize].total_cmp(&logits[a as usize]));
+                    let found = &choices[ROWS + pick * top..][..top];
+                    assert_eq!(Vec::from_iter(found.iter().map(|choice| choice.token)), likeliest[..top]);
+                    assert_logprobs(&[found, &[choices[pick]]].concat(), logits);
+                }
             }
         }
     }

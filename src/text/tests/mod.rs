@@ -8,7 +8,7 @@ use std::{fs, sync::LazyLock};
 use tempfile::TempDir;
 
 /// Loads the first of these files.
-pub(super) fn load(files: &[(&str, &[u8])]) -> Result<Tokenizer> {
+pub(crate) fn load(files: &[(&str, &[u8])]) -> Result<Tokenizer> {
     let folder = TempDir::new().unwrap();
     files.iter().for_each(|(name, bytes)| fs::write(folder.path().join(name), bytes).unwrap());
     Tokenizer::load(folder.path().join(files[0].0).to_str().unwrap())
@@ -29,7 +29,7 @@ const PIECES: [(&str, f32); 11] = [
     (" aa", -1.0),
 ];
 
-pub(super) fn tokenizer_bin() -> Vec<u8> {
+pub(crate) fn tokenizer_bin() -> Vec<u8> {
     let specials = ["<unk>", "\n<s>\n", "\n</s>\n"].map(String::from).into_iter();
     let fixed = specials.chain((0..=255).map(|byte| format!("<0x{byte:02X}>"))).map(|text| (text, 0.0));
     let records = fixed.chain(PIECES.map(|(text, score)| (text.into(), score)));
@@ -52,7 +52,7 @@ fn adds_bos(id: u32) -> Value {
 }
 
 /// As Llama 3's: byte b is id b, then come ` a` (256), `<s>`, `</s>` and `<é>`.
-pub(super) fn byte_level_json() -> Vec<u8> {
+pub(crate) fn byte_level_json() -> Vec<u8> {
     let mut spare = '\u{100}'..;
     let spell = |byte: u8| if matches!(byte, 33..=126 | 161..=172 | 174..) { byte.into() } else { spare.next().unwrap() };
     let vocab: serde_json::Map<_, _> =
@@ -67,7 +67,7 @@ pub(super) fn byte_level_json() -> Vec<u8> {
 }
 
 /// As Llama 2's: byte b is id b, then come `▁` (256), `a`, `▁a`, `<s>`, `</s>` and `<é>`.
-pub(super) fn sentencepiece_json() -> Vec<u8> {
+pub(crate) fn sentencepiece_json() -> Vec<u8> {
     let pieces = (0..=255).map(|byte| format!("<0x{byte:02X}>")).chain(["▁", "a", "▁a"].map(String::from));
     let vocab: serde_json::Map<_, _> = pieces.zip((0..).map(Value::from)).collect();
     let json = json!({

@@ -1,0 +1,134 @@
+//! Makes requests, checks them and queues them.
+
+use super::Engine;
+use crate::{
+    generate::{
+        Request, RequestId,
+        answer::Answer,
+        coins::Coins,
+        schema::{Guide, Schemas},
+        sequence::{Choosing, Goal, Sequence},
+        stops::Stops,
+    },
+    graph::{MOST_TOP, Steer},
+    text::Message,
+};
+use anyhow::{Context, Result, bail, ensure};
+
+impl Engine {
+    /// Continues these ids with the model's own sampling settings, until an end token.
+    pub fn request(&self, prompt: Vec<u32>) -> Request {
+        let sampling = self.generation.sampling;
+        Request {
+            prompt,
+            max_tokens: None,
+            sampling,
+            seed: 0,
+            stop: Vec::new(),
+            ignore_eos: false,
+            logits: false,
+            schema: None,
+            top_logprobs: 0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            logit_bias: Vec::new(),
+        }
+    }
+
+    /// As [`Self::request`], for a text.
+    pub fn text_request(&self, text: &str) -> Result<Request> {
+        Ok(self.request(self.tokenizer()?.encode_prompt(text)?))
+    }
+
+    /// As [`Self::request`], for the assistant's next turn.
+    pub fn chat_request(&self, messages: &[Message]) -> Result<Request> {
+        Ok(self.request(self.tokenizer()?.encode_chat(messages)?))
+    }
+
+    /// Queues a request, to run in a batch with the others. Its schema, if it has one, is compiled here.
+    pub fn add(&mut self, request: Request) -> Result<RequestId> {
+        let Request {
+            prompt,
+            max_tokens,
+            sampling,
+            seed,
+            stop,
+            ignore_eos,
+            logits,
+            schema,
+            top_logprobs,
+            presence_penalty,
+            frequency_penalty,
+            mut logit_bias,
+        } = request;
+        self.check_prompt(&prompt)?;
+        sampling.check()?;
+        ensure!(max_tokens != Some(0), "the token limit must be at least 1");
+        ensure!(stop.iter().all(|stop| !stop.is_empty()), "a stop string cannot be empty");
+        if !stop.is_empty() {
+            self.tokenizer().context("stop strings need a tokenizer")?;
+        }
+        ensure!(top_logprobs <= MOST_TOP, "`top_logprobs` is at most {MOST_TOP}, not {top_logprobs}");
+        logit_bias.sort_unstable_by_key(|&(id, _)| id);
+        let mut steer =
+            Steer { generated: prompt.len(), presence_penalty, frequency_penalty, bias: logit_bias.into(), mask: None };
+        steer.check(self.vocab)?;
+        let mut guide = schema.map(|schema| self.guide(schema, !ignore_eos)).transpose()?;
+        if let Some(guide) = &mut guide {
+            steer.mask = Some(guide.mask()?.context("the schema allows no text")?);
+        }
+
+        let count = (self.context - prompt.len()).max(1).min(max_tokens.unwrap_or(usize::MAX));
+        let (top, stream) = (top_logprobs.min(self.vocab), self.tokenizer.as_ref().map(|tokenizer| tokenizer.stream(&prompt)));
+        let stops = Stops::new(stop);
+        let answer = Answer { ends_at_eos: !ignore_eos, wants_logits: logits, top, stream, stops, guide, ..Answer::ids(count) };
+        self.enqueue(prompt, Goal::Generate(Choosing { count, sampling, coins: Coins::new(seed), steer, top }), answer)
+    }
+
+    /// Queues a text to be scored. Each token but the first comes back as an output, with its log-probability.
+    pub fn add_scoring(&mut self, tokens: Vec<u32>) -> Result<RequestId> {
+        ensure!(tokens.len() >= 2, "scoring needs at least two tokens");
+        let remaining = tokens.len() - 1;
+        self.check_tokens(&tokens, remaining)?;
+        self.enqueue(tokens, Goal::Score, Answer::ids(remaining))
+    }
+
+    /// Fails on a prompt that is empty, is longer than the context or has an id past the vocabulary.
+    pub fn check_prompt(&self, prompt: &[u32]) -> Result<()> {
+        ensure!(!prompt.is_empty(), "the prompt is empty");
+        self.check_tokens(prompt, prompt.len())
+    }
+
+    /// Fails on a schema that [`Self::add`] would refuse. The first schema also indexes the vocabulary, so a call with
+    /// `true` spares a later request that wait.
+    pub fn check_schema(&mut self, schema: serde_json::Value) -> Result<()> {
+        self.guide(schema, true)?.mask().map(drop)
+    }
+
+    fn guide(&mut self, schema: serde_json::Value, ends_at_eos: bool) -> Result<Guide> {
+        let end_tokens = &self.generation.end_tokens;
+        let schemas = match self.schemas.take() {
+            Some(schemas) => schemas,
+            None => Schemas::new(self.tokenizer().context("a schema needs a tokenizer")?, self.vocab, end_tokens)?,
+        };
+        self.schemas.insert(schemas).guide(schema, if ends_at_eos { end_tokens } else { &[] })
+    }
+
+    pub(super) fn check_tokens(&self, tokens: &[u32], positions: usize) -> Result<()> {
+        ensure!(positions <= self.context, "the prompt has {positions} tokens, but the context holds {}", self.context);
+        match tokens.iter().find(|&&id| id as usize >= self.vocab) {
+            Some(id) => bail!("token id {id} is out of range: the model has {} tokens", self.vocab),
+            None => Ok(()),
+        }
+    }
+
+    fn enqueue(&mut self, tokens: Vec<u32>, goal: Goal, answer: Answer) -> Result<RequestId> {
+        let sequence = Sequence::new(RequestId(self.next_id), tokens, goal);
+        let (needed, room) = (sequence.positions(), self.scheduler.room());
+        ensure!(
+            needed <= room,
+            "the request needs {needed} tokens of the cache, and the sequences that `forward` holds leave {room}; forget some"
+        );
+        Ok(self.start(sequence, answer))
+    }
+}

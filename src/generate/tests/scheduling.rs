@@ -1,0 +1,247 @@
+//! The scheduler with no model: a stand-in plays the back end, and checks every cell that a step reads.
+
+use super::*;
+use crate::{
+    generate::{
+        drafts::Drafts,
+        scheduler::Scheduler,
+        sequence::{Choosing, Goal, Owner, Sequence},
+    },
+    graph::{Capacity, Rule, Sampling, Steer, Step, Token},
+};
+use std::collections::{HashMap, HashSet, VecDeque};
+
+const ROOMY: Capacity = Capacity { rows: 512, picks: 8, pages: 4096, steps: 1, joining_rows: 64 };
+
+fn generating(id: u64, prompt: Vec<u32>, count: usize, steer: Steer) -> Sequence {
+    let choosing = Choosing { count, sampling: Sampling::default(), coins: Coins::new(id + 1), steer, top: 0 };
+    Sequence::new(RequestId(id), prompt, Goal::Generate(choosing))
+}
+
+fn chain(before: u64, token: u32) -> u64 {
+    Rng::with_seed(before ^ u64::from(token)).u64(..)
+}
+
+/// Mostly repeats what came three tokens ago. Otherwise, every token so far and the coin have their say.
+fn model(text: &[u32], coin: f32) -> u32 {
+    let mixed = chain(text.iter().copied().fold(0, chain), coin.to_bits());
+    if text.len() < 3 || mixed.is_multiple_of(9) { (mixed >> 8) as u32 % 50 } else { text[text.len() - 3] }
+}
+
+#[derive(Clone, Copy)]
+struct Cell {
+    fed: u32,
+    /// As keys and values do, it depends on all the tokens up to here.
+    state: u64,
+    picked: Option<u32>,
+}
+
+#[derive(Default)]
+struct StandIn {
+    cells: HashMap<usize, Cell>,
+}
+
+impl StandIn {
+    fn run(&mut self, step: &Step) -> Vec<u32> {
+        let mut written = HashSet::new();
+        for span in &step.spans {
+            for (row, position) in span.positions() {
+                let before = position.checked_sub(1).map(|before| self.cells[&step.cell(span, before)]);
+                let fed = if let Token::Id(id) = step.tokens[row] { id } else { before.unwrap().picked.unwrap() };
+                let state = chain(before.map_or(0, |before| before.state), fed);
+                self.cells.insert(step.cell(span, position), Cell { fed, state, picked: None });
+                assert!(written.insert(step.cell(span, position)), "two rows write one cell");
+            }
+        }
+        let choose = |pick: &crate::graph::Pick| {
+            let span = step.spans.iter().find(|span| span.rows.contains(&pick.row)).unwrap();
+            let position = span.position + pick.row - span.rows.start;
+            let (cells, mut state) = (Vec::from_iter((0..=position).map(|at| self.cells[&step.cell(span, at)])), 0);
+            for cell in &cells {
+                state = chain(state, cell.fed);
+                assert_eq!(cell.state, state, "a cell was made after other tokens");
+            }
+            let token = match pick.rule {
+                Rule::Score(token) => token,
+                Rule::Sample(draw) => model(&Vec::from_iter(cells.iter().map(|cell| cell.fed)), draw.coin),
+            };
+            self.cells.get_mut(&step.cell(span, position)).unwrap().picked = Some(token);
+            token
+        };
+        step.picks.iter().map(choose).collect()
+    }
+}
+
+/// A request's whole text, and how much of it the host has.
+struct Expected {
+    text: Vec<u32>,
+    known: usize,
+    masked: bool,
+}
+
+/// Its prompt starts as some earlier text does. A mask is the number of tokens that were known when it was set.
+fn random_request(random: &mut Rng, id: u64, texts: &[Vec<u32>]) -> (Sequence, Expected) {
+    let mut text = random.choice(texts).cloned().unwrap_or_default();
+    text.truncate(random.usize(..70));
+    text.extend((0..random.usize(if text.len() < 2 { 2..40 } else { 0..9 })).map(|_| random.u32(..50)));
+    if random.u8(..6) == 0 {
+        return (Sequence::new(RequestId(id), text.clone(), Goal::Score), Expected { text, known: 1, masked: false });
+    }
+    let (known, count, masked) = (text.len(), random.usize(1..50), random.u8(..5) == 0);
+    let steer = Steer { mask: masked.then(|| [known as u32].into()), ..Steer::default() };
+    let (sequence, mut coins) = (generating(id, text.clone(), count, steer), Coins::new(id + 1));
+    (0..count).for_each(|_| text.push(model(&text, coins.toss())));
+    (sequence, Expected { text, known, masked })
+}
+
+/// Requests come and are cancelled at random, picks come back up to three steps late, and the cache is often too small.
+#[test]
+fn every_sequence_gets_the_tokens_that_it_would_get_alone() {
+    let (mut restarts, mut reused, mut wrong_guesses) = (0, 0, 0);
+    for seed in 0..300 {
+        let mut random = Rng::with_seed(seed);
+        let policy = Policy {
+            batch: random.usize(1..6),
+            reuse_prefixes: seed % 4 > 0,
+            speculate: seed % 3 > 0,
+            responsive: random.bool(),
+        };
+        let (rows, pages, steps) = (random.usize(4..60), random.usize(8..16), random.usize(1..4));
+        let capacity = Capacity { rows, picks: random.usize(1..12), pages, steps, joining_rows: random.usize(1..20) };
+        let (mut scheduler, mut device) = (Scheduler::new(capacity, policy), StandIn::default());
+        let (mut texts, mut live, mut reached) = (Vec::new(), BTreeMap::new(), HashMap::new());
+        let (mut step, mut owners, mut flying) = (Step::default(), Vec::new(), VecDeque::<Vec<(Owner, u32)>>::new());
+        while texts.len() < 12 || !live.is_empty() {
+            if texts.len() < 12 && (live.is_empty() || random.u8(..8) == 0) {
+                let (sequence, expected) = random_request(&mut random, texts.len() as u64, &texts);
+                texts.push(expected.text.clone());
+                live.insert(sequence.id, expected);
+                scheduler.add(sequence);
+            }
+            while flying.len() < steps && scheduler.next_step(&mut step, &mut owners) {
+                assert!(step.tokens.len() <= rows && step.picks.len() <= capacity.picks && step.cells_needed() <= pages * PAGE);
+                assert!(step.pages.len() <= capacity.listed_pages());
+                for (pick, owner) in owners.iter().enumerate() {
+                    let mask = step.steer(pick).map(|steer| steer.mask.as_ref().unwrap()[0] as usize);
+                    assert_eq!(mask, live[&owner.request].masked.then_some(owner.position + 1));
+                    let span = step.spans.iter().find(|span| span.rows.contains(&step.picks[pick].row)).unwrap();
+                    restarts += usize::from(reached.insert(owner.request, span.position) > Some(span.position));
+                }
+                flying.push_back(owners.iter().copied().zip(device.run(&step)).collect());
+            }
+            for (owner, token) in flying.pop_front().expect("no request can go on") {
+                let Some(Expected { text, known, masked }) = live.get_mut(&owner.request) else { continue };
+                if !scheduler.tell(owner, token) {
+                    wrong_guesses += 1;
+                    continue;
+                }
+                assert_eq!((owner.position + 1, token), (*known, text[*known]), "seed {seed}");
+                assert!(owner.cached < *known && (policy.reuse_prefixes || owner.cached == 0));
+                reused += owner.cached;
+                *known += 1;
+                if *masked {
+                    scheduler.set_mask(owner.request, [*known as u32].into());
+                }
+                if *known == text.len() {
+                    scheduler.remove(owner.request);
+                    live.remove(&owner.request);
+                }
+            }
+            let id = RequestId(random.u64(..400));
+            live.remove(&id);
+            scheduler.remove(id);
+            if random.u8(..200) == 0 {
+                scheduler.distrust_cache();
+            }
+        }
+        let usage = scheduler.usage();
+        assert_eq!((usage.running, usage.waiting, usage.held_pages), (0, 0, 0));
+
+        // Only a cache with no page held or promised can take this.
+        scheduler.add(Sequence::new(RequestId(99), vec![0; pages * PAGE + 1], Goal::Score));
+        assert!(scheduler.next_step(&mut step, &mut owners));
+    }
+    assert!(restarts > 20 && reused > 1000 && wrong_guesses > 100, "{restarts} {reused} {wrong_guesses}");
+}
+
+/// Plans a step whose picks all come back as 0, and returns the rows of each of its spans.
+fn spans(scheduler: &mut Scheduler) -> Vec<usize> {
+    let (mut step, mut owners) = (Step::default(), Vec::new());
+    scheduler.next_step(&mut step, &mut owners);
+    owners.into_iter().for_each(|owner| assert!(scheduler.tell(owner, 0)));
+    step.spans.iter().map(|span| span.rows.len()).collect()
+}
+
+fn scheduler_with(capacity: Capacity, prompts: &[(u32, usize)], count: usize) -> Scheduler {
+    let mut scheduler = Scheduler::new(capacity, Policy { speculate: false, ..policy(8, true) });
+    for (id, &(token, length)) in (0..).zip(prompts) {
+        scheduler.add(generating(id, vec![token; length], count, Steer::default()));
+    }
+    scheduler
+}
+
+#[test]
+fn requests_that_could_each_fill_the_cache_still_run_together() {
+    assert_eq!(spans(&mut scheduler_with(Capacity { pages: 8, ..ROOMY }, &[(0, 8); 4], 120)), [8; 4]);
+}
+
+#[test]
+fn chunks_shrink_deep_in_a_context() {
+    let mut scheduler = scheduler_with(ROOMY, &[(0, 65536)], 1);
+    let sizes: Vec<_> = std::iter::from_fn(|| spans(&mut scheduler).pop()).collect();
+    assert_eq!((sizes[0], sizes[sizes.len() - 2], sizes.iter().sum()), (512, 64, 65536));
+}
+
+#[test]
+fn a_long_prompt_holds_up_neither_a_short_one_nor_its_decoding() {
+    let mut scheduler = scheduler_with(ROOMY, &[(1, 5000), (2, 100)], 50);
+    assert_eq!([(); 4].map(|()| spans(&mut scheduler)), [vec![512], vec![100, 412], vec![1, 64], vec![1, 64]]);
+}
+
+#[test]
+fn samples_of_one_prompt_run_it_once_and_hold_it_once() {
+    let mut scheduler = scheduler_with(ROOMY, &[(1, 1000); 4], 50);
+    assert_eq!([(); 2].map(|()| spans(&mut scheduler)), [vec![512], vec![488, 8, 8, 8]]);
+    assert_eq!(scheduler.usage().held_pages, 1000 / PAGE + 4);
+}
+
+#[test]
+fn idle_pages_stop_taking_memory_and_the_least_recently_used_go_first() {
+    let mut scheduler = scheduler_with(ROOMY, &[], 1);
+    let mut rows_run = |id, token| {
+        scheduler.add(generating(id, vec![token; 321], 1, Steer::default()));
+        let rows = spans(&mut scheduler)[0];
+        scheduler.remove(RequestId(id));
+        assert!(scheduler.usage().cached_pages <= 512 + 21);
+        rows
+    };
+    assert_eq!(rows_run(0, 0), 321);
+    for token in 1..100 {
+        assert_eq!([rows_run(0, token), rows_run(0, 0)], [321, 1]);
+    }
+    assert_eq!([rows_run(0, 90), rows_run(0, 1)], [1, 321]);
+}
+
+/// The steps that `text` takes after `prompt`, and the rows of wrong guesses.
+fn cost(prompt: &[u32], text: &[u32]) -> (usize, usize) {
+    let (mut drafts, mut known, mut steps, mut wasted) = (Drafts::new(false), prompt.to_vec(), 0, 0);
+    while let rest @ [_, ..] = &text[known.len() - prompt.len()..] {
+        let length = drafts.length().min(rest.len() - 1);
+        let right = drafts.guesses(&known).take(length).zip(rest).take_while(|(guess, token)| guess == *token).count();
+        (steps, wasted) = (steps + 1, wasted + length - right);
+        for &token in &rest[..=right] {
+            known.push(token);
+            drafts.observe(&known);
+        }
+    }
+    (steps, wasted)
+}
+
+#[test]
+fn drafts_follow_a_quote_and_give_up_on_a_text_that_only_teases() {
+    let prompt = Vec::from_iter(0..1000);
+    assert_eq!(cost(&prompt, &prompt[100..800]), (105, 0));
+    // Each quote ends just as it earns a draft.
+    let teasing = Vec::from_iter(prompt.chunks(5).rev().flatten().copied());
+    assert_eq!(cost(&prompt, &teasing), (1000, 3));
+}
