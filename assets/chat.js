@@ -4,6 +4,9 @@ const $ = (id) => document.getElementById(id);
 
 /** User and assistant in turn. */
 let turns = [];
+/** The tokens that the turns took after the last whole answer, and the most that they may. */
+let used = 0;
+let context = Infinity;
 /** The model's own, until the slider moves. */
 let temperature;
 /** Stops the answer in progress, if there is one. */
@@ -23,7 +26,7 @@ function following(change) {
 
 function showError(error) {
   const message = error instanceof TypeError ? "The server cannot be reached." : error.message;
-  following(() => $("log").append(element("p", "error", message)));
+  following(() => ($("error").textContent = message.replace(`\`${error.param}\`: `, "")));
 }
 
 /** Resolves to whether a key was entered. */
@@ -70,10 +73,12 @@ async function* chunks(response) {
   throw new Error("The answer broke off.");
 }
 
-/** Starts the answer to `question`, without as many of the oldest turns as it takes to fit the context. */
+/** Starts the answer to `question`, without the oldest turns if the context is full. */
 async function start(question, signal) {
   const system = $("system").value.trim() ? [{ role: "system", content: $("system").value }] : [];
-  for (let dropped = 0; ; dropped++) {
+  // What is kept has to run again, so half of the turns go at once.
+  const more = (dropped) => dropped + Math.ceil((turns.length / 2 - dropped) / 2);
+  for (let dropped = used > 0.75 * context ? more(0) : 0; ; dropped = more(dropped)) {
     const messages = [...system, ...turns.slice(2 * dropped), question];
     const body = JSON.stringify({ messages, temperature, stream: true, stream_options: { include_usage: true } });
     try {
@@ -147,11 +152,14 @@ async function send(content) {
   try {
     const { response, dropped } = await start(question, answering.signal);
     if (dropped) {
-      turns.splice(0, 2 * dropped);
+      [turns, used] = [turns.slice(2 * dropped), 0];
       const which = dropped === 1 ? "oldest turn" : `${dropped} oldest turns`;
       following(() => asked.before(element("p", "notice", `The context is full, so the model no longer sees the ${which}.`)));
     }
-    for await (const chunk of chunks(response)) answer.take(chunk);
+    for await (const chunk of chunks(response)) {
+      answer.take(chunk);
+      used = chunk.usage?.total_tokens ?? used;
+    }
   } catch (error) {
     if (error.name === "AbortError") {
       answer.end = "stopped";
@@ -183,7 +191,7 @@ function updateComposer() {
 $("composer").addEventListener("submit", (event) => {
   event.preventDefault();
   if (answering || !$("message").value.trim()) return;
-  document.querySelectorAll(".error").forEach((error) => error.remove());
+  $("error").textContent = "";
   send($("message").value);
 });
 $("message").addEventListener("input", updateComposer);
@@ -198,8 +206,9 @@ $("stop").addEventListener("click", () => {
 });
 $("clear").addEventListener("click", () => {
   answering?.abort();
-  turns = [];
+  [turns, used] = [[], 0];
   $("log").replaceChildren();
+  $("error").textContent = "";
   $("message").focus();
 });
 $("temperature").addEventListener("input", () => {
@@ -210,6 +219,7 @@ $("temperature").addEventListener("input", () => {
 updateComposer();
 try {
   const { data: [model] } = await (await call("v1/models")).json();
+  context = model.context_length;
   $("model").textContent = model.id;
   document.title = `${model.id} · shadelm`;
 } catch (error) {

@@ -12,10 +12,7 @@ use serde::Serialize;
 use shadelm::{Engine, Finish, Message, Request};
 use std::{
     io::{self, Write},
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
     time::Instant,
 };
 
@@ -64,9 +61,8 @@ impl Chat {
         );
         let mut engine = load(&model, &device, &self.engine.over(self.flags.options()))?;
         let mut input = Input::new(self.prompt.take())?;
-        let attended = input.is_terminal();
-        if attended {
-            interrupt::die_on_sigterm();
+        let ctrl_c = input.is_terminal().then(interrupt::ignore);
+        if input.is_terminal() {
             note(HELP);
         }
         // User and assistant in turn.
@@ -82,12 +78,12 @@ impl Chat {
                 }
                 _ => match self.fit(&engine, &turns, &line) {
                     Ok((request, dropped_turns)) => {
-                        let answer = self.answer(&mut engine, request, dropped_turns, attended)?;
+                        let answer = self.answer(&mut engine, request, dropped_turns, ctrl_c)?;
                         turns.drain(..2 * dropped_turns);
                         turns.extend([Message::user(line), Message::assistant(answer)]);
                     }
                     // Someone who is typing can try again, and keeps the chat.
-                    Err(error) if attended => note(format_args!("error: {error:#}")),
+                    Err(error) if input.is_terminal() => note(format_args!("error: {error:#}")),
                     Err(error) => return Err(error),
                 },
             }
@@ -116,21 +112,19 @@ impl Chat {
         Ok((request, dropped))
     }
 
-    /// Streams the answer, and returns as much of it as came before any Ctrl-C.
-    fn answer(&self, engine: &mut Engine, request: Request, dropped_turns: usize, attended: bool) -> Result<String> {
+    /// Streams the answer, and returns as much of it as came before any Ctrl-C. Only a terminal has `ctrl_c`.
+    fn answer(&self, engine: &mut Engine, request: Request, dropped_turns: usize, ctrl_c: Option<&AtomicBool>) -> Result<String> {
         match dropped_turns {
             0 => {}
             1 => note("the context is full: dropped the oldest turn"),
             _ => note(format_args!("the context is full: dropped the {dropped_turns} oldest turns")),
         }
-        let interrupted = Arc::new(AtomicBool::new(false));
-        if attended {
-            let interrupted = interrupted.clone();
-            interrupt::instead(move || interrupted.store(true, Relaxed));
-        }
+        let interrupted = || ctrl_c.is_some_and(|flag| flag.swap(false, Relaxed));
+        // One from before this answer was not meant for it.
+        interrupted();
         let mut answer = Answer { prompt_tokens: request.prompt.len(), dropped_turns, ..Answer::default() };
         let (id, mut first_token) = (engine.add(request)?, None);
-        while answer.finish.is_none() && !interrupted.load(Relaxed) {
+        while answer.finish.is_none() && !interrupted() {
             for output in engine.step()? {
                 let output = output.map_err(|failure| failure.error)?;
                 let elapsed = first_token.get_or_insert_with(Instant::now).elapsed();
@@ -155,7 +149,7 @@ impl Chat {
             Some(Finish::Length) => "; cut short by the end of the context",
             None => "; stopped",
         };
-        note(format_args!("({new_tokens} tokens, {decode_tok_s:.1} tok/s{end}){}", if attended { "\n" } else { "" }));
+        note(format_args!("({new_tokens} tokens, {decode_tok_s:.1} tok/s{end}){}", if ctrl_c.is_some() { "\n" } else { "" }));
         Ok(text)
     }
 }

@@ -1,6 +1,8 @@
 //! Ctrl-C and SIGTERM end the process at once, unless a command has work to save or finish.
 
 use super::note;
+#[cfg(unix)]
+use signal_hook::consts::SIGTERM;
 use std::sync::{
     Mutex, PoisonError,
     atomic::{AtomicBool, Ordering::Relaxed},
@@ -9,6 +11,7 @@ use std::sync::{
 type Action = Box<dyn FnOnce() + Send>;
 
 static INSTEAD: Mutex<Option<Action>> = Mutex::new(None);
+static ASKED: AtomicBool = AtomicBool::new(false);
 
 /// SIGHUP is left alone, so that `nohup` works.
 pub fn listen() {
@@ -16,7 +19,7 @@ pub fn listen() {
     let _ = ctrlc::set_handler(interrupted);
     // Only the first SIGTERM counts, since `timeout` and its like send two.
     #[cfg(unix)]
-    if let Ok(mut signals) = signal_hook::iterator::Signals::new([signal_hook::consts::SIGTERM]) {
+    if let Ok(mut signals) = signal_hook::iterator::Signals::new([SIGTERM]) {
         std::thread::spawn(move || signals.forever().next().map(|_| interrupted()));
     }
 }
@@ -39,7 +42,6 @@ pub fn instead(action: impl FnOnce() + Send + 'static) {
 
 /// From now on, the first interrupt only sets this flag.
 pub fn defer() -> &'static AtomicBool {
-    static ASKED: AtomicBool = AtomicBool::new(false);
     instead(|| {
         ASKED.store(true, Relaxed);
         note("saving after this step; press Ctrl-C again to leave without that save");
@@ -47,11 +49,18 @@ pub fn defer() -> &'static AtomicBool {
     &ASKED
 }
 
-/// From now on SIGTERM kills the process, whatever Ctrl-C does. A shell then resets the terminal, which it does not after an exit.
-pub fn die_on_sigterm() {
+/// From now on, every Ctrl-C only sets this flag.
+///
+/// SIGTERM kills the process outright, since a shell resets the terminal after that and not after an exit.
+pub fn ignore() -> &'static AtomicBool {
+    fn again() {
+        instead(again);
+        ASKED.store(true, Relaxed);
+    }
+    instead(again);
     #[cfg(unix)]
-    let _ =
-        signal_hook::flag::register_conditional_default(signal_hook::consts::SIGTERM, std::sync::Arc::new(AtomicBool::new(true)));
+    let _ = signal_hook::flag::register_conditional_default(SIGTERM, std::sync::Arc::new(AtomicBool::new(true)));
+    &ASKED
 }
 
 pub fn exit() -> ! {
