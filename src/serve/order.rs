@@ -15,6 +15,7 @@ const MOST_ANSWERS: usize = 128;
 const MOST_STOPS: usize = 16;
 const MOST_STOP_BYTES: usize = 256;
 const MOST_BIASES: usize = 1024;
+/// The engine's limit too, but each choice gets a copy before the engine sees it.
 const MOST_SCHEMA_BYTES: usize = 64 << 10;
 const MOST_ALTERNATIVES: usize = 20;
 const MOST_TOKENS: usize = u32::MAX as usize;

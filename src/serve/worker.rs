@@ -11,12 +11,15 @@ use std::{
     collections::HashMap,
     panic::{self, AssertUnwindSafe},
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch},
     time::timeout,
 };
+
+/// How long new requests may hold up the next step. One with a schema is slow to admit.
+const ADMISSION: Duration = Duration::from_millis(5);
 
 /// A token, and the index of the choice that it belongs to.
 pub type Piece = (usize, Output);
@@ -31,7 +34,8 @@ pub type Places = OwnedSemaphorePermit;
 type Outbox = mpsc::UnboundedSender<ApiResult<Piece>>;
 
 struct Job {
-    requests: Vec<Request>,
+    choice: usize,
+    request: Request,
     accepted: oneshot::Sender<ApiResult<()>>,
     outbox: Outbox,
 }
@@ -60,17 +64,23 @@ impl Desk {
         self.reserve(1)
     }
 
-    /// Returns once the engine has accepted all of `requests`, or none.
+    /// Returns once the engine has accepted all of `requests`. If it refuses one, the others are cancelled.
     pub async fn submit(&self, requests: Vec<Request>, mut places: Places) -> ApiResult<Answers> {
         let unfinished = requests.len();
         if unfinished > self.places {
             return Err(ApiError::invalid("n", format!("{unfinished} answers can never fit in {} places", self.places)));
         }
         places.merge(self.reserve(unfinished - 1)?);
-        let ((accepted, verdict), (outbox, pieces)) = (oneshot::channel(), mpsc::unbounded_channel());
-        // A dead engine drops the job, which the verdict then shows.
-        let _ = self.jobs.send(Job { requests, accepted, outbox });
-        verdict.await.map_err(|_| self.cause_of_death())??;
+        let (outbox, pieces) = mpsc::unbounded_channel();
+        let verdicts = requests.into_iter().enumerate().map(|(choice, request)| {
+            let (accepted, verdict) = oneshot::channel();
+            // A dead engine drops the job, which the verdict then shows.
+            let _ = self.jobs.send(Job { choice, request, accepted, outbox: outbox.clone() });
+            verdict
+        });
+        for verdict in Vec::from_iter(verdicts) {
+            verdict.await.map_err(|_| self.cause_of_death())??;
+        }
         Ok(Answers { pieces, unfinished, desk: self.clone(), _places: places })
     }
 
@@ -133,9 +143,10 @@ impl Worker {
 
     fn work(&mut self, engine: &mut Engine) -> Result<()> {
         loop {
-            // Only the jobs that are here already, so that a flood of new ones cannot hold up the next step.
-            for _ in 0..self.inbox.len() {
-                let Ok(job) = self.inbox.try_recv() else { break };
+            let start = Instant::now();
+            while start.elapsed() < ADMISSION
+                && let Ok(job) = self.inbox.try_recv()
+            {
                 self.admit(engine, job);
             }
             self.clients.extract_if(|_, (_, outbox)| outbox.is_closed()).for_each(|(id, _)| engine.cancel(id));
@@ -149,14 +160,11 @@ impl Worker {
         }
     }
 
-    fn admit(&mut self, engine: &mut Engine, Job { requests, accepted, outbox }: Job) {
-        // After a refusal the client leaves, and that cancels the requests before it.
-        let verdict = requests.into_iter().enumerate().try_for_each(|(choice, request)| {
-            let id = engine.add(request).map_err(ApiError::bad_request)?;
-            self.clients.insert(id, (choice, outbox.clone()));
-            Ok(())
-        });
-        let _ = accepted.send(verdict);
+    fn admit(&mut self, engine: &mut Engine, Job { choice, request, accepted, outbox }: Job) {
+        if !outbox.is_closed() {
+            let verdict = engine.add(request).map(|id| drop(self.clients.insert(id, (choice, outbox))));
+            let _ = accepted.send(verdict.map_err(ApiError::bad_request));
+        }
     }
 
     fn deliver(&mut self, result: Result<Output, Failure>) {

@@ -188,11 +188,17 @@ fn a_dead_engine_fails_its_requests_and_the_health_check() {
 #[test]
 fn stopping_closes_the_port_and_finishes_what_is_running_or_queued() {
     let (server, cue) = Stepped::start(1, places(8));
-    let stream = events(server.client.post(TEXT, &with(&long(1, true), json!({"n": 2, "max_tokens": 20, "logprobs": 0}))));
+    let body = with(&long(1, true), json!({"max_tokens": CONTEXT - 1, "logprobs": 0}));
+    let streams = thread::scope(|scope| {
+        let running = server.client.post(TEXT, &body);
+        let queued = scope.spawn(|| server.client.post(TEXT, &body));
+        server.admit(2, &cue);
+        [running, queued.join().unwrap()]
+    });
     (server.stop)();
     wait_until("the port is closed", || TcpStream::connect(server.client.address).is_err());
     drop(cue);
-    assert_eq!(finished(stream).len(), 40);
+    assert_eq!(streams.map(|stream| finished(events(stream)).len()), [CONTEXT - 1; 2]);
     server.finish().unwrap();
 }
 
