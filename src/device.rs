@@ -2,8 +2,8 @@
 
 use crate::{
     cpu::{Cpu, CpuLearner},
-    gpu::{self, Adapter, Gpu, GpuLearner, Kernels, Tuning, Variants},
-    graph::{Backend, Graph, Learner, Lesson, Settings},
+    gpu::{self, Adapter, Gpu, GpuLearner, Kernels, Tiling, Tuning, Variants},
+    graph::{Backend, Graph, Learner, Lesson, Peaks, Settings},
 };
 use anyhow::{Context, Result};
 use std::{convert::Infallible, str::FromStr};
@@ -78,8 +78,30 @@ impl Device {
     }
 
     fn gpu(adapter: &Adapter, kernels: &Kernels) -> Result<Self> {
-        let variants = Tuning::open(adapter).choose(kernels)?;
-        Ok(Self::Gpu { device: gpu::Device::open(adapter, &variants)?, variants })
+        let (variants, tiling) = {
+            let mut tuning = Tuning::open(adapter);
+            (tuning.choose(kernels)?, tuning.tiling())
+        };
+        Ok(Self::Gpu { device: gpu::Device::open(adapter, &variants)?.with_tiling(tiling)?, variants })
+    }
+
+    /// How a GPU cuts up its work.
+    pub fn tiling(&self) -> Option<Tiling> {
+        if let Self::Gpu { device, .. } = self { Some(device.tiling()) } else { None }
+    }
+
+    /// The same device with another tiling. The CPU has none, and stays as it is.
+    pub fn with_tiling(&self, tiling: Tiling) -> Result<Self> {
+        let Self::Gpu { device, variants } = self else { return Ok(self.clone()) };
+        Ok(Self::Gpu { device: device.with_tiling(tiling)?, variants: variants.clone() })
+    }
+
+    /// Measures the hardware's limits, in under a second.
+    pub fn peaks(&self) -> Result<Peaks> {
+        match self {
+            Self::Gpu { device, .. } => device.peaks(),
+            Self::Cpu { .. } => Cpu::peaks(),
+        }
     }
 
     /// The graph as a back end that takes steps. [`crate::Engine::from_graph`] makes the steps for you.

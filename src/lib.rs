@@ -14,6 +14,7 @@ pub mod graph;
 mod load;
 pub mod model;
 pub mod serve;
+pub mod sweep;
 pub mod tensor;
 #[cfg(test)]
 mod testing;

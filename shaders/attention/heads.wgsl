@@ -13,3 +13,8 @@ const KV_PITCH = (KV_HEADS * HEAD_SIZE + 3u) / 4u * 4u;
 fn cache_index(cell: u32, quad: u32) -> u32 {
     return (cell / PAGE * 2u * VALUES_AT + quad) * PAGE + cell % PAGE;
 }
+
+// The first and last row of a tile: consecutive rows of one sequence.
+fn tile_ends(index: u32) -> vec2u {
+    return vec2(table.words[table.tiles_at + 2u * index], table.words[table.tiles_at + 2u * index + 1u]);
+}

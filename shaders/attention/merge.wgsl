@@ -12,14 +12,13 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) ch
     let start = flat_group(group) * table.splits * PART;
     let end = start + table.splits * PART;
 
+    // One pass, since each trip to memory delays the whole step.
     var peak = LOWEST;
-    for (var part = start; part < end; part += PART) { peak = max(peak, parts[part]); }
-    var total = 0.0;
-    var sum = 0.0;
+    var sums = vec2f(); // the total, and the channel
     for (var part = start; part < end; part += PART) {
-        let fade = exp(parts[part] - peak);
-        total += fade * parts[part + 1u];
-        sum += fade * parts[part + 2u + channel];
+        let new_peak = max(peak, parts[part]);
+        sums = sums * exp(peak - new_peak) + vec2(parts[part + 1u], parts[part + 2u + channel]) * exp(parts[part] - new_peak);
+        peak = new_peak;
     }
-    y[row * OUT_PITCH + flat_group(group) % QUERY_HEADS * HEAD_SIZE + channel] = sum / total;
+    y[row * OUT_PITCH + flat_group(group) % QUERY_HEADS * HEAD_SIZE + channel] = sums.y / sums.x;
 }

@@ -16,8 +16,8 @@ struct Tile {
 }
 
 fn tile_of(index: u32, thread: u32) -> Tile {
-    let first = table.words[table.tiles_at + 2u * index];
-    let last = table.words[table.tiles_at + 2u * index + 1u];
+    let first = tile_ends(index).x;
+    let last = tile_ends(index).y;
     let rows = first + thread / ACROSS * 4u + LANES;
     return Tile(first, last, min(rows, vec4(last)), rows <= vec4(last));
 }

@@ -1,39 +1,9 @@
-// One of attention's three gradients. With p = exp(q·k − log_total) and ds = p * (dy·v − dots):
-//   dq = Σ ds k / √size        dk = Σ ds q        dv = Σ p dy        (the stored q is already divided by √size)
-// A workgroup owns one head of a tile's rows, as queries or as keys, and walks the rows of the other kind that they
-// meet. It computes p again, so no T×T buffer exists, and it alone writes its result. Needs tiles.wgsl.
-override OF: u32;
-
-const QUERY = 0u;
-const VALUE = 2u;
-const OWNS_KEYS = OF != QUERY;
-const OWN_HEADS = select(QUERY_HEADS, KV_HEADS, OWNS_KEYS);
-const DOTS_PITCH = (QUERY_HEADS + 3u) / 4u * 4u;
-
-@group(0) @binding(1) var<storage> queries: array<vec4f>;
-@group(0) @binding(2) var<storage> cache: array<Cached>;
-@group(0) @binding(3) var<storage> dy: array<f32>;         // [rows, OUT_PITCH]
-@group(0) @binding(4) var<storage> log_totals: array<f32>; // [rows, QUERY_HEADS]
-@group(0) @binding(6) var<storage> dots: array<f32>;       // [rows, DOTS_PITCH]
-
-// A row is "scored" by its query or key, and "mixed" by its dy or value.
+// One of attention's three gradients, in f32. Needs sides.wgsl and tiles.wgsl.
 var<workgroup> own_scored: array<mat4x4f, DOWN * HEAD_QUADS>;
 var<workgroup> own_mixed: array<mat4x4f, DOWN * HEAD_QUADS>;
 var<workgroup> other_scored: array<vec4f, ACROSS * PITCH>;
 var<workgroup> other_mixed: array<vec4f, ACROSS * PITCH>;
 var<workgroup> shares: array<vec4f, THREADS>;
-
-fn scored(as_key: bool, row: u32, head: u32, quad: u32) -> vec4f {
-    if as_key { return from_cache(cache[cache_index(row, head * HEAD_QUADS + quad)]); }
-    return queries[(row * QUERY_HEADS + head) * HEAD_QUADS + quad];
-}
-
-fn mixed(as_key: bool, row: u32, head: u32, quad: u32) -> vec4f {
-    if as_key { return from_cache(cache[cache_index(row, VALUES_AT + head * HEAD_QUADS + quad)]); }
-    let channels = 4u * quad + LANES;
-    let at = row * OUT_PITCH + head * HEAD_SIZE + min(channels, vec4(HEAD_SIZE - 1u));
-    return select(vec4f(), vec4(dy[at.x], dy[at.y], dy[at.z], dy[at.w]), channels < vec4(HEAD_SIZE));
-}
 
 // The thread's four rows against one other row.
 fn share_of(rows: vec4u, other: u32, query_head: u32, thread: u32) -> vec4f {
@@ -41,14 +11,14 @@ fn share_of(rows: vec4u, other: u32, query_head: u32, thread: u32) -> vec4f {
     var pull = vec4f();
     for (var quad = 0u; quad < HEAD_QUADS; quad++) {
         score += other_scored[thread % ACROSS * PITCH + quad] * own_scored[thread / ACROSS * HEAD_QUADS + quad];
-        if OF != VALUE { pull += other_mixed[thread % ACROSS * PITCH + quad] * own_mixed[thread / ACROSS * HEAD_QUADS + quad]; }
+        if PULLS { pull += other_mixed[thread % ACROSS * PITCH + quad] * own_mixed[thread / ACROSS * HEAD_QUADS + quad]; }
     }
     let query_rows = select(rows, vec4(other), OWNS_KEYS);
     let key_rows = select(vec4(other), rows, OWNS_KEYS);
     var share: vec4f;
     for (var i = 0u; i < 4u; i++) {
         share[i] = exp(score[i] - log_totals[query_rows[i] * QUERY_HEADS + query_head]);
-        if OF != VALUE { share[i] *= pull[i] - dots[query_rows[i] * DOTS_PITCH + query_head]; }
+        if PULLS { share[i] *= pull[i] - dots[query_rows[i] * DOTS_PITCH + query_head]; }
     }
     return select(vec4f(), share, key_rows <= query_rows);
 }
@@ -70,8 +40,8 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let first = select(row_of(tile.first).pages_at, tile.first, OWNS_KEYS);
     let last = select(tile.last, last_row_of_sequence(tile.first), OWNS_KEYS);
     var sums: array<mat4x4f, OWN_QUADS>;
-    for (var member = 0u; member < select(1u, GROUP, OWNS_KEYS); member++) {
-        let other_head = select(head / GROUP, head * GROUP + member, OWNS_KEYS);
+    for (var member = 0u; member < PARTNERS; member++) {
+        let other_head = partner(head, member);
         for (var block = first; block <= last; block += ACROSS) {
             let other = min(block + across, last);
             for (var quad = down; quad < HEAD_QUADS; quad += DOWN) {
@@ -85,13 +55,12 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
             for (var o = 0u; o < OWN_QUADS; o++) {
                 for (var i = 0u; i < ACROSS; i++) {
                     let at = i * PITCH + min(o * ACROSS + across, HEAD_QUADS - 1u);
-                    sums[o] += outer(shares[down * ACROSS + i], select(other_scored[at], other_mixed[at], OF == VALUE));
+                    sums[o] += outer(shares[down * ACROSS + i], select(other_scored[at], other_mixed[at], !PULLS));
                 }
             }
             workgroupBarrier();
         }
     }
 
-    let scale = select(inverseSqrt(f32(HEAD_SIZE)), 1.0, OWNS_KEYS);
-    for (var o = 0u; o < OWN_QUADS; o++) { write_quad(tile, select(OUT_PITCH, KV_PITCH, OWNS_KEYS), head, o * ACROSS + across, sums[o] * scale); }
+    for (var o = 0u; o < OWN_QUADS; o++) { write_quad(tile, RESULT_PITCH, head, o * ACROSS + across, sums[o] * RESULT_SCALE); }
 }

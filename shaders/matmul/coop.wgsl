@@ -70,13 +70,13 @@ fn place(owner: u32, i: u32, j: u32) -> Corner {
     return Corner((owner / ACROSS * TALL + i) * SIDE, (owner % ACROSS * WIDE + j) * SIDE);
 }
 
-fn finish_results(corner: Corner, i: u32, j: u32, thread: u32) {
+fn deliver_results(group: vec3u, corner: Corner, i: u32, j: u32, thread: u32) {
     for (var at = 4u * thread; at < DOWN * ACROSS * MATRIX; at += 4u * THREADS) {
         let matrix = place(at / MATRIX, i, j);
         let row = corner.row + matrix.row + at % MATRIX / SIDE;
         let sum = vec4(results[at], results[at + 1u], results[at + 2u], results[at + 3u]);
         let scale = scales[select(min(row, row_count() - 1u), 0u, LEFT_ACROSS)];
-        finish(row, (corner.channel + matrix.channel + at % SIDE) / 4u, sum * scale);
+        deliver(group, row, (corner.channel + matrix.channel + at % SIDE) / 4u, sum * scale);
     }
 }
 
@@ -87,17 +87,18 @@ fn main(
     @builtin(subgroup_id) subgroup: u32,
 ) {
     // naga cannot tell that the result of `flat_group` is uniform, which matrix operations need.
-    if group.y * FOLD + group.x >= (result_rows() + TILE - 1u) / TILE * ((RESULT_WIDTH + TILE - 1u) / TILE) { return; }
+    if group.y * FOLD + group.x >= group_count() { return; }
     let corner = corner_of(group);
+    let stretch = stretch_of(group, DEPTH);
     // Where the driver picks narrower subgroups, the extra ones repeat the others' work.
     let owner = subgroup % (DOWN * ACROSS);
 
     var sums: array<Sums, TALL * WIDE>;
-    var next = fetch_slice(corner, 0u, thread);
-    for (var slice = DEPTH; slice < depth() + DEPTH; slice += DEPTH) {
+    var next = fetch_slice(corner, stretch.first, thread);
+    for (var slice = stretch.first; slice < stretch.end; slice += DEPTH) {
         stage(next, thread);
         workgroupBarrier();
-        if slice < depth() { next = fetch_slice(corner, slice, thread); }
+        if slice + DEPTH < stretch.end { next = fetch_slice(corner, slice + DEPTH, thread); }
         for (var k = 0u; k < 16u * DEPTH; k += SIDE) {
             var columns: array<Weights, WIDE>;
             for (var j = 0u; j < WIDE; j++) { columns[j] = load_right(place(owner, 0u, j).channel, k); }
@@ -115,7 +116,7 @@ fn main(
         let stride = SIDE;
         coopStoreT(sum, &results[at], stride);
         workgroupBarrier();
-        finish_results(corner, m / WIDE, m % WIDE, thread);
+        deliver_results(group, corner, m / WIDE, m % WIDE, thread);
         workgroupBarrier();
     }
 }

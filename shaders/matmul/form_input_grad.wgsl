@@ -3,11 +3,6 @@ const LEFT_ACROSS = false;
 const RIGHT_ACROSS = true;
 const LEFT_FIRST_CHUNK = FIRST_CHANNEL / 16u;
 const LEFT_CHUNKS = (CHANNELS + 15u) / 16u;
-const RESULT_WIDTH = 4u * OUT_QUADS;
 
 fn result_rows() -> u32 { return row_count(); }
 fn depth() -> u32 { return LEFT_CHUNKS; }
-
-fn finish(row: u32, quad: u32, sum: vec4f) {
-    if row < row_count() && quad < OUT_QUADS { emit(row, quad, sum); }
-}

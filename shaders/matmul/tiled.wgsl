@@ -1,4 +1,5 @@
 // A product in f32, with no optional feature. 16×16 threads each keep BLOCKS² blocks of 4×4 results in registers.
+// The next slice is fetched while the current one is multiplied.
 const BLOCKS = TILE / 64u;
 const DEPTH = 128u / TILE; // chunks in one slice: half the threads load the left operand, and half the right
 const LINE = TILE / 4u;
@@ -30,22 +31,26 @@ fn left_chunk(place: vec2u) -> mat4x4f {
     return mat4x4(raw_input(start, quad), raw_input(start, quad + 1u), raw_input(start, quad + 2u), raw_input(start, quad + 3u));
 }
 
+fn fetch_slice(corner: Corner, slice: u32, thread: u32) -> mat4x4f {
+    if thread < 128u { return left_chunk(load_place(LEFT_ACROSS, corner.row, slice, DEPTH, thread)); }
+    let place = load_place(RIGHT_ACROSS, corner.channel, slice, DEPTH, thread - 128u);
+    return decode(fetch(place.x, place.y));
+}
+
 @compute @workgroup_size(256)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+    if flat_group(group) >= group_count() { return; }
     let corner = corner_of(group);
-    if corner.channel >= RESULT_WIDTH { return; }
+    let stretch = stretch_of(group, DEPTH);
     let down = thread / 16u;
     let across = thread % 16u;
 
     var sums: array<mat4x4f, BLOCKS * BLOCKS>; // a column for each row
-    for (var slice = 0u; slice < depth(); slice += DEPTH) {
-        if thread < 128u {
-            stage(0u, LEFT_ACROSS, thread, left_chunk(load_place(LEFT_ACROSS, corner.row, slice, DEPTH, thread)));
-        } else {
-            let place = load_place(RIGHT_ACROSS, corner.channel, slice, DEPTH, thread - 128u);
-            stage(RIGHT_AT, RIGHT_ACROSS, thread - 128u, decode(fetch(place.x, place.y)));
-        }
+    var next = fetch_slice(corner, stretch.first, thread);
+    for (var slice = stretch.first; slice < stretch.end; slice += DEPTH) {
+        if thread < 128u { stage(0u, LEFT_ACROSS, thread, next); } else { stage(RIGHT_AT, RIGHT_ACROSS, thread - 128u, next); }
         workgroupBarrier();
+        if slice + DEPTH < stretch.end { next = fetch_slice(corner, slice + DEPTH, thread); }
         for (var k = 0u; k < 16u * DEPTH; k += 4u) {
             for (var b = 0u; b < BLOCKS * BLOCKS; b++) {
                 let left = read_block(0u, LEFT_ACROSS, k, b / BLOCKS * 16u + down);
@@ -58,6 +63,6 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
 
     for (var i = 0u; i < 4u * BLOCKS * BLOCKS; i++) {
         let b = i / 4u;
-        finish(corner.row + b / BLOCKS * 64u + 4u * down + i % 4u, corner.channel / 4u + b % BLOCKS * 16u + across, sums[b][i % 4u]);
+        deliver(group, corner.row + b / BLOCKS * 64u + 4u * down + i % 4u, corner.channel / 4u + b % BLOCKS * 16u + across, sums[b][i % 4u]);
     }
 }

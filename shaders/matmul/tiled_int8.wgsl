@@ -18,8 +18,9 @@ fn spread(c: u32) -> u32 {
 
 @compute @workgroup_size(256)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+    if flat_group(group) >= group_count() { return; }
     let corner = corner_of(group);
-    if corner.channel >= CHANNELS { return; }
+    let stretch = stretch_of(group, DEPTH);
     let down = thread / 16u;
     let across = thread % 16u;
     let line = thread / DEPTH;
@@ -27,7 +28,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let start = min(corner.row + line, row_count() - 1u) * CHUNKS;
 
     var sums: array<vec4f, TALL * WIDE>;
-    for (var slice = 0u; slice < CHUNKS; slice += DEPTH) {
+    for (var slice = stretch.first; slice < stretch.end; slice += DEPTH) {
         let chunk = min(slice + depth, CHUNKS - 1u);
         let rounded = Rounded(narrow[start + chunk], select(0.0, scales[start + chunk], slice + depth < CHUNKS));
         digits_x[depth * TILE + line] = rounded.digits;
@@ -55,6 +56,6 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     }
 
     for (var i = 0u; i < TALL * WIDE; i++) {
-        finish(corner.row + 16u * (i / WIDE) + down, corner.channel / 4u + 16u * (i % WIDE) + across, sums[i]);
+        deliver(group, corner.row + 16u * (i / WIDE) + down, corner.channel / 4u + 16u * (i % WIDE) + across, sums[i]);
     }
 }

@@ -101,7 +101,7 @@ impl Bench {
             self.report(test, laps[laps.len() / 2], &model.graph, engine.device(), [before, engine.stats()])?;
 
             let taken = engine.take_timings();
-            profile::print_table(&self.flags, &taken);
+            profile::print_table(&self.flags, &taken)?;
             timings.extend(taken);
         }
         profile::write_trace(&self.flags, &timings)

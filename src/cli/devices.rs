@@ -1,10 +1,11 @@
 //! `shadelm devices`
 
-use super::say;
+use super::{profile::describe, say};
 use anyhow::Result;
 use bytesize::ByteSize;
 use serde_json::{Map, json};
 use shadelm::{
+    Device, DeviceChoice,
     cpu::Cpu,
     gpu::{Adapter, Kernels, Tuning, Verdict},
     graph::Footprint,
@@ -12,9 +13,12 @@ use shadelm::{
 
 #[derive(clap::Args)]
 pub struct Devices {
-    /// Check and time the kernel variants again
+    /// Check and time the kernel variants again, and forget what `tune` found
     #[arg(long)]
     retune: bool,
+    /// Measure each device's memory bandwidth and arithmetic
+    #[arg(long)]
+    peaks: bool,
     /// Print one JSON object a line
     #[arg(long)]
     json: bool,
@@ -26,10 +30,12 @@ impl Devices {
             self.adapter(index, adapter)?;
         }
         let (name, memory) = (Cpu::name(), Footprint::shared_budget());
+        let peaks = self.peaks.then(Cpu::peaks).transpose()?;
         if self.json {
-            return say(json!({"device": "cpu", "name": name, "memory": memory}));
+            return say(json!({"device": "cpu", "name": name, "memory": memory, "peaks": peaks}));
         }
-        say(format_args!("cpu: {name}\n  memory budget {}", ByteSize(memory)))
+        say(format_args!("cpu: {name}\n  memory budget {}", ByteSize(memory)))?;
+        peaks.iter().try_for_each(|peaks| say(format_args!("  {}", describe(peaks))))
     }
 
     fn adapter(&self, index: usize, adapter: &Adapter) -> Result<()> {
@@ -37,9 +43,16 @@ impl Devices {
         if self.retune {
             tuning.forget();
         }
+        let (verdicts, tiling, tuned) = (tuning.verdicts(), tuning.tiling(), tuning.swept().is_some());
+        // Opening the device takes the same lock.
+        drop(tuning);
+        let measure = || Device::open(&DeviceChoice::Adapter(index.to_string()), &Kernels::Auto)?.peaks();
         // One broken driver must not hide the other devices.
-        let (verdicts, failure) =
-            tuning.verdicts().map_or_else(|error| (Vec::new(), Some(format!("{error:#}"))), |verdicts| (verdicts, None));
+        let (verdicts, peaks, failure) = match verdicts.and_then(|verdicts| Ok((verdicts, self.peaks.then(measure).transpose()?)))
+        {
+            Ok((verdicts, peaks)) => (verdicts, peaks, None),
+            Err(error) => (Vec::new(), None, Some(format!("{error:#}"))),
+        };
         let (used, unused): (Vec<_>, Vec<_>) = verdicts.iter().partition(|(_, verdict)| *verdict == Verdict::Faster);
         let kernels = Kernels::Only(used.into_iter().map(|(variant, _)| variant).collect()).to_string();
         let (name, driver, software) = (adapter.name(), adapter.driver(), adapter.is_software());
@@ -51,6 +64,7 @@ impl Devices {
             return say(json!({
                 "device": index.to_string(), "name": name, "driver": driver, "software": software, "memory": memory,
                 "binding_limit": binding, "subgroup_widths": [narrowest, widest], "kernels": kernels, "variants": variants, "error": failure,
+                "tiling": tiling, "tuned": tuned, "peaks": peaks,
             }));
         }
         say(format_args!("{index}: {name}, {driver}{}", if software { " (software: `auto` does not take it)" } else { "" }))?;
@@ -59,7 +73,8 @@ impl Devices {
         if let Some(failure) = failure {
             return say(format_args!("  unusable: {failure}"));
         }
-        say(format_args!("  kernels: {kernels}"))?;
+        say(format_args!("  kernels: {kernels}{}", if tuned { ", tuned" } else { "" }))?;
+        peaks.iter().try_for_each(|peaks| say(format_args!("  {}", describe(peaks))))?;
         unused
             .into_iter()
             .try_for_each(|(variant, verdict)| say(format!("  not used: {} ({verdict:?})", variant.name()).to_lowercase()))

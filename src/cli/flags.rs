@@ -27,7 +27,7 @@ pub struct ModelFlags {
     /// How much precision may be traded for speed
     #[arg(long, value_enum, default_value_t, ignore_case = true, help_heading = "Device")]
     pub math: Math,
-    /// auto, baseline, or a list of subgroup, dot4, coop, dot4-tiled
+    /// auto, baseline, or a list of subgroup, dot4, coop, dot4-tiled, coop-attention
     #[arg(long, default_value_t, help_heading = "Device")]
     pub kernels: Kernels,
     /// The memory to plan against, such as 4GiB [default: what the device has; 60% of RAM where it is shared]

@@ -15,6 +15,7 @@ mod run;
 mod serve;
 mod tokenize;
 mod train;
+mod tune;
 mod verify;
 
 use anyhow::{Context, Result};
@@ -49,6 +50,8 @@ pub enum Command {
     Bench(bench::Bench),
     /// List the devices and the kernel variants that each gets
     Devices(devices::Devices),
+    /// Find the fastest kernel variants and tile sizes for a GPU, and make them its defaults
+    Tune(tune::Tune),
 }
 
 impl Command {
@@ -65,6 +68,7 @@ impl Command {
             Self::Verify(command) => command.run(),
             Self::Bench(command) => command.run(),
             Self::Devices(command) => command.run(),
+            Self::Tune(command) => command.run(),
         }
     }
 }

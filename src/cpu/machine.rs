@@ -3,7 +3,7 @@
 use super::{
     Workers, buffer::Buffer, linear::Linear, plan::Plan, pool::Pool, rowwise::Rowwise, sequences::locate, weights::Weights,
 };
-use crate::graph::{Graph, Lane, Lookup, Node, Norm, Op, Rope, Rows, Settings, Stats, Step, Timing, Value, Weight};
+use crate::graph::{Cost, Graph, Lane, Lookup, Node, Norm, Op, Rope, Rows, Settings, Stats, Step, Term, Timing, Value, Weight};
 use anyhow::{Result, bail};
 use fearless_simd::Level;
 use std::time::Instant;
@@ -23,6 +23,8 @@ pub struct Machine {
     /// The turns of `turned` for each row, which layers share.
     turns: Vec<[f32; 2]>,
     turned: Option<Rope>,
+    /// The latest step's pairs of a query and a key.
+    pairs: usize,
     pub stats: Stats,
     pub timings: Vec<Timing>,
 }
@@ -61,6 +63,7 @@ impl Machine {
             ids: Vec::with_capacity(settings.rows),
             turns: Vec::with_capacity(plan.turns / size_of::<[f32; 2]>()),
             turned: None,
+            pairs: 0,
             stats: Stats {
                 bytes: 0,
                 allocations: plan.buffers.len() as u64,
@@ -73,7 +76,7 @@ impl Machine {
 
     /// Gives every value the step's rows.
     pub fn begin(&mut self, step: &Step) {
-        self.turned = None;
+        (self.turned, self.pairs) = (None, step.pairs());
         for (length, node) in self.values.lengths.iter_mut().zip(&self.nodes) {
             *length = step.count(node.rows) * node.width;
         }
@@ -86,6 +89,7 @@ impl Machine {
         let y = &mut buffer.get_mut()[..self.values.lengths[value.0]];
         let result = self.timed(self.nodes[value.0].op.name(), |machine| op(machine, y)).and_then(|()| after(value, y));
         self.values.buffers[home] = Some(buffer);
+        self.count(|machine| machine.cost(value));
         result
     }
 
@@ -139,8 +143,34 @@ impl Machine {
             name: name.into(),
             lane: Lane::Device,
             start,
+            cost: Cost::default(),
         }));
         result
+    }
+
+    /// Notes what the work that was last timed had to do.
+    pub fn count(&mut self, cost: impl FnOnce(&Self) -> Cost) {
+        if let Some(timing) = self.timings.pop() {
+            self.timings.push(Timing { cost: cost(self), ..timing });
+        }
+    }
+
+    fn cost(&self, value: Value) -> Cost {
+        let (op, length) = (&self.nodes[value.0].op, |x: Value| self.values.lengths[x.0]);
+        let (width, size) = (|x: Value| self.nodes[x.0].width, |weight: Weight| self.weights.matrix(weight).bytes.len());
+        // What it moves besides its inputs and its result.
+        let (bytes, multiplications) = match *op {
+            _ if length(value) == 0 && width(value) > 0 => return Cost::default(),
+            Op::SelectRows { .. } => return Cost { bytes: 8 * length(value) as u64, flops: 0 },
+            Op::Linear { x, weight, .. } | Op::LinearGrad { dy: x, weight } => (size(weight), length(x) * width(value)),
+            Op::Classify { x, head } => (4 * size(head), 3 * length(x) * self.weights.matrix(head).rows),
+            Op::Accumulate { weight, term: Term::Outer { dy, x } } => (2 * size(weight), length(dy) * width(x)),
+            Op::Attention { q, .. } => (0, 2 * self.pairs * width(q)),
+            Op::AttentionGrad { dy, .. } => (0, 2 * self.pairs * width(dy)),
+            _ => (0, 0),
+        };
+        let floats: usize = op.inputs().into_iter().chain([value]).map(length).sum();
+        Cost { bytes: (bytes + 4 * floats) as u64, flops: 2 * multiplications as u64 }
     }
 }
 

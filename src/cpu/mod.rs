@@ -10,6 +10,7 @@ mod learner;
 mod linear;
 mod machine;
 mod number;
+mod peaks;
 mod plan;
 mod pool;
 mod rowwise;

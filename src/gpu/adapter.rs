@@ -1,6 +1,9 @@
 //! Finding the GPUs of this machine.
 
-use super::{Variant, Variants};
+use super::{
+    Variant, Variants,
+    shader::{Part, part},
+};
 use crate::graph::Footprint;
 use wgpu::{Backend, CooperativeScalarType, DeviceType, Features};
 
@@ -19,6 +22,13 @@ pub(super) struct MatrixUnits {
     /// The widest subgroup that a pipeline may get.
     pub lanes: usize,
     pub scalar_pointers: bool,
+}
+
+impl MatrixUnits {
+    /// The part that names their types.
+    pub fn types(self) -> Part {
+        if self.side == 16 { part!("matmul/coop_16") } else { part!("matmul/coop_8") }
+    }
 }
 
 impl Adapter {
@@ -75,6 +85,7 @@ impl Adapter {
         let supported = |variant: &Variant| match variant {
             Variant::Subgroup => self.raw.features().contains(Features::SUBGROUP),
             Variant::Coop => self.matrix_units().is_some(),
+            Variant::CoopAttention => self.matrix_units().is_some_and(|units| units.lanes <= 64),
             // Where there is no such instruction, naga emulates it.
             Variant::Dot4 | Variant::Dot4Tiled => true,
         };

@@ -1,6 +1,6 @@
 //! An open GPU: its buffers, its queue, and its failures as errors.
 
-use super::{Adapter, Variant, Variants, pipeline::Pipelines};
+use super::{Adapter, Tiling, Variant, Variants, pipeline::Pipelines};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
 use std::{
@@ -21,6 +21,7 @@ pub struct Device {
     pub(super) raw: wgpu::Device,
     pub(super) queue: wgpu::Queue,
     pub(super) pipelines: Arc<Pipelines>,
+    tiling: Tiling,
     failure: Arc<OnceLock<String>>,
 }
 
@@ -45,14 +46,16 @@ impl Device {
             ensure!(adapter.variants().contains(variant), "{name} lacks the features for `{}` kernels", variant.name());
             features |= match variant {
                 Variant::Subgroup => Features::SUBGROUP,
-                Variant::Coop => Features::SUBGROUP | Features::SHADER_F16 | Features::EXPERIMENTAL_COOPERATIVE_MATRIX,
+                Variant::Coop | Variant::CoopAttention => {
+                    Features::SUBGROUP | Features::SHADER_F16 | Features::EXPERIMENTAL_COOPERATIVE_MATRIX
+                }
                 Variant::Dot4 | Variant::Dot4Tiled => Features::empty(),
             };
         }
         let descriptor = wgpu::DeviceDescriptor {
             required_features: features,
             required_limits: limits,
-            // SAFETY: this admits cooperative matrices, whose kernel is checked on each device before it is used.
+            // SAFETY: this admits cooperative matrices, whose kernels are checked on each device before they are used.
             experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
             memory_hints: wgpu::MemoryHints::MemoryUsage,
             ..Default::default()
@@ -66,11 +69,27 @@ impl Device {
             drop(on_loss.set(format!("the device was lost ({reason:?}) {message}")))
         });
         raw.on_uncaptured_error(Arc::new(move |error| drop(on_error.set(error.to_string()))));
-        Ok(Self { adapter: Arc::new(adapter.clone()), raw, queue, pipelines: Arc::default(), failure })
+        Ok(Self {
+            adapter: Arc::new(adapter.clone()),
+            raw,
+            queue,
+            pipelines: Arc::default(),
+            tiling: Tiling::for_adapter(adapter),
+            failure,
+        })
     }
 
     pub fn adapter(&self) -> &Adapter {
         &self.adapter
+    }
+
+    pub fn tiling(&self) -> Tiling {
+        self.tiling
+    }
+
+    /// The same device, cutting the work of whatever it loads next in another way.
+    pub fn with_tiling(&self, tiling: Tiling) -> Result<Self> {
+        Ok(Self { tiling: tiling.check()?, ..self.clone() })
     }
 
     /// Fails if anything has gone wrong on the device so far. The first cause is the one reported.

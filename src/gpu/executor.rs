@@ -33,7 +33,7 @@ impl Gpu {
     /// `device` must have been opened for `variants`.
     pub fn new(device: &Device, variants: &Variants, graph: &Graph, settings: &Settings) -> Result<Self> {
         Limits::check_load(graph, settings)?;
-        let target = Target::new(&device.adapter, variants, settings.math);
+        let target = Target::on(device, variants, settings.math);
         Self::load(device, Program::new(graph, settings, target, settings.fuse)?, settings)
     }
 
@@ -53,7 +53,7 @@ impl Gpu {
         Ok(Self {
             capacity: Capacity { steps: runner.depth, ..capacity },
             limits: Limits::new(graph, capacity),
-            tile_rows: tile_rows(graph),
+            tile_rows: tile_rows(graph, target),
             keeps_values: settings.keep_values,
             plans: HashMap::new(),
             table: Table::default(),
@@ -88,7 +88,7 @@ impl Backend for Gpu {
             entry.insert(bind(&self.runner.device, &self.runner.memory, self.program.launches(shape))?);
         }
         self.table.write(step, self.tile_rows);
-        let pairs = step.spans.iter().map(|span| span.rows.len() * span.end()).sum();
+        let pairs = step.pairs();
         self.runner.submit(
             &self.plans[&shape],
             &self.table.words,

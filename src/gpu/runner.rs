@@ -150,7 +150,8 @@ impl Runner {
                     self.device.submit(std::mem::replace(&mut encoder, self.device.encoder()))?;
                 }
                 // Timestamps are portable only at the ends of a pass.
-                let timestamp_writes = self.profiler.as_mut().map(|profiler| profiler.timestamps(&dispatch.name));
+                let timestamp_writes =
+                    self.profiler.as_mut().map(|profiler| profiler.timestamps(&dispatch.name, dispatch.grid.cost(count, pairs)));
                 if timestamp_writes.is_some() {
                     pass = None;
                 }
@@ -159,7 +160,7 @@ impl Runner {
                 pass.set_pipeline(&dispatch.pipeline);
                 pass.set_bind_group(0, &dispatch.bindings, &[]);
                 pass.dispatch_workgroups(groups.min(FOLD) as u32, groups.div_ceil(FOLD) as u32, 1);
-                work += (dispatch.grid.work_per_count * count + dispatch.grid.work_per_pair * pairs) as u64;
+                work += dispatch.grid.multiplications(count, pairs);
                 recorded += 1;
             }
             self.stats.dispatches += recorded;

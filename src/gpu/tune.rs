@@ -1,6 +1,7 @@
 //! Decides which variants a device gets: each is tried once, and the verdict is kept in the user's cache folder.
+//! So is the tiling that a sweep has found.
 
-use super::{Adapter, Device, Kernels, Variant, Variants, trial::Trial};
+use super::{Adapter, Device, Kernels, Tiling, Variant, Variants, trial::Trial};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use std::{
@@ -27,10 +28,24 @@ pub enum Verdict {
     Crashed,
 }
 
+impl Verdict {
+    pub fn is_right(self) -> bool {
+        matches!(self, Self::Faster | Self::Slower)
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Findings {
+    #[serde(flatten)]
+    verdicts: BTreeMap<String, Verdict>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tiling: Option<Tiling>,
+}
+
 /// The verdicts for one device and driver.
 pub struct Tuning {
     adapter: Adapter,
-    verdicts: BTreeMap<String, Verdict>,
+    found: Findings,
     /// Locked, so that another process waits for a trial and does not take it for a crash.
     /// Without a cache folder, every start tries the variants again.
     file: Option<File>,
@@ -62,13 +77,33 @@ impl Tuning {
                 File::options().read(true).write(true).create(true).truncate(false).open(folder.join(name + ".json")).ok()?;
             file.lock().ok().map(|()| file)
         });
-        let verdicts = file.as_ref().and_then(|file| serde_json::from_reader(file).ok()).unwrap_or_default();
-        Self { adapter: adapter.clone(), verdicts, file }
+        let found = file.as_ref().and_then(|file| serde_json::from_reader(file).ok()).unwrap_or_default();
+        Self { adapter: adapter.clone(), found, file }
     }
 
-    /// Has every variant tried again.
+    /// Has every variant tried again, and drops what a sweep found.
     pub fn forget(&mut self) {
-        self.verdicts.clear();
+        self.found = Findings::default();
+    }
+
+    /// What a sweep found, if there has been one.
+    pub fn swept(&self) -> Option<Tiling> {
+        self.found.tiling.and_then(|tiling| tiling.check().ok())
+    }
+
+    /// The tiling to run with.
+    pub fn tiling(&self) -> Tiling {
+        self.swept().unwrap_or_else(|| Tiling::for_adapter(&self.adapter))
+    }
+
+    /// Makes a sweep's winners the device's defaults.
+    pub fn keep(&mut self, winners: &Variants, tiling: Tiling) -> Result<()> {
+        for (variant, _) in self.verdicts()?.into_iter().filter(|(_, verdict)| verdict.is_right()) {
+            let verdict = if winners.contains(&variant) { Verdict::Faster } else { Verdict::Slower };
+            self.found.verdicts.insert(variant.name().to_owned(), verdict);
+        }
+        self.found.tiling = Some(tiling.check()?);
+        self.save().with_context(|| format!("cannot save the winners in {}", Self::folder().unwrap_or_default().display()))
     }
 
     /// The verdict on each variant that the adapter has the features for. Those without one are tried now.
@@ -91,7 +126,7 @@ impl Tuning {
             let found = self.verdicts()?.into_iter().find(|(tried, _)| tried == variant);
             let (_, verdict) = found.with_context(|| format!("{device} lacks the features for `{name}` kernels"))?;
             ensure!(
-                matches!(verdict, Verdict::Faster | Verdict::Slower),
+                verdict.is_right(),
                 "`{name}` kernels failed their check on {device} ({verdict:?}); `shadelm devices --retune` tries them again",
             );
         }
@@ -105,7 +140,7 @@ impl Tuning {
         let (mut verdicts, mut winners) = (Vec::new(), Variants::new());
         for variant in self.adapter.variants() {
             let candidates: Variants = winners.iter().copied().chain([variant]).collect();
-            if !self.verdicts.contains_key(variant.name()) {
+            if !self.found.verdicts.contains_key(variant.name()) {
                 // A device for each trial, since a failure spoils it.
                 let without = Trial::run(&open(&self.adapter, &winners)?, &winners, variant)?;
                 let _trial = Self::pause();
@@ -123,7 +158,7 @@ impl Tuning {
                     }
                 }
             }
-            let verdict = self.verdicts[variant.name()];
+            let verdict = self.found.verdicts[variant.name()];
             if verdict == Verdict::Faster {
                 winners = candidates;
             }
@@ -133,15 +168,17 @@ impl Tuning {
     }
 
     fn record(&mut self, variant: Variant, verdict: Option<Verdict>) {
-        self.verdicts.remove(variant.name());
-        self.verdicts.extend(verdict.map(|verdict| (variant.name().to_owned(), verdict)));
-        if let Some(mut file) = self.file.as_ref() {
-            // A verdict that cannot be saved is only found again.
-            let _ = file
-                .set_len(0)
-                .and_then(|()| file.rewind())
-                .and_then(|()| writeln!(file, "{}", serde_json::json!(self.verdicts)));
-        }
+        self.found.verdicts.remove(variant.name());
+        self.found.verdicts.extend(verdict.map(|verdict| (variant.name().to_owned(), verdict)));
+        // A verdict that cannot be saved is only found again.
+        let _ = self.save();
+    }
+
+    fn save(&self) -> Result<()> {
+        let mut file = self.file.as_ref().context("the folder cannot be written")?;
+        file.set_len(0)?;
+        file.rewind()?;
+        Ok(writeln!(file, "{}", serde_json::json!(self.found))?)
     }
 }
 

@@ -1,5 +1,6 @@
 //! The fast kernel variants. Without them every op still has a baseline that needs no optional feature.
 
+use super::Workload;
 use anyhow::Context;
 use std::{collections::BTreeSet, fmt, str::FromStr};
 
@@ -13,12 +14,14 @@ pub enum Variant {
     Coop,
     /// Many-row products of integer weights, on packed int8 dot products. For those weights it takes the place of `Coop`.
     Dot4Tiled,
+    /// The attention of prefill and training, and its gradients, on the matrix units.
+    CoopAttention,
 }
 
 pub type Variants = BTreeSet<Variant>;
 
 impl Variant {
-    pub const ALL: [Self; 4] = [Self::Subgroup, Self::Dot4, Self::Coop, Self::Dot4Tiled];
+    pub const ALL: [Self; 5] = [Self::Subgroup, Self::Dot4, Self::Coop, Self::Dot4Tiled, Self::CoopAttention];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -26,6 +29,16 @@ impl Variant {
             Self::Dot4 => "dot4",
             Self::Coop => "coop",
             Self::Dot4Tiled => "dot4-tiled",
+            Self::CoopAttention => "coop-attention",
+        }
+    }
+
+    /// The kinds of step that it speeds up.
+    pub fn workloads(self) -> &'static [Workload] {
+        match self {
+            Self::Subgroup | Self::Dot4 => &[Workload::Decode, Workload::FewRows],
+            Self::Coop | Self::CoopAttention => &[Workload::Prefill, Workload::Training],
+            Self::Dot4Tiled => &[Workload::FewRows, Workload::Prefill],
         }
     }
 

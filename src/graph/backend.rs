@@ -107,6 +107,44 @@ pub struct Timing {
     pub lane: Lane,
     pub start: Instant,
     pub duration: Duration,
+    pub cost: Cost,
+}
+
+/// The least that a kernel has to do. Zero is what nobody has counted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Cost {
+    /// Each operand read once, and each result written once.
+    pub bytes: u64,
+    /// Two for each multiplication in a matrix product or in attention.
+    pub flops: u64,
+}
+
+/// The most that a device was seen to do in a second.
+#[derive(Clone, Copy, Debug, serde::Serialize)]
+pub struct Peaks {
+    /// Reading far more than its caches hold.
+    pub gb_s: f64,
+    /// Multiplying and adding f32 in registers.
+    pub tflop_s: f64,
+    /// The same on f16 matrices, if it has the units.
+    pub matrix_tflop_s: Option<f64>,
+}
+
+impl Peaks {
+    /// The most rounds a second that `run` reaches. It gets enough of them to dwarf the cost of starting.
+    pub(crate) fn rate(mut run: impl FnMut(usize) -> Result<()>) -> Result<f64> {
+        let (mut rounds, mut rates) = (1, Vec::new());
+        run(rounds)?;
+        while rates.len() < 4 {
+            let start = Instant::now();
+            run(rounds)?;
+            match start.elapsed() {
+                time if time < Duration::from_millis(20) => rounds *= 2,
+                time => rates.push(rounds as f64 / time.as_secs_f64()),
+            }
+        }
+        Ok(rates.into_iter().fold(0.0, f64::max))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

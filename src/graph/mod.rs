@@ -9,7 +9,7 @@ mod step;
 mod update;
 
 pub use autodiff::Recompute;
-pub use backend::{Backend, Capacity, Footprint, Lane, Math, Settings, Stats, Timing};
+pub use backend::{Backend, Capacity, Cost, Footprint, Lane, Math, Peaks, Settings, Stats, Timing};
 pub use learner::{AdamW, Batch, Learner, Lesson, Outcome, Pass, State, TooLarge};
 pub use limits::Limits;
 pub use op::{Heads, Lookup, Norm, Op, Pairing, Qkv, Rope, Term, Value, Weight};

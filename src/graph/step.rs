@@ -218,6 +218,11 @@ impl Step {
     pub fn cells_needed(&self) -> usize {
         self.pages.iter().max().map_or(0, |&page| (page as usize + 1) * PAGE)
     }
+
+    /// The pairs of a query and a key that attention takes.
+    pub fn pairs(&self) -> usize {
+        self.spans.iter().map(|span| span.rows.len() * (span.position + span.end() + 1) / 2).sum()
+    }
 }
 
 impl Span {

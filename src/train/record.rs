@@ -4,6 +4,7 @@ use super::{Recipe, Split};
 use crate::{
     Model,
     checkpoint::{Checkpoint, TokenizerSource, file, json::Json},
+    gpu::Tiling,
 };
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
@@ -28,6 +29,9 @@ pub struct Record {
     pub val: Vec<Identity>,
     pub recipe: Recipe,
     pub split: Split,
+    /// A GPU's. Like the split, it sets the order of sums.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tiling: Option<Tiling>,
 }
 
 /// An input, known by its content so that it may be moved.
@@ -72,6 +76,7 @@ impl Record {
             let record: Self = serde_json::from_value(json.0.into())?;
             let Recipe { steps, batch, .. } = record.recipe;
             ensure!(record.step <= steps && (1..=batch).contains(&record.split.batch), "its step or split is out of range");
+            record.tiling.map(Tiling::check).transpose()?;
             Ok(record)
         };
         path.exists().then(|| parse(Json::read(&path)?).with_context(|| path.display().to_string())).transpose()

@@ -89,15 +89,18 @@ impl Trainer {
             val: data.val_files.clone(),
             recipe,
             split: Split::whole(job.batch),
+            tiling: device.tiling(),
         };
         let mut splits = Vec::from_iter(Split::choices(job.batch));
         if let Some(saved) = Record::read(out)? {
             saved.check_same(&record).with_context(|| format!("cannot resume {}", out.display()))?;
             if saved.step > 0 {
                 (record.step, splits) = (saved.step, vec![saved.split]);
+                record.tiling = saved.tiling.or(record.tiling);
             }
         }
 
+        let device = &record.tiling.map_or_else(|| Ok(device.clone()), |tiling| device.with_tiling(tiling))?;
         let mut stepper = Stepper::new(&model.graph, device, options, seq, splits)?;
         record.split = stepper.split();
         match record.step {

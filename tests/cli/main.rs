@@ -10,6 +10,7 @@ mod prompts;
 mod reference;
 mod run;
 mod serve;
+mod speed;
 mod tiny_chat;
 mod train;
 

@@ -9,7 +9,7 @@ use crate::{
         simd::{LANES, sum},
         weights::Weights,
     },
-    graph::{AdamW, Graph, Method, Muon, State, Weight},
+    graph::{AdamW, Cost, Graph, Method, Muon, State, Weight},
 };
 use anyhow::{Context, Result};
 use fearless_simd::dispatch;
@@ -81,7 +81,11 @@ impl Optimizer {
             let update = Update { weight, g, m, settings, clipping };
             match method {
                 Method::Muon => machine.timed("muon", |machine| update.muon(machine)),
-                _ => machine.timed("adamw", |machine| update.adamw(machine, &mut self.variances.get_mut()[part.clone()])),
+                _ => {
+                    machine.timed("adamw", |machine| update.adamw(machine, &mut self.variances.get_mut()[part.clone()]));
+                    // It reads and writes four tensors.
+                    machine.count(|_| Cost { bytes: 32 * part.len() as u64, flops: 0 });
+                }
             }
         }
         norm

@@ -1,12 +1,13 @@
 //! The kernels of the loss and of the gradients. Attention's are beside its forward ones.
 
 use super::{
-    Chooser, Launch, Phase, Training, class_of,
-    parts::{Destination, Operand, ROW_THREADS, in_parts, with_rows},
+    Chooser, Launch, Per, Phase, Training, class_of,
+    parts::{Destination, Operand, ROW_THREADS, with_rows},
     tiled::Form,
 };
 use crate::{
     gpu::{
+        Tiling,
         buffer::{Buffer, Weights},
         fuse::{Finish, Output},
         matrix::Matrix,
@@ -51,7 +52,9 @@ impl Chooser {
             let stored = Destination::plain(logits.buffer.clone(), vocab);
             launches.extend(self.linear(&x, &Matrix::of(head), &|launch| stored.attach(launch), class));
             let loss = self.with_reduce(self.start("loss", x.count), 256).with(part!("backward/loss")).set("VOCAB", vocab);
-            launches.push(loss.bind("logits", logits.buffer.clone()).bind("losses", slice(self.losses(), 1)));
+            launches.push(
+                loss.moves(Per::Count, 8 * vocab).bind("logits", logits.buffer.clone()).bind("losses", slice(self.losses(), 1)),
+            );
 
             let mut backward = self.input_grad(
                 &logits,
@@ -76,8 +79,8 @@ impl Chooser {
         let (matrix, mut launches) = (Matrix::of(weight), Vec::new());
         for channels in self.parts_of(&matrix) {
             let launch = self.start(format!("dx {} {}×{}", self.graph[weight].dtype(), dy.width, dx.width), dy.count);
-            let launch = self.with_weights(dx.attach(launch), &matrix, &channels).work(channels.len() * dx.width, 0);
-            launches.extend(self.tiled(launch, dy, Form::InputGrad, [class, dx.width]));
+            let launch = self.with_factor(dx.attach(launch), &matrix, &channels, dx.width);
+            launches.extend(self.tiled(launch, dy, Form::InputGrad, [dy.rows_in(class), dx.width]));
             // Later parts add their share. A slope applies to each share, and a residual only to one.
             dx = Destination {
                 adds: true,
@@ -92,7 +95,7 @@ impl Chooser {
         let matrix = Matrix::of(weight);
         let parts = self.parts_of(&matrix).into_iter().flat_map(|channels| {
             let launch = self.start(format!("dW {}×{}", dy.width, x.width), dy.count).work(channels.len() * x.width, 0);
-            let shape = [channels.len(), x.width];
+            let (launch, shape) = (launch.moves(Per::Dispatch, 8 * channels.len() * x.width), [channels.len(), x.width]);
             self.tiled(self.with_gradient(launch, &matrix, channels), dy, Form::WeightGrad { x }, shape)
         });
         parts.collect()
@@ -108,19 +111,12 @@ impl Chooser {
     }
 
     pub(super) fn accumulate(&self, weight: Weight, term: Term) -> Vec<Launch> {
-        let columns = |dy: Value, name| {
-            let (dy, parts) = self.heads_as_rows(dy, self.graph[weight].cols());
-            let launch = with_rows(in_parts(self.start(name, dy.count), parts), &dy).fixed_groups(dy.width.div_ceil(16));
-            launch.with(part!("backward/columns")).bind("gradient", self.gradient(&Weights::Vectors(vec![weight])))
-        };
         match term {
             Term::Outer { dy, x } => self.weight_grad(&self.operand(dy), &self.operand(x), weight),
-            Term::Sum { dy } => {
-                vec![with_normed(columns(dy, "bias grad"), Buffer::Unused, Buffer::Unused).set("TIMES_NORMED", false)]
-            }
+            Term::Sum { dy } => self.sum_rows("bias grad", dy, None, weight),
             Term::Gain { dy, x, norm } => {
                 let (measure, moments) = self.moments(x, norm);
-                vec![measure, with_normed(columns(dy, "gain grad"), self.result(x), moments).set("TIMES_NORMED", true)]
+                [measure].into_iter().chain(self.sum_rows("gain grad", dy, Some([self.result(x), moments]), weight)).collect()
             }
             Term::Scatter { dy, by } => {
                 let launch = with_rows(self.launch("embed grad", dy), &self.operand(dy))
@@ -132,10 +128,37 @@ impl Chooser {
         }
     }
 
+    /// Adds the rows of `dy` to a vector's gradient, each times a norm's input if that is given with its moments.
+    fn sum_rows(&self, name: &str, dy: Value, normed: Option<[Buffer; 2]>, vector: Weight) -> Vec<Launch> {
+        let (dy, parts) = self.heads_as_rows(dy, self.graph[vector].cols());
+        let groups = dy.width.div_ceil(16);
+        let pass = |launch, rows: &Operand, normed: Option<[Buffer; 2]>, splits: usize| {
+            let launch = with_rows(launch, rows).set("TIMES_NORMED", normed.is_some()).set("SPLITS", splits);
+            let launch = launch.moves(Per::Count, 4 * rows.width * usize::from(normed.is_some()));
+            let [x, moments] = normed.unwrap_or([Buffer::Unused, Buffer::Unused]);
+            with_normed(launch, x, moments).with(part!("backward/columns")).fixed_groups(groups * splits)
+        };
+        // These workgroups are lighter than tiles, so a GPU holds more of them, and each needs more terms.
+        let Tiling { small_tiles, split_terms, .. } = self.target.tiling;
+        let splits = (2 * small_tiles / groups).min((dy.rows * parts).checked_div(2 * split_terms).unwrap_or(0)).max(1);
+        let first = pass(self.start(name, dy.count).in_parts(parts), &dy, normed, splits);
+        let gradient = self.gradient(&Weights::Vectors(vec![vector]));
+        if splits == 1 {
+            return vec![first.bind("gradient", gradient)];
+        }
+        let shares = Operand { rows: splits, count: Count::Fixed(splits), ..dy };
+        let shares = Operand { buffer: shares.derived("shares", 4 * shares.width.next_multiple_of(4)), ..shares };
+        let merge = pass(self.start(name, shares.count).called("merge"), &shares, None, 1);
+        vec![first.bind("gradient", shares.buffer), merge.bind("gradient", gradient)]
+    }
+
     pub(super) fn norm_grad(&self, value: Value, dy: Value, x: Value, norm: Norm, output: &Output) -> Vec<Launch> {
         let ((measure, moments), (dy, parts)) = (self.moments(x, norm), self.heads_as_rows(dy, self.graph[norm.gain].cols()));
-        let launch = with_rows(self.with_reduce(in_parts(self.launch("norm grad", value), parts), ROW_THREADS), &dy);
-        let launch = with_normed(launch, self.result(x), moments).with(part!("backward/norm")).set("CENTRE", norm.bias.is_some());
+        let launch = with_rows(self.with_reduce(self.launch("norm grad", value).in_parts(parts), ROW_THREADS), &dy);
+        let launch = with_normed(launch, self.result(x), moments)
+            .moves(Per::Count, 4 * dy.width)
+            .with(part!("backward/norm"))
+            .set("CENTRE", norm.bias.is_some());
         vec![
             measure,
             Destination { width: dy.width, ..self.destination(value, output) }.attach(launch.bind("affine", self.affine(norm))),
@@ -146,12 +169,14 @@ impl Chooser {
         let (rows, parts) = self.heads_as_rows(x, self.graph[norm.gain].cols());
         let moments = rows.derived(&format!("moments for {:?}", norm.gain), 8 * parts);
         let launch =
-            in_parts(self.over_rows("moments", &Operand { norm: Some(norm), ..rows }), parts).with(part!("backward/moments"));
+            self.over_rows("moments", &Operand { norm: Some(norm), ..rows }).in_parts(parts).with(part!("backward/moments"));
         (launch.bind("moments", moments.clone()).reusable(), moments)
     }
 
     pub(super) fn gate_grad(&self, value: Value, dy: Value, gate: Value, up: Value) -> Launch {
-        let launch = with_rows(self.launch("gate grad", value), &self.operand(dy)).with(part!("backward/gate"));
+        let launch = with_rows(self.launch("gate grad", value), &self.operand(dy))
+            .with(part!("backward/gate"))
+            .moves(Per::Count, 8 * self.graph[gate].width);
         self.with_output(launch, value, &Output::PLAIN).bind("gate", self.result(gate)).bind("up", self.result(up))
     }
 }

@@ -1,9 +1,12 @@
 //! A dispatch before it is compiled and bound, and the means to put one together.
 
-use crate::gpu::{
-    buffer::Buffer,
-    shader::{Constant, Part, Shader},
-    table::Count,
+use crate::{
+    gpu::{
+        buffer::Buffer,
+        shader::{Constant, Part, Shader},
+        table::Count,
+    },
+    graph::Cost,
 };
 
 #[derive(Clone)]
@@ -34,17 +37,46 @@ pub struct Grid {
     /// Multiplications for each of `count`, and for each pair of a query and a key. They decide when to submit.
     pub work_per_count: usize,
     pub work_per_pair: usize,
+    /// The bytes that must move between memory and the cores, for each kind of [`Per`].
+    bytes: [usize; 3],
+    /// The rows that a kernel takes each of `count` for.
+    row_parts: usize,
+}
+
+/// What a cost is paid for.
+pub enum Per {
+    Dispatch,
+    Count,
+    Pair,
+}
+
+impl Grid {
+    pub fn multiplications(&self, count: usize, pairs: usize) -> u64 {
+        (self.work_per_count * count + self.work_per_pair * pairs) as u64
+    }
+
+    pub fn cost(&self, count: usize, pairs: usize) -> Cost {
+        let [once, per_count, per_pair] = self.bytes;
+        let bytes = once + per_count * count * self.row_parts + per_pair * pairs;
+        Cost { bytes: bytes as u64, flops: 2 * self.multiplications(count, pairs) }
+    }
 }
 
 impl Launch {
     /// A workgroup for each of `count`.
     pub(super) fn new(name: impl Into<String>, count: Count) -> Self {
-        let grid = Grid { count, per: 1, times: 1, work_per_count: 0, work_per_pair: 0 };
+        let grid = Grid { count, per: 1, times: 1, work_per_count: 0, work_per_pair: 0, bytes: [0; 3], row_parts: 1 };
         Self { name: name.into(), shader: Shader::default(), buffers: Vec::new(), grid, phase: Phase::Forward, reusable: false }
     }
 
     pub(super) fn with(mut self, part: Part) -> Self {
         self.shader.parts.push(part);
+        self
+    }
+
+    /// Drops the parts that are in a folder of `shaders/`.
+    pub(super) fn without(mut self, folder: &str) -> Self {
+        self.shader.parts.retain(|part| !part.name.starts_with(folder));
         self
     }
 
@@ -71,6 +103,21 @@ impl Launch {
 
     pub(super) fn work(self, work_per_count: usize, work_per_pair: usize) -> Self {
         Self { grid: Grid { work_per_count, work_per_pair, ..self.grid }, ..self }
+    }
+
+    /// Adds to the bytes that `--profile` counts.
+    pub(super) fn moves(mut self, per: Per, bytes: usize) -> Self {
+        self.grid.bytes[per as usize] += bytes;
+        self
+    }
+
+    pub(super) fn costless(self) -> Self {
+        Self { grid: Grid { bytes: [0; 3], ..self.grid }, ..self }.work(0, 0)
+    }
+
+    /// Makes a kernel that has a workgroup for each row take `parts` parts of a row as rows of their own.
+    pub(super) fn in_parts(self, parts: usize) -> Self {
+        Self { grid: Grid { row_parts: parts, ..self.grid }, ..self }.set("ROW_PARTS", parts).groups(1, parts)
     }
 
     /// Puts a word before its name.

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     gpu::{
-        Variant,
+        Tiling, Variant,
         buffer::{Buffer, Weights},
         fuse::{Input, Output},
         matrix::Matrix,
@@ -15,13 +15,6 @@ use crate::{
     },
     graph::{Lookup, Value, Weight},
 };
-
-/// Up to this class, reading the weights again for every four rows beats filling a tile with padding.
-const MATVEC_ROWS: usize = 16;
-/// Up to one tile's height it also beats leaving most of a GPU idle, as a matrix with fewer channels than this would.
-const NARROW: usize = 48 * 64;
-/// A workgroup takes more channels only while that leaves this many workgroups for each of its quads.
-const ENOUGH_GROUPS: usize = 128;
 
 impl Chooser {
     pub(super) fn embed(&self, value: Value, table: Weight, by: Lookup, output: &Output) -> Vec<Launch> {
@@ -56,17 +49,18 @@ impl Chooser {
         for channels in self.parts_of(matrix) {
             let dtype = matrix.dtype(&self.graph, &channels);
             let launch = self.start(format!("{dtype} {}×{}", matrix.channels(&self.graph), input.width), input.count);
-            let launch = self.with_weights(output(launch), matrix, &channels).work(channels.len() * input.width, 0);
+            let launch = self.with_factor(output(launch), matrix, &channels, input.width);
             let launch = launch.with(part!("output/bias")).set("BIAS", matrix.has_bias()).bind("bias", bias.clone());
             let (integers, chunks) = (dtype.quant().is_some(), matrix.chunks(&self.graph));
-            let starves = class <= 64 && channels.len() < NARROW && !self.target.software && self.training.is_none();
-            if class <= MATVEC_ROWS || starves {
+            let Tiling { matvec_rows, matvec_work, .. } = self.target.tiling;
+            let small = class <= 64 && class * channels.len() * input.width <= matvec_work * 1_000_000;
+            if self.training.is_none() && (class <= matvec_rows || small) {
                 launches.push(self.matvec(launch, input, integers, [class, channels.len(), chunks]));
                 continue;
             }
             // Training keeps to the bodies that have all three orientations.
             let form = Form::Forward { int8_chunks: (integers && self.training.is_none()).then_some(chunks) };
-            for launch in self.tiled(launch, input, form, [class, channels.len()]) {
+            for launch in self.tiled(launch, input, form, [input.rows_in(class), channels.len()]) {
                 // The parts share their prologue.
                 if !launch.reusable || launches.iter().all(|earlier| earlier.shader != launch.shader) {
                     launches.push(launch);
@@ -77,17 +71,17 @@ impl Chooser {
     }
 
     fn matvec(&self, launch: Launch, input: &Operand, integers: bool, [class, channels, chunks]: [usize; 3]) -> Launch {
-        let batch = class.min(4);
+        let (batch, Tiling { matvec_threads, matvec_groups, .. }) = (class.min(4), self.target.tiling);
         // More channels in a workgroup spread the cost of reading and norming the input.
         let (threads, quads) = match self.target.software {
             // One vector of a CPU's lanes, for which a barrier costs nothing.
             true => (8, 4.min(8 / batch)),
-            // As few passes as 256 threads need, and no more threads than those passes need.
+            // As few passes as the most threads need, and no more threads than those passes need.
             false => {
                 // Four quads of floats, or of several rows, would take too many registers.
                 let most = if integers && batch == 1 { 4 } else { 2 };
-                let quads = [4, 2].into_iter().find(|&quads| quads <= most && channels / 4 >= quads * quads * ENOUGH_GROUPS);
-                (chunks.div_ceil(chunks.div_ceil(256)).next_multiple_of(32), quads.unwrap_or(1))
+                let quads = [4, 2].into_iter().find(|&quads| quads <= most && channels / 4 >= quads * quads * matvec_groups);
+                (chunks.div_ceil(chunks.div_ceil(matvec_threads)).next_multiple_of(32), quads.unwrap_or(1))
             }
         };
         let launch = self.with_input(launch, input, threads, batch);

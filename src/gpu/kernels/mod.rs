@@ -12,11 +12,11 @@ mod unfused;
 mod update;
 
 pub use attention::{LARGEST_HEAD, tile_rows};
-pub use launch::{Grid, Launch, Phase};
+pub use launch::{Grid, Launch, Per, Phase};
 pub use sample::BYTES_PER_LOGIT;
 
 use super::{
-    Adapter, Variant, Variants,
+    Adapter, Device, Tiling, Variant, Variants,
     adapter::MatrixUnits,
     buffer::Buffer,
     fuse::{Task, Work},
@@ -32,6 +32,7 @@ pub struct Target {
     pub variants: Variants,
     pub matrix_units: Option<MatrixUnits>,
     pub math: Math,
+    pub tiling: Tiling,
     pub binding_limit: u64,
     /// The adapter runs on the CPU.
     pub software: bool,
@@ -43,14 +44,24 @@ impl Target {
             variants: variants.clone(),
             matrix_units: adapter.matrix_units(),
             math,
+            tiling: Tiling::for_adapter(adapter),
             binding_limit: adapter.binding_limit(),
             software: adapter.is_software(),
         }
     }
+
+    /// With the device's own tiling.
+    pub fn on(device: &Device, variants: &Variants, math: Math) -> Self {
+        Self { tiling: device.tiling(), ..Self::new(&device.adapter, variants, math) }
+    }
+
+    fn uses(&self, variant: Variant) -> bool {
+        self.variants.contains(&variant) && (self.math == Math::Fast || !variant.rounds())
+    }
 }
 
 /// Steps with about the same number of rows share their kernels. A class is the most rows that it serves.
-pub const CLASSES: [usize; 10] = [1, 2, 4, 8, 16, 32, 64, 128, 512, 4096];
+pub const CLASSES: [usize; 11] = [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 4096];
 
 /// The last class also takes whatever is larger.
 pub fn class_of(rows: usize) -> usize {
@@ -137,6 +148,6 @@ impl Chooser {
     }
 
     fn uses(&self, variant: Variant) -> bool {
-        self.target.variants.contains(&variant) && (self.target.math == Math::Fast || !variant.rounds())
+        self.target.uses(variant)
     }
 }

@@ -1,6 +1,6 @@
 //! The parts that kernels share: reductions, prologues, weight decoders and epilogues.
 
-use super::{Chooser, Launch};
+use super::{Chooser, Launch, Per, class_of};
 use crate::{
     gpu::{
         Variant,
@@ -34,6 +34,11 @@ pub struct Operand {
 }
 
 impl Operand {
+    /// The most rows in a step of this class.
+    pub fn rows_in(&self, class: usize) -> usize {
+        if class == class_of(self.rows) { self.rows } else { class }
+    }
+
     pub fn derived(&self, role: &str, row_bytes: usize) -> Buffer {
         Buffer::Temporary { owner: self.owner, role: format!("{} {role}", self.label), bytes: (self.rows * row_bytes) as u64 }
     }
@@ -57,7 +62,9 @@ impl Destination {
     pub fn attach(&self, launch: Launch) -> Launch {
         let other =
             if let Finish::GeluSlope(other) | Finish::Plus(other) = &self.finish { other.clone() } else { Buffer::Unused };
+        let passes = 1 + usize::from(other != Buffer::Unused) + usize::from(self.adds);
         launch
+            .moves(Per::Count, passes * 4 * self.width)
             .with(part!("output/store"))
             .set("OUT_QUADS", self.width.div_ceil(4))
             .set("GELU", matches!(self.finish, Finish::Gelu))
@@ -162,15 +169,23 @@ impl Chooser {
         .bind("weights", self.weights(Weights::Matrix { matrix: matrix.without_bias(), channels: channels.clone() }))
     }
 
+    /// As [`Self::with_weights`], for a product that reads all of them, whose other side is `width` wide.
+    pub(super) fn with_factor(&self, launch: Launch, matrix: &Matrix, channels: &Range<usize>, width: usize) -> Launch {
+        let bytes = channels.len() * matrix.pitches(&self.graph, channels).iter().sum::<usize>();
+        self.with_weights(launch, matrix, channels).work(channels.len() * width, 0).moves(Per::Dispatch, bytes)
+    }
+
     pub(super) fn with_output(&self, launch: Launch, value: Value, output: &Output) -> Launch {
         match *output {
             Output::Store(_) => self.destination(value, output).attach(launch),
             Output::Gated => launch
+                .moves(Per::Count, 4 * self.graph[value].width)
                 .with(part!("output/gated"))
                 .set("OUT_QUADS", self.graph[value].width.div_ceil(4))
                 .bind("y", self.result(value)),
             Output::Heads { heads, ref rope, .. } => self
                 .with_cache(launch, value, heads)
+                .moves(Per::Count, 4 * heads.query * heads.size + self.cell_bytes(heads))
                 .with(part!("output/heads"))
                 .set("ROPE", rope.is_some())
                 .bind("turns", rope.as_ref().map_or(Buffer::Unused, turns)),
@@ -179,10 +194,8 @@ impl Chooser {
 
     /// The queries and the cache of the attention op `value`. In training the cache holds just the batch, in f32.
     pub(super) fn with_cache(&self, launch: Launch, value: Value, heads: Heads) -> Launch {
-        let narrow = self.target.math == Math::Fast && self.training.is_none();
-        let (format, channel_bytes) = if narrow { (part!("attention/cache_16"), 2) } else { (part!("attention/cache_f32"), 4) };
-        let size = heads.size.next_multiple_of(4);
-        let bytes = 2 * heads.kv * size * channel_bytes;
+        let format = if self.narrows_cache() { part!("attention/cache_16") } else { part!("attention/cache_f32") };
+        let (size, bytes) = (heads.size.next_multiple_of(4), self.cell_bytes(heads));
         let cache = match self.training {
             Some(_) => {
                 Buffer::Temporary { owner: value, role: "cache".into(), bytes: (self.rows.next_multiple_of(PAGE) * bytes) as u64 }
@@ -194,16 +207,25 @@ impl Chooser {
             .bind("queries", self.temporary(value, "queries", 4 * heads.query * size))
             .bind("cache", cache)
     }
+
+    /// One token's keys and values.
+    pub(super) fn cell_bytes(&self, heads: Heads) -> usize {
+        2 * heads.kv * heads.size.next_multiple_of(4) * if self.narrows_cache() { 2 } else { 4 }
+    }
+
+    fn narrows_cache(&self) -> bool {
+        self.target.math == Math::Fast && self.training.is_none()
+    }
 }
 
 /// Reads `input` without its norm.
 pub fn with_rows(launch: Launch, input: &Operand) -> Launch {
-    launch.with(part!("input/rows")).set("WIDTH", input.width).set("SELECT", input.select).bind("x", input.buffer.clone())
-}
-
-/// Makes a kernel that has a workgroup for each row take `parts` parts of a row as rows of their own.
-pub fn in_parts(launch: Launch, parts: usize) -> Launch {
-    launch.set("ROW_PARTS", parts).groups(1, parts)
+    launch
+        .moves(Per::Count, 4 * input.width)
+        .with(part!("input/rows"))
+        .set("WIDTH", input.width)
+        .set("SELECT", input.select)
+        .bind("x", input.buffer.clone())
 }
 
 pub fn with_heads(launch: Launch, heads: Heads) -> Launch {

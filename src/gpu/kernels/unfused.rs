@@ -2,7 +2,7 @@
 
 use super::{
     Chooser, Launch,
-    parts::{Destination, Operand, in_parts, turns},
+    parts::{Destination, Operand, turns},
 };
 use crate::{
     gpu::{
@@ -17,7 +17,7 @@ impl Chooser {
         let whole = self.input(value, input);
         let width = input.norm.map_or(whole.width, |norm| self.graph[norm.gain].cols());
         let launch =
-            in_parts(self.over_rows(self.graph[value].op.name(), &Operand { width, ..whole.clone() }), whole.width / width);
+            self.over_rows(self.graph[value].op.name(), &Operand { width, ..whole.clone() }).in_parts(whole.width / width);
         Destination { width, ..self.destination(value, output) }.attach(launch).with(part!("unfused/rows"))
     }
 

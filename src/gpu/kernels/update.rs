@@ -1,6 +1,6 @@
 //! The kernels that end a training pass: the gradients' norm, clipping, AdamW, and the report to the host.
 
-use super::{Chooser, Launch, Phase};
+use super::{Chooser, Launch, Per, Phase};
 use crate::{
     gpu::{buffer::Buffer, shader::part, table::Count, train::arenas::role},
     graph::{Method, Op, State},
@@ -21,12 +21,14 @@ impl Chooser {
             self.updating("squares", SHARES)
                 .with(part!("update/squares"))
                 .set("ARENA", arena)
+                .moves(Per::Dispatch, arenas.arenas[arena].bytes as usize)
                 .bind("gradient", arenas.buffer(arena, State::Gradient))
         });
         let adamw = arenas.arenas.iter().enumerate().filter(|(_, arena)| arena.method != Method::Muon).map(|(index, arena)| {
             let launch = self
                 .updating("adamw", (arena.bytes as usize / 16).div_ceil(THREADS))
                 .with(part!("update/adamw"))
+                .moves(Per::Dispatch, 8 * arena.bytes as usize)
                 .set("DECAYS", arena.method == Method::AdamW);
             State::ALL.into_iter().fold(launch, |launch, state| launch.bind(role(state), arenas.buffer(index, state)))
         });

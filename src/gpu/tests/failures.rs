@@ -2,8 +2,9 @@
 
 use super::*;
 use crate::{
-    gpu::{Kernels, Tuning, Verdict},
+    gpu::{Kernels, Knob, Tuning, Verdict, Workload},
     graph::{Pick, Rule, Steer},
+    sweep::{self, Cases, Setting, Sweep},
     verify,
 };
 
@@ -48,6 +49,26 @@ fn a_variant_that_is_wrong_or_crashes_is_never_used_again() {
     assert!(later.choose(&Kernels::Auto).unwrap().is_disjoint(&[Variant::Subgroup, Variant::Dot4].into()));
     let error = later.choose(&"dot4".parse().unwrap()).unwrap_err().to_string();
     assert!(error.contains("`dot4` kernels failed their check"), "{error}");
+}
+
+#[test]
+fn a_sweep_never_keeps_a_tiling_that_disagrees_with_the_cpu() {
+    let mut b = Builder::default();
+    let x = b.embed(VOCAB, 300, 1.0);
+    let x = b.linear(x, 8, DType::Q8, false);
+    b.g.select_rows(x);
+    let mut cases = Cases::default();
+    cases.add_inference("narrow", &b.g, 70).unwrap();
+
+    let open = || Ok(Setup { planted: Some(("var split = 0u;", "var split = 1u;")), ..Setup::baseline() }.device());
+    let start =
+        sweep::Setup { variants: Variants::new(), tiling: Tiling { split_terms: 0, matvec_work: 0, ..Tiling::default() } };
+    let knob = Tiling::KNOBS.into_iter().find(|knob| knob.name == "split_terms").unwrap();
+    let knob = Knob { values: &[0, 128], workloads: &[Workload::Prefill], ..knob };
+    let mut sweep = Sweep::new(start.clone(), &cases, &open);
+    let attempts = sweep.vary(&Setting::Knob(knob)).unwrap();
+    assert!(attempts[1].laps.as_ref().unwrap_err().to_string().contains("differs from the CPU"));
+    assert_eq!((attempts[0].won, sweep.best), (true, start));
 }
 
 #[test]

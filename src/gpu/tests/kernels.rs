@@ -70,7 +70,35 @@ fn matvec_takes_batches_long_rows_and_many_channels() {
 #[test]
 fn large_tiles_overhang_safely() {
     for setup in Setup::all() {
-        assert_agrees(&setup, &normed_linear(41, 4001, DType::Q8), &steps(&[131]));
+        let setup = Setup { tiling: Tiling { large_tiles: 4, ..setup.tiling }, ..setup };
+        assert_agrees(&setup, &normed_linear(41, 401, DType::Q8), &steps(&[131]));
+    }
+}
+
+#[test]
+fn tiles_of_both_sizes_split_their_sums() {
+    for setup in Setup::all() {
+        // Nine splits leave the last ones empty. Large tiles get two.
+        for large_tiles in [128, 4] {
+            let setup = Setup { tiling: Tiling { large_tiles, split_terms: 32, ..setup.tiling }, ..setup.clone() };
+            let graph = normed_linear(301, 135, DType::Q8);
+            let program = Program::new(&graph, &Settings::new(setup.math, 67, 0, 80), setup.target(), true).unwrap();
+            assert!(program.stages().flatten().any(|launch| launch.name.starts_with("merge")));
+            assert_agrees(&setup, &graph, &steps(&[67]));
+        }
+    }
+}
+
+#[test]
+fn the_ends_of_every_knob_s_range_agree() {
+    let mut b = Builder::default();
+    let x = b.embed(VOCAB, 1100, 1.0);
+    let x = b.linear(x, 132, DType::Q8, false);
+    b.g.attention(x, x, x, Heads { query: 2, kv: 2, size: 66 });
+    for end in [<[usize]>::first, <[usize]>::last] {
+        let mut setup = Setup::exact();
+        Tiling::KNOBS.iter().for_each(|knob| *(knob.field)(&mut setup.tiling) = *end(knob.values).unwrap());
+        assert_agrees(&setup, &b.g, &steps(&[1, 19, 70]));
     }
 }
 
@@ -143,10 +171,31 @@ fn assert_attention_agrees(shapes: &[(usize, usize, usize)]) {
         // The long sequence's keys are split, and the others' later splits are empty.
         step_of(&[(3, 1, &short), (270, 2, &long), (34, 9, &other)], VOCAB),
     ];
-    for setup in Setup::all().into_iter().take(2) {
+    for setup in Setup::all() {
         for &(query, kv, size) in shapes {
             assert_agrees(&setup, &attention(Heads { query, kv, size }), &steps);
         }
+    }
+}
+
+/// Keys and values that grow along the sequence, so that later terms outgrow f16 on the earlier ones' scale.
+pub fn growing_attention(heads: Heads) -> Builder {
+    let mut b = Builder::default();
+    let [q, k, v] = [(heads.query, 0.0), (heads.kv, 0.01), (heads.kv, 0.2)].map(|(count, growth): (usize, f32)| {
+        let width = count * heads.size;
+        let values = Tensor::random(100, width, -1.0..1.0, b.g.weights().len() as u64).to_f32();
+        let grown = values.iter().enumerate().map(|(at, value)| value * (growth * ((at / width) as f32 - 90.0)).exp());
+        let table = b.g.weight("grown", Tensor::from_f32(width, &Vec::from_iter(grown)).unwrap());
+        b.g.embed(table, Lookup::Position)
+    });
+    b.g.attention(q, k, v, heads);
+    b
+}
+
+#[test]
+fn attention_takes_terms_that_outgrow_the_earlier_ones() {
+    for setup in Setup::all() {
+        assert_agrees(&setup, &growing_attention(Heads { query: 2, kv: 1, size: 40 }).g, &steps(&[99]));
     }
 }
 

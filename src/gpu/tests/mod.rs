@@ -8,7 +8,7 @@ mod training;
 mod translation;
 mod update;
 
-use super::{Adapter, Device, Gpu, Variant, Variants, kernels::Target, pipeline::Pipelines, program::Program};
+use super::{Adapter, Device, Gpu, Tiling, Variant, Variants, kernels::Target, pipeline::Pipelines, program::Program};
 use crate::{
     graph::{Backend, Choice, Graph, Heads, Lookup, Math, Pairing, Rope, Settings, Step, Token, Value, Weight},
     tensor::{DType, Tensor},
@@ -26,6 +26,7 @@ struct Setup {
     fuse: bool,
     checked: bool,
     binding_limit: Option<u64>,
+    tiling: Tiling,
     planted: Option<(&'static str, &'static str)>,
 }
 
@@ -37,6 +38,7 @@ impl Setup {
             fuse: true,
             checked: false,
             binding_limit: None,
+            tiling: Tiling::default(),
             planted: None,
         }
     }
@@ -56,7 +58,7 @@ impl Setup {
     /// untested by accident. Then only the fastest setup runs, since that lavapipe takes seconds to compile each kernel.
     fn all() -> Vec<Self> {
         let dot4 = Self::new(Math::Fast, &[Variant::Subgroup, Variant::Dot4, Variant::Dot4Tiled]);
-        let coop = Self::new(Math::Fast, &[Variant::Subgroup, Variant::Coop]);
+        let coop = Self::new(Math::Fast, &[Variant::Subgroup, Variant::Coop, Variant::CoopAttention]);
         if let Ok(width) = std::env::var("SHADELM_TEST_SUBGROUP").map(|width| width.parse().unwrap()) {
             assert_eq!((ADAPTER.subgroup_widths(), ADAPTER.variants().contains(&Variant::Coop)), ((width, width), width == 8));
             return vec![if width == 8 { coop } else { dot4 }];
@@ -80,7 +82,12 @@ impl Setup {
     fn target(&self) -> Target {
         let target = Target::new(&ADAPTER, &self.variants, self.math);
         // Lavapipe's own shapes are covered by the command line's tests.
-        Target { binding_limit: self.binding_limit.unwrap_or(target.binding_limit), software: false, ..target }
+        Target {
+            binding_limit: self.binding_limit.unwrap_or(target.binding_limit),
+            tiling: self.tiling,
+            software: false,
+            ..target
+        }
     }
 
     fn load_on(&self, device: &Device, graph: &Graph, settings: &Settings) -> Gpu {

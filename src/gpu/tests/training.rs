@@ -98,7 +98,27 @@ fn wide_heads_have_their_gradients() {
     let [q, k, v] = [heads.query, heads.kv, heads.kv].map(|count| b.embed(VOCAB, count * heads.size, 1.5));
     let mixed = b.g.attention(q, k, v, heads);
     b.linear(mixed, VOCAB, DType::F32, false);
-    assert_gradients_agree(&Setup::exact(), &backward(&b.g), &batch(&[35, 3], 1.0));
+    for setup in setups() {
+        assert_gradients_agree(&setup, &backward(&b.g), &batch(&[35, 3], 1.0));
+    }
+}
+
+#[test]
+fn attention_has_gradients_of_any_size() {
+    let mut b = kernels::growing_attention(Heads { query: 2, kv: 1, size: 22 });
+    b.linear(b.g.logits(), VOCAB, DType::F32, false);
+    let mut setup = setups().pop().unwrap();
+    // Other tests have these products, which lavapipe is slow to compile.
+    setup.variants.remove(&Variant::Coop);
+    [1e-12, 1e12].into_iter().for_each(|weight| assert_gradients_agree(&setup, &backward(&b.g), &batch(&[99, 3], weight)));
+}
+
+#[test]
+fn tiles_of_both_sizes_split_the_sums_of_gradients() {
+    for setup in setups() {
+        let setup = Setup { tiling: Tiling { large_tiles: 4, split_terms: 16, ..setup.tiling }, ..setup };
+        assert_gradients_agree(&setup, &backward(&feed_forward(1.0, 16, DType::F32)), &batch(&[70], 0.01));
+    }
 }
 
 /// An embedding, a feed-forward block and a head.
@@ -116,7 +136,7 @@ pub fn feed_forward(spread: f32, ffn: usize, dtype: DType) -> Graph {
 
 #[test]
 fn gradients_neither_overflow_nor_underflow_f16() {
-    let setup = setups().pop().unwrap();
+    let setup = Setup { tiling: Tiling { split_terms: 32, ..Tiling::default() }, ..setups().pop().unwrap() };
     let graph = backward(&feed_forward(1e5, 50, DType::F32));
     [1e-12, 1e12].into_iter().for_each(|weight| assert_gradients_agree(&setup, &graph, &batch(&[20], weight)));
 }

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::{
-    gpu::{adapter::MatrixUnits, shader::Shader, train::stages::stages},
+    gpu::{adapter::MatrixUnits, peaks, shader::Shader, train::stages::stages},
     graph::Recompute,
 };
 use naga::{
@@ -19,13 +19,21 @@ fn shaders() -> Vec<Shader> {
         (&[][..], None, Math::Exact, false),
         (&[], None, Math::Exact, true),
         (&[Variant::Subgroup, Variant::Dot4, Variant::Dot4Tiled], None, Math::Fast, true),
-        (&[Variant::Subgroup, Variant::Coop], units(16, false), Math::Fast, true),
-        (&[Variant::Coop], units(8, true), Math::Fast, true),
+        (&[Variant::Subgroup, Variant::Coop, Variant::CoopAttention], units(16, false), Math::Fast, true),
+        (&[Variant::Coop, Variant::CoopAttention], units(8, true), Math::Fast, true),
     ];
     let mut shaders = HashMap::new();
     for (variants, matrix_units, math, fuse) in targets {
-        let target =
-            Target { variants: variants.iter().copied().collect(), matrix_units, math, binding_limit: 1 << 27, software: false };
+        // These small products split only if a few terms are worth it.
+        let tiling = Tiling { split_terms: if fuse { 32 } else { 0 }, ..Tiling::default() };
+        let target = Target {
+            variants: variants.iter().copied().collect(),
+            matrix_units,
+            math,
+            tiling,
+            binding_limit: 1 << 27,
+            software: false,
+        };
         for (dtype, pairing) in DType::ALL.into_iter().flat_map(|dtype| [(dtype, None), (dtype, Some(Pairing::HalfSplit))]) {
             let graph = transformer(dtype, if dtype == DType::Q4 { NORMED_HEADS } else { HEADS }, pairing);
             let program = Program::new(&graph, &Settings::new(math, 512, 32, 512), target.clone(), fuse).unwrap();
@@ -41,7 +49,8 @@ fn shaders() -> Vec<Shader> {
             }
         }
     }
-    shaders.into_values().collect()
+    let matrices = [16, 8].map(|side| peaks::matrix_shader(MatrixUnits { side, lanes: 32, scalar_pointers: false }));
+    shaders.into_values().chain(peaks::plain_shaders()).chain(matrices).collect()
 }
 
 fn translate(shader: &Shader) {
@@ -56,7 +65,7 @@ fn translate(shader: &Shader) {
     let options = msl::Options { lang_version: (3, 0), ..Default::default() };
     msl::write_string(&module, &info, &options, &Default::default()).unwrap_or_else(|error| panic!("MSL of {parts:?}: {error}"));
     // wgpu has no cooperative matrices on DX12, so no such shader is assembled there.
-    if !parts.contains(&"matmul/coop") {
+    if !source.contains("enable wgpu_cooperative_matrix") {
         let (options, pipeline, mut text) =
             (hlsl::Options { shader_model: hlsl::ShaderModel::V6_0, ..Default::default() }, Default::default(), String::new());
         hlsl::Writer::new(&mut text, &options, &pipeline)
@@ -73,7 +82,9 @@ fn every_shader_translates_to_spirv_msl_and_hlsl() {
         "matmul/tiled",
         "matmul/tiled_int8",
         "matmul/coop",
+        "matmul/merge",
         "attention/tile",
+        "attention/coop",
         "unfused/stage",
         "attention/head_norm",
         "weights/narrowed",

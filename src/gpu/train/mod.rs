@@ -57,13 +57,13 @@ struct Part {
 impl GpuLearner {
     /// `device` must have been opened for `variants`. Fails with [`TooLarge`] if the lesson does not fit.
     pub fn new(device: &Device, variants: &Variants, graph: &Graph, lesson: &Lesson) -> Result<Self> {
-        Self::load(device, Target::new(&device.adapter, variants, lesson.math), graph, lesson, true)
+        Self::load(device, Target::on(device, variants, lesson.math), graph, lesson, true)
     }
 
     pub(super) fn load(device: &Device, target: Target, graph: &Graph, lesson: &Lesson, fuse: bool) -> Result<Self> {
         let attends = graph.nodes().iter().any(|node| matches!(node.op, Op::Attention { .. }));
         let tile_rows =
-            tile_rows(graph).or((!attends).then_some(PAGE)).context("the GPU trains heads of at most 128 channels")?;
+            tile_rows(graph, &target).or((!attends).then_some(PAGE)).context("the GPU trains heads of at most 128 channels")?;
         let (ref lesson, vocab) = Limits::for_lesson(graph, lesson)?;
         let (chooser, stages) = stages(graph, lesson, target, fuse)?;
         let layout = chooser.training().layout;
@@ -147,7 +147,7 @@ impl GpuLearner {
         let mut fetch =
             |index: usize, memory: &Memory| receive(travelling.replace(Gradients::start(&device, memory, &groups[index].0)?));
         self.tables.write(batch, pass);
-        let pairs = batch.lengths.iter().map(|length| length * length).sum();
+        let pairs = batch.lengths.iter().map(|length| length * (length + 1) / 2).sum();
         self.runner.submit_in_parts(
             &parts,
             &self.tables.words,

@@ -1,0 +1,108 @@
+//! Every size and threshold by which kernels are chosen, and the values that a sweep tries for each.
+
+use super::Adapter;
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+
+/// Winners for a class of device, each under a part of its adapters' names. Add only what `shadelm tune` has printed there.
+const MEASURED: &[(&str, Tiling)] = &[];
+
+/// How work is cut into workgroups. It changes results only by the order of their sums.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Tiling {
+    /// The most threads in a workgroup of a matrix-vector product.
+    pub matvec_threads: usize,
+    /// That workgroup takes more channels only while this many workgroups are left for each of its quads.
+    pub matvec_groups: usize,
+    /// Up to this many rows, reading the weights again for every four rows beats filling a tile with padding.
+    pub matvec_rows: usize,
+    /// Up to a tile's height and this many million multiplications, it also beats the dispatches that tiles add.
+    pub matvec_work: usize,
+    /// Tiles are 128 wide only if they make this many workgroups.
+    pub large_tiles: usize,
+    /// Tiles of 64 split their sums, to make up to this many workgroups.
+    pub small_tiles: usize,
+    /// The fewest terms that a tile of 64 sums in a split. 0 never splits.
+    pub split_terms: usize,
+    /// Threads on a tile of attention without matrix units, where its rows allow that many.
+    pub attention_threads: usize,
+}
+
+/// A kind of step that a setting bears on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Workload {
+    Decode,
+    /// Up to a tile's height: batches and short prompts.
+    FewRows,
+    Prefill,
+    Training,
+}
+
+/// One field of a [`Tiling`].
+pub struct Knob {
+    pub name: &'static str,
+    pub field: fn(&mut Tiling) -> &mut usize,
+    /// The only ones that it may have.
+    pub values: &'static [usize],
+    pub workloads: &'static [Workload],
+}
+
+macro_rules! knob {
+    ($name:ident, $values:expr, [$($workload:ident),*]) => {
+        Knob { name: stringify!($name), field: |tiling| &mut tiling.$name, values: &$values, workloads: &[$(Workload::$workload),*] }
+    };
+}
+
+impl Default for Tiling {
+    /// For a large GPU, by its published limits and not by timing: over 100 cores that each hold a few workgroups.
+    fn default() -> Self {
+        Self {
+            matvec_threads: 256,
+            matvec_groups: 128,
+            matvec_rows: 8,
+            matvec_work: 64,
+            large_tiles: 128,
+            small_tiles: 256,
+            split_terms: 256,
+            attention_threads: 128,
+        }
+    }
+}
+
+impl Tiling {
+    /// In the order that they are swept: what tiles cost comes before when to use them.
+    pub const KNOBS: [Knob; 8] = [
+        knob!(matvec_threads, [32, 64, 128, 256], [Decode]),
+        knob!(matvec_groups, [8, 32, 128, 512], [Decode]),
+        knob!(large_tiles, [16, 32, 64, 128, 256, 1 << 20], [Prefill, Training]),
+        knob!(small_tiles, [32, 64, 128, 256, 512, 1024], [FewRows, Prefill, Training]),
+        knob!(split_terms, [0, 128, 256, 512, 1024], [FewRows, Prefill, Training]),
+        knob!(matvec_work, [0, 16, 64, 256], [FewRows]),
+        knob!(matvec_rows, [4, 8, 16, 32], [FewRows]),
+        knob!(attention_threads, [64, 128, 256], [Prefill, Training]),
+    ];
+
+    /// What an adapter gets until it is tuned.
+    pub fn for_adapter(adapter: &Adapter) -> Self {
+        if let Some((_, measured)) = MEASURED.iter().find(|(class, _)| adapter.name().contains(class)) {
+            return *measured;
+        }
+        match adapter.info.device_type {
+            // A few cores, which no product leaves idle.
+            wgpu::DeviceType::Cpu => Self { matvec_rows: 16, matvec_work: 0, split_terms: 0, ..Self::default() },
+            // Tens of cores.
+            wgpu::DeviceType::IntegratedGpu => Self { matvec_work: 16, large_tiles: 32, small_tiles: 64, ..Self::default() },
+            _ => Self::default(),
+        }
+    }
+
+    /// Kernels trust these numbers as sizes.
+    pub fn check(mut self) -> Result<Self> {
+        for Knob { name, field, values, .. } in Self::KNOBS {
+            let value = *field(&mut self);
+            ensure!(values.contains(&value), "the tiling's `{name}` is {value}, and must be one of {values:?}");
+        }
+        Ok(self)
+    }
+}
