@@ -1,0 +1,70 @@
+"""Runs programs within the time that is left."""
+
+import json
+import os
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+class Unmeasured(Exception):
+    """Why a row has no figure."""
+
+
+@dataclass(frozen=True)
+class Speed:
+    """More is faster."""
+
+    rate: float
+    settings: str = ""
+
+
+@dataclass(frozen=True)
+class Output:
+    stdout: str
+    stderr: str
+    seconds: float
+
+    def records(self) -> list[Any]:
+        return [json.loads(line) for line in self.stdout.splitlines() if line.startswith("{")]
+
+
+class Runner:
+    def __init__(self, minutes: float, log: Path) -> None:
+        self.deadline = time.monotonic() + 60 * minutes
+        self.log = log
+        log.write_text("")
+
+    def left(self) -> float:
+        seconds = self.deadline - time.monotonic()
+        if seconds <= 0:
+            raise Unmeasured("out of time")
+        return seconds
+
+    def run(self, command: Sequence[object], variables: Mapping[str, str] | None = None) -> Output:
+        words, name, start = [str(word) for word in command], Path(str(command[0])).name, time.perf_counter()
+        environment = {**os.environ, **(variables or {})}
+        try:
+            done = subprocess.run(
+                words,
+                check=False,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                errors="replace",
+                timeout=self.left(),
+            )
+        except subprocess.TimeoutExpired:
+            raise Unmeasured("out of time") from None
+        except OSError as error:
+            raise Unmeasured(f"cannot start {name}: {error.strerror}") from None
+        output = Output(done.stdout, done.stderr, time.perf_counter() - start)
+        with self.log.open("a") as log:
+            print(f"$ {' '.join(words)}  # {output.seconds:.1f} s\n{done.stdout}{done.stderr}", file=log)
+        if done.returncode != 0:
+            cause = done.stderr.strip().rpartition("\n")[2]
+            raise Unmeasured(f"{name} failed: {cause[:200]}")
+        return output

@@ -1,0 +1,121 @@
+"""What is compared, the most important first."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from .ours import Shadelm
+from .peers import Llama, Torch
+from .process import Speed
+
+SMALL = ["smollm2-135m", "gpt2-124m", "openelm-270m"]
+MEDIUM, LARGE = "llama3.2-1b", "llama2-7b"
+
+
+@dataclass(frozen=True)
+class Row:
+    work: str
+    beside: str
+    target: float | None
+    ours: Callable[[], Speed]
+    theirs: Callable[[], Speed]
+    # The share of the device's bandwidth that meets the target as well, and the bytes read for each token.
+    bandwidth: tuple[float, Callable[[], int]] | None = None
+
+
+@dataclass(frozen=True)
+class Rows:
+    shadelm: Shadelm
+    llama: Llama
+    torch: Torch
+    # Tiny models and few tokens, which show only that everything runs.
+    quick: bool
+
+    def on_gpu(self) -> list[Row]:
+        return [
+            *(self.decode(shape, "q8", 2) for shape in SMALL),
+            *(self.prefill(shape, 1.5) for shape in SMALL),
+            self.train(4, 64, ["fp32", "tf32", "bf16"], 2),
+            *(self.decode(MEDIUM, weights, 1.5) for weights in ["q8", "q4"]),
+            *(row for shape in [SMALL[0], MEDIUM] for row in [self.decode(shape, "q8", 1.5, depth=4096), self.batch(shape)]),
+            *(self.train(16, 1024, [precision], target) for precision, target in [("fp32", 2), ("tf32", 1), ("bf16", None)]),
+            self.start(),
+            *self.own(),
+            *(self.decode(LARGE, weights, 1.2, bandwidth=0.8) for weights in ["q8", "q4"]),
+            self.prefill(LARGE, 1),
+        ]
+
+    def on_cpu(self) -> list[Row]:
+        return [
+            *(row for shape in SMALL for row in [self.decode(shape, "q8", 1.2, tokens=64), self.prefill(shape, 1.2)]),
+            self.train(4, 64, ["fp32"], 1.2),
+            *self.own(tokens=64),
+            self.decode(MEDIUM, "q8", 1.2, tokens=16),
+            self.prefill(MEDIUM, 1.2, tokens=128),
+        ]
+
+    def shape(self, shape: str) -> str:
+        return "stories15m" if self.quick else shape
+
+    def count(self, tokens: int) -> int:
+        return -(-tokens // 32) if self.quick else tokens
+
+    def decode(self, shape: str, weights: str, target: float, tokens: int = 128, depth: int = 0, bandwidth: float = 0) -> Row:
+        file, count, deep = partial(self.shadelm.file, self.shape(shape), weights), self.count(tokens), self.count(depth)
+        return Row(
+            f"Decode {tokens}{f' after {depth:,}' if depth else ''}, `{shape}` {weights}",
+            "llama.cpp",
+            target,
+            lambda: self.shadelm.bench(file(), "--prefill", 0, "--decode", count, "--depth", deep),
+            lambda: self.llama.bench(file(), decode=count, depth=deep),
+            (bandwidth, lambda: self.shadelm.step_bytes(file())) if bandwidth else None,
+        )
+
+    def prefill(self, shape: str, target: float, tokens: int = 512) -> Row:
+        file, count = partial(self.shadelm.file, self.shape(shape), "q8"), self.count(tokens)
+        return Row(
+            f"Prefill {tokens}, `{shape}` q8",
+            "llama.cpp",
+            target,
+            lambda: self.shadelm.bench(file(), "--prefill", count, "--decode", 0),
+            lambda: self.llama.bench(file(), prefill=count),
+        )
+
+    def batch(self, shape: str) -> Row:
+        file, batch, count = partial(self.shadelm.file, self.shape(shape), "q8"), 2 if self.quick else 32, self.count(128)
+        return Row(
+            f"Decode 128 in a batch of 32, `{shape}` q8",
+            "llama.cpp",
+            1.5,
+            lambda: self.shadelm.bench(file(), "--prefill", 0, "--decode", count, "--depth", 16, "--batch", batch),
+            lambda: self.llama.batch(file(), batch, 16, count),
+        )
+
+    def start(self) -> Row:
+        file = partial(self.shadelm.file, self.shape(SMALL[0]), "q8")
+        work = f"Start to first token, `{SMALL[0]}` q8, in starts a second"
+        return Row(work, "llama.cpp", 1, lambda: self.shadelm.start(file()), lambda: self.llama.start(file()))
+
+    def train(self, batch: int, seq: int, precisions: Sequence[str], target: float | None) -> Row:
+        sizes = (1, 1, 8) if self.quick else (12, batch, seq)
+        beside = f"PyTorch {precisions[0]}" if len(precisions) == 1 else "PyTorch's fastest"
+        theirs = partial(self.torch.step, *sizes, precisions)
+        return Row(f"Train `gpt2-124m`, {batch}×{seq}", beside, target, self.training(batch, seq), theirs)
+
+    def training(self, batch: int, seq: int, *flags: object) -> Callable[[], Speed]:
+        model, size = ("shape:stories260k", "1x8") if self.quick else ("shape:gpt2-124m", f"{batch}x{seq}")
+        return partial(self.shadelm.bench, model, "--train", size, *flags)
+
+    def own(self, tokens: int = 128) -> list[Row]:
+        """Rows that set shadelm beside itself."""
+        model, count = f"shape:{self.shape(SMALL[0])}", self.count(tokens)
+        greedy = partial(self.shadelm.bench, model, "--weights", "q8", "--prefill", 0, "--decode", count)
+        interfaces = {"`run`": Shadelm.run, "the server": Shadelm.serve, "Rust": Shadelm.rust, "C": Shadelm.c}
+        return [
+            Row("Sample with `-t 0.8 -p 0.9`", "greedy", 0.95, partial(greedy, "-t", 0.8, "-p", 0.9), greedy),
+            Row("Train `gpt2-124m`, 4×64, LoRA 16", "a full step", 1, self.training(4, 64, "--lora", 16), self.training(4, 64)),
+            *(
+                Row(f"Decode through {name}", "`bench`", 0.95, partial(method, self.shadelm, model, count), greedy)
+                for name, method in interfaces.items()
+            ),
+        ]
