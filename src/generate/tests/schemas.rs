@@ -133,9 +133,41 @@ fn what_a_schema_cannot_have_is_refused_by_name() {
     assert_eq!(engine.usage().waiting, 0);
 }
 
+/// Definitions that each refer to the next, the last to the first.
+fn ring(length: usize, link: impl Fn(String) -> Value) -> Value {
+    let links = (0..length).map(|at| (at.to_string(), link(format!("#/$defs/{}", (at + 1) % length))));
+    json!({"$ref": "#/$defs/0", "$defs": Value::from_iter(links)})
+}
+
+#[test]
+fn small_schemas_that_would_grow_huge_are_refused_and_ordinary_merges_are_not() {
+    let mut engine = writer(&DEVICES[0], &tokenizers()[0]);
+    let names = |count: usize| (0..count).map(|at| format!("p{at}"));
+    let object = |count, each: Value| json!({"type": "object", "properties": Value::from_iter(names(count).map(|name| (name, each.clone())))});
+    let nested = |wrap: &dyn Fn(Value) -> Value| (0..15).fold(json!({"type": "null"}), |inner, _| wrap(inner));
+    for (schema, words) in [
+        (ring(60, |next| object(2, json!({"$ref": next, "type": "object"}))), "500000 values"),
+        (nested(&|inner| json!({"allOf": [object(9, json!({})), {"additionalProperties": inner}]})), "500000 values"),
+        (nested(&|inner| json!({"required": Value::from_iter(names(9)), "additionalProperties": inner})), "500000 values"),
+        (nested(&|inner| json!({"properties": {"title": inner}, "anyOf": vec![json!({"type": "object"}); 9]})), "500000 values"),
+        (json!({"allOf": Value::from_iter((20..50).map(|gap| json!({"pattern": format!("a.{{{gap}}}b")})))}), "`pattern`"),
+        (json!({"type": "null", "$ref": "#a", "$defs": {"a": {"$anchor": "a"}}}), "plain pointer"),
+        (object(257, json!({})), "at most 256 properties"),
+    ] {
+        assert_refused(engine.check_schema(schema), &[words]);
+    }
+    for schema in [
+        ring(60, |next| object(5, json!({"$ref": next, "description": "Each refers to the next five times"}))),
+        json!({"allOf": vec![object(20, json!({"type": "string", "format": "date"})); 3]}),
+        json!({"type": "object", "anyOf": vec![object(20, json!({"type": "integer", "enum": [1, 2, 3]})); 20]}),
+        object(256, json!({"type": "string"})),
+    ] {
+        engine.check_schema(schema).unwrap();
+    }
+}
+
 #[test]
 fn the_longest_chain_of_references_does_not_overflow_the_stack() {
-    let link = |at: usize| (at.to_string(), json!({"items": {"$ref": format!("#/d/{}", (at + 1) % 1700)}}));
-    let schema = json!({"$ref": "#/d/0", "d": Value::from_iter((0..1700).map(link))});
+    let schema = ring(1500, |next| json!({"items": {"$ref": next}}));
     writer(&DEVICES[0], &tokenizers()[0]).check_schema(schema).unwrap();
 }

@@ -1,7 +1,9 @@
 //! JSON schemas as masks over the vocabulary, through llguidance.
 
+mod limits;
+
 use crate::text::Tokenizer;
-use anyhow::{Context, Error, Result, anyhow, bail, ensure};
+use anyhow::{Context, Error, Result, anyhow, bail};
 use llguidance::{
     JsonCompileOptions, Matcher, ParserFactory,
     api::TopLevelGrammar,
@@ -10,12 +12,8 @@ use llguidance::{
 use serde_json::{Value, json};
 use std::{sync::Arc, thread};
 
-/// Of a schema, written without spaces.
-const MOST_BYTES: usize = 64 << 10;
-/// Objects and arrays within each other, in the schema's own JSON.
-const MOST_DEPTH: usize = 64;
 /// The compiler recurses along every `$ref`, so only the schema's size bounds its depth. Untouched stack costs no memory.
-const COMPILER_STACK: usize = 4096 * MOST_BYTES;
+const COMPILER_STACK: usize = 4096 * limits::MOST_BYTES;
 /// What may stand between two parts of the JSON. With no bound, a model can write blanks until its limit.
 const WHITESPACE: &str = r" |\n[ \t]{0,32}";
 /// The library's trie cannot hold a much longer one.
@@ -25,6 +23,8 @@ const LONGEST_TOKEN: usize = 1000;
 pub struct Schemas {
     factory: ParserFactory,
     vocab: usize,
+    /// The text of the latest schema, and its start. Requests that come together mostly have the same one.
+    latest: Option<(String, Matcher)>,
 }
 
 /// Follows one text through its schema.
@@ -50,19 +50,28 @@ impl Schemas {
         let mut factory = ParserFactory::new_simple(&(Arc::new(ApproximateTokEnv::new(trie)) as TokEnv))?;
         // Its errors would otherwise quote the text so far.
         factory.quiet().limits_mut().verbose_errors = false;
-        Ok(Self { factory, vocab })
+        Ok(Self { factory, vocab, latest: None })
     }
 
-    pub fn guide(&self, schema: Value, end_tokens: &[u32]) -> Result<Guide> {
-        let grammar = grammar(schema)?;
-        let parser = thread::scope(|scope| {
-            let compiler = thread::Builder::new().stack_size(COMPILER_STACK);
-            let compiled = compiler.spawn_scoped(scope, || self.factory.create_parser(grammar))?.join();
-            compiled.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        });
-        let parser = parser.map_err(reword).context("the schema cannot be used")?;
+    pub fn guide(&mut self, schema: Value, end_tokens: &[u32]) -> Result<Guide> {
+        let text = limits::check_size(&schema)?;
+        let start = match self.latest.take() {
+            Some((latest, start)) if latest == text => start,
+            _ => self.compile(schema, &text).context("the schema cannot be used")?,
+        };
         let end_tokens = end_tokens.iter().copied().filter(|&id| (id as usize) < self.vocab).collect();
-        Ok(Guide { matcher: Matcher::new(Ok(parser)), vocab: self.vocab, end_tokens })
+        Ok(Guide { matcher: self.latest.insert((text, start)).1.deep_clone(), vocab: self.vocab, end_tokens })
+    }
+
+    fn compile(&self, schema: Value, text: &str) -> Result<Matcher> {
+        let compile = || {
+            limits::check_growth(&schema, text)?;
+            Ok(Matcher::new(Ok(self.factory.create_parser(grammar(schema)?).map_err(reword)?)))
+        };
+        thread::scope(|scope| {
+            let compiled = thread::Builder::new().stack_size(COMPILER_STACK).spawn_scoped(scope, compile)?.join();
+            compiled.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
     }
 }
 
@@ -87,25 +96,14 @@ impl Guide {
 }
 
 fn grammar(schema: Value) -> Result<TopLevelGrammar> {
-    ensure!(is_within(&schema, MOST_DEPTH), "the schema is nested more than {MOST_DEPTH} deep");
-    let bytes = schema.to_string().len();
-    ensure!(bytes <= MOST_BYTES, "the schema has {bytes} bytes, and the limit is {MOST_BYTES}");
     let mut schema = match schema {
-        Value::Object(ref keywords) if keywords.contains_key("x-guidance") => bail!("the schema's `x-guidance` is not supported"),
+        Value::Object(ref keywords) if keywords.contains_key("x-guidance") => bail!("`x-guidance` is not supported"),
         Value::Object(_) => schema,
         Value::Bool(true) => json!({}),
-        _ => bail!("a schema must be a JSON object"),
+        _ => bail!("it must be a JSON object"),
     };
     JsonCompileOptions { whitespace_pattern: Some(WHITESPACE.into()), ..Default::default() }.apply_to(&mut schema);
     Ok(TopLevelGrammar::from_json_schema(schema))
-}
-
-fn is_within(value: &Value, depth: usize) -> bool {
-    match value {
-        Value::Array(items) => depth > 0 && items.iter().all(|item| is_within(item, depth - 1)),
-        Value::Object(members) => depth > 0 && members.values().all(|member| is_within(member, depth - 1)),
-        _ => true,
-    }
 }
 
 fn dead_end(error: Error) -> Error {

@@ -1,0 +1,135 @@
+//! Refuses a schema that would take long to compile, or much memory.
+//!
+//! The compiler merges keywords such as `allOf` and `$ref` with their neighbours by copying, so a few kilobytes of
+//! schema can grow to gigabytes. The estimate of that growth looks at every object, since a `$ref` can point anywhere.
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Map, Value};
+use std::collections::HashMap;
+
+/// Of a schema, written without spaces.
+pub const MOST_BYTES: usize = 64 << 10;
+/// Objects and arrays within each other, in the schema's own JSON.
+const MOST_DEPTH: usize = 64;
+const MOST_PROPERTIES: usize = 256;
+const MOST_MERGED_VALUES: usize = 500_000;
+/// That one string must match. The cost of their intersection is exponential in their number.
+const MOST_PATTERNS: usize = 4;
+
+const MERGING: [&str; 6] = ["$ref", "allOf", "anyOf", "oneOf", "enum", "const"];
+const INERT: [&str; 7] = ["$schema", "$id", "$comment", "title", "description", "default", "examples"];
+
+/// Checks the depth and the length, and returns the schema's text.
+pub fn check_size(schema: &Value) -> Result<String> {
+    ensure!(is_within(schema, MOST_DEPTH), "the schema is nested more than {MOST_DEPTH} deep");
+    let text = schema.to_string();
+    ensure!(text.len() <= MOST_BYTES, "the schema has {} bytes, and the limit is {MOST_BYTES}", text.len());
+    Ok(text)
+}
+
+/// It recurses along references, as the compiler does.
+pub fn check_growth(root: &Value, text: &str) -> Result<()> {
+    // An inner `$id`, or `id` in draft 4, changes what a pointer starts from.
+    let rebased = text.matches("\"$id\":").count() > usize::from(root.get("$id").is_some())
+        || text.contains("draft-04") && text.contains("\"id\":\"");
+    Estimate { root: (!rebased).then_some(root), targets: HashMap::new() }.cost(root, false).map(drop)
+}
+
+fn is_within(value: &Value, depth: usize) -> bool {
+    match value {
+        Value::Array(items) => depth > 0 && items.iter().all(|item| is_within(item, depth - 1)),
+        Value::Object(members) => depth > 0 && members.values().all(|member| is_within(member, depth - 1)),
+        _ => true,
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Cost {
+    values: usize,
+    patterns: usize,
+}
+
+impl Cost {
+    const ONE: Self = Self { values: 1, patterns: 0 };
+
+    fn beside(self, other: Self) -> Self {
+        Self { values: self.values.saturating_add(other.values), patterns: self.patterns.max(other.patterns) }
+    }
+
+    /// At worst, each part of one gets a copy of the other.
+    fn merged(self, other: Self) -> Self {
+        Self { values: self.values.saturating_mul(other.values), patterns: self.patterns + other.patterns }
+    }
+}
+
+struct Estimate<'a> {
+    root: Option<&'a Value>,
+    targets: HashMap<&'a str, Cost>,
+}
+
+impl<'a> Estimate<'a> {
+    /// Only what is `merged` with something takes copies of its references.
+    fn cost(&mut self, value: &'a Value, merged: bool) -> Result<Cost> {
+        let cost = match value {
+            Value::Object(keywords) => self.object(keywords, merged)?,
+            Value::Array(items) => self.sum(items.iter(), merged)?,
+            Value::String(text) => Cost { values: 1 + text.len() / 256, patterns: 0 },
+            _ => Cost::ONE,
+        };
+        ensure!(
+            cost.values <= MOST_MERGED_VALUES,
+            "merging its `allOf`, `anyOf` and `$ref` could give over {MOST_MERGED_VALUES} values"
+        );
+        ensure!(cost.patterns <= MOST_PATTERNS, "it may hold one string to more than {MOST_PATTERNS} of `pattern` and `format`");
+        Ok(cost)
+    }
+
+    fn sum(&mut self, mut values: impl Iterator<Item = &'a Value>, merged: bool) -> Result<Cost> {
+        values.try_fold(Cost::ONE, |sum, value| Ok(sum.beside(self.cost(value, merged)?)))
+    }
+
+    fn object(&mut self, keywords: &'a Map<String, Value>, merged: bool) -> Result<Cost> {
+        let properties = keywords.get("properties").and_then(Value::as_object).map_or(0, Map::len);
+        let required = keywords.get("required").and_then(Value::as_array).map_or(0, Vec::len);
+        ensure!(properties.max(required) <= MOST_PROPERTIES, "an object has at most {MOST_PROPERTIES} properties");
+
+        let mut parts = Vec::new();
+        for (keyword, value) in keywords {
+            match (keyword.as_str(), value) {
+                ("$defs" | "definitions", Value::Object(named)) => drop(self.sum(named.values(), false)?),
+                (keyword, _) if INERT.contains(&keyword) => drop(self.cost(value, false)?),
+                ("allOf", Value::Array(items)) => parts.extend(items.iter().map(|item| ("allOf", item))),
+                part => parts.push(part),
+            }
+        }
+        let merges = parts.len() > 1 && parts.iter().any(|(keyword, _)| MERGING.contains(keyword));
+        let (merged, unnamed) = (merged || merges, Cost { values: 1 + required, patterns: 0 });
+        parts.into_iter().try_fold(Cost::ONE, |total, part| {
+            let cost = match part {
+                ("$ref", Value::String(reference)) if merged => self.target(reference)?,
+                ("pattern" | "format", Value::String(_)) => Cost { patterns: 1, ..self.cost(part.1, false)? },
+                // These are compiled again for each required name that has no schema of its own.
+                ("additionalProperties", value) => self.cost(value, merged)?.merged(unnamed),
+                ("patternProperties", Value::Object(named)) => self.sum(named.values(), merged)?.merged(unnamed),
+                ("properties", Value::Object(named)) => self.sum(named.values(), merged)?,
+                (_, value) => self.cost(value, merged)?,
+            };
+            Ok(if merges { total.merged(cost) } else { total.beside(cost) })
+        })
+    }
+
+    fn target(&mut self, reference: &'a str) -> Result<Cost> {
+        if let Some(&cost) = self.targets.get(reference) {
+            return Ok(cost);
+        }
+        let pointer = reference.strip_prefix('#').filter(|pointer| !pointer.contains('%'));
+        let target = pointer.and_then(|pointer| self.root?.pointer(pointer)).with_context(|| {
+            format!("`$ref` {reference:?} is merged with other keywords, so it must be a plain pointer, with no inner `$id`")
+        })?;
+        // A cycle is not copied.
+        self.targets.insert(reference, Cost::ONE);
+        let cost = self.cost(target, true)?;
+        self.targets.insert(reference, cost);
+        Ok(cost)
+    }
+}
