@@ -19,7 +19,14 @@ class Options(ctypes.Structure):
 
 
 class Settings(ctypes.Structure):
-    _fields_ = (("max_tokens", c_size_t), ("seed", c_uint64), ("sampling", c_float * 5), ("ignore_eos", c_bool))
+    _fields_ = (
+        ("max_tokens", c_size_t),
+        ("seed", c_uint64),
+        ("temperature", c_float),
+        ("top_k", c_uint32),
+        *((name, c_float) for name in ("top_p", "min_p", "repeat_penalty")),
+        ("ignore_eos", c_bool),
+    )
 
 
 class Tokens(ctypes.Structure):
@@ -30,7 +37,7 @@ def main(path: str, name: str, device: str, tokens: int) -> None:
     library = ctypes.CDLL(path)
     library.shadelm_open.restype, library.shadelm_last_error.restype = c_void_p, c_char_p
     model = c_void_p(library.shadelm_open(name.encode(), ctypes.byref(Options(device=device.encode(), weights=b"q8"))))
-    prompt, settings = Tokens((c_uint32 * 1)(1), 1), Settings(max_tokens=tokens + 1, ignore_eos=True)
+    prompt, settings = Tokens((c_uint32 * 1)(1), 1), Settings(max_tokens=tokens + 1, temperature=0.8, top_p=0.9, ignore_eos=True)
     times: list[float] = []
 
     def note(_output: int, _user: int) -> bool:

@@ -15,6 +15,8 @@ from typing import Any
 from .process import Runner, Speed, Unmeasured
 
 HERE = Path(__file__).parent
+# Greedy answers from random weights repeat themselves, and the engine would then draft several tokens a step.
+SAMPLING = ["-t", 0.8, "-p", 0.9]
 
 
 @cache
@@ -59,7 +61,7 @@ class Shadelm:
         return median_of_three(lambda: 1 / self.runner.run(self.command("run", model, "--ids", 1, "-n", 1, "-t", 0)).seconds)
 
     def run(self, model: str, tokens: int) -> Speed:
-        flags = ["--weights", "q8", "--ids", 1, "-n", tokens + 1, "-t", 0, "--ignore-eos"]
+        flags = ["--weights", "q8", "--ids", 1, "-n", tokens + 1, *SAMPLING, "--ignore-eos"]
         return median_of_three(lambda: self.record("run", model, *flags)["decode_tok_s"])
 
     def rust(self, model: str, tokens: int) -> Speed:
@@ -86,7 +88,15 @@ class Shadelm:
                 server.kill()
 
     def answer(self, port: int, tokens: int) -> float:
-        body = {"model": "model", "prompt": "a", "max_tokens": tokens, "temperature": 0, "ignore_eos": True, "stream": True}
+        body = {
+            "model": "model",
+            "prompt": "a",
+            "max_tokens": tokens,
+            "temperature": 0.8,
+            "top_p": 0.9,
+            "ignore_eos": True,
+            "stream": True,
+        }
         connection, start = http.client.HTTPConnection("127.0.0.1", port, timeout=self.runner.left()), time.perf_counter()
         try:
             connection.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})

@@ -43,10 +43,10 @@ class Table:
         start, end = f"<!-- {self.name} table: scripts/compare writes it -->", f"<!-- end of the {self.name} table -->"
         text = page.read_text() if page.exists() else ""
         found = re.search(f"{start}\n(.*){end}", text, re.DOTALL)
-        section = f"{start}\n{self.text()}\n{end}"
+        section = f"{start}\n\n{self.text()}\n\n{end}"
         if not found:
             page.write_text(f"{text}\n{section}\n")
-        elif self.heading or not found[1].strip() or found[1].startswith("|"):
+        elif self.heading or not found[1].strip() or found[1].lstrip().startswith("|"):
             page.write_text(text.replace(found[0], section))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from .ours import Shadelm
+from .ours import SAMPLING, Shadelm
 from .peers import Llama, Torch
 from .process import Speed
 
@@ -110,12 +110,13 @@ class Rows:
         """Rows that set shadelm beside itself."""
         model, count = f"shape:{self.shape(SMALL[0])}", self.count(tokens)
         greedy = partial(self.shadelm.bench, model, "--weights", "q8", "--prefill", 0, "--decode", count)
+        sampled = partial(greedy, *SAMPLING)
         interfaces = {"`run`": Shadelm.run, "the server": Shadelm.serve, "Rust": Shadelm.rust, "C": Shadelm.c}
         return [
-            Row("Sample with `-t 0.8 -p 0.9`", "greedy", 0.95, partial(greedy, "-t", 0.8, "-p", 0.9), greedy),
+            Row("Sample with `-t 0.8 -p 0.9`", "greedy", 0.95, sampled, greedy),
             Row("Train `gpt2-124m`, 4×64, LoRA 16", "a full step", 1, self.training(4, 64, "--lora", 16), self.training(4, 64)),
             *(
-                Row(f"Decode through {name}", "`bench`", 0.95, partial(method, self.shadelm, model, count), greedy)
+                Row(f"Sample through {name}", "`bench`", 0.95, partial(method, self.shadelm, model, count), sampled)
                 for name, method in interfaces.items()
             ),
         ]
