@@ -112,6 +112,9 @@ const char *shadelm_last_error(void);
 // Loads a file, a folder, a Hugging Face id or "shape:NAME". `options` may be NULL.
 ShadelmModel *shadelm_open(const char *name, const ShadelmOptions *options);
 
+// As `shadelm_open`, with the LoRA adapter in the folder `adapter` unless that is NULL.
+ShadelmModel *shadelm_open_adapted(const char *name, const char *adapter, const ShadelmOptions *options);
+
 // Frees a model that is in no other call. NULL is ignored.
 void shadelm_free(ShadelmModel *model);
 

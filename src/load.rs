@@ -2,15 +2,16 @@
 
 use crate::{
     Device, DeviceChoice,
-    checkpoint::{Checkpoint, Generation},
+    checkpoint::{Adapter, Checkpoint, Generation},
     generate::{Engine, Policy},
     gpu::Kernels,
     graph::{Graph, Math, PAGE, Rows, Settings},
     model,
     tensor::DType,
-    text::{Tokenizer, no_tokenizer},
+    text::{Reader, Tokenizer, no_tokenizer},
 };
 use anyhow::{Context, Result, ensure};
+use std::path::PathBuf;
 
 /// Tokens in one chunk of a prompt.
 const CHUNK_ROWS: usize = 512;
@@ -20,6 +21,8 @@ const CHUNK_ROWS: usize = 512;
 pub struct Options {
     /// A tokenizer file or hub id, in place of the model's own.
     pub tokenizer: Option<String>,
+    /// The folder of a LoRA adapter in PEFT's layout.
+    pub adapter: Option<PathBuf>,
     /// Convert the matrices to this type.
     pub weights: Option<DType>,
     pub device: DeviceChoice,
@@ -48,6 +51,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             tokenizer: None,
+            adapter: None,
             weights: None,
             device: DeviceChoice::Auto,
             kernels: Kernels::Auto,
@@ -67,7 +71,10 @@ impl Default for Options {
 /// A model that is open but on no device yet. None of its weights have been read.
 #[derive(Clone)]
 pub struct Model {
+    /// As it was stored, without the adapter.
     pub checkpoint: Checkpoint,
+    pub adapter: Option<Adapter>,
+    /// With the adapter.
     pub graph: Graph,
     pub tokenizer: Option<Tokenizer>,
 }
@@ -83,11 +90,33 @@ impl Model {
         if let Some(tokenizer) = &options.tokenizer {
             checkpoint.set_tokenizer(tokenizer)?;
         }
-        let mut graph = model::build(&checkpoint)?;
-        if let Some(dtype) = options.weights {
-            graph.convert_matrices(dtype);
+        let mut graph = base_graph(&checkpoint, options)?;
+        let adapter = options.adapter.as_ref().map(|folder| Adapter::open(folder, &checkpoint)).transpose()?;
+        if let Some(adapter) = &adapter {
+            // Folding rounds the sums to 16 bits, and in return the model runs as fast as it does alone.
+            graph = adapter.fold(&graph).filter(|_| options.math == Math::Fast).unwrap_or_else(|| adapter.attach(&graph));
         }
-        Ok(Self { tokenizer: Tokenizer::open(&checkpoint, None)?, checkpoint, graph })
+        Ok(Self { tokenizer: Tokenizer::open(&checkpoint, None)?, checkpoint, adapter, graph })
+    }
+
+    /// The model with `adapter` as its only [trainable](Graph::trainable) weights, in place of any that it had.
+    pub fn adapted(self, adapter: Adapter, options: &Options) -> Result<Self> {
+        Ok(Self { graph: adapter.attach(&base_graph(&self.checkpoint, options)?), adapter: Some(adapter), ..self })
+    }
+
+    /// The checkpoint with any adapter [merged](Adapter::merge) in.
+    pub fn merged(&self, weights: Option<DType>) -> Checkpoint {
+        self.adapter.as_ref().map_or_else(|| self.checkpoint.clone(), |adapter| adapter.merge(&self.checkpoint, weights))
+    }
+
+    /// How its examples are read, with room for answers that end within `seq` tokens or else within the context.
+    pub fn reader(&self, seq: Option<usize>) -> Reader<'_> {
+        let Checkpoint { config, generation, .. } = &self.checkpoint;
+        let (longest, hint) = match seq {
+            Some(seq) => (seq, "; raise --seq, or leave it out to fit the longest example"),
+            None => (config.context, ", which is the model's context; shorten it or leave it out"),
+        };
+        Reader { tokenizer: self.tokenizer.as_ref(), vocab: config.vocab, end_tokens: &generation.end_tokens, longest, hint }
     }
 
     /// Opens the model and the device of `options` at once, since each takes a while.
@@ -117,6 +146,14 @@ impl Model {
         let engine = Engine::from_graph(&self.graph, context, device, options)?;
         Ok(engine.with_text(self.tokenizer.clone(), self.checkpoint.generation.clone()))
     }
+}
+
+fn base_graph(checkpoint: &Checkpoint, options: &Options) -> Result<Graph> {
+    let mut graph = model::build(checkpoint)?;
+    if let Some(dtype) = options.weights {
+        graph.convert_matrices(dtype);
+    }
+    Ok(graph)
 }
 
 impl Engine {

@@ -1,5 +1,6 @@
 // Stores the value, after any of these.
 override OUT_QUADS: u32;
+override FACTOR: f32;
 override GELU: bool;
 override GELU_SLOPE: bool; // times gelu′(other)
 override RESIDUAL: bool;   // plus other
@@ -25,7 +26,7 @@ fn gelu_slope(value: vec4f) -> vec4f {
 
 fn emit(row: u32, quad: u32, value: vec4f) {
     let at = row * OUT_QUADS + quad;
-    var result = value;
+    var result = value * FACTOR;
     if GELU { result *= gelu_gate(value); }
     if GELU_SLOPE { result *= gelu_slope(other[at]); }
     if RESIDUAL { result += other[at]; }

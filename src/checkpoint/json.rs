@@ -100,11 +100,12 @@ impl Json {
         }
     }
 
-    /// Fails if any of these settings is switched on: anything but false, zero or an empty list.
+    /// Fails if any of these settings is switched on: anything but false, zero, or an empty list or object.
     pub fn refuse(&self, keys: &[&str]) -> Result<()> {
         for key in keys {
             let value = self.0.get(*key).unwrap_or(&Value::Null);
-            let off = value.is_null() || *value == false || *value == 0.0 || value.as_array().is_some_and(Vec::is_empty);
+            let empty = value.as_array().is_some_and(Vec::is_empty) || value.as_object().is_some_and(Map::is_empty);
+            let off = value.is_null() || *value == false || *value == 0.0 || empty;
             ensure!(off, "`{key}` is set, which is not supported");
         }
         Ok(())

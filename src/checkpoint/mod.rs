@@ -1,5 +1,6 @@
 //! Model files of any format, read as one config and one set of named tensors, and written back out.
 
+mod adapter;
 pub(crate) mod aside;
 mod config;
 mod convert;
@@ -25,6 +26,7 @@ mod summary;
 mod tests;
 pub(crate) mod tokenizer;
 
+pub use adapter::{Adapter, MAX_RANK};
 pub use aside::abandon_writes;
 pub use config::{Config, Layer, Rotary, Scaling};
 pub use convert::{Conversion, Converted, Format};
@@ -99,16 +101,25 @@ impl Checkpoint {
         ensure!(self.config.family == Family::Llama, "only a llama model's rows can be reordered for another RoPE pairing");
         rotary.pairing = pairing;
         for (slot, tensor) in self.slots() {
-            if let (Some(layer), "attn_q" | "attn_k") = (slot.layer, slot.kind) {
-                let size = self.config.rope(self.config.layers[layer].heads.size)?.head_size();
-                let from = |row| match pairing {
-                    Pairing::Interleaved => row / 2 + row % 2 * (size / 2),
-                    Pairing::HalfSplit => row % (size / 2) * 2 + row / (size / 2),
-                };
-                model.tensors.insert(slot.name, tensor.reorder((0..size).map(from).collect()));
-            }
+            model.tensors.insert(slot.name.clone(), self.for_pairing(&slot, tensor, self.pairing(), pairing)?);
         }
         Ok(model)
+    }
+
+    /// The pairing that the rows of q and k are stored for. With no RoPE, that is Hugging Face's.
+    fn pairing(&self) -> Pairing {
+        self.config.rotary.as_ref().map_or(Pairing::HalfSplit, |rotary| rotary.pairing)
+    }
+
+    /// A tensor with a row for each of the `slot`'s, reordered for another pairing.
+    fn for_pairing(&self, slot: &Slot, tensor: &Tensor, from: Pairing, to: Pairing) -> Result<Tensor> {
+        let (Some(layer), "attn_q" | "attn_k", true) = (slot.layer, slot.kind, from != to) else { return Ok(tensor.clone()) };
+        let size = self.config.rope(self.config.layers[layer].heads.size)?.head_size();
+        let source = |row| match to {
+            Pairing::Interleaved => row / 2 + row % 2 * (size / 2),
+            Pairing::HalfSplit => row % (size / 2) * 2 + row / (size / 2),
+        };
+        Ok(tensor.reorder((0..size).map(source).collect()))
     }
 
     /// Fails unless the tensors are exactly those of [`Config::layout`].
@@ -136,6 +147,8 @@ fn read(path: &Path) -> Result<Checkpoint> {
         return gpt_weights::read(path);
     }
     if path.is_dir() {
+        let is_adapter = Adapter::is_in(path) && !path.join(huggingface::CONFIG).exists();
+        ensure!(!is_adapter, "{0} is an adapter and no whole model; name its model, and add --adapter {0}", path.display());
         return huggingface::read(path, None);
     }
     if path.ends_with(huggingface::CONFIG) || path.ends_with(huggingface::INDEX) {

@@ -12,6 +12,7 @@ use serde::Serialize;
 use shadelm::{
     Engine, Model, Options, Request, Sampling,
     graph::{Graph, Op, Rows, Stats},
+    train::Lora,
 };
 use std::{
     collections::HashSet,
@@ -35,6 +36,8 @@ pub struct Bench {
     /// Time training steps of B sequences of T tokens instead, such as 4x64
     #[arg(long, value_name = "BxT", conflicts_with_all = ["prefill", "decode", "depth", "batch"], value_parser = train::shape)]
     train: Option<[usize; 2]>,
+    #[command(flatten)]
+    lora: Lora,
     /// Timed runs of each test, after one to warm up; the median counts
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = positive())]
     repeat: usize,
@@ -73,8 +76,10 @@ impl Bench {
     pub fn run(self) -> Result<()> {
         let (model, device) = self.flags.open()?;
         if let Some(shape) = self.train {
-            return self.train(&model, &device, shape);
+            return self.train(&self.lora.prepare(model, &self.flags.options(), 1)?, &device, shape);
         }
+        self.lora.check()?;
+        ensure!(self.lora.rank.is_none(), "--lora times training, and needs --train BxT");
         let options =
             Options { batch: self.batch, reuse_prefixes: false, speculate: false, responsive: false, ..self.flags.options() };
         let mut engine = load(&model, &device, &options)?;
@@ -144,17 +149,15 @@ impl Bench {
     }
 
     fn report(&self, test: &'static str, lap: Lap, graph: &Graph, device: &str, [before, after]: [Stats; 2]) -> Result<()> {
-        let (mut bytes, mut flops) = (0.0, 0.0);
+        let (mut bytes, mut flops, trainable) = (0.0, 0.0, graph.trainable());
         for node in graph.nodes() {
             if let Op::Linear { weight, .. } = node.op {
                 let rows = if node.rows == Rows::Picks { lap.picks } else { lap.tokens };
-                bytes += (lap.steps * graph[weight].size()) as f64;
-                flops += 2.0 * (rows * graph[weight].rows() * graph[weight].cols()) as f64;
+                // The backward pass has a product for the input's gradient, and one for a trained weight's.
+                let products = if test == "train" { 2 + usize::from(trainable.contains(&weight)) } else { 1 };
+                bytes += (products * lap.steps * graph[weight].size()) as f64;
+                flops += 2.0 * (products * rows * graph[weight].rows() * graph[weight].cols()) as f64;
             }
-        }
-        if test == "train" {
-            // The backward pass has two products for each one of the forward pass.
-            (bytes, flops) = (3.0 * bytes, 3.0 * flops);
         }
         let seconds = lap.time.as_secs_f64();
         let (tok_s, gb_s, tflop_s) = (lap.tokens as f64 / seconds, bytes / seconds / 1e9, flops / seconds / 1e12);

@@ -32,7 +32,7 @@ impl Convert {
     pub fn run(self) -> Result<()> {
         super::profile::refuse(&self.flags);
         // Opening it as `run` does refuses a tokenizer that does not fit.
-        let checkpoint = Model::open(&self.flags.model, &self.flags.options())?.checkpoint;
+        let checkpoint = Model::open(&self.flags.model, &self.flags.options())?.merged(self.flags.weights);
         let converted =
             checkpoint.convert(&self.out, &Conversion { format: self.format, weights: self.flags.weights, force: self.force })?;
         for path in &converted.files {

@@ -2,12 +2,15 @@
 
 use super::{
     flags::{ModelFlags, load, positive},
-    profile, progress_bar, say,
+    note, profile, progress_bar, say,
 };
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::json;
-use shadelm::{Options, text::read_tokens};
-use std::path::PathBuf;
+use shadelm::{
+    Device, Model, Options,
+    text::{Dataset, Example},
+};
+use std::{collections::HashMap, path::PathBuf};
 
 const DEFAULT_SEQ: usize = 1024;
 /// Tokens scored in one step. Each has a full row of logits.
@@ -15,13 +18,13 @@ const BATCH: usize = 256;
 
 #[derive(clap::Args)]
 pub struct Eval {
-    /// Plain text, or an llm.c or llama2.c token shard
+    /// Plain text, JSON Lines as `train` takes them, or an llm.c or llama2.c token shard
     #[arg(long, value_name = "FILE")]
     data: PathBuf,
-    /// Tokens in a window [default: 1024, or less if the model's context or the data is shorter]
+    /// Tokens in a window [default: 1024, within the model's context and the data; with JSON Lines, room for every answer]
     #[arg(long, value_name = "T", value_parser = positive())]
     seq: Option<usize>,
-    /// Windows to read; window w reads tokens wT..wT+T and predicts each next one [default: all]
+    /// Windows or examples to read; window w reads tokens wT..wT+T and predicts each next one [default: all]
     #[arg(long, value_name = "N", value_parser = positive())]
     windows: Option<usize>,
     #[command(flatten)]
@@ -31,33 +34,60 @@ pub struct Eval {
 impl Eval {
     pub fn run(self) -> Result<()> {
         let (model, device) = self.flags.open()?;
-        let config = &model.checkpoint.config;
-        let data = read_tokens(&self.data, model.tokenizer.as_ref(), config.vocab)?;
-        let targets = data.len().saturating_sub(1);
-        let seq = self.seq.unwrap_or(DEFAULT_SEQ.min(config.context).min(targets).max(1));
-        let windows = self.windows.unwrap_or((targets / seq).max(1));
-        let tokens = seq * windows;
-        ensure!(
-            tokens <= targets,
-            "{} has {} tokens, and {windows} × {seq} needs {}",
-            self.data.display(),
-            data.len(),
-            tokens + 1
-        );
+        let window = self.seq.unwrap_or(DEFAULT_SEQ.min(model.checkpoint.config.context));
+        let (name, data) = (self.data.display(), Dataset::read(&self.data, &model.reader(self.seq))?);
+        match &data {
+            Dataset::Tokens(tokens) => {
+                let (count, targets) = (tokens.len(), tokens.len().saturating_sub(1));
+                let seq = self.seq.unwrap_or(window.min(targets).max(1));
+                let windows = self.windows.unwrap_or((targets / seq).max(1));
+                ensure!(seq * windows <= targets, "{name} has {count} tokens, and {windows} × {seq} needs {}", seq * windows + 1);
+                let window = |index: usize| Example::of_text(&Vec::from_iter(tokens.get(index * seq..(index + 1) * seq + 1)));
+                self.score(&model, &device, (0..windows).map(window), [seq, seq * windows])
+            }
+            Dataset::Examples(examples) => {
+                let seq = data.longest(window);
+                let (count, divided) = (examples.pieces(seq).count(), data.divided(seq));
+                let wanted = self.windows.unwrap_or(count);
+                ensure!(wanted <= count, "{name} has {count} examples, and --windows is {wanted}");
+                if divided > 0 {
+                    note(format_args!("{divided} texts are longer than {seq} tokens, and are read in pieces"));
+                }
+                let pieces = || examples.pieces(seq).take(wanted);
+                let rows = pieces().map(|piece| piece.len() - 1).sum();
+                self.score(&model, &device, pieces().map(|piece| examples.get(piece)), [seq, rows])
+            }
+        }
+    }
 
+    /// The `examples` feed `rows` tokens to the model, each at most `seq`.
+    fn score(
+        &self,
+        model: &Model,
+        device: &Device,
+        mut examples: impl Iterator<Item = Example>,
+        [seq, rows]: [usize; 2],
+    ) -> Result<()> {
         let options =
             Options { context: Some(seq), batch: BATCH, reuse_prefixes: false, speculate: false, ..self.flags.options() };
-        let mut engine = load(&model, &device, &options)?;
-        let (bar, mut total) = (progress_bar(tokens, "tokens")?, 0.0);
-        let (mut queued, mut scored) = (0, 0);
-        while scored < tokens {
+        let mut engine = load(model, device, &options)?;
+        let (bar, mut marks) = (progress_bar(rows, "tokens")?, HashMap::new());
+        let (mut total, mut tokens, mut queued) = (0.0, 0, 0);
+        for scored in 0..rows {
             // Enough ahead to keep every step in flight full, without holding a copy of all the data.
-            while queued < tokens && queued < scored + 4 * BATCH {
-                engine.add_scoring(data.get(queued..queued + seq + 1).collect())?;
-                queued += seq;
+            while queued < scored + 4 * BATCH
+                && let Some(Example { ids, trained }) = examples.next()
+            {
+                queued += ids.len() - 1;
+                marks.insert(engine.add_scoring(ids)?, trained.into_iter().skip(1));
             }
-            total -= engine.next_output()?.map_or(0.0, |output| f64::from(output.logprob));
-            scored += 1;
+            let output = engine.next_output()?.context("a token was not scored")?;
+            if marks.get_mut(&output.request).and_then(Iterator::next) == Some(true) {
+                (total, tokens) = (total - f64::from(output.logprob), tokens + 1);
+            }
+            if output.finish.is_some() {
+                marks.remove(&output.request);
+            }
             bar.inc(1);
         }
         drop(bar);

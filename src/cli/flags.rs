@@ -13,6 +13,9 @@ pub struct ModelFlags {
     /// A tokenizer file or hub id [default: the one beside the model]
     #[arg(short = 'z', long)]
     pub tokenizer: Option<String>,
+    /// Apply a LoRA adapter in PEFT's layout
+    #[arg(long, value_name = "DIR")]
+    pub adapter: Option<PathBuf>,
     /// Print one JSON object a line
     #[arg(long)]
     pub json: bool,
@@ -45,6 +48,7 @@ impl ModelFlags {
     pub fn options(&self) -> Options {
         Options {
             tokenizer: self.tokenizer.clone(),
+            adapter: self.adapter.clone(),
             weights: self.weights,
             device: self.device.clone(),
             kernels: self.kernels.clone(),

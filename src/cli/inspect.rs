@@ -6,7 +6,7 @@ use super::{
 };
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
-use shadelm::checkpoint::{Checkpoint, Summary, TensorStatistics};
+use shadelm::checkpoint::{Adapter, Checkpoint, Summary, TensorStatistics};
 
 #[derive(clap::Args)]
 #[command(mut_args = without_device)]
@@ -25,6 +25,9 @@ impl Inspect {
         checkpoint.check()?;
         if let Some(name) = &self.flags.tokenizer {
             checkpoint.set_tokenizer(name)?;
+        }
+        if let Some(folder) = &self.flags.adapter {
+            checkpoint = Adapter::open(folder, &checkpoint)?.merge(&checkpoint, self.flags.weights);
         }
         if let Some(dtype) = self.flags.weights {
             checkpoint.convert_matrices(dtype);

@@ -6,7 +6,7 @@ use super::{
 };
 use anyhow::Result;
 use serde_json::json;
-use shadelm::text::{Tokenizer, is_shard, read_tokens, write_shard};
+use shadelm::text::{Dataset, Reader, Tokenizer, is_shard, write_shard};
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
@@ -34,10 +34,21 @@ impl Tokenize {
         self.check_out()?;
         let (tokenizer, vocab) = Tokenizer::of_model(&self.flags.model, self.flags.tokenizer.as_deref())?;
         let ids = match (&self.data, self.prompt) {
-            (Some(path), _) => {
-                let tokens = read_tokens(path, Some(&tokenizer), vocab)?;
-                tokens.get(0..tokens.len()).collect()
-            }
+            (Some(path), _) => match Dataset::read(
+                path,
+                &Reader { tokenizer: Some(&tokenizer), vocab, end_tokens: &[], longest: usize::MAX, hint: "" },
+            )? {
+                Dataset::Tokens(tokens) => tokens.get(0..tokens.len()).collect(),
+                Dataset::Examples(examples) => {
+                    let keeps_meaning = self.out.is_none() || examples.are_all_text();
+                    anyhow::ensure!(
+                        keeps_meaning,
+                        "a shard cannot mark the answers in {}; give that file itself to `train`",
+                        path.display()
+                    );
+                    examples.pieces(usize::MAX).flat_map(|piece| examples.get(piece).ids).collect()
+                }
+            },
             (None, Some(text)) => tokenizer.encode(&text)?,
             (None, None) => tokenizer.encode(&read_stdin()?)?,
         };

@@ -11,9 +11,12 @@ use shadelm::{
     Device, Model,
     checkpoint::Checkpoint,
     graph::Recompute,
-    train::{Event, Job, Metric, Recipe, Split, Trainer},
+    train::{Event, Job, Metric, Recipe, Split, Summary, Trainer},
 };
 use std::sync::atomic::Ordering;
+
+/// Bytes that are shown from each end of a part of an example.
+const SHOWN: usize = 300;
 
 #[derive(clap::Args)]
 pub struct Train {
@@ -46,7 +49,7 @@ impl Train {
         let mut trainer = Trainer::new(model, &device, &options, &self.job)?;
         let stop = interrupt::defer();
         announce(trainer.device(), &device);
-        describe(&trainer);
+        describe(&trainer)?;
 
         let (steps, mut shown) = (trainer.recipe().steps, Ok(()));
         let bar = progress_bar(steps, "steps")?.with_position(trainer.step() as u64);
@@ -68,7 +71,11 @@ impl Train {
             shown?;
             interrupt::exit();
         }
-        note(format_args!("all {steps} steps are done; the model is {}", self.job.out.display()));
+        let out = self.job.out.display();
+        match trainer.recipe().lora {
+            Some(_) => note(format_args!("all {steps} steps are done; add --adapter {out} to run or convert the model with it")),
+            None => note(format_args!("all {steps} steps are done; the model is {out}")),
+        }
         shown
     }
 
@@ -84,22 +91,53 @@ impl Train {
             Event::Measured { metric: Metric::Validation { step, val_loss }, .. } => {
                 say(format_args!("step {step:>digits$}/{steps}  validation loss {val_loss:.4}"))?
             }
-            Event::Sampled { step, text } => {
-                note(format_args!("sample after step {step}:\n  | {}", super::printable(&text).replace('\n', "\n  | ")));
-            }
+            Event::Sampled { step, text } => note(format_args!("sample after step {step}:\n{}", quote(&text))),
             Event::Saved { step } => note(format_args!("saved step {step} in {}", self.job.out.display())),
         }
         Ok(())
     }
 }
 
-fn describe(trainer: &Trainer) {
-    let (&Recipe { steps, batch, accumulate, seq, .. }, (train, val)) = (trainer.recipe(), trainer.tokens());
-    note(format_args!("data: {train} tokens to train on, {val} for validation; {steps} steps of {} × {seq}", batch * accumulate));
+fn describe(trainer: &Trainer) -> Result<()> {
+    let &Recipe { steps, batch, accumulate, seq, lora, .. } = trainer.recipe();
+    let (Summary { train, val, divided, example, parameters, .. }, per_step) = (trainer.summary()?, batch * accumulate);
+    if let Some(rank) = lora {
+        note(format_args!("adapter: rank {rank}, {parameters} parameters"));
+    }
+    if let Some(runs) = example {
+        note(format_args!(
+            "data: {} examples with {} trained tokens of {}, and {} examples for validation; {steps} steps of {per_step}, the longest {seq} tokens",
+            train.sequences, train.trained, train.tokens, val.sequences,
+        ));
+        let marked = runs.iter().map(|(text, trained)| if *trained { format!("⟦{}⟧", shorten(text)) } else { shorten(text) });
+        note(format_args!("the first example, with its trained part in ⟦ ⟧:\n{}", quote(&String::from_iter(marked))));
+    } else {
+        note(format_args!(
+            "data: {} tokens to train on, {} for validation; {steps} steps of {per_step} × {seq}",
+            train.tokens, val.tokens
+        ));
+    }
+    if divided > 0 {
+        note(format_args!(
+            "{divided} texts are longer than --seq {seq}, so each is read as several examples; none of it is lost"
+        ));
+    }
     announce_split(trainer.split(), batch, seq);
     if trainer.step() > 0 {
         note(format_args!("resuming after step {}", trainer.step()));
     }
+    Ok(())
+}
+
+/// Data, or a model that has learned little, may hold any byte, and a terminal would obey some of them.
+fn quote(text: &str) -> String {
+    format!("  | {}", text.replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), "\u{fffd}").replace('\n', "\n  | "))
+}
+
+/// Both ends of a long text.
+fn shorten(text: &str) -> String {
+    let (start, end) = (text.floor_char_boundary(SHOWN), text.ceil_char_boundary(text.len().saturating_sub(SHOWN)));
+    if start < end { format!("{} … {}", &text[..start], &text[end..]) } else { text.into() }
 }
 
 pub fn announce_split(split: Split, batch: usize, seq: usize) {

@@ -9,6 +9,7 @@ use serde_json::json;
 use shadelm::{
     Device, DeviceChoice,
     graph::{Batch, Lesson, Recompute, Settings},
+    train::Lora,
     verify,
 };
 
@@ -58,7 +59,8 @@ impl Verify {
         let (name, mut timings) = (gpu.device().to_owned(), gpu.take_timings());
         drop(gpu);
         if self.backward && report.first_difference.is_none() {
-            let graph = model.graph.differentiate(&model.graph.all_weights(), Recompute::Cheap)?;
+            let model = Lora::default().prepare(model, &options, 0)?;
+            let graph = model.graph.differentiate(&model.graph.trainable(), Recompute::Cheap)?;
             let Settings { math, memory, profile, .. } = settings;
             let lesson = Lesson { math, rows: count, longest: count, memory, keep_values: true, profile };
             // The last token predicts the first.

@@ -125,6 +125,7 @@ impl Machine {
             Op::Gelu { x } => Rowwise::Gelu { x: input(x) }.run(workers, y, width),
             Op::GatedSilu { gate, up } => Rowwise::GatedSilu { gate: input(gate), up: input(up) }.run(workers, y, width),
             Op::Add { a, b } => Rowwise::Add { a: input(a), b: input(b) }.run(workers, y, width),
+            Op::Scale { x, factor } => y.iter_mut().zip(input(x)).for_each(|(y, x)| *y = x * factor),
             Op::SelectRows { x } => {
                 for (pick, y) in step.picks.iter().zip(y.chunks_mut(width)) {
                     y.copy_from_slice(&input(x)[pick.row * width..][..width]);

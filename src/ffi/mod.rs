@@ -56,8 +56,19 @@ pub extern "C" fn shadelm_last_error() -> *const c_char {
 /// Loads a file, a folder, a Hugging Face id or "shape:NAME". `options` may be NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn shadelm_open(name: *const c_char, options: Option<&ShadelmOptions>) -> *mut ShadelmModel {
+    unsafe { shadelm_open_adapted(name, ptr::null(), options) }
+}
+
+/// As `shadelm_open`, with the LoRA adapter in the folder `adapter` unless that is NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn shadelm_open_adapted(
+    name: *const c_char,
+    adapter: *const c_char,
+    options: Option<&ShadelmOptions>,
+) -> *mut ShadelmModel {
     let model = guard(|| {
-        let options: Options = options.map(|options| unsafe { options.read() }).transpose()?.unwrap_or_default();
+        let mut options: Options = options.map(|options| unsafe { options.read() }).transpose()?.unwrap_or_default();
+        options.adapter = unsafe { boundary::optional_text(adapter, "adapter") }?.map(Into::into);
         let engine = Engine::load(unsafe { boundary::text(name, "name") }?, &options)?;
         let (device, settings) = (c_string(engine.device()), ShadelmSettings::new(engine.request(Vec::new()).sampling));
         let (vocab, context) = (engine.vocab(), engine.context());

@@ -81,6 +81,7 @@ pub enum Finish<T = Value> {
     /// Times GELU's slope at this.
     GeluSlope(T),
     Plus(T),
+    Times(f32),
 }
 
 impl Input {
@@ -126,6 +127,7 @@ impl<'a> Fuser<'a> {
             Op::Norm { x, norm } => Work::Rows { input: Input { norm: Some(norm), ..Input::plain(x) }, output: Output::PLAIN },
             Op::SelectRows { x } => Work::Rows { input: Input { select: true, ..Input::plain(x) }, output: Output::PLAIN },
             Op::Gelu { x } => self.finish(x, Finish::Gelu),
+            Op::Scale { x, factor } => self.finish(x, Finish::Times(factor)),
             Op::GeluGrad { dy, x } => self.finish(dy, Finish::GeluSlope(x)),
             // The later one is the update, and the earlier the stream that it is added to.
             Op::Add { a, b } => self.finish(a.max(b), Finish::Plus(a.min(b))),

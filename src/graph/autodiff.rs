@@ -101,6 +101,7 @@ impl Backward {
                 self.flow(up, |pass| Op::GatedSilu { gate: pass.saved(gate), up: dy });
             }
             Op::Add { a, b } => [a, b].into_iter().for_each(|x| self.add_gradient(x, dy)),
+            Op::Scale { x, factor } => self.flow(x, |_| Op::Scale { x: dy, factor }),
             op => bail!("{} has no gradient", op.name()),
         }
         Ok(())

@@ -4,6 +4,7 @@ mod autodiff;
 mod backend;
 mod learner;
 mod limits;
+mod low_rank;
 mod op;
 mod step;
 mod update;
@@ -12,6 +13,7 @@ pub use autodiff::Recompute;
 pub use backend::{Backend, Capacity, Cost, Footprint, Lane, Math, Peaks, Settings, Stats, Timing};
 pub use learner::{AdamW, Batch, Learner, Lesson, Outcome, Pass, State, TooLarge};
 pub use limits::Limits;
+pub use low_rank::LowRank;
 pub use op::{Heads, Lookup, Norm, Op, Pairing, Qkv, Rope, Term, Value, Weight};
 pub use step::{Choice, Draw, MOST_TOP, PAGE, Pick, Rule, Sampling, Span, Steer, Step, Token};
 pub use update::{GradientGroup, Method, Muon};
@@ -30,6 +32,8 @@ pub struct Graph {
     weights: Vec<NamedTensor>,
     trained: BTreeSet<Weight>,
     muon: bool,
+    /// An adapter's weights.
+    factors: BTreeSet<Weight>,
     layer: Option<usize>,
 }
 

@@ -52,6 +52,11 @@ pub enum Op {
         a: Value,
         b: Value,
     },
+    /// `x · factor`
+    Scale {
+        x: Value,
+        factor: f32,
+    },
     /// The rows that the step's picks name, in their order.
     SelectRows {
         x: Value,
@@ -140,6 +145,7 @@ impl Op {
             Self::Gelu { .. } => "gelu",
             Self::GatedSilu { .. } => "gated_silu",
             Self::Add { .. } => "add",
+            Self::Scale { .. } => "scale",
             Self::SelectRows { .. } => "select_rows",
             Self::Classify { .. } => "classify",
             Self::LinearGrad { .. } => "linear_grad",
@@ -185,6 +191,7 @@ impl Op {
             | Self::Norm { x, .. }
             | Self::Rope { x, .. }
             | Self::Gelu { x }
+            | Self::Scale { x, .. }
             | Self::SelectRows { x }
             | Self::Classify { x, .. } => vec![x],
             Self::GatedSilu { gate: a, up: b } | Self::Add { a, b } | Self::HeadDots { a, b } => vec![a, b],

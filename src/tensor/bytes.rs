@@ -23,11 +23,15 @@ enum Owner {
 
 impl Bytes {
     /// Maps a whole file.
-    #[expect(unsafe_code)]
     pub fn map(path: &Path) -> Result<Self> {
+        File::open(path).and_then(|file| Self::map_file(&file)).with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    /// Maps a whole file that is open. It may be closed afterwards.
+    #[expect(unsafe_code)]
+    pub fn map_file(file: &File) -> std::io::Result<Self> {
         // SAFETY: the map is only read. As with any mapped file, nobody may shorten it while it is in use.
-        let map = File::open(path).and_then(|file| unsafe { Mmap::map(&file) });
-        let map = map.with_context(|| format!("cannot read {}", path.display()))?;
+        let map = unsafe { Mmap::map(file) }?;
         Ok(Self { range: 0..map.len(), owner: Arc::new(Owner::Map(map)) })
     }
 

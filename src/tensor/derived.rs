@@ -11,6 +11,13 @@ pub(super) enum Recipe {
         original: Tensor,
         order: Vec<usize>,
     },
+    /// `original + scale · left · right`
+    PlusProduct {
+        original: Tensor,
+        left: Tensor,
+        right: Tensor,
+        scale: f32,
+    },
     Constant(f32),
     Uniform {
         seed: u64,
@@ -65,6 +72,23 @@ impl Tensor {
         Self::derived(self.rows, self.cols, self.dtype, Recipe::Reorder { original: self.clone(), order })
     }
 
+    /// `self + scale · left · right`, in f32.
+    ///
+    /// # Panics
+    /// If the shapes do not agree.
+    pub fn plus_product(&self, left: &Self, right: &Self, scale: f32) -> Self {
+        assert_eq!([left.rows, left.cols, right.cols], [self.rows, right.rows, self.cols], "the factors of a product");
+        let recipe = Recipe::PlusProduct { original: self.clone(), left: left.clone(), right: right.clone(), scale };
+        Self::derived(self.rows, self.cols, DType::F32, recipe)
+    }
+
+    /// As [`Self::to_f32`], on this thread alone.
+    fn widened(&self) -> Vec<f32> {
+        let mut values = vec![0.0; self.rows * self.cols];
+        self.convert(DType::F32).fill(bytemuck::cast_slice_mut(&mut values));
+        values
+    }
+
     fn derived(rows: usize, cols: usize, dtype: DType, recipe: Recipe) -> Self {
         Self { rows, cols, dtype, source: Source::Derived { recipe: Arc::new(recipe), first: 0 } }
     }
@@ -97,6 +121,16 @@ impl Recipe {
                     original.slice(from..from + 1).fill(out);
                 }
             }
+            Self::PlusProduct { original, left, right, scale } => {
+                let (mut sums, lefts, rights) =
+                    (original.slice(rows.clone()).widened(), left.slice(rows).widened(), right.widened());
+                for (sums, lefts) in sums.chunks_mut(right.cols).zip(lefts.chunks(left.cols)) {
+                    for (left, rights) in lefts.iter().zip(rights.chunks(right.cols)) {
+                        sums.iter_mut().zip(rights).for_each(|(sum, right)| *sum += scale * left * right);
+                    }
+                }
+                out.copy_from_slice(bytemuck::cast_slice(&sums));
+            }
             Self::Constant(value) => out.as_chunks_mut().0.fill(value.to_le_bytes()),
             Self::Uniform { seed, range } => {
                 draw(*seed, rows, out.chunks_mut(pitch), |random| range.start + random.f32() * (range.end - range.start));
@@ -111,7 +145,7 @@ impl Recipe {
     pub fn release(&self) {
         match self {
             Self::Stack(parts) => parts.iter().for_each(Tensor::release),
-            Self::Reorder { original, .. } => original.release(),
+            Self::Reorder { original, .. } | Self::PlusProduct { original, .. } => original.release(),
             Self::Constant(_) | Self::Uniform { .. } | Self::Normal { .. } => {}
         }
     }

@@ -5,11 +5,6 @@ use anyhow::bail;
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 use std::{fmt, str::FromStr};
 
-/// Weights in one [`DType::Q8`] block.
-pub const Q8_BLOCK: usize = 32;
-/// Bytes in one [`DType::Q8`] block: an f16 scale, then the int8 values.
-pub const Q8_BLOCK_BYTES: usize = 2 + Q8_BLOCK;
-
 /// How weights are stored. All are little-endian.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum DType {

@@ -8,7 +8,7 @@ mod quant;
 mod tests;
 
 pub use bytes::Bytes;
-pub use dtype::{DType, Q8_BLOCK, Q8_BLOCK_BYTES};
+pub use dtype::DType;
 pub use quant::{Block, GROUP, Quant};
 
 use anyhow::{Result, ensure};

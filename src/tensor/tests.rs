@@ -2,6 +2,9 @@ use super::*;
 use crate::testing::{assert_refused, seeded};
 use proptest::prelude::*;
 
+/// An f16 scale, then 32 integers.
+const Q8_BLOCK_BYTES: usize = 34;
+
 fn encoded(dtype: DType, row: &[f32]) -> Vec<u8> {
     Tensor::from_f32(row.len(), row).unwrap().convert(dtype).bytes().to_vec()
 }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 struct Bytes;
 
 pub(super) fn tokenizer() -> Tokenizer {
-    let chat = Chat::Template(Template { source: BYTE_TEMPLATE.into(), ..Template::default() });
+    let chat = Chat::Template(Template::new(BYTE_TEMPLATE.into(), [].into(), Vec::new()));
     Tokenizer { vocabulary: Arc::new(Bytes), bos: None, eos: None, prefix: [].into(), chat: Some(Arc::new(chat)) }
 }
 

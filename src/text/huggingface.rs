@@ -40,7 +40,7 @@ pub(super) fn tokenizer(json: Value, Conventions { named: variables, add_bos, te
     };
     let chat = template.map(|source| {
         let specials = pipeline.inner.get_added_vocabulary().get_added_tokens_decoder().filter(|(_, token)| token.special);
-        Arc::new(Chat::Template(Template { source, variables, specials: specials.map(|(_, token)| token.content).collect() }))
+        Arc::new(Chat::Template(Template::new(source, variables, specials.map(|(_, token)| token.content).collect())))
     });
     Ok(Tokenizer { vocabulary: Arc::new(pipeline), bos, eos, prefix, chat })
 }

@@ -2,6 +2,8 @@
 
 mod bytes;
 mod chat;
+mod dataset;
+mod examples;
 mod huggingface;
 mod scored;
 mod stream;
@@ -11,6 +13,8 @@ mod tokens;
 
 pub use crate::checkpoint::file::clean;
 pub use chat::Message;
+pub use dataset::Dataset;
+pub use examples::{Example, Examples, Reader};
 pub use stream::TextStream;
 pub use tokens::{Tokens, is_shard, read_tokens, write_shard};
 
@@ -56,6 +60,18 @@ trait Vocabulary: Send + Sync {
 
     /// Fails if this cannot be the tokenizer of a model with `vocab` tokens.
     fn check(&self, vocab: usize) -> Result<()>;
+}
+
+/// The ids of `text` where it follows other text, so without the space that SentencePiece puts at a start.
+fn continuation(vocabulary: &dyn Vocabulary, text: &str, encode: impl Fn(&str, &mut Vec<u32>) -> Result<()>) -> Result<Vec<u32>> {
+    let (mut newline, mut spelled, mut ids) = (Vec::new(), Vec::new(), Vec::new());
+    encode("\n", &mut newline)?;
+    newline.iter().for_each(|&id| vocabulary.decode(Some(id), id, &mut spelled));
+    if spelled == b"\n" {
+        return encode(text, &mut ids).map(|()| ids);
+    }
+    encode(&format!("\n{text}"), &mut ids)?;
+    Ok(ids.strip_prefix(&newline[..]).context("the tokenizer cannot start an answer with this text")?.to_vec())
 }
 
 /// A vocabulary with its conventions for prompts and chat. Clones share it.
@@ -143,6 +159,17 @@ impl Tokenizer {
         let chat = self.chat.as_ref().context("this is a base model, with no chat template; give it plain text to continue")?;
         ensure!(!messages.is_empty(), "a chat needs at least one message");
         chat.encode(&*self.vocabulary, messages)
+    }
+
+    /// If the chat template writes the date, holds it at `time` or else at now, and returns it.
+    ///
+    /// A run's examples must give the same tokens on the day that it resumes.
+    pub(crate) fn hold_clock(&mut self, time: Option<&str>) -> Result<Option<String>> {
+        let Some(Chat::Template(template)) = self.chat.as_deref() else { return Ok(None) };
+        let time = time.map_or_else(|| Ok(jiff::ZonedDateTime::now()), str::parse)?;
+        let Some(template) = template.at(time.clone()) else { return Ok(None) };
+        self.chat = Some(Arc::new(Chat::Template(template)));
+        Ok(Some(time.to_string()))
     }
 
     /// Gives a model of `vocab` tokens the start token and the end tokens that it lacks.

@@ -77,7 +77,7 @@ pub(super) fn tokenizer(lexicon: &Lexicon, scores: &[f32], leading_space: bool, 
     }
     let chat = lexicon.template.clone().map(|source| {
         let specials = whole().filter(|(_, token)| token.1 != Kind::Added).map(|(_, token)| token.0.clone()).collect();
-        Chat::Template(Template { source, variables: lexicon.conventions().named, specials })
+        Chat::Template(Template::new(source, lexicon.conventions().named, specials))
     });
     Ok(Tokenizer {
         vocabulary: Arc::new(pieces),

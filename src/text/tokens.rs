@@ -3,13 +3,12 @@
 #[cfg(test)]
 mod tests;
 
-use super::{Tokenizer, no_tokenizer};
+use super::{Examples, Tokenizer, no_tokenizer};
 use crate::{
     checkpoint::{file, tokenizer::llama2c::BOS},
     tensor::Bytes,
 };
 use anyhow::{Context, Result, bail, ensure};
-use serde::de::IgnoredAny;
 use std::{io::Write, ops::Range, path::Path};
 
 /// Words in an llm.c header: a magic number, a version and the count of ids, then zeros.
@@ -94,19 +93,13 @@ pub fn read_tokens(path: &Path, tokenizer: Option<&Tokenizer>, vocab: usize) -> 
     if let Some(shard) = read_shard(file::map(path)?, vocab).with_context(name)? {
         return Ok(shard);
     }
+    ensure!(!Examples::are_in(path), "{} is JSON Lines, which holds examples and not one run of tokens", name());
     let text = file::read_text(path)?;
-    ensure!(!is_json_lines(path, &text), "{} is JSON Lines, which is not supported; give plain text or a token shard", name());
     ensure!(!text.contains('\0'), "{} has zero bytes, so it is not UTF-8 text, nor is it a shard of ids below {vocab}", name());
     let tokenizer = tokenizer.with_context(|| format!("{} is text, and {}", name(), no_tokenizer(vocab)))?;
     let ids = tokenizer.encode(&text)?;
     check_ids(ids.iter().copied(), 0, vocab).with_context(name)?;
     Ok(Tokens { largest: ids.iter().copied().fold(0, u32::max), store: Store::Ids(ids) })
-}
-
-fn is_json_lines(path: &Path, text: &str) -> bool {
-    let first = text.trim_start().lines().next().unwrap_or_default();
-    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("jsonl"))
-        || first.starts_with('{') && serde_json::from_str::<IgnoredAny>(first).is_ok()
 }
 
 /// `None` if the bytes are no shard.
@@ -148,7 +141,7 @@ fn check_shard(bytes: &Bytes, width: usize, vocab: usize) -> Result<Tokens> {
     Ok(Tokens { store: Store::Shard { bytes: bytes.clone(), width }, largest })
 }
 
-fn check_ids(ids: impl Iterator<Item = u32>, first: usize, vocab: usize) -> Result<()> {
+pub(super) fn check_ids(ids: impl Iterator<Item = u32>, first: usize, vocab: usize) -> Result<()> {
     match ids.zip(first..).find(|&(id, _)| id as usize >= vocab) {
         Some((id, index)) => bail!("token {index} is {id}, but the model has {vocab} tokens; is this from another tokenizer?"),
         None => Ok(()),

@@ -1,11 +1,16 @@
-//! Files of tokens, cut into the sequences of training and of validation.
+//! Reads a run's files, and shares them out between training and validation.
 
-use super::{Job, Recipe, order::shuffled, record::Identity};
+use super::{
+    Job, Recipe,
+    corpus::{Corpus, Part},
+    order::shuffled,
+    record::Identity,
+};
 use crate::{
     Model,
     checkpoint::TokenizerSource,
     graph::Batch,
-    text::{Tokens, read_tokens},
+    text::{Dataset, Reader},
 };
 use anyhow::{Context, Result, bail, ensure};
 use std::{
@@ -14,47 +19,63 @@ use std::{
     sync::Arc,
 };
 
-/// With no validation data, at most one token in this many is held out.
+/// With no validation data, at most one token or example in this many is held out.
 const HELD_OUT: usize = 20;
 
 pub struct Data {
     pub train: Corpus,
     /// Empty if there is no validation.
     pub val: Corpus,
+    /// The most tokens that a sequence feeds to the model.
+    pub seq: usize,
+    /// `text` records that are longer than that, and are read in several sequences.
+    pub divided: usize,
     pub train_files: Vec<Identity>,
     pub val_files: Vec<Identity>,
     /// The model has only the stand-in byte tokenizer, and another one made these ids.
     pub is_foreign: bool,
 }
 
+type File = (Dataset, Identity);
+
 impl Data {
     /// Reads and checks every file.
-    pub fn read(job: &Job, model: &Model, seq: usize) -> Result<Self> {
-        let ((mut train, train_files), (mut val, val_files)) = (read_files(&job.data, model)?, read_files(&job.val, model)?);
-        let files = train.iter().zip(&train_files).chain(val.iter().zip(&val_files));
-        let is_foreign = model.checkpoint.tokenizer == Some(TokenizerSource::Bytes) && is_past_bytes(files)?;
-        let step = job.per_step() * seq;
-        let check = |name: &str, tokens: usize| {
-            let (sequences, needed) = (job.per_step(), step + 1);
+    pub fn read(job: &Job, model: &Model) -> Result<Self> {
+        let (window, reader) = (job.window(model.checkpoint.config.context)?, model.reader(job.seq));
+        let (train, val) = (read_files(&job.data, &reader)?, read_files(&job.val, &reader)?);
+        let files = || train.iter().chain(&val);
+        let is_foreign = model.checkpoint.tokenizer == Some(TokenizerSource::Bytes) && is_past_bytes(files())?;
+        let seq = files().map(|(file, _)| file.longest(window)).fold(1, usize::max);
+        let divided = files().map(|(file, _)| file.divided(seq)).sum();
+        let [(mut train, train_files), (mut val, val_files)]: [(Vec<_>, Vec<_>); 2] =
+            [train, val].map(|files| files.into_iter().map(|(file, identity)| (whole(file, seq), identity)).unzip());
+
+        // Examples are as many as the user has, and may be fewer than a step takes.
+        let (step, only_windows) = (job.per_step() * seq, train.iter().all(|part| matches!(part, Part::Windows { .. })));
+        let check = |name: &str, targets: usize| {
+            let (sequences, tokens, needed) = (job.per_step(), targets + 1, step + 1);
             ensure!(
                 tokens >= needed,
                 "{name} has {tokens} tokens, and one step of {sequences} × {seq} needs {needed}; lower --batch or --seq"
             );
             Ok(())
         };
-        if job.no_shuffle || train.len() == 1 {
-            train.iter().zip(&train_files).try_for_each(|(part, file)| check(&file.name, part.targets.len() + 1))?;
+        if only_windows {
+            if job.no_shuffle || train.len() == 1 {
+                train.iter().zip(&train_files).try_for_each(|(part, file)| check(&file.name, part.rows()))?;
+            }
+            check("--data", train.iter().map(Part::rows).sum())?;
         }
-        check("--data", targets(&train) + 1)?;
 
         if val.is_empty() && job.val_every != Some(0) {
-            val.extend(hold_out(&mut train, job, step));
+            val.extend(if only_windows { hold_out_tokens(&mut train, job, step) } else { hold_out_examples(&mut train, job) });
         }
-        if job.no_shuffle {
+        if job.no_shuffle && only_windows {
             // As in llm.c, a batch never spans two files, and what is left of a file is skipped.
-            train.iter_mut().for_each(|part| part.targets.end -= part.targets.len() % step);
+            windows(&mut train).for_each(|targets| targets.end -= targets.len() % step);
         }
-        Ok(Self { train: Corpus::new(train, seq), val: Corpus::new(val, seq), train_files, val_files, is_foreign })
+        let [train, val] = [train, val].map(|parts| Corpus::new(parts, seq));
+        Ok(Self { train, val, seq, divided, train_files, val_files, is_foreign })
     }
 
     /// The sequences of a step, from 1. They follow from the recipe alone, so a save need not record a position.
@@ -71,30 +92,34 @@ impl Data {
     }
 }
 
-/// Some of a file's tokens, each to be predicted from those before it.
-struct Part {
-    tokens: Arc<Tokens>,
-    targets: Range<usize>,
-}
-
-fn targets(parts: &[Part]) -> usize {
-    parts.iter().map(|part| part.targets.len()).sum()
-}
-
-fn read_files(patterns: &[PathBuf], model: &Model) -> Result<(Vec<Part>, Vec<Identity>)> {
+fn read_files(patterns: &[PathBuf], reader: &Reader) -> Result<Vec<File>> {
     let paths = patterns.iter().map(|pattern| expand(pattern)).collect::<Result<Vec<_>>>()?;
     let read = |path: &PathBuf| {
-        let tokens = read_tokens(path, model.tokenizer.as_ref(), model.checkpoint.config.vocab)?;
-        ensure!(tokens.len() >= 2, "{} has {} tokens, and a prediction needs 2", path.display(), tokens.len());
-        let identity = Identity::new(path.display(), tokens.fingerprint());
-        Ok((Part { targets: 1..tokens.len(), tokens: Arc::new(tokens) }, identity))
+        let file = Dataset::read(path, reader)?;
+        if let Dataset::Tokens(tokens) = &file {
+            ensure!(tokens.len() >= 2, "{} has {} tokens, and a prediction needs 2", path.display(), tokens.len());
+        }
+        let identity = Identity::new(path.display(), file.fingerprint());
+        Ok((file, identity))
     };
     paths.iter().flatten().map(read).collect()
 }
 
+fn whole(file: Dataset, seq: usize) -> Part {
+    match file {
+        Dataset::Tokens(tokens) => Part::Windows { targets: 1..tokens.len(), tokens: Arc::new(tokens) },
+        Dataset::Examples(examples) => Part::Examples { pieces: examples.pieces(seq).collect(), examples: Arc::new(examples) },
+    }
+}
+
+fn windows(parts: &mut [Part]) -> impl Iterator<Item = &mut Range<usize>> {
+    parts.iter_mut().filter_map(|part| if let Part::Windows { targets, .. } = part { Some(targets) } else { None })
+}
+
 /// Whether the files have ids that are no bytes. It fails if only some of them do.
-fn is_past_bytes<'a>(files: impl Iterator<Item = (&'a Part, &'a Identity)>) -> Result<bool> {
-    let files = files.map(|(part, file)| (part.tokens.largest(), &file.name));
+fn is_past_bytes<'a>(files: impl Iterator<Item = &'a File>) -> Result<bool> {
+    let files =
+        files.map(|(file, identity)| (if let Dataset::Tokens(tokens) = file { tokens.largest() } else { 0 }, &identity.name));
     let (bytes, others): (Vec<_>, Vec<_>) = files.partition(|&(largest, _)| largest <= u8::MAX.into());
     if let (Some((_, bytes)), Some((largest, other))) = (bytes.first(), others.first()) {
         bail!("{bytes} reads as bytes, but {other} has ids up to {largest} from another tokenizer; name that one with -z");
@@ -116,50 +141,33 @@ fn expand(pattern: &Path) -> Result<Vec<PathBuf>> {
 }
 
 /// Takes the end off the longest file. It leaves a step of `step` tokens, and all that one pass in order would read.
-fn hold_out(parts: &mut [Part], job: &Job, step: usize) -> Option<Part> {
-    let longest = (0..parts.len()).max_by_key(|&index| parts[index].targets.len())?;
-    let (total, length) = (targets(parts), parts[longest].targets.len());
+fn hold_out_tokens(parts: &mut [Part], job: &Job, step: usize) -> Option<Part> {
+    let longest = (0..parts.len()).max_by_key(|&index| parts[index].rows())?;
+    let (total, length) = (parts.iter().map(Part::rows).sum::<usize>(), parts[longest].rows());
     let spare = if job.no_shuffle {
-        let steps_in = |parts: &[Part]| parts.iter().map(|part| part.targets.len() / step).sum::<usize>();
+        let steps_in = |parts: &[Part]| parts.iter().map(|part| part.rows() / step).sum::<usize>();
         let one_pass = job.steps.filter(|&steps| steps <= steps_in(parts)).unwrap_or(0);
         length.saturating_sub(one_pass.saturating_sub(steps_in(&parts[..longest])).max(1) * step)
     } else {
         (total - step).min(length / 2)
     };
     let held = spare.min(total / HELD_OUT).min(job.val_batches.saturating_mul(step));
-    let Part { tokens, targets } = &mut parts[longest];
+    let Part::Windows { tokens, targets } = &mut parts[longest] else { return None };
     targets.end -= held;
-    (held > 0).then(|| Part { tokens: tokens.clone(), targets: targets.end..targets.end + held })
+    (held > 0).then(|| Part::Windows { tokens: tokens.clone(), targets: targets.end..targets.end + held })
 }
 
-/// Sequences by number. Each has `seq` tokens, but for the last of a file.
-pub struct Corpus {
-    parts: Vec<Part>,
-    /// The number of each part's first sequence, and then the count of all.
-    starts: Vec<usize>,
-    seq: usize,
-}
-
-impl Corpus {
-    fn new(parts: Vec<Part>, seq: usize) -> Self {
-        let mut starts = vec![0];
-        parts.iter().for_each(|part| starts.push(starts[starts.len() - 1] + part.targets.len().div_ceil(seq)));
-        Self { parts, starts, seq }
-    }
-
-    pub fn len(&self) -> usize {
-        self.starts[self.parts.len()]
-    }
-
-    pub fn tokens(&self) -> usize {
-        targets(&self.parts)
-    }
-
-    /// Each trained row has a weight of 1.
-    pub fn get(&self, index: usize) -> Batch {
-        let part = self.starts.partition_point(|&start| start <= index) - 1;
-        let Part { tokens, targets } = &self.parts[part];
-        let start = targets.start + (index - self.starts[part]) * self.seq;
-        Batch::predicting(&Vec::from_iter(tokens.get(start - 1..targets.end.min(start + self.seq))))
-    }
+/// Takes examples from all through the file that has the most, since its end may be of one kind.
+fn hold_out_examples(parts: &mut [Part], job: &Job) -> Option<Part> {
+    let files = parts
+        .iter_mut()
+        .filter_map(|part| if let Part::Examples { examples, pieces } = part { Some((examples, pieces)) } else { None });
+    let (examples, pieces) = files.max_by_key(|(_, pieces)| pieces.len())?;
+    let count = (pieces.len() / HELD_OUT).min(job.val_batches.saturating_mul(job.per_step()));
+    let (stride, mut place) = (pieces.len().checked_div(count)?, 0);
+    let is_held = |_: &mut Range<usize>| {
+        place += 1;
+        place % stride == 0 && place <= count * stride
+    };
+    Some(Part::Examples { examples: examples.clone(), pieces: pieces.extract_if(.., is_held).collect() })
 }

@@ -1,6 +1,11 @@
 //! What a user asks for, and the recipe that it becomes once the model and the data are known.
 
-use crate::graph::{AdamW, Math};
+use super::Lora;
+use crate::{
+    Model, Options,
+    checkpoint::Adapter,
+    graph::{AdamW, Math},
+};
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use std::{f64::consts::PI, ops::Range, path::PathBuf};
@@ -8,13 +13,13 @@ use std::{f64::consts::PI, ops::Range, path::PathBuf};
 /// A training run. Each field is the flag of the same name.
 #[derive(Clone, Debug, clap::Args)]
 pub struct Job {
-    /// Plain text, or llm.c or llama2.c token shards; a quoted pattern such as 'shards/*.bin' takes each match
+    /// JSON Lines, plain text, or llm.c or llama2.c token shards; a quoted pattern such as 'shards/*.bin' takes each match
     #[arg(long, value_name = "FILE", num_args = 1.., required = true)]
     pub data: Vec<PathBuf>,
     /// Data for the validation loss [default: a slice held out of --data]
     #[arg(long, value_name = "FILE")]
     pub val: Vec<PathBuf>,
-    /// A new or empty folder, which becomes the trained model
+    /// A new or empty folder, which becomes the trained model or adapter
     #[arg(long, value_name = "DIR")]
     pub out: PathBuf,
     /// Start from random weights; MODEL is then a shape, such as gpt2-124m, or a config.json
@@ -23,11 +28,13 @@ pub struct Job {
     /// Go on from the last save in --out; the data and the settings must be the same
     #[arg(long)]
     pub resume: bool,
+    #[command(flatten)]
+    pub lora: Lora,
 
-    /// Sequences in one pass; a batch that does not fit in memory is split
+    /// Examples, or windows of text, in one pass; a batch that does not fit in memory is split
     #[arg(long, value_name = "B", default_value_t = Self::default().batch, help_heading = "Steps")]
     pub batch: usize,
-    /// Tokens in a sequence [default: 256, or 1024 with --new, within the model's context]
+    /// The most tokens in a sequence [default: 256, or 1024 with --new, within the model's context; with JSON Lines, room for every answer]
     #[arg(long, value_name = "T", help_heading = "Steps")]
     pub seq: Option<usize>,
     /// Batches in one step
@@ -42,14 +49,14 @@ pub struct Job {
     /// Read the data in order, in llm.c's batches
     #[arg(long, help_heading = "Steps")]
     pub no_shuffle: bool,
-    /// Sets the order of the data, and the weights of --new
+    /// Sets the order of the data, and the first weights of --new and --lora
     #[arg(short, long, default_value_t = Self::default().seed, help_heading = "Steps")]
     pub seed: u64,
 
     /// How gradients become updates
     #[arg(long, value_enum, default_value_t, ignore_case = true, help_heading = "Optimizer")]
     pub optimizer: Optimizer,
-    /// The learning rate at its peak [default: 1e-4, or 6e-4 with --new]
+    /// The learning rate at its peak [default: 1e-4; 5e-4 for an adapter; 6e-4 with --new]
     #[arg(long, help_heading = "Optimizer")]
     pub lr: Option<f32>,
     /// How the learning rate falls after the warm-up
@@ -93,6 +100,7 @@ impl Default for Job {
             out: PathBuf::new(),
             new: false,
             resume: false,
+            lora: Lora::default(),
             batch: 4,
             seq: None,
             accumulate: 1,
@@ -142,6 +150,8 @@ impl Job {
         let epochs = self.epochs;
         ensure!(epochs > 0.0 && epochs <= MAX_COUNT as f32, "--epochs is {epochs}, but must be above 0 and at most {MAX_COUNT}");
         ensure!(self.val.is_empty() || self.val_every != Some(0), "--val-every 0 turns validation off, so --val would go unread");
+        self.lora.check()?;
+        ensure!(!self.new || self.lora.rank.is_none(), "--lora adapts a trained model, and --new starts from random weights");
         ensure!(!self.data.is_empty(), "there is no --data to train on");
         ensure!(!self.out.as_os_str().is_empty(), "there is no --out folder");
         Ok(())
@@ -152,17 +162,24 @@ impl Job {
         self.batch * self.accumulate
     }
 
-    pub(super) fn seq(&self, context: usize) -> Result<usize> {
+    /// Tokens in a window of text.
+    pub(super) fn window(&self, context: usize) -> Result<usize> {
         let seq = self.seq.unwrap_or(context.min(if self.new { 1024 } else { 256 }));
         ensure!(seq <= context, "--seq is {seq}, but the model's context is {context} tokens");
         Ok(seq)
     }
 
     /// `epoch` is the sequences in the training data.
-    pub(super) fn recipe(&self, seq: usize, epoch: usize, math: Math) -> Recipe {
+    pub(super) fn recipe(&self, seq: usize, epoch: usize, model: &Model, options: &Options) -> Recipe {
         let Self { batch, accumulate, no_shuffle, seed, optimizer, schedule, beta1, beta2, weight_decay, clip, .. } = *self;
         let epochs = self.steps.is_none().then_some(self.epochs);
         let steps = self.steps.unwrap_or(sequences(self.epochs, epoch).div_ceil(self.per_step()));
+        let adapter = model.adapter.as_ref();
+        let lr = match adapter {
+            Some(_) => 5e-4,
+            None if self.new => 6e-4,
+            None => 1e-4,
+        };
         Recipe {
             batch,
             seq,
@@ -172,7 +189,7 @@ impl Job {
             no_shuffle,
             seed,
             optimizer,
-            lr: self.lr.unwrap_or(if self.new { 6e-4 } else { 1e-4 }),
+            lr: self.lr.unwrap_or(lr),
             schedule,
             warmup: self.warmup.unwrap_or(if schedule == Schedule::Constant { 0 } else { steps / 20 }),
             beta1,
@@ -181,7 +198,11 @@ impl Job {
             clip,
             val_every: self.val_every.unwrap_or(steps.div_ceil(10).max(50)),
             val_batches: self.val_batches,
-            math,
+            math: options.math,
+            lora: adapter.map(|adapter| adapter.rank),
+            lora_alpha: adapter.map(|adapter| adapter.alpha),
+            lora_targets: adapter.map(Adapter::targets),
+            weights: adapter.and(options.weights).map(|dtype| dtype.to_string()),
         }
     }
 }
@@ -234,6 +255,12 @@ pub struct Recipe {
     pub val_every: usize,
     pub val_batches: usize,
     pub math: Math,
+    /// This and the rest are `None` unless an adapter is trained.
+    pub lora: Option<usize>,
+    pub lora_alpha: Option<f32>,
+    pub lora_targets: Option<Vec<String>>,
+    /// What the frozen model was converted to.
+    pub weights: Option<String>,
 }
 
 impl Recipe {

@@ -11,20 +11,25 @@
 //! # }
 //! ```
 
+mod corpus;
 mod data;
 mod folder;
 mod job;
+mod lora;
 mod metrics;
 mod order;
 mod plot;
 mod record;
+mod sample;
 mod state;
 mod stepper;
 #[cfg(test)]
 mod tests;
 mod trainer;
 
+pub use corpus::Counts;
 pub use job::{Job, Optimizer, Recipe, Schedule};
+pub use lora::Lora;
 pub use metrics::Metric;
 pub use stepper::{Split, Stepper};
-pub use trainer::{Event, Trainer};
+pub use trainer::{Event, Summary, Trainer};

@@ -3,7 +3,7 @@
 use super::{Recipe, Split};
 use crate::{
     Model,
-    checkpoint::{Checkpoint, TokenizerSource, file, json::Json},
+    checkpoint::{Adapter, Checkpoint, TokenizerSource, file, json::Json},
     gpu::Tiling,
 };
 use anyhow::{Context, Result, bail, ensure};
@@ -25,6 +25,10 @@ pub struct Record {
     /// Under the keys of `config.json` and `generation_config.json`.
     pub config: Map<String, Value>,
     pub tokenizer: Option<Identity>,
+    /// The date that the chat template writes, if it writes one.
+    pub clock: Option<String>,
+    /// The one that the run started from.
+    pub adapter: Option<Identity>,
     pub data: Vec<Identity>,
     pub val: Vec<Identity>,
     pub recipe: Recipe,
@@ -58,6 +62,15 @@ impl Identity {
         Self::new(&checkpoint.name, hash.digest())
     }
 
+    pub fn of_adapter(folder: &Path, adapter: &Adapter) -> Self {
+        let mut hash = Xxh3::new();
+        hash.update(&adapter.scale.to_le_bytes());
+        for factor in adapter.changes.values().flat_map(|change| [&change.a, &change.b]) {
+            hash.update(bytemuck::cast_slice(&factor.to_f32()));
+        }
+        Self::new(folder.display(), hash.digest())
+    }
+
     pub fn of_tokenizer(model: &Model) -> Option<Self> {
         let hash = model.tokenizer.as_ref()?.fingerprint();
         Some(match &model.checkpoint.tokenizer {
@@ -89,8 +102,11 @@ impl Record {
     /// Fails, naming what has changed, unless `now` is the same run.
     pub fn check_same(&self, now: &Self) -> Result<()> {
         ensure!(self.model.hash == now.model.hash, "the run started from another model, {}", self.model.name);
-        let [was, is] = [self, now].map(|run| run.tokenizer.as_ref().map_or(("none", ""), |file| (&file.name, &file.hash)));
-        ensure!(was.1 == is.1, "the tokenizer has changed: it was {}, and now is {}", was.0, is.0);
+        for (what, files) in [("the tokenizer", [&self.tokenizer, &now.tokenizer]), ("--adapter", [&self.adapter, &now.adapter])]
+        {
+            let [was, is] = files.map(|file| file.as_ref().map_or(("none", ""), |file| (&file.name, &file.hash)));
+            ensure!(was.1 == is.1, "{what} has changed: it was {}, and now is {}", was.0, is.0);
+        }
         check_settings(&self.config, &now.config, |key| format!("`{key}`")).context("the model's config has changed")?;
         for (flag, before, now) in [("--data", &self.data, &now.data), ("--val", &self.val, &now.val)] {
             ensure!(before.len() == now.len(), "{flag} had {} file(s), and now has {}", before.len(), now.len());

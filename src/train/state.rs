@@ -1,10 +1,11 @@
 //! `training.state`: the trained weights and the optimizer's moments, as safetensors.
 //!
-//! Each tensor is flat f32, named `{weights|mean|variance}/{its name in the checkpoint}`.
+//! Each tensor is flat f32, named `{weights|mean|variance}/{its name in the checkpoint or the adapter}`.
 
 use super::Stepper;
 use crate::{
-    checkpoint::{Checkpoint, file},
+    Model,
+    checkpoint::file,
     graph::{Graph, State, Weight},
     tensor::{Bytes, DType, Tensor},
 };
@@ -91,12 +92,19 @@ pub fn restore(folder: &Path, stepper: &mut Stepper) -> Result<()> {
     Ok(())
 }
 
-/// `base` with the saved weights in place of its own. They stay in the mapped file.
-pub fn trained(folder: &Path, graph: &Graph, base: &Checkpoint) -> Result<Checkpoint> {
-    let mut trained = base.clone();
-    for (Entry { name, .. }, bytes) in read(folder, graph)?.into_iter().filter(|(entry, _)| entry.state == State::Weights) {
-        let tensor = trained.tensors.get_mut(&name).with_context(|| format!("the model has no `{name}`"))?;
-        *tensor = Tensor::new(tensor.rows(), tensor.cols(), DType::F32, bytes)?;
+/// Writes the model, or its adapter, with the saved weights. They are read from the mapped file as they are written.
+pub fn export(folder: &Path, graph: &Graph, model: &Model) -> Result<()> {
+    let saved = read(folder, graph)?.into_iter().filter(|(entry, _)| entry.state == State::Weights);
+    let saved = BTreeMap::from_iter(saved.map(|(entry, bytes)| (entry.name, bytes)));
+    let replace = |name: &str, tensor: &mut Tensor| {
+        let bytes = saved.get(name).with_context(|| format!("`{name}` was not trained"))?;
+        Tensor::new(tensor.rows(), tensor.cols(), DType::F32, bytes.clone()).map(|trained| *tensor = trained)
+    };
+    if let Some(mut adapter) = model.adapter.clone() {
+        adapter.tensors_mut().try_for_each(|(name, tensor)| replace(&name, tensor))?;
+        return adapter.write(folder, &model.checkpoint);
     }
-    Ok(trained)
+    let mut checkpoint = model.checkpoint.clone();
+    checkpoint.tensors.iter_mut().try_for_each(|(name, tensor)| replace(name, tensor))?;
+    checkpoint.write_huggingface(folder)
 }

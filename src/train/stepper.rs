@@ -11,7 +11,7 @@ use std::{collections::VecDeque, iter};
 /// How a step is fitted into memory. It changes the result only by rounding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Split {
-    /// Sequences in one pass.
+    /// Sequences of the longest length that one pass has room for.
     pub batch: usize,
     pub recompute: Recompute,
 }
@@ -36,6 +36,8 @@ pub struct Stepper {
     learner: Box<dyn Learner>,
     graph: Graph,
     split: Split,
+    /// The most rows in a pass.
+    rows: usize,
     /// For each pass in flight, the tokens of the step that it ends.
     flying: VecDeque<Option<usize>>,
     /// Of the oldest step's passes so far.
@@ -44,7 +46,7 @@ pub struct Stepper {
 }
 
 impl Stepper {
-    /// Loads a model's `graph` with the first of `splits` that fits, to train every weight on sequences of up to `seq` tokens.
+    /// Loads a model's `graph` with the first of `splits` that fits, to train its trainable weights on sequences of up to `seq` tokens.
     pub fn new(
         graph: &Graph,
         device: &Device,
@@ -52,18 +54,29 @@ impl Stepper {
         seq: usize,
         splits: impl IntoIterator<Item = Split>,
     ) -> Result<Self> {
-        if let Some(quantized) = graph.weights().iter().find(|weight| weight.tensor.dtype().quant().is_some()) {
-            let (name, dtype) = (&quantized.name, quantized.tensor.dtype());
-            bail!("`{name}` is {dtype}, and quantized weights cannot be trained; --weights f32 widens them");
+        let trained = graph.trainable();
+        if let Some(&quantized) = trained.iter().find(|&&weight| graph[weight].dtype().quant().is_some()) {
+            let (name, dtype) = (&graph.weights()[quantized.0].name, graph[quantized].dtype());
+            bail!(
+                "`{name}` is {dtype}, and quantized weights cannot be trained; --lora 16 trains an adapter on them, and --weights f32 widens them"
+            );
         }
         let Options { math, memory, profile, .. } = *options;
         let mut too_large = None;
         for split in splits {
-            let graph = graph.differentiate(&graph.all_weights(), split.recompute)?;
+            let graph = graph.differentiate(&trained, split.recompute)?;
             let lesson = Lesson { math, rows: split.batch * seq, longest: seq, memory, keep_values: false, profile };
             match device.learner(&graph, &lesson) {
                 Ok(learner) => {
-                    return Ok(Self { learner, graph, split, flying: VecDeque::new(), loss: 0.0, finished: Vec::new() });
+                    return Ok(Self {
+                        learner,
+                        graph,
+                        split,
+                        rows: lesson.rows,
+                        flying: VecDeque::new(),
+                        loss: 0.0,
+                        finished: Vec::new(),
+                    });
                 }
                 Err(error) => too_large = Some((split.batch, error.downcast::<TooLarge>()?)),
             }
@@ -100,7 +113,9 @@ impl Stepper {
         let mut sequences = sequences.peekable();
         while sequences.peek().is_some() {
             let mut batch = Batch::default();
-            for sequence in sequences.by_ref().take(self.split.batch) {
+            let fits =
+                |batch: &Batch, next: &Batch| batch.tokens.is_empty() || batch.tokens.len() + next.tokens.len() <= self.rows;
+            while let Some(sequence) = sequences.next_if(|next| fits(&batch, next)) {
                 batch.tokens.extend(sequence.tokens);
                 batch.targets.extend(sequence.targets);
                 batch.weights.extend(sequence.weights.iter().map(|weight| weight / total as f32));

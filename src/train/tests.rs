@@ -26,8 +26,8 @@ fn counting(lengths: &[u32], job: Job) -> (Data, Recipe) {
         end += length;
     }
     let (seq, job) = (job.seq.unwrap(), Job { data: vec![folder.path().join("*.bin")], ..job });
-    let data = Data::read(&job, &model(), seq).unwrap();
-    let recipe = job.recipe(seq, data.train.len(), Math::Exact);
+    let data = Data::read(&job, &model()).unwrap();
+    let recipe = job.recipe(seq, data.train.len(), &model(), &Options::default());
     (data, recipe)
 }
 
@@ -94,7 +94,12 @@ fn the_learning_rate_warms_up_and_then_follows_its_schedule() {
         (Schedule::Cosine, [0.5, 1.0, 1.0, 0.75, 0.25]),
     ];
     for (schedule, expected) in cases {
-        let recipe = Job { schedule, lr: Some(1.0), warmup: Some(2), steps: Some(5), ..Job::default() }.recipe(1, 1, Math::Exact);
+        let recipe = Job { schedule, lr: Some(1.0), warmup: Some(2), steps: Some(5), ..Job::default() }.recipe(
+            1,
+            1,
+            &model(),
+            &Options::default(),
+        );
         assert_eq!([1, 2, 3, 4, 5].map(|step| recipe.update(step).lr), expected);
     }
 }

@@ -1,18 +1,18 @@
 //! The loop: steps, and between them validations, samples and saves.
 
 use super::{
-    Job, Metric, Recipe, Split, Stepper,
+    Counts, Job, Metric, Recipe, Split, Stepper,
     data::Data,
     folder,
     metrics::Metrics,
     plot,
     record::{Identity, Record, VERSION},
+    sample::sample,
     state,
 };
 use crate::{
     Device, Model, Options,
-    graph::{Outcome, Pass, State, Timing},
-    tensor::Tensor,
+    graph::{Outcome, Pass, Timing},
 };
 use anyhow::{Context, Result, ensure};
 use std::{
@@ -21,9 +21,6 @@ use std::{
 };
 
 const SAVE_INTERVAL: Duration = Duration::from_secs(5 * 60);
-/// A sample goes on from this many tokens of the data.
-const SAMPLE_PROMPT: usize = 8;
-const SAMPLE_TOKENS: usize = 64;
 
 /// What [`Trainer::run`] reports as it goes.
 #[derive(Clone, Debug)]
@@ -40,6 +37,21 @@ pub enum Event {
     Saved {
         step: usize,
     },
+}
+
+/// What a run trains on.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Summary {
+    /// One epoch.
+    pub train: Counts,
+    pub val: Counts,
+    /// `text` records that are longer than a sequence, and are read in pieces.
+    pub divided: usize,
+    /// With JSON Lines, the first example as runs of text, each with whether it is trained.
+    pub example: Option<Vec<(String, bool)>>,
+    /// Numbers that training changes.
+    pub parameters: usize,
 }
 
 /// A run that has passed every check, with its model on a device and its folder locked.
@@ -59,11 +71,21 @@ impl Trainer {
     /// Reads the data, and starts the run in `job.out` or goes back to its last save.
     ///
     /// With `job.new`, `model` is from [`crate::checkpoint::Checkpoint::initial`].
-    pub fn new(mut model: Model, device: &Device, options: &Options, job: &Job) -> Result<Self> {
+    /// With `job.lora` or an adapter on `model`, only the adapter is trained, and it is what the folder holds.
+    pub fn new(model: Model, device: &Device, options: &Options, job: &Job) -> Result<Self> {
         job.check()?;
-        let (out, seq) = (&job.out, job.seq(model.checkpoint.config.context)?);
+        ensure!(
+            !job.new || model.adapter.is_none(),
+            "--adapter belongs to a trained model, and --new starts from random weights"
+        );
+        let out = &job.out;
         folder::check(out, job.resume)?;
-        let data = Data::read(job, &model, seq)?;
+        let adapter =
+            options.adapter.as_ref().zip(model.adapter.as_ref()).map(|(folder, adapter)| Identity::of_adapter(folder, adapter));
+        let mut model = job.lora.prepare(model, options, job.seed)?;
+        let clock = Record::read(out)?.and_then(|saved| saved.clock);
+        let clock = model.tokenizer.as_mut().map(|tokenizer| tokenizer.hold_clock(clock.as_deref())).transpose()?.flatten();
+        let data = Data::read(job, &model)?;
         // The byte tokenizer would turn the trained model's text into noise.
         if data.is_foreign {
             (model.checkpoint.tokenizer, model.tokenizer) = (None, None);
@@ -71,7 +93,7 @@ impl Trainer {
         if let Some(tokenizer) = &model.tokenizer {
             tokenizer.complete(&mut model.checkpoint.generation, model.checkpoint.config.vocab);
         }
-        let recipe = job.recipe(seq, data.train.len(), options.math);
+        let recipe = job.recipe(data.seq, data.train.len(), &model, options);
         ensure!(recipe.warmup <= recipe.steps, "--warmup is {}, but the run has {} steps", recipe.warmup, recipe.steps);
         let config = model.checkpoint.settings()?.0;
 
@@ -85,6 +107,8 @@ impl Trainer {
             model: Identity::of_model(&model.checkpoint, job.new),
             config,
             tokenizer: Identity::of_tokenizer(&model),
+            clock,
+            adapter,
             data: data.train_files.clone(),
             val: data.val_files.clone(),
             recipe,
@@ -101,7 +125,7 @@ impl Trainer {
         }
 
         let device = &record.tiling.map_or_else(|| Ok(device.clone()), |tiling| device.with_tiling(tiling))?;
-        let mut stepper = Stepper::new(&model.graph, device, options, seq, splits)?;
+        let mut stepper = Stepper::new(&model.graph, device, options, data.seq, splits)?;
         record.split = stepper.split();
         match record.step {
             0 => folder::commit(out, |aside| record.write(aside))?,
@@ -131,7 +155,15 @@ impl Trainer {
 
     /// The tokens in one epoch, and those that there are for validation.
     pub fn tokens(&self) -> (usize, usize) {
-        (self.data.train.tokens(), self.data.val.tokens())
+        (self.data.train.counts().tokens, self.data.val.counts().tokens)
+    }
+
+    /// It reads through the marks of every example.
+    pub fn summary(&self) -> Result<Summary> {
+        let (Data { train, val, divided, .. }, graph) = (&self.data, self.stepper.graph());
+        let example = train.first_example().map(|example| example.runs(self.model.tokenizer()?)).transpose()?;
+        let parameters = graph.trained().iter().map(|&weight| graph[weight].rows() * graph[weight].cols()).sum();
+        Ok(Summary { train: train.counts(), val: val.counts(), divided: *divided, example, parameters })
     }
 
     /// What profiling has gathered since the last call.
@@ -200,7 +232,7 @@ impl Trainer {
     }
 
     fn validate(&mut self, report: &mut impl FnMut(Event)) -> Result<()> {
-        if self.data.val.tokens() == 0 {
+        if self.data.val.len() == 0 {
             return Ok(());
         }
         self.stepper.submit(self.data.validation(&self.record.recipe), Pass::Evaluate)?;
@@ -227,31 +259,14 @@ impl Trainer {
         self.metrics.sync()?;
         folder::commit(&self.job.out, |aside| {
             state::write(aside, &mut self.stepper)?;
-            state::trained(aside, self.stepper.graph(), &self.model.checkpoint)?.write_huggingface(aside)?;
+            state::export(aside, self.stepper.graph(), &self.model)?;
             plot::write(aside, self.metrics.all())?;
             self.record.write(aside)
         })
     }
 
-    /// It runs on the CPU, because the learner may have taken all of the device's memory.
     fn sample(&mut self) -> Result<String> {
-        let mut graph = self.model.graph.clone();
-        for weight in self.stepper.graph().trained().clone() {
-            let values = self.stepper.learner_mut().read_state(weight, State::Weights)?;
-            graph.set_weight(weight, Tensor::from_f32(graph[weight].cols(), &values)?);
-        }
-        let context = self.recipe().seq.min(SAMPLE_PROMPT + SAMPLE_TOKENS);
-        let options = Options { context: Some(context), math: self.recipe().math, ..Options::default() };
-        let mut engine = Model { graph, ..self.model.clone() }.load(&Device::Cpu { fallback: None }, &options)?;
-
-        let corpus = if self.data.val.tokens() > 0 { &self.data.val } else { &self.data.train };
-        let mut ids = corpus.get(0).tokens;
-        ids.truncate(SAMPLE_PROMPT.min(context.div_ceil(2)));
-        let mut request = engine.request(ids.clone());
-        (request.seed, request.ignore_eos) = (self.step() as u64, true);
-        for output in engine.generate(request)? {
-            ids.push(output?.token);
-        }
-        self.model.tokenizer()?.decode(&ids)
+        let corpus = if self.data.val.len() > 0 { &self.data.val } else { &self.data.train };
+        sample(&self.model, &mut self.stepper, corpus, self.record.recipe.math, self.record.step as u64)
     }
 }

@@ -1,7 +1,9 @@
 //! `train`, `verify --backward` and `bench --train`.
 
+mod adapters;
 #[cfg(unix)]
 mod crashes;
+mod examples;
 mod tokenizers;
 
 use super::{

@@ -68,6 +68,20 @@ pub(super) fn weight_files(folder: &Path) -> Result<BTreeSet<String>> {
 }
 
 fn read_tensors(bytes: &Bytes, spec: &Spec, tensors: &mut BTreeMap<String, Tensor>) -> Result<()> {
+    let place = |name: String| {
+        let is_buffer = spec.buffers.iter().any(|ending| name.ends_with(ending));
+        let is_whole = name.starts_with(spec.prefix) || name.starts_with("lm_head.");
+        let in_layer = name.split('.').any(|part| part.parse::<usize>().is_ok());
+        (!is_buffer).then(|| (if is_whole { name } else { format!("{}{name}", spec.prefix) }, spec.transposed && in_layer))
+    };
+    for (name, tensor) in read_safetensors(bytes, place)? {
+        ensure!(tensors.insert(name.clone(), tensor).is_none(), "the tensor `{name}` is stored twice");
+    }
+    Ok(())
+}
+
+/// `place` gives a stored tensor its name and says whether it is transposed, or leaves it out.
+pub(super) fn read_safetensors(bytes: &Bytes, place: impl Fn(String) -> Option<(String, bool)>) -> Result<Vec<(String, Tensor)>> {
     let (header, metadata) = SafeTensors::read_metadata(bytes).map_err(|error| {
         let cause = match error {
             SafeTensorError::HeaderTooLarge => "not a safetensors file",
@@ -78,17 +92,14 @@ fn read_tensors(bytes: &Bytes, spec: &Spec, tensors: &mut BTreeMap<String, Tenso
         anyhow::Error::msg(format!("the file ({} bytes) is {cause}", bytes.len()))
     })?;
     let data = bytes.slice(size_of::<u64>() + header..bytes.len());
+    let mut tensors = Vec::new();
     for (name, info) in BTreeMap::from_iter(metadata.tensors()) {
-        if spec.buffers.iter().any(|ending| name.ends_with(ending)) {
-            continue;
+        if let Some((name, transposed)) = place(name) {
+            let tensor = read_tensor(info, &data, transposed).with_context(|| format!("the tensor `{name}`"))?;
+            tensors.push((name, tensor));
         }
-        let is_whole = name.starts_with(spec.prefix) || name.starts_with("lm_head.");
-        let name = if is_whole { name } else { format!("{}{name}", spec.prefix) };
-        let in_layer = name.split('.').any(|part| part.parse::<usize>().is_ok());
-        let tensor = read_tensor(info, &data, spec.transposed && in_layer).with_context(|| format!("the tensor `{name}`"))?;
-        ensure!(tensors.insert(name.clone(), tensor).is_none(), "the tensor `{name}` is stored twice");
     }
-    Ok(())
+    Ok(tensors)
 }
 
 fn read_tensor(info: &TensorInfo, data: &Bytes, transposed: bool) -> Result<Tensor> {

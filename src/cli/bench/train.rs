@@ -54,7 +54,9 @@ impl Bench {
         laps.sort_by_key(|lap| lap.time.div_f64(lap.steps as f64));
 
         let (mut trained, learner) = (model.graph.clone(), stepper.learner_mut());
-        trained.convert_matrices(DType::F32);
+        if model.adapter.is_none() {
+            trained.convert_matrices(DType::F32);
+        }
         self.report("train", laps[laps.len() / 2], &trained, learner.device(), [before, learner.stats()])?;
         profile::report(&self.flags, &learner.take_timings())
     }

@@ -70,6 +70,7 @@ impl Destination {
             .set("GELU", matches!(self.finish, Finish::Gelu))
             .set("GELU_SLOPE", matches!(self.finish, Finish::GeluSlope(_)))
             .set("RESIDUAL", matches!(self.finish, Finish::Plus(_)))
+            .set("FACTOR", if let Finish::Times(factor) = self.finish { factor } else { 1.0 })
             .set("ADD_TO_Y", self.adds)
             .bind("other", other)
             .bind("y", self.buffer.clone())
@@ -104,6 +105,7 @@ impl Chooser {
             Output::Store(Finish::Gelu) => Finish::Gelu,
             Output::Store(Finish::GeluSlope(x)) => Finish::GeluSlope(self.result(x)),
             Output::Store(Finish::Plus(x)) => Finish::Plus(self.result(x)),
+            Output::Store(Finish::Times(factor)) => Finish::Times(factor),
             _ => Finish::Nothing,
         };
         Destination { finish, ..Destination::plain(self.result(value), self.graph[value].width) }

@@ -2,6 +2,7 @@
 
 mod failures;
 mod kernels;
+mod lora;
 mod models;
 mod sampling;
 mod training;

@@ -1,0 +1,44 @@
+//! Tells an adapter's model from another of the same shape, by a few of its weights.
+//!
+//! They are compared by direction and not hashed, so that the model may be quantized or converted.
+
+use super::linears;
+use crate::checkpoint::{
+    Checkpoint,
+    json::{Json, real},
+};
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+use std::path::Path;
+
+const FILE: &str = "adapter_base.json";
+const COUNT: usize = 256;
+/// Four-bit weights keep a cosine above 0.99, and unrelated ones have one near 0.
+const LEAST_COSINE: f32 = 0.8;
+
+pub fn write(folder: &Path, base: &Checkpoint) -> Result<()> {
+    let (name, weights) = sample(base)?;
+    Json::from(json!({"tensor": name, "first_weights": Vec::from_iter(weights.into_iter().map(real))})).write(&folder.join(FILE))
+}
+
+/// An adapter from another program has no such file, and passes.
+pub fn check(folder: &Path, base: &Checkpoint) -> Result<()> {
+    let path = folder.join(FILE);
+    let expected = Json::read_optional(&path)?.get::<Vec<f32>>("first_weights").with_context(|| path.display().to_string())?;
+    let (Some(expected), (name, found)) = (expected, sample(base)?) else { return Ok(()) };
+    let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
+    ensure!(
+        dot(&found, &expected) >= LEAST_COSINE * (dot(&found, &found) * dot(&expected, &expected)).sqrt(),
+        "it was trained on another model of the same shape: `{name}` does not have the weights in {FILE}"
+    );
+    Ok(())
+}
+
+/// From the last linear layer, whose rows no format reorders.
+fn sample(base: &Checkpoint) -> Result<(String, Vec<f32>)> {
+    let slot = linears(base).last().context("the model has no layers")?;
+    let tensor = base.tensors.get(&slot.name).with_context(|| format!("the model has no `{}`", slot.name))?;
+    let mut weights = tensor.slice(0..COUNT.div_ceil(slot.cols).min(slot.rows)).to_f32();
+    weights.truncate(COUNT);
+    Ok((slot.name, weights))
+}

@@ -1,0 +1,185 @@
+//! JSON Lines files: examples that are tokenized once, and kept in a temporary file.
+
+mod record;
+#[cfg(test)]
+mod tests;
+
+use super::{Tokenizer, no_tokenizer};
+use crate::tensor::Bytes;
+use anyhow::{Context, Result, ensure};
+use rayon::prelude::*;
+use record::Encoder;
+use serde::de::IgnoredAny;
+use std::{
+    fs::File,
+    io::{BufRead, BufReader, BufWriter, Read, Write},
+    ops::Range,
+    path::Path,
+};
+use xxhash_rust::xxh3::Xxh3;
+
+/// The longest line.
+const MAX_LINE: usize = 16 << 20;
+/// Bytes of text that are in memory at once, to be shared among the cores.
+const CHUNK: usize = 4 << 20;
+/// Marks a stored id as a target.
+const TRAINED: u32 = 1 << 31;
+
+/// Tokens that the model sees as one sequence.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Example {
+    pub ids: Vec<u32>,
+    /// For each id, whether the loss falls on predicting it. It never does on the first.
+    pub trained: Vec<bool>,
+}
+
+impl Example {
+    /// Every id but the first is trained.
+    pub fn of_text(ids: &[u32]) -> Self {
+        let mut example = Self::default();
+        example.extend(ids, true);
+        example
+    }
+
+    /// Its text in runs, each with whether it is trained.
+    pub fn runs(&self, tokenizer: &Tokenizer) -> Result<Vec<(String, bool)>> {
+        let (mut stream, mut ids) = (tokenizer.stream(&[]), self.ids.iter());
+        let run = |marks: &[bool]| {
+            let mut text = String::new();
+            ids.by_ref().take(marks.len()).try_for_each(|&id| stream.push(id, &mut text))?;
+            Ok((text, marks[0]))
+        };
+        self.trained.chunk_by(bool::eq).map(run).collect()
+    }
+
+    fn extend(&mut self, ids: &[u32], trained: bool) {
+        self.trained.extend((self.ids.len()..).take(ids.len()).map(|index| trained && index > 0));
+        self.ids.extend(ids);
+    }
+}
+
+/// Where an example is.
+pub(super) struct Entry {
+    tokens: Range<usize>,
+    /// A `text` record can be read in pieces, and an answer cannot be parted from its prompt.
+    pub is_text: bool,
+}
+
+impl Entry {
+    /// The tokens that it feeds to the model: all but the last.
+    pub fn rows(&self) -> usize {
+        self.tokens.len() - 1
+    }
+}
+
+/// What turning records into tokens needs to know of a model.
+#[derive(Clone, Copy)]
+pub struct Reader<'a> {
+    pub tokenizer: Option<&'a Tokenizer>,
+    pub vocab: usize,
+    /// Those that end the model's output.
+    pub end_tokens: &'a [u32],
+    /// The most tokens that an example with an answer may feed to the model.
+    pub longest: usize,
+    /// Follows that number in the error for a longer one.
+    pub hint: &'a str,
+}
+
+/// A file's examples. Only their places stay in memory.
+pub struct Examples {
+    words: Bytes,
+    pub(super) entries: Vec<Entry>,
+    /// Of the ids, their marks and their bounds.
+    pub(super) fingerprint: u64,
+}
+
+impl Examples {
+    /// Whether `path` is JSON Lines, by its name or by its first line.
+    pub fn are_in(path: &Path) -> bool {
+        let is_named = |ending| path.extension().is_some_and(|own| own.eq_ignore_ascii_case(ending));
+        let is_object = |line: &[u8]| line.starts_with(b"{") && serde_json::from_slice::<IgnoredAny>(line).is_ok();
+        // A list of records is refused with a hint, where as plain text it would teach the model JSON.
+        let is_record = |line: &[u8]| is_object(line) || is_named("json") && line.starts_with(b"[");
+        let starts_as_one = || lines(path).is_ok_and(|mut lines| matches!(lines.next(), Some(Ok((_, line))) if is_record(&line)));
+        path.is_file() && (is_named("jsonl") || is_named("ndjson") || starts_as_one())
+    }
+
+    /// Tokenizes every record, and fails on the first bad one with its line.
+    pub fn read(path: &Path, reader: &Reader) -> Result<Self> {
+        let tokenizer =
+            reader.tokenizer.with_context(|| format!("{} is text, and {}", path.display(), no_tokenizer(reader.vocab)))?;
+        let encoder = Encoder::new(tokenizer, reader);
+        let no_room = || format!("cannot keep the tokens of {} in {}", path.display(), std::env::temp_dir().display());
+        let file = tempfile::tempfile().with_context(no_room)?;
+        let (mut out, mut hash, mut entries) = (BufWriter::new(&file), Xxh3::new(), Vec::<Entry>::new());
+
+        let mut lines = lines(path)?.peekable();
+        while lines.peek().is_some() {
+            let (mut chunk, mut bytes) = (Vec::new(), 0);
+            while let Some(line) = lines.next_if(|_| bytes < CHUNK).transpose()? {
+                bytes += line.1.len();
+                chunk.push(line);
+            }
+            let records: Vec<_> = chunk.par_iter().map(|(_, line)| encoder.encode(line)).collect();
+            for (&(line, _), record) in chunk.iter().zip(records) {
+                let (examples, is_text) = record.with_context(|| format!("{}, line {line}", path.display()))?;
+                for Example { ids, trained } in examples {
+                    let words = Vec::from_iter(ids.iter().zip(trained).map(|(id, trained)| id | (u32::from(trained) * TRAINED)));
+                    out.write_all(bytemuck::cast_slice(&words)).with_context(no_room)?;
+                    hash.update(bytemuck::cast_slice(&words));
+                    hash.update(&(words.len() as u64).to_le_bytes());
+                    let start = entries.last().map_or(0, |entry| entry.tokens.end);
+                    entries.push(Entry { tokens: start..start + words.len(), is_text });
+                }
+            }
+        }
+        ensure!(!entries.is_empty(), "{} has no examples", path.display());
+        out.flush().with_context(no_room)?;
+        Ok(Self { words: Bytes::map_file(&file).with_context(no_room)?, entries, fingerprint: hash.digest() })
+    }
+
+    /// The place of each sequence. A text that would feed more than `seq` tokens to the model is several, which overlap by one.
+    pub fn pieces(&self, seq: usize) -> impl Iterator<Item = Range<usize>> {
+        self.entries.iter().flat_map(move |&Entry { tokens: Range { start, end }, is_text }| {
+            let most = if is_text { seq.min(end) } else { end };
+            (start..end - 1).step_by(most).map(move |start| start..end.min(start + most + 1))
+        })
+    }
+
+    /// # Panics
+    /// If `piece` reaches past the last of [`Self::pieces`].
+    pub fn get(&self, piece: Range<usize>) -> Example {
+        let mark = |(index, word): (usize, u32)| (word & !TRAINED, index > 0 && word & TRAINED != 0);
+        let (ids, trained) = self.words(piece).enumerate().map(mark).unzip();
+        Example { ids, trained }
+    }
+
+    /// The tokens that the loss falls on. It leaves none of them in resident memory.
+    pub fn count_trained(&self, pieces: &[Range<usize>]) -> usize {
+        let count = |piece: &Range<usize>| self.words(piece.start + 1..piece.end).filter(|word| word & TRAINED != 0).count();
+        pieces.chunks(1 << 12).map(|pieces| pieces.iter().map(count).sum::<usize>()).inspect(|_| self.words.release()).sum()
+    }
+
+    /// Whether the loss falls on every token, so that nothing is lost without the marks.
+    pub fn are_all_text(&self) -> bool {
+        self.entries.iter().all(|entry| entry.is_text)
+    }
+
+    fn words(&self, tokens: Range<usize>) -> impl Iterator<Item = u32> {
+        self.words.as_chunks().0[tokens].iter().map(|&bytes| u32::from_ne_bytes(bytes))
+    }
+}
+
+/// The lines that are not blank, each with its number. Files that were joined may have a byte order mark on any line.
+fn lines(path: &Path) -> Result<impl Iterator<Item = Result<(usize, Vec<u8>)>>> {
+    let unreadable = move || format!("cannot read {}", path.display());
+    let mut file = BufReader::new(File::open(path).with_context(unreadable)?);
+    let mut read = move |number: usize| {
+        let mut line = Vec::new();
+        let length = file.by_ref().take(MAX_LINE as u64 + 1).read_until(b'\n', &mut line).with_context(unreadable)?;
+        ensure!(length <= MAX_LINE, "{}, line {number}: it is longer than the limit of {} MiB", path.display(), MAX_LINE >> 20);
+        let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
+        Ok((length > 0).then(|| (number, text.to_vec())))
+    };
+    Ok((1..).map_while(move |number| read(number).transpose()).filter(|line| !matches!(line, Ok((_, text)) if text.is_empty())))
+}

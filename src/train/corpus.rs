@@ -1,0 +1,99 @@
+//! Files of tokens or of examples, seen as one numbered list of sequences.
+
+use crate::{
+    graph::Batch,
+    text::{Example, Examples, Tokens},
+};
+use std::{ops::Range, sync::Arc};
+
+/// Some of one file.
+pub enum Part {
+    /// Tokens that are each predicted from those before them, in windows. Only the last window may be short.
+    Windows { tokens: Arc<Tokens>, targets: Range<usize> },
+    /// Each of the `pieces` is a sequence.
+    Examples { examples: Arc<Examples>, pieces: Vec<Range<usize>> },
+}
+
+impl Part {
+    pub fn sequences(&self, seq: usize) -> usize {
+        match self {
+            Self::Windows { targets, .. } => targets.len().div_ceil(seq),
+            Self::Examples { pieces, .. } => pieces.len(),
+        }
+    }
+
+    /// The tokens that it feeds to the model.
+    pub fn rows(&self) -> usize {
+        match self {
+            Self::Windows { targets, .. } => targets.len(),
+            Self::Examples { pieces, .. } => pieces.iter().map(|piece| piece.len() - 1).sum(),
+        }
+    }
+
+    /// Those of its rows that the loss falls on.
+    fn trained(&self) -> usize {
+        match self {
+            Self::Windows { targets, .. } => targets.len(),
+            Self::Examples { examples, pieces } => examples.count_trained(pieces),
+        }
+    }
+}
+
+/// How much data there is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Counts {
+    /// Examples, and windows of text.
+    pub sequences: usize,
+    /// Tokens that go through the model.
+    pub tokens: usize,
+    /// Tokens that the loss falls on.
+    pub trained: usize,
+}
+
+pub struct Corpus {
+    parts: Vec<Part>,
+    /// The number of each part's first sequence, and then the count of all.
+    starts: Vec<usize>,
+    seq: usize,
+}
+
+impl Corpus {
+    pub fn new(parts: Vec<Part>, seq: usize) -> Self {
+        let mut starts = vec![0];
+        parts.iter().for_each(|part| starts.push(starts[starts.len() - 1] + part.sequences(seq)));
+        Self { parts, starts, seq }
+    }
+
+    pub fn len(&self) -> usize {
+        self.starts[self.parts.len()]
+    }
+
+    pub fn counts(&self) -> Counts {
+        let sum = |count: fn(&Part) -> usize| self.parts.iter().map(count).sum();
+        Counts { sequences: self.len(), tokens: sum(Part::rows), trained: sum(Part::trained) }
+    }
+
+    /// The first sequence that is an example of a JSON Lines file.
+    pub fn first_example(&self) -> Option<Example> {
+        let part = self.parts.iter().position(|part| matches!(part, Part::Examples { .. }))?;
+        Some(self.example(self.starts[part]))
+    }
+
+    pub fn example(&self, index: usize) -> Example {
+        let part = self.starts.partition_point(|&start| start <= index) - 1;
+        let index = index - self.starts[part];
+        match &self.parts[part] {
+            Part::Windows { tokens, targets } => {
+                let start = targets.start + index * self.seq;
+                Example::of_text(&Vec::from_iter(tokens.get(start - 1..targets.end.min(start + self.seq))))
+            }
+            Part::Examples { examples, pieces } => examples.get(pieces[index].clone()),
+        }
+    }
+
+    /// Each trained row has a weight of 1, and any other of 0.
+    pub fn get(&self, index: usize) -> Batch {
+        let Example { ids, trained } = self.example(index);
+        Batch { weights: trained[1..].iter().map(|&trained| f32::from(trained)).collect(), ..Batch::predicting(&ids) }
+    }
+}

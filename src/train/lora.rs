@@ -1,0 +1,60 @@
+//! The flags that choose an adapter to train.
+
+use crate::{
+    Model, Options,
+    checkpoint::{Adapter, MAX_RANK},
+};
+use anyhow::{Result, ensure};
+
+/// An adapter to train in place of the model's own weights. Each field is the flag `--lora` or `--lora-FIELD`.
+#[derive(Clone, Debug, Default, clap::Args)]
+#[command(about = None, long_about = None)]
+pub struct Lora {
+    /// Train a LoRA adapter of this rank, such as 16; the model stays as it is, and may be quantized
+    #[arg(long = "lora", value_name = "RANK", help_heading = "Adapter")]
+    pub rank: Option<usize>,
+    /// The adapter's change is multiplied by ALPHA / RANK [default: twice the rank]
+    #[arg(long = "lora-alpha", value_name = "ALPHA", help_heading = "Adapter")]
+    pub alpha: Option<f32>,
+    /// The modules to adapt, such as q_proj,v_proj [default: all-linear]
+    #[arg(long = "lora-targets", value_name = "NAMES", value_delimiter = ',', num_args = 1.., help_heading = "Adapter")]
+    pub targets: Vec<String>,
+}
+
+impl Lora {
+    /// Fails on a value that no model could make right.
+    pub fn check(&self) -> Result<()> {
+        let (rank, alpha) = (self.rank.unwrap_or(1), self.alpha.unwrap_or(1.0));
+        ensure!((1..=MAX_RANK).contains(&rank), "--lora is {rank}, but must be from 1 to {MAX_RANK}");
+        ensure!(alpha.is_finite() && alpha > 0.0, "--lora-alpha is {alpha}, but must be finite and above 0");
+        ensure!(
+            self.rank.is_some() || self.alpha.is_none() && self.targets.is_empty(),
+            "--lora-alpha and --lora-targets need --lora RANK"
+        );
+        Ok(())
+    }
+
+    /// The model with the adapter to train: its own, or else a new one if there is a rank.
+    pub fn prepare(&self, model: Model, options: &Options, seed: u64) -> Result<Model> {
+        self.check()?;
+        let Some(rank) = self.rank else {
+            return match model.adapter.clone() {
+                Some(adapter) => model.adapted(adapter, options),
+                None => Ok(model),
+            };
+        };
+        let targets = self.targets.iter().map(|target| target.trim().to_lowercase());
+        let targets = if targets.clone().eq(["all-linear"]) { Vec::new() } else { targets.collect() };
+        let new = Adapter::initial(&model.checkpoint, rank, self.alpha.unwrap_or(2.0 * rank as f32), &targets, seed)?;
+        let Some(own) = model.adapter.clone() else { return model.adapted(new, options) };
+        ensure!(
+            own.rank == rank
+                && self.alpha.is_none_or(|alpha| alpha == own.alpha)
+                && (self.targets.is_empty() || own.changes.keys().eq(new.changes.keys())),
+            "--adapter has its own rank ({}), alpha ({}) and targets; leave out the --lora flags to train it further",
+            own.rank,
+            own.alpha,
+        );
+        model.adapted(own, options)
+    }
+}

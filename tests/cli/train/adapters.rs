@@ -1,0 +1,109 @@
+//! LoRA through `train`, `run` and `convert`.
+
+use super::*;
+
+fn logits(flags: &str, rest: &[&str]) -> Value {
+    json(&format!("run --device cpu --math exact -n 1 --logits --ids 3,1,4,1,5,9,2,6 {flags}"), rest)["last_logits"].clone()
+}
+
+#[test]
+fn a_peft_adapter_runs_and_trains_as_in_peft() {
+    let (adapter, model) = (fixture("lora"), fixture("hf-llama3"));
+    let (outputs, steps) = (read_json(fixture("lora/expected.json")), read_json(fixture("lora/train.json")));
+    for device in DEVICES {
+        let flags = format!("--device {device} --math exact");
+        let run = format!("run {flags} -t 0 -n 16 --ignore-eos --logits --ids {}", ids(&outputs["prompt_ids"]));
+        let found = json(&run, &[&model, "--adapter", &adapter]);
+        assert_eq!(found["ids"], outputs["ids"]);
+        assert_close(&found["last_logits"], &outputs["last_logits"], 1e-3);
+
+        let out = Out::new();
+        let paths = [&model, "--adapter", &adapter, "--data", &fixture("lora/tokens.bin"), "--out", &out.path()];
+        shadelm(&format!("train {flags} {}", recipe(&steps)), &paths).assert().success();
+        assert_close(&out.metrics("loss"), &steps["losses"], 5e-4);
+        assert_ratios(&out.metrics("grad_norm"), &steps["grad_norms"], 1e-3);
+    }
+}
+
+#[test]
+fn a_merged_model_has_peft_s_outputs() {
+    let out = Out::new();
+    for merged in [out.beside("merged"), out.beside("merged.gguf")] {
+        shadelm("convert", &[&fixture("hf-llama3"), &merged, "--adapter", &fixture("lora")]).assert().success();
+        assert_runs_as(&merged, &fixture("lora"), "cpu");
+    }
+}
+
+#[test]
+fn a_quantized_model_trains_an_adapter_that_is_saved_whole_and_survives_merging() {
+    let (model, tokens) = (fixture("gguf-kquants/model.gguf"), fixture("lora/tokens.bin"));
+    let losses = DEVICES.map(|device| {
+        let (out, flags) = (Out::new(), "--math exact --seq 16 --batch 2 --val-batches 1 --steps 4 --lr 0.003 --lora 5");
+        shadelm(
+            &format!("train --device {device} {flags}"),
+            &[&model, "--data", &tokens, "--val", &tokens, "--out", &out.path()],
+        )
+        .assert()
+        .success();
+        let eval = |rest: &[&str]| {
+            json("eval --device cpu --math exact --seq 16 --windows 2 --data", &[&[&*tokens], rest].concat())["loss"].clone()
+        };
+        assert_close(&out.metrics("val_loss"), &vec![eval(&[&model]), eval(&[&model, "--adapter", &out.path()])].into(), 1e-4);
+
+        let merged = out.beside("merged.gguf");
+        shadelm("convert", &[&model, &merged, "--adapter", &out.path()]).assert().success();
+        assert_close(&logits("", &[&merged]), &logits("--adapter", &[&out.path(), &model]), 0.02);
+        out.metrics("loss")
+    });
+    assert_close(&losses[0], &losses[1], 5e-4);
+}
+
+#[cfg(unix)]
+#[test]
+fn an_adapter_s_run_resumes_to_the_same_bits_and_refuses_changes() {
+    let flags = "--device cpu --seq 16 --steps 400 --val-every 0 --resume --weights q8 --lora 2 --lora-targets c_attn,MLP.c_proj";
+    let (whole, broken) = (Out::new(), Out::new());
+    whole.train("hf-gpt2", flags).assert().success();
+    // A run whose results nobody reads saves and stops.
+    let mut run = std::process::Command::new(env!("CARGO_BIN_EXE_shadelm"));
+    run.args(broken.args("hf-gpt2", flags)).stdout(std::io::pipe().unwrap().1).output().unwrap();
+    assert!((1..400).contains(&broken.record()["step"].as_u64().unwrap()));
+
+    let changes = [("--lora 2", "--lora 3", "--lora was 2"), ("q8", "q4", "--weights"), (",MLP.c_proj", "", "--lora-targets")];
+    for (from, to, says) in changes {
+        assert_fails(&mut broken.train("hf-gpt2", &flags.replace(from, to)), 1, &["cannot resume", says]);
+    }
+    broken.train("hf-gpt2", flags).assert().success();
+    assert!(whole.files() == broken.files());
+    let config = read_json(whole.beside("out/adapter_config.json"));
+    assert_eq!([&config["r"], &config["lora_alpha"]], [2, 4]);
+    assert_eq!(config["fan_in_fan_out"], true);
+}
+
+#[test]
+fn slips_with_adapters_get_a_hint() {
+    let (out, adapter) = (Out::new(), fixture("lora"));
+    assert_fails(&mut shadelm("run --ids 1", &[&adapter]), 1, &["is an adapter", "--adapter"]);
+    assert_fails(&mut shadelm("run --ids 1", &[&fixture("hf-gpt2"), "--adapter", &adapter]), 1, &["does not fit"]);
+    assert_fails(&mut shadelm("run --ids 1", &[&fixture("hf-gpt2"), "--adapter", &fixture("hf-gpt2")]), 1, &["no adapter"]);
+    assert_fails(
+        &mut out.train("hf-gpt2", "--device cpu --lora 4 --lora-targets q_proj"),
+        1,
+        &["`q_proj`", "c_attn, c_fc, c_proj"],
+    );
+    assert_fails(&mut out.train("hf-gpt2", "--device cpu --weights q8 --seq 8"), 1, &["--lora"]);
+    assert_fails(out.train("hf-llama3", "--device cpu --lora 8").args(["--adapter", &adapter]), 1, &["its own rank (4)"]);
+    for flags in ["--lora 0", "--lora-alpha 2", "--lora 4 --new"] {
+        assert_fails(&mut out.train("hf-gpt2", flags), 2, &["--lora"]);
+    }
+}
+
+#[test]
+fn verify_and_bench_take_an_adapter() {
+    let verified = json("verify --backward --seq 9 --weights q4", &[&fixture("hf-llama3"), "--adapter", &fixture("lora")]);
+    assert_eq!(verified["ok"], true);
+    let bytes = |flags| {
+        json(&format!("bench shape:stories260k --device cpu --train 1x8 --repeat 1 {flags}"), &[])["peak_bytes"].as_u64().unwrap()
+    };
+    assert!(bytes("--lora 2 --weights q4") < bytes(""));
+}
