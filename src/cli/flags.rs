@@ -98,10 +98,14 @@ pub fn load(model: &Model, device: &Device, options: &Options) -> Result<Engine>
 }
 
 pub fn announce(name: &str, device: &Device) {
+    note(describe_device(name, device));
+}
+
+pub fn describe_device(name: &str, device: &Device) -> String {
     match device {
-        Device::Gpu { variants, .. } => note(format_args!("device: {name}, kernels: {}", Kernels::Only(variants.clone()))),
-        Device::Cpu { fallback: Some(reason) } => note(format_args!("device: {name}; {reason}")),
-        Device::Cpu { fallback: None } => note(format_args!("device: {name}")),
+        Device::Gpu { variants, .. } => format!("device: {name}, kernels: {}", Kernels::Only(variants.clone())),
+        Device::Cpu { fallback: Some(reason) } => format!("device: {name}; {reason}"),
+        Device::Cpu { fallback: None } => format!("device: {name}"),
     }
 }
 

@@ -1,7 +1,7 @@
 //! `shadelm train`
 
 use super::{
-    flags::{ModelFlags, announce},
+    flags::{ModelFlags, describe_device},
     interrupt, note, profile, progress_bar, say,
 };
 use anyhow::Result;
@@ -11,7 +11,7 @@ use shadelm::{
     Device, Model,
     checkpoint::Checkpoint,
     graph::Recompute,
-    train::{Event, Job, Metric, Recipe, Split, Summary, Trainer},
+    train::{Event, Job, Metric, Recipe, Split, Summary, Team, Trainer},
 };
 use std::sync::atomic::Ordering;
 
@@ -34,21 +34,44 @@ struct Line {
     tok_s: Option<f64>,
 }
 
+enum Ending {
+    Done,
+    Stopped,
+}
+
 impl Train {
     pub fn run(self) -> Result<()> {
         if let Err(error) = self.job.check() {
             clap::Error::raw(ErrorKind::ValueValidation, format!("{error}\n")).exit();
         }
-        let options = self.flags.options();
+        let team = Team::launched()?;
+        let (ended, leads) = (team.settle(self.train(&team)), team.leads());
+        drop(team);
+        match ended {
+            // Rank 0 speaks for all. If another rank failed too, mpirun might end rank 0 before it had said why.
+            _ if !leads => Ok(()),
+            Ok(Ending::Stopped) => interrupt::exit(),
+            ended => ended.map(drop),
+        }
+    }
+
+    fn train(&self, team: &Team) -> Result<Ending> {
+        let options = team.share_machine(self.flags.options())?;
         let (model, device) = if self.job.new {
             let checkpoint = Checkpoint::initial(&self.flags.model, self.job.seed)?;
             (Model::new(checkpoint, &options)?, Device::open(&options.device, &options.kernels)?)
         } else {
-            self.flags.open()?
+            Model::open_with_device(&self.flags.model, &options)?
         };
-        let mut trainer = Trainer::new(model, &device, &options, &self.job)?;
+        let mut trainer = Trainer::in_team(team, model, &device, &options, &self.job)?;
         let stop = interrupt::defer();
-        announce(trainer.device(), &device);
+        let devices = team.gather(describe_device(trainer.device(), &device))?;
+        if !team.leads() {
+            return trainer.run(stop, drop).map(|()| Ending::Done);
+        }
+        for (rank, device) in devices.iter().enumerate() {
+            note(if team.size() > 1 { format!("rank {rank}, {device}") } else { device.clone() });
+        }
         describe(&trainer)?;
 
         let (steps, mut shown) = (trainer.recipe().steps, Ok(()));
@@ -68,15 +91,14 @@ impl Train {
         profile::report(&self.flags, &trainer.take_timings())?;
         if trainer.step() < steps {
             note(format_args!("stopped after step {} of {steps}; add --resume to go on", trainer.step()));
-            shown?;
-            interrupt::exit();
+            return shown.map(|()| Ending::Stopped);
         }
         let out = self.job.out.display();
         match trainer.recipe().lora {
             Some(_) => note(format_args!("all {steps} steps are done; add --adapter {out} to run or convert the model with it")),
             None => note(format_args!("all {steps} steps are done; the model is {out}")),
         }
-        shown
+        shown.map(|()| Ending::Done)
     }
 
     fn show(&self, event: Event, steps: usize) -> Result<()> {
@@ -99,8 +121,8 @@ impl Train {
 }
 
 fn describe(trainer: &Trainer) -> Result<()> {
-    let &Recipe { steps, batch, accumulate, seq, lora, .. } = trainer.recipe();
-    let (Summary { train, val, divided, example, parameters, .. }, per_step) = (trainer.summary()?, batch * accumulate);
+    let &Recipe { steps, batch, seq, lora, .. } = trainer.recipe();
+    let (Summary { train, val, divided, example, parameters, .. }, per_step) = (trainer.summary()?, trainer.recipe().per_step());
     if let Some(rank) = lora {
         note(format_args!("adapter: rank {rank}, {parameters} parameters"));
     }
@@ -131,7 +153,7 @@ fn describe(trainer: &Trainer) -> Result<()> {
 
 /// Data, or a model that has learned little, may hold any byte, and a terminal would obey some of them.
 fn quote(text: &str) -> String {
-    format!("  | {}", text.replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), "\u{fffd}").replace('\n', "\n  | "))
+    format!("  | {}", super::printable(text).replace('\n', "\n  | "))
 }
 
 /// Both ends of a long text.

@@ -59,6 +59,15 @@ impl Adapter {
         self.info.device_type == DeviceType::Cpu
     }
 
+    /// Whether both are one kind of GPU, such as discrete, behind one API.
+    pub(crate) fn is_like(&self, other: &Self) -> bool {
+        (self.info.device_type, self.info.backend) == (other.info.device_type, other.info.backend)
+    }
+
+    pub(crate) fn has_own_memory(&self) -> bool {
+        self.info.device_type == DeviceType::DiscreteGpu
+    }
+
     /// The most bytes that a shader can see of one buffer.
     pub fn binding_limit(&self) -> u64 {
         let limits = self.raw.limits();

@@ -59,7 +59,7 @@ pub struct Lesson {
 }
 
 /// The error of a learner that would not fit. It comes before anything is allocated, so trying a smaller lesson is cheap.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 pub struct TooLarge {
     /// For the whole lesson, or for the one buffer that is past the device's binding limit.
     pub needed: u64,

@@ -78,17 +78,16 @@ impl Data {
         Ok(Self { train, val, seq, divided, train_files, val_files, is_foreign })
     }
 
-    /// The sequences of a step, from 1. They follow from the recipe alone, so a save need not record a position.
-    pub fn step(&self, recipe: &Recipe, step: usize) -> impl Iterator<Item = Batch> + Clone {
-        let count = self.train.len();
-        recipe
-            .places(step, count)
+    /// One rank's sequences of a step, from 1. They follow from the recipe alone, so a save need not record a position.
+    pub fn step(&self, recipe: &Recipe, step: usize, rank: usize) -> impl Iterator<Item = Batch> + Clone {
+        let (count, places) = (self.train.len(), recipe.places(step, self.train.len()).skip(rank).step_by(recipe.ranks));
+        places
             .map(move |place| self.train.get(if recipe.no_shuffle { place % count } else { shuffled(place, count, recipe.seed) }))
     }
 
-    pub fn validation(&self, recipe: &Recipe) -> impl Iterator<Item = Batch> + Clone {
-        let most = recipe.val_batches.saturating_mul(recipe.batch * recipe.accumulate);
-        (0..self.val.len().min(most)).map(|index| self.val.get(index))
+    pub fn validation(&self, recipe: &Recipe, rank: usize) -> impl Iterator<Item = Batch> + Clone {
+        let most = recipe.val_batches.saturating_mul(recipe.per_step());
+        (rank..self.val.len().min(most)).step_by(recipe.ranks).map(|index| self.val.get(index))
     }
 }
 

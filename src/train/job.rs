@@ -56,7 +56,7 @@ pub struct Job {
     /// How gradients become updates
     #[arg(long, value_enum, default_value_t, ignore_case = true, help_heading = "Optimizer")]
     pub optimizer: Optimizer,
-    /// The learning rate at its peak [default: 1e-4; 5e-4 for an adapter; 6e-4 with --new]
+    /// The learning rate at its peak [default: 1e-4; 5e-4 for an adapter; 6e-4 with --new, or 2e-3 with --new and muon]
     #[arg(long, help_heading = "Optimizer")]
     pub lr: Option<f32>,
     /// How the learning rate falls after the warm-up
@@ -177,6 +177,7 @@ impl Job {
         let adapter = model.adapter.as_ref();
         let lr = match adapter {
             Some(_) => 5e-4,
+            None if self.new && optimizer == Optimizer::Muon => 2e-3,
             None if self.new => 6e-4,
             None => 1e-4,
         };
@@ -184,6 +185,7 @@ impl Job {
             batch,
             seq,
             accumulate,
+            ranks: 1,
             epochs,
             steps,
             no_shuffle,
@@ -215,8 +217,11 @@ fn sequences(epochs: f32, epoch: usize) -> usize {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Optimizer {
+    /// AdamW for every weight
     #[default]
     Adamw,
+    /// Muon for the hidden matrices, and AdamW for the rest; for training from scratch
+    Muon,
 }
 
 /// The learning rate after the warm-up. Those that fall would reach 0 one step after the last.
@@ -239,6 +244,9 @@ pub struct Recipe {
     pub batch: usize,
     pub seq: usize,
     pub accumulate: usize,
+    /// Each takes `batch × accumulate` of a step's sequences.
+    #[serde(default = "one")]
+    pub ranks: usize,
     /// `None` if the steps were given.
     pub epochs: Option<f32>,
     pub steps: usize,
@@ -263,7 +271,16 @@ pub struct Recipe {
     pub weights: Option<String>,
 }
 
+fn one() -> usize {
+    1
+}
+
 impl Recipe {
+    /// Sequences in a step, on all ranks together.
+    pub fn per_step(&self) -> usize {
+        self.batch * self.accumulate * self.ranks
+    }
+
     /// The update of a step, from 1.
     pub fn update(&self, step: usize) -> AdamW {
         let share = if step <= self.warmup {
@@ -282,7 +299,7 @@ impl Recipe {
 
     /// A step's places in the run's stream of sequences. It may span two epochs, and the last epoch's last step may be short.
     pub(super) fn places(&self, step: usize, epoch: usize) -> Range<usize> {
-        let per_step = self.batch * self.accumulate;
+        let per_step = self.per_step();
         let end = self.epochs.map_or(usize::MAX, |epochs| sequences(epochs, epoch));
         (step - 1) * per_step..end.min(step * per_step)
     }

@@ -13,16 +13,21 @@
 
 mod corpus;
 mod data;
+mod exchange;
 mod folder;
 mod job;
 mod lora;
 mod metrics;
+#[cfg(feature = "mpi")]
+mod mpi;
 mod order;
 mod plot;
 mod record;
 mod sample;
+mod seat;
 mod state;
 mod stepper;
+mod team;
 #[cfg(test)]
 mod tests;
 mod trainer;
@@ -32,4 +37,5 @@ pub use job::{Job, Optimizer, Recipe, Schedule};
 pub use lora::Lora;
 pub use metrics::Metric;
 pub use stepper::{Split, Stepper};
+pub use team::{Link, Team};
 pub use trainer::{Event, Summary, Trainer};

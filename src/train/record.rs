@@ -101,6 +101,8 @@ impl Record {
 
     /// Fails, naming what has changed, unless `now` is the same run.
     pub fn check_same(&self, now: &Self) -> Result<()> {
+        let [was, is] = [self, now].map(|run| run.recipe.ranks);
+        ensure!(was == is, "the run had {was} rank(s), and now has {is}; start it with mpirun -n {was}");
         ensure!(self.model.hash == now.model.hash, "the run started from another model, {}", self.model.name);
         for (what, files) in [("the tokenizer", [&self.tokenizer, &now.tokenizer]), ("--adapter", [&self.adapter, &now.adapter])]
         {

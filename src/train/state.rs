@@ -1,6 +1,7 @@
 //! `training.state`: the trained weights and the optimizer's moments, as safetensors.
 //!
 //! Each tensor is flat f32, named `{weights|mean|variance}/{its name in the checkpoint or the adapter}`.
+//! A matrix that Muon trains has no variance.
 
 use super::Stepper;
 use crate::{
@@ -37,7 +38,8 @@ fn entries(graph: &Graph) -> Vec<Entry> {
         named.entry(&graph.weights()[weight.0].name).or_default().push((weight, graph[weight].size()));
     }
     let part = |(part, state)| {
-        named.iter().map(move |(name, weights)| Entry {
+        let kept = named.iter().filter(move |(_, weights)| graph.method(weights[0].0).states().contains(&state));
+        kept.map(move |(name, weights)| Entry {
             key: format!("{part}/{name}"),
             name: name.to_string(),
             state,

@@ -1,3 +1,5 @@
+mod ranks;
+
 use super::{data::Data, folder, order::shuffled, *};
 use crate::{
     Device, Math, Model, Options,
@@ -52,8 +54,8 @@ proptest! {
         let lengths = [&[first], &others[..]].concat();
         let (data, recipe) = counting(&lengths, Job { seq: Some(seq), batch, epochs: epochs as f32, ..Job::default() });
         let mut times = vec![0; lengths.iter().sum::<u32>() as usize];
-        (1..=recipe.steps).flat_map(|step| targets(data.step(&recipe, step))).for_each(|id| times[id as usize] += 1);
-        let held = targets(data.validation(&recipe));
+        (1..=recipe.steps).flat_map(|step| targets(data.step(&recipe, step, 0))).for_each(|id| times[id as usize] += 1);
+        let held = targets(data.validation(&recipe, 0));
         held.iter().for_each(|&id| times[id as usize] += epochs);
         let expected = lengths.iter().flat_map(|&length| (0..length).map(|index| if index == 0 { 0 } else { epochs }));
         prop_assert!(!held.is_empty());
@@ -75,15 +77,15 @@ fn unshuffled_batches_are_llm_c_s() {
     // The second shard's last batch fits exactly.
     let (data, recipe) = counting(&[18, 13], job);
     for (step, first) in (1..).zip([1, 7, 19, 25, 1, 7]) {
-        assert_eq!(targets(data.step(&recipe, step)), Vec::from_iter(first..first + 6));
+        assert_eq!(targets(data.step(&recipe, step, 0)), Vec::from_iter(first..first + 6));
     }
 }
 
 #[test]
 fn nothing_that_one_pass_in_order_reads_is_held_out() {
     let (data, recipe) = counting(&[103], Job { seq: Some(5), batch: 2, steps: Some(10), no_shuffle: true, ..Job::default() });
-    assert_eq!(targets(data.step(&recipe, 10)), Vec::from_iter(91..=100));
-    assert_eq!(targets(data.validation(&recipe)), [101, 102]);
+    assert_eq!(targets(data.step(&recipe, 10, 0)), Vec::from_iter(91..=100));
+    assert_eq!(targets(data.validation(&recipe, 0)), [101, 102]);
 }
 
 #[test]

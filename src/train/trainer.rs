@@ -1,7 +1,7 @@
 //! The loop: steps, and between them validations, samples and saves.
 
 use super::{
-    Counts, Job, Metric, Recipe, Split, Stepper,
+    Counts, Job, Metric, Optimizer, Recipe, Split, Stepper, Team,
     data::Data,
     folder,
     metrics::Metrics,
@@ -56,13 +56,15 @@ pub struct Summary {
 
 /// A run that has passed every check, with its model on a device and its folder locked.
 pub struct Trainer {
+    team: Team,
     job: Job,
     model: Model,
     data: Data,
     stepper: Stepper,
     /// Its step is the latest one to have finished.
     record: Record,
-    metrics: Metrics,
+    /// Only rank 0 has it.
+    metrics: Option<Metrics>,
     /// When the work that is measured next began.
     clock: Instant,
 }
@@ -73,19 +75,44 @@ impl Trainer {
     /// With `job.new`, `model` is from [`crate::checkpoint::Checkpoint::initial`].
     /// With `job.lora` or an adapter on `model`, only the adapter is trained, and it is what the folder holds.
     pub fn new(model: Model, device: &Device, options: &Options, job: &Job) -> Result<Self> {
+        Self::in_team(&Team::alone(), model, device, options, job)
+    }
+
+    /// The same on each rank of a team. They share each step, and only rank 0 uses `job.out` and samples.
+    ///
+    /// This and [`Self::run`] fail on every rank if they do on one.
+    pub fn in_team(team: &Team, model: Model, device: &Device, options: &Options, job: &Job) -> Result<Self> {
+        team.settle(Self::start(team, model, device, options, job))
+    }
+
+    fn start(team: &Team, model: Model, device: &Device, options: &Options, job: &Job) -> Result<Self> {
         job.check()?;
         ensure!(
             !job.new || model.adapter.is_none(),
             "--adapter belongs to a trained model, and --new starts from random weights"
         );
-        let out = &job.out;
-        folder::check(out, job.resume)?;
+        let (out, muon) = (&job.out, job.optimizer == Optimizer::Muon);
+        ensure!(
+            !muon || job.lora.rank.is_none() && model.adapter.is_none(),
+            "--optimizer muon updates whole matrices, and cannot train an adapter; leave it out with --lora or --adapter"
+        );
+        if team.leads() {
+            folder::check(out, job.resume)?;
+        }
         let adapter =
             options.adapter.as_ref().zip(model.adapter.as_ref()).map(|(folder, adapter)| Identity::of_adapter(folder, adapter));
         let mut model = job.lora.prepare(model, options, job.seed)?;
-        let clock = Record::read(out)?.and_then(|saved| saved.clock);
-        let clock = model.tokenizer.as_mut().map(|tokenizer| tokenizer.hold_clock(clock.as_deref())).transpose()?.flatten();
-        let data = Data::read(job, &model)?;
+        if muon {
+            model.graph.use_muon();
+        }
+        let mut hold_clock =
+            |clock: Option<String>| model.tokenizer.as_mut().map_or(Ok(None), |tokenizer| tokenizer.hold_clock(clock.as_deref()));
+        let clock = if team.leads() { hold_clock(Record::read(out)?.and_then(|saved| saved.clock))? } else { None };
+        let clock = hold_clock(team.follow(clock)?)?;
+        // A team reads the data as one rank would that took all of its batches.
+        let together = Job { accumulate: job.accumulate * team.size(), ..job.clone() };
+        together.check()?;
+        let data = Data::read(&together, &model)?;
         // The byte tokenizer would turn the trained model's text into noise.
         if data.is_foreign {
             (model.checkpoint.tokenizer, model.tokenizer) = (None, None);
@@ -93,14 +120,11 @@ impl Trainer {
         if let Some(tokenizer) = &model.tokenizer {
             tokenizer.complete(&mut model.checkpoint.generation, model.checkpoint.config.vocab);
         }
-        let recipe = job.recipe(data.seq, data.train.len(), &model, options);
+        let recipe = together.recipe(data.seq, data.train.len(), &model, options);
+        let recipe = Recipe { accumulate: job.accumulate, ranks: team.size(), ..recipe };
         ensure!(recipe.warmup <= recipe.steps, "--warmup is {}, but the run has {} steps", recipe.warmup, recipe.steps);
         let config = model.checkpoint.settings()?.0;
 
-        let mut metrics = Metrics::open(out)?;
-        // Another run may have come and gone while the data was read.
-        folder::check(out, job.resume)?;
-        folder::recover(out).with_context(|| format!("cannot finish the last save in {}", out.display()))?;
         let mut record = Record {
             version: VERSION,
             step: 0,
@@ -115,24 +139,28 @@ impl Trainer {
             split: Split::whole(job.batch),
             tiling: device.tiling(),
         };
-        let mut splits = Vec::from_iter(Split::choices(job.batch));
-        if let Some(saved) = Record::read(out)? {
-            saved.check_same(&record).with_context(|| format!("cannot resume {}", out.display()))?;
-            if saved.step > 0 {
-                (record.step, splits) = (saved.step, vec![saved.split]);
-                record.tiling = saved.tiling.or(record.tiling);
-            }
+        let records = team.gather(record.clone())?;
+        for (rank, other) in records.iter().enumerate().skip(1) {
+            records[0].check_same(other).with_context(|| format!("from rank 0 to rank {rank}, the run is not the same"))?;
         }
 
-        let device = &record.tiling.map_or_else(|| Ok(device.clone()), |tiling| device.with_tiling(tiling))?;
-        let mut stepper = Stepper::new(&model.graph, device, options, data.seq, splits)?;
-        record.split = stepper.split();
-        match record.step {
-            0 => folder::commit(out, |aside| record.write(aside))?,
-            _ => state::restore(out, &mut stepper)?,
+        let (mut metrics, saved) = team.leads().then(|| claim(job, &record)).transpose()?.unzip();
+        let mut splits = Vec::from_iter(Split::choices(job.batch));
+        if let Some(saved) = team.follow(saved.flatten())? {
+            (record.step, record.tiling, splits) = (saved.step, saved.tiling.or(record.tiling), vec![saved.split]);
         }
-        metrics.rewind(record.step)?;
-        Ok(Self { job: job.clone(), model, data, stepper, record, metrics, clock: Instant::now() })
+        let device = &record.tiling.map_or_else(|| Ok(device.clone()), |tiling| device.with_tiling(tiling))?;
+        let mut stepper = Stepper::in_team(team, &model.graph, device, options, data.seq, splits)?;
+        record.split = stepper.split();
+        if let Some(metrics) = &mut metrics {
+            match record.step {
+                0 => folder::commit(out, |aside| record.write(aside))?,
+                _ => state::restore(out, &mut stepper)?,
+            }
+            metrics.rewind(record.step)?;
+        }
+        stepper.follow_state()?;
+        Ok(Self { team: team.clone(), job: job.clone(), model, data, stepper, record, metrics, clock: Instant::now() })
     }
 
     /// The device, in words.
@@ -171,10 +199,15 @@ impl Trainer {
         self.stepper.learner_mut().take_timings()
     }
 
-    /// Trains to the last step, or to the end of the step in which `stop` is set, and saves.
+    /// Trains to the last step, or to the end of the step in which `stop` is set on any rank, and saves.
     ///
     /// After an error the folder has its last good save, and only a new trainer can go on from that.
-    pub fn run(&mut self, stop: &AtomicBool, mut report: impl FnMut(Event)) -> Result<()> {
+    pub fn run(&mut self, stop: &AtomicBool, report: impl FnMut(Event)) -> Result<()> {
+        let trained = self.train(stop, report);
+        self.team.settle(trained)
+    }
+
+    fn train(&mut self, stop: &AtomicBool, mut report: impl FnMut(Event)) -> Result<()> {
         let Recipe { steps, val_every, .. } = self.record.recipe;
         let mut last_save = Instant::now();
         self.clock = last_save;
@@ -183,14 +216,15 @@ impl Trainer {
         }
         for step in self.step() + 1..=steps {
             let recipe = &self.record.recipe;
-            self.stepper.submit(self.data.step(recipe, step), Pass::Update(recipe.update(step)))?;
+            self.stepper.submit(self.data.step(recipe, step, self.team.rank()), Pass::Update(recipe.update(step)))?;
             self.log_steps(&mut report)?;
 
             let due = |every: usize| every > 0 && (step.is_multiple_of(every) || step == steps);
-            let (validate, sample) = (due(val_every), due(self.job.sample_every.unwrap_or(val_every)));
-            let ending = step == steps || stop.load(Ordering::Relaxed);
-            let save = ending || self.job.save_every.map_or(last_save.elapsed() >= SAVE_INTERVAL, due);
-            if !(validate || sample || save) {
+            let (validate, ending) = (due(val_every), step == steps || self.team.any(stop.load(Ordering::Relaxed))?);
+            // Rank 0 saves and samples by itself, and the others wait for it within the next step.
+            let sample = self.team.leads() && due(self.job.sample_every.unwrap_or(val_every));
+            let save = self.team.leads() && (ending || self.job.save_every.map_or(last_save.elapsed() >= SAVE_INTERVAL, due));
+            if !(validate || sample || save || ending) {
                 continue;
             }
             self.stepper.wait()?;
@@ -224,7 +258,7 @@ impl Trainer {
                 "step {step} is not finite (loss {loss}, gradient norm {grad_norm}), and is in no save; try a lower --lr"
             );
             let metric = Metric::Step { step, loss, grad_norm, lr: self.recipe().update(step).lr };
-            self.metrics.push(metric)?;
+            self.metrics.iter_mut().try_for_each(|metrics| metrics.push(metric))?;
             self.record.step = step;
             report(Event::Measured { metric, tok_s });
         }
@@ -235,13 +269,13 @@ impl Trainer {
         if self.data.val.len() == 0 {
             return Ok(());
         }
-        self.stepper.submit(self.data.validation(&self.record.recipe), Pass::Evaluate)?;
+        self.stepper.submit(self.data.validation(&self.record.recipe, self.team.rank()), Pass::Evaluate)?;
         self.stepper.wait()?;
         let finished = self.stepper.take_finished();
         let (step, val_loss) = (self.step(), finished[0].0.loss);
         ensure!(val_loss.is_finite(), "the validation loss at step {step} is not finite, and that step is in no save");
         let metric = Metric::Validation { step, val_loss };
-        self.metrics.push(metric)?;
+        self.metrics.iter_mut().try_for_each(|metrics| metrics.push(metric))?;
         report(Event::Measured { metric, tok_s: self.speed(&finished) });
         Ok(())
     }
@@ -256,11 +290,12 @@ impl Trainer {
     }
 
     fn save(&mut self) -> Result<()> {
-        self.metrics.sync()?;
+        let metrics = self.metrics.as_ref().context("only rank 0 saves")?;
+        metrics.sync()?;
         folder::commit(&self.job.out, |aside| {
             state::write(aside, &mut self.stepper)?;
             state::export(aside, self.stepper.graph(), &self.model)?;
-            plot::write(aside, self.metrics.all())?;
+            plot::write(aside, metrics.all())?;
             self.record.write(aside)
         })
     }
@@ -269,4 +304,15 @@ impl Trainer {
         let corpus = if self.data.val.len() > 0 { &self.data.val } else { &self.data.train };
         sample(&self.model, &mut self.stepper, corpus, self.record.recipe.math, self.record.step as u64)
     }
+}
+
+/// Locks the folder for the run in `record`, and finds the record of its last save.
+fn claim(Job { out, resume, .. }: &Job, record: &Record) -> Result<(Metrics, Option<Record>)> {
+    let metrics = Metrics::open(out)?;
+    // Another run may have come and gone while the data was read.
+    folder::check(out, *resume)?;
+    folder::recover(out).with_context(|| format!("cannot finish the last save in {}", out.display()))?;
+    let Some(saved) = Record::read(out)? else { return Ok((metrics, None)) };
+    saved.check_same(record).with_context(|| format!("cannot resume {}", out.display()))?;
+    Ok((metrics, (saved.step > 0).then_some(saved)))
 }

@@ -4,6 +4,8 @@ mod adapters;
 #[cfg(unix)]
 mod crashes;
 mod examples;
+mod muon;
+mod ranks;
 mod tokenizers;
 
 use super::{
