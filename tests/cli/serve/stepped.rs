@@ -74,7 +74,7 @@ impl Stepped {
         let (cue, cues) = sync_channel(0);
         let thread = thread::spawn(move || {
             let tiny = TinyChat::new();
-            let Model { graph, tokenizer, checkpoint } = Model::open(&tiny.path(), &Options::default())?;
+            let Model { graph, tokenizer, checkpoint, .. } = Model::open(&tiny.path(), &Options::default())?;
             let device = Device::Cpu { fallback: None }.load(&graph, &graph::Settings::new(Math::Exact, 8, parallel, CONTEXT))?;
             let mut engine = Engine::new(Box::new(Gated { device, cues }), &graph, CONTEXT, tokenizer, checkpoint.generation);
             server.run(&mut engine, |_| ())
