@@ -151,6 +151,7 @@ impl Model {
 fn base_graph(checkpoint: &Checkpoint, options: &Options) -> Result<Graph> {
     let mut graph = model::build(checkpoint)?;
     if let Some(dtype) = options.weights {
+        dtype.check_writable()?;
         graph.convert_matrices(dtype);
     }
     Ok(graph)

@@ -67,6 +67,7 @@ impl Checkpoint {
     }
 
     fn convert_checked(&self, out: &Path, &Conversion { format, weights, force }: &Conversion) -> Result<Converted> {
+        weights.map_or(Ok(()), DType::check_writable)?;
         let format = format.map_or_else(|| Format::of(out, self.config.family), Ok)?;
         let is_folder = format == Format::HuggingFace;
         if out.exists() {

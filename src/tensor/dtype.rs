@@ -1,7 +1,7 @@
 //! Element types: how a row of weights is laid out in bytes.
 
 use super::quant::{Block, round_to_int4, round_to_int8};
-use anyhow::bail;
+use anyhow::{bail, ensure};
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 use std::{fmt, str::FromStr};
 
@@ -52,6 +52,17 @@ impl DType {
 
     pub fn is_float(self) -> bool {
         matches!(self, Self::F32 | Self::F16 | Self::Bf16)
+    }
+
+    /// Fails for a type that a caller asked for and that [`Self::encode`] cannot make.
+    pub(crate) fn check_writable(self) -> anyhow::Result<()> {
+        let is_int8 = matches!(self, Self::Int8 { block: 16 | 32 | 64 | 128 | 256 });
+        ensure!(
+            is_int8 || Self::ALL.contains(&self),
+            "weights cannot be converted to {self}; choose from {}",
+            Self::ALL.map(Self::name).join(", ")
+        );
+        Ok(())
     }
 
     /// Bytes in a row of `cols` weights.

@@ -7,7 +7,8 @@ mod custom_model;
 use super::*;
 use custom_model::{PROMPT, WIDTH};
 use shadelm::{
-    DType, Device, Engine, Feed, Math, Options, Sampling,
+    DType, Device, Engine, Feed, Math, Model, Options, Sampling,
+    checkpoint::{Checkpoint, Conversion},
     gpu::Kernels,
     graph::{self, Draw, Graph, Lookup, Pick, Rule, Settings, Step, Token},
     tensor::Tensor,
@@ -120,6 +121,17 @@ fn refused_feeds_change_nothing_and_requests_share_the_cache() {
     request.max_tokens = None;
     engine.add(request).unwrap();
     assert_refused(engine.forward(&[feed(0, 0, &[1])]), "in progress");
+}
+
+#[test]
+fn weight_types_that_are_only_read_are_refused() {
+    let (name, folder) = (fixture("hf-llama3"), tempfile::tempdir().unwrap());
+    for dtype in DType::READ_ONLY.into_iter().chain([DType::Int8 { block: 0 }]) {
+        let weights = Some(dtype);
+        assert_refused(Model::open(&name, &Options { weights, ..Options::default() }), "cannot be converted");
+        let conversion = Conversion { weights, ..Conversion::default() };
+        assert_refused(Checkpoint::open(&name).unwrap().convert(&folder.path().join("a.gguf"), &conversion), "cannot be converted");
+    }
 }
 
 #[test]
