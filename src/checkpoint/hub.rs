@@ -82,7 +82,11 @@ impl Hub {
         let snapshot = if whole || usable && self.offline {
             snapshot
         } else {
-            ensure!(!self.offline, "{repo} is not in the cache ({}), and HF_HUB_OFFLINE is set", self.cache.display());
+            ensure!(
+                !self.offline,
+                "{repo} is no path here and is not in the cache ({}), and HF_HUB_OFFLINE is set",
+                self.cache.display()
+            );
             match self.download(id, part) {
                 Ok(snapshot) => snapshot,
                 Err(_) if usable => snapshot,
@@ -203,21 +207,22 @@ impl ProgressHandler for Bar {
     }
 }
 
+/// Adds what to try. The name may also be a mistyped path, such as llama2.c's `out/model.bin`.
 fn explain(error: anyhow::Error, repo: &str) -> anyhow::Error {
     // To a stranger, the hub gives the same answer for a private repository and for one that does not exist.
     const DENIED: &str = "; check the spelling, and if it is gated or private, get access on its page and set HF_TOKEN";
-    const ABSENT: &str = "; no such path exists here either, so check the spelling of the name and of any @revision";
+    const ABSENT: &str = "; check the spelling of the name and of any @revision";
     let hint = match error.downcast_ref() {
-        Some(HFError::Http { context } | HFError::AuthRequired { context } | HFError::Forbidden { context }) => {
-            match context.status.as_u16() {
-                401 | 403 => DENIED,
-                404 => ABSENT,
-                _ => "",
-            }
-        }
+        Some(HFError::AuthRequired { .. } | HFError::Forbidden { .. }) => DENIED,
+        Some(HFError::RepoNotFound { .. } | HFError::RevisionNotFound { .. }) => ABSENT,
+        Some(HFError::Http { context }) => match context.status.as_u16() {
+            401 | 403 => DENIED,
+            404 => ABSENT,
+            _ => "",
+        },
         Some(HFError::Request { .. }) => "; check the network, and HF_ENDPOINT if it is set",
         Some(HFError::CacheLockTimeout { .. }) => "; another program is downloading it",
         _ => "",
     };
-    error.context(format!("cannot get {repo} from the Hugging Face hub{hint}"))
+    error.context(format!("cannot get {repo} from the Hugging Face hub, and no such path exists here{hint}"))
 }

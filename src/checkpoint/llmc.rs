@@ -19,6 +19,17 @@ pub(super) const HEADER: usize = 1024;
 /// Each kind stands for the weights of all its layers, then their biases.
 const ORDER: &str = "token_embd position_embd attn_norm attn_qkv attn_output ffn_norm ffn_up ffn_down output_norm";
 
+/// What a file that llm.c leaves beside its checkpoints is, and what to do with it.
+pub(super) fn other_file(magic: u32) -> Option<&'static str> {
+    Some(match magic {
+        tokenizer::llmc::MAGIC => "llm.c's tokenizer, which goes after -z",
+        20_240_520 | 20_240_801 => "a token shard, which goes after --data",
+        20_240_327 => "llm.c's debug state; name the checkpoint beside it",
+        20_240_527 => "llm.c's optimizer state, which shadelm does not read; name the model_*.bin beside it",
+        _ => return None,
+    })
+}
+
 pub(super) fn read(path: &Path, bytes: &Bytes) -> Result<Checkpoint> {
     let mut cursor = Cursor::new(bytes);
     let [_, version, context, vocab, layers, heads, width, padded] = cursor.read::<[i32; 8]>()?.map(i64::from);

@@ -170,7 +170,7 @@ fn weights_that_were_cached_alone_work_offline_and_gain_their_tokenizer_online()
 fn failures_come_with_a_hint() {
     let mock = Mock::new();
     assert_refused(mock.fetch("owner/tyni", Part::Model), &["owner/tyni", "spelling"]);
-    assert_refused(mock.fetch("owner/private", Part::Model), &["spelling", "HF_TOKEN"]);
+    assert_refused(mock.fetch("owner/private", Part::Model), &["no such path", "spelling", "HF_TOKEN"]);
     assert_refused(mock.fetch("owner/tiny@v2", Part::Model), &["@revision"]);
     assert_refused(mock.fetch("owner/tiny:x.bin", Part::Model), &["no file x.bin"]);
     mock.server().fault = Some(Fault::Gated);

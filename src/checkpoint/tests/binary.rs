@@ -93,6 +93,14 @@ fn a_fused_tensors_parts_keep_their_own_types() {
 }
 
 #[test]
+fn llmcs_other_files_are_not_taken_for_models() {
+    assert_refused(open(&fixture("hf-gpt2/tokens.bin")), &["tokens.bin", "token shard", "--data"]);
+    for (magic, what) in [(20_240_328u32, "after -z"), (20_240_327, "debug state"), (20_240_527, "optimizer state")] {
+        assert_refused(open_bytes(&patched(vec![0; 1024], 0, &magic.to_le_bytes())), &["odd.file", what]);
+    }
+}
+
+#[test]
 fn other_versions_are_refused_by_number() {
     for (case, version) in [("llmc-v3", 2), ("llmc-v3", 4), ("llama2c-v1", 3)] {
         assert_refused(open_bytes(&patched(bytes_of(case, "model.bin"), 4, &[version])), &[&format!("version {version}")]);

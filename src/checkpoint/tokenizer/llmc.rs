@@ -13,7 +13,7 @@ use anyhow::{Context, Result, bail, ensure};
 use std::collections::HashMap;
 
 pub const NAME: &str = "gpt2_tokenizer.bin";
-pub(super) const MAGIC: u32 = 20_240_328;
+pub const MAGIC: u32 = 20_240_328;
 pub const END_OF_TEXT: u32 = 50_256;
 
 /// The count of tokens, and the id of end-of-text.
