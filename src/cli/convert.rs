@@ -14,7 +14,7 @@ use shadelm::{
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
-#[command(mut_args = without_device)]
+#[command(mut_args = for_writing)]
 pub struct Convert {
     #[command(flatten)]
     flags: ModelFlags,
@@ -26,6 +26,16 @@ pub struct Convert {
     /// Replace OUT, and the tokenizer's file beside it
     #[arg(long, help_heading = "Output")]
     force: bool,
+}
+
+/// The shared flags, in the words of what they do to the output.
+fn for_writing(flag: clap::Arg) -> clap::Arg {
+    match flag.get_id().as_str() {
+        "weights" => flag.help("The type to write: f32, f16, bf16, q8 or q4 [default: as stored]").help_heading("Output"),
+        "adapter" => flag.help("Merge in a LoRA adapter in PEFT's layout"),
+        "math" => flag.hide(true),
+        _ => without_device(flag),
+    }
 }
 
 impl Convert {

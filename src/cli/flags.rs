@@ -66,8 +66,11 @@ impl ModelFlags {
 
 /// A command that runs no model leaves the flags that it has no use for out of its help.
 pub fn without_device(flag: clap::Arg) -> clap::Arg {
-    let unused = ["device", "kernels", "memory", "profile", "trace"].contains(&flag.get_id().as_str());
-    flag.hide(unused)
+    match flag.get_id().as_str() {
+        "device" | "kernels" | "memory" | "profile" | "trace" => flag.hide(true),
+        "weights" | "math" => flag.help_heading(None),
+        _ => flag,
+    }
 }
 
 /// How an engine that answers many requests keeps its cache and takes its steps.
