@@ -71,6 +71,32 @@ fn templates_render_as_in_python() {
     assert!(render("{{ strftime_now('%Y') }}".into(), None, &messages).unwrap().parse::<u32>().unwrap() >= 2025);
 }
 
+/// What the templates of Llama 3.2, Qwen2.5 and Qwen3 use beyond the above. The expected text is Jinja2's again.
+#[test]
+fn the_constructs_of_llama_3_and_qwen_render_as_in_python() {
+    let template = r#"{%- if not day is defined %}{% set day = 'clock' if strftime_now is defined else 'none' %}{% endif %}
+{%- set seen = namespace(looking=true, question=messages|length - 1) %}
+{%- for m in messages[::-1] %}
+    {%- if seen.looking and m.role == "user" and not(m.content.startswith('<r>') and m.content.endswith('</r>')) %}
+        {%- set seen.looking = false %}
+        {%- set seen.question = (messages|length - 1) - loop.index0 %}
+    {%- endif %}
+{%- endfor %}
+{#- A comment. #}
+{{- day + '\n' }}
+{%- for m in messages if not ('calls' in m or m.calls or m.why is defined and m.why is not none) %}
+    {%- if '</t>' in m.content %}
+        {{- m.content.split('</t>')[0].rstrip('\n').split('<t>')[-1].strip('\n') + '/' + m.content.split('</t>')[-1].lstrip('\n') }}
+    {%- elif m.content is string and not m.content is mapping %}
+        {{- m['role'] + ':' + m['content'] | trim + '.' }}
+    {%- endif %}
+    {{- '!' if loop.index0 > seen.question and not loop.first }}{{ '$' if loop.last else ';' }}
+{%- endfor %}
+{%- if tools or thinking is defined and thinking is false %}never{% endif %}"#;
+    let messages = [Message::user(" a "), Message::assistant("<t>\nhm \n</t>\n\n b"), Message::user("<r>c</r>")];
+    assert_eq!(render(template.into(), None, &messages).unwrap(), "clock\nuser:a.;hm / b!;user:<r>c</r>.!$");
+}
+
 #[test]
 fn an_endless_template_is_stopped_but_a_long_chat_is_not() {
     let endless =
