@@ -167,7 +167,7 @@ fn ctrl_c_leaves_nothing() {
         while !has_begun() && child.try_wait().unwrap().is_none() {
             std::thread::sleep(std::time::Duration::from_millis(1));
         }
-        Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]).assert().success();
+        signal(&child, "INT");
         assert_eq!((child.wait().unwrap().code(), names(&folder)), (Some(130), vec![]));
     }
 }

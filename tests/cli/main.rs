@@ -50,6 +50,7 @@ fn assert_fails(command: &mut Command, status: i32, words: &[&str]) {
     assert!(words.iter().all(|word| message.contains(word)) && !message.contains("panicked"), "`{message}` should say {words:?}");
 }
 
+#[cfg(unix)]
 fn signal(child: &std::process::Child, name: &str) {
     Command::new("sh").args(["-c", &format!("kill -{name} {}", child.id())]).assert().success();
 }

@@ -298,6 +298,7 @@ fn llama2c_stops_at_bos_and_finds_the_tokenizer_beside_it() {
 }
 
 #[test]
+#[cfg_attr(windows, ignore = "NTFS would write out the 4 GiB of zeros")]
 fn tensors_past_4_gib_are_read() {
     // The embedding alone is 4 GiB. The last norm follows 2 norms and 7 matrices.
     let (width, vocab) = (128, 1 << 23);

@@ -72,6 +72,7 @@ fn bad_files_are_named_with_the_cause() {
 }
 
 #[test]
+#[cfg_attr(windows, ignore = "NTFS would write out the 4 GiB of zeros")]
 fn a_shard_is_read_past_4_gib() {
     let (count, mut file) = ((1 << 30) + 2, NamedTempFile::new().unwrap());
     file.write_all(bytemuck::cast_slice(&[20_240_801, 7, count as u32])).unwrap();
