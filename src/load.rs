@@ -25,8 +25,11 @@ pub struct Options {
     pub adapter: Option<PathBuf>,
     /// Convert the matrices to this type.
     pub weights: Option<DType>,
+    /// By default the best hardware GPU, else the CPU.
     pub device: DeviceChoice,
+    /// The GPU's kernel variants; by default, the fastest that pass their check.
     pub kernels: Kernels,
+    /// By default [`Math::Fast`].
     pub math: Math,
     /// Bytes to plan against; by default, what the device has.
     pub memory: Option<u64>,
@@ -73,9 +76,11 @@ impl Default for Options {
 pub struct Model {
     /// As it was stored, without the adapter.
     pub checkpoint: Checkpoint,
+    /// The one that [`Options::adapter`] named, or that is being trained.
     pub adapter: Option<Adapter>,
     /// With the adapter.
     pub graph: Graph,
+    /// `None` for a model that works only on token ids.
     pub tokenizer: Option<Tokenizer>,
 }
 
@@ -130,6 +135,7 @@ impl Model {
         })
     }
 
+    /// Fails with the `-z` that the model most likely needs, if it has none.
     pub fn tokenizer(&self) -> Result<&Tokenizer> {
         self.tokenizer.as_ref().with_context(|| no_tokenizer(self.checkpoint.config.vocab))
     }

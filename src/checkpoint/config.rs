@@ -8,8 +8,10 @@ use std::f32::consts::TAU;
 /// The most layers that a file may claim.
 pub(super) const MAX_LAYERS: usize = 4096;
 
+/// A model's sizes and settings, whatever file they came from.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
+    /// Decides the names of the tensors, and the graph.
     pub family: Family,
     /// Rows of the embedding. A tokenizer may have fewer tokens.
     pub vocab: usize,
@@ -17,7 +19,9 @@ pub struct Config {
     pub context: usize,
     /// Channels between layers.
     pub width: usize,
+    /// From 1 to 4,096. Only OpenELM's differ from each other.
     pub layers: Vec<Layer>,
+    /// Added under the square root of every norm.
     pub norm_eps: f32,
     /// `None` where positions are learned.
     pub rotary: Option<Rotary>,
@@ -25,8 +29,10 @@ pub struct Config {
     pub tied: bool,
 }
 
+/// The sizes of one transformer block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Layer {
+    /// Together they need not be as wide as the model.
     pub heads: Heads,
     /// Channels inside the feed-forward network.
     pub ffn: usize,
@@ -35,7 +41,9 @@ pub struct Layer {
 /// The settings of rotary positions.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rotary {
+    /// Pair i of a head turns by `theta^(-2i / size)` radians a position, before scaling.
     pub theta: f32,
+    /// Slows some of the pairs.
     pub scaling: Scaling,
     /// Follows the order in which the file stores the rows of q and k.
     pub pairing: Pairing,
@@ -44,9 +52,11 @@ pub struct Rotary {
 /// How RoPE is stretched to a longer context than the model was first trained on.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Scaling {
+    /// Every pair keeps its frequency.
     None,
     /// Slows by `factor` the pairs that turn fewer than `low` times in `original_context` positions, keeps those that
     /// turn more than `high` times, and blends the rest.
+    #[expect(missing_docs, reason = "the variant's own words name its fields")]
     Llama3 {
         factor: f32,
         low: f32,
@@ -98,6 +108,7 @@ pub(super) fn head_size(width: usize, heads: usize) -> Result<usize> {
 }
 
 impl Rotary {
+    /// The scaled frequencies for heads of this size, which must be even.
     pub fn rope(&self, head_size: usize) -> Result<Rope> {
         ensure!(head_size.is_multiple_of(2), "RoPE turns pairs of channels, but a head has {head_size}");
         let frequency = |pair| self.scaling.apply(pair, 1.0 / self.theta.powf((2 * pair) as f32 / head_size as f32));

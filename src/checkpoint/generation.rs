@@ -39,8 +39,10 @@ const SWITCHES_WE_LACK: [&str; 23] = [
     "watermarking_config",
 ];
 
+/// How a model's makers meant it to generate.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Generation {
+    /// What a request starts with. Settings that the files leave out have our defaults.
     pub sampling: Sampling,
     /// Any of these ends the text.
     pub end_tokens: Vec<u32>,

@@ -54,10 +54,13 @@ pub struct Checkpoint {
     pub name: String,
     /// How it was stored, in words.
     pub format: String,
+    /// The family and its sizes, which decide what `tensors` must hold.
     pub config: Config,
     /// Under their full Hugging Face names, with matrices as `[out, in]`, whatever the format. A tied head is left out.
     pub tensors: BTreeMap<String, Tensor>,
+    /// Its default sampling, and its start and end tokens.
     pub generation: Generation,
+    /// Found beside or inside the model, and not read yet.
     pub tokenizer: Option<TokenizerSource>,
 }
 

@@ -16,12 +16,18 @@ pub struct Statistics(pub Vec<TensorStatistics>);
 /// The values of one tensor. If any is not finite, then neither is the mean.
 #[derive(Clone, Debug, Serialize)]
 pub struct TensorStatistics {
+    /// Its Hugging Face name, in any format.
     pub name: String,
+    /// Rows and columns; a matrix is `[out, in]`.
     pub shape: [usize; 2],
+    /// As [`DType::name`](crate::DType::name) gives it.
     #[serde(rename = "type")]
     pub dtype: &'static str,
+    /// The lowest weight that is no NaN.
     pub min: f32,
+    /// The highest weight that is no NaN.
     pub max: f32,
+    /// Summed in f64, in the same order on any number of threads.
     pub mean: f64,
     /// The standard deviation, over all the weights.
     pub deviation: f64,

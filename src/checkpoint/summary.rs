@@ -8,24 +8,37 @@ use std::collections::BTreeMap;
 /// What `inspect` says of a whole model.
 #[derive(Clone, Debug, Serialize)]
 pub struct Summary {
+    /// How it was stored, in words.
     pub format: String,
+    /// The `model_type` of its `config.json`.
     pub family: &'static str,
+    /// The length of `heads`, `kv_heads` and `ffn`.
     pub layers: usize,
+    /// Channels between layers.
     pub width: usize,
     /// For each layer, as are `kv_heads` and `ffn`.
     pub heads: Vec<usize>,
+    /// Heads of keys and values.
     pub kv_heads: Vec<usize>,
+    /// Channels inside the feed-forward network.
     pub ffn: Vec<usize>,
+    /// Channels in a head, the same in every layer.
     pub head_size: usize,
+    /// Rows of the embedding.
     pub vocab: usize,
+    /// The most positions that a sequence may have.
     pub context: usize,
+    /// Whether the head is the embedding.
     pub tied: bool,
     /// Its file, or `bytes`.
     pub tokenizer: Option<String>,
+    /// A tied head counts once.
     pub parameters: usize,
     /// The bytes of weights in each type.
     pub types: BTreeMap<&'static str, u64>,
+    /// The sum of `types`.
     pub weight_bytes: u64,
+    /// Keys and values of all layers: 2 bytes each with fast math, and 4 with exact.
     pub cache_bytes_per_token: u64,
     /// The weights, and the cache for a full context. Activations come on top, and depend on the device.
     pub memory_bytes: u64,

@@ -10,6 +10,7 @@ pub trait Backend: Send {
     /// The device, in words.
     fn device(&self) -> &str;
 
+    /// It never changes, and may be less than [`Settings`] asked for.
     fn capacity(&self) -> Capacity;
 
     /// Starts a step that is within [`Self::capacity`]. It need not wait for the step to finish.
@@ -25,6 +26,7 @@ pub trait Backend: Send {
     /// If the graph has no such value.
     fn read(&mut self, value: Value) -> Result<Option<Vec<f32>>>;
 
+    /// Its memory and dispatches. It does not wait for the device.
     fn stats(&self) -> Stats;
 
     /// What [`Settings::profile`] has gathered since the last call.
@@ -45,6 +47,7 @@ pub enum Math {
 /// What a back end is asked for when it loads a graph.
 #[derive(Clone, Debug)]
 pub struct Settings {
+    /// Also decides the cache's type.
     pub math: Math,
     /// The most rows that a step will have.
     pub rows: usize,
@@ -89,6 +92,7 @@ impl Capacity {
     }
 }
 
+/// What a back end holds, and what its latest step took.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Stats {
     /// Bytes held for weights, activations and cache. They never shrink.
@@ -101,12 +105,18 @@ pub struct Stats {
     pub layer_dispatches: usize,
 }
 
+/// One span of a profile.
 #[derive(Clone, Debug)]
 pub struct Timing {
+    /// The kernel, or what the host was doing.
     pub name: String,
+    /// Who spent the time.
     pub lane: Lane,
+    /// On the host's clock, for both lanes.
     pub start: Instant,
+    /// Wall time.
     pub duration: Duration,
+    /// The work that it had to do, to set against [`Peaks`].
     pub cost: Cost,
 }
 
@@ -147,6 +157,7 @@ impl Peaks {
     }
 }
 
+/// A row of a trace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lane {
     /// Recording and waiting.
@@ -158,7 +169,9 @@ pub enum Lane {
 /// The bytes that a graph needs on a back end, known before any is allocated.
 #[derive(Clone, Copy, Debug)]
 pub struct Footprint {
+    /// In the back end's own layout.
     pub weights: u64,
+    /// For the largest step.
     pub activations: u64,
     /// Cache bytes for one token.
     pub cell: u64,

@@ -12,7 +12,7 @@ mod update;
 pub use autodiff::Recompute;
 pub use backend::{Backend, Capacity, Cost, Footprint, Lane, Math, Peaks, Settings, Stats, Timing};
 pub use learner::{AdamW, Batch, Learner, Lesson, Outcome, Pass, State, TooLarge};
-pub use limits::Limits;
+pub(crate) use limits::Limits;
 pub use low_rank::LowRank;
 pub use op::{Heads, Lookup, Norm, Op, Pairing, Qkv, Rope, Term, Value, Weight};
 pub use step::{Choice, Draw, MOST_TOP, PAGE, Pick, Rule, Sampling, Span, Steer, Step, Token};
@@ -37,10 +37,14 @@ pub struct Graph {
     layer: Option<usize>,
 }
 
+/// An op, with the shape of its result.
 #[derive(Clone, Debug)]
 pub struct Node {
+    /// What it computes, and from which earlier values.
     pub op: Op,
+    /// Channels in a row of the result.
     pub width: usize,
+    /// Which rows of a step the result has.
     pub rows: Rows,
     /// `None` for the embedding and the head.
     pub layer: Option<usize>,
@@ -49,25 +53,33 @@ pub struct Node {
 /// What a value has one row for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Rows {
+    /// Each token of the step.
     Tokens,
+    /// Each token whose logits are wanted, after [`Graph::select_rows`].
     Picks,
 }
 
+/// What a [`Weight`] stands for.
 #[derive(Clone, Debug)]
 pub struct NamedTensor {
+    /// For messages and saves. The parts of a fused tensor share one.
     pub name: String,
+    /// Read only when a back end loads the graph.
     pub tensor: Tensor,
 }
 
 impl Graph {
+    /// In the order that they run. A [`Value`] is an index here.
     pub fn nodes(&self) -> &[Node] {
         &self.nodes
     }
 
+    /// In the order that they were added. A [`Weight`] is an index here.
     pub fn weights(&self) -> &[NamedTensor] {
         &self.weights
     }
 
+    /// What [`Self::differentiate`] takes for full training.
     pub fn all_weights(&self) -> BTreeSet<Weight> {
         (0..self.weights.len()).map(Weight).collect()
     }
@@ -113,6 +125,7 @@ impl Graph {
         }
     }
 
+    /// Adds a tensor for ops to use. Using the result twice ties them.
     pub fn weight(&mut self, name: impl Into<String>, tensor: Tensor) -> Weight {
         self.weights.push(NamedTensor { name: name.into(), tensor });
         Weight(self.weights.len() - 1)
@@ -123,10 +136,12 @@ impl Graph {
         self.layer = layer;
     }
 
+    /// Looks up a row of `table`, which is `[entries, width]`, for each token.
     pub fn embed(&mut self, table: Weight, by: Lookup) -> Value {
         self.push(Op::Embed { table, by }, self[table].cols(), Rows::Tokens)
     }
 
+    /// `weight · x + bias`, with `weight` as `[out, in]` and `bias` as one row.
     pub fn linear(&mut self, x: Value, weight: Weight, bias: Option<Weight>) -> Value {
         let width = self[weight].rows();
         assert_eq!(self[weight].cols(), self[x].width, "the input of {}", self.weights[weight.0].name);
@@ -134,6 +149,7 @@ impl Graph {
         self.push(Op::Linear { x, weight, bias }, width, self[x].rows)
     }
 
+    /// Centres and scales each row. `gain` and `bias` are one row as wide as `x`.
     pub fn layer_norm(&mut self, x: Value, gain: Weight, bias: Weight, eps: f32) -> Value {
         self.check_vectors([gain, bias], self[x].width);
         self.elementwise(Op::Norm { x, norm: Norm { gain, bias: Some(bias), eps } })
@@ -149,11 +165,13 @@ impl Graph {
         self.elementwise(Op::Norm { x, norm: Norm { gain, bias: None, eps } })
     }
 
+    /// Turns each head of `x` by its row's position.
     pub fn rope(&mut self, x: Value, rope: &Rope) -> Value {
         assert!(self[x].rows == Rows::Tokens && self[x].width.is_multiple_of(rope.head_size()), "RoPE turns whole heads");
         self.elementwise(Op::Rope { x, rope: rope.clone() })
     }
 
+    /// Causal and scaled by 1/√size, with a cache of its own. The result is as wide as `q`.
     pub fn attention(&mut self, q: Value, k: Value, v: Value, heads: Heads) -> Value {
         assert!(heads.query.is_multiple_of(heads.kv), "{heads:?} do not form groups");
         for (x, count) in [(q, heads.query), (k, heads.kv), (v, heads.kv)] {
@@ -162,18 +180,22 @@ impl Graph {
         self.push(Op::Attention { q, k, v, heads }, self[q].width, Rows::Tokens)
     }
 
+    /// The tanh form, as GPT-2 has it.
     pub fn gelu(&mut self, x: Value) -> Value {
         self.elementwise(Op::Gelu { x })
     }
 
+    /// `silu(gate) · up`, for two values of one shape.
     pub fn gated_silu(&mut self, gate: Value, up: Value) -> Value {
         self.elementwise(Op::GatedSilu { gate, up })
     }
 
+    /// The sum of two values of one shape.
     pub fn add(&mut self, a: Value, b: Value) -> Value {
         self.elementwise(Op::Add { a, b })
     }
 
+    /// Keeps only the rows whose logits are wanted. It comes once, before the head.
     pub fn select_rows(&mut self, x: Value) -> Value {
         assert_eq!(self[x].rows, Rows::Tokens, "rows are selected once");
         self.push(Op::SelectRows { x }, self[x].width, Rows::Picks)

@@ -10,7 +10,9 @@ pub struct Value(pub usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Weight(pub usize);
 
+/// What a node computes. Those from [`Self::Classify`] on come only from [`super::Graph::differentiate`].
 #[derive(Clone, Debug)]
+#[expect(missing_docs, reason = "each variant's formula names its fields")]
 pub enum Op {
     /// Row `by` of `table`.
     Embed {
@@ -23,10 +25,12 @@ pub enum Op {
         weight: Weight,
         bias: Option<Weight>,
     },
+    /// Layer norm or RMS norm of each row of `x`.
     Norm {
         x: Value,
         norm: Norm,
     },
+    /// Turns each head of `x` by its row's position.
     Rope {
         x: Value,
         rope: Rope,
@@ -48,6 +52,7 @@ pub enum Op {
         gate: Value,
         up: Value,
     },
+    /// `a + b`
     Add {
         a: Value,
         b: Value,
@@ -113,15 +118,20 @@ pub enum Op {
     },
 }
 
+/// One of attention's three inputs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Qkv {
+    /// `q`, which has [`Heads::query`] heads.
     Query,
+    /// `k`, which has [`Heads::kv`] heads.
     Key,
+    /// `v`, likewise.
     Value,
 }
 
 /// What one row adds to a weight's gradient.
 #[derive(Clone, Copy, Debug)]
+#[expect(missing_docs, reason = "each variant's formula names its fields")]
 pub enum Term {
     /// `dy xᵀ`, for a linear's matrix.
     Outer { dy: Value, x: Value },
@@ -134,6 +144,7 @@ pub enum Term {
 }
 
 impl Op {
+    /// As `verify` and a CPU's profile print it.
     pub fn name(&self) -> &'static str {
         match self {
             Self::Embed { .. } => "embed",
@@ -161,6 +172,7 @@ impl Op {
         }
     }
 
+    /// The values that it reads, in the order of its fields.
     pub fn inputs(&self) -> Vec<Value> {
         self.clone().inputs_mut().into_iter().map(|input| *input).collect()
     }
@@ -209,7 +221,9 @@ impl Op {
 /// What an embedding is indexed by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lookup {
+    /// The row's token id.
     Token,
+    /// The row's place in its sequence, from 0.
     Position,
 }
 
@@ -217,15 +231,20 @@ pub enum Lookup {
 /// Without, RMS norm: `x / √(mean(x²) + eps) · gain`. If its gain is narrower than `x`, each head is normed on its own.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Norm {
+    /// One row, as wide as `x` or as a head.
     pub gain: Weight,
+    /// One row. Having one makes it a layer norm.
     pub bias: Option<Weight>,
+    /// Added under the square root.
     pub eps: f32,
 }
 
 /// Query head h reads key/value head `h / (query / kv)`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Heads {
+    /// Heads of q, a multiple of `kv`.
     pub query: usize,
+    /// Heads of k and of v.
     pub kv: usize,
     /// Channels in one head.
     pub size: usize,
@@ -242,7 +261,9 @@ impl Heads {
 /// `(u, v) → (u cos − v sin, u sin + v cos)`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
+    /// Radians for each position; one for every two channels of a head.
     pub frequencies: Arc<[f32]>,
+    /// It must match the order of the rows of q's and k's matrices.
     pub pairing: Pairing,
 }
 
@@ -256,6 +277,7 @@ pub enum Pairing {
 }
 
 impl Rope {
+    /// Channels in a head, all of which are turned.
     pub fn head_size(&self) -> usize {
         2 * self.frequencies.len()
     }

@@ -29,12 +29,14 @@ impl Bytes {
 
     /// Maps a whole file that is open. It may be closed afterwards.
     #[expect(unsafe_code)]
-    pub fn map_file(file: &File) -> std::io::Result<Self> {
+    pub(crate) fn map_file(file: &File) -> std::io::Result<Self> {
         // SAFETY: the map is only read. As with any mapped file, nobody may shorten it while it is in use.
         let map = unsafe { Mmap::map(file) }?;
         Ok(Self { range: 0..map.len(), owner: Arc::new(Owner::Map(map)) })
     }
 
+    /// A part that keeps the whole alive.
+    ///
     /// # Panics
     /// If `range` reaches past the end.
     pub fn slice(&self, range: Range<usize>) -> Self {

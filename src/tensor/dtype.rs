@@ -8,21 +8,31 @@ use std::{fmt, str::FromStr};
 /// How weights are stored. All are little-endian.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum DType {
+    /// IEEE single precision.
     F32,
+    /// IEEE half precision, up to 65,504.
     F16,
+    /// The upper half of an f32: its range, with 8 bits of precision.
     Bf16,
     /// int8 in groups of 32 with an f16 scale each (GGUF's Q8_0). A row is padded with zeros to whole groups.
     Q8,
     /// GGUF's Q4_0, padded likewise.
     Q4,
+    /// Q4_0 with an f16 offset for each group.
     Q4_1,
+    /// Q4_0 with a fifth bit.
     Q5_0,
+    /// Q4_1 with a fifth bit.
     Q5_1,
+    /// GGUF's Q4_K: blocks of 256, with a 6-bit scale and offset for every 32.
     Q4K,
+    /// Q4_K with a fifth bit.
     Q5K,
+    /// GGUF's Q6_K: blocks of 256, with an 8-bit scale for every 16.
     Q6K,
     /// An f32 scale, then `block` int8 values: 16, 32, 64, 128 or 256.
     Int8 {
+        /// Weights that share the scale.
         block: u16,
     },
 }
@@ -33,6 +43,7 @@ impl DType {
     /// The types that are only read.
     pub const READ_ONLY: [Self; 6] = [Self::Q4_1, Self::Q5_0, Self::Q5_1, Self::Q4K, Self::Q5K, Self::Q6K];
 
+    /// As `--weights` and `inspect` spell it.
     pub fn name(self) -> &'static str {
         match self {
             Self::F32 => "f32",
@@ -50,6 +61,7 @@ impl DType {
         }
     }
 
+    /// Whether each weight stands alone, with no block or scale.
     pub fn is_float(self) -> bool {
         matches!(self, Self::F32 | Self::F16 | Self::Bf16)
     }

@@ -9,7 +9,7 @@ mod tests;
 
 pub use bytes::Bytes;
 pub use dtype::DType;
-pub use quant::{Block, GROUP, Quant};
+pub(crate) use quant::{Block, GROUP, Quant};
 
 use anyhow::{Result, ensure};
 use rayon::prelude::*;
@@ -85,14 +85,17 @@ impl Tensor {
         Self::new(values.len() / cols.max(1), cols, DType::F32, bytemuck::cast_slice(values).to_vec().into())
     }
 
+    /// A linear layer's outputs, a table's entries, or 1 for a vector.
     pub fn rows(&self) -> usize {
         self.rows
     }
 
+    /// Weights in a row, without a block's padding.
     pub fn cols(&self) -> usize {
         self.cols
     }
 
+    /// The type of [`Self::bytes`], which need not be the file's.
     pub fn dtype(&self) -> DType {
         self.dtype
     }
@@ -110,6 +113,8 @@ impl Tensor {
         Self { dtype, source: Source::Converted(Arc::new(self.clone())), ..*self }
     }
 
+    /// Some of the rows. Nothing is copied.
+    ///
     /// # Panics
     /// If `rows` reaches past the last row.
     pub fn slice(&self, rows: Range<usize>) -> Self {
@@ -127,12 +132,12 @@ impl Tensor {
     }
 
     /// All rows, if they are stored in this tensor's type and order.
-    pub fn stored(&self) -> Option<&Bytes> {
+    pub(crate) fn stored(&self) -> Option<&Bytes> {
         if let Source::Stored(bytes) = &self.source { Some(bytes) } else { None }
     }
 
     /// The group size, integers and scales that [`Self::int8`] was given, if this is still that whole tensor.
-    pub fn int8_parts(&self) -> Option<(usize, &Bytes, &Bytes)> {
+    pub(crate) fn int8_parts(&self) -> Option<(usize, &Bytes, &Bytes)> {
         match &self.source {
             Source::Grouped { integers, scales, group, .. } if integers.len() == self.rows * self.cols => {
                 Some((*group, integers, scales))

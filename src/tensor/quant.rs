@@ -44,7 +44,7 @@ impl Default for Block {
 
 impl DType {
     /// `None` for floats.
-    pub const fn quant(self) -> Option<Quant> {
+    pub(crate) const fn quant(self) -> Option<Quant> {
         let (block, bytes, bits, zero) = match self {
             Self::F32 | Self::F16 | Self::Bf16 => return None,
             Self::Int8 { block } => (block as usize, 4 + block as usize, 8, 128),

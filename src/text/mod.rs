@@ -27,10 +27,10 @@ use chat::Chat;
 use std::{fmt, path::Path, sync::Arc};
 
 /// The error for text that meets a model with no tokenizer.
-pub const NO_TOKENIZER: &str = "the model has no tokenizer; name one with -z, or work on token ids";
+pub(crate) const NO_TOKENIZER: &str = "the model has no tokenizer; name one with -z, or work on token ids";
 
 /// As [`NO_TOKENIZER`], with the `-z` that a model of `vocab` tokens most likely needs.
-pub fn no_tokenizer(vocab: usize) -> String {
+pub(crate) fn no_tokenizer(vocab: usize) -> String {
     let likely = match vocab {
         32_000 => "-z tokenizer.bin, with Llama 2's file from the llama2.c repository,",
         49_152 => "-z HuggingFaceTB/SmolLM2-135M-Instruct",

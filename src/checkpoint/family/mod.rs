@@ -12,12 +12,18 @@ use serde_json::{Value, json};
 /// The output matrix of a model that does not tie it to the embedding.
 pub const HEAD: &str = "lm_head.weight";
 
+/// The architectures that are read from files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Family {
+    /// Learned positions, layer norms, GELU and biases.
     Gpt2,
+    /// RoPE, RMS norms, grouped heads and a gated feed-forward network. SmolLM and llama2.c's models are of it.
     Llama,
+    /// As Qwen3, with fused projections and its own sizes in each layer.
     OpenElm,
+    /// As Llama, with biases on q, k and v.
     Qwen2,
+    /// As Llama, with a norm on each head of q and k.
     Qwen3,
 }
 
@@ -29,12 +35,17 @@ pub struct Slot {
     /// What its module does, in GGUF's words, which are the same for every family: `attn_q`, `ffn_down` and so on.
     /// A `+` joins two that the family fuses.
     pub kind: &'static str,
+    /// `None` for the embeddings, the last norm and the head.
     pub layer: Option<usize>,
+    /// A matrix's outputs, a table's entries, or 1.
     pub rows: usize,
+    /// A matrix's inputs, or the width of a table or a vector.
     pub cols: usize,
+    /// Decides how it is initialised and stored.
     pub role: Role,
 }
 
+/// What kind of tensor a [`Slot`] holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     /// A row for each token or position.
@@ -48,6 +59,7 @@ pub enum Role {
 }
 
 impl Slot {
+    /// Whether it is a gain or a bias, which files store with one dimension.
     pub fn is_vector(&self) -> bool {
         matches!(self.role, Role::Gain | Role::Bias)
     }
@@ -78,6 +90,7 @@ pub(super) struct Spec {
 }
 
 impl Family {
+    /// In the order that errors list them.
     pub const ALL: [Self; 5] = [Self::Gpt2, Self::Llama, Self::OpenElm, Self::Qwen2, Self::Qwen3];
 
     /// The `model_type` in `config.json`, and the architecture in GGUF.
