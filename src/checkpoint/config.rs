@@ -57,12 +57,7 @@ pub enum Scaling {
     /// Slows by `factor` the pairs that turn fewer than `low` times in `original_context` positions, keeps those that
     /// turn more than `high` times, and blends the rest.
     #[expect(missing_docs, reason = "the variant's own words name its fields")]
-    Llama3 {
-        factor: f32,
-        low: f32,
-        high: f32,
-        original_context: usize,
-    },
+    Llama3 { factor: f32, low: f32, high: f32, original_context: usize },
     /// Divides each pair's frequency, as GGUF's `rope_freqs` does.
     Divisors(Vec<f32>),
 }

@@ -163,7 +163,9 @@ fn read(path: &Path) -> Result<Checkpoint> {
         (Some(llama2c::MAGIC), _) => llama2c::read,
         (Some(llmc::MAGIC), _) => llmc::read,
         (Some(openelm::MAGIC), _) => openelm::read,
-        (Some(magic), _) if let Some(what) = llmc::other_file(magic) => bail!("{} is not a model file, but {what}", path.display()),
+        (Some(magic), _) if let Some(what) = llmc::other_file(magic) => {
+            bail!("{} is not a model file, but {what}", path.display())
+        }
         (_, [_, _, _, _, 0, 0, 0, 0, b'{', ..]) => return huggingface::read(file::folder_of(path), Some(path)),
         (_, [b'P', b'K', 3, 4, ..] | [0x80, 2, 0x8a, 10, ..]) => {
             bail!("{} is a PyTorch pickle, which is not supported; {READABLE}", path.display())

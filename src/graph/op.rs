@@ -15,107 +15,46 @@ pub struct Weight(pub usize);
 #[expect(missing_docs, reason = "each variant's formula names its fields")]
 pub enum Op {
     /// Row `by` of `table`.
-    Embed {
-        table: Weight,
-        by: Lookup,
-    },
+    Embed { table: Weight, by: Lookup },
     /// `weight · x + bias`
-    Linear {
-        x: Value,
-        weight: Weight,
-        bias: Option<Weight>,
-    },
+    Linear { x: Value, weight: Weight, bias: Option<Weight> },
     /// Layer norm or RMS norm of each row of `x`.
-    Norm {
-        x: Value,
-        norm: Norm,
-    },
+    Norm { x: Value, norm: Norm },
     /// Turns each head of `x` by its row's position.
-    Rope {
-        x: Value,
-        rope: Rope,
-    },
+    Rope { x: Value, rope: Rope },
     /// Stores each row's `k` and `v` in the cache, then mixes the values at and before the row's position by
     /// `softmax(q·k / √size)`. In training there is no cache, and a row reads its own sequence's earlier rows.
-    Attention {
-        q: Value,
-        k: Value,
-        v: Value,
-        heads: Heads,
-    },
+    Attention { q: Value, k: Value, v: Value, heads: Heads },
     /// `½x(1 + tanh(√(2/π)(x + 0.044715x³)))`
-    Gelu {
-        x: Value,
-    },
+    Gelu { x: Value },
     /// `gate / (1 + e^−gate) · up`
-    GatedSilu {
-        gate: Value,
-        up: Value,
-    },
+    GatedSilu { gate: Value, up: Value },
     /// `a + b`
-    Add {
-        a: Value,
-        b: Value,
-    },
+    Add { a: Value, b: Value },
     /// `x · factor`
-    Scale {
-        x: Value,
-        factor: f32,
-    },
+    Scale { x: Value, factor: f32 },
     /// The rows that the step's picks name, in their order.
-    SelectRows {
-        x: Value,
-    },
+    SelectRows { x: Value },
 
     /// The head and the loss, `Σ weight · cross_entropy(head · x, target)` over the rows. The result is the loss's
     /// gradient for `x`, and a trained `head` accumulates its own. It takes a slice of rows at a time, so full logits
     /// never exist.
-    Classify {
-        x: Value,
-        head: Weight,
-    },
+    Classify { x: Value, head: Weight },
     /// `weightᵀ · dy`
-    LinearGrad {
-        dy: Value,
-        weight: Weight,
-    },
+    LinearGrad { dy: Value, weight: Weight },
     /// The gradient for the `x` of an [`Op::Norm`].
-    NormGrad {
-        dy: Value,
-        x: Value,
-        norm: Norm,
-    },
+    NormGrad { dy: Value, x: Value, norm: Norm },
     /// `dy · gelu′(x)`
-    GeluGrad {
-        dy: Value,
-        x: Value,
-    },
+    GeluGrad { dy: Value, x: Value },
     /// `dy · silu′(gate) · up`
-    GateGrad {
-        dy: Value,
-        gate: Value,
-        up: Value,
-    },
+    GateGrad { dy: Value, gate: Value, up: Value },
     /// `a · b` within each head. The result's width is the number of heads.
-    HeadDots {
-        a: Value,
-        b: Value,
-    },
+    HeadDots { a: Value, b: Value },
     /// The gradient for one input of the attention op `y`, which read `qkv`. With `p` its softmax and
     /// `ds = p (dy·v − dots) / √size`: `dq = Σ ds k`, `dk = Σ ds q`, `dv = Σ p dy`.
-    AttentionGrad {
-        of: Qkv,
-        dy: Value,
-        dots: Value,
-        qkv: [Value; 3],
-        y: Value,
-        heads: Heads,
-    },
+    AttentionGrad { of: Qkv, dy: Value, dots: Value, qkv: [Value; 3], y: Value, heads: Heads },
     /// Adds a sum over the rows to a weight's gradient. Its result has no width.
-    Accumulate {
-        weight: Weight,
-        term: Term,
-    },
+    Accumulate { weight: Weight, term: Term },
 }
 
 /// One of attention's three inputs.

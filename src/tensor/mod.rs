@@ -9,7 +9,7 @@ mod tests;
 
 pub use bytes::Bytes;
 pub use dtype::DType;
-pub(crate) use quant::{Block, GROUP, Quant};
+pub(crate) use quant::{Block, Quant};
 
 use anyhow::{Result, ensure};
 use rayon::prelude::*;

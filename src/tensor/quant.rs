@@ -7,7 +7,7 @@ use std::array::from_fn;
 /// Weights in the largest block.
 const LARGEST: usize = 256;
 /// Weights that always share their factors.
-pub const GROUP: usize = 16;
+const GROUP: usize = 16;
 
 /// What a block format is made of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

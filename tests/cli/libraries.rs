@@ -130,7 +130,10 @@ fn weight_types_that_are_only_read_are_refused() {
         let weights = Some(dtype);
         assert_refused(Model::open(&name, &Options { weights, ..Options::default() }), "cannot be converted");
         let conversion = Conversion { weights, ..Conversion::default() };
-        assert_refused(Checkpoint::open(&name).unwrap().convert(&folder.path().join("a.gguf"), &conversion), "cannot be converted");
+        assert_refused(
+            Checkpoint::open(&name).unwrap().convert(&folder.path().join("a.gguf"), &conversion),
+            "cannot be converted",
+        );
     }
 }
 

@@ -186,7 +186,8 @@ fn head_dim_survives_conversion_or_is_refused() {
     let keys = json!({"head_dim": 10, "rope_scaling": null, "rope_theta": 10_000, "rms_norm_eps": 1e-5});
     let copy = llama().set("config.json", keys);
     let original = Checkpoint::initial(copy.path("config.json").to_str().unwrap(), 1).unwrap();
-    let through = |model: &Checkpoint, name| model.convert(&copy.path(name), &Conversion::default()).and_then(|_| open(&copy.path(name)));
+    let through =
+        |model: &Checkpoint, name| model.convert(&copy.path(name), &Conversion::default()).and_then(|_| open(&copy.path(name)));
     let back = through(&through(&original, "a.gguf").unwrap(), "b").unwrap();
     assert_eq!((back.config.layers[0].heads.size, &back.config), (10, &original.config));
     assert!(original.tensors.iter().all(|(name, tensor)| back.tensors[name].to_f32() == tensor.to_f32()));
