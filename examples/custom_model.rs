@@ -9,7 +9,9 @@ use shadelm::{
     tensor::Tensor,
 };
 
+/// Channels in a row of activations.
 pub const WIDTH: usize = 48;
+/// Token ids, as this model has no tokenizer.
 pub const PROMPT: [u32; 3] = [7, 8, 9];
 const VOCAB: usize = 100;
 const CONTEXT: usize = 64;

@@ -75,7 +75,9 @@ impl Settings {
 /// What a back end granted.
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
+    /// The most tokens in a step.
     pub rows: usize,
+    /// The most rows of a step that get logits.
     pub picks: usize,
     /// Cache pages. Their memory is taken when a step first names them, so use low numbers first.
     pub pages: usize,

@@ -24,6 +24,8 @@ int main(void) {
     REFUSED(!shadelm_open(name, &(ShadelmOptions){.math = "rough"}), "rough");
     REFUSED(!shadelm_open(name, &(ShadelmOptions){.device = "cpu", .batch = -1}), "a batch has");
     REFUSED(!shadelm_info(NULL), "`model` is null");
+    REFUSED(!shadelm_open_adapted(name, "\xff", NULL), "`adapter` is not UTF-8");
+    REFUSED(!shadelm_open_adapted(name, "tests/fixtures/lora", &(ShadelmOptions){.device = "cpu"}), "does not fit");
     shadelm_free(NULL);
 
     ShadelmModel *model = shadelm_open(name, &(ShadelmOptions){.device = "cpu", .weights = "q8", .context = 32, .batch = 2});

@@ -19,7 +19,7 @@ fn compile_and_run(source: &str, arguments: &[&str]) -> String {
     let program = folder.path().join("program");
     let flags = ["-std=c99", "-Wall", "-Wextra", "-Werror", "-Iinclude", source];
     Command::new("cc").current_dir(ROOT).args(flags).arg(library()).arg("-o").arg(&program).assert().success();
-    stdout(Command::new(program).args(arguments).assert())
+    stdout(Command::new(program).current_dir(ROOT).args(arguments).assert())
 }
 
 #[test]
