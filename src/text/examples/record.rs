@@ -88,15 +88,26 @@ impl<'a> Encoder<'a> {
             ensure!(index > 0, "the first message is the assistant's, and answers nothing");
             let [prompt, answer] = chat.encode_exchange(&*self.tokenizer.vocabulary, &messages[..=index], self.end)?;
             if !prompt.starts_with(&example.ids) {
-                examples.push(std::mem::take(&mut example));
+                examples.push(self.stopping(std::mem::take(&mut example))?);
             }
             example.extend(&prompt[example.ids.len()..], false);
             example.extend(&answer, true);
             self.check_length(&example)?;
         }
         ensure!(!example.ids.is_empty(), "it has no message of the assistant's to train on");
-        examples.push(example);
+        examples.push(self.stopping(example)?);
         Ok(examples)
+    }
+
+    /// A base model with a template, such as Qwen's, does not stop at the end of a turn. Its own end token then follows that.
+    fn stopping(&self, mut example: Example) -> Result<Example> {
+        if let (Some(end), Some(last)) = (self.end, example.ids.last())
+            && *last != end
+            && !self.reader.end_tokens.contains(last)
+        {
+            example.extend(&[end], true);
+        }
+        self.check_length(&example).map(|()| example)
     }
 
     fn ended(&self, mut ids: Vec<u32>) -> Vec<u32> {

@@ -73,6 +73,19 @@ fn a_template_with_no_end_token_gets_the_model_s() {
 }
 
 #[test]
+fn a_chat_ends_with_a_token_that_stops_the_model() {
+    let (tokenizer, file) = (templated(TURNS), tempfile::NamedTempFile::new().unwrap());
+    std::fs::write(&file, chat(&["x", "y", "z", "w"]).to_string()).unwrap();
+    for (end_tokens, expected) in [([0, 258].as_slice(), [121, 258, 119, 258].as_slice()), (&[0], &[121, 258, 119, 258, 0])] {
+        let reader = Reader { tokenizer: Some(&tokenizer), vocab: 259, end_tokens, longest: 99, hint: "" };
+        let examples = Examples::read(file.path(), &reader).unwrap();
+        let [piece] = Vec::from_iter(examples.pieces(99)).try_into().unwrap();
+        let Example { ids, trained } = examples.get(piece);
+        assert_eq!(Vec::from_iter(ids.into_iter().zip(trained).filter_map(|(id, trained)| trained.then_some(id))), expected);
+    }
+}
+
+#[test]
 fn a_base_model_takes_text_and_plain_completions() {
     for file in [byte_level_json(), sentencepiece_json()] {
         let tokenizer = with_template(&file, Value::Null, None);
