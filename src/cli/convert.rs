@@ -8,7 +8,7 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use serde_json::json;
 use shadelm::{
-    Model,
+    DType, Model,
     checkpoint::{Conversion, Format},
 };
 use std::path::PathBuf;
@@ -42,7 +42,9 @@ impl Convert {
     pub fn run(self) -> Result<()> {
         super::profile::refuse(&self.flags);
         // Opening it as `run` does refuses a tokenizer that does not fit.
-        let checkpoint = Model::open(&self.flags.model, &self.flags.options())?.merged(self.flags.weights);
+        let model = Model::open(&self.flags.model, &self.flags.options())?;
+        // Each format has its own blocks, so only its writer may round the sums.
+        let checkpoint = model.merged(self.flags.weights.and(Some(DType::F32)));
         let converted =
             checkpoint.convert(&self.out, &Conversion { format: self.format, weights: self.flags.weights, force: self.force })?;
         for path in &converted.files {

@@ -35,6 +35,16 @@ fn a_merged_model_has_peft_s_outputs() {
 }
 
 #[test]
+fn a_merge_is_rounded_once() {
+    let (out, model, adapter) = (Out::new(), fixture("hf-llama3"), fixture("lora"));
+    let [merged, in_two_steps, at_once] = ["merged", "two.gguf", "one.gguf"].map(|name| out.beside(name));
+    shadelm("convert", &[&model, &merged, "--adapter", &adapter]).assert().success();
+    shadelm("convert --weights q4", &[&merged, &in_two_steps]).assert().success();
+    shadelm("convert --weights q4", &[&model, &at_once, "--adapter", &adapter]).assert().success();
+    assert_eq!(logits("", &[&at_once]), logits("", &[&in_two_steps]));
+}
+
+#[test]
 fn a_quantized_model_trains_an_adapter_that_is_saved_whole_and_survives_merging() {
     let (model, tokens) = (fixture("gguf-kquants/model.gguf"), fixture("lora/tokens.bin"));
     let losses = DEVICES.map(|device| {
@@ -52,7 +62,11 @@ fn a_quantized_model_trains_an_adapter_that_is_saved_whole_and_survives_merging(
 
         let merged = out.beside("merged.gguf");
         shadelm("convert", &[&model, &merged, "--adapter", &out.path()]).assert().success();
-        assert_close(&logits("", &[&merged]), &logits("--adapter", &[&out.path(), &model]), 0.02);
+        let adapted = logits("--adapter", &[&out.path(), &model]);
+        assert_close(&logits("", &[&merged]), &adapted, 0.02);
+        assert!(
+            numbers(&logits("", &[&model])).iter().zip(numbers(&adapted)).any(|(base, adapted)| (base - adapted).abs() > 0.1)
+        );
         out.metrics("loss")
     });
     assert_close(&losses[0], &losses[1], 5e-4);
