@@ -98,8 +98,9 @@ impl Examples {
     pub fn are_in(path: &Path) -> bool {
         let is_named = |ending| path.extension().is_some_and(|own| own.eq_ignore_ascii_case(ending));
         let is_object = |line: &[u8]| line.starts_with(b"{") && serde_json::from_slice::<IgnoredAny>(line).is_ok();
-        // A list of records is refused with a hint, where as plain text it would teach the model JSON.
-        let is_record = |line: &[u8]| is_object(line) || is_named("json") && line.starts_with(b"[");
+        // Records that are listed, indented or broken are refused with a hint, where as plain text they would teach the model JSON.
+        let is_record =
+            |line: &[u8]| is_object(line) || is_named("json") && matches!(line, [b'[', ..] | [b'{'] | [b'{', b'"', ..]);
         let starts_as_one = || lines(path).is_ok_and(|mut lines| matches!(lines.next(), Some(Ok((_, line))) if is_record(&line)));
         path.is_file() && (is_named("jsonl") || is_named("ndjson") || starts_as_one())
     }
@@ -109,7 +110,13 @@ impl Examples {
         let tokenizer =
             reader.tokenizer.with_context(|| format!("{} is text, and {}", path.display(), no_tokenizer(reader.vocab)))?;
         let encoder = Encoder::new(tokenizer, reader);
-        let no_room = || format!("cannot keep the tokens of {} in {}", path.display(), std::env::temp_dir().display());
+        let no_room = || {
+            format!(
+                "cannot keep the tokens of {} in {}; TMPDIR names another folder",
+                path.display(),
+                std::env::temp_dir().display()
+            )
+        };
         let file = tempfile::tempfile().with_context(no_room)?;
         let (mut out, mut hash, mut entries) = (BufWriter::new(&file), Xxh3::new(), Vec::<Entry>::new());
 

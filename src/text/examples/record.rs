@@ -6,8 +6,9 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::{Map, Value};
 
 const SHAPES: &str = "a record has `messages`, `prompt` and `completion`, or `text`";
+const LAYOUT: &str = "JSON Lines has one whole object on each line, with no commas between them and no list around them";
 const ROLES: [&str; 4] = ["system", "user", "assistant", "tool"];
-/// Beside a chat, these would change what the model sees. Other keys, such as an id, are only notes.
+/// Beside a prompt, these would change what the model sees. Other keys, such as an id, are only notes.
 const UNSUPPORTED: [&str; 5] = ["system", "tools", "functions", "images", "chat_template_kwargs"];
 
 pub struct Encoder<'a> {
@@ -29,9 +30,13 @@ impl<'a> Encoder<'a> {
     /// The line's examples, and whether they are plain text.
     pub fn encode(&self, line: &[u8]) -> Result<(Vec<Example>, bool)> {
         let record = parse(line)?;
+        let unsupported = UNSUPPORTED.iter().find(|key| record.get(**key).is_some_and(is_set));
         let (examples, is_text) = match ["messages", "prompt", "completion", "text"].map(|key| record.get(key)) {
-            [Some(messages), ..] => (self.chat(&record, turns(messages).context("`messages`")?)?, false),
-            [_, Some(prompt), Some(completion), _] => (self.pair(&record, prompt, completion)?, false),
+            [Some(_), ..] | [_, Some(_), Some(_), _] if let Some(key) = unsupported => {
+                bail!("`{key}` is not supported; all that the model should see goes in the messages or the prompt")
+            }
+            [Some(messages), ..] => (self.chat(turns(messages).context("`messages`")?)?, false),
+            [_, Some(prompt), Some(completion), _] => (self.pair(prompt, completion)?, false),
             [.., Some(text)] => (vec![self.text(text.as_str().context("`text` is not a string")?)?], true),
             _ => bail!("{SHAPES}, and this has {:?}", Vec::from_iter(record.keys())),
         };
@@ -48,15 +53,15 @@ impl<'a> Encoder<'a> {
     }
 
     /// One turn each for a model with a chat template, as `run --chat` has it. For any other, the one goes on from the other.
-    fn pair(&self, record: &Map<String, Value>, prompt: &Value, completion: &Value) -> Result<Vec<Example>> {
+    fn pair(&self, prompt: &Value, completion: &Value) -> Result<Vec<Example>> {
         match (prompt, completion) {
             (Value::Array(_), Value::Array(_)) => {
                 let context = turns(prompt).context("`prompt`")?.into_iter().map(|(message, _)| (message, false));
-                self.chat(record, context.chain(turns(completion).context("`completion`")?).collect())
+                self.chat(context.chain(turns(completion).context("`completion`")?).collect())
             }
             (Value::String(prompt), Value::String(completion)) => {
                 if matches!(self.tokenizer.chat.as_deref(), Some(Chat::Template(_))) {
-                    return self.chat(record, vec![(Message::user(prompt), false), (Message::assistant(completion), true)]);
+                    return self.chat(vec![(Message::user(prompt), false), (Message::assistant(completion), true)]);
                 }
                 let (vocabulary, mut example) = (&*self.tokenizer.vocabulary, Example::default());
                 example.extend(&self.tokenizer.encode_prompt(prompt)?, false);
@@ -73,15 +78,10 @@ impl<'a> Encoder<'a> {
 
     /// Each answer follows the very tokens that would ask for it at inference. Where a template rewrites earlier
     /// turns, as Qwen3's drops their reasoning, that takes more than one example.
-    fn chat(&self, record: &Map<String, Value>, turns: Vec<Turn>) -> Result<Vec<Example>> {
-        if let Some(key) = UNSUPPORTED.iter().find(|key| record.get(**key).is_some_and(is_set)) {
-            bail!("`{key}` is not supported; all that the model should see goes in the messages");
-        }
-        let chat = self
-            .tokenizer
-            .chat
-            .as_ref()
-            .context("a base model has no chat template; give it `text`, or `prompt` and `completion`")?;
+    fn chat(&self, turns: Vec<Turn>) -> Result<Vec<Example>> {
+        let chat = self.tokenizer.chat.as_ref().context(
+            "the model has no chat template; take its Instruct version, or give it `text`, or `prompt` and `completion`",
+        )?;
         let (messages, trained): (Vec<_>, Vec<_>) = turns.into_iter().unzip();
         let (mut examples, mut example) = (Vec::new(), Example::default());
         for index in (0..messages.len()).filter(|&index| trained[index]) {
@@ -127,14 +127,11 @@ impl<'a> Encoder<'a> {
 
 /// An object without its null values.
 fn parse(line: &[u8]) -> Result<Map<String, Value>> {
-    let line = str::from_utf8(line).context("it is not UTF-8 text")?;
-    ensure!(
-        line.starts_with('{'),
-        "it is not a JSON object; JSON Lines has one whole object on each line, and no list around them"
-    );
+    let line = str::from_utf8(line).context("it is not UTF-8 text; unpack the file, or save it as UTF-8")?;
+    ensure!(line.starts_with('{'), "it is not a JSON object; {LAYOUT}");
     let mut record: Map<String, Value> = serde_json::from_str(line).map_err(|error| {
         // The parser saw one line, and calls it line 1.
-        anyhow!("it is not valid JSON: {}", error.to_string().replace("line 1 column", "column"))
+        anyhow!("it is not valid JSON: {}; {LAYOUT}", error.to_string().replace("line 1 column", "column"))
     })?;
     record.retain(|_, value| !value.is_null());
     Ok(record)

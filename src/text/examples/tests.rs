@@ -94,6 +94,7 @@ fn a_base_model_takes_text_and_plain_completions() {
         assert_eq!(shown(json!({"text": "b</s>"})), "<s>[b</s>]");
         assert_eq!(shown(json!({"prompt": "b ", "completion": "a"})), "<s>b [a</s>]");
         assert_refused(read_within(99, &tokenizer, chat(&["x", "y"]).to_string().as_bytes()), &["line 1", "no chat template"]);
+        assert_refused(read_within(99, &tokenizer, br#"{"system": "a", "prompt": "b", "completion": "a"}"#), &["`system`"]);
     }
 }
 
@@ -131,6 +132,14 @@ fn a_bad_record_is_named_with_its_line_and_cause() {
     }
     assert_refused(read_within(19, &tokenizer, b"\xff\xfe{\0"), &["line 1", "UTF-8"]);
     assert_refused(read_within(19, &tokenizer, b"\n \n"), &["no examples"]);
+}
+
+#[test]
+fn a_file_of_several_chunks_keeps_its_order_and_its_line_numbers() {
+    let (tokenizer, texts) = (templated(TURNS), ["a", "b", "c"]);
+    let file = texts.map(|text| format!("{{\"text\": \"{text}\", \"note\": \"{}\"}}\n", " ".repeat(CHUNK / 2))).concat();
+    assert_eq!(Vec::from_iter(read(&tokenizer, &file).iter().map(|example| example.ids[1])), [97, 98, 99]);
+    assert_refused(read_within(99, &tokenizer, (file + "{").as_bytes()), &["line 4", "one whole object on each line"]);
 }
 
 #[test]

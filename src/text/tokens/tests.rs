@@ -50,7 +50,7 @@ fn a_written_shard_has_the_bytes_of_llmcs() {
 #[test]
 fn bad_files_are_named_with_the_cause() {
     let shard = fs::read(fixture("hf-gpt2/tokens.bin")).unwrap();
-    let cases: [(_, &[u8], _); 13] = [
+    let cases: [(_, &[u8], _); 16] = [
         ("a.bin", &shard, "the model has 100 tokens"),
         ("a.bin", &shard[..shard.len() - 2], "truncated"),
         ("a.bin", &shard[..6], "truncated"),
@@ -63,12 +63,15 @@ fn bad_files_are_named_with_the_cause() {
         ("a.txt", b"abz", "token 2 is 122"),
         ("a.JSONL", b"{\"text\": \"a\"}\n", "JSON Lines"),
         ("a.json", b"{\"text\": \"a\"}\n{\"text\": \"b\"}\n", "JSON Lines"),
+        ("a.json", b"[{\"text\": \"a\"}]", "JSON Lines"),
+        ("a.json", b"{\n  \"text\": \"a\"\n}\n", "JSON Lines"),
+        ("a.json", b"{\"text\": \"a\"},\n{\"text\": \"b\"}\n", "JSON Lines"),
         ("a.txt", b"\xef\xbb\xbf\r\n{\"text\": \"a\"}\r\n", "JSON Lines"),
     ];
     for (name, bytes, cause) in cases {
         assert_refused(read(name, bytes, 100), &[name, cause]);
     }
-    assert_refused(read_tokens(&fixture("hf-gpt2/config.json"), None, 300), &["no tokenizer", "-z"]);
+    assert_refused(read_tokens(&Path::new(env!("CARGO_MANIFEST_DIR")).join("LICENSE"), None, 300), &["no tokenizer", "-z"]);
 }
 
 #[test]
