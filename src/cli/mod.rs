@@ -36,7 +36,7 @@ pub enum Command {
     Serve(serve::Serve),
     /// Fine-tune a model, or train a new one
     Train(train::Train),
-    /// Measure loss and perplexity on a text or a token shard
+    /// Measure loss and perplexity on a text, JSON Lines or a token shard
     Eval(eval::Eval),
     /// Write a model in another format or weight type
     Convert(convert::Convert),

@@ -18,7 +18,18 @@ use std::sync::atomic::Ordering;
 /// Bytes that are shown from each end of a part of an example.
 const SHOWN: usize = 300;
 
+const EXAMPLE: &str = r#"A line of JSON Lines is one of:
+  {"messages": [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]}
+  {"prompt": "...", "completion": "..."}
+  {"text": "..."}
+
+From such a file to a GGUF:
+  shadelm train MODEL --data chats.jsonl --lora 16 --out my-adapter
+  shadelm run MODEL --adapter my-adapter --chat -i "..."
+  shadelm convert MODEL tuned.gguf --adapter my-adapter --weights q8"#;
+
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLE, mut_arg("adapter", |flag| flag.help("Train this adapter further").help_heading("Adapter")))]
 pub struct Train {
     #[command(flatten)]
     flags: ModelFlags,
@@ -93,9 +104,11 @@ impl Train {
             note(format_args!("stopped after step {} of {steps}; add --resume to go on", trainer.step()));
             return shown.map(|()| Ending::Stopped);
         }
-        let out = self.job.out.display();
+        let (model, out) = (&self.flags.model, self.job.out.display());
         match trainer.recipe().lora {
-            Some(_) => note(format_args!("all {steps} steps are done; add --adapter {out} to run or convert the model with it")),
+            Some(_) => note(format_args!(
+                "all {steps} steps are done; add --adapter {out} to use it, as in `shadelm convert {model} tuned.gguf --adapter {out}`"
+            )),
             None => note(format_args!("all {steps} steps are done; the model is {out}")),
         }
         shown.map(|()| Ending::Done)

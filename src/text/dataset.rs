@@ -1,7 +1,7 @@
 //! What `--data` takes.
 
 use super::{Examples, Reader, Tokens, read_tokens};
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use std::path::Path;
 
 /// One file of data.
@@ -15,6 +15,12 @@ pub enum Dataset {
 impl Dataset {
     /// The kind is found from the file's name and content.
     pub fn read(path: &Path, reader: &Reader) -> Result<Self> {
+        ensure!(
+            !path.is_dir(),
+            "{} is a folder; name a file in it, such as {}",
+            path.display(),
+            path.join("train.jsonl").display()
+        );
         match Examples::are_in(path) {
             true => Examples::read(path, reader).map(Self::Examples),
             false => read_tokens(path, reader.tokenizer, reader.vocab).map(Self::Tokens),

@@ -42,7 +42,11 @@ impl Data {
     /// Reads and checks every file.
     pub fn read(job: &Job, model: &Model) -> Result<Self> {
         let (window, reader) = (job.window(model.checkpoint.config.context)?, model.reader(job.seq));
-        let (train, val) = (read_files(&job.data, &reader)?, read_files(&job.val, &reader)?);
+        // Reading may take minutes, so every name is checked first.
+        let [train, val] =
+            [&job.data, &job.val].map(|patterns| patterns.iter().map(|pattern| expand(pattern)).collect::<Result<Vec<_>>>());
+        let (train, val) = (train?.concat(), val?.concat());
+        let (train, val) = (read_files(&train, &reader)?, read_files(&val, &reader)?);
         let files = || train.iter().chain(&val);
         let is_foreign = model.checkpoint.tokenizer == Some(TokenizerSource::Bytes) && is_past_bytes(files())?;
         let seq = files().map(|(file, _)| file.longest(window)).fold(1, usize::max);
@@ -91,8 +95,7 @@ impl Data {
     }
 }
 
-fn read_files(patterns: &[PathBuf], reader: &Reader) -> Result<Vec<File>> {
-    let paths = patterns.iter().map(|pattern| expand(pattern)).collect::<Result<Vec<_>>>()?;
+fn read_files(paths: &[PathBuf], reader: &Reader) -> Result<Vec<File>> {
     let read = |path: &PathBuf| {
         let file = Dataset::read(path, reader)?;
         if let Dataset::Tokens(tokens) = &file {
@@ -101,7 +104,7 @@ fn read_files(patterns: &[PathBuf], reader: &Reader) -> Result<Vec<File>> {
         let identity = Identity::new(path.display(), file.fingerprint());
         Ok((file, identity))
     };
-    paths.iter().flatten().map(read).collect()
+    paths.iter().map(read).collect()
 }
 
 fn whole(file: Dataset, seq: usize) -> Part {

@@ -154,6 +154,11 @@ impl Job {
         ensure!(!self.new || self.lora.rank.is_none(), "--lora adapts a trained model, and --new starts from random weights");
         ensure!(!self.data.is_empty(), "there is no --data to train on");
         ensure!(!self.out.as_os_str().is_empty(), "there is no --out folder");
+        ensure!(
+            self.out.is_dir() || !self.out.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gguf")),
+            "--out names a folder; train into one, and then write {} with `shadelm convert`",
+            self.out.display(),
+        );
         Ok(())
     }
 

@@ -43,7 +43,7 @@ impl Lora {
                 None => Ok(model),
             };
         };
-        let targets = self.targets.iter().map(|target| target.trim().to_lowercase());
+        let targets = self.targets.iter().map(|target| target.trim().to_lowercase()).filter(|target| !target.is_empty());
         let targets = if targets.clone().eq(["all-linear"]) { Vec::new() } else { targets.collect() };
         let new = Adapter::initial(&model.checkpoint, rank, self.alpha.unwrap_or(2.0 * rank as f32), &targets, seed)?;
         let Some(own) = model.adapter.clone() else { return model.adapted(new, options) };

@@ -126,7 +126,8 @@ fn check_settings<T: Serialize>(before: &T, now: &T, name: fn(&str) -> String) -
     let fields = |settings| serde_json::from_str::<Map<String, Value>>(&serde_json::to_string(settings)?);
     let (before, now) = (fields(before)?, fields(now)?);
     let changes = BTreeSet::from_iter(before.keys().chain(now.keys())).into_iter().filter_map(|key| {
-        let [was, is] = [&before, &now].map(|fields| fields.get(key).unwrap_or(&Value::Null));
+        let [was, is] = [&before, &now]
+            .map(|fields| fields.get(key).filter(|value| !value.is_null()).map_or("unset".into(), Value::to_string));
         (was != is).then(|| format!("{} was {was}, and now is {is}", name(key)))
     });
     let changes = Vec::from_iter(changes);

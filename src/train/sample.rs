@@ -1,7 +1,7 @@
 //! Text from the weights so far, to show how a run is doing.
 
-use super::{Stepper, corpus::Corpus};
-use crate::{Device, Math, Model, Options, graph::State, tensor::Tensor, text::Example};
+use super::{Recipe, Stepper, corpus::Corpus};
+use crate::{Device, Model, Options, graph::State, tensor::Tensor, text::Example};
 use anyhow::{Context, Result};
 
 /// A sample goes on from this many tokens of a text, or answers a whole prompt.
@@ -13,7 +13,13 @@ const CANDIDATES: usize = 32;
 const SHOWN: usize = 32;
 
 /// It runs on the CPU, because the learner may have taken all of the device's memory.
-pub fn sample(model: &Model, stepper: &mut Stepper, corpus: &Corpus, math: Math, seed: u64) -> Result<String> {
+pub fn sample(
+    model: &Model,
+    stepper: &mut Stepper,
+    corpus: &Corpus,
+    &Recipe { seq, math, .. }: &Recipe,
+    seed: u64,
+) -> Result<String> {
     let mut graph = model.graph.clone();
     for weight in stepper.graph().trained().clone() {
         let values = stepper.learner_mut().read_state(weight, State::Weights)?;
@@ -22,9 +28,11 @@ pub fn sample(model: &Model, stepper: &mut Stepper, corpus: &Corpus, math: Math,
     let start = |example: &Example| example.trained.iter().position(|&trained| trained).unwrap_or(0);
     let example =
         (0..corpus.len().min(CANDIDATES)).map(|index| corpus.example(index)).min_by_key(start).context("there is no data")?;
-    let (is_text, longest) =
-        (start(&example) == 1, if start(&example) == 1 { example.ids.len() - 1 } else { model.checkpoint.config.context });
-    let mut ids = example.ids[..if is_text { TEXT_PROMPT.min(longest.div_ceil(2)) } else { start(&example) }].to_vec();
+    let is_text = start(&example) == 1;
+    // A new model knows no position past those that it was trained on.
+    let (prompt, longest) =
+        if is_text { (TEXT_PROMPT.min(example.ids.len() / 2), seq) } else { (start(&example), model.checkpoint.config.context) };
+    let mut ids = example.ids[..prompt].to_vec();
 
     let options = Options { context: Some(longest.min(ids.len() + NEW_TOKENS)), math, ..Options::default() };
     let mut engine = Model { graph, ..model.clone() }.load(&Device::Cpu { fallback: None }, &options)?;

@@ -93,7 +93,9 @@ impl Stepper {
         }
         let (batch, rank, error) = too_large.context("there is no split to try")?;
         let place = if team.size() > 1 { format!(" on rank {rank}") } else { String::new() };
-        Err(error).context(format!("a pass of {batch} × {seq} tokens does not fit{place}; lower --seq, or raise --memory"))
+        let smaller = if trained.len() == graph.weights().len() { "train an adapter with --lora 16" } else { "add --weights q4" };
+        Err(error)
+            .context(format!("a pass of {batch} × {seq} tokens does not fit{place}; lower --seq, {smaller}, or raise --memory"))
     }
 
     /// The graph with its backward pass.

@@ -238,7 +238,8 @@ impl Trainer {
                 last_save = Instant::now();
             }
             if sample && self.model.tokenizer.is_some() {
-                report(Event::Sampled { step, text: self.sample().with_context(|| format!("cannot sample after step {step}"))? });
+                let failed = || format!("cannot sample after step {step}; --resume --sample-every 0 goes on without samples");
+                report(Event::Sampled { step, text: self.sample().with_context(failed)? });
             }
             if ending {
                 break;
@@ -302,7 +303,7 @@ impl Trainer {
 
     fn sample(&mut self) -> Result<String> {
         let corpus = if self.data.val.len() > 0 { &self.data.val } else { &self.data.train };
-        sample(&self.model, &mut self.stepper, corpus, self.record.recipe.math, self.record.step as u64)
+        sample(&self.model, &mut self.stepper, corpus, &self.record.recipe, self.record.step as u64)
     }
 }
 

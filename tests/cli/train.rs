@@ -194,13 +194,14 @@ fn bad_jobs_are_refused_before_anything_is_written() {
     let [text, shard] = ["text.txt", "shard.bin"].map(|name| out.beside(name));
     fs::write(&text, "smile 🙂".repeat(99)).unwrap();
     shadelm("tokenize shape:stories260k", &["--data", &text, "--out", &shard]).assert().success();
-    let cases: [(&[&str], i32, &[&str]); 12] = [
+    let cases: [(&[&str], i32, &[&str]); 13] = [
         (&["--batch", "18"], 1, &["tokens.bin", "1116 tokens", "needs 1153"]),
         (&["--seq", "65"], 1, &["--seq", "64"]),
         (&["--data", &shard], 1, &["shard.bin", "another tokenizer"]),
         (&["--val", &shard], 1, &["shard.bin", "another tokenizer"]),
         (&["--data", &text], 1, &["text.txt", "no tokenizer"]),
         (&["--data", &out.beside("*.npy")], 1, &["*.npy", "no such file"]),
+        (&["--data", &fixture("lora")], 1, &["lora is a folder", "train.jsonl"]),
         (&["--warmup", "6"], 1, &["--warmup is 6", "5 steps"]),
         (&["--val", &shard, "--val-every", "0"], 2, &["--val-every 0", "--val "]),
         (&["--lr", "nan"], 2, &["--lr"]),
@@ -213,7 +214,7 @@ fn bad_jobs_are_refused_before_anything_is_written() {
         assert!(!Path::new(&out.path()).exists(), "{args:?}");
     }
     assert_fails(&mut out.train("hf-gpt2", "--device cpu --weights q8"), 1, &["quantized", "--weights f32"]);
-    assert_fails(&mut out.train("hf-gpt2", "--device cpu --memory 1KiB"), 1, &["training needs", "--memory"]);
+    assert_fails(&mut out.train("hf-gpt2", "--device cpu --memory 1KiB"), 1, &["training needs", "--memory", "--lora"]);
     out.train("hf-gpt2", "--device cpu").assert().success();
 }
 

@@ -34,7 +34,11 @@ impl Adapter {
     /// Reads an adapter, and fails unless it fits `base`.
     pub fn open(folder: &Path, base: &Checkpoint) -> Result<Self> {
         ensure!(folder.is_dir(), "{}: no such folder; an adapter is a folder with {CONFIG} and {WEIGHTS}", folder.display());
-        ensure!(Self::is_in(folder), "{} has no {CONFIG}, so it is no adapter", folder.display());
+        ensure!(
+            Self::is_in(folder),
+            "{} has no {CONFIG}, so it is no adapter; a whole model goes in place of MODEL",
+            folder.display()
+        );
         let (config, weights) = (folder.join(CONFIG), folder.join(WEIGHTS));
         let json = Json::read(&config)?;
         let mut adapter = read_settings(&json).with_context(|| config.display().to_string())?;

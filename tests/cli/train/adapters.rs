@@ -107,6 +107,13 @@ fn slips_with_adapters_get_a_hint() {
     );
     assert_fails(&mut out.train("hf-gpt2", "--device cpu --weights q8 --seq 8"), 1, &["--lora"]);
     assert_fails(out.train("hf-llama3", "--device cpu --lora 8").args(["--adapter", &adapter]), 1, &["its own rank (4)"]);
+    let gguf = ["--data", &fixture("lora/tokens.bin"), "--out", &out.beside("tuned.gguf")];
+    assert_fails(&mut shadelm("train shape:stories260k --lora 4", &gguf), 2, &["--out names a folder", "shadelm convert"]);
+    assert_fails(
+        &mut out.train("hf-gpt2", "--device cpu --lora 4 --lora-targets c_fc, c_proj --memory 1KiB"),
+        1,
+        &["--weights q4"],
+    );
     for flags in ["--lora 0", "--lora-alpha 2", "--lora 4 --new"] {
         assert_fails(&mut out.train("hf-gpt2", flags), 2, &["--lora"]);
     }
