@@ -31,11 +31,13 @@ pub trait Learner: Send {
     /// One part of a trained weight's state as `[rows, cols]`, after all passes submitted so far.
     fn read_state(&mut self, weight: Weight, state: State) -> Result<Vec<f32>>;
 
+    /// Replaces what [`Self::read_state`] would give.
     fn write_state(&mut self, weight: Weight, state: State, values: &[f32]) -> Result<()>;
 
     /// A value of the latest pass as `[rows, width]`, or `None` if it was not kept.
     fn read(&mut self, value: Value) -> Result<Option<Vec<f32>>>;
 
+    /// Counters since it was loaded.
     fn stats(&self) -> Stats;
 
     /// What [`Lesson::profile`] has gathered since the last call.
@@ -45,6 +47,7 @@ pub trait Learner: Send {
 /// What a learner is asked for when it loads a graph.
 #[derive(Clone, Copy, Debug)]
 pub struct Lesson {
+    /// Weights, gradients and moments are f32 under either.
     pub math: Math,
     /// The most rows in a batch.
     pub rows: usize,
@@ -63,6 +66,7 @@ pub struct Lesson {
 pub struct TooLarge {
     /// For the whole lesson, or for the one buffer that is past the device's binding limit.
     pub needed: u64,
+    /// In bytes, as is `needed`.
     pub budget: u64,
 }
 
@@ -86,6 +90,7 @@ impl std::error::Error for TooLarge {}
 pub struct Batch {
     /// One for each row, as are `targets` and `weights`.
     pub tokens: Vec<u32>,
+    /// The id that each row should predict.
     pub targets: Vec<u32>,
     /// The share of the row's cross-entropy in the loss: 0 for a masked row, else one over the step's trained tokens.
     pub weights: Vec<f32>,
@@ -127,6 +132,7 @@ impl Batch {
     }
 }
 
+/// How far a batch goes.
 #[derive(Clone, Copy, Debug)]
 pub enum Pass {
     /// Runs up to the loss, and leaves the gradients alone.
@@ -146,8 +152,11 @@ pub enum Pass {
 pub struct AdamW {
     /// From 1.
     pub step: usize,
+    /// This step's own, after any schedule.
     pub lr: f32,
+    /// How much of m a step keeps.
     pub beta1: f32,
+    /// How much of v a step keeps.
     pub beta2: f32,
     /// Only for the weights that [`super::Graph::decays`].
     pub weight_decay: f32,
@@ -156,6 +165,7 @@ pub struct AdamW {
 }
 
 impl AdamW {
+    /// The ε of the formula, as in PyTorch.
     pub const EPS: f32 = 1e-8;
 
     /// What turns m into m̂, and v into v̂.
@@ -164,6 +174,7 @@ impl AdamW {
     }
 }
 
+/// What a finished pass measured.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Outcome {
     /// The weighted sum over this pass's rows, before any update.
@@ -175,7 +186,9 @@ pub struct Outcome {
 /// The f32 tensors that a trained weight may have. [`super::Method::states`] says which.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum State {
+    /// The values themselves.
     Weights,
+    /// The sum over the passes since the last update.
     Gradient,
     /// AdamW's or Muon's m.
     Mean,
@@ -184,5 +197,6 @@ pub enum State {
 }
 
 impl State {
+    /// What a weight has under AdamW.
     pub const ALL: [Self; 4] = [Self::Weights, Self::Gradient, Self::Mean, Self::Variance];
 }

@@ -9,6 +9,7 @@ use std::collections::BTreeSet;
 pub enum Method {
     /// AdamW with no weight decay, for gains and biases.
     Adam,
+    /// With weight decay, for matrices and embeddings.
     AdamW,
     /// See [`Muon`].
     Muon,
@@ -35,6 +36,7 @@ pub struct Muon;
 impl Muon {
     /// Newton-Schulz's a, b and c. They raise small singular values fast, and leave all between about 0.7 and 1.2.
     pub const QUINTIC: [f32; 3] = [3.4445, -4.775, 2.0315];
+    /// Newton-Schulz iterations in one update.
     pub const STEPS: usize = 5;
     /// The least that X is divided by.
     pub const EPS: f32 = 1e-7;
@@ -48,6 +50,7 @@ impl Muon {
 /// Trained weights whose gradients are complete together: a layer's, the head's or the embeddings'.
 #[derive(Clone, Debug)]
 pub struct GradientGroup {
+    /// In the order that their gradients are sent.
     pub weights: Vec<Weight>,
     /// The last op that adds to any of them.
     pub last: Value,

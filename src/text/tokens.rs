@@ -40,6 +40,7 @@ enum Store {
 }
 
 impl Tokens {
+    /// In ids, not bytes.
     pub fn len(&self) -> usize {
         match &self.store {
             Store::Ids(ids) => ids.len(),
@@ -47,6 +48,7 @@ impl Tokens {
         }
     }
 
+    /// A shard may be only a header.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }

@@ -28,6 +28,7 @@ pub struct Job {
     /// Go on from the last save in --out; the data and the settings must be the same
     #[arg(long)]
     pub resume: bool,
+    /// With no rank, and no adapter on the model, every weight is trained
     #[command(flatten)]
     pub lora: Lora,
 
@@ -233,9 +234,12 @@ pub enum Optimizer {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Schedule {
+    /// Stays at the peak
     Constant,
+    /// Falls along half a cosine wave
     #[default]
     Cosine,
+    /// Falls in equal parts
     Linear,
 }
 
@@ -246,31 +250,50 @@ pub enum Schedule {
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub struct Recipe {
+    /// Sequences in a pass, unless a [`super::Split`] has fewer.
     pub batch: usize,
+    /// The most tokens that any sequence feeds to the model.
     pub seq: usize,
+    /// Batches in a step, on each rank.
     pub accumulate: usize,
     /// Each takes `batch × accumulate` of a step's sequences.
     #[serde(default = "one")]
     pub ranks: usize,
     /// `None` if the steps were given.
     pub epochs: Option<f32>,
+    /// Updates in the whole run.
     pub steps: usize,
+    /// Each epoch reads the files in order.
     pub no_shuffle: bool,
+    /// Of the order of the data, and of new weights.
     pub seed: u64,
+    /// For the hidden matrices. All other weights get AdamW.
     pub optimizer: Optimizer,
+    /// At its peak.
     pub lr: f32,
+    /// What the rate does after the warm-up.
     pub schedule: Schedule,
+    /// Steps up to and with the one at the peak.
     pub warmup: usize,
+    /// See [`AdamW`].
     pub beta1: f32,
+    /// See [`AdamW`].
     pub beta2: f32,
+    /// Multiplied by the learning rate.
     pub weight_decay: f32,
+    /// The largest norm of all gradients together, or 0 for no limit.
     pub clip: f32,
+    /// In steps, or 0 for never.
     pub val_every: usize,
+    /// The most data in a validation, in steps' worth.
     pub val_batches: usize,
+    /// From [`Options::math`].
     pub math: Math,
-    /// This and the rest are `None` unless an adapter is trained.
+    /// The adapter's rank. This and the rest are `None` unless an adapter is trained.
     pub lora: Option<usize>,
+    /// As PEFT has it, before it is divided by the rank.
     pub lora_alpha: Option<f32>,
+    /// The adapted modules, by their names within a layer.
     pub lora_targets: Option<Vec<String>>,
     /// What the frozen model was converted to.
     pub weights: Option<String>,

@@ -14,13 +14,28 @@ pub const METRICS: &str = "metrics.jsonl";
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum Metric {
-    /// The loss is from before the update, and the norm from before clipping.
-    Step { step: usize, loss: f32, grad_norm: f32, lr: f32 },
-    /// After this many steps.
-    Validation { step: usize, val_loss: f32 },
+    /// One update of the weights.
+    Step {
+        /// From 1.
+        step: usize,
+        /// In nats for each trained token, before the update.
+        loss: f32,
+        /// Before clipping.
+        grad_norm: f32,
+        /// As the schedule has it for this step.
+        lr: f32,
+    },
+    /// The loss on data that is not trained on.
+    Validation {
+        /// Steps taken, so 0 before the first.
+        step: usize,
+        /// In nats for each trained token.
+        val_loss: f32,
+    },
 }
 
 impl Metric {
+    /// A validation has the number of the step before it.
     pub fn step(self) -> usize {
         let (Self::Step { step, .. } | Self::Validation { step, .. }) = self;
         step

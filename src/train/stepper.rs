@@ -14,6 +14,7 @@ use std::{collections::VecDeque, iter};
 pub struct Split {
     /// Sequences of the longest length that one pass has room for.
     pub batch: usize,
+    /// [`Recompute::Layers`] only if nothing else fits.
     pub recompute: Recompute,
 }
 
@@ -103,14 +104,17 @@ impl Stepper {
         &self.graph
     }
 
+    /// The first of those offered that fits.
     pub fn split(&self) -> Split {
         self.split
     }
 
+    /// For its device and its counters.
     pub fn learner(&self) -> &dyn Learner {
         &*self.learner
     }
 
+    /// For the weights' state. Passes must go through [`Self::submit`].
     pub fn learner_mut(&mut self) -> &mut dyn Learner {
         &mut *self.learner
     }

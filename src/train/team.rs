@@ -38,6 +38,7 @@ struct Line {
 }
 
 impl Team {
+    /// Rank 0 of 1, which exchanges nothing.
     pub fn alone() -> Self {
         Self { rank: 0, size: 1, line: None }
     }
@@ -73,10 +74,12 @@ impl Team {
         }
     }
 
+    /// From 0, over all machines.
     pub fn rank(&self) -> usize {
         self.rank
     }
 
+    /// The count of ranks, this one included.
     pub fn size(&self) -> usize {
         self.size
     }

@@ -27,14 +27,21 @@ const SAVE_INTERVAL: Duration = Duration::from_secs(5 * 60);
 pub enum Event {
     /// A step or a validation, with the speed of that work.
     Measured {
+        /// As it stands in `metrics.jsonl`.
         metric: Metric,
+        /// On all ranks together, with the tokens that the loss does not fall on.
         tok_s: f64,
     },
+    /// Text from the weights so far. Only rank 0 reports it.
     Sampled {
+        /// The latest step that the weights have taken.
         step: usize,
+        /// The prompt's end and what follows it, with special tokens.
         text: String,
     },
+    /// The folder is whole, and can be run or resumed.
     Saved {
+        /// A resume goes on after this one.
         step: usize,
     },
 }
@@ -45,6 +52,7 @@ pub enum Event {
 pub struct Summary {
     /// One epoch.
     pub train: Counts,
+    /// All that there is. A validation may read only its start.
     pub val: Counts,
     /// `text` records that are longer than a sequence, and are read in pieces.
     pub divided: usize,
@@ -168,10 +176,12 @@ impl Trainer {
         self.stepper.learner().device()
     }
 
+    /// The settings, with the defaults filled in.
     pub fn recipe(&self) -> &Recipe {
         &self.record.recipe
     }
 
+    /// The fastest that fits, or the saved one after a resume.
     pub fn split(&self) -> Split {
         self.record.split
     }

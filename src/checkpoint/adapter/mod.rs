@@ -21,7 +21,9 @@ pub const MAX_RANK: usize = 1024;
 pub struct Adapter {
     /// By the name of the model's matrix. B's rows are in the order of that matrix's own.
     pub changes: BTreeMap<String, LowRank>,
+    /// The rows of each A, and the columns of each B.
     pub rank: usize,
+    /// PEFT's `lora_alpha`. The scale is this over the rank, or over its root with `use_rslora`.
     pub alpha: f32,
     /// What multiplies B·A.
     pub scale: f32,

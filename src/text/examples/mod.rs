@@ -28,6 +28,7 @@ const TRAINED: u32 = 1 << 31;
 /// Tokens that the model sees as one sequence.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Example {
+    /// With any BOS and end token.
     pub ids: Vec<u32>,
     /// For each id, whether the loss falls on predicting it. It never does on the first.
     pub trained: Vec<bool>,
@@ -75,7 +76,9 @@ impl Entry {
 /// What turning records into tokens needs to know of a model.
 #[derive(Clone, Copy)]
 pub struct Reader<'a> {
+    /// Without one, only shards can be read.
     pub tokenizer: Option<&'a Tokenizer>,
+    /// An id of this or more is refused.
     pub vocab: usize,
     /// Those that end the model's output.
     pub end_tokens: &'a [u32],
