@@ -46,7 +46,10 @@ fn a_merge_is_rounded_once() {
 
 #[test]
 fn a_quantized_model_trains_an_adapter_that_is_saved_whole_and_survives_merging() {
-    let (model, tokens) = (fixture("gguf-kquants/model.gguf"), fixture("lora/tokens.bin"));
+    let (model, data) = (fixture("gguf-kquants/model.gguf"), Out::new());
+    // A llama2.c shard within the model's 101 tokens.
+    let tokens = data.beside("tokens.bin");
+    fs::write(&tokens, Vec::from_iter((0..200u16).flat_map(|index| (1 + index * index % 100).to_le_bytes()))).unwrap();
     let losses = DEVICES.map(|device| {
         let (out, flags) = (Out::new(), "--math exact --seq 16 --batch 2 --val-batches 1 --steps 4 --lr 0.003 --lora 5");
         shadelm(
