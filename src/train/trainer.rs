@@ -14,7 +14,7 @@ use crate::{
     Device, Model, Options,
     graph::{Outcome, Pass, Timing},
 };
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use std::{
     sync::atomic::{AtomicBool, Ordering},
     time::{Duration, Instant},
@@ -324,6 +324,10 @@ fn claim(Job { out, resume, .. }: &Job, record: &Record) -> Result<(Metrics, Opt
     folder::check(out, *resume)?;
     folder::recover(out).with_context(|| format!("cannot finish the last save in {}", out.display()))?;
     let Some(saved) = Record::read(out)? else { return Ok((metrics, None)) };
-    saved.check_same(record).with_context(|| format!("cannot resume {}", out.display()))?;
+    if let Err(change) = saved.check_same(record) {
+        let (name, place) = (out.display(), if saved.recipe.lora.is_some() { "--adapter" } else { "MODEL" });
+        let further = if saved.step > 0 { format!(", and to train {name} further, give it as {place}") } else { String::new() };
+        bail!("cannot resume {name}: {change:#}. For a changed run, name another --out{further}");
+    }
     Ok((metrics, (saved.step > 0).then_some(saved)))
 }

@@ -38,7 +38,7 @@ impl<'a> Encoder<'a> {
             [Some(messages), ..] => (self.chat(turns(messages).context("`messages`")?)?, false),
             [_, Some(prompt), Some(completion), _] => (self.pair(prompt, completion)?, false),
             [.., Some(text)] => (vec![self.text(text.as_str().context("`text` is not a string")?)?], true),
-            _ => bail!("{SHAPES}, and this has {:?}", Vec::from_iter(record.keys())),
+            _ => bail!("{SHAPES}, and this has values for {:?}", Vec::from_iter(record.keys())),
         };
         for Example { ids, trained } in &examples {
             ensure!(trained.contains(&true), "it has no token to train on");

@@ -111,7 +111,7 @@ fn a_bad_record_is_named_with_its_line_and_cause() {
     let cases = [
         (r#"{"text": "a"#, "not valid JSON"),
         (r#"[{"text": "a"}]"#, "no list around them"),
-        (r#"{"Text": "a"}"#, r#"this has ["Text"]"#),
+        (r#"{"Text": "a"}"#, r#"values for ["Text"]"#),
         (r#"{"text": 5}"#, "not a string"),
         (r#"{"text": ""}"#, "empty"),
         (r#"{"prompt": "a", "completion": []}"#, "both strings"),

@@ -88,7 +88,7 @@ fn an_adapter_s_run_resumes_to_the_same_bits_and_refuses_changes() {
 
     let changes = [("--lora 2", "--lora 3", "--lora was 2"), ("q8", "q4", "--weights"), (",MLP.c_proj", "", "--lora-targets")];
     for (from, to, says) in changes {
-        assert_fails(&mut broken.train("hf-gpt2", &flags.replace(from, to)), 1, &["cannot resume", says]);
+        assert_fails(&mut broken.train("hf-gpt2", &flags.replace(from, to)), 1, &["cannot resume", says, "give it as --adapter"]);
     }
     broken.train("hf-gpt2", flags).assert().success();
     assert!(whole.files() == broken.files());
