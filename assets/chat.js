@@ -1,6 +1,7 @@
 // The chat page: a client of the server's own API. Text reaches the page only through `textContent`.
 
 const $ = (id) => document.getElementById(id);
+const savedKey = () => sessionStorage.getItem("apiKey");
 
 /** User and assistant in turn. */
 let turns = [];
@@ -31,14 +32,14 @@ function showError(error) {
 
 /** Resolves to whether a key was entered. */
 function askForKey() {
-  if (sessionStorage.key) $("unlock-hint").textContent = "That key is wrong. Enter the one that the server was started with.";
+  if (savedKey()) $("unlock-hint").textContent = "That key is wrong. Enter the one that the server was started with.";
   $("key").value = "";
   $("unlock").returnValue = "";
   $("unlock").showModal();
   return new Promise((resolve) => {
     const closed = () => {
       const entered = $("unlock").returnValue === "entered";
-      if (entered) sessionStorage.key = $("key").value.trim();
+      if (entered) sessionStorage.setItem("apiKey", $("key").value.trim());
       resolve(entered);
     };
     $("unlock").addEventListener("close", closed, { once: true });
@@ -48,7 +49,7 @@ function askForKey() {
 /** Calls the API, and throws the error that it answers with. */
 async function call(path, options = {}) {
   const headers = { "Content-Type": "application/json" };
-  if (sessionStorage.key) headers.Authorization = `Bearer ${sessionStorage.key}`;
+  if (savedKey()) headers.Authorization = `Bearer ${savedKey()}`;
   const response = await fetch(path, { ...options, headers });
   if (response.ok) return response;
   if (response.status === 401 && (await askForKey())) return call(path, options);
