@@ -126,7 +126,9 @@ impl Engine {
 
     /// The requests in progress, and the cache's pages.
     pub fn usage(&self) -> Usage {
-        self.scheduler.usage()
+        let usage = self.scheduler.usage();
+        // The scheduler is done with a text to be scored while its last picks are still in flight.
+        Usage { running: self.answers.len() - usage.waiting, ..usage }
     }
 
     /// What profiling has gathered since the last call.
@@ -136,7 +138,7 @@ impl Engine {
 
     /// Streams the tokens of one request. Dropping the stream cancels it.
     pub fn generate(&mut self, request: Request) -> Result<Generating<'_>> {
-        ensure!(self.answers.is_empty(), "other requests are in progress; use `add` and `next_output`");
+        ensure!(self.is_idle(), "other requests are in progress; use `add` and `next_output`");
         Ok(Generating { id: self.add(request)?, engine: self })
     }
 
@@ -165,6 +167,11 @@ impl Engine {
             self.advance()?;
         }
         Ok(self.outputs.drain(..).collect())
+    }
+
+    /// Whether every request has ended, and all their outputs were taken.
+    fn is_idle(&self) -> bool {
+        self.answers.is_empty() && self.outputs.is_empty()
     }
 
     fn advance(&mut self) -> Result<()> {

@@ -81,7 +81,7 @@ impl Engine {
     }
 
     fn check_feeds(&self, feeds: &[Feed]) -> Result<()> {
-        ensure!(self.answers.is_empty() && self.outputs.is_empty(), "requests are in progress; finish or cancel them first");
+        ensure!(self.is_idle(), "requests are in progress; finish or cancel them first");
         let (mut seen, mut needed, mut room) = (HashSet::new(), 0, self.scheduler.room());
         for feed @ &Feed { sequence, position, tokens } in feeds {
             let length = self.length(sequence);

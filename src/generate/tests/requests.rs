@@ -10,6 +10,12 @@ fn greedy(engine: &Engine, prompt: Vec<u32>, count: usize) -> Request {
     Request { max_tokens: Some(count), sampling: Sampling::GREEDY, ..engine.request(prompt) }
 }
 
+/// A model that finds t + 1 the likeliest token after t.
+fn counting(vocab: usize) -> Graph {
+    let logits = Vec::from_iter((0..vocab * vocab).map(|at| f32::from(at % vocab == at / vocab + 1)));
+    bigrams(Tensor::from_f32(vocab, &logits).unwrap())
+}
+
 /// The prompts have mixed lengths, and most start as others do. A bias leaves every other one so few tokens that it
 /// repeats itself, though not always.
 fn mixed(engine: &Engine, count: usize) -> Vec<Request> {
@@ -170,4 +176,27 @@ fn settings_out_of_range_are_refused_by_name() {
         assert_refused(engine.add(request), &[words]);
     }
     assert_eq!(engine.usage().waiting, 0);
+}
+
+#[test]
+fn a_stream_never_gives_the_last_token_of_another_request() {
+    let mut engine = engine(&DEVICES[0], &counting(12), policy(2, true), 10);
+    let [a, b, c] = [1, 5, 8].map(|first| greedy(&engine, vec![first], 1));
+    [a, b].into_iter().for_each(|request| drop(engine.add(request)));
+    assert_eq!(engine.next_output().unwrap().unwrap().token, 2);
+    assert_refused(engine.generate(c.clone()).map(drop), &["other requests"]);
+    assert_eq!(engine.next_output().unwrap().unwrap().token, 6);
+    assert_eq!(Vec::from_iter(engine.generate(c).unwrap().map(|output| output.unwrap().token)), [9]);
+}
+
+#[test]
+fn a_scored_text_counts_as_running_until_its_last_output() {
+    for device in &*DEVICES {
+        let (mut engine, mut scored) = (engine(device, &counting(12), policy(2, false), 10), Vec::new());
+        engine.add_scoring((0..9).collect()).unwrap();
+        while engine.usage().running + engine.usage().waiting > 0 {
+            scored.extend(engine.step().unwrap().into_iter().map(|output| output.unwrap().token));
+        }
+        assert_eq!(scored, Vec::from_iter(1..9));
+    }
 }
