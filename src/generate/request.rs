@@ -33,6 +33,11 @@ pub struct Request {
     pub logit_bias: Vec<(u32, f32)>,
 }
 
+impl Request {
+    /// The longest [`Self::schema`], written without spaces.
+    pub const MOST_SCHEMA_BYTES: usize = 64 << 10;
+}
+
 /// One new token.
 #[derive(Clone, Debug)]
 #[non_exhaustive]

@@ -33,7 +33,12 @@ impl ApiError {
 
     /// What is wrong with one parameter.
     pub fn invalid(param: &str, why: impl Display) -> Self {
-        Self { param: Some(param.into()), ..Self::bad_request(format!("`{param}`: {why:#}")) }
+        Self::bad_request(format!("`{param}`: {why:#}")).about(param)
+    }
+
+    /// Adds the parameter at fault, to a message that names it already.
+    pub fn about(self, param: &str) -> Self {
+        Self { param: Some(param.into()), ..self }
     }
 
     /// Adds the name that OpenAI's clients know this error by.

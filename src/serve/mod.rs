@@ -71,6 +71,7 @@ struct Served {
     defaults: Request,
     end_tokens: Vec<u32>,
     context: usize,
+    vocab: usize,
 }
 
 impl Served {
@@ -82,6 +83,7 @@ impl Served {
             defaults: engine.request(Vec::new()),
             end_tokens: engine.end_tokens().to_vec(),
             context: engine.context(),
+            vocab: engine.vocab(),
         })
     }
 }

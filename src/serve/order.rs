@@ -5,7 +5,10 @@ use super::{
     error::{ApiError, ApiResult},
     fields::Fields,
 };
-use crate::{Message, Request, Sampling};
+use crate::{
+    Message, Request, Sampling,
+    graph::{MOST_TOP, Steer},
+};
 use serde_json::{Number, Value, json};
 use std::collections::BTreeMap;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -14,10 +17,6 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 const MOST_ANSWERS: usize = 128;
 const MOST_STOPS: usize = 16;
 const MOST_STOP_BYTES: usize = 256;
-const MOST_BIASES: usize = 1024;
-/// The engine's limit too, but each choice gets a copy before the engine sees it.
-const MOST_SCHEMA_BYTES: usize = 64 << 10;
-const MOST_ALTERNATIVES: usize = 20;
 const MOST_TOKENS: usize = u32::MAX as usize;
 /// OpenAI's default for `/v1/completions`.
 const COMPLETION_TOKENS: usize = 16;
@@ -55,14 +54,14 @@ impl Order {
             Endpoint::Chat => ("messages", vec![Prompt::Chat(messages(&mut fields)?)], chat_alternatives(&mut fields)?),
             Endpoint::Completions => {
                 request.max_tokens.get_or_insert(COMPLETION_TOKENS);
-                ("prompt", prompts(&mut fields)?, fields.within("logprobs", 0..=MOST_ALTERNATIVES)?)
+                ("prompt", prompts(&mut fields)?, fields.within("logprobs", 0..=MOST_TOP)?)
             }
         };
         request.top_logprobs = alternatives.unwrap_or(0);
         request.sampling = sampling(&mut fields, request.sampling)?;
         request.presence_penalty = fields.within("presence_penalty", -2.0..=2.0)?.unwrap_or(0.0);
         request.frequency_penalty = fields.within("frequency_penalty", -2.0..=2.0)?.unwrap_or(0.0);
-        request.logit_bias = biases(&mut fields)?;
+        request.logit_bias = biases(&mut fields, served.vocab)?;
         request.stop = stops(&mut fields)?;
         request.schema = schema(&mut fields)?;
         request.ignore_eos = fields.flag("ignore_eos")?;
@@ -107,11 +106,11 @@ impl Prompt {
 fn changes_nothing(key: &str, value: &Value) -> bool {
     match key {
         "model" | "user" | "safety_identifier" | "metadata" | "store" | "service_tier" | "parallel_tool_calls" => true,
-        "prediction" | "prompt_cache_key" | "prompt_cache_options" | "prompt_cache_retention" | "cache_prompt" => true,
+        "prediction" | "prompt_cache_key" | "prompt_cache_options" | "prompt_cache_retention" => true,
+        "cache_prompt" => value == true,
         "tools" | "functions" => *value == json!([]),
         "tool_choice" | "function_call" => value == "none" || value == "auto",
         "modalities" => *value == json!(["text"]),
-        "reasoning_effort" => value == "none",
         "verbosity" => value == "medium",
         "best_of" => value == 1,
         "echo" => value == false,
@@ -170,7 +169,7 @@ fn prompts(fields: &mut Fields) -> ApiResult<Vec<Prompt>> {
 
 /// How many of the likeliest tokens go with each log-probability, if those are wanted.
 fn chat_alternatives(fields: &mut Fields) -> ApiResult<Option<usize>> {
-    match (fields.flag("logprobs")?, fields.within("top_logprobs", 0..=MOST_ALTERNATIVES)?.unwrap_or(0)) {
+    match (fields.flag("logprobs")?, fields.within("top_logprobs", 0..=MOST_TOP)?.unwrap_or(0)) {
         (false, 1..) => Err(fields.invalid("top_logprobs", "it needs `logprobs` to be true")),
         (wanted, count) => Ok(wanted.then_some(count)),
     }
@@ -213,12 +212,11 @@ fn seed_of_choice(seed: u64, choice: u64) -> u64 {
     if choice == 0 && seed != 0 { seed } else { xxh3_64_with_seed(&choice.to_le_bytes(), seed).max(1) }
 }
 
-fn biases(fields: &mut Fields) -> ApiResult<Vec<(u32, f32)>> {
+fn biases(fields: &mut Fields, vocab: usize) -> ApiResult<Vec<(u32, f32)>> {
     let biases: BTreeMap<u32, f32> = fields.take("logit_bias")?.unwrap_or_default();
-    if biases.len() > MOST_BIASES || biases.values().any(|bias| bias.abs() > 100.0) {
-        return Err(fields.invalid("logit_bias", format!("it takes up to {MOST_BIASES} biases, each between -100 and 100")));
-    }
-    Ok(biases.into_iter().collect())
+    let steer = Steer { bias: biases.into_iter().collect(), ..Steer::default() };
+    steer.check(vocab).map_err(|error| ApiError::bad_request(error).about("logit_bias"))?;
+    Ok(steer.bias.to_vec())
 }
 
 fn stops(fields: &mut Fields) -> ApiResult<Vec<String>> {
@@ -242,8 +240,9 @@ fn schema(fields: &mut Fields) -> ApiResult<Option<Value>> {
             let wrapper = format.require("json_schema")?;
             let mut wrapper = format.inner("json_schema", wrapper)?;
             let schema: Value = wrapper.require("schema")?;
-            if schema.to_string().len() > MOST_SCHEMA_BYTES {
-                return Err(wrapper.invalid("schema", format!("it has more than {MOST_SCHEMA_BYTES} bytes")));
+            // The engine checks this too, but each choice gets a copy before the engine sees it.
+            if schema.to_string().len() > Request::MOST_SCHEMA_BYTES {
+                return Err(wrapper.invalid("schema", format!("it has more than {} bytes", Request::MOST_SCHEMA_BYTES)));
             }
             wrapper.finish(|key, _| matches!(key, "name" | "description" | "strict"))?;
             Some(schema)

@@ -3,12 +3,12 @@
 //! The compiler merges keywords such as `allOf` and `$ref` with their neighbours by copying, so a few kilobytes of
 //! schema can grow to gigabytes. The estimate of that growth looks at every object, since a `$ref` can point anywhere.
 
+use crate::Request;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value};
 use std::collections::HashMap;
 
-/// Of a schema, written without spaces.
-pub const MOST_BYTES: usize = 64 << 10;
+pub const MOST_BYTES: usize = Request::MOST_SCHEMA_BYTES;
 /// Objects and arrays within each other, in the schema's own JSON.
 const MOST_DEPTH: usize = 64;
 const MOST_PROPERTIES: usize = 256;

@@ -170,11 +170,11 @@ fn what_we_lack_or_cannot_read_is_refused_by_name() {
     };
     let wrong = json!([
         {"tools": [{"type": "function"}]}, {"tool_choice": "required"}, {"modalities": ["text", "audio"]}, {"echo": true},
-        {"suffix": "end"}, {"best_of": 2}, {"reasoning_effort": "high"}, {"mirostat": 2}, {"n": 0}, {"n": 129}, {"stream": "yes"},
+        {"suffix": "end"}, {"best_of": 2}, {"reasoning_effort": "none"}, {"mirostat": 2}, {"n": 0}, {"n": 129}, {"stream": "yes"},
         {"temperature": -1}, {"temperature": 1e300}, {"top_p": 1.5}, {"top_k": -2}, {"min_p": 2}, {"repeat_penalty": 0},
         {"max_tokens": 0}, {"max_completion_tokens": -1}, {"presence_penalty": 3}, {"seed": 0.5}, {"logprobs": 21},
         {"top_logprobs": 2}, {"stop": ""}, {"stop": vec!["a"; 17]}, {"stop": "a".repeat(257)}, {"logit_bias": {"a": 1}},
-        {"logit_bias": {"1": 101}}, {"response_format": "json"},
+        {"logit_bias": {"1": 101}}, {"logit_bias": {"258": 1}}, {"cache_prompt": false}, {"response_format": "json"},
     ]);
     for change in wrong.as_array().unwrap() {
         let param = change.as_object().unwrap().keys().next().unwrap();
