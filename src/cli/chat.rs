@@ -4,7 +4,9 @@ mod input;
 
 use super::{
     flags::{EngineFlags, ModelFlags, SamplingFlags, load},
-    interrupt, note, printable, profile, say,
+    interrupt, note, printable, profile,
+    prompts::StrayPrompt,
+    say,
 };
 use anyhow::{Result, ensure};
 use input::Input;
@@ -33,6 +35,8 @@ pub struct Chat {
     engine: EngineFlags,
     #[command(flatten)]
     flags: ModelFlags,
+    #[command(flatten)]
+    _stray: StrayPrompt,
     #[command(flatten)]
     sampling: SamplingFlags,
 }

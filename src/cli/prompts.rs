@@ -25,6 +25,13 @@ impl From<Vec<u32>> for Prompt {
     }
 }
 
+/// Refuses, with a hint, a prompt that has no `-i` before it. It must come after the flags that have `MODEL`.
+#[derive(clap::Args)]
+pub struct StrayPrompt {
+    #[arg(hide = true, value_name = "TEXT", value_parser = |_: &str| Err::<String, _>("a prompt goes after -i, in quotes"))]
+    _stray: Option<String>,
+}
+
 #[derive(Clone, Copy, PartialEq)]
 enum Format {
     /// One prompt a line. Blank lines are none.

@@ -3,7 +3,7 @@
 use super::{
     flags::{Ids, ModelFlags, SamplingFlags, load, positive},
     profile,
-    prompts::{Prompt, PromptFile},
+    prompts::{Prompt, PromptFile, StrayPrompt},
     read_stdin, results,
 };
 use anyhow::{Context, Result, ensure};
@@ -62,6 +62,8 @@ pub struct Run {
     logits: bool,
     #[command(flatten)]
     flags: ModelFlags,
+    #[command(flatten)]
+    _stray: StrayPrompt,
     #[command(flatten)]
     sampling: SamplingFlags,
 }

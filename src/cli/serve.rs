@@ -4,12 +4,13 @@ use super::{
     flags::{EngineFlags, ModelFlags, load, positive},
     interrupt, note, profile, say,
 };
-use anyhow::{Context, Result};
+use anyhow::{Result, anyhow};
 use serde_json::json;
 use shadelm::{
     Options,
     serve::{Server, Settings},
 };
+use std::io;
 
 #[derive(clap::Args)]
 pub struct Serve {
@@ -46,7 +47,15 @@ impl Serve {
         let settings = Settings { name, api_key, places: parallel + usize::from(queue), ..Settings::default() };
         // The port comes first, so that a taken one does not wait for a download.
         let server = Server::bind((host.trim_matches(['[', ']']), port), settings);
-        let server = server.with_context(|| format!("cannot listen on {host}, port {port}"))?;
+        let server = server.map_err(|error| {
+            let hint = match error.downcast_ref().map(io::Error::kind) {
+                Some(io::ErrorKind::AddrInUse | io::ErrorKind::PermissionDenied) => {
+                    "; --port takes another, and --port 0 a free one"
+                }
+                _ => "",
+            };
+            anyhow!("cannot listen on {host}, port {port}: {error:#}{hint}")
+        })?;
         let (model, device) = flags.open()?;
         model.tokenizer()?;
         let mut engine = load(&model, &device, &Options { batch: parallel, ..engine.over(flags.options()) })?;

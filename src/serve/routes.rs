@@ -11,7 +11,7 @@ use super::{
 use axum::{
     Json, Router,
     body::{Bytes, HttpBody},
-    extract::{DefaultBodyLimit, FromRequest, Path, Request, State},
+    extract::{DefaultBodyLimit, FromRequest, Path, Request, State, rejection::PathRejection},
     http::{HeaderMap, HeaderName, StatusCode, Uri, header},
     middleware::{self, Next},
     response::{IntoResponse, Response},
@@ -59,11 +59,16 @@ pub fn router(served: Arc<Served>, desk: Desk, settings: &Settings) -> Router {
         .into_iter()
         .fold(api, |router, (path, kind, text)| router.route(path, get(([(header::CONTENT_TYPE, kind)], text))))
         .route("/health", get(health))
-        .fallback(async |uri: Uri| ApiError::new(StatusCode::NOT_FOUND, format!("there is nothing at {}", uri.path())))
+        .fallback(not_found)
         .method_not_allowed_fallback(async || ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "this path takes another method"))
         .layer(DefaultBodyLimit::max(MOST_BODY_BYTES))
         .layer(middleware::from_fn_with_state(app.clone(), require_own_site))
         .with_state(app)
+}
+
+async fn not_found(uri: Uri) -> ApiError {
+    let message = format!("there is nothing at {}; the API has /v1/chat/completions, /v1/completions and /v1/models", uri.path());
+    ApiError::new(StatusCode::NOT_FOUND, message)
 }
 
 async fn require_own_site(app: Shared, call: Request, next: Next) -> ApiResult<impl IntoResponse> {
@@ -108,7 +113,8 @@ async fn models(app: Shared) -> Json<Value> {
     Json(json!({"object": "list", "data": [describe(&app.served)]}))
 }
 
-async fn model(app: Shared, Path(name): Path<String>) -> ApiResult<Json<Value>> {
+async fn model(app: Shared, name: Result<Path<String>, PathRejection>) -> ApiResult<Json<Value>> {
+    let Path(name) = name.map_err(ApiError::bad_request)?;
     if name != app.served.name {
         return Err(ApiError::new(StatusCode::NOT_FOUND, format!("there is no model `{name}`")).coded("model_not_found"));
     }

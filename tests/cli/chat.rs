@@ -74,3 +74,12 @@ fn a_base_model_gets_a_hint() {
     fs::remove_file(format!("{}/tokenizer_config.json", model.path())).unwrap();
     assert_fails(&mut chat(&model, "", "hello"), 1, &["no chat template", "shadelm run", "SmolLM2"]);
 }
+
+#[test]
+fn a_prompt_in_the_wrong_place_gets_a_hint() {
+    for command in ["run", "chat"] {
+        for words in [&["some text"][..], &["some", "text"], &["-p", "some text"]] {
+            assert_fails(&mut shadelm(&format!("{command} shape:stories260k"), words), 2, &["a prompt goes after -i"]);
+        }
+    }
+}

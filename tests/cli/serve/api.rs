@@ -34,7 +34,8 @@ fn both_endpoints_give_what_run_gives_streamed_or_not() {
     assert_eq!((&listed["id"], &listed["context_length"]), (&json!("tiny/chat"), &json!(CONTEXT)));
     assert_eq!(body_of(server.get("/v1/models/tiny/chat"), 200), listed);
     error_of(server.get("/v1/models/other"), 404, "no model `other`");
-    error_of(server.get("/v1/embeddings"), 404, "/v1/embeddings");
+    error_of(server.get("/v1/models/%FF"), 400, "UTF-8");
+    error_of(server.post("/chat/completions", &json!({})), 404, "at /chat/completions; the API has /v1/chat/completions");
     error_of(server.get(CHAT), 405, "method");
 }
 

@@ -67,7 +67,7 @@ fn it_does_not_start_where_it_would_be_unsafe_or_useless() {
     assert_fails(&mut serve("--port 0", None), 1, &["no tokenizer"]);
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let port = taken.local_addr().unwrap().port().to_string();
-    assert_fails(&mut serve(&format!("--port {port}"), None), 1, &["cannot listen", &port]);
+    assert_fails(&mut serve(&format!("--port {port}"), None), 1, &["cannot listen", &port, "--port 0"]);
 }
 
 #[test]
