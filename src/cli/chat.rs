@@ -105,10 +105,9 @@ impl Chat {
         let (mut request, mut dropped) = (without(0)?, 0);
         if request.prompt.len() + max_tokens.unwrap_or(usize::MAX).min(context / 4) > context {
             // What is kept has to run again, so make room for several turns at once.
-            while request.prompt.len() > context / 2 && 2 * dropped < turns.len() {
-                dropped += 1;
-                request = without(dropped)?;
-            }
+            let too_few = |&dropped: &usize| without(dropped).is_ok_and(|request| request.prompt.len() > context / 2);
+            dropped = Vec::from_iter(0..turns.len() / 2).partition_point(too_few);
+            request = without(dropped)?;
         }
         engine.check_prompt(&request.prompt)?;
         (request.max_tokens, request.seed) = (max_tokens, self.sampling.seed);
