@@ -1,7 +1,7 @@
 //! `shadelm run`
 
 use super::{
-    flags::{Ids, ModelFlags, SamplingFlags, load, positive},
+    flags::{EngineFlags, Ids, ModelFlags, SamplingFlags, load, positive},
     profile,
     prompts::{Prompt, PromptFile, StrayPrompt},
     read_stdin, results,
@@ -51,12 +51,8 @@ pub struct Run {
     /// Write only JSON that fits the JSON schema in this file
     #[arg(long, value_name = "FILE", conflicts_with_all = ["stop", "ignore_eos"])]
     schema: Option<PathBuf>,
-    /// Decode one token a step, even where the answer repeats its context
-    #[arg(long)]
-    no_speculate: bool,
-    /// The most tokens of prompt and answer together [default: the model's, or as much as fits]
-    #[arg(long, value_name = "N", value_parser = positive())]
-    context: Option<usize>,
+    #[command(flatten)]
+    engine: EngineFlags,
     /// Add the logits that follow the prompt to the JSON
     #[arg(long, requires = "json")]
     logits: bool,
@@ -73,7 +69,7 @@ impl Run {
         let file = self.prompts.as_deref().map(PromptFile::open).transpose()?;
         let schema = self.schema.as_deref().map(read_schema).transpose()?;
         let (model, device) = self.flags.open()?;
-        let options = Options { context: self.context, speculate: !self.no_speculate, responsive: false, ..self.flags.options() };
+        let options = Options { responsive: false, ..self.engine.over(self.flags.options()) };
         let load = |batch| load(&model, &device, &Options { batch, ..options.clone() });
         let mut engine;
         match file {

@@ -13,7 +13,7 @@ fn prompts() -> Vec<String> {
 fn concurrent_requests_get_what_they_get_alone() {
     let (model, prompts, file) = (TinyChat::new(), prompts(), tempfile::NamedTempFile::new().unwrap());
     fs::write(&file, prompts.join("\n")).unwrap();
-    let run = "run --device cpu --math exact -t 0 -n 40 --ignore-eos --batch 1 --prompts";
+    let run = "run --device cpu --math exact -t 0 -n 40 --ignore-eos --batch 1 --no-reuse --no-speculate --prompts";
     let alone = json_lines(run, &[file.path().to_str().unwrap(), &model.path()]);
     assert!(alone.iter().map(|line| &line["text"]).collect::<std::collections::HashSet<_>>().len() > 28);
 
