@@ -28,6 +28,7 @@ fn sampling_starts_from_the_model_s_own() {
     for (body, expected) in [
         (json!({"temperature": null}), OWN),
         (json!({"top_k": -1, "repetition_penalty": 1}), Sampling { top_k: 0, repeat_penalty: 1.0, ..OWN }),
+        (json!({"top_k": 0}), Sampling { top_k: 0, ..OWN }),
         (json!({"temperature": 0}), Sampling::GREEDY),
         (json!({"temperature": 0, "repeat_penalty": 2}), Sampling { repeat_penalty: 2.0, ..Sampling::GREEDY }),
         (json!({"top_p": 0}), Sampling { top_p: 0.0, top_k: 1, ..OWN }),

@@ -200,3 +200,31 @@ fn a_scored_text_counts_as_running_until_its_last_output() {
         assert_eq!(scored, Vec::from_iter(1..9));
     }
 }
+
+#[test]
+fn an_end_token_at_a_chunk_s_edge_does_not_end_the_run() {
+    const END: u32 = 11;
+    for device in &*DEVICES {
+        let generation = Generation { end_tokens: vec![END], ..Generation::default() };
+        let mut engine = engine(device, &counting(12), policy(1, false), 10).with_text(None, generation);
+        // The first chunk ends in the end token, or in the token that predicts it. The second starts with it.
+        for edge in [END, END - 1] {
+            let request = greedy(&engine, [vec![0; engine.chunk() - 1], vec![edge, END, 8]].concat(), 9);
+            assert_eq!(tokens(&run(&mut engine, &[request])[0]), [9, 10, END]);
+        }
+    }
+}
+
+#[test]
+fn top_k_0_keeps_every_token() {
+    let graph = bigrams(Tensor::from_f32(4, &[0.0; 16]).unwrap());
+    for device in &*DEVICES {
+        let mut engine = engine(device, &graph, policy(2, false), 10);
+        // Of k tokens that are equally likely, a coin takes number floor(k * coin).
+        for (top_k, kept) in [(0, 4.0), (2, 2.0)] {
+            let (sampling, mut coins) = (Sampling { temperature: 1.0, top_k, ..Sampling::GREEDY }, Coins::new(42));
+            let request = Request { sampling, seed: 42, ..greedy(&engine, vec![0], 12) };
+            assert_eq!(tokens(&run(&mut engine, &[request])[0]), [(); 12].map(|()| (coins.toss() * kept) as u32));
+        }
+    }
+}

@@ -16,6 +16,8 @@ use std::{
 
 enum Cue {
     Step,
+    /// A step whose logits are not finite.
+    Spoil,
     Fail,
     Panic,
 }
@@ -24,6 +26,7 @@ enum Cue {
 struct Gated {
     device: Box<dyn Backend>,
     cues: Receiver<Cue>,
+    spoiled: bool,
 }
 
 impl Backend for Gated {
@@ -31,7 +34,10 @@ impl Backend for Gated {
         match self.cues.recv() {
             Ok(Cue::Fail) => Err(io::Error::other("the device is lost").into()),
             Ok(Cue::Panic) => panic!("as the test asked"),
-            _ => self.device.submit(step),
+            cue => {
+                self.spoiled = matches!(cue, Ok(Cue::Spoil));
+                self.device.submit(step)
+            }
         }
     }
 
@@ -44,7 +50,11 @@ impl Backend for Gated {
     }
 
     fn collect(&mut self, choices: &mut Vec<Choice>) -> Result<()> {
-        self.device.collect(choices)
+        self.device.collect(choices)?;
+        if self.spoiled {
+            choices[0].logprob = f32::NAN;
+        }
+        Ok(())
     }
 
     fn read(&mut self, value: graph::Value) -> Result<Option<Vec<f32>>> {
@@ -76,7 +86,8 @@ impl Stepped {
             let tiny = TinyChat::new();
             let Model { graph, tokenizer, checkpoint, .. } = Model::open(&tiny.path(), &Options::default())?;
             let device = Device::Cpu { fallback: None }.load(&graph, &graph::Settings::new(Math::Exact, 8, parallel, CONTEXT))?;
-            let mut engine = Engine::new(Box::new(Gated { device, cues }), &graph, CONTEXT, tokenizer, checkpoint.generation);
+            let mut engine =
+                Engine::new(Box::new(Gated { device, cues, spoiled: false }), &graph, CONTEXT, tokenizer, checkpoint.generation);
             server.run(&mut engine, |_| ())
         });
         (Self { client, stop, thread }, cue)
@@ -183,6 +194,23 @@ fn a_dead_engine_fails_its_requests_and_the_health_check() {
         error_of(server.client.post(TEXT, &long(1, true)), 503, cause);
         assert!(format!("{:#}", server.finish().unwrap_err()).contains(cause));
     }
+}
+
+#[test]
+fn logits_that_are_not_finite_fail_one_call_and_the_server_goes_on() {
+    let (server, cue) = Stepped::start(1, places(8));
+    thread::scope(|scope| {
+        scope.spawn(|| error_of(server.client.post(TEXT, &long(1, false)), 500, "not finite"));
+        cue.send(Cue::Spoil).unwrap();
+    });
+    let stream = events(server.client.post(TEXT, &long(1, true)));
+    cue.send(Cue::Spoil).unwrap();
+    drop(cue);
+    let [only] = &Vec::from_iter(stream)[..] else { panic!("the error should be the only event") };
+    assert!(only.starts_with(r#"{"error":"#) && only.contains("not finite"), "{only}");
+    server.client.ask(TEXT, &json!({"prompt": "a"}));
+    server.client.wait_until_idle();
+    server.finish().unwrap();
 }
 
 #[test]
