@@ -106,6 +106,7 @@ impl Engine {
         self.backend.capacity().rows
     }
 
+    /// Fails if the model has none, and so works only on ids.
     pub fn tokenizer(&self) -> Result<&Tokenizer> {
         self.tokenizer.as_ref().context(crate::text::NO_TOKENIZER)
     }
@@ -115,6 +116,7 @@ impl Engine {
         Self { tokenizer, generation, schemas: None, ..self }
     }
 
+    /// The device's memory so far, and the dispatches of the latest step.
     pub fn stats(&self) -> Stats {
         self.backend.stats()
     }
@@ -136,7 +138,7 @@ impl Engine {
         self.backend.take_timings()
     }
 
-    /// Streams the tokens of one request. Dropping the stream cancels it.
+    /// Streams the tokens of one request. Dropping the stream cancels it. Fails while other requests have outputs to come.
     pub fn generate(&mut self, request: Request) -> Result<Generating<'_>> {
         ensure!(self.is_idle(), "other requests are in progress; use `add` and `next_output`");
         Ok(Generating { id: self.add(request)?, engine: self })

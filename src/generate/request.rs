@@ -9,9 +9,11 @@ use serde::Serialize;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Request {
+    /// Token ids, fed as they are: no BOS is added.
     pub prompt: Vec<u32>,
     /// The most new tokens. With `None`, only the context limits them.
     pub max_tokens: Option<usize>,
+    /// At first, that of the model's `generation_config.json`.
     pub sampling: Sampling,
     /// 0 takes a fresh seed.
     pub seed: u64,
@@ -42,7 +44,9 @@ impl Request {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Output {
+    /// As [`super::Engine::add`] returned it.
     pub request: RequestId,
+    /// An end token is an output too.
     pub token: u32,
     /// Before any penalty, bias, schema or temperature.
     pub logprob: f32,
@@ -51,6 +55,7 @@ pub struct Output {
     pub text: String,
     /// Set on a request's last output.
     pub finish: Option<Finish>,
+    /// `[vocab]`, on the first output of a request that set [`Request::logits`].
     pub logits: Option<Vec<f32>>,
     /// The [`Request::top_logprobs`] likeliest tokens, best first, with the same kind of log-probability.
     pub top: Vec<Choice>,
@@ -61,10 +66,13 @@ pub struct Output {
 /// Why one request ended early. The others go on.
 #[derive(Debug)]
 pub struct Failure {
+    /// It gives no more outputs, and its pages are free.
     pub request: RequestId,
+    /// Logits that are not finite, or a schema that no token can continue.
     pub error: Error,
 }
 
+/// Why an answer ended. It serializes as OpenAI's `finish_reason`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Finish {

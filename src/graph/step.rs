@@ -18,6 +18,7 @@ pub struct Step {
     pub spans: Vec<Span>,
     /// The spans' page lists, one after another. Spans may share a page that no two of them write.
     pub pages: Vec<u32>,
+    /// Only these rows get logits. Their choices come back in this order.
     pub picks: Vec<Pick>,
     /// For the picks that have one, in their order: the pick's index, and what changes its logits.
     pub steers: Vec<(usize, Steer)>,
@@ -25,8 +26,10 @@ pub struct Step {
     pub top: usize,
 }
 
+/// What a row feeds to the model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Token {
+    /// One that the host knows. It must be within the vocabulary.
     Id(u32),
     /// Whatever an earlier step picked at the position before this one. The host need not have seen it yet.
     Picked,
@@ -35,6 +38,7 @@ pub enum Token {
 /// Consecutive tokens of one sequence. All its earlier positions are in the cache, or in an earlier span of the step.
 #[derive(Clone, Debug)]
 pub struct Span {
+    /// Its part of [`Step::tokens`].
     pub rows: Range<usize>,
     /// The position of the first row.
     pub position: usize,
@@ -45,23 +49,30 @@ pub struct Span {
 /// A row whose logits yield a [`Choice`].
 #[derive(Clone, Copy, Debug)]
 pub struct Pick {
+    /// An index into [`Step::tokens`].
     pub row: usize,
+    /// Each pick of a step may have a different one.
     pub rule: Rule,
 }
 
+/// How a pick gets its token.
 #[derive(Clone, Copy, Debug)]
 pub enum Rule {
+    /// Draw it on the device, where a later [`Token::Picked`] finds it.
     Sample(Draw),
     /// Take this token, to learn its log-probability.
     Score(u32),
 }
 
 impl Rule {
+    /// The largest logit, the lowest id on a tie.
     pub const GREEDY: Self = Self::Sample(Draw { sampling: Sampling::GREEDY, coin: 0.0 });
 }
 
+/// All that decides a sampled token, besides the logits and any [`Steer`].
 #[derive(Clone, Copy, Debug)]
 pub struct Draw {
+    /// It must pass [`Sampling::check`].
     pub sampling: Sampling,
     /// In `[0, 1)`. The host tosses it, so that a seed means the same on every back end.
     pub coin: f32,
@@ -87,6 +98,7 @@ pub struct Sampling {
 }
 
 impl Sampling {
+    /// Temperature 0, with every filter and the penalty off. The default is temperature 1 and top-p 0.9.
     pub const GREEDY: Self = Self { temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, repeat_penalty: 1.0 };
 
     /// Fails on a setting that is out of its range.
@@ -105,12 +117,12 @@ impl Sampling {
     /// A temperature above this acts as this. It is as flat as any, and leaves a masked token no chance.
     pub(crate) const HOTTEST: f32 = 1e20;
 
-    pub fn uses_top_p(&self) -> bool {
+    pub(crate) fn uses_top_p(&self) -> bool {
         self.top_p > 0.0 && self.top_p < 1.0
     }
 
     /// Whether any filter is on.
-    pub fn filters(&self) -> bool {
+    pub(crate) fn filters(&self) -> bool {
         self.top_k > 0 || self.uses_top_p() || self.min_p > 0.0
     }
 }
@@ -157,12 +169,12 @@ impl Steer {
         Ok(())
     }
 
-    pub fn penalizes(&self) -> bool {
+    pub(crate) fn penalizes(&self) -> bool {
         self.presence_penalty != 0.0 || self.frequency_penalty != 0.0
     }
 
     /// Whether it can change any logit.
-    pub fn is_on(&self) -> bool {
+    pub(crate) fn is_on(&self) -> bool {
         self.penalizes() || !self.bias.is_empty() || self.mask.is_some()
     }
 }
@@ -170,12 +182,14 @@ impl Steer {
 /// A token, and how likely the model found it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Choice {
+    /// An id within the vocabulary.
     pub token: u32,
     /// Before any penalty, bias, mask or temperature. NaN if any logit of the row is not finite.
     pub logprob: f32,
 }
 
 impl Step {
+    /// Empties it and keeps its memory, to be filled again.
     pub fn clear(&mut self) {
         self.tokens.clear();
         self.spans.clear();
@@ -185,7 +199,7 @@ impl Step {
         self.top = 0;
     }
 
-    pub fn steer(&self, pick: usize) -> Option<&Steer> {
+    pub(crate) fn steer(&self, pick: usize) -> Option<&Steer> {
         self.steers.binary_search_by_key(&pick, |steer| steer.0).ok().map(|index| &self.steers[index].1)
     }
 
@@ -202,7 +216,7 @@ impl Step {
         rows
     }
 
-    pub fn count(&self, rows: Rows) -> usize {
+    pub(crate) fn count(&self, rows: Rows) -> usize {
         match rows {
             Rows::Tokens => self.tokens.len(),
             Rows::Picks => self.picks.len(),
@@ -220,7 +234,7 @@ impl Step {
     }
 
     /// The pairs of a query and a key that attention takes.
-    pub fn pairs(&self) -> usize {
+    pub(crate) fn pairs(&self) -> usize {
         self.spans.iter().map(|span| span.rows.len() * (span.position + span.end() + 1) / 2).sum()
     }
 }

@@ -105,6 +105,7 @@ impl Server {
         Ok(Self { listener: TcpListener::bind(&addresses[..])?, settings, stopping: watch::Sender::new(false) })
     }
 
+    /// It has the port that was taken, if 0 was asked for.
     pub fn address(&self) -> Result<SocketAddr> {
         Ok(self.listener.local_addr()?)
     }

@@ -12,6 +12,7 @@ pub struct Feed<'a> {
     pub sequence: usize,
     /// Where the first token goes: at the sequence's length to continue it, or earlier to drop what follows.
     pub position: usize,
+    /// At least one, and they must end within the context.
     pub tokens: &'a [u32],
 }
 
@@ -20,6 +21,7 @@ pub struct Feed<'a> {
 pub struct Prediction {
     /// The id with the largest logit, the lowest on a tie.
     pub token: u32,
+    /// `[vocab]`, with no penalty or temperature.
     pub logits: Vec<f32>,
 }
 
