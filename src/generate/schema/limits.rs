@@ -1,4 +1,4 @@
-//! Refuses a schema that would take long to compile, or much memory.
+//! Refuses a schema that would take long to compile, or much memory, or whose constants the compiler would round.
 //!
 //! The compiler merges keywords such as `allOf` and `$ref` with their neighbours by copying, so a few kilobytes of
 //! schema can grow to gigabytes. The estimate of that growth looks at every object, since a `$ref` can point anywhere.
@@ -15,6 +15,9 @@ const MOST_PROPERTIES: usize = 256;
 const MOST_MERGED_VALUES: usize = 500_000;
 /// That one string must match. The cost of their intersection is exponential in their number.
 const MOST_PATTERNS: usize = 4;
+
+/// The compiler holds numbers as f64, so it could write a neighbour of any larger integer.
+const LARGEST_CONSTANT: f64 = ((1u64 << 53) - 1) as f64;
 
 const MERGING: [&str; 6] = ["$ref", "allOf", "anyOf", "oneOf", "enum", "const"];
 const INERT: [&str; 7] = ["$schema", "$id", "$comment", "title", "description", "default", "examples"];
@@ -40,6 +43,14 @@ fn is_within(value: &Value, depth: usize) -> bool {
         Value::Array(items) => depth > 0 && items.iter().all(|item| is_within(item, depth - 1)),
         Value::Object(members) => depth > 0 && members.values().all(|member| is_within(member, depth - 1)),
         _ => true,
+    }
+}
+
+fn is_exact(constant: &Value) -> bool {
+    match constant {
+        Value::Array(items) => items.iter().all(is_exact),
+        Value::Object(members) => members.values().all(is_exact),
+        _ => constant.as_f64().is_none_or(|number| number.abs() <= LARGEST_CONSTANT),
     }
 }
 
@@ -92,6 +103,8 @@ impl<'a> Estimate<'a> {
         let properties = keywords.get("properties").and_then(Value::as_object).map_or(0, Map::len);
         let required = keywords.get("required").and_then(Value::as_array).map_or(0, Vec::len);
         ensure!(properties.max(required) <= MOST_PROPERTIES, "an object has at most {MOST_PROPERTIES} properties");
+        let exact = ["const", "enum"].iter().filter_map(|&keyword| keywords.get(keyword)).all(is_exact);
+        ensure!(exact, "a number in `const` or `enum` is at most {LARGEST_CONSTANT} in size; make a larger one a string");
 
         let mut parts = Vec::new();
         for (keyword, value) in keywords {

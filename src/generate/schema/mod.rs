@@ -113,6 +113,12 @@ fn dead_end(error: Error) -> Error {
 /// The library's message, without its traces and its advice on settings that only it has.
 fn reword(error: Error) -> Error {
     let message = error.to_string();
+    // A bad pattern's cause comes last, under a drawing of where it is.
+    if let Some(cause) =
+        message.strip_prefix("regex parse error:").and_then(|rest| rest.rsplit_once("\nerror: ")?.1.lines().next())
+    {
+        return anyhow!("in a pattern, {cause}");
+    }
     let cause = message.lines().next().unwrap_or_default();
     anyhow!("{}", cause.split(". Enable").next().unwrap_or(cause).replace("Unimplemented keys", "unsupported keywords"))
 }

@@ -89,6 +89,13 @@ fn a_model_that_loves_blanks_still_finishes_and_a_number_ends_at_an_end_token() 
 }
 
 #[test]
+fn the_largest_constant_is_written_exactly() {
+    let mut engine = writer(&DEVICES[0], &tokenizers()[0]);
+    let request = under(&engine, json!({"const": 9007199254740991u64}), 1);
+    assert_eq!(text(&run(&mut engine, &[request])[0]), "9007199254740991");
+}
+
+#[test]
 fn a_masked_request_costs_the_others_no_step() {
     for device in &*DEVICES {
         let mut engine = writer(device, &tokenizers()[0]);
@@ -121,6 +128,9 @@ fn what_a_schema_cannot_have_is_refused_by_name() {
         (json!({"oneOf": [{"type": "integer"}, {"type": "number"}]}), "oneOf"),
         (json!({"type": "string", "format": "colour"}), "colour"),
         (json!({"type": "text"}), "text"),
+        (json!({"type": "string", "pattern": "(?=a)b"}), "in a pattern, look-around"),
+        (json!({"const": 9007199254740993u64}), "at most 9007199254740991"),
+        (json!({"items": {"enum": [1, {"id": -1234567890123456789i64}]}}), "at most 9007199254740991"),
         (json!({"$ref": "other.json"}), "other.json"),
         (json!({"x-guidance": {"lenient": true}}), "x-guidance"),
         (json!({"type": "integer", "minimum": 2, "maximum": 1}), "nsatisfiable"),
