@@ -1,7 +1,6 @@
 // y = table[token] or table[position]. One workgroup per row; it acts if that entry is in this part of the table.
 override BY_POSITION: bool;
-
-const PICKED = 0x80000000u; // in place of a token: take what was picked at the cell in the low bits
+override PICKED: u32; // in place of a token: take what was picked at the cell in the low bits
 
 @compute @workgroup_size(64)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {

@@ -1,7 +1,7 @@
 // What a training table holds for each row in place of picks.
-const LINK_WORDS = 3u;
-const FIRST_OF_KIND = 0x80000000u;
-const NO_ROW = 0x7fffffffu;
+override LINK_WORDS: u32;
+override FIRST_OF_KIND: u32;
+override NO_ROW: u32;
 
 // The next row with the same token (0) or position (1). FIRST_OF_KIND is set if no earlier row has it.
 fn link_of(row: u32, by: u32) -> u32 {

@@ -3,10 +3,11 @@ override ON_PICKS: bool; // the kernel's values have a row for each pick, not fo
 override TRAINING: bool; // a token's cell is its row, and src/gpu/train/table.rs writes the table
 override ROW_PARTS: u32; // the kernel takes each of a row's heads as a row
 
-const PAGE = 16u;
-const FOLD = 32768u;
-const ROW_WORDS = 5u;
-const PICK_WORDS = 11u;
+override PAGE: u32;
+override FOLD: u32;
+override ROW_WORDS: u32;
+override PICK_WORDS: u32;
+
 const LOWEST = -1e30; // stands for minus infinity, which compilers assume never occurs
 
 struct Table {
@@ -27,7 +28,7 @@ struct Row {
     position: u32,
     cell: u32,
     pages_at: u32, // in training, the first row of the sequence
-    tiled: bool, // attention_tile covers this row
+    tiled: bool, // a tile of attention covers this row
 }
 
 fn row_of(row: u32) -> Row {

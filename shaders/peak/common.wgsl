@@ -1,7 +1,6 @@
 // What the kernels that find a device's limits share. Each thread takes TURNS turns.
 override TURNS: u32;
-
-const THREADS = 256u;
+override THREADS: u32;
 
 @group(0) @binding(0) var<storage> source: array<vec4f>;
 @group(0) @binding(1) var<storage, read_write> sink: array<vec4f>;

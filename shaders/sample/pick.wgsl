@@ -1,9 +1,9 @@
 // What the sampling kernels share. They run in the order steer, scan, gather, top, draw; plain greedy needs only scan and draw.
 override VOCAB: u32;
+override NO_TOKEN: u32;
 
 const VOCAB_QUADS = (VOCAB + 3u) / 4u;
 const SLICES = (VOCAB_QUADS + THREADS - 1u) / THREADS;
-const NO_TOKEN = 0xffffffffu;
 // Probabilities are summed as integers, so that the order of the additions does not matter.
 const CERTAIN = 2147483648.0;
 

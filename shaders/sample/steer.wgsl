@@ -1,5 +1,7 @@
 // scores = mask(repeat_penalty(logits) − presence − frequency × count + bias), as graph::Steer describes.
 // One workgroup per pick and slice, a thread per quad.
+override STEER_WORDS: u32;
+
 const SLICE = 4u * THREADS;
 const IN_PROMPT = 0x80000000u;
 
@@ -22,7 +24,7 @@ fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
     let at = rule.steer_at;
     if at == 0u { return; }
     let steer = Steer(table.words[at], real_at(at + 1u), real_at(at + 2u), table.words[at + 3u], table.words[at + 4u] != 0u);
-    let biases_at = at + 5u;
+    let biases_at = at + STEER_WORDS;
     let first = flat_group(group) % SLICES * SLICE;
     let own = 4u * thread.index + LANES;
     for (var i = 0u; i < 4u; i++) {

@@ -1,7 +1,6 @@
 // What lasts between the kernels of an update, and from one update to the next.
 override ARENAS: u32;
-
-const SHARES = 256u; // workgroups that share one arena's sum of squares
+override SHARES: u32; // workgroups that share one arena's sum of squares
 
 struct Progress {
     halted: u32, // a gradient was not finite; no later update applies, even those already in flight

@@ -9,7 +9,6 @@ use crate::graph::Peaks;
 use anyhow::Result;
 use wgpu::{BufferUsages, Features};
 
-/// As in `shaders/peak/common.wgsl`.
 const THREADS: usize = 256;
 /// Quads that a thread reads.
 const READS: usize = 8;
@@ -59,7 +58,7 @@ impl Device {
 }
 
 fn shader(body: Part, turns: usize) -> Shader {
-    Shader { parts: vec![part!("peak/common"), body], constants: [("TURNS", turns.into())].into() }
+    Shader { parts: vec![part!("peak/common"), body], constants: [("TURNS", turns.into()), ("THREADS", THREADS.into())].into() }
 }
 
 pub fn plain_shaders() -> [Shader; 2] {

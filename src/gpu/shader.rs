@@ -1,5 +1,7 @@
 //! Assembles a shader from the files in `shaders/`.
 
+use super::{runner::FOLD, table, train::table as training};
+use crate::graph::PAGE;
 use std::collections::BTreeMap;
 
 /// One file of `shaders/`, built into the binary.
@@ -56,6 +58,24 @@ impl From<f32> for Constant {
     }
 }
 
+/// The `override`s that no launch sets, since they are the same in every shader: how tables and grids are laid out.
+fn layout_constant(name: &str) -> Option<Constant> {
+    let value = match name {
+        "PAGE" => PAGE,
+        "FOLD" => FOLD,
+        "ROW_WORDS" => table::ROW_WORDS,
+        "PICK_WORDS" => table::PICK_WORDS,
+        "STEER_WORDS" => table::STEER_WORDS,
+        "PICKED" => table::PICKED as usize,
+        "NO_TOKEN" => table::NO_TOKEN as usize,
+        "LINK_WORDS" => training::LINK_WORDS,
+        "FIRST_OF_KIND" => training::FIRST_OF_KIND as usize,
+        "NO_ROW" => training::NO_ROW as usize,
+        _ => return None,
+    };
+    Some(value.into())
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Shader {
     pub parts: Vec<Part>,
@@ -76,8 +96,8 @@ impl Shader {
         let fill = |line: &str| match line.strip_prefix("override ").and_then(|rest| rest.split_once(';')) {
             Some((declaration, _)) => {
                 let name = declaration.split(':').next().unwrap_or_default();
-                let value = self.constants.get(name).unwrap_or_else(|| panic!("no value for {name}"));
-                format!("const {declaration} = {};\n", value.0)
+                let value = self.constants.get(name).cloned().or_else(|| layout_constant(name));
+                format!("const {declaration} = {};\n", value.unwrap_or_else(|| panic!("no value for {name}")).0)
             }
             None => format!("{line}\n"),
         };

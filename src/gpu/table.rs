@@ -5,10 +5,10 @@ use std::ops::Range;
 
 pub const HEADER_WORDS: usize = 7;
 pub const ROW_WORDS: usize = 5;
-const PICK_WORDS: usize = 11;
+pub const PICK_WORDS: usize = 11;
 /// Before a steer's biases and its mask.
-const STEER_WORDS: usize = 5;
-const PICKED: u32 = 1 << 31;
+pub const STEER_WORDS: usize = 5;
+pub const PICKED: u32 = 1 << 31;
 pub const NO_TOKEN: u32 = u32::MAX;
 
 /// A span this long gets tiled attention. In shorter ones each row reads the keys for itself.

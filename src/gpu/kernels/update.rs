@@ -65,6 +65,7 @@ impl Chooser {
         self.with_reduce(self.start(name, Count::Fixed(1)), THREADS)
             .with(part!("update/progress"))
             .set("ARENAS", arenas)
+            .set("SHARES", SHARES)
             .bind("progress", Buffer::Lasting { role: "progress", index: 0, bytes: 4 * (3 + arenas * SHARES) as u64 })
             .fixed_groups(groups)
     }

@@ -11,10 +11,10 @@ use crate::{
 };
 use std::{collections::HashMap, ops::Range};
 
-const LINK_WORDS: usize = 3;
+pub const LINK_WORDS: usize = 3;
 const SETTINGS_WORDS: usize = 8;
-const FIRST_OF_KIND: u32 = 1 << 31;
-const NO_ROW: u32 = FIRST_OF_KIND - 1;
+pub const FIRST_OF_KIND: u32 = 1 << 31;
+pub const NO_ROW: u32 = FIRST_OF_KIND - 1;
 
 /// Where the tables are.
 #[derive(Clone, Copy)]
