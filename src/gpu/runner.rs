@@ -11,7 +11,7 @@ use super::{
     table::Count,
 };
 use crate::graph::{Graph, Stats, Timing};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use std::{collections::VecDeque, time::Instant};
 
 /// One runs, one is queued behind it, and the host records a third.
@@ -22,6 +22,8 @@ pub const FOLD: usize = 32768;
 const LAYER_WORK: u64 = 1 << 31;
 /// After this many, the next dispatch does. A slow GPU takes a tenth of its watchdog's two seconds over them.
 const MOST_WORK: u64 = 1 << 35;
+/// Profiling makes a pass of each dispatch. On Metal each pass takes command buffers, and 4,096 of those lose the device.
+const MOST_PASSES: usize = 512;
 
 pub struct Runner {
     pub device: Device,
@@ -84,9 +86,8 @@ impl Runner {
         outcome_bytes: u64,
         between: &mut dyn FnMut(usize, &Memory) -> Result<()>,
     ) -> Result<()> {
-        let (start, dispatches) = (Instant::now(), parts.iter().map(|part| part.len()).sum::<usize>());
+        let start = Instant::now();
         self.device.check()?;
-        ensure!(self.profiler.is_none() || dispatches <= Profiler::MOST_DISPATCHES, "too many dispatches to profile");
         let mut flight = self.idle.pop().context("too many steps in flight")?;
         let mut encoder = self.device.encoder();
         flight.begin(&mut encoder, table, self.memory.binding(&Buffer::Table).context("every plan has a table")?.buffer)?;
@@ -115,7 +116,7 @@ impl Runner {
         self.idle.push(flight);
         if let Some(profiler) = &mut self.profiler {
             profiler.host("wait", start);
-            profiler.gather(&self.device)?;
+            profiler.gather()?;
         }
         Ok(result)
     }
@@ -136,7 +137,7 @@ impl Runner {
         count: &dyn Fn(Count) -> usize,
         pairs: usize,
     ) -> Result<wgpu::CommandEncoder> {
-        let (mut pass, mut work) = (None, 0);
+        let (mut pass, mut passes, mut work) = (None, 0, 0);
         for layer in plan.chunk_by(|a, b| a.layer == b.layer) {
             let mut recorded = 0;
             for dispatch in layer {
@@ -145,15 +146,15 @@ impl Runner {
                 if groups == 0 {
                     continue;
                 }
-                if work >= if recorded == 0 { LAYER_WORK } else { MOST_WORK } {
-                    (pass, work) = (None, 0);
+                if passes == MOST_PASSES || work >= if recorded == 0 { LAYER_WORK } else { MOST_WORK } {
+                    (pass, passes, work) = (None, 0, 0);
                     self.device.submit(std::mem::replace(&mut encoder, self.device.encoder()))?;
                 }
                 // Timestamps are portable only at the ends of a pass.
                 let timestamp_writes =
                     self.profiler.as_mut().map(|profiler| profiler.timestamps(&dispatch.name, dispatch.grid.cost(count, pairs)));
                 if timestamp_writes.is_some() {
-                    pass = None;
+                    (pass, passes) = (None, passes + 1);
                 }
                 let descriptor = wgpu::ComputePassDescriptor { label: None, timestamp_writes };
                 let pass = pass.get_or_insert_with(|| encoder.begin_compute_pass(&descriptor).forget_lifetime());

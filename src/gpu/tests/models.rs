@@ -1,7 +1,7 @@
 //! Whole graphs: fusion, the buffer plan, split matrices and steps in flight.
 
 use super::*;
-use crate::graph::{Pick, Rule};
+use crate::graph::{Lane, Pick, Rule};
 
 const PAGES: [u32; 5] = [2, 0, 4, 3, 1];
 
@@ -116,4 +116,17 @@ fn steps_in_flight_feed_each_other_with_five_dispatches_a_layer_and_no_allocatio
             assert!(choices[0].token == expected.token && (choices[0].logprob - expected.logprob).abs() < 1e-3);
         }
     }
+}
+
+#[test]
+fn a_step_with_more_dispatches_than_a_query_set_holds_is_profiled() {
+    let (mut b, ops) = (Builder::default(), wgpu::QUERY_SET_MAX_QUERIES as usize / 2);
+    let mut x = b.embed(VOCAB, 4, 1.0);
+    for _ in 0..ops {
+        x = b.g.gelu(x);
+    }
+    let mut gpu = Setup::baseline().load(&b.g, &Settings { profile: true, ..Settings::new(Math::Exact, 1, 1, 16) });
+    run(&mut gpu, &step_of(&[(0, 1, &[0])], VOCAB));
+    let timed = Vec::from_iter(gpu.take_timings().into_iter().filter(|timing| timing.lane == Lane::Device));
+    assert_eq!((timed.len(), &*timed[ops + 1].name), (ops + 2, "sample draw"));
 }
