@@ -26,7 +26,7 @@ fn main(@builtin(local_invocation_index) thread: u32, @builtin(subgroup_id) subg
         let stride = SIDE;
         coopStoreT(sum, &results[at], stride);
         workgroupBarrier();
-        keep(vec4(results[thread]));
+        keep(vec4(results[thread % (SUBGROUPS * MATRIX)]));
         workgroupBarrier();
     }
 }

@@ -7,6 +7,7 @@ use crate::{
         Token, Weight,
     },
     tensor::{DType, Tensor},
+    verify::largest_error,
 };
 use anyhow::{Context, Result};
 use std::time::{Duration, Instant};
@@ -59,10 +60,7 @@ impl Trial {
     }
 
     pub fn agrees_with(&self, reference: &Self) -> bool {
-        self.results.iter().zip(&reference.results).all(|(ours, theirs)| {
-            let limit = TOLERANCE * theirs.iter().fold(0.0, |peak, value| value.abs().max(peak));
-            ours.iter().zip(theirs).all(|(ours, theirs)| (ours - theirs).abs() <= limit)
-        })
+        self.results.iter().zip(&reference.results).all(|(ours, theirs)| largest_error(ours, theirs, theirs.len()) <= TOLERANCE)
     }
 }
 

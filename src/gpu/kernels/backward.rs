@@ -16,7 +16,6 @@ use crate::{
     },
     graph::{Lookup, Norm, State, Term, Value, Weight},
 };
-
 use std::ops::Range;
 
 impl Chooser {

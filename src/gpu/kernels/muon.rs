@@ -34,16 +34,20 @@ impl Chooser {
                 let (buffer, count) = (temporary(role, short * width), Count::Fixed(short));
                 Operand { buffer, width, select: false, norm: None, count, rows: short, owner, label: "muon" }
             });
-        let start = |name, floats: usize| {
-            let launch = self.updating(name, floats.div_ceil(THREADS)).with(part!("update/muon"));
-            let bind = |launch: Launch, state| launch.bind(role(state), self.training().arenas.view(place, state));
-            let launch = bind(launch, State::Gradient).set("ROWS", rows).set("COLS", cols).set("PITCH", place.pitch);
-            (launch.set("LONG", long).set("LIFT", LIFT), bind)
+        let bind = |launch: Launch, state| launch.bind(role(state), self.training().arenas.view(place, state));
+        let start = |name, threads: usize| {
+            bind(self.updating(name, threads.div_ceil(THREADS)), State::Gradient)
+                .with(part!("update/muon"))
+                .set("ROWS", rows)
+                .set("COLS", cols)
+                .set("PITCH", place.pitch)
+                .set("LONG", long)
+                .set("LIFT", LIFT)
         };
 
-        let (momentum, bind) = start("muon momentum", SHARES * THREADS);
+        let momentum = start("muon momentum", SHARES * THREADS);
         let squares = temporary("squares", SHARES);
-        let normalize = start("muon normalize", short * long).0.with(part!("update/muon_normalize")).set("EPS", Muon::EPS);
+        let normalize = start("muon normalize", short * long).with(part!("update/muon_normalize")).set("EPS", Muon::EPS);
         let mut launches = vec![
             bind(momentum, State::Mean).with(part!("update/muon_momentum")).bind("squares", squares.clone()),
             normalize.set("SHORT", short).bind("squares", squares).bind("x", x.buffer.clone()),
@@ -55,7 +59,7 @@ impl Chooser {
             launches.extend(self.product(&next, (1.0, &factor, &x), Form::InputGrad, a));
             (x, next) = (next, x);
         }
-        let step = bind(start("muon step", rows * cols).0, State::Weights).with(part!("update/muon_step"));
+        let step = bind(start("muon step", rows * cols), State::Weights).with(part!("update/muon_step"));
         launches.push(step.set("SCALE", Muon::scale(rows, cols)).bind("x", x.buffer));
         launches
     }
