@@ -33,6 +33,15 @@ fn verify_names_the_op_behind_a_planted_error() {
 }
 
 #[test]
+fn a_value_that_is_not_finite_on_either_side_fails_a_comparison() {
+    for broken in [f32::NAN, f32::INFINITY] {
+        for [found, expected] in [[broken, 2.0], [2.0, broken], [broken, broken]] {
+            assert_eq!(verify::largest_error(&[1.0, found], &[1.0, expected], 2), f32::INFINITY);
+        }
+    }
+}
+
+#[test]
 fn a_variant_that_is_wrong_or_crashes_is_never_used_again() {
     let folder = tempfile::tempdir().unwrap();
     let faulty = |_: &Adapter, variants: &Variants| {

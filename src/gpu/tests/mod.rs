@@ -2,6 +2,7 @@
 
 mod failures;
 mod kernels;
+mod limits;
 mod lora;
 mod models;
 mod sampling;

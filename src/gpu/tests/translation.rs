@@ -10,7 +10,23 @@ use naga::{
     valid::{Capabilities, ValidationFlags, Validator},
 };
 use rayon::prelude::*;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+
+fn target(variants: &[Variant], matrix_units: Option<MatrixUnits>, math: Math, tiling: Tiling) -> Target {
+    Target { variants: variants.iter().copied().collect(), matrix_units, math, tiling, binding_limit: 1 << 27, software: false }
+}
+
+/// Those of every kind of step, and of training with Muon.
+fn shaders_of(graph: &Graph, target: &Target, fuse: bool) -> Vec<Shader> {
+    let program = Program::new(graph, &Settings::new(target.math, 512, 32, 512), target.clone(), fuse).unwrap();
+    // With only the last layer trained, the first keeps its type.
+    let trained = (graph.weights().len() / 2..graph.weights().len()).chain([0]).map(Weight).collect();
+    let mut backward = graph.differentiate(&trained, Recompute::Cheap).unwrap();
+    backward.use_muon();
+    let (_, training) = stages(&backward, &training::lesson(target.math, 512), target.clone(), fuse).unwrap();
+    let training = training.into_iter().flat_map(|stage| stage.launches).map(|(_, launch)| launch);
+    program.stages().flatten().chain(training).map(|launch| launch.shader).collect()
+}
 
 /// One for each combination of parts. Constants make no difference to translation.
 fn shaders() -> Vec<Shader> {
@@ -25,28 +41,10 @@ fn shaders() -> Vec<Shader> {
     let mut shaders = HashMap::new();
     for (variants, matrix_units, math, fuse) in targets {
         // These small products split only if a few terms are worth it.
-        let tiling = Tiling { split_terms: if fuse { 32 } else { 0 }, ..Tiling::default() };
-        let target = Target {
-            variants: variants.iter().copied().collect(),
-            matrix_units,
-            math,
-            tiling,
-            binding_limit: 1 << 27,
-            software: false,
-        };
+        let target = target(variants, matrix_units, math, Tiling { split_terms: if fuse { 32 } else { 0 }, ..Tiling::default() });
         for (dtype, pairing) in DType::ALL.into_iter().flat_map(|dtype| [(dtype, None), (dtype, Some(Pairing::HalfSplit))]) {
             let graph = transformer(dtype, if dtype == DType::Q4 { NORMED_HEADS } else { HEADS }, pairing);
-            let program = Program::new(&graph, &Settings::new(math, 512, 32, 512), target.clone(), fuse).unwrap();
-            // With only the last layer trained, the first keeps its type.
-            let trained = (graph.weights().len() / 2..graph.weights().len()).chain([0]).map(Weight).collect();
-            let mut backward = graph.differentiate(&trained, Recompute::Cheap).unwrap();
-            backward.use_muon();
-            let (_, training) = stages(&backward, &training::lesson(math, 512), target.clone(), fuse).unwrap();
-            for launch in
-                program.stages().flatten().chain(training.into_iter().flat_map(|stage| stage.launches).map(|(_, launch)| launch))
-            {
-                shaders.insert(launch.shader.parts.clone(), launch.shader);
-            }
+            shaders.extend(shaders_of(&graph, &target, fuse).into_iter().map(|shader| (shader.parts.clone(), shader)));
         }
     }
     let matrices = [16, 8].map(|side| peaks::matrix_shader(MatrixUnits { side, lanes: 32, scalar_pointers: false }));
@@ -94,4 +92,21 @@ fn every_shader_translates_to_spirv_msl_and_hlsl() {
         assert!(shaders.iter().flat_map(|shader| &shader.parts).any(|part| part.name == body), "{body} is never assembled");
     }
     shaders.par_iter().for_each(translate);
+}
+
+/// Lavapipe runs neither 16×16 matrices nor 64 lanes, which take the most.
+#[test]
+fn the_largest_matrix_kernels_fit_in_32_kib_of_workgroup_memory() {
+    let units = Some(MatrixUnits { side: 16, lanes: 64, scalar_pointers: false });
+    let tiling = Tiling { large_tiles: 16, ..Tiling::default() };
+    let target = target(&[Variant::Coop, Variant::CoopAttention], units, Math::Fast, tiling);
+    let shaders = shaders_of(&transformer(DType::F32, Heads { query: 4, kv: 1, size: 128 }, None), &target, true);
+    let sources = HashSet::<String>::from_iter(shaders.iter().map(Shader::source));
+    let bytes = sources.par_iter().filter(|source| source.contains("coopLoad")).map(|source| {
+        let module = naga::front::wgsl::parse_str(source).unwrap();
+        let shared = module.global_variables.iter().filter(|(_, variable)| variable.space == naga::AddressSpace::WorkGroup);
+        shared.map(|(_, variable)| module.types[variable.ty].inner.size(module.to_ctx()).next_multiple_of(16)).sum::<u32>()
+    });
+    let most = bytes.max().unwrap();
+    assert!((16 << 10..=32 << 10).contains(&most), "{most}");
 }
