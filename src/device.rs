@@ -16,6 +16,7 @@ pub enum DeviceChoice {
     Auto,
     /// The best adapter, even a software one.
     Gpu,
+    /// The SIMD back end, with no driver involved.
     Cpu,
     /// An index in [`Adapter::list`], or part of an adapter's name.
     Adapter(String),
@@ -37,12 +38,16 @@ impl FromStr for DeviceChoice {
 /// An open device.
 #[derive(Clone)]
 pub enum Device {
+    /// On wgpu.
     Gpu {
+        /// Opened with the features that `variants` need.
         device: gpu::Device,
+        /// Those in use. Exact math leaves out the ones that round.
         variants: Variants,
     },
-    /// `fallback` says why there is no GPU, if one was hoped for.
+    /// On all cores, with SIMD.
     Cpu {
+        /// Why there is no GPU, if one was hoped for.
         fallback: Option<String>,
     },
 }

@@ -25,14 +25,18 @@ pub struct Report {
     pub compared: usize,
     /// Infinite if either side had a value that is not finite.
     pub max_error: f32,
+    /// The largest error that counts as agreement: 1e-3 with exact math, else 5e-2.
     pub tolerance: f32,
+    /// `None` if the GPU passed.
     pub first_difference: Option<Difference>,
 }
 
 /// An op whose results are further apart than the tolerance.
 #[derive(Clone, Debug)]
 pub struct Difference {
+    /// As [`Op::name`] gives it, or `sample` or `loss`.
     pub op: &'static str,
+    /// Counted from 0. The embedding and the head have none.
     pub layer: Option<usize>,
     /// The weight whose gradient it is.
     pub weight: Option<String>,
@@ -40,6 +44,7 @@ pub struct Difference {
     pub fused: Vec<&'static str>,
     /// Rows in the step.
     pub rows: usize,
+    /// In the units of [`Report`].
     pub error: f32,
 }
 

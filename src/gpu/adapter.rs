@@ -46,10 +46,12 @@ impl Adapter {
         adapters
     }
 
+    /// With its API, as in `Apple M2 (Metal)`.
     pub fn name(&self) -> String {
         format!("{} ({:?})", self.info.name, self.info.backend)
     }
 
+    /// Its name and version. It may be empty.
     pub fn driver(&self) -> String {
         format!("{} {}", self.info.driver, self.info.driver_info).trim().to_owned()
     }
@@ -90,7 +92,7 @@ impl Adapter {
     }
 
     /// The fast variants that it has the features for.
-    pub fn variants(&self) -> Variants {
+    pub(crate) fn variants(&self) -> Variants {
         let supported = |variant: &Variant| match variant {
             Variant::Subgroup => self.raw.features().contains(Features::SUBGROUP),
             Variant::Coop => self.matrix_units().is_some(),

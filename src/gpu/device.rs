@@ -79,16 +79,18 @@ impl Device {
         })
     }
 
+    /// What it was opened from.
     pub fn adapter(&self) -> &Adapter {
         &self.adapter
     }
 
+    /// How the graphs that it loads cut up their work.
     pub fn tiling(&self) -> Tiling {
         self.tiling
     }
 
     /// The same device, cutting the work of whatever it loads next in another way.
-    pub fn with_tiling(&self, tiling: Tiling) -> Result<Self> {
+    pub(crate) fn with_tiling(&self, tiling: Tiling) -> Result<Self> {
         Ok(Self { tiling: tiling.check()?, ..self.clone() })
     }
 

@@ -32,8 +32,9 @@ mod variant;
 
 pub use adapter::Adapter;
 pub use device::Device;
-pub use executor::Gpu;
-pub use tiling::{Knob, Tiling, Workload};
-pub use train::GpuLearner;
+pub(crate) use executor::Gpu;
+pub(crate) use tiling::Workload;
+pub use tiling::{Knob, Tiling};
+pub(crate) use train::GpuLearner;
 pub use tune::{Tuning, Verdict};
 pub use variant::{Kernels, Variant, Variants};

@@ -31,7 +31,7 @@ pub struct Tiling {
 
 /// A kind of step that a setting bears on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Workload {
+pub(crate) enum Workload {
     Decode,
     /// Up to a tile's height: batches and short prompts.
     FewRows,
@@ -41,11 +41,11 @@ pub enum Workload {
 
 /// One field of a [`Tiling`].
 pub struct Knob {
-    pub name: &'static str,
-    pub field: fn(&mut Tiling) -> &mut usize,
+    pub(crate) name: &'static str,
+    pub(crate) field: fn(&mut Tiling) -> &mut usize,
     /// The only ones that it may have.
-    pub values: &'static [usize],
-    pub workloads: &'static [Workload],
+    pub(crate) values: &'static [usize],
+    pub(crate) workloads: &'static [Workload],
 }
 
 macro_rules! knob {
@@ -72,7 +72,7 @@ impl Default for Tiling {
 
 impl Tiling {
     /// In the order that they are swept: what tiles cost comes before when to use them.
-    pub const KNOBS: [Knob; 8] = [
+    pub(crate) const KNOBS: [Knob; 8] = [
         knob!(matvec_threads, [32, 64, 128, 256], [Decode]),
         knob!(matvec_groups, [8, 32, 128, 512], [Decode]),
         knob!(large_tiles, [16, 32, 64, 128, 256, 1 << 20], [Prefill, Training]),
@@ -84,7 +84,7 @@ impl Tiling {
     ];
 
     /// What an adapter gets until it is tuned.
-    pub fn for_adapter(adapter: &Adapter) -> Self {
+    pub(crate) fn for_adapter(adapter: &Adapter) -> Self {
         if let Some((_, measured)) = MEASURED.iter().find(|(class, _)| adapter.name().contains(class)) {
             return *measured;
         }
@@ -98,7 +98,7 @@ impl Tiling {
     }
 
     /// Kernels trust these numbers as sizes.
-    pub fn check(mut self) -> Result<Self> {
+    pub(crate) fn check(mut self) -> Result<Self> {
         for Knob { name, field, values, .. } in Self::KNOBS {
             let value = *field(&mut self);
             ensure!(values.contains(&value), "the tiling's `{name}` is {value}, and must be one of {values:?}");

@@ -19,6 +19,7 @@ const MARGIN: f64 = 1.05;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
+    /// Right, and used by default.
     Faster,
     /// Right, but no gain.
     Slower,
@@ -29,6 +30,7 @@ pub enum Verdict {
 }
 
 impl Verdict {
+    /// Whether `--kernels` may name it.
     pub fn is_right(self) -> bool {
         matches!(self, Self::Faster | Self::Slower)
     }
@@ -52,12 +54,13 @@ pub struct Tuning {
 }
 
 impl Tuning {
+    /// Reads what is saved, and holds a lock on it until dropped. Opening the same GPU waits for that lock.
     pub fn open(adapter: &Adapter) -> Self {
         Self::open_in(adapter, Self::folder().as_deref())
     }
 
     /// Where verdicts are kept.
-    pub fn folder() -> Option<PathBuf> {
+    fn folder() -> Option<PathBuf> {
         Some(dirs::cache_dir()?.join("shadelm"))
     }
 
@@ -112,7 +115,7 @@ impl Tuning {
     }
 
     /// The variants to run with.
-    pub fn choose(&mut self, kernels: &Kernels) -> Result<Variants> {
+    pub(crate) fn choose(&mut self, kernels: &Kernels) -> Result<Variants> {
         let Kernels::Only(wanted) = kernels else {
             return Ok(self
                 .verdicts()?

@@ -4,6 +4,7 @@ use super::Workload;
 use anyhow::Context;
 use std::{collections::BTreeSet, fmt, str::FromStr};
 
+/// Kernels that replace some of the baseline's on a device where they prove right and faster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Variant {
     /// Reductions on subgroup instructions.
@@ -18,11 +19,14 @@ pub enum Variant {
     CoopAttention,
 }
 
+/// The empty set is the baseline.
 pub type Variants = BTreeSet<Variant>;
 
 impl Variant {
+    /// In the order that they are tried, each on top of the winners before it.
     pub const ALL: [Self; 5] = [Self::Subgroup, Self::Dot4, Self::Coop, Self::Dot4Tiled, Self::CoopAttention];
 
+    /// As `--kernels` spells it.
     pub fn name(self) -> &'static str {
         match self {
             Self::Subgroup => "subgroup",
@@ -34,7 +38,7 @@ impl Variant {
     }
 
     /// The kinds of step that it speeds up.
-    pub fn workloads(self) -> &'static [Workload] {
+    pub(crate) fn workloads(self) -> &'static [Workload] {
         match self {
             Self::Subgroup | Self::Dot4 => &[Workload::Decode, Workload::FewRows],
             Self::Coop | Self::CoopAttention => &[Workload::Prefill, Workload::Training],
@@ -43,7 +47,7 @@ impl Variant {
     }
 
     /// Whether it rounds activations, which exact math forbids.
-    pub fn rounds(self) -> bool {
+    pub(crate) fn rounds(self) -> bool {
         self != Self::Subgroup
     }
 }
@@ -54,6 +58,7 @@ pub enum Kernels {
     /// Those that prove right and faster on this device.
     #[default]
     Auto,
+    /// These and no others. Opening a device fails if one is missing or wrong there.
     Only(Variants),
 }
 

@@ -33,7 +33,9 @@ const BATCHES: [[usize; 2]; 2] = [[4, 64], [4, 1024]];
 /// The best time of one case.
 #[derive(Clone, Debug, serde::Serialize)]
 pub struct Lap {
+    /// The model, then sequences × tokens.
     pub case: String,
+    /// For one step.
     pub seconds: f64,
 }
 

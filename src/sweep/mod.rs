@@ -13,7 +13,9 @@ const MARGIN: f64 = 1.02;
 /// A value for every setting.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Setup {
+    /// Those that are on.
     pub variants: Variants,
+    /// A value for each knob.
     pub tiling: Tiling,
 }
 
@@ -21,6 +23,7 @@ pub struct Setup {
 pub enum Setting {
     /// 0 is off, and 1 is on.
     Variant(Variant),
+    /// It takes each value of a fixed list.
     Knob(Knob),
 }
 
@@ -30,6 +33,7 @@ impl Setting {
         variants.iter().copied().map(Self::Variant).chain(Tiling::KNOBS.map(Self::Knob))
     }
 
+    /// As `tune --only` spells it.
     pub fn name(&self) -> &'static str {
         match self {
             Self::Variant(variant) => variant.name(),
@@ -61,11 +65,13 @@ impl Setting {
 
 /// How one value of a setting did.
 pub struct Attempt {
+    /// The knob's value, or 0 or 1 for a variant.
     pub value: usize,
     /// An error if it failed, or disagreed with the CPU.
     pub laps: Result<Vec<Lap>>,
     /// For each lap, over that of the value that the setting had.
     pub speedups: Vec<f64>,
+    /// Whether the sweep goes on with it. One attempt of each setting wins.
     pub won: bool,
 }
 
@@ -78,6 +84,7 @@ impl Attempt {
 
 /// The best setup so far, and the means to try others.
 pub struct Sweep<'a> {
+    /// The start, changed by each winner so far.
     pub best: Setup,
     cases: &'a Cases,
     open: &'a dyn Fn() -> Result<Device>,
