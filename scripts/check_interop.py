@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import peft
 import torch
 import transformers
 
@@ -124,6 +125,20 @@ class Checks:
             error = distance(logits(load(self.convert(model, case)), expected["prompt_ids"])[-1], expected["last_logits"])
             self.report(error < 1e-3, f"{case} as a folder: logits in transformers are off by {error:.1e}")
 
+    def adapters_in_peft(self) -> None:
+        for case in ["hf-gpt2", "hf-llama3", "hf-qwen2", "hf-qwen3", "gguf-kquants", "llama2c-v1"]:
+            (model, expected), adapter = fixture(case), self.work / f"{case}-adapter"
+            ids, recipe = expected["prompt_ids"], ["--lora", 4, "--lr", 0.01, "--steps", 3, "--batch", 1, "--seq", 4]
+            (shard := self.work / "prompt.bin").write_bytes(struct.pack(f"<{len(ids)}i", *ids))
+            output(self.binary, "train", model, "--device", "cpu", "--data", shard, "--out", adapter, *recipe)
+            ours = self.run(model, "--adapter", adapter, "-n", 1, "--ids", ids)["last_logits"]
+            theirs = peft.PeftModel.from_pretrained(load(self.convert(model, f"{case}-base", "--weights", "f32")), adapter)
+            error, change = (
+                distance(logits(theirs, ids)[-1], ours),
+                distance(torch.tensor(ours), expected["last_logits"]),
+            )
+            self.report(error < 1e-3 < change, f"{case}: an adapter moves logits by {change:.2f}; PEFT's are off by {error:.1e}")
+
     def in_llama_cpp(self, model: str, weights: str) -> Path:
         file = self.convert(model, f"{weights}.gguf", "--weights", weights)
         with self.serve(file) as server:
@@ -211,6 +226,7 @@ def main() -> None:
         checks = Checks(arguments.shadelm.resolve(), arguments.llama, arguments.text, arguments.windows, Path(work))
         checks.families_in_llama_cpp()
         checks.fixtures_in_transformers()
+        checks.adapters_in_peft()
         for model in MODELS:
             f16 = checks.in_llama_cpp(model, "f16")
             checks.in_llama_cpp(model, "q8")

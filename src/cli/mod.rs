@@ -2,6 +2,7 @@
 
 mod bench;
 mod chat;
+mod completions;
 mod convert;
 mod devices;
 mod eval;
@@ -24,7 +25,7 @@ use std::{
     io::{self, Write},
 };
 
-/// Run language models on any GPU, with no CUDA, Python or SDK
+/// Run, train and fine-tune language models on any GPU, with no CUDA, Python or SDK
 #[derive(clap::Parser)]
 #[command(version, max_term_width = 120)]
 pub enum Command {
@@ -52,6 +53,8 @@ pub enum Command {
     Devices(devices::Devices),
     /// Find the fastest kernel variants and tile sizes for a GPU, and make them its defaults
     Tune(tune::Tune),
+    /// Print a script that lets a shell complete these commands and their flags
+    Completions(completions::Completions),
 }
 
 impl Command {
@@ -69,6 +72,7 @@ impl Command {
             Self::Bench(command) => command.run(),
             Self::Devices(command) => command.run(),
             Self::Tune(command) => command.run(),
+            Self::Completions(command) => command.run(),
         }
     }
 }
