@@ -8,10 +8,10 @@ use super::{
     cache::{Cache, Head},
     number::Number,
     pool::Tile,
-    simd::{LANES, STRIP, bounds, exp, multiply, prefetch},
+    simd::{LANES, STRIP, bounds, dispatch, exp, multiply, prefetch},
 };
 use crate::graph::{Heads, PAGE, Step};
-use fearless_simd::{dispatch, f32x16, prelude::*};
+use fearless_simd::{f32x16, prelude::*};
 use std::ops::Range;
 
 pub struct Attention<'a> {

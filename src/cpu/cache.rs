@@ -4,12 +4,11 @@ use super::{
     Workers,
     buffer::{Buffer, carve, carved},
     number::Number,
-    simd::LANES,
+    simd::{LANES, dispatch},
 };
 use crate::graph::{Heads, PAGE, Step};
 use anyhow::Result;
 use bytemuck::{cast_slice, cast_slice_mut};
-use fearless_simd::dispatch;
 
 const _: () = assert!(PAGE == LANES, "a page's keys fill the lanes of a vector");
 

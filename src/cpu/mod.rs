@@ -29,11 +29,12 @@ use crate::graph::{
 use anyhow::{Result, ensure};
 use attention::Attention;
 use cache::Cache;
-use fearless_simd::{Level, dispatch};
+use fearless_simd::Level;
 use machine::Machine;
 use plan::Plan;
 use pool::Pool;
 use sequences::Sequences;
+use simd::dispatch;
 
 /// Matrices multiply near their full speed from here on, and each further row keeps the decoding sequences waiting.
 const JOINING_ROWS: usize = 64;

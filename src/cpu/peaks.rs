@@ -3,11 +3,11 @@
 use super::{
     Cpu,
     pool::Pool,
-    simd::{self, LANES, STRIP},
+    simd::{self, LANES, STRIP, dispatch},
 };
 use crate::graph::Peaks;
 use anyhow::Result;
-use fearless_simd::{Level, dispatch, f32x16, prelude::*};
+use fearless_simd::{Level, f32x16, prelude::*};
 use std::hint::black_box;
 
 /// Several times the largest caches.

@@ -2,10 +2,10 @@
 
 use super::{
     Workers,
-    simd::{exp, sum, update},
+    simd::{dispatch, exp, sum, update},
 };
 use crate::graph::{Pairing, Rope};
-use fearless_simd::{dispatch, f32x16, prelude::*};
+use fearless_simd::{f32x16, prelude::*};
 use std::f32::consts::{FRAC_2_SQRT_PI, SQRT_2};
 
 /// Elements that are worth handing to another thread.

@@ -10,6 +10,31 @@ pub const LANES: usize = 16;
 /// Vectors of sums that a matrix product keeps in registers.
 pub const STRIP: usize = 6;
 
+/// Runs `$work` with `$simd` set to the best instruction set of `$level`.
+///
+/// x86 without AVX2 gets SSE2. Kernels for SSE4.2 as well would lengthen every build, for processors that are now rare.
+macro_rules! dispatch {
+    ($level:expr, $simd:ident => $work:expr) => {
+        match $level {
+            #[cfg(target_arch = "x86_64")]
+            fearless_simd::Level::Avx512($simd) => $crate::cpu::simd::dispatch!($simd => $work),
+            #[cfg(target_arch = "x86_64")]
+            fearless_simd::Level::Avx2($simd) => $crate::cpu::simd::dispatch!($simd => $work),
+            #[cfg(target_arch = "x86_64")]
+            level => {
+                let $simd = level.as_sse2().expect("SSE2 is part of x86-64");
+                $crate::cpu::simd::dispatch!($simd => $work)
+            }
+            #[cfg(not(target_arch = "x86_64"))]
+            level => fearless_simd::dispatch!(level, $simd => $work),
+        }
+    };
+    ($simd:ident => $work:expr) => {
+        fearless_simd::Simd::vectorize($simd, #[inline(always)] || $work)
+    };
+}
+pub(super) use dispatch;
+
 pub fn level_name(level: Level) -> &'static str {
     match level {
         #[cfg(target_arch = "x86_64")]
@@ -17,7 +42,7 @@ pub fn level_name(level: Level) -> &'static str {
         #[cfg(target_arch = "x86_64")]
         Level::Avx2(_) => "AVX2",
         #[cfg(target_arch = "x86_64")]
-        Level::Sse4_2(_) | Level::Sse2(_) => "SSE",
+        Level::Sse4_2(_) | Level::Sse2(_) => "SSE2",
         #[cfg(target_arch = "aarch64")]
         Level::Neon(_) => "NEON",
         _ => "portable",

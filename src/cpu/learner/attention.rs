@@ -10,12 +10,12 @@ use crate::{
         buffer::{Buffer, carve, carved},
         cache::Cache,
         pool::Tile,
-        simd::{LANES, STRIP, exp, log_sum_exp, update},
+        simd::{LANES, STRIP, dispatch, exp, log_sum_exp, update},
     },
     graph::{Heads, PAGE, Qkv, Step, Token, Value},
 };
 use anyhow::Result;
-use fearless_simd::{dispatch, f32x16, prelude::*};
+use fearless_simd::{f32x16, prelude::*};
 use std::{iter::repeat_n, ops::Range};
 
 pub struct Attender {

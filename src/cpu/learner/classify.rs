@@ -5,12 +5,12 @@ use crate::{
         Workers,
         buffer::{Buffer, carve, carved},
         linear::{Linear, LinearGrad, MatrixGrad},
-        simd::{exp, log_sum_exp, update},
+        simd::{dispatch, exp, log_sum_exp, update},
         weights::Matrix,
     },
     graph::{Batch, Math},
 };
-use fearless_simd::{Simd, dispatch};
+use fearless_simd::Simd;
 
 /// Rows whose logits exist at once: enough that reading the head takes far less time than multiplying by it.
 pub const SLICE: usize = 256;

@@ -11,12 +11,12 @@ use crate::{
         linear::{LinearGrad, MatrixGrad},
         machine::{Machine, entry},
         rowwise::Rowwise,
+        simd::dispatch,
         weights::Matrix,
     },
     graph::{Batch, Node, Norm, Op, Step, Term, Value},
 };
 use anyhow::Result;
-use fearless_simd::dispatch;
 
 /// Columns of a gradient that a thread sums rows into.
 const COLUMNS: usize = 128;

@@ -6,13 +6,12 @@ use crate::{
         Workers,
         buffer::Buffer,
         machine::Machine,
-        simd::{LANES, sum},
+        simd::{LANES, dispatch, sum},
         weights::Weights,
     },
     graph::{AdamW, Cost, Graph, Method, Muon, State, Weight},
 };
 use anyhow::{Context, Result};
-use fearless_simd::dispatch;
 use std::{collections::BTreeMap, ops::Range};
 
 /// Weights that a thread takes at a time.

@@ -7,12 +7,12 @@ use super::{
 };
 use crate::{
     cpu::{
-        simd::{LANES, prefetch},
+        simd::{LANES, dispatch, prefetch},
         weights::Matrix,
     },
     tensor::DType,
 };
-use fearless_simd::{Level, Simd, dispatch, prelude::*};
+use fearless_simd::{Level, Simd, prelude::*};
 use std::ops::Range;
 
 /// Weights in the longest block of any type.

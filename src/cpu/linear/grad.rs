@@ -5,10 +5,10 @@ use crate::cpu::{
     Workers,
     buffer::{carve, carved},
     pool::Tile,
-    simd::{LANES, STRIP, multiply, prefetch, transpose, update},
+    simd::{LANES, STRIP, dispatch, multiply, prefetch, transpose, update},
     weights::Matrix,
 };
-use fearless_simd::{dispatch, f32x16, prelude::*};
+use fearless_simd::{f32x16, prelude::*};
 
 /// Rows of `b` that are decoded at a time. Each such block is summed apart.
 const DEPTH: usize = 256;

@@ -16,14 +16,14 @@ use super::{
     Workers,
     buffer::{carve, carved},
     pool::Tile,
-    simd::{LANES, transpose},
+    simd::{LANES, dispatch, transpose},
     weights::Matrix,
 };
 use crate::{graph::Math, tensor::DType};
 use band::{BAND, Band};
 use bytemuck::{cast_slice, cast_slice_mut};
 use dots::Results;
-use fearless_simd::{Level, Simd, dispatch};
+use fearless_simd::{Level, Simd};
 use format::{Format, LONGEST};
 use product::{GROUP, Product};
 

@@ -21,12 +21,7 @@ const MATHS: [Math; 2] = [Math::Exact, Math::Fast];
 fn levels() -> Vec<Level> {
     let best = Level::new();
     #[cfg(target_arch = "x86_64")]
-    let levels = [
-        best.as_avx512().map(Simd::level),
-        best.as_avx2().map(Simd::level),
-        best.as_sse4_2().map(Simd::level),
-        best.as_sse2().map(Simd::level),
-    ];
+    let levels = [best.as_avx512().map(Simd::level), best.as_avx2().map(Simd::level), best.as_sse2().map(Simd::level)];
     #[cfg(not(target_arch = "x86_64"))]
     let levels = [Some(fearless_simd::dispatch!(best, simd => simd.level()))];
     levels.into_iter().flatten().collect()

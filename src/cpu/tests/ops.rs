@@ -1,10 +1,10 @@
 use super::*;
 use crate::{
-    cpu::simd::widen_halves,
+    cpu::simd::{dispatch, widen_halves},
     graph::{Pairing, Rope},
     tensor::{Bytes, DType},
 };
-use fearless_simd::{dispatch, prelude::*, u16x8};
+use fearless_simd::{prelude::*, u16x8};
 
 fn check(graph: &Graph, math: Math, step: &Step, expected: &[(f64, f64)], case: &str) {
     for mut cpu in cpus(graph, math) {
