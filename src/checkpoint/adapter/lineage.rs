@@ -1,11 +1,14 @@
-//! Tells an adapter's model from another of the same shape, by a few of its weights.
+//! Tells an adapter's model from another of the same shape, and from one that has it merged in, by a few of its weights.
 //!
 //! They are compared by direction and not hashed, so that the model may be quantized or converted.
 
-use super::linears;
-use crate::checkpoint::{
-    Checkpoint,
-    json::{Json, real},
+use super::{Adapter, linears};
+use crate::{
+    checkpoint::{
+        Checkpoint,
+        json::{Json, real},
+    },
+    tensor::DType,
 };
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
@@ -22,16 +25,28 @@ pub fn write(folder: &Path, base: &Checkpoint) -> Result<()> {
 }
 
 /// An adapter from another program has no such file, and passes.
-pub fn check(folder: &Path, base: &Checkpoint) -> Result<()> {
+pub fn check(folder: &Path, base: &Checkpoint, adapter: &Adapter) -> Result<()> {
     let path = folder.join(FILE);
     let expected = Json::read_optional(&path)?.get::<Vec<f32>>("first_weights").with_context(|| path.display().to_string())?;
     let (Some(expected), (name, found)) = (expected, sample(base)?) else { return Ok(()) };
-    let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
     ensure!(
-        dot(&found, &expected) >= LEAST_COSINE * (dot(&found, &found) * dot(&expected, &expected)).sqrt(),
+        dot(&found, &expected) >= LEAST_COSINE * length(&found) * length(&expected),
         "it was trained on another model of the same shape: `{name}` does not have the weights in {FILE}"
     );
+    let [drift, change] = [(&found, &expected), (&sample(&adapter.merge(base, Some(DType::F32)))?.1, &found)]
+        .map(|(to, from)| Vec::from_iter(to.iter().zip(from).map(|(to, from)| to - from)));
+    // Rounding alone drifts in no particular direction.
+    let (along, size) = (dot(&drift, &change), length(&change));
+    ensure!(along <= 0.5 * size * size.max(length(&drift)), "the model has it merged in already, and would get it twice");
     Ok(())
+}
+
+fn dot(a: &[f32], b: &[f32]) -> f32 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+fn length(vector: &[f32]) -> f32 {
+    dot(vector, vector).sqrt()
 }
 
 /// From the last linear layer, whose rows no format reorders.

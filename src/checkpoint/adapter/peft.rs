@@ -46,7 +46,7 @@ impl Adapter {
         let tensors = read_safetensors(&file::map(&weights)?, |name| Some((name, false)));
         let tensors = tensors.and_then(check_tensors).with_context(|| weights.display().to_string())?;
 
-        adapter.take_tensors(tensors, base).and_then(|()| lineage::check(folder, base)).with_context(|| {
+        adapter.take_tensors(tensors, base).and_then(|()| lineage::check(folder, base, &adapter)).with_context(|| {
             let made_for = json.0.get("base_model_name_or_path").and_then(Value::as_str);
             let made_for = made_for.map(|name| format!(", made for {name},")).unwrap_or_default();
             format!("the adapter {}{made_for} does not fit the model {}", folder.display(), base.name)

@@ -109,6 +109,9 @@ fn an_adapter_made_for_another_model_is_refused() {
     let mut other = base.clone();
     other.convert_matrices(DType::Q4);
     Adapter::open(folder.path(), &other).unwrap();
+    for dtype in [DType::F32, DType::Q8] {
+        assert_refused(Adapter::open(folder.path(), &adapter.merge(&base, Some(dtype))), &["merged in already"]);
+    }
     other.tensors.values_mut().for_each(|tensor| *tensor = Tensor::normal(tensor.rows(), tensor.cols(), 0.1, 1));
     assert_refused(Adapter::open(folder.path(), &other), &["another model of the same shape"]);
 
