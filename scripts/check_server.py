@@ -110,12 +110,15 @@ def check_page(page: Page, url: str, answer: str, screenshots: Path | None) -> N
     page.on("pageerror", lambda error: problems.append(error.message))
     page.on("console", lambda line: problems.append(line.text))
     page.goto(url)
-    for key, hint in [("wrong", "Enter the one"), (KEY, "That key is wrong")]:
+    for key, hint in [("wrong", "This tab remembers"), (KEY, "That key is wrong")]:
         expect(page.get_by_role("dialog")).to_contain_text(hint)
         page.get_by_label("API key").fill(key)
         look("key")
         page.keyboard.press("Enter")
     expect(page.locator("#model")).to_have_text(SMOLLM2)
+    page.reload()
+    expect(page.locator("#model")).to_have_text(SMOLLM2)
+    expect(page.get_by_role("dialog")).to_be_hidden()
     look("empty")
 
     page.get_by_role("button", name="Settings").click()

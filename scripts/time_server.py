@@ -17,6 +17,12 @@ KEY = secrets.token_hex()
 PROMPT = "Write a long story about a dragon."
 NEW_TOKENS = 256
 CHAT_TOKENS = 2000
+PASSAGE = (
+    "The harbour office opens at seven and closes when the last ferry has tied up. Boats under ten metres may use the "
+    "east pier for two nights without charge, provided that the owner leaves a telephone number with the warden. Fresh "
+    "water is drawn from the tap behind the net loft, and fuel is sold on weekdays only. In a northerly gale all visitors "
+    "must move to the inner basin, where the lock keeper will show them to a berth and lend them spare fenders."
+)
 
 
 @dataclass
@@ -44,11 +50,22 @@ def ask(url: str, turns: list[str], tokens: int) -> Answer:
     return Answer(text, last["usage"], times[0] - start, (tokens - 1) / max(times[-1] - times[0], 1e-9))
 
 
+def run(binary: str, model: list[str], prompt: str, *flags: object) -> Any:
+    command = [binary, "run", *model, "--chat", "-i", prompt, "-t", "0", "--json", "-n", str(NEW_TOKENS), *map(str, flags)]
+    return json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))
+
+
+def time_speculation(binary: str, model: list[str], repeat: int) -> None:
+    for name, prompt in [("quotes its prompt", f"Repeat this text word for word: {PASSAGE}"), ("does not", PROMPT)]:
+        pairs = [[run(binary, model, prompt, *flags) for flags in [[], ["--no-speculate"]]] for _ in range(repeat)]
+        on, off = (median(pair[side]["decode_tok_s"] for pair in pairs) for side in [0, 1])
+        print(f"an answer that {name}: {on:.1f} tok/s with speculation, {off:.1f} without, {on / off:.2f} times")
+
+
 def time_stream(binary: str, model: list[str], url: str, repeat: int) -> None:
-    run = [binary, "run", *model, "--chat", "-i", PROMPT, "-t", "0", "-n", str(NEW_TOKENS), "--ignore-eos", "--json"]
     alone, served = [], []
     for _ in range(repeat):
-        alone.append(json.loads(subprocess.check_output(run, stderr=subprocess.DEVNULL))["decode_tok_s"])
+        alone.append(run(binary, model, PROMPT, "--ignore-eos")["decode_tok_s"])
         served.append(ask(url, [PROMPT], NEW_TOKENS).decode_tok_s)
     ratio = median(served) / median(alone)
     print(f"one stream of {NEW_TOKENS} tokens: run {median(alone):.1f} tok/s, server {median(served):.1f} tok/s, {ratio:.1%}")
@@ -83,6 +100,7 @@ def main() -> None:
         ask(url, [PROMPT], 2)
         time_stream(args.binary, args.model, url, args.repeat)
         time_turns(url, args.repeat)
+    time_speculation(args.binary, args.model, args.repeat)
 
 
 if __name__ == "__main__":
