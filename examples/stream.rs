@@ -1,3 +1,5 @@
+//! Streams the answer to one question.
+
 use shadelm::{Engine, Message, Options};
 use std::io::{Write, stdout};
 

@@ -10,6 +10,9 @@ use std::path::PathBuf;
 pub struct ModelFlags {
     /// A file, a folder, a Hugging Face id (owner/name[@revision][:file.gguf]), or shape:NAME for random weights
     pub model: String,
+    // llama.cpp's flag for the model, and llama2.c's for the mode.
+    #[arg(short = 'm', hide = true, value_parser = |_: &str| Err::<bool, _>("the model needs no flag, and for a chat use `shadelm chat MODEL`"))]
+    _m: Option<bool>,
     /// A tokenizer file or hub id [default: the one beside the model]
     #[arg(short = 'z', long)]
     pub tokenizer: Option<String>,

@@ -1,12 +1,12 @@
 //! Decodes prompts as a rolling batch, and prints their results in order.
 
-use super::{note, prompts::Prompt, say};
+use super::{note, printable, prompts::Prompt, say};
 use anyhow::{Context, Result};
 use serde::Serialize;
 use shadelm::{Engine, Finish, Output, Request, generate::RequestId};
 use std::{
     collections::BTreeMap,
-    io::{self, Write},
+    io::{self, IsTerminal, Write},
     mem,
     time::Instant,
 };
@@ -68,6 +68,7 @@ pub fn print(
     json: bool,
 ) -> Result<()> {
     let (has_text, mut totals) = (engine.tokenizer().is_ok(), Totals::new());
+    let show = if io::stdout().is_terminal() { printable } else { str::to_owned };
     let (mut pending, mut running) = (BTreeMap::<RequestId, Pending>::new(), 0);
     loop {
         for prompt in prompts.by_ref().take((batch - running).min(BACKLOG * batch - pending.len())) {
@@ -80,7 +81,7 @@ pub fn print(
         let Some(mut oldest) = pending.first_entry() else { break };
         let unshown = mem::take(&mut oldest.get_mut().unshown);
         if !json {
-            io::stdout().write_all(unshown.as_bytes())?;
+            io::stdout().write_all(show(&unshown).as_bytes())?;
             io::stdout().flush()?;
         }
         if oldest.get().completion.finish.is_some() {

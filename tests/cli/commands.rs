@@ -1,4 +1,4 @@
-//! `eval`, `tokenize`, `verify`, `bench` and `devices`.
+//! `eval`, `tokenize`, `verify`, `bench`, `devices` and `completions`.
 
 use super::*;
 
@@ -94,4 +94,18 @@ fn devices_are_chosen_by_index_or_name() {
     for choice in ["0", &name[..6].to_uppercase()] {
         assert_eq!(json("run --ids 1 -n 1", &[&fixture("hf-gpt2"), "--device", choice])["device"], name);
     }
+}
+
+#[test]
+fn completions_name_commands_and_flags_for_each_shell() {
+    for shell in ["bash", "zsh", "fish", "PowerShell"] {
+        let script = stdout(shadelm("completions", &[shell]).assert());
+        assert!(["serve", "lora-targets"].iter().all(|word| script.contains(word)), "{shell}");
+    }
+}
+
+#[test]
+fn the_m_of_other_programs_gets_a_hint() {
+    assert_fails(&mut shadelm("run model.bin -m chat", &[]), 2, &["shadelm chat MODEL"]);
+    assert_fails(&mut shadelm("run -m model.gguf", &[]), 2, &["the model needs no flag"]);
 }

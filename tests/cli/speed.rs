@@ -1,7 +1,6 @@
 //! `tune`, and the roofline of `--profile`.
 
 use super::*;
-use serde_json::json;
 use shadelm::{
     Device, DeviceChoice, Model, Options,
     gpu::Tiling,
@@ -25,7 +24,7 @@ fn a_device_keeps_what_tune_finds() {
     let winners: Vec<_> = attempts.iter().filter(|attempt| attempt["won"] == true).map(|attempt| &attempt["value"]).collect();
     assert_eq!(winners, [&kept["tiling"]["attention_threads"]]);
     let device = &lines("devices", &[])[0];
-    assert_eq!((&device["tuned"], &device["tiling"]), (&json!(true), &kept["tiling"]));
+    assert_eq!((&device["tuned"], &device["tiling"]), (&true.into(), &kept["tiling"]));
 
     let cache = fs::read_dir(folder.path().join("shadelm")).unwrap().map(|entry| entry.unwrap().path());
     let cache = cache.into_iter().find(|path| !read_json(path)["tiling"].is_null()).unwrap();

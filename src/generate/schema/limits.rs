@@ -87,11 +87,11 @@ impl<'a> Estimate<'a> {
             Value::String(text) => Cost { values: 1 + text.len() / 256, patterns: 0 },
             _ => Cost::ONE,
         };
+        ensure!(cost.patterns <= MOST_PATTERNS, "it may hold one string to more than {MOST_PATTERNS} of `pattern` and `format`");
         ensure!(
             cost.values <= MOST_MERGED_VALUES,
             "merging its `allOf`, `anyOf` and `$ref` could give over {MOST_MERGED_VALUES} values"
         );
-        ensure!(cost.patterns <= MOST_PATTERNS, "it may hold one string to more than {MOST_PATTERNS} of `pattern` and `format`");
         Ok(cost)
     }
 

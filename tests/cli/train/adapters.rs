@@ -83,7 +83,8 @@ fn an_adapter_s_run_resumes_to_the_same_bits_and_refuses_changes() {
     whole.train("hf-gpt2", flags).assert().success();
     // A run whose results nobody reads saves and stops.
     let mut run = std::process::Command::new(env!("CARGO_BIN_EXE_shadelm"));
-    run.args(broken.args("hf-gpt2", flags)).stdout(std::io::pipe().unwrap().1).output().unwrap();
+    let (_, unread) = std::io::pipe().unwrap();
+    run.args(broken.args("hf-gpt2", flags)).stdout(unread).output().unwrap();
     assert!((1..400).contains(&broken.record()["step"].as_u64().unwrap()));
 
     let changes = [("--lora 2", "--lora 3", "--lora was 2"), ("q8", "q4", "--weights"), (",MLP.c_proj", "", "--lora-targets")];
