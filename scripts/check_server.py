@@ -34,7 +34,7 @@ def assert_raises(kind: Any, words: str, call: Callable[[], object]) -> None:
     try:
         call()
     except kind as error:
-        assert words in str(error), error
+        assert words in f"{error.code} {error}", error
     else:
         raise AssertionError(f"no {kind.__name__} about {words}")
 
@@ -77,7 +77,11 @@ def check_other_endpoints(client: Any) -> None:
     [choice] = complete(logprobs=1).choices
     assert (choice.text, choice.finish_reason) == (" Wednesday, Thursday,", "length"), choice
     assert (choice.logprobs.tokens, choice.logprobs.text_offset) == ([" Wednesday", ",", " Thursday", ","], [0, 10, 11, 20])
-    assert "".join(chunk.choices[0].text for chunk in complete(stream=True)) == choice.text
+    # The client's type for these chunks has no room for the null `finish_reason` that OpenAI sends too.
+    with openai.OpenAI(base_url=client.base_url, api_key=KEY) as lenient:
+        chunks = [chunk.choices[0] for chunk in lenient.completions.create(**complete.keywords, stream=True)]
+    assert "".join(chunk.text for chunk in chunks) == choice.text
+    assert [chunk.finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["length"]
     assert [model.id for model in client.models.list()] == [client.models.retrieve(SMOLLM2).id] == [SMOLLM2]
     assert_raises(openai.AuthenticationError, "API key", client.with_options(api_key="wrong").models.list)
 

@@ -29,7 +29,7 @@ impl From<Vec<u32>> for Prompt {
 #[derive(clap::Args)]
 pub struct StrayPrompt {
     #[arg(hide = true, value_name = "TEXT", value_parser = |_: &str| Err::<String, _>("a prompt goes after -i, in quotes"))]
-    _stray: Option<String>,
+    _stray: Vec<String>,
 }
 
 #[derive(Clone, Copy, PartialEq)]

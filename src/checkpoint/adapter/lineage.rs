@@ -29,15 +29,15 @@ pub fn check(folder: &Path, base: &Checkpoint, adapter: &Adapter) -> Result<()> 
     let path = folder.join(FILE);
     let expected = Json::read_optional(&path)?.get::<Vec<f32>>("first_weights").with_context(|| path.display().to_string())?;
     let (Some(expected), (name, found)) = (expected, sample(base)?) else { return Ok(()) };
-    ensure!(
-        dot(&found, &expected) >= LEAST_COSINE * length(&found) * length(&expected),
-        "it was trained on another model of the same shape: `{name}` does not have the weights in {FILE}"
-    );
     let [drift, change] = [(&found, &expected), (&sample(&adapter.merge(base, Some(DType::F32)))?.1, &found)]
         .map(|(to, from)| Vec::from_iter(to.iter().zip(from).map(|(to, from)| to - from)));
     // Rounding alone drifts in no particular direction.
     let (along, size) = (dot(&drift, &change), length(&change));
     ensure!(along <= 0.5 * size * size.max(length(&drift)), "the model has it merged in already, and would get it twice");
+    ensure!(
+        dot(&found, &expected) >= LEAST_COSINE * length(&found) * length(&expected),
+        "it was trained on another model of the same shape: `{name}` does not have the weights in {FILE}"
+    );
     Ok(())
 }
 

@@ -17,7 +17,7 @@ use crate::{
 #[test]
 fn the_baseline_opens_with_8_buffers_and_no_optional_feature() {
     let device = Setup::baseline().device().raw;
-    assert_eq!(device.features() - wgpu::Features::TIMESTAMP_QUERY, wgpu::Features::empty());
+    assert_eq!(device.features() - wgpu::Features::TIMESTAMP_QUERY, wgpu::Features::CORE_FEATURES_AND_LIMITS);
     assert_eq!(device.limits().max_storage_buffers_per_shader_stage, 8);
 }
 
@@ -53,7 +53,8 @@ fn a_step_is_submitted_in_slices_as_attention_grows() {
         let before = ticket();
         runner.submit(&plan, &table.words, &|count| table.count(count), pairs, 4).unwrap();
         runner.collect(|_| ()).unwrap();
-        ticket() - before - 1
+        // Mapping the step's two buffers takes tickets too.
+        ticket() - before - 3
     });
     assert_eq!(submissions, [1, 3], "one for each layer, and one for sampling");
 }

@@ -128,5 +128,5 @@ fn a_step_with_more_dispatches_than_a_query_set_holds_is_profiled() {
     let mut gpu = Setup::baseline().load(&b.g, &Settings { profile: true, ..Settings::new(Math::Exact, 1, 1, 16) });
     run(&mut gpu, &step_of(&[(0, 1, &[0])], VOCAB));
     let timed = Vec::from_iter(gpu.take_timings().into_iter().filter(|timing| timing.lane == Lane::Device));
-    assert_eq!((timed.len(), &*timed[ops + 1].name), (ops + 2, "sample draw"));
+    assert_eq!((timed.len(), &*timed[ops].name), (ops + 1, "sample draw"), "the first GELU joins the embedding");
 }
