@@ -196,12 +196,12 @@ fn bytes<S: Simd>(simd: S, from: &[u8]) -> u8x32<S> {
     u8x32::from_slice(simd, &from[..32])
 }
 
-/// The low and the high nibbles of 16 bytes. Doubling each byte is a cheaper shuffle than widening it.
+/// The low and the high nibbles of 16 bytes.
 #[inline(always)]
 fn nibbles<S: Simd>(simd: S, from: &[u8]) -> [i16x16<S>; 2] {
-    let packed = u8x32::block_splat(u8x16::from_slice(simd, &from[..16]));
-    let doubled: u16x16<S> = packed.swizzle_dyn_within_blocks(u8x32::from_fn(simd, |lane| lane as u8 / 2)).bitcast();
-    [(doubled & 15).bitcast(), (doubled >> 12).bitcast()]
+    let packed = u8x16::from_slice(simd, &from[..16]);
+    let wide: u16x16<S> = packed.combine(packed).widen().0;
+    [(wide & 15).bitcast(), (wide >> 4).bitcast()]
 }
 
 #[inline(always)]
