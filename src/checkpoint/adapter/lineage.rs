@@ -18,6 +18,8 @@ const FILE: &str = "adapter_base.json";
 const COUNT: usize = 256;
 /// Four-bit weights keep a cosine above 0.99, and unrelated ones have one near 0.
 const LEAST_COSINE: f32 = 0.8;
+/// Rounding drifts in no particular direction. Over this many weights, its cosine with any is five deviations below this.
+const CHANCE_COSINE: f32 = 0.32;
 
 pub fn write(folder: &Path, base: &Checkpoint) -> Result<()> {
     let (name, weights) = sample(base)?;
@@ -31,9 +33,9 @@ pub fn check(folder: &Path, base: &Checkpoint, adapter: &Adapter) -> Result<()> 
     let (Some(expected), (name, found)) = (expected, sample(base)?) else { return Ok(()) };
     let [drift, change] = [(&found, &expected), (&sample(&adapter.merge(base, Some(DType::F32)))?.1, &found)]
         .map(|(to, from)| Vec::from_iter(to.iter().zip(from).map(|(to, from)| to - from)));
-    // Rounding alone drifts in no particular direction.
     let (along, size) = (dot(&drift, &change), length(&change));
-    ensure!(along <= 0.5 * size * size.max(length(&drift)), "the model has it merged in already, and would get it twice");
+    let is_merged = along > 0.5 * size * size && along > CHANCE_COSINE * size * length(&drift);
+    ensure!(!is_merged, "the model has it merged in already, and would get it twice");
     ensure!(
         dot(&found, &expected) >= LEAST_COSINE * length(&found) * length(&expected),
         "it was trained on another model of the same shape: `{name}` does not have the weights in {FILE}"
