@@ -182,10 +182,15 @@ pub struct Footprint {
 impl Footprint {
     /// The budget of a device whose memory is the machine's: it would swap long before an allocation failed.
     pub fn shared_budget() -> u64 {
+        let memory = sysinfo::System::new().ok().map(|mut system| {
+            system.refresh_memory();
+            system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory)
+        });
+        // `ulimit` counts memory that is only reserved, as most of a long context's cache is.
+        #[cfg(unix)]
+        let memory = [rlimit::Resource::DATA, rlimit::Resource::AS].iter().flat_map(|cap| cap.get_soft()).chain(memory).min();
         // Where the size of memory is unknown, nothing is refused.
-        let Ok(mut system) = sysinfo::System::new() else { return u64::MAX };
-        system.refresh_memory();
-        system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory) / 10 * 6
+        memory.unwrap_or(u64::MAX) / 10 * 6
     }
 
     /// The pages for `cells` tokens, or as many as fit in `budget`.

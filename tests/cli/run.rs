@@ -155,3 +155,15 @@ fn an_interrupt_exits_with_130() {
         assert_eq!(child.wait().unwrap().code(), Some(130));
     }
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn the_default_context_shrinks_to_fit_a_ulimit() {
+    let model = copy_of("hf-llama3");
+    let mut config = read_json(model.path().join("config.json"));
+    config["max_position_embeddings"] = (1 << 24).into();
+    fs::write(model.path().join("config.json"), config.to_string()).unwrap();
+    let script = r#"ulimit -d 1000000 && exec "$0" run "$1" --device cpu --ids 1 -n 2"#;
+    let mut shell = Command::new("sh");
+    shell.args(["-c", script, env!("CARGO_BIN_EXE_shadelm")]).arg(model.path()).env("RAYON_NUM_THREADS", "1").assert().success();
+}
