@@ -200,8 +200,9 @@ fn bytes<S: Simd>(simd: S, from: &[u8]) -> u8x32<S> {
 #[inline(always)]
 fn nibbles<S: Simd>(simd: S, from: &[u8]) -> [i16x16<S>; 2] {
     let packed = u8x16::from_slice(simd, &from[..16]);
-    let wide: u16x16<S> = packed.combine(packed).widen().0;
-    [(wide & 15).bitcast(), (wide >> 4).bitcast()]
+    let wide: i16x16<S> = packed.combine(packed).widen().0.bitcast();
+    // This is `wide >> 4`. Written plainly, LLVM shifts first and widens twice.
+    [wide & 15, ((wide - 128) >> 4) + 8]
 }
 
 #[inline(always)]
