@@ -37,8 +37,12 @@ def parse() -> argparse.Namespace:
 
 
 def measure(row: Row, result: Result, device: Any) -> None:
-    result.ours = row.ours().rate
-    theirs = row.theirs()
+    result.ours, others = 0.0, []
+    # A processor's speed drifts with the machine's other work, so the two take turns and each keeps its best.
+    for _ in range(3 if device["device"] == "cpu" else 1):
+        result.ours = max(result.ours, row.ours().rate)
+        others.append(row.theirs())
+    theirs = max(others, key=lambda speed: speed.rate)
     result.theirs, result.note = theirs.rate, theirs.settings
     result.met = row.target is not None and result.ours >= row.target * theirs.rate
     if row.bandwidth:

@@ -114,7 +114,7 @@ def vulkan_device(llama: Llama) -> str:
 @cache
 def check_vectors(llama: Llama, model: Path) -> None:
     """Asks the running program which instructions it uses."""
-    output = llama.run("llama-batched-bench", model, ["-c", 256, "-npp", 1, "-ntg", 1, "-npl", 1, "-v"], ([], []))
+    output = llama.run("llama-completion", model, ["-c", 256, "-p", "a", "-n", 1, "-no-cnv"], ([], []))
     if not re.search(r"\b(AVX2|NEON) = 1", output.stdout + output.stderr):
         raise Unmeasured("llama.cpp's CPU library uses neither AVX2 nor NEON")
 
@@ -133,6 +133,5 @@ class Torch:
         return self.runner.run([self.python, "-c", "import importlib.metadata as m; print(m.version('torch'))"]).stdout.strip()
 
 
-@cache
 def torch_step(torch: Torch, *arguments: object) -> Any:
     return torch.runner.run([torch.python, Path(__file__).parent / "torch_step.py", torch.device, *arguments]).records()[0]

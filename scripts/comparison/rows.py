@@ -48,6 +48,7 @@ class Rows:
     def on_cpu(self) -> list[Row]:
         return [
             *(row for shape in SMALL for row in [self.decode(shape, "q8", 1.2, tokens=64), self.prefill(shape, 1.2)]),
+            self.decode(SMALL[0], "q4", None, tokens=64),
             self.train(4, 64, ["fp32"], 1.2),
             *self.own(tokens=64),
             self.decode(MEDIUM, "q8", 1.2, tokens=16),
@@ -60,7 +61,9 @@ class Rows:
     def count(self, tokens: int) -> int:
         return -(-tokens // 32) if self.quick else tokens
 
-    def decode(self, shape: str, weights: str, target: float, tokens: int = 128, depth: int = 0, bandwidth: float = 0) -> Row:
+    def decode(
+        self, shape: str, weights: str, target: float | None, tokens: int = 128, depth: int = 0, bandwidth: float = 0
+    ) -> Row:
         file, count, deep = partial(self.shadelm.file, self.shape(shape), weights), self.count(tokens), self.count(depth)
         return Row(
             f"Decode {tokens}{f' after {depth:,}' if depth else ''}, `{shape}` {weights}",
