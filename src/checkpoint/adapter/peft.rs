@@ -67,7 +67,7 @@ impl Adapter {
             "fan_in_fan_out": base.config.family.spec().transposed,
         });
         Json::from(config).with(Some(self.settings.clone())).write(&folder.join(CONFIG))?;
-        lineage::write(folder, base)?;
+        lineage::write(folder, base, self)?;
 
         let mut tensors = Vec::new();
         for slot in linears(base) {

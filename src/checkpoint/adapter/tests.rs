@@ -109,15 +109,28 @@ fn an_adapter_made_for_another_model_is_refused() {
     let mut other = base.clone();
     other.convert_matrices(DType::Q4);
     Adapter::open(folder.path(), &other).unwrap();
-    for dtype in [DType::F32, DType::Q8] {
-        assert_refused(Adapter::open(folder.path(), &adapter.merge(&base, Some(dtype))), &["merged in already"]);
-    }
     other.tensors.values_mut().for_each(|tensor| *tensor = Tensor::normal(tensor.rows(), tensor.cols(), 0.1, 1));
     assert_refused(Adapter::open(folder.path(), &other), &["another model of the same shape"]);
 
     adapter.changes.retain(|name, _| name.contains(".0."));
     adapter.write(folder.path(), &base).unwrap();
     assert_refused(Adapter::open(folder.path(), &base), &["lacks a tensor for `model.layers.1."]);
+}
+
+#[test]
+fn an_adapter_fits_its_model_in_any_format_but_not_once_it_is_merged_in() {
+    let (base, folder) = (checkpoint("hf-llama3"), tempfile::tempdir().unwrap());
+    let gguf = folder.path().join("model.gguf");
+    base.convert(&gguf, &Default::default()).unwrap();
+    let reordered = Checkpoint::open(gguf.to_str().unwrap()).unwrap();
+    for targets in [&[][..], &["q_proj".to_owned()]] {
+        let adapter = random(&base, targets);
+        adapter.write(folder.path(), &base).unwrap();
+        Adapter::open(folder.path(), &reordered).unwrap();
+        for dtype in [DType::F32, DType::Q8] {
+            assert_refused(Adapter::open(folder.path(), &adapter.merge(&base, Some(dtype))), &["merged in already"]);
+        }
+    }
 }
 
 #[test]
