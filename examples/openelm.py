@@ -90,16 +90,10 @@ class Model:
     def forward(self, data: Sequence[int], position: int) -> list[int]:
         """c_openelm_forward: feeds data[b] to sequence b, and returns each one's likeliest next id."""
         batch = len(data)
-        feeds = (Feed * batch)(
-            *(Feed(b, position, tokens([token])) for b, token in enumerate(data))
-        )
+        feeds = (Feed * batch)(*(Feed(b, position, tokens([token])) for b, token in enumerate(data)))
         self.logits = (c.c_float * (batch * self.vocab))()
         best = (c.c_uint32 * batch)()
-        self.check(
-            self.lib.shadelm_forward(
-                self.handle, feeds, c.c_size_t(batch), self.logits, best
-            )
-        )
+        self.check(self.lib.shadelm_forward(self.handle, feeds, c.c_size_t(batch), self.logits, best))
         return list(best)
 
     def generate(self, prompts: Sequence[Sequence[int]], steps: int) -> list[list[int]]:

@@ -10,7 +10,7 @@ use shadelm::text::{Dataset, Reader, Tokenizer, is_shard, write_shard};
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
-#[command(mut_args = without_device)]
+#[command(mut_args = without_weights)]
 pub struct Tokenize {
     /// The text, taken as it is; no special token is added [default: standard input]
     #[arg(short = 'i', long, value_name = "TEXT", allow_hyphen_values = true)]
@@ -71,4 +71,8 @@ impl Tokenize {
         anyhow::ensure!(self.force || is_shard(out), "{name} exists and is no llm.c token shard; --force replaces it");
         Ok(())
     }
+}
+
+fn without_weights(flag: clap::Arg) -> clap::Arg {
+    if ["weights", "math", "adapter"].contains(&flag.get_id().as_str()) { flag.hide(true) } else { without_device(flag) }
 }

@@ -67,7 +67,7 @@ impl Tune {
         if self.json {
             return say(json!({"device": adapter.name(), "kernels": kernels, "tiling": tiling}));
         }
-        say(format_args!("{} now runs with kernels {kernels} and {tiling:?}", adapter.name()))
+        say(format_args!("{} now runs with kernels {kernels} and the sizes {}", adapter.name(), json!(tiling)))
     }
 
     fn cases(&self) -> Result<Cases> {
