@@ -39,7 +39,7 @@ impl Device {
     #[expect(unsafe_code)]
     pub fn open(adapter: &Adapter, variants: &Variants) -> Result<Self> {
         let name = adapter.name();
-        let limits = wgpu::Limits { max_storage_buffers_per_shader_stage: 8, ..adapter.raw.limits() };
+        let limits = adapter.raw.limits();
         ensure!(limits.max_compute_workgroup_storage_size >= WORKGROUP_BYTES, "{name} has less than 32 KiB of workgroup memory");
         let mut features = adapter.raw.features() & Features::TIMESTAMP_QUERY;
         for variant in variants {

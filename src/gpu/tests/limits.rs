@@ -13,12 +13,11 @@ use crate::{
     testing::assert_refused,
 };
 
-/// Every test of the baseline runs on such a device.
+/// Every test of the baseline runs on such a device. `translation.rs` holds each shader to 8 buffers.
 #[test]
-fn the_baseline_opens_with_8_buffers_and_no_optional_feature() {
-    let device = Setup::baseline().device().raw;
-    assert_eq!(device.features() - wgpu::Features::TIMESTAMP_QUERY, wgpu::Features::CORE_FEATURES_AND_LIMITS);
-    assert_eq!(device.limits().max_storage_buffers_per_shader_stage, 8);
+fn the_baseline_opens_with_no_optional_feature() {
+    let features = Setup::baseline().device().raw.features();
+    assert_eq!(features - wgpu::Features::TIMESTAMP_QUERY, wgpu::Features::CORE_FEATURES_AND_LIMITS);
 }
 
 #[test]
