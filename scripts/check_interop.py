@@ -5,6 +5,7 @@ import http.client
 import json
 import math
 import re
+import shutil
 import socket
 import struct
 import subprocess
@@ -78,6 +79,7 @@ class Checks:
         return json.loads(output(self.binary, *arguments, "--json", "--device", "cpu").stdout)
 
     def convert(self, model: object, name: str, *flags: object) -> Path:
+        shutil.rmtree(self.work / name, ignore_errors=True)
         self.shadelm("convert", model, self.work / name, "--force", *flags)
         return self.work / name
 
