@@ -132,3 +132,15 @@ fn verify_and_bench_take_an_adapter() {
     };
     assert!(bytes("--lora 2 --weights q4") < bytes(""));
 }
+
+/// The fixture was stopped after its first step. `unbroken.jsonl` is the metrics of the same run left alone.
+#[test]
+fn an_adapter_saved_in_format_1_runs_and_resumes() {
+    let (run, model) = (copy_of("adapter-v1"), fixture("hf-gpt2"));
+    assert_ne!(logits("--adapter", &[&fixture("adapter-v1"), &model]), logits("", &[&model]));
+    let flags = "train --resume --json --device cpu --math exact --seq 16 --steps 6 --val-every 0 --lr 0.01 --lora 2";
+    let paths = [&model, "--data", &fixture("hf-gpt2/tokens.bin"), "--out", run.path().to_str().unwrap()];
+    assert_eq!(column(&stdout(shadelm(flags, &paths).assert()), "step")[0], 2);
+    let [found, expected] = ["metrics.jsonl", "unbroken.jsonl"].map(|name| fs::read_to_string(run.path().join(name)).unwrap());
+    assert_close(&column(&found, "loss"), &column(&expected, "loss"), 1e-4);
+}
