@@ -14,6 +14,8 @@ use fearless_simd::{f32x16, prelude::*};
 const DEPTH: usize = 256;
 /// Columns of `b` that are decoded at a time, unless its type's blocks are longer.
 const SPAN: usize = 128;
+/// Rows of `a` that meet one panel of `b` before the next.
+const BLOCK: usize = 8 * STRIP;
 /// Columns of `dy` that are transposed at a time.
 const TURNED: usize = 1536;
 
@@ -89,7 +91,7 @@ fn add_product(Workers { level, pool }: &mut Workers, a: &[f32], b: Matrix, y: &
     // Each tile decodes its own columns of `b`, so rows are split only as far as the threads need.
     let span = SPAN.max(b.dtype.block());
     let parts = (3 * pool.threads()).div_ceil(b.cols.div_ceil(span));
-    let rows = (y.len() / b.cols).div_ceil(parts).next_multiple_of(8 * STRIP);
+    let rows = (y.len() / b.cols).div_ceil(parts).next_multiple_of(BLOCK);
     pool.tiles(y, b.cols, [rows, span], |tile, scratch| dispatch!(*level, simd => add_tile(simd, a, b, tile, scratch)));
 }
 
@@ -101,12 +103,14 @@ fn add_tile<S: Simd>(simd: S, a: &[f32], b: Matrix, mut y: Tile<f32>, mut scratc
     for first in (0..b.rows).step_by(DEPTH) {
         let depth = DEPTH.min(b.rows - first);
         (format.widen)(simd.level(), b.slice(first..first + depth), cols.clone(), panels.as_flattened_mut(), [1, DEPTH]);
-        for top in rows.clone().step_by(STRIP) {
-            // The last row repeats to make a whole strip.
-            let strip: [_; STRIP] = std::array::from_fn(|r| &a[(top + r).min(rows.end - 1) * b.rows + first..]);
-            let strip_rows = top..rows.end.min(top + STRIP);
-            for (at, panel) in panels[..cols.len().div_ceil(LANES)].iter().enumerate() {
-                let part = at * LANES..cols.len().min((at + 1) * LANES);
+        // A panel stays in the first cache while a block of rows goes through it.
+        let places = rows.clone().step_by(BLOCK).flat_map(|block| (0..cols.len().div_ceil(LANES)).map(move |at| (block, at)));
+        for (block, at) in places {
+            let (panel, part) = (&panels[at], at * LANES..cols.len().min((at + 1) * LANES));
+            for top in (block..rows.end.min(block + BLOCK)).step_by(STRIP) {
+                // The last row repeats to make a whole strip.
+                let strip: [_; STRIP] = std::array::from_fn(|r| &a[(top + r).min(rows.end - 1) * b.rows + first..]);
+                let strip_rows = top..rows.end.min(top + STRIP);
                 for row in strip_rows.clone() {
                     prefetch(simd, y.row(row)[part.start..].as_ptr().cast(), 1);
                 }
