@@ -55,8 +55,11 @@ fn ctrl_c_sigterm_or_a_closed_pipe_saves_and_stops() {
     for name in ["INT", "TERM"] {
         let (mut child, output) = start(&out, &flags, 3);
         signal(&child, name);
-        let last: Value = serde_json::from_str(&output.lines().last().unwrap().unwrap()).unwrap();
-        assert_eq!((child.wait().unwrap().code(), &last["step"]), (Some(130), &saved().into()));
+        // The signal may come before the run has printed anything more.
+        let printed = output.lines().last().map(|line| column(&line.unwrap(), "step")[0].clone());
+        assert_eq!(child.wait().unwrap().code(), Some(130));
+        assert!(printed.is_none_or(|step| step == saved()));
+        assert_eq!(numbers(&out.metrics("step")).last(), Some(&(saved() as f64)));
     }
 
     let before = saved();
