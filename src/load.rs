@@ -99,7 +99,8 @@ impl Model {
         let adapter = options.adapter.as_ref().map(|folder| Adapter::open(folder, &checkpoint)).transpose()?;
         if let Some(adapter) = &adapter {
             // Folding rounds the sums to 16 bits, and in return the model runs as fast as it does alone.
-            graph = adapter.fold(&graph).filter(|_| options.math == Math::Fast).unwrap_or_else(|| adapter.attach(&graph));
+            let folded = if options.math == Math::Fast { adapter.fold(&graph) } else { None };
+            graph = folded.unwrap_or_else(|| adapter.attach(&graph));
         }
         Ok(Self { tokenizer: Tokenizer::open(&checkpoint, None)?, checkpoint, adapter, graph })
     }

@@ -69,8 +69,11 @@ impl Corpus {
     }
 
     pub fn counts(&self) -> Counts {
-        let sum = |count: fn(&Part) -> usize| self.parts.iter().map(count).sum();
-        Counts { sequences: self.len(), tokens: sum(Part::rows), trained: sum(Part::trained) }
+        Counts { sequences: self.len(), tokens: self.tokens(), trained: self.parts.iter().map(Part::trained).sum() }
+    }
+
+    pub fn tokens(&self) -> usize {
+        self.parts.iter().map(Part::rows).sum()
     }
 
     /// The first sequence that is an example of a JSON Lines file.

@@ -193,7 +193,7 @@ impl Trainer {
 
     /// The tokens in one epoch, and those that there are for validation.
     pub fn tokens(&self) -> (usize, usize) {
-        (self.data.train.counts().tokens, self.data.val.counts().tokens)
+        (self.data.train.tokens(), self.data.val.tokens())
     }
 
     /// It reads through the marks of every example.
