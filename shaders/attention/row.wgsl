@@ -8,7 +8,7 @@ const OWNED = (HEAD_QUADS + SLICES - 1u) / SLICES;
 
 @group(0) @binding(1) var<storage> queries: array<vec4f>; // [rows, QUERY_HEADS, HEAD_QUADS]
 @group(0) @binding(2) var<storage> cache: array<Cached>;
-@group(0) @binding(3) var<storage, read_write> parts: array<f32>; // [rows, QUERY_HEADS, splits, HEAD_SIZE + 2]
+@group(0) @binding(3) var<storage, read_write> parts: array<f32>; // [lone rows, QUERY_HEADS, splits, HEAD_SIZE + 2]
 @group(0) @binding(5) var<storage, read_write> y: array<f32>;     // [rows, OUT_PITCH]
 
 var<workgroup> query: array<vec4f, HEADS * HEAD_QUADS>;
@@ -21,10 +21,10 @@ fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
     let bundle = flat_group(group) % BUNDLES;
     let kv_head = flat_group(group) / BUNDLES % KV_HEADS;
     let split = flat_group(group) / (BUNDLES * KV_HEADS) % table.splits;
-    let row = flat_group(group) / (BUNDLES * KV_HEADS) / table.splits;
-    if row >= table.rows { return; }
+    let lone = flat_group(group) / (BUNDLES * KV_HEADS) / table.splits;
+    if lone >= table.lone_rows { return; }
+    let row = lone_row(lone);
     let place = row_of(row);
-    if place.tiled { return; }
 
     let first_head = kv_head * GROUP + bundle * HEADS;
     let heads = min(HEADS, GROUP - bundle * HEADS);
@@ -71,19 +71,19 @@ fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
     for (var h = 0u; h < HEADS; h++) {
         for (var o = 0u; o < OWNED; o++) { gathered[o * THREADS + thread.index] = mixed[h * OWNED + o]; }
         workgroupBarrier();
-        if h < heads { write_head(row, first_head + h, split, peak[h], total[h], thread.index); }
+        if h < heads { write_head(lone, first_head + h, split, peak[h], total[h], thread.index); }
         workgroupBarrier();
     }
 }
 
 // With one split the result is final. Otherwise merge.wgsl finishes it.
-fn write_head(row: u32, head: u32, split: u32, peak: f32, total: f32, thread: u32) {
-    let part = ((row * QUERY_HEADS + head) * table.splits + split) * (HEAD_SIZE + 2u);
+fn write_head(lone: u32, head: u32, split: u32, peak: f32, total: f32, thread: u32) {
+    let part = ((lone * QUERY_HEADS + head) * table.splits + split) * (HEAD_SIZE + 2u);
     for (var channel = thread; channel < HEAD_SIZE; channel += THREADS) {
         var sum = 0.0;
         for (var key = 0u; key < PAGE; key++) { sum += gathered[channel / 4u * PAGE + (key + thread / 4u) % PAGE][channel % 4u]; }
         if table.splits == 1u {
-            y[row * OUT_PITCH + head * HEAD_SIZE + channel] = sum / total;
+            y[lone_row(lone) * OUT_PITCH + head * HEAD_SIZE + channel] = sum / total;
         } else {
             parts[part + 2u + channel] = sum;
         }

@@ -15,6 +15,7 @@ struct Table {
     rows: u32,
     picks: u32,
     tiles: u32,
+    lone_rows: u32, // those that no tile of attention covers
     splits: u32,
     picks_at: u32,
     tiles_at: u32,
@@ -28,12 +29,16 @@ struct Row {
     position: u32,
     cell: u32,
     pages_at: u32, // in training, the first row of the sequence
-    tiled: bool, // a tile of attention covers this row
 }
 
 fn row_of(row: u32) -> Row {
     let at = row * ROW_WORDS;
-    return Row(table.words[at], table.words[at + 1u], table.words[at + 2u], table.words[at + 3u], table.words[at + 4u] != 0u);
+    return Row(table.words[at], table.words[at + 1u], table.words[at + 2u], table.words[at + 3u]);
+}
+
+// The list of lone rows is the last column of the rows.
+fn lone_row(index: u32) -> u32 {
+    return table.words[index * ROW_WORDS + 4u];
 }
 
 fn cell_of(row: Row, position: u32) -> u32 {

@@ -3,7 +3,7 @@
 use crate::graph::{Capacity, Draw, PAGE, Pick, Rows, Rule, Sampling, Steer, Step, Token};
 use std::ops::Range;
 
-pub const HEADER_WORDS: usize = 7;
+pub const HEADER_WORDS: usize = 8;
 pub const ROW_WORDS: usize = 5;
 pub const PICK_WORDS: usize = 11;
 /// Before a steer's biases and its mask.
@@ -11,11 +11,11 @@ pub const STEER_WORDS: usize = 5;
 pub const PICKED: u32 = 1 << 31;
 pub const NO_TOKEN: u32 = u32::MAX;
 
-/// A span this long gets tiled attention. In shorter ones each row reads the keys for itself.
+/// A span this long gets tiled attention. The rows of shorter ones are lone: each reads the keys for itself.
 pub const SHORTEST_TILED: usize = 8;
 /// Keys that attention takes at a time for one row.
 pub const KEY_BLOCK: usize = 128;
-/// The most rows times splits in one step. Beyond that, the rows alone fill a GPU.
+/// The most lone rows times splits in one step. Beyond that, the rows alone fill a GPU.
 pub const MOST_PARTS: usize = 128;
 const MOST_SPLITS: usize = 32;
 
@@ -24,9 +24,9 @@ const MOST_SPLITS: usize = 32;
 pub enum Count {
     Rows(Rows),
     Tiles,
-    /// Rows times splits, unless all rows are tiled.
+    /// Lone rows times splits.
     Parts,
-    /// The rows, if their keys are split.
+    /// The lone rows, if their keys are split.
     SplitRows,
     /// The picks, if any has a repeat penalty or a steer.
     Steers,
@@ -49,7 +49,7 @@ pub struct Table {
     rows: usize,
     picks: usize,
     tiles: usize,
-    /// Zero if all rows are tiled.
+    lone_rows: usize,
     splits: usize,
     steers: bool,
     tops: bool,
@@ -67,13 +67,15 @@ impl Table {
     pub fn write(&mut self, step: &Step, tile_rows: Option<usize>) {
         let height = |rows: usize| tile_rows.filter(|_| rows >= SHORTEST_TILED);
         let tiles = step.spans.iter().filter_map(|span| Some(tiles(span.rows.clone(), height(span.rows.len())?))).flatten();
-        let longest = step.spans.iter().filter(|span| height(span.rows.len()).is_none()).map(|span| span.end()).max();
+        let short_spans = step.spans.iter().filter(|span| height(span.rows.len()).is_none());
+        let mut lone_rows = short_spans.clone().flat_map(|span| span.rows.clone());
         let draws =
             || step.picks.iter().filter_map(|pick| if let Rule::Sample(draw) = pick.rule { Some(draw.sampling) } else { None });
 
         self.serial = self.serial.wrapping_add(1);
         (self.rows, self.picks, self.tiles) = (step.tokens.len(), step.picks.len(), tiles.clone().count());
-        self.splits = longest.map_or(0, |keys| splits(keys, self.rows));
+        self.lone_rows = lone_rows.clone().count();
+        self.splits = splits(short_spans.map(|span| span.end()).fold(0, usize::max), self.lone_rows);
         (self.steers, self.tops) = (false, step.top > 0);
         self.draws = draws().any(|sampling| sampling.temperature > 0.0);
 
@@ -83,15 +85,15 @@ impl Table {
         let words = &mut self.words;
         words.clear();
         words.push(self.serial);
-        words.extend([self.rows, self.picks, self.tiles, self.splits, picks_at, tiles_at].map(|word| word as u32));
+        words.extend([self.rows, self.picks, self.tiles, self.lone_rows, self.splits, picks_at, tiles_at].map(|word| word as u32));
         for span in &step.spans {
             for (row, position) in span.positions() {
                 words.push(match step.tokens[row] {
                     Token::Id(id) => id,
                     Token::Picked => PICKED | step.cell(span, position - 1) as u32,
                 });
-                let tiled = usize::from(height(span.rows.len()).is_some());
-                words.extend([position, step.cell(span, position), pages_at + span.pages.start, tiled].map(|word| word as u32));
+                let lone = lone_rows.next().unwrap_or(0);
+                words.extend([position, step.cell(span, position), pages_at + span.pages.start, lone].map(|word| word as u32));
             }
         }
         words.extend(step.picks.iter().flat_map(|pick| pick_words(pick, step.top)));
@@ -113,8 +115,8 @@ impl Table {
             Count::Rows(Rows::Tokens) => self.rows,
             Count::Rows(Rows::Picks) => self.picks,
             Count::Tiles => self.tiles,
-            Count::Parts => self.rows * self.splits,
-            Count::SplitRows => when(self.splits > 1, self.rows),
+            Count::Parts => self.lone_rows * self.splits,
+            Count::SplitRows => when(self.splits > 1, self.lone_rows),
             Count::Steers => when(self.steers, self.picks),
             Count::Tops => when(self.tops, self.picks),
             Count::Draws => when(self.draws, self.picks),

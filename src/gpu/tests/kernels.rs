@@ -169,7 +169,7 @@ fn assert_attention_agrees(shapes: &[(usize, usize, usize)]) {
         step_of(&[(0, 3, &short), (0, 37, &long), (0, 1, &other)], VOCAB),
         step_of(&[(37, 233, &long), (1, 33, &other)], VOCAB),
         // The long sequence's keys are split, and the others' later splits are empty.
-        step_of(&[(3, 1, &short), (270, 2, &long), (34, 9, &other)], VOCAB),
+        step_of(&[(3, 1, &short), (34, 9, &other), (270, 2, &long)], VOCAB),
     ];
     for setup in Setup::all() {
         for &(query, kv, size) in shapes {

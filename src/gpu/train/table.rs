@@ -89,7 +89,7 @@ impl Tables {
         (self.serial, self.rows, self.tiles) = (self.serial.wrapping_add(1), batch.tokens.len(), tiles.clone().count());
         let (links_at, serial) = (self.rows * ROW_WORDS, self.serial);
         let header = |rows: usize, tiles: usize| {
-            [serial as usize, rows, 0, tiles, 0, links_at, links_at + rows * LINK_WORDS].map(|word| word as u32)
+            [serial as usize, rows, 0, tiles, 0, 0, links_at, links_at + rows * LINK_WORDS].map(|word| word as u32)
         };
         let rows = || batch.sequences().flat_map(|sequence| sequence.clone().map(move |row| (row, sequence.clone())));
 
@@ -97,7 +97,7 @@ impl Tables {
         words.clear();
         words.extend(header(self.rows, self.tiles));
         for (row, sequence) in rows() {
-            words.extend([batch.tokens[row] as usize, row - sequence.start, row, sequence.start, 1].map(|word| word as u32));
+            words.extend([batch.tokens[row] as usize, row - sequence.start, row, sequence.start, 0].map(|word| word as u32));
         }
         self.latest.iter_mut().for_each(HashMap::clear);
         for (row, sequence) in rows() {
