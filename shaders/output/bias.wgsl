@@ -1,5 +1,6 @@
 // Where a forward matmul ends: adds the bias and hands the quad to an epilogue's emit(row, quad, value).
 override BIAS: bool;
+override BIAS_PITCH: u32; // 0, unless an adapter gives each row its own
 
 @group(0) @binding(4) var<storage> bias: array<vec4f>; // of the whole matrix
 
@@ -7,6 +8,6 @@ fn finish(row: u32, quad_in_part: u32, sum: vec4f) {
     if row >= row_count() || quad_in_part >= CHANNELS / 4u { return; }
     let quad = FIRST_CHANNEL / 4u + quad_in_part;
     var value = sum;
-    if BIAS { value += bias[quad]; }
+    if BIAS { value += bias[row * BIAS_PITCH + quad]; }
     emit(row, quad, value);
 }

@@ -1,7 +1,8 @@
 //! Groups the graph's ops into tasks that each make one trip through memory. What cannot fuse runs alone.
 
-use super::matrix::{Matrix, Order, Segment};
+use super::{low_rank::Change, matrix::{Matrix, Order, Segment}};
 use crate::graph::{Graph, Heads, Lookup, Norm, Op, Pairing, Rope, Value, Weight};
+use std::collections::BTreeSet;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Fusion {
@@ -26,6 +27,7 @@ pub enum Work {
     Project {
         input: Input,
         matrix: Matrix,
+        change: Option<Change>,
         output: Output,
     },
     /// A prologue and an epilogue with nothing between them.
@@ -94,11 +96,14 @@ impl Output {
     pub const PLAIN: Self = Self::Store(Finish::Nothing);
 }
 
-/// The tasks in the order that they run.
-pub fn tasks(graph: &Graph, fusion: Fusion) -> Vec<Task> {
-    let mut uses = vec![0; graph.nodes().len()];
-    graph.nodes().iter().flat_map(|node| node.op.inputs()).for_each(|input| uses[input.0] += 1);
-    let mut fuser = Fuser { graph, fusion, absorbed: vec![false; uses.len()], uses };
+/// The tasks in the order that they run. The `unread` ops get none.
+pub fn tasks(graph: &Graph, fusion: Fusion, unread: &BTreeSet<Value>) -> Vec<Task> {
+    let absorbed = Vec::from_iter(graph.values().map(|(value, _)| unread.contains(&value)));
+    let mut uses = vec![0; absorbed.len()];
+    for (_, node) in graph.values().filter(|(value, _)| !absorbed[value.0]) {
+        node.op.inputs().into_iter().for_each(|input| uses[input.0] += 1);
+    }
+    let mut fuser = Fuser { graph, fusion, uses, absorbed };
 
     // Patterns are matched from their last op, where all their inputs are ready.
     let mut tasks = Vec::new();
@@ -132,7 +137,7 @@ impl<'a> Fuser<'a> {
             // The later one is the update, and the earlier the stream that it is added to.
             Op::Add { a, b } => self.finish(a.max(b), Finish::Plus(a.min(b))),
             Op::GatedSilu { gate, up } => match self.linears(&[gate, up], Order::Alternating) {
-                Some((input, matrix)) => Work::Project { input, matrix, output: Output::Gated },
+                Some((input, matrix)) => Work::Project { input, matrix, change: None, output: Output::Gated },
                 None => Work::Alone,
             },
             Op::Attention { q, k, v, heads } => self.qkv(q, k, v, heads).unwrap_or(Work::Stage { qkv: [q, k, v], heads }),
@@ -151,7 +156,7 @@ impl<'a> Fuser<'a> {
             Op::Embed { table, by } => Work::Embed { table, by, output },
             Op::Linear { x, weight, bias } => {
                 let matrix = Matrix { segments: vec![Segment { weight, bias }], order: Order::Alternating };
-                Work::Project { input: self.input(x, 1), matrix, output }
+                Work::Project { input: self.input(x, 1), matrix, change: None, output }
             }
             Op::LinearGrad { dy, weight } => Work::InputGrad { dy, weight, output },
             Op::NormGrad { dy, x, norm } => Work::NormGrad { dy, x, norm, output },
@@ -188,7 +193,7 @@ impl<'a> Fuser<'a> {
         let pairing = rope.as_ref().map_or(Pairing::Interleaved, |rope| rope.pairing);
         let (input, matrix) = self.linears(&linears, Order::Heads { size: heads.size, pairing })?;
         [q, k, turned[0], turned[1]].into_iter().for_each(|value| self.absorbed[value.0] = true);
-        Some(Work::Project { input, matrix, output: Output::Heads { heads, norms, rope } })
+        Some(Work::Project { input, matrix, change: None, output: Output::Heads { heads, norms, rope } })
     }
 
     /// Joins linears that share their input into one matrix.

@@ -11,6 +11,7 @@ mod executor;
 mod flight;
 mod fuse;
 mod kernels;
+mod low_rank;
 mod matrix;
 mod memory;
 mod peaks;

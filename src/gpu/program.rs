@@ -4,6 +4,7 @@ use super::{
     Device,
     fuse::{self, Fusion, Task},
     kernels::{BYTES_PER_LOGIT, CLASSES, Chooser, Grid, LARGEST_HEAD, Launch, Target, class_of},
+    low_rank,
     memory::Memory,
     plan::BufferPlan,
 };
@@ -48,10 +49,9 @@ impl Program {
             *count = (*count).min(target.binding_limit as usize / (BYTES_PER_LOGIT * node.width.next_multiple_of(32)));
             ensure!(*count > 0, "a row of {} channels is past the GPU's binding limit", node.width);
         }
-        Ok(Self {
-            tasks: fuse::tasks(graph, if fuse { Fusion::Inference } else { Fusion::None }),
-            chooser: Chooser { graph: graph.clone(), target, rows, picks, training: None },
-        })
+        let mut graph = graph.clone();
+        let tasks = if fuse { low_rank::fused_tasks(&mut graph) } else { fuse::tasks(&graph, Fusion::None, &[].into()) };
+        Ok(Self { tasks, chooser: Chooser { graph, target, rows, picks, training: None } })
     }
 
     /// One plan serves steps of every shape.

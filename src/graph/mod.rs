@@ -13,13 +13,14 @@ pub use autodiff::Recompute;
 pub use backend::{Backend, Capacity, Cost, Footprint, Lane, Math, Peaks, Settings, Stats, Timing};
 pub use learner::{AdamW, Batch, Learner, Lesson, Outcome, Pass, State, TooLarge};
 pub(crate) use limits::Limits;
+pub(crate) use low_rank::Branch;
 pub use low_rank::LowRank;
 pub use op::{Heads, Lookup, Norm, Op, Pairing, Qkv, Rope, Term, Value, Weight};
 pub use step::{Choice, Draw, MOST_TOP, PAGE, Pick, Rule, Sampling, Span, Steer, Step, Token};
 pub use update::{GradientGroup, Method, Muon};
 
 use crate::tensor::{DType, Tensor};
-use std::{collections::BTreeSet, ops::Index};
+use std::{collections::{BTreeMap, BTreeSet}, ops::Index};
 
 /// Ops in the order that they run. The last one gives the logits.
 ///
@@ -32,8 +33,8 @@ pub struct Graph {
     weights: Vec<NamedTensor>,
     trained: BTreeSet<Weight>,
     muon: bool,
-    /// An adapter's weights.
-    factors: BTreeSet<Weight>,
+    /// An adapter's, by the matrix that each changes.
+    branches: BTreeMap<Weight, Branch>,
     layer: Option<usize>,
 }
 

@@ -18,6 +18,11 @@ pub(super) enum Recipe {
         right: Tensor,
         scale: f32,
     },
+    /// Each row has `before` zeros, then the original's, then zeros.
+    Padded {
+        original: Tensor,
+        before: usize,
+    },
     Constant(f32),
     Uniform {
         seed: u64,
@@ -82,6 +87,11 @@ impl Tensor {
         Self::derived(self.rows, self.cols, DType::F32, recipe)
     }
 
+    /// These columns from column `before` on, in f32 rows of `cols` that are otherwise zero.
+    pub(crate) fn padded(&self, before: usize, cols: usize) -> Self {
+        Self::derived(self.rows, cols, DType::F32, Recipe::Padded { original: self.clone(), before })
+    }
+
     /// As [`Self::to_f32`], on this thread alone.
     fn widened(&self) -> Vec<f32> {
         let mut values = vec![0.0; self.rows * self.cols];
@@ -131,6 +141,12 @@ impl Recipe {
                 }
                 out.copy_from_slice(bytemuck::cast_slice(&sums));
             }
+            Self::Padded { original, before } => {
+                out.fill(0);
+                for (row, out) in original.slice(rows).widened().chunks(original.cols).zip(out.chunks_mut(pitch)) {
+                    out[4 * before..][..size_of_val(row)].copy_from_slice(bytemuck::cast_slice(row));
+                }
+            }
             Self::Constant(value) => out.as_chunks_mut().0.fill(value.to_le_bytes()),
             Self::Uniform { seed, range } => {
                 draw(*seed, rows, out.chunks_mut(pitch), |random| range.start + random.f32() * (range.end - range.start));
@@ -145,7 +161,7 @@ impl Recipe {
     pub fn release(&self) {
         match self {
             Self::Stack(parts) => parts.iter().for_each(Tensor::release),
-            Self::Reorder { original, .. } | Self::PlusProduct { original, .. } => original.release(),
+            Self::Reorder { original, .. } | Self::PlusProduct { original, .. } | Self::Padded { original, .. } => original.release(),
             Self::Constant(_) | Self::Uniform { .. } | Self::Normal { .. } => {}
         }
     }

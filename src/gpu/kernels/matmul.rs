@@ -2,19 +2,23 @@
 
 use super::{
     Chooser, Launch,
-    parts::{Destination, Operand, with_history},
+    parts::{Destination, Operand, with_bias, with_history},
     tiled::Form,
 };
 use crate::{
     gpu::{
         Tiling, Variant,
         buffer::{Buffer, Weights},
-        fuse::{Input, Output},
+        fuse::{Finish, Input, Output},
+        low_rank::Change,
         matrix::Matrix,
         shader::part,
     },
     graph::{Lookup, Value, Weight},
 };
+
+/// Attaches what takes a product's results.
+type Epilogue<'a> = &'a dyn Fn(Launch) -> Launch;
 
 impl Chooser {
     pub(super) fn embed(&self, value: Value, table: Weight, by: Lookup, output: &Output) -> Vec<Launch> {
@@ -23,34 +27,70 @@ impl Chooser {
         self.parts_of(&table).iter().map(|channels| self.with_weights(launch.clone(), &table, channels)).collect()
     }
 
-    pub(super) fn project(&self, value: Value, input: Input, matrix: &Matrix, output: &Output, class: usize) -> Vec<Launch> {
+    pub(super) fn project(
+        &self,
+        value: Value,
+        input: Input,
+        matrix: &Matrix,
+        change: Option<&Change>,
+        output: &Output,
+        class: usize,
+    ) -> Vec<Launch> {
         let input = self.input(value, input);
+        let linear = |output: Epilogue| match change {
+            Some(change) => self.changed_linear(value, &input, matrix, change, output, class),
+            None => self.linear(&input, matrix, output, class),
+        };
         let Output::Heads { norms: Some(norms), .. } = output else {
-            return self.linear(&input, matrix, &|launch| self.with_output(launch, value, output), class);
+            return linear(&|launch| self.with_output(launch, value, output));
         };
         // No thread of a matmul sees a whole head, so the heads' norms take a launch of their own.
-        let channels = matrix.channels(&self.graph);
-        let heads = Destination::plain(self.temporary(value, "heads", 4 * channels), channels);
-        let mut launches = self.linear(&input, matrix, &|launch| heads.attach(launch), class);
+        let heads = self.scratch(value, "heads", matrix);
+        let mut launches = linear(&|launch| heads.attach(launch));
         launches.push(self.head_norm(value, heads, *norms, output));
         launches
     }
 
-    /// `matrix · input + bias`, handed to the epilogue that `output` attaches.
-    pub(super) fn linear(
+    /// `matrix · input + bias`
+    pub(super) fn linear(&self, input: &Operand, matrix: &Matrix, output: Epilogue, class: usize) -> Vec<Launch> {
+        let bias = if matrix.has_bias() { self.weights(Weights::Bias(matrix.clone())) } else { Buffer::Unused };
+        self.product(input, matrix, &|launch| with_bias(output(launch), bias.clone(), 0), class)
+    }
+
+    /// As [`Self::linear`], where two thin products first make a bias for each row. A matmul can bind no more buffers.
+    fn changed_linear(
         &self,
+        value: Value,
         input: &Operand,
         matrix: &Matrix,
-        output: &dyn Fn(Launch) -> Launch,
+        Change { a, b, scale }: &Change,
+        output: Epilogue,
         class: usize,
     ) -> Vec<Launch> {
-        let bias = if matrix.has_bias() { self.weights(Weights::Bias(matrix.clone())) } else { Buffer::Unused };
+        let thin = Destination { finish: Finish::Times(*scale), ..self.scratch(value, "thin", a) };
+        let thin_rows = Operand { buffer: thin.buffer.clone(), width: thin.width, label: "thin", ..self.operand(value) };
+        let biases = self.scratch(value, "biases", b);
+        let biased = |launch| with_bias(output(launch), biases.buffer.clone(), biases.width);
+        [
+            self.linear(input, a, &|launch| thin.attach(launch), class),
+            self.linear(&thin_rows, b, &|launch| biases.attach(launch), class),
+            self.product(input, matrix, &biased, class),
+        ]
+        .concat()
+    }
+
+    /// Room for all of a matrix's channels, within the task that ends in `value`.
+    fn scratch(&self, value: Value, role: &str, matrix: &Matrix) -> Destination {
+        let channels = matrix.channels(&self.graph);
+        Destination::plain(self.temporary(value, role, 4 * channels), channels)
+    }
+
+    fn product(&self, input: &Operand, matrix: &Matrix, output: Epilogue, class: usize) -> Vec<Launch> {
         let mut launches: Vec<Launch> = Vec::new();
         for channels in self.parts_of(matrix) {
             let dtype = matrix.dtype(&self.graph, &channels);
             let launch = self.start(format!("{dtype} {}×{}", matrix.channels(&self.graph), input.width), input.count);
             let launch = self.with_factor(output(launch), matrix, &channels, input.width);
-            let launch = launch.with(part!("output/bias")).set("BIAS", matrix.has_bias()).bind("bias", bias.clone());
             let (integers, chunks) = (dtype.quant().is_some(), matrix.chunks(&self.graph));
             let Tiling { matvec_rows, matvec_work, .. } = self.target.tiling;
             let small = class <= 64 && class * channels.len() * input.width <= matvec_work * 1_000_000;

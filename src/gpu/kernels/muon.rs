@@ -2,7 +2,7 @@
 
 use super::{
     Chooser, Launch,
-    parts::Operand,
+    parts::{Operand, with_bias},
     tiled::Form,
     update::{SHARES, THREADS},
 };
@@ -84,7 +84,7 @@ impl Chooser {
             .bind("y", y.buffer.clone())
             .work(left.width * y.width, 0);
         let launch = match form {
-            Form::Forward { .. } => launch.with(part!("output/bias")).set("BIAS", false).bind("bias", Buffer::Unused),
+            Form::Forward { .. } => with_bias(launch, Buffer::Unused, 0),
             _ => launch,
         };
         self.tiled(launch, left, form, [y.rows, y.width])

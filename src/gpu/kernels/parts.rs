@@ -230,6 +230,16 @@ pub fn with_rows(launch: Launch, input: &Operand) -> Launch {
         .bind("x", input.buffer.clone())
 }
 
+/// Each row's bias starts `pitch` floats after the one before, so with 0 they share one.
+pub fn with_bias(launch: Launch, bias: Buffer, pitch: usize) -> Launch {
+    launch
+        .moves(Per::Count, 4 * pitch)
+        .with(part!("output/bias"))
+        .set("BIAS", bias != Buffer::Unused)
+        .set("BIAS_PITCH", pitch / 4)
+        .bind("bias", bias)
+}
+
 pub fn with_heads(launch: Launch, heads: Heads) -> Launch {
     launch.with(part!("attention/heads")).set("QUERY_HEADS", heads.query).set("KV_HEADS", heads.kv).set("HEAD_SIZE", heads.size)
 }

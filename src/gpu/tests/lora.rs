@@ -1,12 +1,39 @@
-//! The memory that QLoRA plans for.
+//! Adapters: fused at inference, and the memory that QLoRA plans for.
 
-use super::{training::lesson, *};
+use super::{models::prefill_and_decode, training::lesson, *};
 use crate::{
     Model, Options,
     gpu::GpuLearner,
-    graph::{Lesson, Recompute, TooLarge},
+    graph::{Lesson, LowRank, Op, Recompute, TooLarge},
     train::Lora,
 };
+
+/// With a change of rank 3 to each of the layers' matrices whose number `is_target`.
+fn adapted(graph: &Graph, is_target: fn(&usize) -> bool) -> Graph {
+    let matrices = graph.nodes().iter().filter(|node| node.layer.is_some() && matches!(node.op, Op::Linear { .. }));
+    let changes = matrices.enumerate().filter(|(number, _)| is_target(number)).map(|(number, node)| {
+        let matrix = &graph.weights()[node.op.weights()[0].0];
+        let random = |rows, cols| Tensor::random(rows, cols, -0.5..0.5, 1000 + number as u64);
+        (matrix.name.clone(), LowRank { a: random(3, matrix.tensor.cols()), b: random(matrix.tensor.rows(), 3) })
+    });
+    graph.with_low_rank(&changes.collect(), 0.7)
+}
+
+#[test]
+fn an_adapter_takes_two_more_dispatches_for_each_joined_matrix() {
+    let graph = adapted(&transformer(DType::Q8, HEADS, Some(Pairing::HalfSplit)), |_| true);
+    let mut gpu = Setup::exact().load(&graph, &Settings::new(Math::Exact, 1, 1, 16));
+    run(&mut gpu, &step_of(&[(0, 1, &[0])], VOCAB));
+    assert_eq!(gpu.stats().layer_dispatches, 5 + 2 * 4);
+}
+
+#[test]
+fn fused_adapters_agree_on_all_matrices_or_on_some() {
+    let normed = transformer(DType::Q4, NORMED_HEADS, Some(Pairing::HalfSplit));
+    assert_agrees(&Setup::exact(), &adapted(&normed, |number| number % 2 == 0), &prefill_and_decode());
+    let biased = transformer(DType::Q8, HEADS, None);
+    assert_agrees(&Setup::all().pop().unwrap(), &adapted(&biased, |_| true), &prefill_and_decode());
+}
 
 #[test]
 fn four_bit_models_train_on_1024_tokens_in_little_memory() {

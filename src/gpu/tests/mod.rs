@@ -127,7 +127,7 @@ struct Builder {
 impl Builder {
     fn weight(&mut self, rows: usize, cols: usize, spread: f32, dtype: DType) -> Weight {
         let seed = self.g.weights().len() as u64;
-        self.g.weight("random", Tensor::random(rows, cols, -spread..spread, seed).convert(dtype))
+        self.g.weight(format!("random {seed}"), Tensor::random(rows, cols, -spread..spread, seed).convert(dtype))
     }
 
     fn embed(&mut self, vocab: usize, width: usize, spread: f32) -> Value {

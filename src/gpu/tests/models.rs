@@ -13,7 +13,7 @@ fn picking(mut step: Step) -> Step {
     step
 }
 
-fn prefill_and_decode() -> [Step; 2] {
+pub fn prefill_and_decode() -> [Step; 2] {
     [step_of(&[(0, 67, &PAGES)], VOCAB), step_of(&[(67, 1, &PAGES)], VOCAB)].map(picking)
 }
 

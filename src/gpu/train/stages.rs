@@ -35,7 +35,7 @@ pub fn stages(graph: &Graph, lesson: &Lesson, target: Target, fuse: bool) -> Res
 
     let (mut phase, mut done) = (Phase::Forward, HashSet::new());
     let mut stages = Vec::new();
-    for task in fuse::tasks(graph, if fuse { Fusion::Training } else { Fusion::None }) {
+    for task in fuse::tasks(graph, if fuse { Fusion::Training } else { Fusion::None }, &[].into()) {
         let node = &graph[task.value];
         let launches =
             chooser.launches(&task, class_of(rows)).into_iter().map(|launch| Launch { phase: launch.phase.max(phase), ..launch });
