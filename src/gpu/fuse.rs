@@ -1,6 +1,9 @@
 //! Groups the graph's ops into tasks that each make one trip through memory. What cannot fuse runs alone.
 
-use super::{low_rank::Change, matrix::{Matrix, Order, Segment}};
+use super::{
+    low_rank::Change,
+    matrix::{Matrix, Order, Segment},
+};
 use crate::graph::{Graph, Heads, Lookup, Norm, Op, Pairing, Rope, Value, Weight};
 use std::collections::BTreeSet;
 

@@ -85,7 +85,8 @@ impl Table {
         let words = &mut self.words;
         words.clear();
         words.push(self.serial);
-        words.extend([self.rows, self.picks, self.tiles, self.lone_rows, self.splits, picks_at, tiles_at].map(|word| word as u32));
+        words
+            .extend([self.rows, self.picks, self.tiles, self.lone_rows, self.splits, picks_at, tiles_at].map(|word| word as u32));
         for span in &step.spans {
             for (row, position) in span.positions() {
                 words.push(match step.tokens[row] {

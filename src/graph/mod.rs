@@ -20,7 +20,10 @@ pub use step::{Choice, Draw, MOST_TOP, PAGE, Pick, Rule, Sampling, Span, Steer, 
 pub use update::{GradientGroup, Method, Muon};
 
 use crate::tensor::{DType, Tensor};
-use std::{collections::{BTreeMap, BTreeSet}, ops::Index};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Index,
+};
 
 /// Ops in the order that they run. The last one gives the logits.
 ///

@@ -161,7 +161,9 @@ impl Recipe {
     pub fn release(&self) {
         match self {
             Self::Stack(parts) => parts.iter().for_each(Tensor::release),
-            Self::Reorder { original, .. } | Self::PlusProduct { original, .. } | Self::Padded { original, .. } => original.release(),
+            Self::Reorder { original, .. } | Self::PlusProduct { original, .. } | Self::Padded { original, .. } => {
+                original.release()
+            }
             Self::Constant(_) | Self::Uniform { .. } | Self::Normal { .. } => {}
         }
     }

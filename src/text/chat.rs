@@ -8,7 +8,7 @@ pub(super) use template::Template;
 
 use super::{Vocabulary, continuation};
 use crate::checkpoint::tokenizer::llama2c::{BOS, EOS};
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 /// One turn of a conversation.
@@ -69,10 +69,17 @@ impl Chat {
         };
         let (hidden, disguises) = template.hide(messages)?;
         let (asking, whole) = (template.render(&hidden[..last], true)?, template.render(&hidden, false)?);
-        let rest =
-            whole.strip_prefix(&asking).context("the chat template does not put an answer right after the prompt for it")?;
-        let content = hidden[last].content.trim();
-        let after = rest.find(content).map_or(0, |start| start + content.len());
+        let (rest, after) = match whole.strip_prefix(&asking) {
+            Some(rest) => {
+                let content = hidden[last].content.trim();
+                (rest.to_owned(), rest.find(content).map_or(0, |start| start + content.len()))
+            }
+            // The template writes a finished chat in another way than the model sees it while it answers.
+            None => {
+                let answer = still_to_write(&asking, &hidden[last].content)?;
+                (answer.to_owned() + &template.after_answer(&hidden[..last])?, answer.len())
+            }
+        };
         let written = template.end_of_turn(&rest[after..]);
         let length = after + written.unwrap_or(rest[after..].len() - rest[after..].trim_start().len());
 
@@ -82,6 +89,19 @@ impl Chat {
         answer.extend(end.filter(|_| written.is_none()));
         Ok([prompt, answer])
     }
+}
+
+/// The part of an answer that follows `asking`, which may have opened its reasoning already, as DeepSeek-R1's does.
+fn still_to_write<'a>(asking: &str, answer: &'a str) -> Result<&'a str> {
+    let (open, close) = ("<think>", "</think>");
+    if !asking.trim_end().ends_with(open) {
+        return Ok(answer);
+    }
+    ensure!(
+        answer.contains(close),
+        "the chat template starts each answer with {open}, so an answer needs its reasoning and {close}"
+    );
+    Ok(answer.trim_start().strip_prefix(open).unwrap_or(answer).trim_start())
 }
 
 fn encode_llama2(vocabulary: &dyn Vocabulary, messages: &[Message], ids: &mut Vec<u32>) -> Result<()> {

@@ -91,7 +91,9 @@ impl Chooser {
         let value = task.value;
         match task.work {
             Work::Embed { table, by, ref output } => self.embed(value, table, by, output),
-            Work::Project { input, ref matrix, ref change, ref output } => self.project(value, input, matrix, change.as_ref(), output, class),
+            Work::Project { input, ref matrix, ref change, ref output } => {
+                self.project(value, input, matrix, change.as_ref(), output, class)
+            }
             Work::Rows { input, ref output } => vec![self.rows(value, input, output)],
             Work::Stage { qkv, heads } => vec![self.stage(value, qkv, heads)],
             Work::InputGrad { dy, weight, ref output } => {

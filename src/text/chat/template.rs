@@ -67,6 +67,13 @@ impl Template {
         jinja.get_template(NAME)?.render(inputs).context("the chat template failed")
     }
 
+    /// What it writes after an answer to `messages`.
+    pub fn after_answer(&self, messages: &[Message]) -> Result<String> {
+        // No disguise is this character.
+        let whole = self.render(&[messages, &[Message::assistant(char::MAX)]].concat(), false)?;
+        Ok(whole.rsplit_once(char::MAX).context("the chat template leaves the answer out")?.1.to_owned())
+    }
+
     /// Appends the ids of a rendered text, in which each disguise is plain text again.
     pub fn encode(&self, vocabulary: &dyn Vocabulary, text: &str, disguises: &Disguises, ids: &mut Vec<u32>) -> Result<()> {
         // Text is encoded whole wherever it can be, as a tokenizer may treat its start differently.
@@ -111,6 +118,8 @@ impl Template {
             let time = time.clone().unwrap_or_else(ZonedDateTime::now);
             jiff::fmt::strtime::format(format, &time).map_err(|error| invalid(error.to_string()))
         });
+        // Templates ask this of `tools`, and in Python `None` is not.
+        jinja.add_test("iterable", |value: &Value| !value.is_none() && minijinja::tests::is_iterable(value));
         // Jinja's own filter escapes for HTML.
         jinja.add_filter("tojson", |value: Value, indent: Option<Value>, options: Kwargs| match value.as_str() {
             Some(text) => Ok(serde_json::Value::from(text).to_string().into()),

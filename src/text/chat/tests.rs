@@ -92,7 +92,7 @@ fn the_constructs_of_llama_3_and_qwen_render_as_in_python() {
     {%- endif %}
     {{- '!' if loop.index0 > seen.question and not loop.first }}{{ '$' if loop.last else ';' }}
 {%- endfor %}
-{%- if tools or thinking is defined and thinking is false %}never{% endif %}"#;
+{%- if tools or tools is iterable or messages is not iterable or thinking is defined and thinking is false %}never{% endif %}"#;
     let messages = [Message::user(" a "), Message::assistant("<t>\nhm \n</t>\n\n b"), Message::user("<r>c</r>")];
     assert_eq!(render(template.into(), None, &messages).unwrap(), "clock\nuser:a.;hm / b!;user:<r>c</r>.!$");
 }

@@ -38,6 +38,21 @@ fn chat(turns: &[&str]) -> Value {
 }
 
 #[test]
+fn an_answer_follows_its_own_prompt_where_a_finished_chat_is_written_otherwise() {
+    let reasoning =
+        templated(&TURNS.replace("m.content", "m.content.split('</think>')[-1]").replace("%}a:", "%}a:<think>{{ '\\n' }}"));
+    assert_eq!(
+        marked(&reasoning, chat(&["x", "<think>\nhm</think>y", "z", "so</think>w"])),
+        ["<s>u:x</s>|a:<think>\n[hm</think>y</s>]", "<s>u:x</s>|a:y</s>|u:z</s>|a:<think>\n[so</think>w</s>]"]
+    );
+    assert_refused(read_within(99, &reasoning, chat(&["x", "y"]).to_string().as_bytes()), &["line 1", "</think>"]);
+
+    // Mistral's put the system message in the last turn, and only if that is the user's.
+    let moving = templated(&TURNS.replace("{{ m.content }}", "{{ 'S' if loop.last and m.role == 'user' }}{{ m.content }}"));
+    assert_eq!(marked(&moving, chat(&["x", "y"])), ["<s>u:Sx</s>|a:[y</s>]"]);
+}
+
+#[test]
 fn the_loss_falls_on_each_answer_and_its_end_token() {
     let tokenizer = templated(TURNS);
     assert_eq!(marked(&tokenizer, chat(&["x", "y", "z", "", "unanswered"])), ["<s>u:x</s>|a:[y</s>]|u:z</s>|a:[</s>]"]);
