@@ -142,14 +142,20 @@ impl<const BYTES: usize> Decoder<BYTES> for NibbleRuns {
         let (six, four, two) = (0x3f3f_3f3f, 0x0f0f_0f0f, 0x3030_3030);
         let factors = u32x4::simd_from(simd, [a & six, c & four | a >> 2 & two, b & six, c >> 4 & four | b >> 2 & two]);
         let [scales, offsets] = floats(factors.bitcast());
-        let scales = &*(scales * half(simd, block));
+        // A high nibble stays where it is, so its integer is 16 times too large.
+        let scales = &*(scales * half(simd, block) * f32x8::from_fn(simd, |group| [1.0, 1.0 / 16.0][group % 2]));
         let (scales, fifths) = (in_memory(scales), signed(bytes(simd, &block[16..])));
+        // With masks that it knows, LLVM applies them first and widens twice.
+        let masks = in_memory(&[[0x0f; 16], [0xf0; 16]]).map(|mask| i16x16::simd_from(simd, mask));
         for (pair, packed) in block[BYTES - 128..].chunks_exact(32).enumerate() {
-            let (front, back) = (nibbles(simd, packed), nibbles(simd, &packed[16..]));
-            for (group, mut integers) in [(2 * pair, [front[0], back[0]]), (2 * pair + 1, [front[1], back[1]])] {
+            let packed = signed(bytes(simd, packed));
+            for (group, mask) in (2 * pair..).zip(masks) {
+                let mut integers = [packed[0] & mask, packed[1] & mask];
                 if BYTES > 144 {
-                    integers =
-                        [integers[0] | fifths[0] << 4 >> group as u32 & 16, integers[1] | fifths[1] << 4 >> group as u32 & 16];
+                    let place = 4 + 4 * (group % 2) as u32;
+                    for (integers, fifths) in integers.iter_mut().zip(fifths) {
+                        *integers |= (fifths >> group as u32) << place & 1 << place;
+                    }
                 }
                 each(group, Scaled { integers, scales: [f32x8::splat(simd, scales[group]); 2] });
             }
@@ -168,27 +174,33 @@ impl Decoder<210> for Q6K {
     fn decode<S: Simd>(simd: S, block: &[u8; 210], mut each: impl FnMut(usize, Scaled<S>)) -> Option<f32x8<S>> {
         let ([first, second], scale) = (floats(u8x16::from_slice(simd, &block[192..208]).bitcast()), half(simd, &block[208..]));
         let scales = &[*(first * scale), *(second * scale)];
-        for (part, scales) in in_memory(scales).iter().enumerate() {
+        let mut unpacked = [[0; GROUP]; 8];
+        for (part, unpacked) in unpacked.chunks_exact_mut(4).enumerate() {
             // Bytes are shifted in pairs, since x86 cannot shift one alone.
             let [a, b, top]: [u16x16<S>; 3] = [
                 bytes(simd, &block[64 * part..]).bitcast(),
                 bytes(simd, &block[64 * part + 32..]).bitcast(),
                 bytes(simd, &block[128 + 32 * part..]).bitcast(),
             ];
-            for (at, (low, top)) in [(a, top << 4), (b, top << 2), (a >> 4, top), (b >> 4, top >> 2)].into_iter().enumerate() {
-                let integers = signed((low & 0x0f0f | top & 0x3030).bitcast::<u8x32<S>>() - 32);
-                let scales = [f32x8::splat(simd, scales[2 * at]), f32x8::splat(simd, scales[2 * at + 1])];
-                each(4 * part + at, Scaled { integers, scales });
+            for (unpacked, (low, top)) in
+                unpacked.iter_mut().zip([(a, top << 4), (b, top << 2), (a >> 4, top), (b >> 4, top >> 2)])
+            {
+                *unpacked = *((low & 0x0f0f | top & 0x3030).bitcast::<u8x32<S>>() - 32);
             }
+        }
+        let (scales, unpacked) = (in_memory(scales).as_flattened(), in_memory(&unpacked));
+        for (group, unpacked) in unpacked.iter().enumerate() {
+            let scales = [f32x8::splat(simd, scales[2 * group]), f32x8::splat(simd, scales[2 * group + 1])];
+            each(group, Scaled { integers: signed(bytes(simd, unpacked)), scales });
         }
         None
     }
 }
 
-/// Filling a vector with one value costs less from memory than from a register.
+/// Widening a vector, or filling one with one value, costs less from memory than from a register.
 #[inline(always)]
-fn in_memory<T>(scales: &T) -> &T {
-    black_box(scales)
+fn in_memory<T>(values: &T) -> &T {
+    black_box(values)
 }
 
 #[inline(always)]
