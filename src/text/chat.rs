@@ -8,7 +8,7 @@ pub(super) use template::Template;
 
 use super::{Vocabulary, continuation};
 use crate::checkpoint::tokenizer::llama2c::{BOS, EOS};
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 /// One turn of a conversation.

@@ -54,7 +54,7 @@ impl Chooser {
     /// `matrix · input + bias`
     pub(super) fn linear(&self, input: &Operand, matrix: &Matrix, output: Epilogue, class: usize) -> Vec<Launch> {
         let bias = if matrix.has_bias() { self.weights(Weights::Bias(matrix.clone())) } else { Buffer::Unused };
-        self.product(input, matrix, &|launch| with_bias(output(launch), bias.clone(), 0), class)
+        self.matmul(input, matrix, &|launch| with_bias(output(launch), bias.clone(), 0), class)
     }
 
     /// As [`Self::linear`], where two thin products first make a bias for each row. A matmul can bind no more buffers.
@@ -74,7 +74,7 @@ impl Chooser {
         [
             self.linear(input, a, &|launch| thin.attach(launch), class),
             self.linear(&thin_rows, b, &|launch| biases.attach(launch), class),
-            self.product(input, matrix, &biased, class),
+            self.matmul(input, matrix, &biased, class),
         ]
         .concat()
     }
@@ -85,7 +85,7 @@ impl Chooser {
         Destination::plain(self.temporary(value, role, 4 * channels), channels)
     }
 
-    fn product(&self, input: &Operand, matrix: &Matrix, output: Epilogue, class: usize) -> Vec<Launch> {
+    fn matmul(&self, input: &Operand, matrix: &Matrix, output: Epilogue, class: usize) -> Vec<Launch> {
         let mut launches: Vec<Launch> = Vec::new();
         for channels in self.parts_of(matrix) {
             let dtype = matrix.dtype(&self.graph, &channels);
