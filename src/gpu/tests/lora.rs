@@ -36,6 +36,20 @@ fn fused_adapters_agree_on_all_matrices_or_on_some() {
 }
 
 #[test]
+fn the_parts_of_a_fused_matrix_share_their_a() {
+    let (mut b, fused) = (Builder::default(), Tensor::random(60, 40, -0.3..0.3, 1).convert(DType::Q8));
+    let x = b.embed(VOCAB, 40, 1.0);
+    let [q, k, v] = [0..36, 36..48, 48..60].map(|rows| {
+        let part = b.g.weight("qkv", fused.slice(rows));
+        b.g.linear(x, part, None)
+    });
+    b.g.attention(q, k, v, HEADS);
+    let change = LowRank { a: Tensor::random(5, 40, -0.3..0.3, 2), b: Tensor::random(60, 5, -0.3..0.3, 3) };
+    let graph = b.g.with_low_rank(&[("qkv".into(), change)].into(), 2.0);
+    assert_agrees(&Setup::exact(), &graph, &[step_of(&[(0, 3, &[0])], VOCAB)]);
+}
+
+#[test]
 fn four_bit_models_train_on_1024_tokens_in_little_memory() {
     let options = Options { weights: Some(DType::Q4), ..Options::default() };
     for (shape, limit) in [("shape:llama3.2-1b", 5 << 29), ("shape:llama2-7b", 7 << 30)] {
