@@ -8,7 +8,7 @@ pub(super) use template::Template;
 
 use super::{Vocabulary, continuation};
 use crate::checkpoint::tokenizer::llama2c::{BOS, EOS};
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 /// One turn of a conversation.
@@ -68,18 +68,8 @@ impl Chat {
             return Ok([self.encode(vocabulary, &messages[..last])?, answer]);
         };
         let (hidden, disguises) = template.hide(messages)?;
-        let (asking, whole) = (template.render(&hidden[..last], true)?, template.render(&hidden, false)?);
-        let (rest, after) = match whole.strip_prefix(&asking) {
-            Some(rest) => {
-                let content = hidden[last].content.trim();
-                (rest.to_owned(), rest.find(content).map_or(0, |start| start + content.len()))
-            }
-            // The template writes a finished chat in another way than the model sees it while it answers.
-            None => {
-                let answer = still_to_write(&asking, &hidden[last].content)?;
-                (answer.to_owned() + &template.after_answer(&hidden[..last])?, answer.len())
-            }
-        };
+        let asking = template.render(&hidden[..last], true)?;
+        let (rest, after) = answer_text(template, &hidden, &asking)?;
         let written = template.end_of_turn(&rest[after..]);
         let length = after + written.unwrap_or(rest[after..].len() - rest[after..].trim_start().len());
 
@@ -91,17 +81,31 @@ impl Chat {
     }
 }
 
-/// The part of an answer that follows `asking`, which may have opened its reasoning already, as DeepSeek-R1's does.
-fn still_to_write<'a>(asking: &str, answer: &'a str) -> Result<&'a str> {
-    let (open, close) = ("<think>", "</think>");
-    if !asking.trim_end().ends_with(open) {
-        return Ok(answer);
-    }
-    ensure!(
-        answer.contains(close),
-        "the chat template starts each answer with {open}, so an answer needs its reasoning and {close}"
-    );
-    Ok(answer.trim_start().strip_prefix(open).unwrap_or(answer).trim_start())
+/// What follows `asking` when the last of `messages` answers it, and where in that text the answer's own ends.
+fn answer_text(template: &Template, messages: &[Message], asking: &str) -> Result<(String, usize)> {
+    let (last, open, close) = (messages.len() - 1, "<think>", "</think>");
+    let (whole, content) = (template.render(messages, false)?, messages[last].content.trim());
+    let rest = if let Some(rest) = whole.strip_prefix(asking) {
+        rest.to_owned()
+    } else if asking.trim_end().ends_with(open) {
+        // DeepSeek-R1's opens the reasoning in a prompt, and leaves it out of a finished chat.
+        ensure!(
+            content.contains(close),
+            "the chat template starts each answer with {open}, so an answer needs {close} as plain text"
+        );
+        let answer = content.strip_prefix(open).unwrap_or(content).trim_start();
+        return Ok((answer.to_owned() + &template.render_after(last, messages, false)?, answer.len()));
+    } else {
+        // Mistral's writes the earlier turns in another way once an answer follows them.
+        let (closing, ending) =
+            (template.render_after(last - 1, &messages[..last], true)?, template.render_after(last - 1, messages, false)?);
+        ending
+            .strip_prefix(&closing)
+            .context("the chat template does not put an answer right after the prompt for it")?
+            .to_owned()
+    };
+    let after = rest.find(content).map_or(0, |start| start + content.len());
+    Ok((rest, after))
 }
 
 fn encode_llama2(vocabulary: &dyn Vocabulary, messages: &[Message], ids: &mut Vec<u32>) -> Result<()> {

@@ -67,11 +67,12 @@ impl Template {
         jinja.get_template(NAME)?.render(inputs).context("the chat template failed")
     }
 
-    /// What it writes after an answer to `messages`.
-    pub fn after_answer(&self, messages: &[Message]) -> Result<String> {
+    /// As [`Self::render`], from the end of the content of message number `index`.
+    pub fn render_after(&self, index: usize, messages: &[Message], asking: bool) -> Result<String> {
+        let mut marked = messages.to_vec();
         // No disguise is this character.
-        let whole = self.render(&[messages, &[Message::assistant(char::MAX)]].concat(), false)?;
-        Ok(whole.rsplit_once(char::MAX).context("the chat template leaves the answer out")?.1.to_owned())
+        marked[index].content = char::MAX.into();
+        Ok(self.render(&marked, asking)?.rsplit_once(char::MAX).context("the chat template leaves a message out")?.1.to_owned())
     }
 
     /// Appends the ids of a rendered text, in which each disguise is plain text again.

@@ -48,8 +48,11 @@ fn an_answer_follows_its_own_prompt_where_a_finished_chat_is_written_otherwise()
     assert_refused(read_within(99, &reasoning, chat(&["x", "y"]).to_string().as_bytes()), &["line 1", "</think>"]);
 
     // Mistral's put the system message in the last turn, and only if that is the user's.
-    let moving = templated(&TURNS.replace("{{ m.content }}", "{{ 'S' if loop.last and m.role == 'user' }}{{ m.content }}"));
-    assert_eq!(marked(&moving, chat(&["x", "y"])), ["<s>u:Sx</s>|a:[y</s>]"]);
+    let moving = templated(&TURNS.replace("m.content", "('S' if loop.last and m.role == 'user' else ' ') + m.content | trim"));
+    assert_eq!(marked(&moving, chat(&["x", "y\n"])), ["<s>u:Sx</s>|a:[ y</s>]"]);
+
+    let unlike = templated(&TURNS.replace("%}a:", "%}b:"));
+    assert_refused(read_within(99, &unlike, chat(&["x", "y"]).to_string().as_bytes()), &["right after the prompt"]);
 }
 
 #[test]
