@@ -1,4 +1,4 @@
-// Joins the splits of row.wgsl. One workgroup per row and head, a thread per channel. An empty split has no weight.
+// Joins the splits of row.wgsl. One workgroup per lone row and head, a thread per channel. An empty split has no weight.
 @group(0) @binding(3) var<storage> parts: array<f32>;         // [lone rows, QUERY_HEADS, splits, (peak, total, HEAD_SIZE)]
 @group(0) @binding(5) var<storage, read_write> y: array<f32>; // [rows, OUT_PITCH]
 

@@ -8,6 +8,7 @@ use crate::{
     },
     graph::Cost,
 };
+use std::collections::HashSet;
 
 #[derive(Clone)]
 pub struct Launch {
@@ -18,6 +19,18 @@ pub struct Launch {
     pub phase: Phase,
     /// It only derives temporaries from a value, so in one pass the same launch need not run twice.
     pub reusable: bool,
+}
+
+/// The reusable launches of a pass so far.
+#[derive(Default)]
+pub struct Prepared(HashSet<(Shader, Vec<(&'static str, Buffer)>)>);
+
+impl Prepared {
+    /// The launches that repeat no earlier one.
+    pub fn needed(&mut self, mut launches: Vec<Launch>) -> Vec<Launch> {
+        launches.retain(|launch| !launch.reusable || self.0.insert((launch.shader.clone(), launch.buffers.clone())));
+        launches
+    }
 }
 
 /// How far a training pass goes. Each runs the launches of its own phase and of those before.

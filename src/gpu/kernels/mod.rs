@@ -12,7 +12,7 @@ mod unfused;
 mod update;
 
 pub use attention::{LARGEST_HEAD, tile_rows};
-pub use launch::{Grid, Launch, Per, Phase};
+pub use launch::{Grid, Launch, Per, Phase, Prepared};
 pub use sample::BYTES_PER_LOGIT;
 
 use super::{

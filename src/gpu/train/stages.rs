@@ -4,13 +4,12 @@ use super::{arenas::Arenas, table::Layout};
 use crate::{
     gpu::{
         fuse::{self, Fusion},
-        kernels::{Chooser, Launch, Phase, Target, Training, class_of},
+        kernels::{Chooser, Launch, Phase, Prepared, Target, Training, class_of},
         program::{Staged, check_support},
     },
     graph::{Graph, Lesson, Op, Value},
 };
 use anyhow::{Context, Result};
-use std::collections::HashSet;
 
 /// The most bytes of logits at a time: enough rows to fill a large GPU.
 const SLICE_BYTES: u64 = 256 << 20;
@@ -33,13 +32,12 @@ pub fn stages(graph: &Graph, lesson: &Lesson, target: Target, fuse: bool) -> Res
         Training { arenas: Arenas::new(graph, target.binding_limit), layout: Layout { rows, slice_rows: slice_rows.min(rows) } };
     let chooser = Chooser { graph: graph.clone(), target, rows, picks: 0, training: Some(training) };
 
-    let (mut phase, mut done) = (Phase::Forward, HashSet::new());
+    let (mut phase, mut prepared) = (Phase::Forward, Prepared::default());
     let mut stages = Vec::new();
     for task in fuse::tasks(graph, if fuse { Fusion::Training } else { Fusion::None }, &[].into()) {
         let node = &graph[task.value];
-        let launches =
-            chooser.launches(&task, class_of(rows)).into_iter().map(|launch| Launch { phase: launch.phase.max(phase), ..launch });
-        let needed = launches.filter(|launch| !launch.reusable || done.insert((launch.shader.clone(), launch.buffers.clone())));
+        let needed = prepared.needed(chooser.launches(&task, class_of(rows))).into_iter();
+        let needed = needed.map(|launch| Launch { phase: launch.phase.max(phase), ..launch });
         stages.push(Stage { value: Some(task.value), launches: needed.map(|launch| (node.layer, launch)).collect() });
         if matches!(node.op, Op::Classify { .. }) {
             phase = Phase::Backward;
