@@ -19,7 +19,9 @@ from playwright.sync_api import Page, expect, sync_playwright
 from serving import SMOLLM2, serving
 
 KEY = "open-sesame"
-MODEL = [SMOLLM2, "--device", "cpu", "--math", "exact", "--context", "256"]
+# An endless answer takes seconds to fill this, so a stop comes well before its end.
+CONTEXT = 1024
+MODEL = [SMOLLM2, "--device", "cpu", "--math", "exact", "--context", str(CONTEXT)]
 QUESTION = "What is the capital of France?"
 ENDLESS = "Write a very long story about a dragon."
 MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script><b>&amp;</b>'
@@ -69,7 +71,7 @@ def check_chat_endpoint(client: Any, expected: dict[str, Any]) -> None:
 
     tools = [{"type": "function", "function": {"name": "now"}}]
     assert_raises(openai.BadRequestError, "`tools`", lambda: ask(messages=[user("Hi")], tools=tools))
-    assert_raises(openai.BadRequestError, "context_length_exceeded", lambda: ask(messages=[user("a " * 300)]))
+    assert_raises(openai.BadRequestError, "context_length_exceeded", lambda: ask(messages=[user("a " * CONTEXT)]))
 
 
 def check_other_endpoints(client: Any) -> None:
@@ -146,10 +148,10 @@ def check_page(page: Page, url: str, answer: str, screenshots: Path | None) -> N
         assert time.monotonic() < deadline, "the server went on after Stop"
     look("chat")
 
-    send(page, "a " * 300)
-    expect(page.get_by_role("alert")).to_contain_text("the context holds 256")
+    send(page, "a " * CONTEXT)
+    expect(page.get_by_role("alert")).to_contain_text(f"the context holds {CONTEXT}")
     look("error")
-    send(page, "a " * 210 + QUESTION)
+    send(page, "a " * (CONTEXT - 46) + QUESTION)
     expect(page.locator(".notice")).to_contain_text("no longer sees the 2 oldest turns")
     expect(last).to_have_attribute("aria-busy", "false")
     assert send(page, ENDLESS)["messages"] == [user(ENDLESS)]
