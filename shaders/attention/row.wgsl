@@ -71,19 +71,19 @@ fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
     for (var h = 0u; h < HEADS; h++) {
         for (var o = 0u; o < OWNED; o++) { gathered[o * THREADS + thread.index] = mixed[h * OWNED + o]; }
         workgroupBarrier();
-        if h < heads { write_head(lone, first_head + h, split, peak[h], total[h], thread.index); }
+        if h < heads { write_head(lone, row, first_head + h, split, peak[h], total[h], thread.index); }
         workgroupBarrier();
     }
 }
 
 // With one split the result is final. Otherwise merge.wgsl finishes it.
-fn write_head(lone: u32, head: u32, split: u32, peak: f32, total: f32, thread: u32) {
+fn write_head(lone: u32, row: u32, head: u32, split: u32, peak: f32, total: f32, thread: u32) {
     let part = ((lone * QUERY_HEADS + head) * table.splits + split) * (HEAD_SIZE + 2u);
     for (var channel = thread; channel < HEAD_SIZE; channel += THREADS) {
         var sum = 0.0;
         for (var key = 0u; key < PAGE; key++) { sum += gathered[channel / 4u * PAGE + (key + thread / 4u) % PAGE][channel % 4u]; }
         if table.splits == 1u {
-            y[lone_row(lone) * OUT_PITCH + head * HEAD_SIZE + channel] = sum / total;
+            y[row * OUT_PITCH + head * HEAD_SIZE + channel] = sum / total;
         } else {
             parts[part + 2u + channel] = sum;
         }

@@ -3,7 +3,7 @@
 use super::{
     Device,
     fuse::{self, Fusion, Task},
-    kernels::{BYTES_PER_LOGIT, CLASSES, Chooser, Grid, LARGEST_HEAD, Launch, Target, class_of},
+    kernels::{BYTES_PER_LOGIT, CLASSES, Chooser, Grid, LARGEST_HEAD, Launch, Prepared, Target, class_of},
     low_rank,
     memory::Memory,
     plan::BufferPlan,
@@ -73,7 +73,8 @@ impl Program {
         let launches = self.tasks.iter().flat_map(|task| {
             let node = &self.chooser.graph[task.value];
             let class = shape.0[usize::from(node.rows == Rows::Picks)];
-            self.chooser.launches(task, class).into_iter().map(|launch| (node.layer, launch))
+            // The products of one task share their prologue.
+            Prepared::default().needed(self.chooser.launches(task, class)).into_iter().map(|launch| (node.layer, launch))
         });
         launches.chain(self.chooser.sample().into_iter().map(|launch| (None, launch))).collect()
     }

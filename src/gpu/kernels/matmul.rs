@@ -1,7 +1,7 @@
 //! The forward kernels that read a weight matrix: the embedding and the linear layer.
 
 use super::{
-    Chooser, Launch, Prepared,
+    Chooser, Launch,
     parts::{Destination, Operand, with_bias, with_history},
     tiled::Form,
 };
@@ -71,12 +71,12 @@ impl Chooser {
         let thin_rows = Operand { buffer: thin.buffer.clone(), width: thin.width, label: "thin", ..self.operand(value) };
         let biases = self.scratch(value, "biases", b);
         let biased = |launch| with_bias(output(launch), biases.buffer.clone(), biases.width);
-        let launches = [
+        [
             self.linear(input, a, &|launch| thin.attach(launch), class),
             self.linear(&thin_rows, b, &|launch| biases.attach(launch), class),
             self.matmul(input, matrix, &biased, class),
-        ];
-        Prepared::default().needed(launches.concat())
+        ]
+        .concat()
     }
 
     /// Room for all of a matrix's channels, within the task that ends in `value`.
@@ -102,8 +102,7 @@ impl Chooser {
             let form = Form::Forward { int8_chunks: (integers && self.training.is_none()).then_some(chunks) };
             launches.extend(self.tiled(launch, input, form, [input.rows_in(class), channels.len()]));
         }
-        // The parts share their prologue.
-        Prepared::default().needed(launches)
+        launches
     }
 
     fn matvec(&self, launch: Launch, input: &Operand, integers: bool, [class, channels, chunks]: [usize; 3]) -> Launch {
