@@ -16,11 +16,11 @@ fn main(@builtin(local_invocation_index) thread: u32, @builtin(subgroup_id) subg
     let right = coopLoad<Weights>(&operands[4u * MATRIX], SIDE);
     var lefts: array<Inputs, 4>;
     var sums: array<Sums, 4>;
-    for (var i = 0u; i < 4u; i++) { lefts[i] = coopLoadT<Inputs>(&operands[i * MATRIX], SIDE); }
+    /* unroll */ for (var i = 0u; i < 4u; i++) { lefts[i] = coopLoadT<Inputs>(&operands[i * MATRIX], SIDE); }
     for (var turn = 0u; turn < TURNS; turn++) {
-        for (var i = 0u; i < 4u; i++) { sums[i] = coopMultiplyAdd(lefts[i], right, sums[i]); }
+        /* unroll */ for (var i = 0u; i < 4u; i++) { sums[i] = coopMultiplyAdd(lefts[i], right, sums[i]); }
     }
-    for (var i = 0u; i < 4u; i++) {
+    /* unroll */ for (var i = 0u; i < 4u; i++) {
         let sum = sums[i];
         let at = subgroup % SUBGROUPS * MATRIX;
         let stride = SIDE;

@@ -29,6 +29,7 @@ mod tiling;
 mod train;
 mod trial;
 mod tune;
+mod unroll;
 mod variant;
 
 pub use adapter::Adapter;

@@ -1,6 +1,6 @@
 //! Assembles a shader from the files in `shaders/`.
 
-use super::{runner::FOLD, table, train::table as training};
+use super::{runner::FOLD, table, train::table as training, unroll::unroll};
 use crate::graph::PAGE;
 use std::collections::BTreeMap;
 
@@ -90,7 +90,8 @@ pub struct Slot {
 }
 
 impl Shader {
-    /// The parts in one text. Each `override` becomes a `const`, since only those can size an array in registers.
+    /// The parts in one text, with marked loops unrolled. Each `override` becomes a `const`, since only those can
+    /// size an array in registers.
     pub fn source(&self) -> String {
         let (directives, lines): (Vec<_>, Vec<_>) = self.lines().partition(|line| line.starts_with("enable "));
         let fill = |line: &str| match line.strip_prefix("override ").and_then(|rest| rest.split_once(';')) {
@@ -101,7 +102,7 @@ impl Shader {
             }
             None => format!("{line}\n"),
         };
-        directives.into_iter().chain(lines).map(fill).collect()
+        unroll(&directives.into_iter().chain(lines).map(fill).collect::<String>())
     }
 
     pub fn slots(&self) -> Vec<Slot> {

@@ -19,6 +19,10 @@ pub struct Tiling {
     pub matvec_rows: usize,
     /// Up to a tile's height and this many million multiplications, it also beats the dispatches that tiles add.
     pub matvec_work: usize,
+    /// From this many million multiplications, a matrix-vector product gains more from `dot4` than rounding x costs.
+    pub dot4_work: usize,
+    /// Up to this many rows, `dot4-tiled` takes the place of `coop` where both are in use.
+    pub int8_rows: usize,
     /// Tiles are 128 wide only if they make this many workgroups.
     pub large_tiles: usize,
     /// Tiles of 64 split their sums, to make up to this many workgroups.
@@ -62,6 +66,8 @@ impl Default for Tiling {
             matvec_groups: 128,
             matvec_rows: 8,
             matvec_work: 64,
+            dot4_work: 8,
+            int8_rows: 0,
             large_tiles: 128,
             small_tiles: 256,
             split_terms: 256,
@@ -72,9 +78,11 @@ impl Default for Tiling {
 
 impl Tiling {
     /// In the order that they are swept: what tiles cost comes before when to use them.
-    pub(crate) const KNOBS: [Knob; 8] = [
+    pub(crate) const KNOBS: [Knob; 10] = [
         knob!(matvec_threads, [32, 64, 128, 256], [Decode]),
         knob!(matvec_groups, [8, 32, 128, 512], [Decode]),
+        knob!(dot4_work, [0, 2, 8, 32, 128], [Decode, FewRows]),
+        knob!(int8_rows, [0, 16, 64, 1 << 20], [FewRows, Prefill]),
         knob!(large_tiles, [16, 32, 64, 128, 256, 1 << 20], [Prefill, Training]),
         knob!(small_tiles, [32, 64, 128, 256, 512, 1024], [FewRows, Prefill, Training]),
         knob!(split_terms, [0, 128, 256, 512, 1024], [FewRows, Prefill, Training]),
@@ -90,7 +98,7 @@ impl Tiling {
         }
         match adapter.info.device_type {
             // A few cores, which no product leaves idle.
-            wgpu::DeviceType::Cpu => Self { matvec_rows: 16, matvec_work: 0, split_terms: 0, ..Self::default() },
+            wgpu::DeviceType::Cpu => Self { matvec_rows: 16, matvec_work: 0, dot4_work: 0, split_terms: 0, ..Self::default() },
             // Tens of cores.
             wgpu::DeviceType::IntegratedGpu => Self { matvec_work: 16, large_tiles: 32, small_tiles: 64, ..Self::default() },
             _ => Self::default(),

@@ -1,10 +1,6 @@
 //! Attention over the paged cache: tiles for long spans, and a workgroup per row and split for the rest.
 
-use super::{
-    Chooser, Launch, Per, Target,
-    parts::{Destination, with_heads},
-    tiled::with_matrix_units,
-};
+use super::{Chooser, Launch, Per, Target, cache::with_heads, parts::Destination, tiled::with_matrix_units};
 use crate::{
     gpu::{
         Variant,

@@ -120,7 +120,8 @@ impl Chooser {
             }
         };
         let launch = self.with_input(launch, input, threads, batch);
-        match integers && self.uses(Variant::Dot4) {
+        let large = class * channels * input.width >= self.target.tiling.dot4_work * 1_000_000;
+        match integers && large && self.uses(Variant::Dot4) {
             true => launch.called("matvec dot4").with(part!("input/round")).with(part!("matmul/product_int8")),
             false => launch.called("matvec").with(part!("matmul/product_float")),
         }

@@ -2,6 +2,7 @@
 
 mod attention;
 mod backward;
+mod cache;
 mod launch;
 mod matmul;
 mod muon;

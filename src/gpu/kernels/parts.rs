@@ -10,7 +10,7 @@ use crate::{
         shader::part,
         table::Count,
     },
-    graph::{Heads, Math, Norm, PAGE, Rope, State, Value},
+    graph::{Norm, State, Value},
     tensor::DType,
 };
 use std::ops::Range;
@@ -185,38 +185,8 @@ impl Chooser {
                 .with(part!("output/gated"))
                 .set("OUT_QUADS", self.graph[value].width.div_ceil(4))
                 .bind("y", self.result(value)),
-            Output::Heads { heads, ref rope, .. } => self
-                .with_cache(launch, value, heads)
-                .moves(Per::Count, 4 * heads.query * heads.size + self.cell_bytes(heads))
-                .with(part!("output/heads"))
-                .set("ROPE", rope.is_some())
-                .bind("turns", rope.as_ref().map_or(Buffer::Unused, turns)),
+            Output::Heads { heads, ref rope, .. } => self.with_heads_output(launch, value, heads, rope.as_ref()),
         }
-    }
-
-    /// The queries and the cache of the attention op `value`. In training the cache holds just the batch, in f32.
-    pub(super) fn with_cache(&self, launch: Launch, value: Value, heads: Heads) -> Launch {
-        let format = if self.narrows_cache() { part!("attention/cache_16") } else { part!("attention/cache_f32") };
-        let (size, bytes) = (heads.size.next_multiple_of(4), self.cell_bytes(heads));
-        let cache = match self.training {
-            Some(_) => {
-                Buffer::Temporary { owner: value, role: "cache".into(), bytes: (self.rows.next_multiple_of(PAGE) * bytes) as u64 }
-            }
-            None => Buffer::Cells { contents: Contents::Cache(value), bytes: bytes as u64 },
-        };
-        with_heads(launch, heads)
-            .with(format)
-            .bind("queries", self.temporary(value, "queries", 4 * heads.query * size))
-            .bind("cache", cache)
-    }
-
-    /// One token's keys and values.
-    pub(super) fn cell_bytes(&self, heads: Heads) -> usize {
-        2 * heads.kv * heads.size.next_multiple_of(4) * if self.narrows_cache() { 2 } else { 4 }
-    }
-
-    fn narrows_cache(&self) -> bool {
-        self.target.math == Math::Fast && self.training.is_none()
     }
 }
 
@@ -240,15 +210,6 @@ pub fn with_bias(launch: Launch, bias: Buffer, pitch: usize) -> Launch {
         .bind("bias", bias)
 }
 
-pub fn with_heads(launch: Launch, heads: Heads) -> Launch {
-    launch.with(part!("attention/heads")).set("QUERY_HEADS", heads.query).set("KV_HEADS", heads.kv).set("HEAD_SIZE", heads.size)
-}
-
 pub fn with_history(launch: Launch) -> Launch {
     launch.with(part!("common/history")).bind("history", Buffer::Cells { contents: Contents::History, bytes: 8 })
-}
-
-pub fn turns(rope: &Rope) -> Buffer {
-    let contents = Contents::Turns(rope.frequencies.iter().map(|frequency| frequency.to_bits()).collect());
-    Buffer::Cells { contents, bytes: 4 * rope.head_size().next_multiple_of(4) as u64 }
 }

@@ -60,8 +60,8 @@ impl Chooser {
     /// Many tiles read each row, so a row is normed and narrowed once, ahead of them.
     pub(super) fn tiled(&self, launch: Launch, left: &Operand, form: Form, shape: [usize; 2]) -> Vec<Launch> {
         let units = self.target.matrix_units.filter(|_| self.uses(Variant::Coop));
-        let int8_chunks =
-            if let Form::Forward { int8_chunks } = form { int8_chunks.filter(|_| self.uses(Variant::Dot4Tiled)) } else { None };
+        let on_int8 = self.uses(Variant::Dot4Tiled) && (units.is_none() || shape[0] <= self.target.tiling.int8_rows);
+        let int8_chunks = if let Form::Forward { int8_chunks } = form { int8_chunks.filter(|_| on_int8) } else { None };
         // A large tile of 8×8 matrices would need more registers than a thread has.
         let may_be_large = int8_chunks.is_some() || units.is_none_or(|units| units.side == 16);
         let terms = if let Form::WeightGrad { .. } = form { left.rows } else { left.width };

@@ -2,14 +2,14 @@
 
 use super::{
     Chooser, Launch,
-    parts::{Destination, Operand, turns},
+    parts::{Destination, Operand},
 };
 use crate::{
     gpu::{
         fuse::{Input, Output},
         shader::part,
     },
-    graph::{Heads, Pairing, Rope, Value},
+    graph::Value,
 };
 
 impl Chooser {
@@ -31,24 +31,5 @@ impl Chooser {
             .with(part!("unfused/gate"))
             .bind("gate", self.result(gate))
             .bind("up", self.result(up))
-    }
-
-    pub(super) fn rope(&self, value: Value, x: Value, rope: &Rope) -> Launch {
-        self.launch("rope", value)
-            .with(part!("unfused/rope"))
-            .set("WIDTH", self.graph[x].width)
-            .set("HEAD_SIZE", rope.head_size())
-            .set("HALF_SPLIT", rope.pairing == Pairing::HalfSplit)
-            .bind("x", self.result(x))
-            .bind("y", self.result(value))
-            .bind("turns", turns(rope))
-    }
-
-    pub(super) fn stage(&self, value: Value, [q, k, v]: [Value; 3], heads: Heads) -> Launch {
-        self.with_output(self.launch("cache write", value), value, &Output::Heads { heads, norms: None, rope: None })
-            .with(part!("unfused/stage"))
-            .bind("q", self.result(q))
-            .bind("k", self.result(k))
-            .bind("v", self.result(v))
     }
 }

@@ -1,10 +1,12 @@
 //! The GPU against the CPU, which shares no kernel logic with it. The tests need only their binary and an adapter.
 
+mod attention;
 mod failures;
 mod kernels;
 mod limits;
 mod lora;
 mod models;
+mod registers;
 mod sampling;
 mod training;
 mod translation;
@@ -40,7 +42,7 @@ impl Setup {
             fuse: true,
             checked: false,
             binding_limit: None,
-            tiling: Tiling::default(),
+            tiling: Tiling { dot4_work: 0, ..Tiling::default() },
             planted: None,
         }
     }

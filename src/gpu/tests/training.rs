@@ -54,7 +54,7 @@ pub fn states(learner: &mut dyn Learner, graph: &Graph, state: State) -> Vec<Vec
 
 /// Compares every value, each from the same inputs, and then every gradient.
 #[track_caller]
-fn assert_gradients_agree(setup: &Setup, graph: &Graph, batch: &Batch) {
+pub fn assert_gradients_agree(setup: &Setup, graph: &Graph, batch: &Batch) {
     let lesson = lesson(setup.math, batch.tokens.len());
     let mut gpu = learner(setup, graph, &Lesson { keep_values: true, ..lesson });
     let mut cpu = CpuLearner::new(graph, &Lesson { math: Math::Exact, ..lesson }).unwrap();
@@ -89,28 +89,6 @@ fn every_gradient_agrees_on_packed_sequences() {
             assert_gradients_agree(&setup, &backward(&transformer(DType::F32, heads, pairing)), &batch(&[37, 1, 5, 40], 0.01));
         }
     }
-}
-
-#[test]
-fn wide_heads_have_their_gradients() {
-    let mut b = Builder::default();
-    let heads = Heads { query: 2, kv: 1, size: 102 };
-    let [q, k, v] = [heads.query, heads.kv, heads.kv].map(|count| b.embed(VOCAB, count * heads.size, 1.5));
-    let mixed = b.g.attention(q, k, v, heads);
-    b.linear(mixed, VOCAB, DType::F32, false);
-    for setup in setups() {
-        assert_gradients_agree(&setup, &backward(&b.g), &batch(&[35, 3], 1.0));
-    }
-}
-
-#[test]
-fn attention_has_gradients_of_any_size() {
-    let mut b = kernels::growing_attention(Heads { query: 2, kv: 1, size: 22 });
-    b.linear(b.g.logits(), VOCAB, DType::F32, false);
-    let mut setup = setups().pop().unwrap();
-    // Other tests have these products, which lavapipe is slow to compile.
-    setup.variants.remove(&Variant::Coop);
-    [1e-12, 1e12].into_iter().for_each(|weight| assert_gradients_agree(&setup, &backward(&b.g), &batch(&[99, 3], weight)));
 }
 
 #[test]

@@ -7,17 +7,17 @@ use crate::{
 };
 use naga::{
     back::{hlsl, msl, spv},
-    valid::{Capabilities, ValidationFlags, Validator},
+    valid::{Capabilities, ModuleInfo, ValidationFlags, Validator},
 };
 use rayon::prelude::*;
 use std::collections::{HashMap, HashSet};
 
-fn target(variants: &[Variant], matrix_units: Option<MatrixUnits>, math: Math, tiling: Tiling) -> Target {
+pub fn target(variants: &[Variant], matrix_units: Option<MatrixUnits>, math: Math, tiling: Tiling) -> Target {
     Target { variants: variants.iter().copied().collect(), matrix_units, math, tiling, binding_limit: 1 << 27, software: false }
 }
 
 /// Those of every kind of step, and of training with Muon.
-fn shaders_of(graph: &Graph, target: &Target, fuse: bool) -> Vec<Shader> {
+pub fn shaders_of(graph: &Graph, target: &Target, fuse: bool) -> Vec<Shader> {
     let program = Program::new(graph, &Settings::new(target.math, 512, 32, 512), target.clone(), fuse).unwrap();
     // With only the last layer trained, the first keeps its type.
     let trained = (graph.weights().len() / 2..graph.weights().len()).chain([0]).map(Weight).collect();
@@ -29,7 +29,12 @@ fn shaders_of(graph: &Graph, target: &Target, fuse: bool) -> Vec<Shader> {
 }
 
 /// One for each combination of parts. Constants make no difference to translation.
-fn shaders() -> Vec<Shader> {
+pub fn shaders() -> &'static [Shader] {
+    static SHADERS: LazyLock<Vec<Shader>> = LazyLock::new(assemble);
+    &SHADERS
+}
+
+fn assemble() -> Vec<Shader> {
     let units = |side, scalar_pointers| Some(MatrixUnits { side, lanes: 32, scalar_pointers });
     let targets = [
         (&[][..], None, Math::Exact, false),
@@ -41,7 +46,12 @@ fn shaders() -> Vec<Shader> {
     let mut shaders = HashMap::new();
     for (variants, matrix_units, math, fuse) in targets {
         // These small products split only if a few terms are worth it.
-        let target = target(variants, matrix_units, math, Tiling { split_terms: if fuse { 32 } else { 0 }, ..Tiling::default() });
+        let target = target(
+            variants,
+            matrix_units,
+            math,
+            Tiling { split_terms: if fuse { 32 } else { 0 }, dot4_work: 0, ..Tiling::default() },
+        );
         for (dtype, pairing) in DType::ALL.into_iter().flat_map(|dtype| [(dtype, None), (dtype, Some(Pairing::HalfSplit))]) {
             let graph = transformer(dtype, if dtype == DType::Q4 { NORMED_HEADS } else { HEADS }, pairing);
             shaders.extend(shaders_of(&graph, &target, fuse).into_iter().map(|shader| (shader.parts.clone(), shader)));
@@ -51,11 +61,15 @@ fn shaders() -> Vec<Shader> {
     shaders.into_values().chain(peaks::plain_shaders()).chain(matrices).collect()
 }
 
+pub fn parse(source: &str) -> (naga::Module, ModuleInfo) {
+    let module = naga::front::wgsl::parse_str(source).unwrap_or_else(|error| panic!("{}", error.emit_to_string(source)));
+    let validated = Validator::new(ValidationFlags::all(), Capabilities::all()).validate(&module);
+    (module, validated.unwrap_or_else(|error| panic!("{}", error.emit_to_string(source))))
+}
+
 fn translate(shader: &Shader) {
     let (source, parts) = (shader.source(), shader.parts.iter().map(|part| part.name).collect::<Vec<_>>());
-    let module = naga::front::wgsl::parse_str(&source).unwrap_or_else(|error| panic!("{}", error.emit_to_string(&source)));
-    let validated = Validator::new(ValidationFlags::all(), Capabilities::all()).validate(&module);
-    let info = validated.unwrap_or_else(|error| panic!("{}", error.emit_to_string(&source)));
+    let (module, info) = parse(&source);
     assert!(shader.slots().len() <= 8, "{parts:?} binds too many buffers");
 
     let options = spv::Options { lang_version: (1, 6), ..Default::default() };
@@ -102,11 +116,10 @@ fn the_largest_matrix_kernels_fit_in_32_kib_of_workgroup_memory() {
     let target = target(&[Variant::Coop, Variant::CoopAttention], units, Math::Fast, tiling);
     let shaders = shaders_of(&transformer(DType::F32, Heads { query: 4, kv: 1, size: 128 }, None), &target, true);
     let sources = HashSet::<String>::from_iter(shaders.iter().map(Shader::source));
-    let bytes = sources.par_iter().filter(|source| source.contains("coopLoad")).map(|source| {
-        let module = naga::front::wgsl::parse_str(source).unwrap();
-        let shared = module.global_variables.iter().filter(|(_, variable)| variable.space == naga::AddressSpace::WorkGroup);
-        shared.map(|(_, variable)| module.types[variable.ty].inner.size(module.to_ctx()).next_multiple_of(16)).sum::<u32>()
-    });
+    let bytes = sources
+        .par_iter()
+        .filter(|source| source.contains("coopLoad"))
+        .map(|source| registers::workgroup_variables(source).iter().map(|(_, bytes)| bytes).sum::<u32>());
     let most = bytes.max().unwrap();
     assert!((16 << 10..=32 << 10).contains(&most), "{most}");
 }

@@ -1,10 +1,12 @@
 //! Groups the graph's ops into tasks that each make one trip through memory. What cannot fuse runs alone.
 
+mod attention;
+
 use super::{
     low_rank::Change,
     matrix::{Matrix, Order, Segment},
 };
-use crate::graph::{Graph, Heads, Lookup, Norm, Op, Pairing, Rope, Value, Weight};
+use crate::graph::{Graph, Heads, Lookup, Norm, Op, Rope, Value, Weight};
 use std::collections::BTreeSet;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -172,31 +174,6 @@ impl<'a> Fuser<'a> {
         let fused = self.private(x, 1).and_then(|_| self.ending_in(x, Output::Store(finish)));
         self.absorbed[x.0] = fused.is_some();
         fused.unwrap_or(Work::Rows { input: Input::plain(x), output: Output::Store(finish) })
-    }
-
-    fn qkv(&mut self, q: Value, k: Value, v: Value, heads: Heads) -> Option<Work> {
-        let (turned, rope) = match (self.private(q, 1)?, self.private(k, 1)?) {
-            (Op::Rope { x: q, rope }, Op::Rope { x: k, rope: same }) if rope == same && rope.head_size() == heads.size => {
-                ([*q, *k], Some(rope.clone()))
-            }
-            _ => ([q, k], None),
-        };
-        let head_norm = |value| match *self.private(value, 1)? {
-            Op::Norm { x, norm }
-                if norm.bias.is_none() && self.graph[norm.gain].cols() == heads.size && heads.size.is_multiple_of(4) =>
-            {
-                Some((x, norm))
-            }
-            _ => None,
-        };
-        let (linears, norms) = match turned.map(head_norm) {
-            [Some((q, query)), Some((k, key))] => ([q, k, v], Some([query, key])),
-            _ => ([turned[0], turned[1], v], None),
-        };
-        let pairing = rope.as_ref().map_or(Pairing::Interleaved, |rope| rope.pairing);
-        let (input, matrix) = self.linears(&linears, Order::Heads { size: heads.size, pairing })?;
-        [q, k, turned[0], turned[1]].into_iter().for_each(|value| self.absorbed[value.0] = true);
-        Some(Work::Project { input, matrix, change: None, output: Output::Heads { heads, norms, rope } })
     }
 
     /// Joins linears that share their input into one matrix.
