@@ -11,6 +11,7 @@ mod ffi;
 pub mod generate;
 pub mod gpu;
 pub mod graph;
+mod hub;
 mod load;
 pub mod model;
 pub mod serve;

@@ -1,6 +1,6 @@
 //! What a user means by a model or a tokenizer: a path, or else a hub id.
 
-use super::hub::{Hub, Id};
+use crate::hub::{Hub, Id};
 use anyhow::{Result, bail};
 use std::path::{Path, PathBuf};
 
@@ -14,7 +14,7 @@ pub enum Part {
 
 /// The file or folder that `name` stands for, downloaded if need be.
 pub fn resolve(name: &str, part: Part) -> Result<PathBuf> {
-    hub_id(name)?.map_or_else(|| Ok(name.into()), |id| Hub::from_env().fetch(&id, part))
+    hub_id(name)?.map_or_else(|| Ok(name.into()), |id| super::hub::fetch(&Hub::from_env()?, &id, part))
 }
 
 /// Whether `name` is a whole repository on the hub, whose tokenizer can be had without its weights.
@@ -23,7 +23,7 @@ pub fn is_repository(name: &str) -> bool {
 }
 
 /// `None` for a path that exists.
-fn hub_id(name: &str) -> Result<Option<Id<'_>>> {
+fn hub_id(name: &str) -> Result<Option<Id>> {
     if Path::new(name).exists() {
         return Ok(None);
     }
@@ -31,6 +31,9 @@ fn hub_id(name: &str) -> Result<Option<Id<'_>>> {
         bail!("{name}: no such file or folder");
     }
     match Id::parse(name) {
+        None if name.contains("://") => {
+            bail!("{name} is not the address of a model on the Hugging Face hub; download the file, and name its path")
+        }
         None => bail!("{name}: no such file or folder, and a Hugging Face id is owner/name, such as openai-community/gpt2"),
         id => Ok(id),
     }
