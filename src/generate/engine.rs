@@ -14,10 +14,10 @@ use super::{
 };
 use crate::{
     checkpoint::Generation,
-    graph::{Backend, Choice, Graph, Stats, Step, Timing, Value},
+    graph::{Backend, Choice, Graph, PAGE, Stats, Step, Timing, Value},
     text::Tokenizer,
 };
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use std::collections::{HashMap, VecDeque};
 
 /// A model on a device, ready for requests.
@@ -32,6 +32,8 @@ pub struct Engine {
     context: usize,
 
     scheduler: Scheduler,
+    /// The pages that the back end has taken memory for.
+    reserved: usize,
     answers: HashMap<RequestId, Answer>,
     next_id: u64,
     step: Step,
@@ -59,6 +61,7 @@ impl Engine {
         Self {
             scheduler: Scheduler::new(backend.capacity(), policy),
             schemas: None,
+            reserved: 0,
             steps: 0,
             backend,
             tokenizer,
@@ -211,6 +214,7 @@ impl Engine {
         while self.flying.len() < self.backend.capacity().steps
             && !self.flying.back().is_some_and(|owners| self.wants_logits(owners))
         {
+            self.reserve_pages()?;
             let mut owners = self.spare_owners.pop().unwrap_or_default();
             if !self.scheduler.next_step(&mut self.step, &mut owners) {
                 self.spare_owners.push(owners);
@@ -223,7 +227,31 @@ impl Engine {
         Ok(())
     }
 
+    /// A cache that cannot grow is a full cache.
+    fn reserve_pages(&mut self) -> Result<()> {
+        let wanted = self.scheduler.pages_wanted();
+        if wanted > self.reserved {
+            self.reserved = self.backend.reserve(wanted)?;
+            if self.reserved < wanted {
+                self.scheduler.limit_pages(self.reserved);
+            }
+        }
+        Ok(())
+    }
+
     fn collect_step(&mut self) -> Result<()> {
+        if !self.scheduler.dropped.is_empty() {
+            for request in std::mem::take(&mut self.scheduler.dropped) {
+                let error = anyhow!(
+                    "the device is out of memory: its cache holds {} tokens, too few for this prompt; \
+                     shorten it, or close other programs that use the device",
+                    self.reserved * PAGE
+                );
+                self.retire(request);
+                self.outputs.push_back(Err(Failure { request, error }));
+            }
+            return Ok(());
+        }
         let owners = self.flying.pop_front().context("an earlier step failed")?;
         self.backend.collect(&mut self.choices)?;
         let logits = if self.wants_logits(&owners) { self.backend.read(self.logits)? } else { None };
@@ -233,6 +261,9 @@ impl Engine {
             let Some(answer) = self.answers.get_mut(&request) else { continue };
             if !self.scheduler.tell(owner, choice.token) {
                 continue;
+            }
+            if self.scheduler.is_out_of_room(owner) {
+                answer.remaining = 1;
             }
             let top = self.choices.len() / owners.len() - 1;
             let mut output = answer.take(owner, choice, &self.choices[owners.len() + pick * top..], &self.generation.end_tokens);

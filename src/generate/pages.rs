@@ -28,7 +28,7 @@ pub struct Lease {
     owed: usize,
     /// How many of `pages` others can find, and the tokens in those. Nothing writes to them again.
     shared: usize,
-    prefix: Prefix,
+    prefix: Option<Prefix>,
 }
 
 impl Pages {
@@ -43,6 +43,26 @@ impl Pages {
     /// The pages that are kept only for their tokens.
     pub fn idle(&self) -> usize {
         self.prefixes.idle()
+    }
+
+    /// The most pages that it will use.
+    pub fn limit(&self) -> usize {
+        self.count
+    }
+
+    /// Pages that have been used stay. After a lower limit, every promise must be withdrawn.
+    pub fn set_limit(&mut self, count: usize) {
+        self.count = count.max(self.holders.len());
+    }
+
+    /// The pages that need memory if the leases take `more`.
+    pub fn used_after(&self, more: usize) -> usize {
+        (self.holders.len() + more.saturating_sub(self.free.len())).min(self.count)
+    }
+
+    /// Takes back what a lease was promised and does not have yet.
+    pub fn withdraw(&mut self, lease: &mut Lease) {
+        self.owed -= mem::take(&mut lease.owed);
     }
 
     /// Makes a lease promise at least `positions`. Returns false if the cache is too full for now.
@@ -67,10 +87,10 @@ impl Pages {
 
     /// Goes through the whole pages of `tokens`. The lease takes each that the cache has, in place of any copy of its
     /// own, and offers to others those that it has `fed`. Returns the positions that it then has in such pages.
-    pub fn share(&mut self, lease: &mut Lease, tokens: &[u32], fed: usize) -> usize {
+    pub fn share(&mut self, lease: &mut Lease, salt: u64, tokens: &[u32], fed: usize) -> usize {
         for &tokens in &tokens.as_chunks().0[lease.shared..] {
-            let key = (lease.prefix, tokens);
-            lease.prefix = match self.prefixes.claim(&key) {
+            let key = (lease.prefix.unwrap_or(Prefix::Empty { salt }), tokens);
+            let prefix = match self.prefixes.claim(&key) {
                 Some((page, prefix)) => {
                     self.holders[page as usize] += 1;
                     match lease.pages.get_mut(lease.shared) {
@@ -82,14 +102,14 @@ impl Pages {
                 None if (lease.shared + 1) * PAGE <= fed => self.prefixes.insert(key, lease.pages[lease.shared]),
                 None => break,
             };
-            lease.shared += 1;
+            (lease.prefix, lease.shared) = (Some(prefix), lease.shared + 1);
         }
         lease.shared * PAGE
     }
 
     /// Gives up a lease's promise, and its pages past `positions`, which must not be shared.
     pub fn shrink(&mut self, lease: &mut Lease, positions: usize) {
-        self.owed -= mem::take(&mut lease.owed);
+        self.withdraw(lease);
         // The last page goes first, since it is of no use without those before it.
         lease.pages.drain(positions.div_ceil(PAGE).min(lease.pages.len())..).rev().for_each(|page| self.let_go(page));
     }

@@ -4,9 +4,15 @@ use crate::graph::PAGE;
 use std::collections::{BTreeMap, HashMap};
 
 /// Stands for the tokens of some whole pages, from position 0 on. No number is used twice, so a page that is
-/// overwritten cannot lend its old successors to its new tokens. The default is the empty prefix.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Prefix(u64);
+/// overwritten cannot lend its old successors to its new tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Prefix {
+    /// Each salt starts a tree of pages that no other salt can reach.
+    Empty {
+        salt: u64,
+    },
+    Pages(u64),
+}
 
 /// What precedes a page, and its own tokens.
 pub type Key = (Prefix, [u32; PAGE]);
@@ -42,9 +48,9 @@ impl Prefixes {
     /// Notes what a page in use holds.
     pub fn insert(&mut self, key: Key, page: u32) -> Prefix {
         self.clock += 1;
-        self.by_key.insert(key, (page, Prefix(self.clock)));
+        self.by_key.insert(key, (page, Prefix::Pages(self.clock)));
         self.by_page.insert(page, Entry { key, idle_since: 0 });
-        Prefix(self.clock)
+        Prefix::Pages(self.clock)
     }
 
     /// Keeps a page that is no longer in use. Returns false if its tokens are not known.

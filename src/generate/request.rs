@@ -33,6 +33,8 @@ pub struct Request {
     pub frequency_penalty: f32,
     /// Added to the logits of these tokens, at most 1,024 of them. From -100 to 100.
     pub logit_bias: Vec<(u32, f32)>,
+    /// Only requests with the same salt find each other's prompts in the cache. Give each user a different one.
+    pub cache_salt: u64,
 }
 
 impl Request {
@@ -68,7 +70,7 @@ pub struct Output {
 pub struct Failure {
     /// It gives no more outputs, and its pages are free.
     pub request: RequestId,
-    /// Logits that are not finite, or a schema that no token can continue.
+    /// Logits that are not finite, a schema that no token can continue, or a prompt that the device has no memory for.
     pub error: Error,
 }
 

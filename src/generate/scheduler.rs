@@ -1,7 +1,7 @@
 //! Chooses each step's work. It sees no tensor and no text: its caller removes a sequence that is done.
 
 use super::{
-    drafts::Drafts,
+    drafts::{Drafts, LONGEST_DRAFT},
     pages::{Lease, Pages},
     policy::{MOST_DRAFTING, Policy},
     sequence::{Goal, Owner, RequestId, Sequence},
@@ -53,6 +53,8 @@ pub struct Scheduler {
     held: HashMap<usize, Held>,
     /// Steps take turns between the oldest prompt and the shortest, so that neither can keep the other waiting.
     shortest_first: bool,
+    /// The sequences that were dropped because the cache could not grow to hold them.
+    pub dropped: Vec<RequestId>,
 }
 
 impl Scheduler {
@@ -66,11 +68,13 @@ impl Scheduler {
             running: Vec::new(),
             held: HashMap::new(),
             shortest_first: false,
+            dropped: Vec::new(),
         }
     }
 
     /// It must have at least one position, and fit in [`Self::room`].
     pub fn add(&mut self, mut sequence: Sequence) {
+        self.lift_limit();
         if self.policy.speculate && sequence.generates() && !sequence.is_masked() {
             sequence.drafts = Some(Drafts::new(self.capacity.steps > 1));
         }
@@ -86,8 +90,36 @@ impl Scheduler {
         (self.capacity.pages - self.held.values().map(|held| held.lease.pages.len()).sum::<usize>()) * PAGE
     }
 
+    /// The most pages that the next step can need memory for.
+    pub fn pages_wanted(&mut self) -> usize {
+        self.lift_limit();
+        let sequences = self.running.iter().chain(self.waiting.iter().take(self.policy.batch));
+        let rows = |sequence: &Sequence| (sequence.needed() - sequence.fed + LONGEST_DRAFT).div_ceil(PAGE);
+        let (count, pages) = sequences.fold((0, 0), |(count, pages), sequence| (count + 1, pages + rows(sequence)));
+        self.pages.used_after(pages.min(self.capacity.rows / PAGE + count))
+    }
+
+    /// For when the device has no memory for more than `pages`: the sequences take turns in those.
+    pub fn limit_pages(&mut self, pages: usize) {
+        self.running.iter_mut().for_each(|sequence| self.pages.withdraw(&mut sequence.lease));
+        self.pages.set_limit(pages);
+    }
+
+    /// Memory may have come free since it was refused, so it is asked for again once nothing runs.
+    fn lift_limit(&mut self) {
+        if self.running.is_empty() {
+            self.pages.set_limit(self.capacity.pages);
+        }
+    }
+
+    /// Whether the cache could never hold the token that was generated at this pick.
+    pub fn is_out_of_room(&self, owner: Owner) -> bool {
+        owner.position + 1 >= self.pages.limit() * PAGE
+            && self.running.iter().any(|sequence| sequence.id == owner.request && sequence.generates())
+    }
+
     pub fn usage(&self) -> Usage {
-        let (running, waiting, pages) = (self.running.len(), self.waiting.len(), self.capacity.pages);
+        let (running, waiting, pages) = (self.running.len(), self.waiting.len(), self.pages.limit());
         Usage { running, waiting, held_pages: self.pages.held(), cached_pages: self.pages.idle(), pages }
     }
 
@@ -193,10 +225,13 @@ impl Scheduler {
             return 0;
         }
         share(self.policy, sequence, &mut self.pages);
-        let fed = sequence.fed;
+        let (fed, known) = (sequence.fed, sequence.known());
         if !sequence.is_decoding() {
+            if !self.pages.grow(&mut sequence.lease, known) {
+                return 0;
+            }
             let rows = if matches!(sequence.goal, Goal::Score) { rows.min(picks) } else { rows };
-            let rows = (sequence.known() - fed).min(rows).min(spare.prompt_rows).min((MOST_PAIRS / (fed + 1)).max(1));
+            let rows = (known - fed).min(rows).min(spare.prompt_rows).min((MOST_PAIRS / (fed + 1)).max(1));
             spare.prompt_rows -= rows;
             return rows;
         }
@@ -221,10 +256,15 @@ impl Scheduler {
         // When nobody can go on, the youngest gives up its pages, and later runs again the tokens that the cache has lost.
         while stalled > 0
             && stalled == self.running.len()
-            && let Some(mut youngest) = self.running.pop_if(|youngest| !youngest.has_picks_in_flight())
+            && let Some(mut youngest) = self.running.pop_if(|youngest| !(youngest.generates() && youngest.has_picks_in_flight()))
         {
             youngest.start_over(&mut self.pages);
-            self.waiting.push_front(youngest);
+            // Nobody can make room for the last one, and only a sequence that generates can run its tokens again.
+            if self.running.is_empty() || !youngest.generates() {
+                self.dropped.push(youngest.id);
+            } else {
+                self.waiting.push_front(youngest);
+            }
             stalled = self.grow_running();
         }
         let active = self.running.iter().filter(|sequence| !sequence.is_fed()).count();
@@ -233,7 +273,11 @@ impl Scheduler {
             share(self.policy, next, &mut self.pages);
             let known = next.known();
             if !self.pages.grow(&mut next.lease, known) {
-                return next.start_over(&mut self.pages);
+                next.start_over(&mut self.pages);
+                if self.running.is_empty() {
+                    self.dropped.extend(self.waiting.pop_front().map(|next| next.id));
+                }
+                return;
             }
             self.running.extend(self.waiting.pop_front());
         }
@@ -242,8 +286,8 @@ impl Scheduler {
     /// Promises each sequence its next position, the oldest first. Returns how many must wait.
     fn grow_running(&mut self) -> usize {
         let mut grow = |sequence: &mut Sequence| {
-            let next = sequence.positions().min(sequence.fed + 1);
-            self.pages.grow(&mut sequence.lease, next)
+            let needed = sequence.needed();
+            self.pages.grow(&mut sequence.lease, needed)
         };
         self.running.iter_mut().map(|sequence| usize::from(!grow(sequence))).sum()
     }

@@ -29,6 +29,8 @@ pub struct Sequence {
     prompt: usize,
     pub goal: Goal,
     pub lease: Lease,
+    /// It shares pages only with sequences that have the same one.
+    pub cache_salt: u64,
     /// Positions that are in the cache or in a step.
     pub fed: usize,
     cached: usize,
@@ -62,7 +64,7 @@ pub struct Choosing {
 impl Sequence {
     pub fn new(id: RequestId, tokens: Vec<u32>, goal: Goal) -> Self {
         let (prompt, lease, draft) = (tokens.len(), Lease::default(), VecDeque::new());
-        Self { id, tokens, prompt, goal, lease, fed: 0, cached: 0, drafts: None, draft }
+        Self { id, tokens, prompt, goal, lease, cache_salt: 0, fed: 0, cached: 0, drafts: None, draft }
     }
 
     pub fn generates(&self) -> bool {
@@ -92,6 +94,11 @@ impl Sequence {
         (self.start() + self.tokens.len()).min(self.positions())
     }
 
+    /// The positions that it must be promised to go on.
+    pub fn needed(&self) -> usize {
+        self.positions().min(self.fed + 1).max(self.known())
+    }
+
     /// Whether it will feed nothing more.
     pub fn is_fed(&self) -> bool {
         self.fed == self.positions() && self.draft.is_empty()
@@ -118,7 +125,7 @@ impl Sequence {
     /// Skips the pages that the cache has, and offers those that it has filled.
     pub fn share(&mut self, pages: &mut Pages) {
         // The last token's row must run for its logits, and leaves its pick in its page.
-        let shared = pages.share(&mut self.lease, &self.tokens[..self.tokens.len() - 1], self.fed);
+        let shared = pages.share(&mut self.lease, self.cache_salt, &self.tokens[..self.tokens.len() - 1], self.fed);
         if self.tokens.len() == self.prompt {
             self.cached += shared.saturating_sub(self.fed);
         }

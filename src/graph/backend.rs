@@ -13,6 +13,13 @@ pub trait Backend: Send {
     /// It never changes, and may be less than [`Settings`] asked for.
     fn capacity(&self) -> Capacity;
 
+    /// Takes the memory for the cache's first `pages` pages, and returns how many pages have theirs: fewer if the device
+    /// has no more to give, but never fewer than before. The cache keeps its contents either way. An error means that the
+    /// device has failed.
+    fn reserve(&mut self, pages: usize) -> Result<usize> {
+        Ok(pages)
+    }
+
     /// Starts a step that is within [`Self::capacity`]. It need not wait for the step to finish.
     fn submit(&mut self, step: &Step) -> Result<()>;
 

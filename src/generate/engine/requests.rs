@@ -32,6 +32,7 @@ impl Engine {
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
             logit_bias: Vec::new(),
+            cache_salt: 0,
         }
     }
 
@@ -60,6 +61,7 @@ impl Engine {
             presence_penalty,
             frequency_penalty,
             mut logit_bias,
+            cache_salt,
         } = request;
         self.check_prompt(&prompt)?;
         sampling.check()?;
@@ -82,7 +84,8 @@ impl Engine {
         let (top, stream) = (top_logprobs.min(self.vocab), self.tokenizer.as_ref().map(|tokenizer| tokenizer.stream(&prompt)));
         let stops = Stops::new(stop);
         let answer = Answer { ends_at_eos: !ignore_eos, wants_logits: logits, top, stream, stops, guide, ..Answer::ids(count) };
-        self.enqueue(prompt, Goal::Generate(Choosing { count, sampling, coins: Coins::new(seed), steer, top }), answer)
+        let goal = Goal::Generate(Choosing { count, sampling, coins: Coins::new(seed), steer, top });
+        self.enqueue(prompt, goal, cache_salt, answer)
     }
 
     /// Queues a text to be scored. Each token but the first comes back as an output, with its log-probability.
@@ -90,7 +93,7 @@ impl Engine {
         ensure!(tokens.len() >= 2, "scoring needs at least two tokens");
         let remaining = tokens.len() - 1;
         self.check_tokens(&tokens, remaining)?;
-        self.enqueue(tokens, Goal::Score, Answer::ids(remaining))
+        self.enqueue(tokens, Goal::Score, 0, Answer::ids(remaining))
     }
 
     /// Fails on a prompt that is empty, is longer than the context or has an id past the vocabulary.
@@ -122,8 +125,9 @@ impl Engine {
         }
     }
 
-    fn enqueue(&mut self, tokens: Vec<u32>, goal: Goal, answer: Answer) -> Result<RequestId> {
-        let sequence = Sequence::new(RequestId(self.next_id), tokens, goal);
+    fn enqueue(&mut self, tokens: Vec<u32>, goal: Goal, cache_salt: u64, answer: Answer) -> Result<RequestId> {
+        let mut sequence = Sequence::new(RequestId(self.next_id), tokens, goal);
+        sequence.cache_salt = cache_salt;
         let (needed, room) = (sequence.positions(), self.scheduler.room());
         ensure!(
             needed <= room,

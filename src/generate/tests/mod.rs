@@ -1,3 +1,4 @@
+mod cache;
 mod requests;
 mod scheduling;
 mod schemas;

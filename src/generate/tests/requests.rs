@@ -3,10 +3,10 @@
 use super::*;
 use crate::{Model, Options, Sampling, testing::fixture};
 
-static LLAMA: LazyLock<Graph> =
+pub static LLAMA: LazyLock<Graph> =
     LazyLock::new(|| Model::open(fixture("hf-llama3").to_str().unwrap(), &Options::default()).unwrap().graph);
 
-fn greedy(engine: &Engine, prompt: Vec<u32>, count: usize) -> Request {
+pub fn greedy(engine: &Engine, prompt: Vec<u32>, count: usize) -> Request {
     Request { max_tokens: Some(count), sampling: Sampling::GREEDY, ..engine.request(prompt) }
 }
 
@@ -18,7 +18,7 @@ fn counting(vocab: usize) -> Graph {
 
 /// The prompts have mixed lengths, and most start as others do. A bias leaves every other one so few tokens that it
 /// repeats itself, though not always.
-fn mixed(engine: &Engine, count: usize) -> Vec<Request> {
+pub fn mixed(engine: &Engine, count: usize) -> Vec<Request> {
     let mut random = Rng::with_seed(3);
     let stems = [(); 3].map(|()| Vec::from_iter((0..50).map(|_| random.u32(..131))));
     let request = |index: usize| {
