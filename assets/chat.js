@@ -46,6 +46,9 @@ function askForKey() {
   });
 }
 
+/** Keeps this tab's prompts in the server's cache apart from those of everyone else. */
+const cacheSalt = crypto.getRandomValues(new Uint32Array(4)).join("-");
+
 /** Calls the API, and throws the error that it answers with. */
 async function call(path, options = {}) {
   const headers = { "Content-Type": "application/json" };
@@ -81,7 +84,7 @@ async function start(question, signal) {
   const more = (dropped) => dropped + Math.ceil((turns.length / 2 - dropped) / 2);
   for (let dropped = used > 0.75 * context ? more(0) : 0; ; dropped = more(dropped)) {
     const messages = [...system, ...turns.slice(2 * dropped), question];
-    const body = JSON.stringify({ messages, temperature, stream: true, stream_options: { include_usage: true } });
+    const body = JSON.stringify({ messages, temperature, cache_salt: cacheSalt, stream: true, stream_options: { include_usage: true } });
     try {
       return { response: await call("v1/chat/completions", { method: "POST", body, signal }), dropped };
     } catch (error) {

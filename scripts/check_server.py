@@ -68,6 +68,7 @@ def check_chat_endpoint(client: Any, expected: dict[str, Any]) -> None:
     city = pydantic.create_model("City", name=(str, pydantic.Field(max_length=12)), in_europe=(bool, ...))
     parsed = client.chat.completions.parse(model=SMOLLM2, messages=[user(QUESTION)], temperature=0, response_format=city)
     assert isinstance(parsed.choices[0].message.parsed, city), parsed
+    assert ask(messages=[user(QUESTION), parsed.choices[0].message, user("And of Italy?")], max_tokens=1).usage.completion_tokens
 
     tools = [{"type": "function", "function": {"name": "now"}}]
     assert_raises(openai.BadRequestError, "`tools`", lambda: ask(messages=[user("Hi")], tools=tools))

@@ -9,7 +9,7 @@ use super::{
     Failure, Output, Policy, Request, RequestId, Usage,
     answer::Answer,
     scheduler::Scheduler,
-    schema::Schemas,
+    schema::{Guide, Schemas},
     sequence::{Goal, Owner, Sequence},
 };
 use crate::{
@@ -27,6 +27,8 @@ pub struct Engine {
     generation: Generation,
     /// Made for the first request that has a schema.
     schemas: Option<Schemas>,
+    /// The text of the latest schema, and its start. Requests that come together mostly have the same one.
+    latest_schema: Option<(String, Guide)>,
     logits: Value,
     vocab: usize,
     context: usize,
@@ -61,6 +63,7 @@ impl Engine {
         Self {
             scheduler: Scheduler::new(backend.capacity(), policy),
             schemas: None,
+            latest_schema: None,
             reserved: 0,
             steps: 0,
             backend,
@@ -116,7 +119,7 @@ impl Engine {
 
     /// Gives a model from [`Self::from_graph`] its tokenizer, and its end tokens and sampling defaults.
     pub fn with_text(self, tokenizer: Option<Tokenizer>, generation: Generation) -> Self {
-        Self { tokenizer, generation, schemas: None, ..self }
+        Self { tokenizer, generation, schemas: None, latest_schema: None, ..self }
     }
 
     /// The device's memory so far, and the dispatches of the latest step.

@@ -19,4 +19,5 @@ pub use engine::{Engine, Feed, Generating, Prediction};
 pub(crate) use policy::Policy;
 pub use request::{Failure, Finish, Output, Request};
 pub use scheduler::Usage;
+pub(crate) use schema::{Guide, Schemas};
 pub use sequence::RequestId;

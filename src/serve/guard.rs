@@ -1,4 +1,4 @@
-//! Keeps out web pages from elsewhere, and clients without the key.
+//! Keeps out web pages from elsewhere, and clients without a key.
 
 use super::error::{ApiError, ApiResult};
 use axum::http::{HeaderMap, StatusCode, header, uri::Authority};
@@ -6,7 +6,7 @@ use constant_time_eq::constant_time_eq;
 use std::net::IpAddr;
 
 pub struct Guard {
-    pub key: Option<String>,
+    pub keys: Vec<String>,
 }
 
 impl Guard {
@@ -17,7 +17,7 @@ impl Guard {
     pub fn check_site(&self, headers: &HeaderMap) -> ApiResult<()> {
         let forbid = |message| Err(ApiError::new(StatusCode::FORBIDDEN, message));
         let host = headers.get(header::HOST).map(|host| host.as_bytes());
-        if self.key.is_none() && !host.is_none_or(is_loopback) {
+        if self.keys.is_empty() && !host.is_none_or(is_loopback) {
             return forbid("the Host header must be localhost or a loopback address, unless the server has --api-key");
         }
         let is_ours = |origin: &[u8]| {
@@ -30,12 +30,15 @@ impl Guard {
         Ok(())
     }
 
-    pub fn check_key(&self, headers: &HeaderMap) -> ApiResult<()> {
-        let Some(key) = &self.key else { return Ok(()) };
+    /// Returns which key the client has, or 0 if the server has none.
+    pub fn check_key(&self, headers: &HeaderMap) -> ApiResult<usize> {
+        if self.keys.is_empty() {
+            return Ok(0);
+        }
         let given = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
         let token = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("Bearer")).map_or("", |(_, token)| token.trim());
-        if constant_time_eq(token.as_bytes(), key.as_bytes()) {
-            return Ok(());
+        if let Some(key) = self.keys.iter().position(|key| constant_time_eq(token.as_bytes(), key.as_bytes())) {
+            return Ok(key);
         }
         let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";
         Err(ApiError::new(StatusCode::UNAUTHORIZED, message).coded("invalid_api_key"))

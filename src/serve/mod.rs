@@ -1,6 +1,7 @@
 //! An HTTP server with OpenAI's API and a chat page, on one [`Engine`].
 //!
-//! The engine has the caller's thread to itself. One more thread carries all the connections, and a few others tokenize.
+//! The engine has the caller's thread to itself. One more thread carries all the connections, and a few others tokenize
+//! and compile schemas.
 //!
 //! ```no_run
 //! use shadelm::{Engine, Options, serve::{Server, Settings}};
@@ -11,6 +12,7 @@
 //! # anyhow::Ok(())
 //! ```
 
+mod compiler;
 mod connections;
 mod error;
 mod fields;
@@ -26,6 +28,7 @@ mod worker;
 use crate::{Engine, Request, text::Tokenizer};
 use anyhow::{Context, Result, ensure};
 use std::{
+    hash::RandomState,
     net::{SocketAddr, TcpListener, ToSocketAddrs},
     sync::Arc,
     thread,
@@ -41,8 +44,9 @@ const READERS: usize = 4;
 pub struct Settings {
     /// What answers and `/v1/models` call the model.
     pub name: String,
-    /// The bearer token that clients must send. Without one, only a loopback address can be served.
-    pub api_key: Option<String>,
+    /// Clients must send one of these as a bearer token, and share no cached prompt with those of another. Without any,
+    /// only a loopback address can be served.
+    pub api_keys: Vec<String>,
     /// The most answers that may be running, waiting or on their way out. One more gets 429.
     pub places: usize,
     /// How long a client may take over its headers, over its body, or to accept more of an answer.
@@ -51,7 +55,7 @@ pub struct Settings {
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { name: "shadelm".into(), api_key: None, places: 256, patience: Duration::from_secs(30) }
+        Self { name: "shadelm".into(), api_keys: Vec::new(), places: 256, patience: Duration::from_secs(30) }
     }
 }
 
@@ -72,6 +76,8 @@ struct Served {
     end_tokens: Vec<u32>,
     context: usize,
     vocab: usize,
+    /// Makes cache salts. Its keys are secret, so no client can choose a name whose salt is another's.
+    salts: RandomState,
 }
 
 impl Served {
@@ -84,6 +90,7 @@ impl Served {
             end_tokens: engine.end_tokens().to_vec(),
             context: engine.context(),
             vocab: engine.vocab(),
+            salts: RandomState::new(),
         })
     }
 }
@@ -92,16 +99,14 @@ impl Server {
     /// Port 0 takes a free one.
     pub fn bind(address: impl ToSocketAddrs, settings: Settings) -> Result<Self> {
         let addresses = Vec::from_iter(address.to_socket_addrs()?);
-        match &settings.api_key {
-            Some(key) => ensure!(
-                !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic()),
-                "an API key is one or more ASCII letters, digits or signs, with no space"
-            ),
-            None => ensure!(
-                addresses.iter().all(|address| address.ip().is_loopback()),
-                "other machines can reach this address, so it needs --api-key or SHADELM_API_KEY"
-            ),
-        }
+        ensure!(
+            settings.api_keys.iter().all(|key| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic())),
+            "an API key is one or more ASCII letters, digits or signs, with no space"
+        );
+        ensure!(
+            !settings.api_keys.is_empty() || addresses.iter().all(|address| address.ip().is_loopback()),
+            "other machines can reach this address, so it needs --api-key or SHADELM_API_KEY"
+        );
         Ok(Self { listener: TcpListener::bind(&addresses[..])?, settings, stopping: watch::Sender::new(false) })
     }
 

@@ -10,7 +10,7 @@ use crate::{
     graph::{MOST_TOP, Steer},
 };
 use serde_json::{Number, Value, json};
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, hash::BuildHasher};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 /// Of `n` times the number of prompts.
@@ -20,6 +20,8 @@ const MOST_STOP_BYTES: usize = 256;
 const MOST_TOKENS: usize = u32::MAX as usize;
 /// OpenAI's default for `/v1/completions`.
 const COMPLETION_TOKENS: usize = 16;
+/// Requests share cached prompts only if they agree in all of these, and in their API key.
+const CACHE_NAMES: [&str; 4] = ["user", "safety_identifier", "prompt_cache_key", "cache_salt"];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Endpoint {
@@ -31,6 +33,8 @@ pub enum Endpoint {
 pub struct Order {
     /// One for each choice: `n` of the first prompt, then `n` of the second.
     pub requests: Vec<Request>,
+    /// The requests leave it out, since it is compiled before they reach the engine.
+    pub schema: Option<Value>,
     pub n: usize,
     pub logprobs: bool,
     pub stream: bool,
@@ -45,8 +49,8 @@ enum Prompt {
 }
 
 impl Order {
-    /// It tokenizes, so it may take a while.
-    pub fn read(endpoint: Endpoint, body: &[u8], served: &Served) -> ApiResult<Self> {
+    /// It tokenizes, so it may take a while. `api_key` says which of the server's keys the client has.
+    pub fn read(endpoint: Endpoint, body: &[u8], api_key: usize, served: &Served) -> ApiResult<Self> {
         let (mut fields, mut request) = (Fields::of_body(body)?, served.defaults.clone());
         let limits = [fields.within("max_completion_tokens", 1..=MOST_TOKENS)?, fields.within("max_tokens", 1..=MOST_TOKENS)?];
         request.max_tokens = limits.into_iter().flatten().min();
@@ -63,7 +67,9 @@ impl Order {
         request.frequency_penalty = fields.within("frequency_penalty", -2.0..=2.0)?.unwrap_or(0.0);
         request.logit_bias = biases(&mut fields, served.vocab)?;
         request.stop = stops(&mut fields)?;
-        request.schema = schema(&mut fields)?;
+        let schema = schema(&mut fields)?;
+        let names = CACHE_NAMES.map(|key| fields.value(key).map(|name| name.to_string()));
+        request.cache_salt = served.salts.hash_one((api_key, names));
         request.ignore_eos = fields.flag("ignore_eos")?;
         let (seed, n) = (seed(&mut fields)?, fields.within("n", 1..=MOST_ANSWERS)?.unwrap_or(1));
         let (stream, include_usage) = (fields.flag("stream")?, include_usage(&mut fields)?);
@@ -82,7 +88,7 @@ impl Order {
                 request
             }));
         }
-        Ok(Self { requests, n, logprobs: alternatives.is_some(), stream, include_usage })
+        Ok(Self { requests, schema, n, logprobs: alternatives.is_some(), stream, include_usage })
     }
 }
 
@@ -105,8 +111,8 @@ impl Prompt {
 /// Whether a parameter that we do not apply leaves the answer as it would be if we did.
 fn changes_nothing(key: &str, value: &Value) -> bool {
     match key {
-        "model" | "user" | "safety_identifier" | "metadata" | "store" | "service_tier" | "parallel_tool_calls" => true,
-        "prediction" | "prompt_cache_key" | "prompt_cache_options" | "prompt_cache_retention" => true,
+        "model" | "metadata" | "store" | "service_tier" | "parallel_tool_calls" => true,
+        "prediction" | "prompt_cache_options" | "prompt_cache_retention" => true,
         "cache_prompt" => value == true,
         "tools" | "functions" => *value == json!([]),
         "tool_choice" | "function_call" => value == "none" || value == "auto",
@@ -139,8 +145,8 @@ fn message(mut fields: Fields) -> ApiResult<Message> {
         None if role == "assistant" => String::new(),
         _ => return Err(fields.invalid("content", "expected a string or a list of text parts")),
     };
-    // Clients send an earlier answer back with all its empty fields.
-    fields.finish(|key, value| matches!(key, "name" | "annotations") || key == "tool_calls" && *value == json!([]))?;
+    // Clients send an earlier answer back with all its empty fields, and with what they have parsed of its content.
+    fields.finish(|key, value| matches!(key, "name" | "annotations" | "parsed") || key == "tool_calls" && *value == json!([]))?;
     Ok(Message { role, content })
 }
 
@@ -182,10 +188,7 @@ fn sampling(fields: &mut Fields, defaults: Sampling) -> ApiResult<Sampling> {
         *field(sampling) = value;
         sampling.check().map(|()| Some(value)).map_err(|error| fields.invalid(key, error))
     };
-    // As with `run -t 0`, plain greedy drops the model's own penalty too.
-    if set("temperature", |sampling| &mut sampling.temperature, &mut sampling)? == Some(0.0) {
-        sampling = Sampling::GREEDY;
-    }
+    set("temperature", |sampling| &mut sampling.temperature, &mut sampling)?;
     set("min_p", |sampling| &mut sampling.min_p, &mut sampling)?;
     set("repetition_penalty", |sampling| &mut sampling.repeat_penalty, &mut sampling)?;
     set("repeat_penalty", |sampling| &mut sampling.repeat_penalty, &mut sampling)?;
@@ -232,15 +235,16 @@ fn stops(fields: &mut Fields) -> ApiResult<Vec<String>> {
 }
 
 fn schema(fields: &mut Fields) -> ApiResult<Option<Value>> {
+    let any_object = || json!({"type": "object"});
     let Some(mut format) = fields.object("response_format")? else { return Ok(None) };
     let schema = match format.require::<String>("type")?.as_str() {
         "text" => None,
-        "json_object" => Some(json!({"type": "object"})),
+        "json_object" => Some(any_object()),
         "json_schema" => {
             let wrapper = format.require("json_schema")?;
             let mut wrapper = format.inner("json_schema", wrapper)?;
-            let schema: Value = wrapper.require("schema")?;
-            // The engine checks this too, but each choice gets a copy before the engine sees it.
+            let schema = wrapper.value("schema").unwrap_or_else(any_object);
+            // The compiler checks this too, but a call would hold a larger one while it waited its turn.
             if schema.to_string().len() > Request::MOST_SCHEMA_BYTES {
                 return Err(wrapper.invalid("schema", format!("it has more than {} bytes", Request::MOST_SCHEMA_BYTES)));
             }

@@ -85,7 +85,7 @@ enum Content {
 
 impl Reply {
     pub fn new(endpoint: Endpoint, order: &Order, served: Arc<Served>) -> Self {
-        let Order { ref requests, n, logprobs, stream, include_usage } = *order;
+        let Order { ref requests, n, logprobs, stream, include_usage, .. } = *order;
         let kind = if endpoint == Endpoint::Chat { "chatcmpl" } else { "cmpl" };
         Self {
             served,

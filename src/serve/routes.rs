@@ -2,6 +2,7 @@
 
 use super::{
     Served, Settings,
+    compiler::SchemaCompiler,
     error::{ApiError, ApiResult},
     guard::Guard,
     order::{Endpoint, Order},
@@ -42,13 +43,16 @@ struct App {
     served: Arc<Served>,
     desk: Desk,
     guard: Guard,
+    compiler: SchemaCompiler,
     patience: Duration,
 }
 
 type Shared = State<Arc<App>>;
 
 pub fn router(served: Arc<Served>, desk: Desk, settings: &Settings) -> Router {
-    let app = Arc::new(App { served, desk, guard: Guard { key: settings.api_key.clone() }, patience: settings.patience });
+    let (guard, compiler) =
+        (Guard { keys: settings.api_keys.clone() }, SchemaCompiler::new(served.clone(), settings.api_keys.len()));
+    let app = Arc::new(App { served, desk, guard, compiler, patience: settings.patience });
     let api = Router::new()
         .route("/v1/chat/completions", post(|app, call| complete(app, call, Endpoint::Chat)))
         .route("/v1/completions", post(|app, call| complete(app, call, Endpoint::Completions)))
@@ -82,13 +86,15 @@ async fn require_key(app: Shared, call: Request, next: Next) -> ApiResult<Respon
 }
 
 async fn complete(app: Shared, call: Request, endpoint: Endpoint) -> ApiResult<Response> {
+    let key = app.guard.check_key(call.headers())?;
     let body = read_body(call, app.patience).await?;
     let (served, place) = (app.served.clone(), app.desk.enter()?);
     // The place goes along, since the work goes on if the client leaves.
-    let reading = spawn_blocking(move || Order::read(endpoint, &body, &served).map(|order| (order, place)));
+    let reading = spawn_blocking(move || Order::read(endpoint, &body, key, &served).map(|order| (order, place)));
     let (order, place) = reading.await.map_err(ApiError::internal)??;
     let reply = Reply::new(endpoint, &order, app.served.clone());
-    let answers = app.desk.submit(order.requests, place).await?;
+    let guides = app.compiler.compile(&order, key).await?;
+    let answers = app.desk.submit(order.requests, guides, place).await?;
     if order.stream { Ok(reply.stream(answers)) } else { reply.whole(answers).await }
 }
 

@@ -19,7 +19,7 @@ const OWN: Sampling = Sampling { temperature: 0.7, top_k: 20, top_p: 0.8, min_p:
 
 fn order(mut body: Value) -> Order {
     body["prompt"] = "a".into();
-    Order::read(Endpoint::Completions, body.to_string().as_bytes(), &SERVED).unwrap()
+    Order::read(Endpoint::Completions, body.to_string().as_bytes(), 0, &SERVED).unwrap()
 }
 
 #[test]
@@ -29,8 +29,8 @@ fn sampling_starts_from_the_model_s_own() {
         (json!({"temperature": null}), OWN),
         (json!({"top_k": -1, "repetition_penalty": 1}), Sampling { top_k: 0, repeat_penalty: 1.0, ..OWN }),
         (json!({"top_k": 0}), Sampling { top_k: 0, ..OWN }),
-        (json!({"temperature": 0}), Sampling::GREEDY),
-        (json!({"temperature": 0, "repeat_penalty": 2}), Sampling { repeat_penalty: 2.0, ..Sampling::GREEDY }),
+        (json!({"temperature": 0}), Sampling { temperature: 0.0, ..OWN }),
+        (json!({"temperature": 0, "repeat_penalty": 2}), Sampling { temperature: 0.0, repeat_penalty: 2.0, ..OWN }),
         (json!({"top_p": 0}), Sampling { top_p: 0.0, top_k: 1, ..OWN }),
         (all, Sampling { temperature: 1.5, top_k: 3, top_p: 0.5, min_p: 0.25, repeat_penalty: 2.0 }),
     ] {
@@ -49,9 +49,10 @@ fn penalties_biases_and_schemas_reach_the_request() {
     for (format, expected) in [
         (json!({"type": "text"}), None),
         (json!({"type": "json_object"}), Some(json!({"type": "object"}))),
+        (json!({"type": "json_schema", "json_schema": {"name": "a"}}), Some(json!({"type": "object"}))),
         (json!({"type": "json_schema", "json_schema": {"name": "a", "strict": true, "schema": schema}}), Some(schema)),
     ] {
-        assert_eq!(order(json!({"response_format": format})).requests[0].schema, expected);
+        assert_eq!(order(json!({"response_format": format})).schema, expected);
     }
 }
 
@@ -79,7 +80,7 @@ proptest! {
             false => (Endpoint::Completions, json!({"prompt": "a"})),
         };
         changes.into_iter().for_each(|(key, value)| body[key] = value);
-        match Order::read(endpoint, body.to_string().as_bytes(), &SERVED) {
+        match Order::read(endpoint, body.to_string().as_bytes(), 0, &SERVED) {
             Ok(Order { requests, n, .. }) => {
                 prop_assert!((1..=128).contains(&requests.len()) && requests.len().is_multiple_of(n));
                 prop_assert!(requests.iter().all(|request| request.sampling.check().is_ok() && request.max_tokens != Some(0)));

@@ -3,7 +3,7 @@
 use super::error::{ApiError, ApiResult};
 use crate::{
     Engine, Output, Request,
-    generate::{Failure, RequestId, Usage},
+    generate::{Failure, Guide, RequestId, Usage},
 };
 use anyhow::{Result, anyhow};
 use axum::http::StatusCode;
@@ -18,7 +18,7 @@ use tokio::{
     time::timeout,
 };
 
-/// How long new requests may hold up the next step. One with a schema is slow to admit.
+/// How long new requests may hold up the next step.
 const ADMISSION: Duration = Duration::from_millis(5);
 
 /// A token, and the index of the choice that it belongs to.
@@ -36,6 +36,7 @@ type Outbox = mpsc::UnboundedSender<ApiResult<Piece>>;
 struct Job {
     choice: usize,
     request: Request,
+    guide: Option<Guide>,
     accepted: oneshot::Sender<ApiResult<()>>,
     outbox: Outbox,
 }
@@ -65,17 +66,19 @@ impl Desk {
     }
 
     /// Returns once the engine has accepted all of `requests`. If it refuses one, the others are cancelled.
-    pub async fn submit(&self, requests: Vec<Request>, mut places: Places) -> ApiResult<Answers> {
+    /// Under a schema, each has one of the `guides`.
+    pub async fn submit(&self, requests: Vec<Request>, guides: Vec<Guide>, mut places: Places) -> ApiResult<Answers> {
         let unfinished = requests.len();
         if unfinished > self.places {
             return Err(ApiError::invalid("n", format!("{unfinished} answers can never fit in {} places", self.places)));
         }
         places.merge(self.reserve(unfinished - 1)?);
         let (outbox, pieces) = mpsc::unbounded_channel();
+        let mut guides = guides.into_iter();
         let verdicts = requests.into_iter().enumerate().map(|(choice, request)| {
             let (accepted, verdict) = oneshot::channel();
             // A dead engine drops the job, which the verdict then shows.
-            let _ = self.jobs.send(Job { choice, request, accepted, outbox: outbox.clone() });
+            let _ = self.jobs.send(Job { choice, request, guide: guides.next(), accepted, outbox: outbox.clone() });
             verdict
         });
         for verdict in Vec::from_iter(verdicts) {
@@ -160,9 +163,9 @@ impl Worker {
         }
     }
 
-    fn admit(&mut self, engine: &mut Engine, Job { choice, request, accepted, outbox }: Job) {
+    fn admit(&mut self, engine: &mut Engine, Job { choice, request, guide, accepted, outbox }: Job) {
         if !outbox.is_closed() {
-            let verdict = engine.add(request).map(|id| drop(self.clients.insert(id, (choice, outbox))));
+            let verdict = engine.add_guided(request, guide).map(|id| drop(self.clients.insert(id, (choice, outbox))));
             let _ = accepted.send(verdict.map_err(ApiError::bad_request));
         }
     }

@@ -6,7 +6,7 @@ use crate::{
         Request, RequestId,
         answer::Answer,
         coins::Coins,
-        schema::{Guide, Schemas},
+        schema::{Guide, Schemas, check_size},
         sequence::{Choosing, Goal, Sequence},
         stops::Stops,
     },
@@ -47,7 +47,13 @@ impl Engine {
     }
 
     /// Queues a request, to run in a batch with the others. Its schema, if it has one, is compiled here.
-    pub fn add(&mut self, request: Request) -> Result<RequestId> {
+    pub fn add(&mut self, mut request: Request) -> Result<RequestId> {
+        let guide = request.schema.take().map(|schema| self.guide(schema, !request.ignore_eos)).transpose()?;
+        self.add_guided(request, guide)
+    }
+
+    /// As [`Self::add`], with a schema that was compiled elsewhere in place of the request's own.
+    pub(crate) fn add_guided(&mut self, request: Request, mut guide: Option<Guide>) -> Result<RequestId> {
         let Request {
             prompt,
             max_tokens,
@@ -56,7 +62,7 @@ impl Engine {
             stop,
             ignore_eos,
             logits,
-            schema,
+            schema: _,
             top_logprobs,
             presence_penalty,
             frequency_penalty,
@@ -75,9 +81,8 @@ impl Engine {
         let mut steer =
             Steer { generated: prompt.len(), presence_penalty, frequency_penalty, bias: logit_bias.into(), mask: None };
         steer.check(self.vocab)?;
-        let mut guide = schema.map(|schema| self.guide(schema, !ignore_eos)).transpose()?;
         if let Some(guide) = &mut guide {
-            steer.mask = Some(guide.mask()?.context("the schema allows no text")?);
+            steer.mask = guide.mask()?;
         }
 
         let count = (self.context - prompt.len()).max(1).min(max_tokens.unwrap_or(usize::MAX));
@@ -105,16 +110,21 @@ impl Engine {
     /// Fails on a schema that [`Self::add`] would refuse. The first schema also indexes the vocabulary, so a call with
     /// `true` spares a later request that wait.
     pub fn check_schema(&mut self, schema: serde_json::Value) -> Result<()> {
-        self.guide(schema, true)?.mask().map(drop)
+        self.guide(schema, true).map(drop)
     }
 
     fn guide(&mut self, schema: serde_json::Value, ends_at_eos: bool) -> Result<Guide> {
+        let text = check_size(&schema)?;
+        if let Some((_, start)) = self.latest_schema.as_ref().filter(|(latest, _)| *latest == text) {
+            return Ok(start.fork(ends_at_eos));
+        }
         let end_tokens = &self.generation.end_tokens;
         let schemas = match self.schemas.take() {
             Some(schemas) => schemas,
             None => Schemas::new(self.tokenizer().context("a schema needs a tokenizer")?, self.vocab, end_tokens)?,
         };
-        self.schemas.insert(schemas).guide(schema, if ends_at_eos { end_tokens } else { &[] })
+        let start = self.schemas.insert(schemas).compile(schema, || true)?;
+        Ok(self.latest_schema.insert((text, start)).1.fork(ends_at_eos))
     }
 
     pub(super) fn check_tokens(&self, tokens: &[u32], positions: usize) -> Result<()> {

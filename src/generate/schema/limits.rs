@@ -16,6 +16,11 @@ const MOST_MERGED_VALUES: usize = 500_000;
 /// That one string must match. The cost of their intersection is exponential in their number.
 const MOST_PATTERNS: usize = 4;
 
+/// In one `patternProperties`. The compiler proves each pair of them disjoint, in time that grows with their cube.
+const MAX_KEY_PATTERNS: usize = 32;
+/// How many copied values take as long as one such proof.
+const PROOF_COST: usize = 200;
+
 /// The compiler holds numbers as f64, so it could write a neighbour of any larger integer.
 const LARGEST_CONSTANT: f64 = ((1u64 << 53) - 1) as f64;
 
@@ -90,7 +95,7 @@ impl<'a> Estimate<'a> {
         ensure!(cost.patterns <= MOST_PATTERNS, "it may hold one string to more than {MOST_PATTERNS} of `pattern` and `format`");
         ensure!(
             cost.values <= MOST_MERGED_VALUES,
-            "merging its `allOf`, `anyOf` and `$ref` could give over {MOST_MERGED_VALUES} values"
+            "merging its `allOf`, `anyOf`, `$ref` and `patternProperties` could give over {MOST_MERGED_VALUES} values"
         );
         Ok(cost)
     }
@@ -123,7 +128,15 @@ impl<'a> Estimate<'a> {
                 ("pattern" | "format", Value::String(_)) => Cost { patterns: 1, ..self.cost(part.1, false)? },
                 // These are compiled again for each required name that has no schema of its own.
                 ("additionalProperties", value) => self.cost(value, merged)?.merged(unnamed),
-                ("patternProperties", Value::Object(named)) => self.sum(named.values(), merged)?.merged(unnamed),
+                ("patternProperties", Value::Object(named)) => {
+                    let count = named.len();
+                    ensure!(
+                        count <= MAX_KEY_PATTERNS,
+                        "`patternProperties` has {count} patterns, and the limit is {MAX_KEY_PATTERNS}"
+                    );
+                    let proofs = Cost { values: PROOF_COST * count * count.saturating_sub(1) / 2, patterns: 0 };
+                    self.sum(named.values(), merged)?.merged(unnamed).beside(proofs)
+                }
                 ("properties", Value::Object(named)) => self.sum(named.values(), merged)?,
                 (_, value) => self.cost(value, merged)?,
             };

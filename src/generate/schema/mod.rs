@@ -1,14 +1,21 @@
 //! JSON schemas as masks over the vocabulary, through llguidance.
 
+mod guide;
+mod keywords;
 mod limits;
+mod scanner;
+
+pub use guide::Guide;
+pub use limits::check_size;
 
 use crate::text::Tokenizer;
 use anyhow::{Context, Error, Result, anyhow, bail};
 use llguidance::{
     JsonCompileOptions, Matcher, ParserFactory,
-    api::TopLevelGrammar,
+    api::{GrammarInit, TopLevelGrammar},
     toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie},
 };
+use scanner::Scanner;
 use serde_json::{Value, json};
 use std::{sync::Arc, thread};
 
@@ -19,20 +26,23 @@ const WHITESPACE: &str = r" |\n[ \t]{0,32}";
 /// The library's trie cannot hold a much longer one.
 const LONGEST_TOKEN: usize = 1000;
 
-/// Compiles schemas for one vocabulary.
+/// Compiles schemas for one vocabulary, on any thread.
 pub struct Schemas {
     factory: ParserFactory,
-    vocab: usize,
-    /// The text of the latest schema, and its start. Requests that come together mostly have the same one.
-    latest: Option<(String, Matcher)>,
+    vocabulary: Arc<Vocabulary>,
 }
 
-/// Follows one text through its schema.
-pub struct Guide {
-    matcher: Matcher,
-    vocab: usize,
-    /// They may end a text that is complete but could go on, as a bare number can.
+struct Vocabulary {
+    tokens: TokEnv,
     end_tokens: Vec<u32>,
+    /// The few tokens that the scanner has to try at every step.
+    scanned: Vec<u32>,
+}
+
+impl Vocabulary {
+    fn trie(&self) -> &TokTrie {
+        self.tokens.tok_trie()
+    }
 }
 
 impl Schemas {
@@ -47,51 +57,39 @@ impl Schemas {
             }
         }
         let trie = TokTrie::from(&TokRxInfo::new(vocab as u32 + 1, vocab as u32), &spellings);
-        let mut factory = ParserFactory::new_simple(&(Arc::new(ApproximateTokEnv::new(trie)) as TokEnv))?;
+        let vocabulary = Vocabulary {
+            tokens: Arc::new(ApproximateTokEnv::new(trie)),
+            end_tokens: end_tokens.iter().copied().filter(|&id| (id as usize) < vocab).collect(),
+            scanned: (0..vocab as u32).filter(|&id| Scanner::is_affected_by(&spellings[id as usize])).collect(),
+        };
+        let mut factory = ParserFactory::new_simple(&vocabulary.tokens)?;
         // Its errors would otherwise quote the text so far.
         factory.quiet().limits_mut().verbose_errors = false;
-        Ok(Self { factory, vocab, latest: None })
+        Ok(Self { factory, vocabulary: Arc::new(vocabulary) })
     }
 
-    pub fn guide(&mut self, schema: Value, end_tokens: &[u32]) -> Result<Guide> {
-        let text = limits::check_size(&schema)?;
-        let start = match self.latest.take() {
-            Some((latest, start)) if latest == text => start,
-            _ => self.compile(schema, &text).context("the schema cannot be used")?,
+    /// The start of a text under `schema`. Between its phases, it gives up if the result `is_wanted` no more.
+    pub fn compile(&self, mut schema: Value, is_wanted: impl Fn() -> bool + Send) -> Result<Guide> {
+        let text = check_size(&schema)?;
+        let compile = move || {
+            let go_on = || is_wanted().then_some(()).context("it is no longer wanted");
+            limits::check_growth(&schema, &text)?;
+            keywords::prepare(&mut schema, &text)?;
+            go_on()?;
+            let (tokens, limits) = (self.vocabulary.tokens.clone(), self.factory.limits().clone());
+            let (rules, lexer) = GrammarInit::Serialized(grammar(schema)?).to_internal(Some(tokens), limits).map_err(reword)?;
+            go_on()?;
+            let parser = self.factory.create_parser_from_init_default(GrammarInit::Internal(rules, lexer)).map_err(reword)?;
+            go_on()?;
+            let mut guide = Guide::new(Matcher::new(Ok(parser)), self.vocabulary.clone(), text.contains("\"patternProperties\""));
+            guide.mask()?.context("it allows no text")?;
+            Ok(guide)
         };
-        let end_tokens = end_tokens.iter().copied().filter(|&id| (id as usize) < self.vocab).collect();
-        Ok(Guide { matcher: self.latest.insert((text, start)).1.deep_clone(), vocab: self.vocab, end_tokens })
-    }
-
-    fn compile(&self, schema: Value, text: &str) -> Result<Matcher> {
-        let compile = || {
-            limits::check_growth(&schema, text)?;
-            Ok(Matcher::new(Ok(self.factory.create_parser(grammar(schema)?).map_err(reword)?)))
-        };
-        thread::scope(|scope| {
+        let compiled = thread::scope(|scope| {
             let compiled = thread::Builder::new().stack_size(COMPILER_STACK).spawn_scoped(scope, compile)?.join();
-            compiled.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        })
-    }
-}
-
-impl Guide {
-    /// A bit for each token that may come next, or `None` if the JSON is complete.
-    pub fn mask(&mut self) -> Result<Option<Arc<[u32]>>> {
-        let mut allowed = self.matcher.compute_mask_or_eos().map_err(dead_end)?;
-        let end = self.vocab as u32;
-        let may_end = allowed.is_allowed(end);
-        allowed.disallow_token(end);
-        if allowed.is_zero() {
-            return Ok(None);
-        }
-        self.end_tokens.iter().for_each(|&id| allowed.set(id as usize, may_end));
-        Ok(Some(allowed.as_slice()[..self.vocab.div_ceil(32)].into()))
-    }
-
-    /// Takes a token of text that the mask allowed.
-    pub fn push(&mut self, token: u32) -> Result<()> {
-        self.matcher.consume_token(token).map_err(dead_end)
+            compiled.unwrap_or_else(|_| Err(anyhow!("the compiler failed on it")))
+        });
+        compiled.context("the schema cannot be used")
     }
 }
 
@@ -104,10 +102,6 @@ fn grammar(schema: Value) -> Result<TopLevelGrammar> {
     };
     JsonCompileOptions { whitespace_pattern: Some(WHITESPACE.into()), ..Default::default() }.apply_to(&mut schema);
     Ok(TopLevelGrammar::from_json_schema(schema))
-}
-
-fn dead_end(error: Error) -> Error {
-    reword(error).context("no token can continue the text within its schema")
 }
 
 /// The library's message, without its traces and its advice on settings that only it has.

@@ -1,4 +1,5 @@
 mod cache;
+mod fitting;
 mod requests;
 mod scheduling;
 mod schemas;

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 const VOCAB: usize = 288;
 
 /// One of each kind, with its special tokens. The first of those ends a text.
-fn tokenizers() -> [(Tokenizer, Vec<u32>); 4] {
+pub fn tokenizers() -> [(Tokenizer, Vec<u32>); 4] {
     [
         (load(&[("tokenizer.json", &byte_level_json())]).unwrap(), vec![258, 257, 259]),
         (load(&[("tokenizer.json", &sentencepiece_json())]).unwrap(), vec![260, 259, 261]),
@@ -23,17 +23,17 @@ fn tokenizers() -> [(Tokenizer, Vec<u32>); 4] {
     ]
 }
 
-fn writer(device: &Device, (tokenizer, specials): &(Tokenizer, Vec<u32>)) -> Engine {
+pub fn writer(device: &Device, (tokenizer, specials): &(Tokenizer, Vec<u32>)) -> Engine {
     let generation = Generation { end_tokens: specials.iter().copied().take(1).collect(), ..Generation::default() };
     engine(device, &bigrams(Tensor::random(VOCAB, VOCAB, -1.0..1.0, 2)), policy(8, true), 80)
         .with_text(Some(tokenizer.clone()), generation)
 }
 
-fn under(engine: &Engine, schema: Value, seed: u64) -> Request {
+pub fn under(engine: &Engine, schema: Value, seed: u64) -> Request {
     Request { schema: Some(schema), seed, ..engine.request(vec![65]) }
 }
 
-fn text(outputs: &[Output]) -> String {
+pub fn text(outputs: &[Output]) -> String {
     outputs.iter().map(|output| output.text.as_str()).collect()
 }
 
@@ -134,6 +134,15 @@ fn what_a_schema_cannot_have_is_refused_by_name() {
         (json!({"$ref": "other.json"}), "other.json"),
         (json!({"x-guidance": {"lenient": true}}), "x-guidance"),
         (json!({"type": "integer", "minimum": 2, "maximum": 1}), "nsatisfiable"),
+        (json!({"type": "string", "maxlength": 3}), "write `maxLength`"),
+        (json!({"items": {"min_items": 3}}), "write `minItems`"),
+        (json!({"anyOf": [{"requried": ["a"]}]}), "write `required`"),
+        (json!({"$defs": {"a": {"max": 3}}}), "`max` is not a keyword"),
+        (json!({"ref": "#"}), "write `$ref`"),
+        (json!({"name": "person", "schema": {"type": "object"}}), "the schema under it would be ignored"),
+        (json!({"minimum": 1e19}), "beyond ±1e18"),
+        (json!({"multipleOf": 0}), "above 0"),
+        (json!({"multipleOf": 0.123456789}), "too many digits"),
         (json!([]), "must be a JSON object"),
         (json!({"description": "a".repeat(1 << 16)}), "the limit is 65536"),
         ((0..64).fold(json!({}), |items, _| json!({"items": items})), "more than 64 deep"),
@@ -154,6 +163,8 @@ fn small_schemas_that_would_grow_huge_are_refused_and_ordinary_merges_are_not() 
     let mut engine = writer(&DEVICES[0], &tokenizers()[0]);
     let names = |count: usize| (0..count).map(|at| format!("p{at}"));
     let object = |count, each: Value| json!({"type": "object", "properties": Value::from_iter(names(count).map(|name| (name, each.clone())))});
+    let key_patterns =
+        |count| json!({"patternProperties": Value::from_iter(names(count).map(|name| (format!("^{name}_"), json!({}))))});
     let nested = |wrap: &dyn Fn(Value) -> Value| (0..15).fold(json!({"type": "null"}), |inner, _| wrap(inner));
     for (schema, words) in [
         (ring(60, |next| object(2, json!({"$ref": next, "type": "object"}))), "500000 values"),
@@ -163,6 +174,8 @@ fn small_schemas_that_would_grow_huge_are_refused_and_ordinary_merges_are_not() 
         (json!({"allOf": Value::from_iter((20..50).map(|gap| json!({"pattern": format!("a.{{{gap}}}b")})))}), "`pattern`"),
         (json!({"type": "null", "$ref": "#a", "$defs": {"a": {"$anchor": "a"}}}), "plain pointer"),
         (object(257, json!({})), "at most 256 properties"),
+        (key_patterns(1000), "has 1000 patterns, and the limit is 32"),
+        (json!({"prefixItems": vec![key_patterns(32); 6]}), "500000 values"),
     ] {
         assert_refused(engine.check_schema(schema), &[words]);
     }
@@ -171,6 +184,9 @@ fn small_schemas_that_would_grow_huge_are_refused_and_ordinary_merges_are_not() 
         json!({"allOf": vec![object(20, json!({"type": "string", "format": "date"})); 3]}),
         json!({"type": "object", "anyOf": vec![object(20, json!({"type": "integer", "enum": [1, 2, 3]})); 20]}),
         object(256, json!({"type": "string"})),
+        key_patterns(32),
+        json!({"nullable": true, "deprecated": true, "x-max": 1, "example": {"type": 1}, "properties": {"max": {}}}),
+        json!({"$ref": "#/components/schemas/min", "components": {"schemas": {"min": {"type": "null"}}}}),
     ] {
         engine.check_schema(schema).unwrap();
     }

@@ -55,6 +55,35 @@ fn a_key_guards_the_api_and_not_the_page() {
 }
 
 #[test]
+fn a_cached_prompt_is_found_only_with_the_same_key_and_names() {
+    let model = TinyChat::new();
+    let by_flags = Server::start(&model.path(), "--api-key sesame --api-key=barley");
+    #[cfg(target_os = "linux")]
+    {
+        let line = fs::read_to_string(format!("/proc/{}/cmdline", by_flags.child.id())).unwrap();
+        assert!(line.contains("serve") && !line.contains("sesame") && !line.contains("barley"), "{line}");
+    }
+    let by_file = Server::spawn(Server::command(&model.path(), "").env("SHADELM_API_KEY", "\u{feff}sesame\r\n\r\nbarley\r\n"));
+    for server in [by_flags, by_file] {
+        let cached = |key: &str, names: &Value| {
+            let body = with(&json!({"prompt": "a private matter, of some pages", "max_tokens": 1}), names.clone());
+            let reply = body_of(server.send("POST", TEXT, &[("authorization", &format!("Bearer {key}"))], body.to_string()), 200);
+            reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap()
+        };
+        let names = json!([{}, {"user": "a"}, {"user": "b"}, {"prompt_cache_key": "a"}, {"cache_salt": "a"},
+            {"safety_identifier": "a"}, {"user": "a", "cache_salt": "a"}]);
+        for expected in [0, 16] {
+            for (key, names) in
+                ["sesame", "barley"].iter().flat_map(|key| names.as_array().unwrap().iter().map(move |names| (key, names)))
+            {
+                assert_eq!(cached(key, names), expected, "{key} {names}");
+            }
+        }
+        error_of(server.get("/v1/models"), 401, "API key");
+    }
+}
+
+#[test]
 fn it_does_not_start_where_it_would_be_unsafe_or_useless() {
     let serve = |flags: &str, key: Option<&str>| {
         let mut command = shadelm(&format!("serve --device cpu {flags}"), &[&fixture("hf-gpt2")]);

@@ -155,6 +155,19 @@ fn a_client_that_leaves_frees_its_work_within_a_step() {
 }
 
 #[test]
+fn a_schema_is_compiled_while_the_engine_is_in_a_step() {
+    let (server, cue) = Stepped::start(1, places(8));
+    let running = server.client.dial_post(TEXT, &long(1, true));
+    server.admit(1, &cue);
+    let under = |schema| json!({"prompt": "a", "response_format": {"type": "json_schema", "json_schema": {"schema": schema}}});
+    let refusal = error_of(server.client.post(TEXT, &under(json!({"type": "string", "format": "colour"}))), 400, "colour");
+    assert_eq!(refusal["param"], "response_format");
+    drop((running, cue));
+    assert_eq!(text_of(&[server.client.ask(TEXT, &under(json!({"const": 12})))], 0), "12");
+    server.finish().unwrap();
+}
+
+#[test]
 fn a_full_cache_makes_requests_wait_and_a_full_queue_refuses_them() {
     let (server, cue) = Stepped::start(2, places(2));
     let body =

@@ -1,0 +1,127 @@
+//! The tokens that may come next: those that the grammar allows and that break none of the scanner's rules.
+
+use super::{Vocabulary, reword, scanner::Scanner};
+use anyhow::{Error, Result, anyhow};
+use llguidance::{Matcher, toktrie::SimpleVob};
+use std::{collections::HashMap, sync::Arc};
+
+/// How many continuations the grammar is asked about for one mask. Every other request waits meanwhile.
+const MAX_PROBES: usize = 4096;
+
+/// Follows one text through its schema.
+pub struct Guide {
+    matcher: Matcher,
+    scanner: Scanner,
+    vocabulary: Arc<Vocabulary>,
+    /// Only `patternProperties` can leave an object so few keys that one which begins like an earlier key must become it.
+    has_key_patterns: bool,
+    /// Whether an end token may end a text that is complete but could go on, as a bare number can.
+    ends_at_eos: bool,
+}
+
+impl Guide {
+    pub(super) fn new(matcher: Matcher, vocabulary: Arc<Vocabulary>, has_key_patterns: bool) -> Self {
+        Self { matcher, scanner: Scanner::default(), vocabulary, has_key_patterns, ends_at_eos: true }
+    }
+
+    /// A copy for one request.
+    pub fn fork(&self, ends_at_eos: bool) -> Self {
+        let (matcher, scanner, vocabulary) = (self.matcher.deep_clone(), self.scanner.clone(), self.vocabulary.clone());
+        Self { matcher, scanner, vocabulary, ends_at_eos, ..*self }
+    }
+
+    /// A bit for each token that may come next, or `None` if the JSON is complete.
+    pub fn mask(&mut self) -> Result<Option<Arc<[u32]>>> {
+        let mut allowed = self.matcher.compute_mask_or_eos().map_err(dead_end)?;
+        let end = self.vocabulary.trie().eos_token();
+        let may_end = allowed.is_allowed(end);
+        allowed.disallow_token(end);
+        self.apply_rules(&mut allowed, may_end);
+        if allowed.is_zero() {
+            return if may_end { Ok(None) } else { Err(dead_end(anyhow!("it could only repeat a key"))) };
+        }
+        self.vocabulary.end_tokens.iter().for_each(|&id| allowed.set(id as usize, may_end && self.ends_at_eos));
+        Ok(Some(allowed.as_slice()[..(end as usize).div_ceil(32)].into()))
+    }
+
+    /// Takes a token of text that the mask allowed.
+    pub fn push(&mut self, token: u32) -> Result<()> {
+        self.scanner.push(self.vocabulary.trie().token(token));
+        self.matcher.consume_token(token).map_err(dead_end)
+    }
+
+    fn apply_rules(&mut self, allowed: &mut SimpleVob, may_end: bool) {
+        let Self { matcher, scanner, vocabulary, has_key_patterns, .. } = self;
+        let (mut probe, mut verdicts) = (Probe { matcher, vocabulary, path: Vec::new(), left: MAX_PROBES }, HashMap::new());
+        let by_grammar = scanner.is_in_number().then(|| allowed.clone());
+        let all =
+            (scanner.is_in_key_escape() || *has_key_patterns && scanner.may_repeat_key().is_some()).then(|| allowed.to_list());
+        for &token in all.as_ref().unwrap_or(&vocabulary.scanned) {
+            let mut has_way_on = |scanner: &mut Scanner| {
+                let Some((object, key)) = scanner.may_repeat_key().filter(|_| *has_key_patterns) else { return true };
+                // What could not be explored may well lead somewhere.
+                let verdict = verdicts.entry((object, key.to_vec()));
+                *verdict.or_insert_with(|| probe.after(token, |probe| probe.finds_new_key(scanner)) || probe.left == 0)
+            };
+            if allowed.is_allowed(token) && !scanner.trial(vocabulary.trie().token(token), &mut has_way_on) {
+                allowed.disallow_token(token);
+            }
+        }
+        // A number at its limit that is not yet within its bounds, or a multiple, gets the fewest digits that make it so.
+        if let Some(by_grammar) = by_grammar.filter(|_| allowed.is_zero() && !may_end) {
+            match (0..MAX_PROBES.ilog10() + 1).find_map(|more| probe.digit_that_ends_number(more)) {
+                Some(digit) => allowed.allow_token(digit),
+                None => *allowed = by_grammar,
+            }
+        }
+    }
+}
+
+/// Looks ahead in the grammar, byte by byte.
+struct Probe<'a> {
+    matcher: &'a mut Matcher,
+    vocabulary: &'a Vocabulary,
+    /// The tokens after the text so far.
+    path: Vec<u32>,
+    left: usize,
+}
+
+impl Probe<'_> {
+    /// Whether the grammar allows `token` next, and `check` holds after it.
+    fn after(&mut self, token: u32, check: impl FnOnce(&mut Self) -> bool) -> bool {
+        self.path.push(token);
+        self.left = self.left.saturating_sub(1);
+        let allowed = self.left > 0 && self.matcher.validate_tokens(&self.path).is_ok_and(|count| count == self.path.len());
+        let passed = allowed && check(self);
+        self.path.pop();
+        passed
+    }
+
+    fn finds_new_key(&mut self, scanner: &mut Scanner) -> bool {
+        scanner.may_repeat_key().is_none()
+            || (b' '..=u8::MAX).any(|byte| {
+                // Blanks before the key would only lengthen the search.
+                let token = self.vocabulary.trie().token_id(&[byte]);
+                let token = token.filter(|_| byte == b'"' || scanner.may_repeat_key().is_some_and(|(_, key)| !key.is_empty()));
+                token.is_some_and(|token| {
+                    scanner.trial(&[byte], |scanner| self.after(token, |probe| probe.finds_new_key(scanner)))
+                })
+            })
+    }
+
+    /// A digit after which `more` others can complete the number.
+    fn digit_that_ends_number(&mut self, more: u32) -> Option<u32> {
+        let trie = self.vocabulary.trie();
+        let ends = [b",", b"]", b"}"].map(|end| trie.token_id(end)).into_iter().flatten().chain([trie.eos_token()]);
+        (b'0'..=b'9').filter_map(|digit| trie.token_id(&[digit])).find(|&digit| {
+            self.after(digit, |probe| match more.checked_sub(1) {
+                Some(more) => probe.digit_that_ends_number(more).is_some(),
+                None => ends.clone().any(|end| probe.after(end, |_| true)),
+            })
+        })
+    }
+}
+
+fn dead_end(error: Error) -> Error {
+    reword(error).context("no token can continue the text within its schema")
+}
