@@ -8,9 +8,9 @@ use crate::{
     graph::{Graph, Math, PAGE, Rows, Settings},
     model,
     tensor::DType,
-    text::{Reader, Tokenizer, no_tokenizer},
+    text::{Reader, Tokenizer, missing_tokenizer},
 };
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use std::path::PathBuf;
 
 /// Tokens in one chunk of a prompt.
@@ -90,13 +90,10 @@ impl Model {
         Self::new(Checkpoint::open(name)?, options)
     }
 
-    /// A tokenizer in `options` becomes the checkpoint's own, so it is saved with it.
+    /// A tokenizer in `options`, or else the adapter's, becomes the checkpoint's own, so it is saved with it.
     pub fn new(mut checkpoint: Checkpoint, options: &Options) -> Result<Self> {
-        if let Some(tokenizer) = &options.tokenizer {
-            checkpoint.set_tokenizer(tokenizer)?;
-        }
         let mut graph = base_graph(&checkpoint, options)?;
-        let adapter = options.adapter.as_ref().map(|folder| Adapter::open(folder, &checkpoint)).transpose()?;
+        let adapter = checkpoint.open_adapter(options.adapter.as_deref(), options.tokenizer.as_deref())?;
         if let Some(adapter) = &adapter {
             // Folding rounds the sums to 16 bits, and in return the model runs as fast as it does alone.
             let folded = if options.math == Math::Fast { adapter.fold(&graph) } else { None };
@@ -106,7 +103,10 @@ impl Model {
     }
 
     /// The model with `adapter` as its only [trainable](Graph::trainable) weights, in place of any that it had.
-    pub fn adapted(self, adapter: Adapter, options: &Options) -> Result<Self> {
+    pub fn adapted(self, mut adapter: Adapter, options: &Options) -> Result<Self> {
+        if options.tokenizer.is_some() {
+            adapter.tokenizer = self.checkpoint.tokenizer.clone();
+        }
         Ok(Self { graph: adapter.attach(&base_graph(&self.checkpoint, options)?), adapter: Some(adapter), ..self })
     }
 
@@ -138,7 +138,7 @@ impl Model {
 
     /// Fails with the `-z` that the model most likely needs, if it has none.
     pub fn tokenizer(&self) -> Result<&Tokenizer> {
-        self.tokenizer.as_ref().with_context(|| no_tokenizer(self.checkpoint.config.vocab))
+        self.tokenizer.as_ref().ok_or_else(|| missing_tokenizer(&self.checkpoint))
     }
 
     /// Puts the weights on `device`.
@@ -151,7 +151,11 @@ impl Model {
             self.checkpoint.name
         );
         let engine = Engine::from_graph(&self.graph, context, device, options)?;
-        Ok(engine.with_text(self.tokenizer.clone(), self.checkpoint.generation.clone()))
+        let mut generation = self.checkpoint.generation.clone();
+        if let Some(tokenizer) = &self.tokenizer {
+            generation = tokenizer.with_end_tokens(generation, self.checkpoint.config.vocab);
+        }
+        Ok(engine.with_text(self.tokenizer.clone(), generation))
     }
 }
 

@@ -1,7 +1,7 @@
 //! Writes a model in another format. Nothing takes the output's name until all of it is written and has been read back.
 
 use super::{Checkpoint, Family, aside::Aside, file, gguf, llama2c, llmc, openelm, tokenizer};
-use crate::tensor::DType;
+use crate::{tensor::DType, text::check_same_ids};
 use anyhow::{Context, Result, bail, ensure};
 use std::{
     fs,
@@ -42,7 +42,7 @@ pub struct Conversion {
 pub struct Converted {
     /// Their final paths, in the order of their names.
     pub files: Vec<PathBuf>,
-    /// Why the tokenizer is not among them, if the model has one that the format's own tokenizer file cannot hold.
+    /// Why the tokenizer is not among them, if the model has one that is not read, or that the format's own tokenizer file cannot hold.
     pub tokenizer_left_out: Option<anyhow::Error>,
 }
 
@@ -92,13 +92,20 @@ impl Checkpoint {
             Format::Llmc => file::write_new(&model, |out| llmc::write(self, weights, out))?,
             Format::OpenElm => file::write_new(&model, |out| openelm::write(self, weights, out))?,
         }
-        let tokenizer_file = self.tokenizer_file(format);
+        let mut tokenizer_file = self.tokenizer_file(format);
         if let Ok(Some((name, bytes))) = &tokenizer_file {
             ensure!(stage.join(name) != model, "{name} is the name of its tokenizer's file");
             file::write_new(&stage.join(name), |out| Ok(out.write_all(bytes)?))?;
         }
+        let result = Self { name: "the result".into(), ..super::read(&model)? };
         // A weight may have been too large for a narrower type.
-        Self { name: "the result".into(), ..super::read(&model)? }.statistics()?.check_finite()?;
+        result.statistics()?.check_finite()?;
+        if let Err(difference) = check_same_ids(self, &result, format) {
+            let Ok(Some((name, _))) = &tokenizer_file else { return Err(difference) };
+            fs::remove_file(stage.join(name))?;
+            tokenizer_file = Err(difference);
+        }
+        drop(result);
 
         let mut names = fs::read_dir(&stage)?.map(|entry| Ok(entry?.file_name())).collect::<Result<Vec<_>>>()?;
         names.sort();
@@ -130,7 +137,9 @@ impl Checkpoint {
 
     /// The name and the bytes of the tokenizer's own file, for the formats that have one.
     fn tokenizer_file(&self, format: Format) -> Result<Option<(String, Vec<u8>)>> {
-        let (Some(source), vocab) = (&self.tokenizer, self.config.vocab) else { return Ok(None) };
+        let (Some(source), vocab) = (&self.tokenizer, self.config.vocab) else {
+            return tokenizer::check_unread(Path::new(&self.name)).map(|()| None);
+        };
         Ok(match format {
             Format::HuggingFace | Format::Gguf => None,
             Format::Llmc => Some((tokenizer::llmc::NAME.into(), tokenizer::llmc::to_bytes(&source.lexicon()?)?)),

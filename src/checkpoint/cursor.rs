@@ -3,6 +3,24 @@
 use crate::tensor::{Bytes, DType, Tensor};
 use anyhow::{Result, ensure};
 use bytemuck::Pod;
+use std::fmt;
+
+/// The error for a field that goes past the end of the file.
+#[derive(Debug)]
+pub(super) struct Truncated {
+    size: usize,
+    start: usize,
+    length: usize,
+}
+
+impl fmt::Display for Truncated {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { size, start, length } = self;
+        write!(f, "the file is truncated or damaged: it has {size} bytes, and should have {length} more after byte {start}")
+    }
+}
+
+impl std::error::Error for Truncated {}
 
 pub(super) struct Cursor<'a> {
     file: &'a Bytes,
@@ -21,10 +39,7 @@ impl<'a> Cursor<'a> {
 
     pub fn take(&mut self, length: usize) -> Result<&'a [u8]> {
         let (start, size) = (self.at, self.file.len());
-        ensure!(
-            start <= size && length <= size - start,
-            "the file is truncated or damaged: it has {size} bytes, and should have {length} more after byte {start}"
-        );
+        ensure!(start <= size && length <= size - start, Truncated { size, start, length });
         self.at += length;
         Ok(&self.file[start..self.at])
     }

@@ -2,18 +2,20 @@
 
 use super::{
     TokenizerSource, file,
+    huggingface::{CONFIG, GENERATION},
     json::{Json, real},
     tokenizer::llmc,
 };
 use crate::graph::Sampling;
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::json;
+use std::path::Path;
 
 /// Keys of `generation_config.json` that change the output unless they are 1.
 const FACTORS_WE_LACK: [&str; 4] = ["num_beams", "typical_p", "encoder_repetition_penalty", "guidance_scale"];
 
 /// Keys that change the output if they are set.
-const SWITCHES_WE_LACK: [&str; 23] = [
+const SWITCHES_WE_LACK: [&str; 20] = [
     "bad_words_ids",
     "begin_suppress_tokens",
     "constraints",
@@ -25,25 +27,31 @@ const SWITCHES_WE_LACK: [&str; 23] = [
     "force_words_ids",
     "forced_bos_token_id",
     "forced_eos_token_id",
-    "frequency_penalty",
     "min_length",
     "min_new_tokens",
     "no_repeat_ngram_size",
     "penalty_alpha",
-    "presence_penalty",
     "sequence_bias",
-    "stop_strings",
     "suppress_tokens",
     "token_healing",
     "top_h",
     "watermarking_config",
 ];
 
+/// What `transformers` takes for the settings that a model with `do_sample` leaves out.
+const TRANSFORMERS: Sampling = Sampling { temperature: 1.0, top_k: 50, ..Sampling::GREEDY };
+
 /// How a model's makers meant it to generate.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Generation {
-    /// What a request starts with. Settings that the files leave out have our defaults.
+    /// What a request starts with, as are the next three.
     pub sampling: Sampling,
+    /// Subtracted from the logit of each token that was generated.
+    pub presence_penalty: f32,
+    /// Subtracted for each time that it was.
+    pub frequency_penalty: f32,
+    /// The text ends before any of these.
+    pub stop: Vec<String>,
     /// Any of these ends the text.
     pub end_tokens: Vec<u32>,
     /// What a text with no prompt starts from, if the tokenizer names no BOS.
@@ -61,10 +69,32 @@ impl Generation {
         Self { end_tokens: end.into_iter().collect(), start_token: end, ..Self::default() }
     }
 
+    /// From a Hugging Face folder. As in `transformers`, `config.json` gives the sampling only if it is alone.
+    pub(super) fn read(folder: &Path) -> Result<Self> {
+        let mut generation = Self::read_all_tokens(folder)?;
+        let path = Some(folder.join(GENERATION)).filter(|path| path.exists()).unwrap_or(folder.join(CONFIG));
+        let json = Json::read(&path)?;
+        let defaults = if json.0.get("do_sample").is_some_and(|flag| *flag == true) { TRANSFORMERS } else { Sampling::default() };
+        generation.read_sampling(&json, defaults).with_context(|| path.display().to_string())?;
+        Ok(generation)
+    }
+
+    /// The end tokens that a Hugging Face folder names.
+    pub(crate) fn read_end_tokens(folder: &Path) -> Result<Vec<u32>> {
+        Ok(Self::read_all_tokens(folder)?.end_tokens)
+    }
+
+    fn read_all_tokens(folder: &Path) -> Result<Self> {
+        let mut generation = Self::default();
+        for path in [CONFIG, GENERATION].map(|name| folder.join(name)) {
+            generation.read_tokens(&Json::read_optional(&path)?).with_context(|| path.display().to_string())?;
+        }
+        Ok(generation)
+    }
+
     /// Takes the token ids that `config.json` or `generation_config.json` names.
     pub(super) fn read_tokens(&mut self, json: &Json) -> Result<()> {
-        let ends = json.get::<u32>("eos_token_id").map(|id| id.map(|id| vec![id])).or_else(|_| json.get("eos_token_id"));
-        if let Some(ends) = ends? {
+        if let Some(ends) = json.one_or_list("eos_token_id")? {
             self.end_tokens = ends;
         }
         self.start_token = json.get("bos_token_id")?.or(self.start_token);
@@ -88,27 +118,38 @@ impl Generation {
             "min_p": (min_p > 0.0).then(|| real(min_p)),
             "repetition_penalty": real(repeat_penalty),
         });
-        self.tokens_json().with((self.sampling != Sampling::default()).then(|| sampling.into()))
+        let others = json!({
+            "presence_penalty": (self.presence_penalty != 0.0).then(|| real(self.presence_penalty)),
+            "frequency_penalty": (self.frequency_penalty != 0.0).then(|| real(self.frequency_penalty)),
+            "stop_strings": (!self.stop.is_empty()).then_some(&self.stop),
+        });
+        self.tokens_json().with((self.sampling != Sampling::default()).then(|| sampling.into())).with(Some(others.into()))
     }
 
-    /// Takes the sampling settings that `generation_config.json` names.
-    pub(super) fn read_sampling(&mut self, json: &Json) -> Result<()> {
-        FACTORS_WE_LACK.iter().try_for_each(|key| json.allow(key, &[1.0]))?;
-        json.refuse(&SWITCHES_WE_LACK)?;
-        let real = |key, default, most: f32| {
+    /// Takes the sampling settings under the keys of `generation_config.json`, and the rest from `default`.
+    pub(super) fn read_sampling(&mut self, json: &Json, default: Sampling) -> Result<()> {
+        let supported = FACTORS_WE_LACK.iter().try_for_each(|key| json.allow(key, &[1.0]));
+        supported
+            .and_then(|()| json.refuse(&SWITCHES_WE_LACK))
+            .map_err(|error| anyhow!("{error}; remove it to run without it"))?;
+        let real = |key, default, least: f32, most: f32| {
             let value = json.get(key)?.unwrap_or(default);
-            ensure!((0.0..=most).contains(&value), "`{key}` is {value}, which is out of range");
+            ensure!((least..=most).contains(&value), "`{key}` is {value}, which is out of range");
             Ok(value)
         };
-        let (default, greedy) = (self.sampling, json.get("do_sample")? == Some(false));
+        let greedy = json.get("do_sample")? == Some(false);
         self.sampling = Sampling {
-            temperature: if greedy { 0.0 } else { real("temperature", default.temperature, f32::MAX)? },
+            temperature: if greedy { 0.0 } else { real("temperature", default.temperature, 0.0, f32::MAX)? },
             // Some programs write -1 for off.
             top_k: json.get("top_k")?.map_or(default.top_k, |top_k: i32| top_k.max(0).cast_unsigned()),
-            top_p: real("top_p", default.top_p, 1.0)?,
-            min_p: real("min_p", default.min_p, 1.0)?,
+            top_p: real("top_p", default.top_p, 0.0, 1.0)?,
+            min_p: real("min_p", default.min_p, 0.0, 1.0)?,
             repeat_penalty: json.positive("repetition_penalty")?.unwrap_or(default.repeat_penalty),
         };
+        self.presence_penalty = real("presence_penalty", 0.0, -2.0, 2.0)?;
+        self.frequency_penalty = real("frequency_penalty", 0.0, -2.0, 2.0)?;
+        self.stop = json.one_or_list("stop_strings")?.unwrap_or_default();
+        self.stop.retain(|text| !text.is_empty());
         Ok(())
     }
 }

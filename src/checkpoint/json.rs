@@ -55,6 +55,11 @@ impl Json {
         self.0.get(key).map_or(Ok(None), |value| Option::deserialize(value).with_context(|| format!("`{key}` is not valid")))
     }
 
+    /// A list, for which one value may stand alone.
+    pub fn one_or_list<T: DeserializeOwned>(&self, key: &str) -> Result<Option<Vec<T>>> {
+        if self.0.get(key).is_some_and(Value::is_array) { self.get(key) } else { Ok(self.get(key)?.map(|one| vec![one])) }
+    }
+
     pub fn require<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
         self.get(key)?.with_context(|| format!("`{key}` is missing"))
     }

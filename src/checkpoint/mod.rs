@@ -80,6 +80,27 @@ impl Checkpoint {
         Ok(())
     }
 
+    /// Opens the adapter in `folder`, if any, and settles the tokenizer: the one named, else the adapter's, else the model's.
+    pub fn open_adapter(&mut self, folder: Option<&Path>, tokenizer: Option<&str>) -> Result<Option<Adapter>> {
+        tokenizer.map_or(Ok(()), |name| self.set_tokenizer(name))?;
+        let Some(folder) = folder else {
+            // `transformers` would apply it, but the weights beside it may have it merged in.
+            ensure!(
+                !Adapter::is_in(Path::new(&self.name)),
+                "{0} holds both a model and an adapter; add --adapter {0} to apply it, or name {1} for the model alone",
+                self.name,
+                Path::new(&self.name).join(huggingface::CONFIG).display()
+            );
+            return Ok(None);
+        };
+        let mut adapter = Adapter::open(folder, self)?;
+        match tokenizer {
+            Some(_) => adapter.tokenizer = self.tokenizer.clone(),
+            None => self.tokenizer = adapter.tokenizer.clone().or(self.tokenizer.take()),
+        }
+        Ok(Some(adapter))
+    }
+
     /// The sizes and settings, under the keys of `config.json` and `generation_config.json`.
     pub(crate) fn settings(&self) -> Result<json::Json> {
         Ok(self.config.to_json()?.with(Some(self.generation.to_json())))
@@ -168,7 +189,7 @@ fn read(path: &Path) -> Result<Checkpoint> {
         }
         (_, [_, _, _, _, 0, 0, 0, 0, b'{', ..]) => return huggingface::read(file::folder_of(path), Some(path)),
         (_, [b'P', b'K', 3, 4, ..] | [0x80, 2, 0x8a, 10, ..]) => {
-            bail!("{} is a PyTorch pickle, which is not supported; {READABLE}", path.display())
+            bail!("{} {}", path.display(), huggingface::PICKLE)
         }
         _ => llama2c::read,
     };

@@ -68,8 +68,8 @@ impl Checkpoint {
             context: config.context,
             tied: config.tied,
             tokenizer: self.tokenizer.as_ref().map(|source| match source {
-                TokenizerSource::File(path) => path.display().to_string(),
                 TokenizerSource::Bytes => "bytes".into(),
+                _ => source.to_string(),
             }),
             parameters: self.parameters(),
             types,

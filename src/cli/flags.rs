@@ -118,7 +118,7 @@ pub fn describe_device(name: &str, device: &Device) -> String {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Sampling (defaults: the model's generation_config.json, else -t 1 -p 0.9)")]
 pub struct SamplingFlags {
-    /// Temperature; 0 is plain greedy
+    /// Temperature; 0 is greedy
     #[arg(short, long, value_parser = setting(|sampling| &mut sampling.temperature))]
     pub temp: Option<f32>,
     /// Keep the likeliest tokens that together have this probability; 1 is off
@@ -140,8 +140,6 @@ pub struct SamplingFlags {
 
 impl SamplingFlags {
     pub fn over(&self, defaults: Sampling) -> Sampling {
-        // Plain greedy drops the model's own penalty too.
-        let defaults = if self.temp == Some(0.0) { Sampling::GREEDY } else { defaults };
         Sampling {
             temperature: self.temp.unwrap_or(defaults.temperature),
             top_k: self.top_k.unwrap_or(defaults.top_k),

@@ -6,7 +6,7 @@ use super::{
 };
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
-use shadelm::checkpoint::{Adapter, Checkpoint, Summary, TensorStatistics};
+use shadelm::checkpoint::{Checkpoint, Summary, TensorStatistics};
 
 #[derive(clap::Args)]
 #[command(mut_args = without_device)]
@@ -23,11 +23,8 @@ impl Inspect {
         super::profile::refuse(&self.flags);
         let mut checkpoint = Checkpoint::open(&self.flags.model)?;
         checkpoint.check()?;
-        if let Some(name) = &self.flags.tokenizer {
-            checkpoint.set_tokenizer(name)?;
-        }
-        if let Some(folder) = &self.flags.adapter {
-            checkpoint = Adapter::open(folder, &checkpoint)?.merge(&checkpoint, self.flags.weights);
+        if let Some(adapter) = checkpoint.open_adapter(self.flags.adapter.as_deref(), self.flags.tokenizer.as_deref())? {
+            checkpoint = adapter.merge(&checkpoint, self.flags.weights);
         }
         if let Some(dtype) = self.flags.weights {
             checkpoint.convert_matrices(dtype);

@@ -99,7 +99,10 @@ impl Run {
         let ends_itself = self.chat || schema.is_some();
         request.max_tokens = self.max_tokens.or((!ends_itself).then_some(DEFAULT_TOKENS)).filter(|&count| count > 0);
         request.sampling = self.sampling.over(request.sampling);
-        (request.seed, request.stop) = (self.sampling.seed, self.stop.clone());
+        request.seed = self.sampling.seed;
+        if !self.stop.is_empty() {
+            request.stop = self.stop.clone();
+        }
         (request.ignore_eos, request.logits) = (self.ignore_eos, self.logits);
         request.schema = schema;
         if let Some((path, schema)) = self.schema.as_ref().zip(request.schema.clone()) {

@@ -1,22 +1,17 @@
 //! The tokenizer of `shape:` models: each byte is its own id.
 
-use super::{
-    Tokenizer, Vocabulary,
-    chat::{Chat, Template},
-};
-use crate::checkpoint::tokenizer::BYTE_TEMPLATE;
+use super::{Tokenizer, Vocabulary};
+use crate::checkpoint::tokenizer::{BYTE_TEMPLATE, Conventions};
 use anyhow::{Result, ensure};
-use std::sync::Arc;
 
 struct Bytes;
 
 pub(super) fn tokenizer() -> Tokenizer {
-    let chat = Chat::Template(Template::new(BYTE_TEMPLATE.into(), [].into(), Vec::new()));
-    Tokenizer { vocabulary: Arc::new(Bytes), bos: None, eos: None, prefix: [].into(), chat: Some(Arc::new(chat)) }
+    Tokenizer::of(Bytes, Vec::new(), Conventions { template: Some(BYTE_TEMPLATE.into()), ..Conventions::default() })
 }
 
 impl Vocabulary for Bytes {
-    fn encode(&self, text: &str, _: bool, ids: &mut Vec<u32>) -> Result<()> {
+    fn encode_whole(&self, text: &str, _: bool, ids: &mut Vec<u32>) -> Result<()> {
         ids.extend(text.bytes().map(u32::from));
         Ok(())
     }

@@ -1,9 +1,12 @@
 //! Conversations, written out as a model was trained to see them.
 
+mod answers;
+mod jinja;
 mod template;
 #[cfg(test)]
 pub(super) mod tests;
 
+pub use answers::Exchange;
 pub(super) use template::Template;
 
 use super::{Vocabulary, continuation};
@@ -16,7 +19,7 @@ use serde::{Deserialize, Serialize};
 pub struct Message {
     /// `system`, `user`, `assistant`, or any other that the model's template knows.
     pub role: String,
-    /// Plain text, even where it spells a special token.
+    /// In a prompt, it is plain text even where it spells a token that starts or ends a turn.
     pub content: String,
 }
 
@@ -50,25 +53,29 @@ impl Chat {
         match self {
             Self::Template(template) => {
                 let (hidden, disguises) = template.hide(messages)?;
-                template.encode(vocabulary, &template.render(&hidden, true)?, &disguises, &mut ids)?
+                template.encode(vocabulary, &template.render_checked(&hidden, true)?, &disguises, &mut ids)?
             }
             Self::Llama2 => encode_llama2(vocabulary, messages, &mut ids)?,
         }
         Ok(ids)
     }
 
+    pub fn encode_exchange(&self, vocabulary: &dyn Vocabulary, messages: &[Message], end: Option<u32>) -> Result<[Vec<u32>; 2]> {
+        self.exchange(vocabulary, messages, end, true)
+    }
+
     /// The ids that ask for the last of `messages`, and those of that answer up to and with the token that ends its turn.
     ///
     /// Where the template writes no such token, it is `end`.
-    pub fn encode_exchange(&self, vocabulary: &dyn Vocabulary, messages: &[Message], end: Option<u32>) -> Result<[Vec<u32>; 2]> {
+    fn exchange(&self, vocabulary: &dyn Vocabulary, messages: &[Message], end: Option<u32>, hide: bool) -> Result<[Vec<u32>; 2]> {
         let (last, mut prompt) = (messages.len() - 1, Vec::new());
         let Self::Template(template) = self else {
             let mut answer = Vec::new();
             encode_llama2_answer(vocabulary, &messages[last].content, &mut answer)?;
             return Ok([self.encode(vocabulary, &messages[..last])?, answer]);
         };
-        let (hidden, disguises) = template.hide(messages)?;
-        let asking = template.render(&hidden[..last], true)?;
+        let (hidden, disguises) = if hide { template.hide(messages)? } else { (messages.to_vec(), [].into()) };
+        let asking = template.render_checked(&hidden[..last], true)?;
         let (rest, after) = answer_text(template, &hidden, &asking)?;
         let written = template.end_of_turn(&rest[after..]);
         let length = after + written.unwrap_or(rest[after..].len() - rest[after..].trim_start().len());
@@ -84,7 +91,7 @@ impl Chat {
 /// What follows `asking` when the last of `messages` answers it, and where in that text the answer's own ends.
 fn answer_text(template: &Template, messages: &[Message], asking: &str) -> Result<(String, usize)> {
     let (last, open, close) = (messages.len() - 1, "<think>", "</think>");
-    let (whole, content) = (template.render(messages, false)?, messages[last].content.trim());
+    let (whole, content) = (template.render_checked(messages, false)?, messages[last].content.trim());
     let rest = if let Some(rest) = whole.strip_prefix(asking) {
         rest.to_owned()
     } else if asking.trim_end().ends_with(open) {

@@ -1,13 +1,10 @@
 //! Runs a `tokenizer.json`.
 
-use super::{
-    Tokenizer, Vocabulary,
-    chat::{Chat, Template},
-};
+use super::{Tokenizer, Vocabulary};
 use crate::checkpoint::tokenizer::{Conventions, byte_piece, spelled_byte};
 use anyhow::{Error, Result, bail, ensure};
 use serde_json::Value;
-use std::{collections::HashSet, sync::Arc};
+use std::collections::HashSet;
 use tokenizers::{EncodeOptions, decoders::Decode, pipeline::Model};
 
 struct Pipeline {
@@ -26,23 +23,14 @@ enum Spelling {
     SentencePiece { drops_first_space: bool },
 }
 
-pub(super) fn tokenizer(json: Value, Conventions { named: variables, add_bos, template }: Conventions) -> Result<Tokenizer> {
+pub(super) fn tokenizer(json: Value, conventions: Conventions) -> Result<Tokenizer> {
     let pipeline = Pipeline::new(json)?;
-    let added: Vec<_> = pipeline.inner.get_post_processor().single().prefix.iter().map(|(token, _)| token.id()).collect();
-    let bos = variables.get("bos_token").and_then(|token| pipeline.inner.token_to_id(token)).or(added.first().copied());
-    // GPT-2's settings do not name its end token, and a `tokenizer.json` may come alone.
-    let ends = [variables.get("eos_token").map(String::as_str), Some("<|endoftext|>"), Some("</s>")];
-    let eos = ends.iter().find_map(|&token| pipeline.inner.token_to_id(token?).filter(|id| pipeline.added.contains(id)));
-    let prefix = match add_bos {
-        Some(true) => bos.into_iter().collect(),
-        Some(false) => [].into(),
-        None => added.into(),
-    };
-    let chat = template.map(|source| {
-        let specials = pipeline.inner.get_added_vocabulary().get_added_tokens_decoder().filter(|(_, token)| token.special);
-        Arc::new(Chat::Template(Template::new(source, variables, specials.map(|(_, token)| token.content).collect())))
-    });
-    Ok(Tokenizer { vocabulary: Arc::new(pipeline), bos, eos, prefix, chat })
+    let inner = &pipeline.inner;
+    let prefix: Vec<_> = inner.get_post_processor().single().prefix.iter().map(|(token, _)| token.id()).collect();
+    let bos = conventions.named.get("bos_token").and_then(|token| inner.token_to_id(token)).or(prefix.first().copied());
+    let eos = conventions.eos_candidates().find_map(|token| inner.token_to_id(token).filter(|id| pipeline.added.contains(id)));
+    let added = inner.get_added_vocabulary().get_added_tokens_decoder().map(|(id, token)| (id, token.content)).collect();
+    Ok(Tokenizer { bos, eos, prefix: prefix.into(), ..Tokenizer::of(pipeline, added, conventions) })
 }
 
 impl Pipeline {
@@ -68,7 +56,7 @@ impl Pipeline {
 }
 
 impl Vocabulary for Pipeline {
-    fn encode(&self, text: &str, plain: bool, ids: &mut Vec<u32>) -> Result<()> {
+    fn encode_whole(&self, text: &str, plain: bool, ids: &mut Vec<u32>) -> Result<()> {
         // A file may ask for its inputs to be cut or padded to the length that it was trained on.
         let options = EncodeOptions::no_specials().without_truncation().without_padding().with_encode_special_tokens(plain);
         let mut tokens = Vec::new();

@@ -5,6 +5,8 @@ mod chat;
 mod dataset;
 mod examples;
 mod huggingface;
+mod pieces;
+mod probe;
 mod scored;
 mod stream;
 #[cfg(test)]
@@ -12,19 +14,26 @@ pub(crate) mod tests;
 mod tokens;
 
 pub use crate::checkpoint::file::clean;
-pub use chat::Message;
+pub use chat::{Exchange, Message};
 pub use dataset::Dataset;
 pub use examples::{Example, Examples, Reader};
+pub(crate) use probe::check_same_ids;
 pub use stream::TextStream;
 pub use tokens::{Tokens, is_shard, read_tokens, write_shard};
 
 use crate::checkpoint::{
-    Checkpoint, Generation, TokenizerSource, location,
-    tokenizer::{Contents, Method},
+    Checkpoint, Generation, TokenizerSource,
+    location::{self, Part},
+    tokenizer::{self, Contents, Conventions, Method, end_tokens},
 };
 use anyhow::{Context, Result, ensure};
-use chat::Chat;
-use std::{fmt, path::Path, sync::Arc};
+use chat::{Chat, Template};
+use pieces::{PIECE, PieceEncoder};
+use std::{
+    fmt,
+    path::Path,
+    sync::{Arc, OnceLock},
+};
 
 /// The error for text that meets a model with no tokenizer.
 pub(crate) const NO_TOKENIZER: &str = "the model has no tokenizer; name one with -z, or work on token ids";
@@ -42,10 +51,15 @@ pub(crate) fn no_tokenizer(vocab: usize) -> String {
     format!("{NO_TOKENIZER}; {likely} fits its {vocab} tokens")
 }
 
+/// The error for text that meets a `model` in which no tokenizer was found.
+pub(crate) fn missing_tokenizer(model: &Checkpoint) -> anyhow::Error {
+    tokenizer::check_unread(Path::new(&model.name)).err().unwrap_or_else(|| anyhow::Error::msg(no_tokenizer(model.config.vocab)))
+}
+
 /// One way to cut text into ids.
 trait Vocabulary: Send + Sync {
     /// Appends the ids of `text`. With `plain`, the text of a special token is encoded as any other text is.
-    fn encode(&self, text: &str, plain: bool, ids: &mut Vec<u32>) -> Result<()>;
+    fn encode_whole(&self, text: &str, plain: bool, ids: &mut Vec<u32>) -> Result<()>;
 
     /// Appends what `id` stands for after `previous`: nothing for an unknown id, and maybe only part of a character.
     fn decode(&self, previous: Option<u32>, id: u32, bytes: &mut Vec<u8>);
@@ -60,6 +74,22 @@ trait Vocabulary: Send + Sync {
 
     /// Fails if this cannot be the tokenizer of a model with `vocab` tokens.
     fn check(&self, vocab: usize) -> Result<()>;
+}
+
+impl dyn Vocabulary + '_ {
+    /// As [`Vocabulary::encode_whole`], with working memory that does not grow with the text.
+    fn encode(&self, text: &str, plain: bool, ids: &mut Vec<u32>) -> Result<()> {
+        if text.len() <= PIECE {
+            return self.encode_whole(text, plain, ids);
+        }
+        let mut encoder = PieceEncoder::new(self, plain, PIECE);
+        let mut append = |piece: &[u32]| {
+            ids.extend(piece);
+            Ok(())
+        };
+        encoder.push(text, &mut append)?;
+        encoder.finish(&mut append)
+    }
 }
 
 /// The ids of `text` where it follows other text, so without the space that SentencePiece puts at a start.
@@ -82,18 +112,18 @@ pub struct Tokenizer {
     eos: Option<u32>,
     /// What every prompt starts with.
     prefix: Arc<[u32]>,
+    /// The tokens that are found whole in a text, by rising id.
+    added: Arc<[(u32, String)]>,
     chat: Option<Arc<Chat>>,
+    max_token_bytes: Arc<OnceLock<usize>>,
 }
 
 impl Tokenizer {
     /// The tokenizer at `path_or_hub_id`, or else the model's own, or `None` if it has none.
     pub fn open(checkpoint: &Checkpoint, path_or_hub_id: Option<&str>) -> Result<Option<Self>> {
-        let (name, mut tokenizer) = match (path_or_hub_id, &checkpoint.tokenizer) {
-            (Some(name), _) => (name.to_owned(), Self::load(name)?),
-            (None, Some(TokenizerSource::File(path))) => (path.display().to_string(), Self::read(path)?),
-            (None, Some(TokenizerSource::Bytes)) => ("the byte tokenizer".into(), bytes::tokenizer()),
-            (None, None) => return Ok(None),
-        };
+        let named = path_or_hub_id.map(TokenizerSource::find).transpose()?;
+        let Some(source) = named.as_ref().or(checkpoint.tokenizer.as_ref()) else { return Ok(None) };
+        let (name, mut tokenizer) = (path_or_hub_id.map_or_else(|| source.to_string(), String::from), Self::read(source)?);
         let fits = tokenizer.vocabulary.check(checkpoint.config.vocab);
         fits.with_context(|| format!("{name} is not the tokenizer of {}; name the right one with -z", checkpoint.name))?;
         tokenizer.bos = tokenizer.bos.or(checkpoint.generation.start_token);
@@ -102,35 +132,63 @@ impl Tokenizer {
 
     /// A model's tokenizer, or the one at `path_or_hub_id`, with the size of the vocabulary. It downloads no repository's weights.
     pub fn of_model(model: &str, path_or_hub_id: Option<&str>) -> Result<(Self, usize)> {
+        Self::of_adapted(model, None, path_or_hub_id).map(|(tokenizer, vocab, _)| (tokenizer, vocab))
+    }
+
+    /// As [`Self::of_model`], with an adapter's own tokenizer before the model's, and with the end tokens that the model names.
+    pub fn of_adapted(model: &str, adapter: Option<&Path>, path_or_hub_id: Option<&str>) -> Result<(Self, usize, Vec<u32>)> {
         if location::is_repository(model) {
-            let tokenizer = Self::load(path_or_hub_id.unwrap_or(model))?;
+            let (mut source, mut end_tokens) = (TokenizerSource::find(path_or_hub_id.unwrap_or(model))?, Vec::new());
+            if path_or_hub_id.is_none() {
+                end_tokens = Generation::read_end_tokens(&location::resolve(model, Part::Tokenizer)?)?;
+                source = adapter.map_or(Ok(None), |folder| TokenizerSource::of_adapter(folder, Some(&source)))?.unwrap_or(source);
+            }
+            let tokenizer = Self::read(&source)?;
             let vocab = tokenizer.vocabulary.size();
-            return Ok((tokenizer, vocab));
+            return Ok((tokenizer, vocab, end_tokens));
         }
-        let checkpoint = Checkpoint::open(model)?;
-        let vocab = checkpoint.config.vocab;
-        Ok((Self::open(&checkpoint, path_or_hub_id)?.with_context(|| no_tokenizer(vocab))?, vocab))
+        let mut checkpoint = Checkpoint::open(model)?;
+        checkpoint.open_adapter(adapter, path_or_hub_id)?;
+        let tokenizer = Self::open(&checkpoint, None)?.ok_or_else(|| missing_tokenizer(&checkpoint))?;
+        Ok((tokenizer, checkpoint.config.vocab, checkpoint.generation.end_tokens))
     }
 
     /// A tokenizer with no model: a `tokenizer.json`, its folder or hub id, a GGUF file, or the file of llama2.c or llm.c.
     pub fn load(path_or_hub_id: &str) -> Result<Self> {
-        match TokenizerSource::find(path_or_hub_id)? {
-            TokenizerSource::File(path) => Self::read(&path),
+        Self::read(&TokenizerSource::find(path_or_hub_id)?)
+    }
+
+    fn read(source: &TokenizerSource) -> Result<Self> {
+        match source {
             TokenizerSource::Bytes => Ok(bytes::tokenizer()),
+            _ => Self::new(source.read()?).with_context(|| source.to_string()),
         }
     }
 
-    fn read(path: &Path) -> Result<Self> {
-        let contents = Contents::read(path)?;
+    fn new(contents: Contents) -> Result<Self> {
         let is_llama2c = matches!(contents, Contents::Llama2c(_));
-        let tokenizer = match contents {
+        match contents {
             Contents::Json(json, conventions) => huggingface::tokenizer(json.0.into(), conventions),
             Contents::Llama2c(lexicon) | Contents::Lexicon(lexicon) => match &lexicon.method {
-                Method::Scores { scores, leading_space } => scored::tokenizer(&lexicon, scores, *leading_space, is_llama2c),
-                Method::Merges { .. } => lexicon.to_json().and_then(|json| huggingface::tokenizer(json, lexicon.conventions())),
+                Method::Scores { scores, prefix } => scored::tokenizer(&lexicon, scores, *prefix, is_llama2c),
+                Method::Merges { .. } => huggingface::tokenizer(lexicon.to_json()?, lexicon.conventions()),
             },
-        };
-        tokenizer.with_context(|| path.display().to_string())
+        }
+    }
+
+    /// One with no BOS or EOS yet.
+    fn of(vocabulary: impl Vocabulary + 'static, mut added: Vec<(u32, String)>, conventions: Conventions) -> Self {
+        let mut specials = vocabulary.specials();
+        specials.sort_unstable();
+        added.sort_unstable();
+        let specials = added.iter().filter(|(id, _)| specials.binary_search(id).is_ok()).map(|(_, text)| text.clone());
+        let chat = Template::new(conventions, specials.collect()).map(|template| Arc::new(Chat::Template(template)));
+        let (bos, eos, prefix, max_token_bytes) = Default::default();
+        Self { vocabulary: Arc::new(vocabulary), bos, eos, prefix, added: added.into(), chat, max_token_bytes }
+    }
+
+    fn is_llama2c(&self) -> bool {
+        matches!(self.chat.as_deref(), Some(Chat::Llama2))
     }
 
     /// The ids of `text` alone, with no special token added.
@@ -138,6 +196,25 @@ impl Tokenizer {
         let mut ids = Vec::new();
         self.vocabulary.encode(text, false, &mut ids)?;
         Ok(ids)
+    }
+
+    /// As [`Self::encode`], for the text that `pieces` make together. They may be cut at any character.
+    ///
+    /// `sink` gets the ids in order, and only about a megabyte of the text is held at a time.
+    pub fn encode_pieces(
+        &self,
+        pieces: impl IntoIterator<Item = Result<impl AsRef<str>>>,
+        mut sink: impl FnMut(&[u32]) -> Result<()>,
+    ) -> Result<()> {
+        let mut encoder = PieceEncoder::new(&*self.vocabulary, false, PIECE);
+        pieces.into_iter().try_for_each(|piece| encoder.push(piece?.as_ref(), &mut sink))?;
+        encoder.finish(&mut sink)
+    }
+
+    /// The length of the longest token. A text that is more than `n` times as long does not fit in `n` tokens.
+    pub fn max_token_bytes(&self) -> usize {
+        let lengths = (0..self.vocabulary.size() as u32).map(|id| self.spell(Some(u32::MAX), id).len());
+        *self.max_token_bytes.get_or_init(|| lengths.chain(self.added.iter().map(|(_, text)| text.len())).fold(1, usize::max))
     }
 
     /// The ids of the start of a text: after one BOS where the model expects it. An empty text gives BOS alone.
@@ -154,7 +231,7 @@ impl Tokenizer {
 
     /// The ids of a conversation, up to where the assistant's next answer starts.
     ///
-    /// The text of a special token inside a message stays plain text, so a message cannot end its turn.
+    /// Inside a message, the text of a token that starts or ends a turn stays plain text, so a message cannot forge another.
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
         let chat = self.chat.as_ref().context("this is a base model, with no chat template; give it plain text to continue")?;
         ensure!(!messages.is_empty(), "a chat needs at least one message");
@@ -170,6 +247,16 @@ impl Tokenizer {
         let Some(template) = template.at(time.clone()) else { return Ok(None) };
         self.chat = Some(Arc::new(Chat::Template(template)));
         Ok(Some(time.to_string()))
+    }
+
+    /// `generation` with every other token that `transformers` or llama.cpp would stop at: EOS, and those known by their text.
+    pub(crate) fn with_end_tokens(&self, mut generation: Generation, vocab: usize) -> Generation {
+        for id in self.eos.into_iter().chain(end_tokens::by_text(&self.added)) {
+            if (id as usize) < vocab && !generation.end_tokens.contains(&id) {
+                generation.end_tokens.push(id);
+            }
+        }
+        generation
     }
 
     /// Gives a model of `vocab` tokens the start token and the end tokens that it lacks.

@@ -1,10 +1,7 @@
 //! SentencePiece's way, as llama2.c and GGUF have it: neighbours join into the piece with the best score.
 
-use super::{
-    Tokenizer, Vocabulary,
-    chat::{Chat, Template},
-};
-use crate::checkpoint::tokenizer::{Kind, Lexicon, byte_piece, llama2c};
+use super::{Tokenizer, Vocabulary, chat::Chat};
+use crate::checkpoint::tokenizer::{Kind, Lexicon, SpacePrefix, byte_piece, llama2c};
 use aho_corasick::{AhoCorasick, MatchKind};
 use anyhow::{Context, Result, ensure};
 use std::{
@@ -29,7 +26,7 @@ struct Pieces {
     whole: Vec<(u32, Kind)>,
     finder: AhoCorasick,
     specials: Vec<u32>,
-    leading_space: bool,
+    prefix: SpacePrefix,
     bos: Option<u32>,
     is_llama2c: bool,
 }
@@ -41,7 +38,7 @@ struct Piece {
     rank: i32,
 }
 
-pub(super) fn tokenizer(lexicon: &Lexicon, scores: &[f32], leading_space: bool, is_llama2c: bool) -> Result<Tokenizer> {
+pub(super) fn tokenizer(lexicon: &Lexicon, scores: &[f32], prefix: SpacePrefix, is_llama2c: bool) -> Result<Tokenizer> {
     let tokens = || (0u32..).zip(&lexicon.tokens);
     let whole = || tokens().filter(|(_, (text, kind))| !is_llama2c && kind.is_whole() && !text.is_empty());
     let mut pieces = Pieces {
@@ -52,7 +49,7 @@ pub(super) fn tokenizer(lexicon: &Lexicon, scores: &[f32], leading_space: bool, 
         whole: whole().map(|(id, token)| (id, token.1)).collect(),
         finder: AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(whole().map(|(_, token)| &token.0))?,
         specials: tokens().filter(|(_, (_, kind))| kind.is_whole() && *kind != Kind::Added).map(|(id, _)| id).collect(),
-        leading_space,
+        prefix,
         bos: lexicon.bos,
         is_llama2c,
     };
@@ -75,16 +72,13 @@ pub(super) fn tokenizer(lexicon: &Lexicon, scores: &[f32], leading_space: bool, 
         }
         pieces.bytes.push(bytes);
     }
-    let chat = lexicon.template.clone().map(|source| {
-        let specials = whole().filter(|(_, token)| token.1 != Kind::Added).map(|(_, token)| token.0.clone()).collect();
-        Chat::Template(Template::new(source, lexicon.conventions().named, specials))
-    });
+    let tokenizer = Tokenizer::of(pieces, whole().map(|(id, token)| (id, token.0.clone())).collect(), lexicon.conventions());
     Ok(Tokenizer {
-        vocabulary: Arc::new(pieces),
         bos: lexicon.bos,
         eos: lexicon.eos,
         prefix: lexicon.bos.filter(|_| lexicon.add_bos).into_iter().collect(),
-        chat: is_llama2c.then_some(Chat::Llama2).or(chat).map(Arc::new),
+        chat: if is_llama2c { Some(Arc::new(Chat::Llama2)) } else { tokenizer.chat },
+        ..tokenizer
     })
 }
 
@@ -135,11 +129,17 @@ impl Pieces {
     }
 
     /// Encodes a text that holds no special token.
-    fn encode_plain(&self, text: &str, ids: &mut Vec<u32>) -> Result<()> {
+    fn encode_plain(&self, text: &str, is_first: bool, ids: &mut Vec<u32>) -> Result<()> {
         if text.is_empty() {
             return Ok(());
         }
-        let text = format!("{}{text}", if self.leading_space { " " } else { "" });
+        let adds_space = match self.prefix {
+            SpacePrefix::Never => false,
+            SpacePrefix::Always => true,
+            SpacePrefix::UnlessPresent => !text.starts_with([' ', '▁']),
+            SpacePrefix::FirstOnly => is_first && !text.starts_with([' ', '▁']),
+        };
+        let text = format!("{}{text}", if adds_space { " " } else { "" });
         // SentencePiece cannot tell its own mark from a space. llama2.c can.
         let text = if self.is_llama2c { text } else { text.replace('▁', " ") };
         let is_gap = |&at: &usize| text.is_char_boundary(at) && !self.joins[pair_index(&text.as_bytes()[at - 1..])];
@@ -161,28 +161,28 @@ impl Pieces {
 }
 
 impl Vocabulary for Pieces {
-    fn encode(&self, text: &str, plain: bool, ids: &mut Vec<u32>) -> Result<()> {
+    fn encode_whole(&self, text: &str, plain: bool, ids: &mut Vec<u32>) -> Result<()> {
         let mut done = 0;
         for found in self.finder.find_iter(text) {
             let (id, kind) = self.whole[found.pattern()];
             if !plain || kind == Kind::Added {
-                self.encode_plain(&text[done..found.start()], ids)?;
+                self.encode_plain(&text[done..found.start()], done == 0, ids)?;
                 ids.push(id);
                 done = found.end();
             }
         }
-        self.encode_plain(&text[done..], ids)
+        self.encode_plain(&text[done..], done == 0, ids)
     }
 
     fn decode(&self, previous: Option<u32>, id: u32, bytes: &mut Vec<u8>) {
         let piece = self.bytes.get(id as usize).map_or(&[][..], |piece| piece);
         // The space that `encode` put first is no part of the text.
-        bytes.extend(
-            piece
-                .strip_prefix(b" ")
-                .filter(|_| self.leading_space && (previous.is_none() || previous == self.bos))
-                .unwrap_or(piece),
-        );
+        let had_space = match self.prefix {
+            SpacePrefix::Never => false,
+            SpacePrefix::Always => previous.is_none() || previous == self.bos,
+            SpacePrefix::UnlessPresent | SpacePrefix::FirstOnly => previous.is_none(),
+        };
+        bytes.extend(piece.strip_prefix(b" ").filter(|_| had_space).unwrap_or(piece));
     }
 
     fn size(&self) -> usize {

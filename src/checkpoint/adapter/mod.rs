@@ -5,7 +5,7 @@ mod peft;
 #[cfg(test)]
 mod tests;
 
-use super::{Checkpoint, Role, Slot, json::Json};
+use super::{Checkpoint, Role, Slot, TokenizerSource, json::Json};
 use crate::{
     graph::{Graph, LowRank},
     tensor::{DType, Tensor},
@@ -27,6 +27,8 @@ pub struct Adapter {
     pub alpha: f32,
     /// What multiplies B·A.
     pub scale: f32,
+    /// The one that it is trained with, if that is not its model's own. It is saved with the adapter.
+    pub tokenizer: Option<TokenizerSource>,
     /// The keys of `adapter_config.json` that say which modules have a change, and how it is scaled.
     settings: Json,
 }
@@ -51,7 +53,7 @@ impl Adapter {
         };
         let changes = linears(base).filter(|slot| targets.iter().any(|target| is_target(slot, target))).map(change).collect();
         let settings = serde_json::json!({"target_modules": targets}).into();
-        Ok(Self { changes, rank, alpha, scale: alpha / rank as f32, settings })
+        Ok(Self { changes, rank, alpha, scale: alpha / rank as f32, tokenizer: None, settings })
     }
 
     /// The model with the changes added to its matrices, in f32 and then as `dtype`.

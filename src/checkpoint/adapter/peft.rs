@@ -3,7 +3,7 @@
 use super::{Adapter, MAX_RANK, is_target, lineage, linears, module};
 use crate::{
     checkpoint::{
-        Checkpoint, file,
+        Checkpoint, TokenizerSource, file,
         huggingface::read_safetensors,
         json::{Json, real},
     },
@@ -42,7 +42,13 @@ impl Adapter {
         let (config, weights) = (folder.join(CONFIG), folder.join(WEIGHTS));
         let json = Json::read(&config)?;
         let mut adapter = read_settings(&json).with_context(|| config.display().to_string())?;
-        ensure!(weights.exists(), "{} has no {WEIGHTS}; PyTorch pickles are not supported", folder.display());
+        let pickle = folder.join("adapter_model.bin");
+        ensure!(
+            weights.exists() || !pickle.exists(),
+            "{} is a PyTorch pickle, which is not supported; load the adapter in PEFT and call save_pretrained, which writes {WEIGHTS}",
+            pickle.display()
+        );
+        ensure!(weights.exists(), "{} has no {WEIGHTS}", folder.display());
         let tensors = read_safetensors(&file::map(&weights)?, |name| Some((name, false)));
         let tensors = tensors.and_then(check_tensors).with_context(|| weights.display().to_string())?;
 
@@ -51,6 +57,7 @@ impl Adapter {
             let made_for = made_for.map(|name| format!(", made for {name},")).unwrap_or_default();
             format!("the adapter {}{made_for} does not fit the model {}", folder.display(), base.name)
         })?;
+        adapter.tokenizer = TokenizerSource::of_adapter(folder, base.tokenizer.as_ref())?;
         Ok(adapter)
     }
 
@@ -68,6 +75,9 @@ impl Adapter {
         });
         Json::from(config).with(Some(self.settings.clone())).write(&folder.join(CONFIG))?;
         lineage::write(folder, base, self)?;
+        if let Some(tokenizer) = &self.tokenizer {
+            tokenizer.write_huggingface(folder)?;
+        }
 
         let mut tensors = Vec::new();
         for slot in linears(base) {
@@ -128,7 +138,7 @@ fn read_settings(json: &Json) -> Result<Adapter> {
     ensure!(rank <= MAX_RANK, "`r` is {rank}, but must be at most {MAX_RANK}");
     let divisor = if json.get("use_rslora")? == Some(true) { (rank as f32).sqrt() } else { rank as f32 };
     let settings = Json(json.0.clone().into_iter().filter(|(key, _)| KEPT.contains(&key.as_str())).collect());
-    Ok(Adapter { changes: BTreeMap::new(), rank, alpha, scale: alpha / divisor, settings })
+    Ok(Adapter { changes: BTreeMap::new(), rank, alpha, scale: alpha / divisor, tokenizer: None, settings })
 }
 
 fn check_tensors(tensors: Vec<(String, Tensor)>) -> Result<BTreeMap<String, Tensor>> {

@@ -6,7 +6,7 @@ pub(super) mod openelm;
 mod qwen;
 
 use super::{Config, json::Json};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 
 /// The output matrix of a model that does not tie it to the embedding.
@@ -121,7 +121,14 @@ impl Config {
     /// Reads a `config.json`.
     pub(super) fn from_json(json: &Json) -> Result<Self> {
         let family = Family::read(json, "model_type")?;
-        json.refuse(&["quantization_config"])?;
+        if let Some(quantization) = json.get::<Json>("quantization_config")?.filter(|settings| !settings.0.is_empty()) {
+            bail!(
+                "the weights are quantized with {}, as `quantization_config` says, which is not supported; take the model's \
+                 unquantized folder, with --weights q8 or q4 to save memory, or a GGUF file of it",
+                quantization.get::<String>("quant_method")?.unwrap_or("a method that it does not name".into())
+            );
+        }
+        json.refuse(&["transformers_weights"])?;
         Ok(Self { family, ..(family.spec().read)(json)? })
     }
 

@@ -46,8 +46,12 @@ pub fn read_keys(bytes: &Bytes) -> Result<Json> {
     Ok(Reader::start(bytes)?.1)
 }
 
-/// `check` sees the keys before any tensor is read.
-pub(super) fn read(bytes: &Bytes, check: impl Fn(&Json) -> Result<()>) -> Result<(Json, BTreeMap<String, Tensor>)> {
+/// `check` sees the keys before any tensor is read. With `header_only`, the tensors have their shapes and are all ones.
+pub(super) fn read(
+    bytes: &Bytes,
+    header_only: bool,
+    check: impl Fn(&Json) -> Result<()>,
+) -> Result<(Json, BTreeMap<String, Tensor>)> {
     let (mut reader, keys) = Reader::start(bytes)?;
     check(&keys)?;
     let entries: Vec<_> = (0..reader.tensors).map(|_| reader.entry()).collect::<Result<_>>()?;
@@ -55,7 +59,8 @@ pub(super) fn read(bytes: &Bytes, check: impl Fn(&Json) -> Result<()>) -> Result
     let mut tensors = BTreeMap::new();
     for Entry { name, rows, cols, dtype, offset } in entries {
         reader.cursor.at = data.saturating_add(offset);
-        let tensor = reader.cursor.tensor(rows, cols, dtype).with_context(|| format!("the tensor `{name}`"))?;
+        let tensor = if header_only { Ok(Tensor::constant(rows, cols, 1.0)) } else { reader.cursor.tensor(rows, cols, dtype) };
+        let tensor = tensor.with_context(|| format!("the tensor `{name}`"))?;
         ensure!(tensors.insert(name.clone(), tensor).is_none(), "the tensor `{name}` is stored twice");
     }
     Ok((keys, tensors))

@@ -8,11 +8,12 @@ pub(super) use write::write;
 use super::{
     Checkpoint, Config, Family, Generation, Layer, Role, Rotary, Scaling, Slot, TokenizerSource,
     config::head_size,
+    cursor::Truncated,
     json::Json,
     tokenizer::{self, TOKENIZER},
 };
 use crate::{
-    graph::{Heads, Pairing},
+    graph::{Heads, Pairing, Sampling},
     tensor::{Bytes, Tensor},
 };
 use anyhow::{Context, Result, bail, ensure};
@@ -35,10 +36,33 @@ const SETTINGS_WE_LACK: [&str; 7] = [
 ];
 
 pub(super) fn read(path: &Path, bytes: &Bytes) -> Result<Checkpoint> {
-    // Another architecture may have tensors that cannot be read, and its name is the better error.
-    let (keys, mut stored) = container::read(bytes, |keys| Family::read(keys, "general.architecture").map(drop))?;
-    let parts = keys.get::<u32>("split.count")?.unwrap_or(1);
-    ensure!(parts <= 1, "`split.count` is {parts}, which is not supported; join the parts with `llama-gguf-split --merge`");
+    read_model(path, bytes, false)
+}
+
+/// Fails as [`read`] would, from the first bytes of a file. It is false if the header goes on past them.
+#[allow(dead_code, reason = "the hub is about to call it")]
+pub(super) fn check_header(start: &Bytes) -> Result<bool> {
+    match read_model(Path::new(""), start, true) {
+        Err(error) if error.is::<Truncated>() => Ok(false),
+        result => result.map(|_| true),
+    }
+}
+
+/// These are the better errors: only the first part of a split file has an architecture, and another architecture may have
+/// tensors that cannot be read.
+fn check_kind(keys: &Json) -> Result<()> {
+    let (part, parts) =
+        (keys.get::<u16>("split.no")?.map_or(1, |index| u32::from(index) + 1), keys.get("split.count")?.unwrap_or(1u32));
+    ensure!(
+        parts <= 1,
+        "it is part {part} of a split file (`split.count` is {parts}), which is not supported; join the parts with \
+         `llama-gguf-split --merge FIRST_PART WHOLE.gguf`"
+    );
+    Family::read(keys, "general.architecture").map(drop)
+}
+
+fn read_model(path: &Path, bytes: &Bytes, header_only: bool) -> Result<Checkpoint> {
+    let (keys, mut stored) = container::read(bytes, header_only, check_kind)?;
     let config = read_config(&keys, &mut stored)?;
     let mut tensors = BTreeMap::new();
     for slot in config.layout() {
@@ -158,23 +182,33 @@ fn scaled(plain: Rotary, stored: &Tensor, head_size: usize) -> Result<Rotary> {
 }
 
 /// The keys after `general.sampling.`, with their names in `generation_config.json`.
-const SAMPLING: [(&str, &str); 5] = [
+const SAMPLING: [(&str, &str); 8] = [
     ("temp", "temperature"),
     ("top_p", "top_p"),
     ("min_p", "min_p"),
-    ("penalty_repeat", "repetition_penalty"),
     ("top_k", "top_k"),
+    ("penalty_repeat", "repetition_penalty"),
+    // llama.cpp has no keys for these.
+    ("penalty_present", "presence_penalty"),
+    ("penalty_freq", "frequency_penalty"),
+    ("stop_strings", "stop_strings"),
 ];
+
+/// What llama.cpp takes for the settings that a file leaves out.
+const LLAMA_CPP: Sampling = Sampling { temperature: 0.8, top_k: 40, top_p: 0.95, min_p: 0.05, repeat_penalty: 1.0 };
 
 fn read_generation(keys: &Json) -> Result<Generation> {
     let mut end_tokens: Vec<u32> = keys.get(ALL_ENDS)?.unwrap_or_default();
-    if end_tokens.is_empty() {
-        end_tokens = END_KEYS.iter().filter_map(|key| keys.get::<u32>(key).transpose()).collect::<Result<_>>()?;
-        end_tokens.dedup();
+    // Beside a list, EOS is the tokenizer's, which ends a text in any case.
+    for key in &END_KEYS[usize::from(!end_tokens.is_empty())..] {
+        end_tokens.extend(keys.get::<u32>(key)?.filter(|id| !end_tokens.contains(id)));
     }
     let mut generation = Generation { end_tokens, start_token: keys.get(tokenizer::gguf::BOS)?, ..Generation::default() };
+    keys.refuse(&["general.sampling.mirostat", "general.sampling.xtc_probability"])?;
     let renamed =
         SAMPLING.iter().filter_map(|&(key, name)| Some((name.into(), keys.0.get(&format!("general.sampling.{key}"))?.clone())));
-    generation.read_sampling(&Json(renamed.collect())).context("`general.sampling`")?;
+    let stated = Json(renamed.collect());
+    let samples = SAMPLING[..4].iter().any(|(_, name)| stated.0.contains_key(*name));
+    generation.read_sampling(&stated, if samples { LLAMA_CPP } else { Sampling::default() }).context("`general.sampling`")?;
     Ok(generation)
 }

@@ -16,6 +16,8 @@ pub fn write(model: &Checkpoint, weights: Option<DType>, out: &mut impl Write) -
     let lexicon = model.tokenizer.as_ref().map(|source| source.lexicon()).transpose()?;
     tokenizer::gguf::write(lexicon.as_ref(), model.config.vocab, &mut writer);
     let (bos, eos) = lexicon.map_or((None, None), |lexicon| (lexicon.bos, lexicon.eos));
+    // A model may lack the tokenizer's last tokens.
+    let [bos, eos] = [bos, eos].map(|id| id.filter(|&id| (id as usize) < model.config.vocab));
     write_generation(&model.generation, bos, eos, &mut writer);
 
     for (slot, tensor) in model.slots() {
@@ -72,10 +74,18 @@ fn write_generation(generation: &Generation, bos: Option<u32>, eos: Option<u32>,
     if !generation.end_tokens.is_empty() && (ends != generation.end_tokens || ends.len() > END_KEYS.len()) {
         writer.key(ALL_ENDS, generation.end_tokens.clone());
     }
-    if generation.sampling != Sampling::default() {
-        let Sampling { temperature, top_k, top_p, min_p, repeat_penalty } = generation.sampling;
-        let [reals @ .., count] = SAMPLING.map(|(key, _)| format!("general.sampling.{key}"));
-        reals.iter().zip([temperature, top_p, min_p, repeat_penalty]).for_each(|(key, value)| writer.key(key, value));
-        writer.key(&count, top_k.cast_signed());
+    let [temp, top_p, min_p, top_k, repeat, presence, frequency, stop] =
+        SAMPLING.map(|(key, _)| format!("general.sampling.{key}"));
+    let sampling = generation.sampling;
+    if sampling != Sampling::default() {
+        let reals =
+            [(temp, sampling.temperature), (top_p, sampling.top_p), (min_p, sampling.min_p), (repeat, sampling.repeat_penalty)];
+        reals.into_iter().for_each(|(key, value)| writer.key(&key, value));
+        writer.key(&top_k, sampling.top_k.cast_signed());
+    }
+    let penalties = [(presence, generation.presence_penalty), (frequency, generation.frequency_penalty)];
+    penalties.into_iter().filter(|(_, value)| *value != 0.0).for_each(|(key, value)| writer.key(&key, value));
+    if !generation.stop.is_empty() {
+        writer.key(&stop, Vec::from_iter(generation.stop.iter().map(String::as_str)));
     }
 }

@@ -4,10 +4,11 @@ mod write;
 
 use super::{Checkpoint, Config, Generation, HEAD, READABLE, TokenizerSource, family::Spec, file, json::Json};
 use crate::tensor::{Bytes, DType, Tensor};
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use safetensors::{Dtype, SafeTensorError, SafeTensors, tensor::TensorInfo};
 use std::{
     collections::{BTreeMap, BTreeSet},
+    ffi::OsStr,
     path::Path,
 };
 
@@ -15,10 +16,13 @@ pub(super) const CONFIG: &str = "config.json";
 pub(super) const GENERATION: &str = "generation_config.json";
 pub(super) const WEIGHTS: &str = "model.safetensors";
 pub(super) const INDEX: &str = "model.safetensors.index.json";
+/// Follows the name of such a file.
+pub(super) const PICKLE: &str = "is a PyTorch pickle, which is not supported; load the model in transformers and call \
+    save_pretrained, which writes safetensors";
 
 /// `weights` is a file to read instead of the folder's usual ones.
 pub(super) fn read(folder: &Path, weights: Option<&Path>) -> Result<Checkpoint> {
-    let (config, generation) = read_settings(folder)?;
+    let (mut config, generation) = read_settings(folder)?;
     let spec = config.family.spec();
     let mut tensors = BTreeMap::new();
     let files = match weights {
@@ -32,24 +36,24 @@ pub(super) fn read(folder: &Path, weights: Option<&Path>) -> Result<Checkpoint> 
     if config.tied
         && let Some(head) = tensors.remove(HEAD)
     {
-        tensors.entry(spec.embedding.into()).or_insert(head);
+        // A merge that trained the head often keeps the config. As in `transformers`, the head then stands on its own.
+        config.tied = tensors.get(spec.embedding).is_none_or(|embedding| are_equal(embedding, &head));
+        tensors.entry(if config.tied { spec.embedding } else { HEAD }.into()).or_insert(head);
     }
     let (name, tokenizer) = (folder.display().to_string(), TokenizerSource::in_folder(folder));
     Ok(Checkpoint { name, format: "Hugging Face".into(), config, tensors, generation, tokenizer })
 }
 
+fn are_equal(a: &Tensor, b: &Tensor) -> bool {
+    let [a, b] = [a, b].map(|tensor| if a.dtype() == b.dtype() { tensor.clone() } else { tensor.convert(DType::F32) });
+    (a.rows(), a.cols()) == (b.rows(), b.cols()) && file::pieces(&a).zip(file::pieces(&b)).all(|(a, b)| *a.bytes() == *b.bytes())
+}
+
 pub(super) fn read_settings(folder: &Path) -> Result<(Config, Generation)> {
-    let mut generation = Generation::default();
     let path = folder.join(CONFIG);
     ensure!(path.exists(), "{} has no {CONFIG}; {READABLE}", folder.display());
-    let json = Json::read(&path)?;
-    let config = Config::from_json(&json).and_then(|config| generation.read_tokens(&json).map(|()| config));
-    let config = config.with_context(|| path.display().to_string())?;
-
-    let path = folder.join(GENERATION);
-    let json = Json::read_optional(&path)?;
-    generation.read_tokens(&json).and_then(|()| generation.read_sampling(&json)).with_context(|| path.display().to_string())?;
-    Ok((config, generation))
+    let config = Config::from_json(&Json::read(&path)?).with_context(|| path.display().to_string())?;
+    Ok((config, Generation::read(folder)?))
 }
 
 /// The names of the files that hold the folder's weights.
@@ -58,13 +62,33 @@ pub(super) fn weight_files(folder: &Path) -> Result<BTreeSet<String>> {
         return Ok([WEIGHTS.into()].into());
     }
     let path = folder.join(INDEX);
-    ensure!(path.exists(), "{} has neither {WEIGHTS} nor {INDEX}; {READABLE}", folder.display());
+    if !path.exists() {
+        return Err(no_weights(folder));
+    }
     let map: BTreeMap<String, String> = Json::read(&path)?.require("weight_map").with_context(|| path.display().to_string())?;
     let shards: BTreeSet<_> = map.into_values().collect();
     for shard in &shards {
         ensure!(Path::new(shard).file_name() == Some(shard.as_ref()), "{}: `{shard}` is not in its folder", path.display());
     }
     Ok(shards)
+}
+
+/// Says what a folder without the usual files of weights holds instead.
+fn no_weights(folder: &Path) -> anyhow::Error {
+    let files = BTreeSet::from_iter(folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()));
+    let find = |is_it: fn(&str) -> bool| files.iter().find(|path| path.file_name().and_then(OsStr::to_str).is_some_and(is_it));
+    let lack = format!("{} has neither {WEIGHTS} nor {INDEX}", folder.display());
+    if let Some(path) = find(|name| name.starts_with("pytorch_model") && name.ends_with(".bin") || name.ends_with(".pth")) {
+        anyhow!("{} {PICKLE}", path.display())
+    } else if let Some(path) = find(|name| name.ends_with(".safetensors") && name.contains("-of-")) {
+        anyhow!("{lack}, which would list shards such as {}; copy that file from the model's repository", path.display())
+    } else if let Some(path) =
+        find(|name| name.ends_with(".gguf") || name.ends_with(".safetensors") && !name.starts_with("adapter"))
+    {
+        anyhow!("{lack}; if {} is the model, name that file", path.display())
+    } else {
+        anyhow!("{lack}; {READABLE}")
+    }
 }
 
 fn read_tensors(bytes: &Bytes, spec: &Spec, tensors: &mut BTreeMap<String, Tensor>) -> Result<()> {

@@ -65,6 +65,30 @@ fn what_we_lack_in_a_gguf_file_is_refused_by_name() {
 }
 
 #[test]
+fn a_later_part_of_a_split_file_is_known_for_one() {
+    let (mut writer, mut bytes) = (Writer::default(), Vec::new());
+    writer.key("split.no", 1u32);
+    writer.key("split.count", 2u32);
+    writer.finish(&mut bytes).unwrap();
+    assert_refused(open_bytes(&bytes), &["part 2 of a split file", "--merge"]);
+}
+
+#[test]
+fn a_gguf_header_is_judged_without_its_weights() {
+    let check = |bytes: Vec<u8>, length| gguf::check_header(&crate::tensor::Bytes::from(bytes).slice(0..length));
+    assert!(!check(bytes_of("gguf-q8_0", "model.gguf"), 100).unwrap());
+    assert!(check(bytes_of("gguf-q8_0", "model.gguf"), 8192).unwrap());
+    assert_refused(check(gguf_patched("token_embd.weight", 17 + 20, &[23]), 8192), &["IQ4_XS"]);
+}
+
+#[test]
+fn sampling_in_a_gguf_file_is_filled_in_as_in_llama_cpp() {
+    let sampling = gguf_with(|writer| writer.key("general.sampling.temp", 0.6f32)).unwrap().generation.sampling;
+    assert_eq!(sampling, Sampling { temperature: 0.6, top_k: 40, top_p: 0.95, min_p: 0.05, repeat_penalty: 1.0 });
+    assert_refused(gguf_with(|writer| writer.key("general.sampling.mirostat", 2)), &["mirostat"]);
+}
+
+#[test]
 fn rope_freqs_divide_and_need_not_be_llama_3s() {
     let with = |values: &[f32]| {
         gguf_with(|writer| writer.tensor("rope_freqs.weight".into(), &Tensor::from_f32(values.len(), values).unwrap(), true))

@@ -122,6 +122,8 @@ fn settings_that_we_lack_or_that_make_no_sense_are_named() {
         (llama(), json!({"attention_bias": true}), "attention_bias"),
         (llama(), json!({"mlp_bias": true}), "mlp_bias"),
         (llama(), json!({"quantization_config": {"bits": 4}}), "quantization_config"),
+        (llama(), json!({"quantization_config": {"quant_method": "awq"}}), "quantized with awq"),
+        (llama(), json!({"transformers_weights": "other.safetensors"}), "transformers_weights"),
         (llama(), json!({"num_key_value_heads": 3}), "3 key/value heads"),
         (llama(), json!({"num_attention_heads": 0}), "num_attention_heads"),
         (llama(), json!({"num_hidden_layers": 1 << 24}), "layers"),
@@ -152,6 +154,34 @@ fn a_tied_matrix_may_be_stored_under_either_name_or_both() {
     let rename = |all: &mut Stored| all.remove(wte).map(|tensor| all.insert(HEAD.into(), tensor));
     gpt2().edit(|all| drop(rename(all))).assert_is("hf-gpt2");
     assert_refused(llama().edit(|all| drop(all.remove(HEAD))).open(), &[HEAD, "missing", "does not tie"]);
+}
+
+#[test]
+fn a_stored_head_that_differs_is_not_tied() {
+    let tie = |copy: Copy| copy.set("config.json", json!({"tie_word_embeddings": true}));
+    tie(llama()).assert_is("hf-llama3");
+    let embedding = "model.embed_tokens.weight";
+    let almost = |all: &mut Stored| {
+        all.insert(HEAD.into(), all[embedding].clone());
+        *all.get_mut(HEAD).unwrap().2.last_mut().unwrap() ^= 1;
+    };
+    assert!(!tie(llama().edit(almost)).open().unwrap().config.tied);
+    let narrower = |all: &mut Stored| {
+        all.insert(embedding.into(), zeros(&[131, 48]));
+        all.insert(HEAD.into(), (Dtype::F16, vec![131, 48], vec![0; 2 * 131 * 48]));
+    };
+    assert!(tie(llama().edit(narrower)).open().unwrap().config.tied);
+}
+
+#[test]
+fn a_folder_without_the_usual_weights_is_told_what_it_has() {
+    for (name, advice) in [
+        ("pytorch_model.bin", "save_pretrained"),
+        ("model-00001-of-00002.safetensors", "copy that file"),
+        ("model-q8.gguf", "name that file"),
+    ] {
+        assert_refused(gpt2().remove("model.safetensors").remove("grads.safetensors").write(name, "PK").open(), &[name, advice]);
+    }
 }
 
 #[test]
@@ -272,7 +302,7 @@ fn a_missing_path_is_not_taken_for_a_hub_id() {
 #[test]
 fn generation_settings_lie_over_the_defaults() {
     let read = |keys| llama().set("generation_config.json", keys).open().map(|checkpoint| checkpoint.generation);
-    let plain = Generation { sampling: Sampling::default(), end_tokens: vec![2], start_token: Some(1) };
+    let plain = Generation { end_tokens: vec![2], start_token: Some(1), ..Generation::default() };
     assert_eq!(read(json!({"num_beams": 1, "suppress_tokens": [], "min_length": 0, "max_length": 20})).unwrap(), plain);
     assert_eq!(llama().remove("generation_config.json").open().unwrap().generation, plain);
     assert_eq!(read(json!({"eos_token_id": [7, 9]})).unwrap().end_tokens, [7, 9]);
@@ -280,12 +310,36 @@ fn generation_settings_lie_over_the_defaults() {
     let keys = json!({"do_sample": true, "temperature": 0.6, "top_k": 20, "min_p": 0.1, "repetition_penalty": 1.1});
     assert_eq!(
         read(keys).unwrap().sampling,
-        Sampling { temperature: 0.6, top_k: 20, top_p: 0.9, min_p: 0.1, repeat_penalty: 1.1 }
+        Sampling { temperature: 0.6, top_k: 20, top_p: 1.0, min_p: 0.1, repeat_penalty: 1.1 }
     );
     for (key, value) in
         [("num_beams", json!(4)), ("suppress_tokens", json!([3])), ("top_p", json!(2)), ("eos_token_id", json!("x"))]
     {
         assert_refused(read(json!({key: value})), &["generation_config.json", key]);
+    }
+}
+
+/// The values are those that `generate` uses in `transformers`.
+#[test]
+fn sampling_is_filled_in_as_in_transformers() {
+    let sampling = |copy: Copy| copy.open().unwrap().generation.sampling;
+    let keys = json!({"do_sample": true, "temperature": 0.6});
+    let expected = Sampling { temperature: 0.6, top_k: 50, top_p: 1.0, min_p: 0.0, repeat_penalty: 1.0 };
+    assert_eq!(sampling(llama().set("generation_config.json", keys.clone())), expected);
+    assert_eq!(sampling(llama().set("config.json", keys.clone()).remove("generation_config.json")), expected);
+    assert_eq!(sampling(llama().set("config.json", keys)), Sampling::default());
+}
+
+#[test]
+fn penalties_and_stop_strings_are_read_and_survive_conversion() {
+    let keys = json!({"presence_penalty": 1.5, "frequency_penalty": -0.25, "stop_strings": "\n\n"});
+    let copy = llama().set("generation_config.json", keys);
+    let mut model = copy.open().unwrap();
+    for name in ["a.gguf", "b"] {
+        model.convert(&copy.path(name), &Conversion::default()).unwrap();
+        model = open(&copy.path(name)).unwrap();
+        let Generation { presence_penalty, frequency_penalty, stop, .. } = &model.generation;
+        assert_eq!((*presence_penalty, *frequency_penalty, &stop[..]), (1.5, -0.25, &["\n\n".to_owned()][..]));
     }
 }
 

@@ -1,6 +1,6 @@
 //! The tokenizer in a GGUF file's keys.
 
-use super::{Kind, Lexicon, Method, Split};
+use super::{Kind, Lexicon, Method, SpacePrefix, Split, end_tokens::ends_turn};
 use crate::{
     checkpoint::{
         gguf::container::{self, Writer},
@@ -19,17 +19,21 @@ const KINDS: &str = "tokenizer.ggml.token_type";
 const MERGES: &str = "tokenizer.ggml.merges";
 const SCORES: &str = "tokenizer.ggml.scores";
 const LEADING_SPACE: &str = "tokenizer.ggml.add_space_prefix";
+/// Ours, for the rules of `tokenizer.json` that `add_space_prefix` cannot state.
+const PREPEND_SCHEME: &str = "tokenizer.ggml.prepend_scheme";
 const ADD_BOS: &str = "tokenizer.ggml.add_bos_token";
 const TEMPLATE: &str = "tokenizer.chat_template";
 
 /// A rule's first name is the one that is written.
-const SPLITS: [(&str, Split); 7] = [
+const SPLITS: [(&str, Split); 9] = [
     ("gpt-2", Split::Gpt2),
     ("smollm", Split::SmolLm),
     ("llama-bpe", Split::Llama3),
     ("llama3", Split::Llama3),
     ("llama-v3", Split::Llama3),
+    ("falcon3", Split::Llama3),
     ("qwen2", Split::Qwen2),
+    ("megrez", Split::Qwen2),
     ("deepseek-r1-qwen", Split::Qwen2),
 ];
 
@@ -37,7 +41,7 @@ pub(super) fn read(bytes: &Bytes) -> Result<Lexicon> {
     let keys = container::read_keys(bytes)?;
     let method = match keys.require::<String>(MODEL)?.as_str() {
         "gpt2" => Method::Merges { split: read_split(&keys)?, merges: keys.require(MERGES)? },
-        "llama" => Method::Scores { scores: keys.require(SCORES)?, leading_space: keys.get(LEADING_SPACE)?.unwrap_or(true) },
+        "llama" => Method::Scores { scores: keys.require(SCORES)?, prefix: read_prefix(&keys)? },
         other => {
             bail!("`{MODEL}` is `{other}`, which is not supported; shadelm has `gpt2` and `llama`, or name a tokenizer with -z")
         }
@@ -48,6 +52,9 @@ pub(super) fn read(bytes: &Bytes) -> Result<Lexicon> {
     ensure!(kinds.len() == texts.len() && scores == texts.len(), "`{TOKENS}` and its types or scores differ in length");
     let all = [Kind::Normal, Kind::Unknown, Kind::Control, Kind::Added, Kind::Unused, Kind::Byte];
     let kinds = kinds.into_iter().map(|id| all.into_iter().find(|&kind| kind as u8 == id).unwrap_or(Kind::Unused));
+    // Converters mark end tokens wrongly, and llama.cpp corrects them. To Qwen, though, `</s>` is a piece of HTML.
+    let is_end = |text: &str, kind| ends_turn(text) && (kind == Kind::Added || kind == Kind::Normal && text != "</s>");
+    let kinds = Vec::from_iter(texts.iter().zip(kinds).map(|(text, kind)| if is_end(text, kind) { Kind::Control } else { kind }));
     let id = |key| match keys.get::<u32>(key)? {
         Some(id) if id as usize >= texts.len() => bail!("`{key}` is {id}, but there are {} tokens", texts.len()),
         id => Ok(id),
@@ -61,6 +68,14 @@ pub(super) fn read(bytes: &Bytes) -> Result<Lexicon> {
         tokens: texts.into_iter().zip(kinds).collect(),
         method,
     })
+}
+
+fn read_prefix(keys: &Json) -> Result<SpacePrefix> {
+    if keys.get(LEADING_SPACE)? == Some(false) {
+        return Ok(SpacePrefix::Never);
+    }
+    keys.allow(PREPEND_SCHEME, &SpacePrefix::SCHEMES.map(|known| known.0))?;
+    Ok(keys.get::<String>(PREPEND_SCHEME)?.and_then(|name| SpacePrefix::of_scheme(&name)).unwrap_or(SpacePrefix::Always))
 }
 
 fn read_split(keys: &Json) -> Result<Split> {
@@ -87,10 +102,13 @@ pub fn write(lexicon: Option<&Lexicon>, vocab: usize, writer: &mut Writer) {
             writer.key(SPLIT, SPLITS.iter().find(|known| known.1 == split).map_or("default", |known| known.0));
             writer.key(MERGES, Vec::from_iter(merges.iter().map(String::as_str)));
         }
-        Method::Scores { scores, leading_space } => {
+        Method::Scores { scores, prefix } => {
             writer.key(MODEL, "llama");
             writer.key(SCORES, scores);
-            writer.key(LEADING_SPACE, leading_space);
+            writer.key(LEADING_SPACE, prefix != SpacePrefix::Never);
+            if let Some(scheme) = prefix.scheme() {
+                writer.key(PREPEND_SCHEME, scheme);
+            }
         }
     }
     writer.key(TOKENS, Vec::from_iter(tokens.iter().map(|token| token.0.as_str())));

@@ -47,7 +47,32 @@ pub enum Method {
     /// GPT-2's: tokens spell each byte as a printable character. Merges are `left right`, best first.
     Merges { merges: Vec<String>, split: Split },
     /// SentencePiece's: tokens spell a space as `▁`, and neighbours join into the token with the best score.
-    Scores { scores: Vec<f32>, leading_space: bool },
+    Scores { scores: Vec<f32>, prefix: SpacePrefix },
+}
+
+/// Which of the stretches of text between added tokens get a space before them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SpacePrefix {
+    Never,
+    /// Every one, as in SentencePiece and llama.cpp.
+    Always,
+    /// Those that do not start with a space: `Metaspace` with the scheme `always`.
+    UnlessPresent,
+    /// As `UnlessPresent`, for the one that starts the text: `Metaspace` with the scheme `first`.
+    FirstOnly,
+}
+
+impl SpacePrefix {
+    /// The `prepend_scheme` of `Metaspace` for each.
+    pub const SCHEMES: [(&str, Self); 2] = [("always", Self::UnlessPresent), ("first", Self::FirstOnly)];
+
+    pub fn scheme(self) -> Option<&'static str> {
+        Self::SCHEMES.iter().find(|known| known.1 == self).map(|known| known.0)
+    }
+
+    pub fn of_scheme(name: &str) -> Option<Self> {
+        Self::SCHEMES.iter().find(|known| known.0 == name).map(|known| known.1)
+    }
 }
 
 /// The rule that cuts a text into words, which no merge crosses.

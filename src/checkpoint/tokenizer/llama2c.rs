@@ -1,6 +1,6 @@
 //! llama2.c's `tokenizer.bin`: SentencePiece's pieces with their scores.
 
-use super::{Kind, Lexicon, Method, TokenizerSource, byte_piece};
+use super::{Kind, Lexicon, Method, SpacePrefix, TokenizerSource, byte_piece};
 use crate::{checkpoint::cursor::Cursor, tensor::Bytes};
 use anyhow::{Context, Result, bail, ensure};
 use std::path::Path;
@@ -58,7 +58,7 @@ pub(super) fn read(bytes: &Bytes) -> Result<Lexicon> {
         });
         check_byte(text, id).context("not a llama2.c tokenizer")?;
     }
-    let method = Method::Scores { scores, leading_space: true };
+    let method = Method::Scores { scores, prefix: SpacePrefix::Always };
     Ok(Lexicon { tokens, method, bos: Some(BOS), eos: Some(EOS), add_bos: true, template: Some(TEMPLATE.into()) })
 }
 
@@ -69,8 +69,7 @@ fn check_byte(text: &str, id: usize) -> Result<()> {
 }
 
 pub fn to_bytes(lexicon: &Lexicon) -> Result<Vec<u8>> {
-    let Lexicon { tokens, method: Method::Scores { scores, leading_space: true }, bos: Some(BOS), eos: Some(EOS), .. } = lexicon
-    else {
+    let Lexicon { tokens, method: Method::Scores { scores, .. }, bos: Some(BOS), eos: Some(EOS), .. } = lexicon else {
         bail!("llama2.c's file holds only SentencePiece tokenizers like Llama 2's");
     };
     let extra = tokens.iter().skip(FIRST_BYTE).find(|token| matches!(token.1, Kind::Control | Kind::Added));

@@ -1,6 +1,6 @@
 //! A lexicon as the `tokenizers` library takes it.
 
-use super::{Conventions, Kind, Lexicon, Method, Split, lexicon::merges_by_score};
+use super::{Conventions, Kind, Lexicon, Method, SpacePrefix, Split, lexicon::merges_by_score};
 use anyhow::Result;
 use serde_json::{Map, Value, json};
 
@@ -11,7 +11,7 @@ impl Lexicon {
     pub fn conventions(&self) -> Conventions {
         let named = [("bos_token", self.bos), ("eos_token", self.eos)].into_iter();
         let named = named.filter_map(|(key, id)| Some((key.into(), self.text(id)?.into())));
-        Conventions { named: named.collect(), add_bos: Some(self.add_bos), template: self.template.clone() }
+        Conventions { named: named.collect(), template: self.template.clone() }
     }
 
     /// A `tokenizer.json`.
@@ -30,22 +30,12 @@ impl Lexicon {
                 "decoder": byte_level(true),
                 "model": {"type": "BPE", "ignore_merges": *split == Split::Llama3, "merges": merges},
             }),
-            Method::Scores { scores, leading_space } => {
-                let replace = |from, to| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
-                let mut normalizers = vec![replace(" ", "▁")];
-                let mut decoders = vec![replace("▁", " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
-                if *leading_space {
-                    normalizers.insert(0, json!({"type": "Prepend", "prepend": "▁"}));
-                    decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
-                }
+            Method::Scores { scores, prefix } => {
                 let unknown = self.tokens.iter().find(|token| token.1 == Kind::Unknown).map(|token| &token.0);
-                let merges = merges_by_score(&self.tokens, |id| scores[id])?;
-                json!({
-                    "normalizer": {"type": "Sequence", "normalizers": normalizers},
-                    "pre_tokenizer": null,
-                    "decoder": {"type": "Sequence", "decoders": decoders},
-                    "model": {"type": "BPE", "unk_token": unknown, "fuse_unk": true, "byte_fallback": true, "merges": merges},
-                })
+                let (mut json, merges) = (sentencepiece_steps(*prefix), merges_by_score(&self.tokens, |id| scores[id])?);
+                json["model"] =
+                    json!({"type": "BPE", "unk_token": unknown, "fuse_unk": true, "byte_fallback": true, "merges": merges});
+                json
             }
         };
         json["version"] = json!("1.0");
@@ -63,7 +53,23 @@ impl Lexicon {
     }
 }
 
-fn byte_level(use_regex: bool) -> Value {
+/// The `normalizer`, `pre_tokenizer` and `decoder` of the SentencePiece kind.
+pub(super) fn sentencepiece_steps(prefix: SpacePrefix) -> Value {
+    let replace = |from, to| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
+    let mut decoders = vec![replace("▁", " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
+    decoders.extend((prefix != SpacePrefix::Never).then(|| json!({"type": "Strip", "content": " ", "start": 1, "stop": 0})));
+    let prepend = (prefix == SpacePrefix::Always).then(|| json!({"type": "Prepend", "prepend": "▁"}));
+    let normalizers = Vec::from_iter(prepend.into_iter().chain([replace(" ", "▁")]));
+    let metaspace =
+        prefix.scheme().map(|scheme| json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false}));
+    json!({
+        "normalizer": metaspace.is_none().then(|| json!({"type": "Sequence", "normalizers": normalizers})),
+        "pre_tokenizer": metaspace,
+        "decoder": {"type": "Sequence", "decoders": decoders},
+    })
+}
+
+pub(super) fn byte_level(use_regex: bool) -> Value {
     json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": use_regex})
 }
 

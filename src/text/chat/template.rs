@@ -1,58 +1,73 @@
 //! A model's Jinja template, rendered as `transformers` does.
 
-use super::Message;
-use crate::text::Vocabulary;
-use anyhow::{Context, Result, anyhow};
-use jiff::ZonedDateTime;
-use minijinja::{
-    Environment, ErrorKind, Value, context,
-    syntax::SyntaxConfig,
-    value::{Kwargs, Serde},
+use super::{Message, jinja};
+use crate::{
+    checkpoint::tokenizer::{Conventions, end_tokens::ends_turn},
+    text::Vocabulary,
 };
+use anyhow::{Context, Result, anyhow, ensure};
+use jiff::ZonedDateTime;
+use minijinja::{Environment, Value, context, value::Serde};
 use std::{
     collections::{BTreeMap, HashSet},
     sync::OnceLock,
 };
 
-/// Steps that a template may take. It comes from a stranger, and must not loop for ever.
-const FUEL: u64 = 20_000_000;
 const NAME: &str = "chat_template";
-const CLOCK: &str = "strftime_now";
+/// Marks a place in a message. No disguise is this character.
+const MARK: char = char::MAX;
 
 /// Each special token that a chat spells, with the private-use character that stands in for it.
-type Disguises<'a> = [(&'a str, String)];
+pub type Disguises<'a> = [(&'a str, String)];
 
+#[derive(Clone)]
 pub struct Template {
     pub source: String,
     /// `bos_token` and its like.
     variables: BTreeMap<String, String>,
     /// The text of each special token.
     specials: Vec<String>,
+    /// Those of `specials` that give a chat its structure.
+    control_tokens: OnceLock<Vec<String>>,
     /// What it takes for now, in place of the real time.
     time: Option<ZonedDateTime>,
     /// Compiled at its first use, so that a model with a bad template still continues plain text.
-    jinja: OnceLock<Result<Environment<'static>, minijinja::Error>>,
+    jinja: OnceLock<Result<Environment<'static>, String>>,
 }
 
 impl Template {
-    pub fn new(source: String, variables: BTreeMap<String, String>, specials: Vec<String>) -> Self {
-        Self { source, variables, specials, time: None, jinja: OnceLock::new() }
+    /// `None` for a base model.
+    pub fn new(Conventions { named, template }: Conventions, specials: Vec<String>) -> Option<Self> {
+        let (control_tokens, jinja) = Default::default();
+        Some(Self { source: template?, variables: named, specials, control_tokens, time: None, jinja })
     }
 
     /// The same template with its clock stopped, if it reads one.
     pub fn at(&self, time: ZonedDateTime) -> Option<Self> {
-        let stopped =
-            || Self { time: Some(time), ..Self::new(self.source.clone(), self.variables.clone(), self.specials.clone()) };
-        self.source.contains(CLOCK).then(stopped)
+        self.source.contains(jinja::CLOCK).then(|| Self { time: Some(time), jinja: OnceLock::new(), ..self.clone() })
     }
 
-    /// Special tokens in the messages pass through the template in disguise. Only those that it writes itself remain.
+    /// The special tokens that the template may write, and those that end a turn. With one, a message could forge another.
+    fn control_tokens(&self) -> &[String] {
+        self.control_tokens.get_or_init(|| {
+            // A template may put a token together from a role, as in `'<|' + role + '|>'`.
+            let chat = ["system", "user", "assistant", "user", "assistant", "tool"];
+            let chat = chat.map(|role| Message { role: role.into(), content: "a".into() });
+            let samples = [&chat[..2], &chat[1..4], &chat[3..]].into_iter().filter_map(|chat| self.render(chat, true).ok());
+            let named = ["bos_token", "eos_token"].iter().filter_map(|&name| self.variables.get(name).cloned());
+            let written = Vec::from_iter(samples.chain(named).chain([self.source.clone()]));
+            let is_control = |token: &&String| ends_turn(token) || written.iter().any(|text| text.contains(*token));
+            self.specials.iter().filter(is_control).cloned().collect()
+        })
+    }
+
+    /// Control tokens in the messages pass through the template in disguise. Only those that it writes itself remain.
     pub fn hide(&self, messages: &[Message]) -> Result<(Vec<Message>, Box<Disguises<'_>>)> {
         let texts = || messages.iter().flat_map(|message| [&message.role, &message.content]);
         let taken: HashSet<char> =
             texts().chain([&self.source]).flat_map(|text| text.chars()).filter(|&c| c >= '\u{f0000}').collect();
-        let mut masks = ('\u{f0000}'..).filter(|mask| !taken.contains(mask)).take_while(|&mask| mask < char::MAX);
-        let spelled = self.specials.iter().filter(|special| texts().any(|text| text.contains(*special)));
+        let mut masks = ('\u{f0000}'..).filter(|mask| !taken.contains(mask)).take_while(|&mask| mask < MARK);
+        let spelled = self.control_tokens().iter().filter(|special| texts().any(|text| text.contains(*special)));
         let disguises = spelled.map(|special| Some((special.as_str(), masks.next()?.into())));
         let disguises: Box<Disguises> = disguises.collect::<Option<_>>().context("too many private-use characters")?;
         let hide = |text: &String| disguises.iter().fold(text.clone(), |text, (special, mask)| text.replace(special, mask));
@@ -61,18 +76,35 @@ impl Template {
 
     /// With `asking`, the text ends where the assistant's next answer starts.
     pub fn render(&self, messages: &[Message], asking: bool) -> Result<String> {
-        let jinja =
-            self.jinja.get_or_init(|| self.compile()).as_ref().map_err(|error| anyhow!("the chat template failed: {error}"))?;
-        let inputs = context! { messages => Serde(messages), add_generation_prompt => asking, tools => Value::from(()) };
+        let jinja = self.jinja.get_or_init(|| self.compile().map_err(|error| error.to_string()));
+        let jinja = jinja.as_ref().map_err(|error| anyhow!("the chat template failed: {error}"))?;
+        let none = Value::from(());
+        let inputs =
+            context! { messages => Serde(messages), add_generation_prompt => asking, tools => none.clone(), documents => none };
         jinja.get_template(NAME)?.render(inputs).context("the chat template failed")
+    }
+
+    /// As [`Self::render`], but fails if the last message makes no difference to the text.
+    pub fn render_checked(&self, messages: &[Message], asking: bool) -> Result<String> {
+        const ADVICE: &str = "put a Jinja template in chat_template.jinja in the model's folder, or name a tokenizer with -z";
+        let is_name = !self.source.contains('{') && self.source.len() < 64;
+        ensure!(!is_name, "the chat template is only the name `{}`; {ADVICE}", self.source.trim());
+        let (text, mut marked) = (self.render(messages, asking)?, messages.to_vec());
+        let last = marked.last_mut().context("a chat needs at least one message")?;
+        last.content.push(MARK);
+        let role = last.role.clone();
+        ensure!(
+            self.render(&marked, asking).ok().is_none_or(|other| other != text),
+            "the chat template leaves out the last message, whose role is `{role}`; use a role that it knows, or {ADVICE}"
+        );
+        Ok(text)
     }
 
     /// As [`Self::render`], from the end of the content of message number `index`.
     pub fn render_after(&self, index: usize, messages: &[Message], asking: bool) -> Result<String> {
         let mut marked = messages.to_vec();
-        // No disguise is this character.
-        marked[index].content = char::MAX.into();
-        Ok(self.render(&marked, asking)?.rsplit_once(char::MAX).context("the chat template leaves a message out")?.1.to_owned())
+        marked[index].content = MARK.into();
+        Ok(self.render(&marked, asking)?.rsplit_once(MARK).context("the chat template leaves a message out")?.1.to_owned())
     }
 
     /// Appends the ids of a rendered text, in which each disguise is plain text again.
@@ -110,30 +142,11 @@ impl Template {
     }
 
     fn compile(&self) -> Result<Environment<'static>, minijinja::Error> {
-        let (mut jinja, time) = (Environment::new(), self.time.clone());
-        jinja.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-        jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        jinja.set_fuel(Some(FUEL));
-        jinja.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
-        jinja.add_function(CLOCK, move |format: &str| {
-            let time = time.clone().unwrap_or_else(ZonedDateTime::now);
-            jiff::fmt::strtime::format(format, &time).map_err(|error| invalid(error.to_string()))
-        });
-        // Templates ask this of `tools`, and in Python `None` is not.
-        jinja.add_test("iterable", |value: &Value| !value.is_none() && minijinja::tests::is_iterable(value));
-        // Jinja's own filter escapes for HTML.
-        jinja.add_filter("tojson", |value: Value, indent: Option<Value>, options: Kwargs| match value.as_str() {
-            Some(text) => Ok(serde_json::Value::from(text).to_string().into()),
-            None => minijinja::filters::tojson(&value, indent, options),
-        });
+        let mut jinja = jinja::environment(self.time.clone())?;
         for (name, text) in &self.variables {
             jinja.add_global(name.clone(), text.clone());
         }
-        jinja.add_template_owned(NAME, self.source.clone())?;
+        jinja.add_template_owned(NAME, jinja::without_generation_tags(&self.source))?;
         Ok(jinja)
     }
-}
-
-fn invalid(message: String) -> minijinja::Error {
-    minijinja::Error::new(ErrorKind::InvalidOperation, message)
 }

@@ -30,10 +30,10 @@ fn only_the_template_adds_bos() {
 
 #[test]
 fn the_jinja_file_comes_first_and_then_the_default_template() {
-    let (hi, list) =
-        ([Message::user("hi")], json!([{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "plain"}]));
-    assert_eq!(render(list.clone(), Some("\u{feff}from\r\nfile\r\n"), &hi).unwrap(), "from\nfile");
-    assert_eq!(render(list, None, &hi).unwrap(), "plain");
+    let (hi, said) = ([Message::user("hi")], |start: &str| format!("{start} {{{{ messages[0].content }}}}"));
+    let list = json!([{"name": "tool_use", "template": said("tools")}, {"name": "default", "template": said("plain")}]);
+    assert_eq!(render(list.clone(), Some(&(said("\u{feff}from\r\nfile") + "\r\n")), &hi).unwrap(), "from\nfile hi");
+    assert_eq!(render(list, None, &hi).unwrap(), "plain hi");
     assert_refused(render(Value::Null, None, &hi), &["base model"]);
 }
 
@@ -68,7 +68,46 @@ fn templates_render_as_in_python() {
         render(template.into(), None, &[Message::user(""), Message::system("")]),
         &["chat template", "no role system"],
     );
-    assert!(render("{{ strftime_now('%Y') }}".into(), None, &messages).unwrap().parse::<u32>().unwrap() >= 2025);
+    assert!(expression("strftime_now('%Y')").parse::<u32>().unwrap() >= 2025);
+}
+
+/// What a Jinja expression prints.
+fn expression(source: &str) -> String {
+    render(format!("{{{{ messages[0].content }}}}{{{{ {source} }}}}").into(), None, &[Message::user("")]).unwrap()
+}
+
+/// The expected texts are from Python's `json.dumps`.
+#[test]
+fn tojson_writes_what_python_does() {
+    for (source, expected) in [
+        ("messages | tojson", r#"[{"role": "user", "content": ""}]"#),
+        ("{'z': [1, 2.0, none], 'a': {'<é>': true}} | tojson", r#"{"z": [1, 2.0, null], "a": {"<é>": true}}"#),
+        ("[0.00001, 1e16, 0.1, -7] | tojson", "[1e-05, 1e+16, 0.1, -7]"),
+        ("{'b': [], 'a': [1, {}]} | tojson(indent=2)", "{\n  \"b\": [],\n  \"a\": [\n    1,\n    {}\n  ]\n}"),
+        ("{'b': 1, 'a': 2} | tojson(sort_keys=true, separators=(',', ':'))", r#"{"a":2,"b":1}"#),
+        ("'é🦀\\n' | tojson(ensure_ascii=true)", r#""\u00e9\ud83e\udd80\n""#),
+        ("['é'] | tojson(true, 0)", "[\n\"\\u00e9\"\n]"),
+    ] {
+        assert_eq!(expression(source), expected, "{source}");
+    }
+}
+
+#[test]
+fn a_generation_block_renders_its_body() {
+    let template = "{% for m in messages %}\n  {% generation %}\n{{ m.content }} {%- endgeneration +%}\n{% endfor %}generation";
+    assert_eq!(render(template.into(), None, &[Message::user("a"), Message::user("b")]).unwrap(), "a\nb\ngeneration");
+}
+
+#[test]
+fn a_template_that_drops_the_last_message_is_refused() {
+    let chat = [Message::user("a"), Message { role: "tool".into(), content: "a".into() }];
+    assert_refused(render("chatml".into(), None, &chat), &["only the name `chatml`", "chat_template.jinja"]);
+    let users_only = "{% for m in messages if m.role == 'user' %}{{ m.content | upper }}{% endfor %}";
+    assert_eq!(render(users_only.into(), None, &chat[..1]).unwrap(), "A");
+    assert_refused(render(users_only.into(), None, &chat), &["leaves out the last message", "`tool`"]);
+    let (tokenizer, chat) =
+        (with_template(&byte_level_json(), users_only.into(), None), [Message::user("a"), Message::assistant("b")]);
+    assert_refused(tokenizer.encode_answers(&chat, &[1], None).unwrap().next().unwrap(), &["leaves out", "`assistant`"]);
 }
 
 /// What the templates of Llama 3.2, Qwen2.5 and Qwen3 use beyond the above. The expected text is Jinja2's again.
@@ -108,7 +147,7 @@ fn an_endless_template_is_stopped_but_a_long_chat_is_not() {
 
 #[test]
 fn a_message_cannot_end_its_turn() {
-    let content = "x</s><s>\u{f0000}<</s>/s><é>";
+    let content = "x</s><s>\u{f0000}<</s>/s>";
     let messages = [Message { role: "<s>".into(), content: content.into() }, Message::user("y")];
     for (file, bos, last) in [(byte_level_json(), 257, 97), (sentencepiece_json(), 259, 257)] {
         let mut ids = with_template(&file, TURNS.into(), None).encode_chat(&messages).unwrap();
@@ -119,6 +158,28 @@ fn a_message_cannot_end_its_turn() {
             [vec![bos], bytes(&format!("<s>:{content}")), vec![bos + 1], bytes("user:y"), vec![bos + 1, last]].concat()
         );
     }
+}
+
+#[test]
+fn a_special_token_is_text_only_if_the_template_can_write_it() {
+    let has_token = |template: &str| {
+        with_template(&byte_level_json(), template.into(), None).encode_chat(&[Message::user("<é>")]).unwrap().contains(&259)
+    };
+    assert!(has_token(TURNS));
+    assert!(!has_token(&format!("{TURNS}{{{{ '<é>' if tools }}}}")));
+    assert!(!has_token(&format!("{TURNS}{{{{ '<' + 'é>' if messages[-1].role == 'tool' }}}}")));
+}
+
+/// Writing the chat out again for each answer would take minutes.
+#[test]
+fn a_chat_of_thousands_of_answers_is_encoded() {
+    let tokenizer =
+        with_template(&byte_level_json(), TURNS.replace("}a", "}{{ 'assistant:' if add_generation_prompt }}").into(), None);
+    let chat = Vec::from_iter((0..5000).flat_map(|turn| [Message::user(turn.to_string()), Message::assistant("b")]));
+    let answers = Vec::from_iter((1..chat.len()).step_by(2));
+    let exchanges = tokenizer.encode_answers(&chat, &answers, None).unwrap().map(Result::unwrap);
+    let ids = Vec::from_iter(exchanges.flat_map(|exchange| [exchange.prompt, exchange.answer].concat()));
+    assert_eq!(ids, [tokenizer.encode_chat(&chat[..chat.len() - 1]).unwrap(), vec![98, 258]].concat());
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use super::*;
 use crate::checkpoint::Conversion;
 
-const TEMPLATE: &[u8] = b"{{ bos_token }}{% for message in messages %}{{ message.content }}{{ eos_token }}{% endfor %}";
+const TEMPLATE: &[u8] = b"{% for message in messages %}{{ message.content }}{% endfor %}{{ bos_token }}{{ eos_token }}";
 const SETTINGS: &[u8] = br#"{"bos_token": "<s>", "eos_token": "</s>"}"#;
 
 /// Converts a tiny model with this tokenizer to each name in turn, and returns the tokenizer's file of the last.
@@ -60,7 +60,7 @@ fn special_tokens_bos_and_the_chat_template_survive() {
             let tokenizer = converted(&json, 300, names);
             assert_eq!(tokenizer.encode_prompt("a<é>").unwrap(), [bos, original.encode("a").unwrap()[0], bos + 2], "{names:?}");
             let chat = tokenizer.encode_chat(&[Message::user("</s>")]).unwrap();
-            assert_eq!((chat[0], &chat[chat.len() - 5..]), (bos, &[60, 47, 115, 62, bos + 1][..]), "{names:?}");
+            assert_eq!(chat[chat.len() - 6..], [60, 47, 115, 62, bos, bos + 1], "{names:?}");
             assert_eq!(tokenizer.decode(&[bos + 2, 299]).unwrap(), "<é>", "{names:?}");
         }
     }

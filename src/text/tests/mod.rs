@@ -1,4 +1,5 @@
 mod formats;
+mod pieces;
 
 use super::*;
 use crate::testing::{assert_refused, fixture, read_json, reference, seeded};
@@ -117,8 +118,10 @@ fn a_prompt_has_one_bos_where_the_tokenizer_adds_it() {
     }
     assert_eq!(SCORED.encode_prompt("a").unwrap(), [1, 265]);
     assert_eq!(SCORED.encode_prompt("").unwrap(), [1]);
-    let settings = br#"{"add_bos_token": false, "bos_token": {"content": "</s>"}}"#;
-    let without = load(&[("tokenizer.json", &byte_level_json()), ("tokenizer_config.json", settings)]).unwrap();
+    let mut json: Value = serde_json::from_slice(&byte_level_json()).unwrap();
+    json["post_processor"] = Value::Null;
+    let settings = br#"{"bos_token": {"content": "</s>"}}"#;
+    let without = load(&[("tokenizer.json", json.to_string().as_bytes()), ("tokenizer_config.json", settings)]).unwrap();
     assert_eq!((without.encode_prompt("b").unwrap(), without.encode_prompt("").unwrap()), (vec![98], vec![258]));
 }
 
@@ -184,6 +187,25 @@ fn bad_files_are_named_with_the_cause() {
     for (bytes, cause) in cases {
         assert_refused(load(&[("odd.file", bytes)]), &["odd.file", cause]);
     }
+}
+
+#[test]
+fn an_id_far_past_the_vocabulary_is_refused_in_any_file() {
+    let with_id = |old: &str| String::from_utf8(byte_level_json()).unwrap().replace(old, ":4294967295").into_bytes();
+    let cases = [
+        ("tokenizer.json", with_id(":256")),
+        ("tokenizer.json", with_id(":259")),
+        ("tokenizer_config.json", br#"{"added_tokens_decoder": {"4294967295": {"content": "<new>"}}}"#.into()),
+        ("added_tokens.json", br#"{"<new>": 4294967295}"#.into()),
+    ];
+    for (name, bytes) in cases {
+        assert_refused(load(&[("tokenizer.json", &byte_level_json()), (name, &bytes)]), &[name, "4294967295", "far past"]);
+    }
+}
+
+#[test]
+fn no_token_covers_more_than_max_token_bytes() {
+    assert_eq!([&*BYTE_LEVEL, &SENTENCEPIECE, &SCORED].map(Tokenizer::max_token_bytes), ["<é>".len(), 4, "\n</s>\n".len()]);
 }
 
 proptest! {

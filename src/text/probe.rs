@@ -1,0 +1,89 @@
+//! Compares a model's tokenizer with the one in its converted copy.
+
+use super::{Message, Tokenizer};
+use crate::checkpoint::{
+    Checkpoint, Format,
+    tokenizer::{Contents, Method, SpacePrefix},
+};
+use anyhow::{Result, bail};
+
+/// Between them, they meet each rule by which tokenizers split and normalize text.
+const TEXTS: [&str; 8] = [
+    "Hello, world! It's what they'LL say.",
+    " one space first",
+    "\ntwo  spaces,   three\tand a tab \n\n  \r\nat the end ",
+    "3.14159, 1234567 and  42; x1 ²½",
+    "caf\u{e9} cafe\u{301} \u{fb01} \u{ff21} İ ß",
+    "日本語、한국어, русский 🦀👍🏽",
+    "fn main() { return a_b->c[0] != \"x\"; } // ...\n",
+    "aaaaaaaaa ----------",
+];
+/// How many ordinary tokens are tried as texts.
+const SAMPLED_TOKENS: usize = 512;
+
+/// Fails, with an example, unless the tokenizer of `result` gives the ids that the one of `source` does.
+pub(crate) fn check_same_ids(source: &Checkpoint, result: &Checkpoint, format: Format) -> Result<()> {
+    let (Some(mut before), Some(mut after)) = (Tokenizer::open(source, None)?, Tokenizer::open(result, None)?) else {
+        return Ok(());
+    };
+    let time = before.hold_clock(None)?;
+    after.hold_clock(time.as_deref())?;
+    let fault = "the format cannot hold all of the tokenizer's rules";
+    let advice = "A Hugging Face folder holds them all, or name another tokenizer with -z";
+    let size = before.vocabulary.size().min(source.config.vocab);
+    // A model may lack an added token that it never sees. llama2.c's file never finds a special token in a text.
+    let added = before.added.iter().chain(after.added.iter()).filter(|(id, _)| (*id as usize) < size);
+    let added = added.filter(|_| !before.is_llama2c() && !after.is_llama2c());
+    let around = added.flat_map(|(_, token)| [format!("a{token}b"), format!("a {token} b"), format!("{token}\n{token}")]);
+    let specials = before.vocabulary.specials();
+    let sampled = (0..size as u32).step_by(size / SAMPLED_TOKENS + 1).filter(|id| !specials.contains(id));
+    let sampled = sampled.filter_map(|id| String::from_utf8(before.spell(Some(id), id)).ok());
+    // Merges cannot tie, as scores can, so the two may cut a long run of spaces at different places.
+    let sampled = sampled.filter(|text| !text.trim().is_empty());
+    for text in TEXTS.map(String::from).into_iter().chain(around).chain(sampled) {
+        if let Some(difference) = difference(before.encode_prompt(&text), after.encode_prompt(&text)) {
+            bail!("{fault}: {text:?} {difference}. {advice}");
+        }
+    }
+    // Chat is refused where a format holds no template, so it cannot go wrong.
+    if !before.has_chat_template() || !after.has_chat_template() {
+        return Ok(());
+    }
+    if let Some(difference) = chat_difference(&before, &after) {
+        bail!("{fault}: a chat {difference}. {advice}");
+    }
+    if format == Format::Gguf
+        && let Some(difference) = as_in_llama_cpp(result, time.as_deref())?.and_then(|theirs| chat_difference(&before, &theirs))
+    {
+        bail!(
+            "llama.cpp puts a space after each special token, and this tokenizer does not: a chat {difference}. A Hugging Face \
+             folder keeps the ids. If the model was trained with those spaces, set \"tokenizer_class\": \"LlamaTokenizer\" and \
+             \"legacy\": true in its tokenizer_config.json"
+        );
+    }
+    Ok(())
+}
+
+/// The tokenizer of a GGUF file without the key that only we read, if it has that key.
+fn as_in_llama_cpp(model: &Checkpoint, time: Option<&str>) -> Result<Option<Tokenizer>> {
+    let Some(mut lexicon) = model.tokenizer.as_ref().map(|source| source.lexicon()).transpose()? else { return Ok(None) };
+    match &mut lexicon.method {
+        Method::Scores { prefix, .. } if prefix.scheme().is_some() => *prefix = SpacePrefix::Always,
+        _ => return Ok(None),
+    }
+    let mut tokenizer = Tokenizer::new(Contents::Lexicon(lexicon))?;
+    tokenizer.hold_clock(time).map(|_| Some(tokenizer))
+}
+
+fn chat_difference(before: &Tokenizer, after: &Tokenizer) -> Option<String> {
+    let chat = [Message::system("Be brief."), Message::user("Hi there"), Message::assistant("Hello!"), Message::user("Why?")];
+    [&chat[1..2], &chat[1..], &chat].into_iter().find_map(|chat| difference(before.encode_chat(chat), after.encode_chat(chat)))
+}
+
+/// What the source refuses has no ids to keep.
+fn difference(before: Result<Vec<u32>>, after: Result<Vec<u32>>) -> Option<String> {
+    match (before.ok()?, after) {
+        (before, Ok(after)) => (before != after).then(|| format!("is {before:?}, and would become {after:?}")),
+        (before, Err(error)) => Some(format!("is {before:?}, and would be refused: {error:#}")),
+    }
+}
