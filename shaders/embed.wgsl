@@ -16,6 +16,6 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     if entry < FIRST_CHANNEL || entry >= FIRST_CHANNEL + CHANNELS { return; }
 
     for (var quad = thread; quad < OUT_QUADS; quad += 64u) {
-        emit(row, quad, decode(fetch(entry - FIRST_CHANNEL, quad / 4u))[quad % 4u]);
+        emit(row, quad, decode(fetch(entry - FIRST_CHANNEL, quad / LOAD_QUADS), quad % LOAD_QUADS));
     }
 }

@@ -16,7 +16,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
 
     for (var quad = thread; quad < IN_QUADS; quad += 128u) {
         var sum = vec4f();
-        for (var row = first; row != NO_ROW; row = link_of(row, u32(BY_POSITION)) & NO_ROW) { sum += raw_input(start_of(row), quad); }
+        for (var row = first; row != NO_ROW; row = link_of(row, u32(BY_POSITION)) & NO_ROW) { sum += raw_input(row, quad); }
         gradient[(entry - FIRST_CHANNEL) * 4u * CHUNKS + quad] += sum;
     }
 }

@@ -12,11 +12,11 @@ fn unpack_halves(words: vec2u) -> vec4f {
     return vec4(unpack2x16float(words.x), unpack2x16float(words.y));
 }
 
+fn pack_halves(quad: vec4f) -> vec2u {
+    return vec2(pack2x16float(quad.xy), pack2x16float(quad.zw));
+}
+
 // Column i is `quad * factors[i]`.
 fn outer(factors: vec4f, quad: vec4f) -> mat4x4f {
     return mat4x4(factors.x * quad, factors.y * quad, factors.z * quad, factors.w * quad);
-}
-
-fn sigmoid(quad: vec4f) -> vec4f {
-    return 1.0 / (1.0 + exp(min(-quad, vec4(80.0))));
 }

@@ -1,15 +1,15 @@
 // Reads a kernel's input. Whatever lies past the width is zero, and rows past the last repeat it.
+// A from_*.wgsl gives `source(row, quad)`.
 override WIDTH: u32;
 override SELECT: bool; // row r is the row that pick r names
+override BATCH: u32;   // rows that a workgroup takes together
 
 const IN_QUADS = (WIDTH + 3u) / 4u;
 
-@group(0) @binding(1) var<storage> x: array<vec4f>; // [rows, IN_QUADS]
-
-fn start_of(row: u32) -> u32 {
+fn source_row(row: u32) -> u32 {
     let last = min(row, row_count() - 1u);
-    if SELECT { return picked_row(last) * IN_QUADS; }
-    return last * IN_QUADS;
+    if SELECT { return picked_row(last); }
+    return last;
 }
 
 fn within_width(values: vec4f, quad: u32) -> vec4f {
@@ -17,6 +17,6 @@ fn within_width(values: vec4f, quad: u32) -> vec4f {
     return select(vec4f(), values, 4u * quad + LANES < vec4(WIDTH));
 }
 
-fn raw_input(start: u32, quad: u32) -> vec4f {
-    return within_width(x[start + min(quad, IN_QUADS - 1u)], quad);
+fn raw_input(row: u32, quad: u32) -> vec4f {
+    return within_width(source(source_row(row), min(quad, IN_QUADS - 1u)), quad);
 }

@@ -1,5 +1,5 @@
 // A product on the matrix units, with f16 inputs and f32 sums. DOWN × ACROSS subgroups each own TALL × WIDE matrices.
-// The next slice is fetched into registers while the current one is multiplied.
+// The left operand comes from input/halves.wgsl, and coop_scales.wgsl deals with the scales of its rows.
 enable f16;
 enable wgpu_cooperative_matrix;
 
@@ -7,50 +7,44 @@ override THREADS: u32; // DOWN * ACROSS subgroups of the widest kind
 override DOWN: u32;
 override ACROSS: u32;
 override DEPTH: u32;   // chunks in one slice
-override NARROW_CHUNKS: u32;
+override BAND: u32;    // rows of the tile that go to the epilogue at a time
+override PREPARED_CHUNKS: u32;
+override PREPARED_PITCH: u32;
 
-const TALL = TILE / DOWN / SIDE;
-const WIDE = TILE / ACROSS / SIDE;
-const LOADS = (TILE * DEPTH + THREADS - 1u) / THREADS;
-// In quads; the padding avoids bank conflicts.
-const LEFT_PITCH = select(4u * DEPTH, TILE / 4u, LEFT_ACROSS) + 2u;
-const RIGHT_PITCH = select(4u * DEPTH, TILE / 4u, RIGHT_ACROSS) + 2u;
-const RIGHT_AT = TILE * (4u * DEPTH + 2u);
-const MATRIX = SIDE * SIDE;
+const TALL = TILE_ROWS / DOWN / SIDE;
+const WIDE = TILE_COLS / ACROSS / SIDE;
+// Steps along the sum that are written out. Drivers that emulate 8×8 matrices would take minutes over a whole slice.
+const UNROLLED_STEPS = select(1u, DEPTH, SIDE == 16u);
+const LEFT_LOAD_QUADS = 2u;
+const LEFT_ROW_LOADS = 2u * PREPARED_CHUNKS;
+// These are in quads. The padding avoids bank conflicts.
+const LEFT_PITCH = select(4u * DEPTH, TILE_ROWS / 4u, LEFT_ACROSS) + 2u;
+const RIGHT_PITCH = select(4u * DEPTH, TILE_COLS / 4u, RIGHT_ACROSS) + 2u;
+const RIGHT_AT = select(TILE_ROWS, 16u * DEPTH, LEFT_ACROSS) * LEFT_PITCH;
+const STAGED_QUADS = RIGHT_AT + select(TILE_COLS, 16u * DEPTH, RIGHT_ACROSS) * RIGHT_PITCH;
+const RESULTS_PITCH = TILE_COLS + 8u;
 
-struct Halves { @align(16) quads: array<vec4<f16>, 4> }
+alias Left = vec4u;
 
-@group(0) @binding(1) var<storage> narrow: array<Halves>; // [rows, NARROW_CHUNKS]
-@group(0) @binding(2) var<storage> scales: array<f32>;    // one for each row, or one for all if they lie across
+@group(0) @binding(1) var<storage> prepared: array<Left>; // [rows, 2 * PREPARED_PITCH]
 
-var<workgroup> tiles: array<Slot, 2u * RIGHT_AT * SLOTS_IN_QUAD>; // each operand's slice, as it is stored
+var<workgroup> tiles: array<Slot, STAGED_QUADS * SLOTS_IN_QUAD>; // each operand's slice, as it is stored
 // A matrix's elements cannot be read, so results reach the epilogue through memory.
-var<workgroup> results: array<f32, DOWN * ACROSS * MATRIX>;
+var<workgroup> results: array<f32, BAND * RESULTS_PITCH>;
 
-struct Slice { inputs: array<Halves, LOADS>, chunks: array<Chunk, LOADS> }
+fn fetch_left(row: u32, index: u32) -> Left { return prepared[row * 2u * PREPARED_PITCH + index]; }
 
-fn fetch_slice(corner: Corner, slice: u32, thread: u32) -> Slice {
-    var fetched: Slice;
-    for (var i = 0u; i < LOADS; i++) {
-        let left = load_place(LEFT_ACROSS, corner.row, slice, DEPTH, i * THREADS + thread);
-        let right = load_place(RIGHT_ACROSS, corner.channel, slice, DEPTH, i * THREADS + thread);
-        if within_left(left) && left.y < NARROW_CHUNKS { fetched.inputs[i] = narrow[left.x * NARROW_CHUNKS + LEFT_FIRST_CHUNK + left.y]; }
-        fetched.chunks[i] = fetch(right.x, right.y);
-    }
-    return fetched;
+fn stage_left(place: vec2u, left: Left, inside: bool) {
+    let words = select(Left(), left, inside);
+    var quads = array(bitcast<vec4<f16>>(words.xy), bitcast<vec4<f16>>(words.zw));
+    if LEFT_ACROSS { quads = balance(quads, place.x); }
+    /* unroll */ for (var q = 0u; q < 2u; q++) { put(2u * (place.x * (LEFT_PITCH / 2u) + place.y) + q, quads[q]); }
 }
 
-fn stage(fetched: Slice, thread: u32) {
-    for (var i = 0u; i < LOADS; i++) {
-        if i * THREADS + thread >= TILE * DEPTH { continue; }
-        let left = load_place(LEFT_ACROSS, 0u, 0u, DEPTH, i * THREADS + thread);
-        let right = load_place(RIGHT_ACROSS, 0u, 0u, DEPTH, i * THREADS + thread);
-        let w = decode(fetched.chunks[i]);
-        for (var q = 0u; q < 4u; q++) {
-            put(left.x * LEFT_PITCH + 4u * left.y + q, fetched.inputs[i].quads[q]);
-            put(RIGHT_AT + right.x * RIGHT_PITCH + 4u * right.y + q, vec4<f16>(w[q]));
-        }
-    }
+fn stage_right(place: vec2u, w: Load) {
+    // An even index lets the compiler join two stores into one of 16 bytes.
+    let at = 2u * ((RIGHT_AT / 2u) + place.x * (RIGHT_PITCH / 2u) + place.y * (LOAD_QUADS / 2u));
+    /* unroll */ for (var q = 0u; q < LOAD_QUADS; q++) { put(at + q, decode_f16(w, q)); }
 }
 
 fn load_left(row: u32, k: u32) -> Inputs {
@@ -59,24 +53,25 @@ fn load_left(row: u32, k: u32) -> Inputs {
     return coopLoadT<Inputs>(&tiles[row * STRIDE + k / 4u * SLOTS_IN_QUAD], STRIDE);
 }
 
-fn load_right(channel: u32, k: u32) -> Weights {
+fn load_right(col: u32, k: u32) -> Weights {
     const STRIDE = RIGHT_PITCH * SLOTS_IN_QUAD;
-    if RIGHT_ACROSS { return coopLoadT<Weights>(&tiles[k * STRIDE + (RIGHT_AT + channel / 4u) * SLOTS_IN_QUAD], STRIDE); }
-    return coopLoad<Weights>(&tiles[channel * STRIDE + (RIGHT_AT + k / 4u) * SLOTS_IN_QUAD], STRIDE);
+    if RIGHT_ACROSS { return coopLoadT<Weights>(&tiles[k * STRIDE + (RIGHT_AT + col / 4u) * SLOTS_IN_QUAD], STRIDE); }
+    return coopLoad<Weights>(&tiles[col * STRIDE + (RIGHT_AT + k / 4u) * SLOTS_IN_QUAD], STRIDE);
 }
 
-// The corner, within the tile, of a subgroup's matrix (i, j).
-fn place(owner: u32, i: u32, j: u32) -> Corner {
-    return Corner((owner / ACROSS * TALL + i) * SIDE, (owner % ACROSS * WIDE + j) * SIDE);
+fn store_result(sum: Sums, row: u32, col: u32) {
+    let at = row * RESULTS_PITCH + col;
+    let stride = RESULTS_PITCH;
+    coopStoreT(sum, &results[at], stride);
 }
 
-fn deliver_results(group: vec3u, corner: Corner, i: u32, j: u32, thread: u32) {
-    for (var at = 4u * thread; at < DOWN * ACROSS * MATRIX; at += 4u * THREADS) {
-        let matrix = place(at / MATRIX, i, j);
-        let row = corner.row + matrix.row + at % MATRIX / SIDE;
+fn deliver_band(tile: Tile, first_row: u32, thread: u32) {
+    for (var i = thread; i < BAND * TILE_COLS / 4u; i += THREADS) {
+        let row = i / (TILE_COLS / 4u);
+        let quad = i % (TILE_COLS / 4u);
+        let at = row * RESULTS_PITCH + 4u * quad;
         let sum = vec4(results[at], results[at + 1u], results[at + 2u], results[at + 3u]);
-        let scale = scales[select(min(row, row_count() - 1u), 0u, LEFT_ACROSS)];
-        deliver(group, row, (corner.channel + matrix.channel + at % SIDE) / 4u, sum * scale);
+        deliver(tile, first_row + row, quad, sum * result_scale(tile.row + first_row + row));
     }
 }
 
@@ -88,35 +83,46 @@ fn main(
 ) {
     // naga cannot tell that the result of `flat_group` is uniform, which matrix operations need.
     if group.y * FOLD + group.x >= group_count() { return; }
-    let corner = corner_of(group);
-    let stretch = stretch_of(group, DEPTH);
+    let tile = tile_of(group);
     // Where the driver picks narrower subgroups, the extra ones repeat the others' work.
-    let owner = subgroup % (DOWN * ACROSS);
+    let down = subgroup / ACROSS % DOWN;
+    let first_col = subgroup % ACROSS * WIDE * SIDE;
 
-    var sums: array<Sums, TALL * WIDE>;
-    var next = fetch_slice(corner, stretch.first, thread);
-    for (var slice = stretch.first; slice < stretch.end; slice += DEPTH) {
-        stage(next, thread);
+    var sums: array<array<Sums, WIDE>, TALL>;
+    var next = fetch_slice(tile, tile.first, thread);
+    if LEFT_ACROSS { start_balancing(tile, thread); }
+    for (var slice = tile.first; slice < tile.end; slice += DEPTH) {
+        stage_slice(next, tile, slice, thread);
         workgroupBarrier();
-        if slice + DEPTH < stretch.end { next = fetch_slice(corner, slice + DEPTH, thread); }
-        for (var k = 0u; k < 16u * DEPTH; k += SIDE) {
-            var columns: array<Weights, WIDE>;
-            for (var j = 0u; j < WIDE; j++) { columns[j] = load_right(place(owner, 0u, j).channel, k); }
-            for (var i = 0u; i < TALL; i++) {
-                let inputs = load_left(place(owner, i, 0u).row, k);
-                for (var j = 0u; j < WIDE; j++) { sums[i * WIDE + j] = coopMultiplyAdd(inputs, columns[j], sums[i * WIDE + j]); }
+        next = fetch_slice(tile, slice_after(tile, slice), thread);
+        let next_scales = fetch_scales(slice_after(tile, slice), thread);
+        for (var first = 0u; first < 16u * DEPTH; first += UNROLLED_STEPS * SIDE) {
+            /* unroll */ for (var step = 0u; step < UNROLLED_STEPS; step++) {
+                let k = first + step * SIDE;
+                var right: array<Weights, WIDE>;
+                /* unroll */ for (var j = 0u; j < WIDE; j++) { right[j] = load_right(first_col + j * SIDE, k); }
+                /* unroll */ for (var i = 0u; i < TALL; i++) {
+                    let left = load_left((i * DOWN + down) * SIDE, k);
+                    /* unroll */ for (var j = 0u; j < WIDE; j++) { sums[i][j] = coopMultiplyAdd(left, right[j], sums[i][j]); }
+                }
+            }
+        }
+        stage_scales(next_scales, thread);
+        workgroupBarrier();
+    }
+
+    // The subgroups' rows of matrices alternate, so that all have a part in a band. The loop stays rolled, so that the
+    // epilogue is compiled once.
+    for (var first_row = 0u; first_row < TILE_ROWS; first_row += BAND) {
+        /* unroll */ for (var i = 0u; i < TALL; i++) {
+            let row = (i * DOWN + down) * SIDE - first_row;
+            if row < BAND {
+                /* unroll */ for (var j = 0u; j < WIDE; j++) { store_result(sums[i][j], row, first_col + j * SIDE); }
             }
         }
         workgroupBarrier();
-    }
-
-    for (var m = 0u; m < TALL * WIDE; m++) {
-        let sum = sums[m];
-        let at = owner * MATRIX;
-        let stride = SIDE;
-        coopStoreT(sum, &results[at], stride);
-        workgroupBarrier();
-        deliver_results(group, corner, m / WIDE, m % WIDE, thread);
+        deliver_band(tile, first_row, thread);
         workgroupBarrier();
     }
+    if sums_bias(tile) { deliver_bias_sums(tile, thread); }
 }

@@ -1,47 +1,80 @@
-// y = W x for a few rows. A workgroup owns QUADS quads of y in BATCH rows; its threads share out the chunks of x.
-override QUADS: u32;
+// y = W x for BATCH rows. The threads of a workgroup share out x, and each keeps its part in registers for ROUNDS rounds
+// of four channels. The next round's weights are fetched while the current ones are multiplied.
+// A product_*.wgsl says in which type x is kept.
+override ROUNDS: u32;
 override BATCHES: u32; // neighbouring workgroups take the other batches, while the weights are still in cache
 
-const SUMS = BATCH * QUADS;
+const PASSES = (LOADS + THREADS - 1u) / THREADS; // over x
+const SUMS = ROUNDS * BATCH;
 
-var<workgroup> team_sums: array<vec4f, MOST_TEAMS * SUMS>;
+// Each team's sums as [round, row], and then its sums of x².
+var<workgroup> team_sums: array<vec4f, MOST_TEAMS * (SUMS + 1u)>;
+
+fn fetch_round(quad: u32, index: u32) -> array<Load, 4> {
+    return array(fetch(4u * quad, index), fetch(4u * quad + 1u, index), fetch(4u * quad + 2u, index), fetch(4u * quad + 3u, index));
+}
+
+fn add_up_teams(at: u32, thread: Thread) -> vec4f {
+    var sum = vec4f();
+    for (var team = 0u; team < team_count(thread); team++) { sum += team_sums[team * (SUMS + 1u) + at]; }
+    return sum;
+}
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
-    let first_quad = flat_group(group) / BATCHES * QUADS;
+    let first_quad = flat_group(group) / BATCHES * ROUNDS;
     let first_row = flat_group(group) % BATCHES * BATCH;
     if first_quad >= CHANNELS / 4u || (BATCHES > 1u && first_row >= row_count()) { return; }
+    let own_sums = team_of(thread) * (SUMS + 1u);
 
-    var sums: array<vec4f, SUMS>;
-    var moments: Moments;
-    for (var first_chunk = 0u; first_chunk < CHUNKS; first_chunk += THREADS) {
-        let chunk = first_chunk + thread.index;
-        var chunks: array<Chunk, 4u * QUADS>;
-        for (var c = 0u; c < 4u * QUADS; c++) { chunks[c] = fetch(4u * first_quad + c, chunk); }
-        // The norm's reduction hides behind the first weights' trip from memory.
-        if first_chunk == 0u { moments = measure(first_row, thread); }
+    var next = fetch_round(first_quad, thread.index);
+    // An RMS norm's scale is applied to the results, so that no product waits for it.
+    var moments = Moments(vec4f(), vec4(1.0));
+    if !RMS_NORM { moments = measure(first_row, thread); }
+    var squares = vec4f();
+    var sums: array<vec4f, BATCH>;
 
-        for (var r = 0u; r < BATCH; r++) {
-            let input = operand(input_chunk(first_row, r, chunk, moments));
-            for (var q = 0u; q < QUADS; q++) {
-                sums[r * QUADS + q] += vec4(
-                    product(chunks[4u * q], input),
-                    product(chunks[4u * q + 1u], input),
-                    product(chunks[4u * q + 2u], input),
-                    product(chunks[4u * q + 3u], input),
-                );
+    for (var turn = 0u; turn < PASSES; turn++) {
+        var inputs: array<Operand, BATCH>;
+        /* unroll */ for (var r = 0u; r < BATCH; r++) {
+            var quads: array<vec4f, LOAD_QUADS>;
+            /* unroll */ for (var q = 0u; q < LOAD_QUADS; q++) {
+                let quad = (turn * THREADS + thread.index) * LOAD_QUADS + q;
+                let raw = raw_input(first_row + r, quad);
+                squares[r] += dot(raw, raw);
+                quads[q] = normed(raw, quad, moments, r);
+            }
+            inputs[r] = operand(quads);
+        }
+
+        for (var round = 0u; round < ROUNDS; round++) {
+            let w = next;
+            let ahead = turn * ROUNDS + round + 1u;
+            if ahead < PASSES * ROUNDS { next = fetch_round(first_quad + ahead % ROUNDS, ahead / ROUNDS * THREADS + thread.index); }
+            /* unroll */ for (var r = 0u; r < BATCH; r++) {
+                let input = inputs[r];
+                sums[r] += vec4(product(w[0], input), product(w[1], input), product(w[2], input), product(w[3], input));
+                // With one round, the sums can stay in registers from pass to pass.
+                if ROUNDS > 1u || turn == PASSES - 1u {
+                    var sum = team_sum(sums[r], thread);
+                    sums[r] = vec4f();
+                    if leads(thread) {
+                        if ROUNDS > 1u && turn > 0u { sum += team_sums[own_sums + round * BATCH + r]; }
+                        team_sums[own_sums + round * BATCH + r] = sum;
+                    }
+                }
             }
         }
     }
 
-    for (var i = 0u; i < SUMS; i++) {
-        let sum = team_sum(sums[i], thread);
-        if leads(thread) { team_sums[team_of(thread) * SUMS + i] = sum; }
+    if RMS_NORM {
+        squares = team_sum(squares, thread);
+        if leads(thread) { team_sums[own_sums + SUMS] = squares; }
     }
     workgroupBarrier();
     if thread.index < SUMS {
-        var sum = vec4f();
-        for (var team = 0u; team < team_count(thread); team++) { sum += team_sums[team * SUMS + thread.index]; }
-        finish(first_row + thread.index / QUADS, first_quad + thread.index % QUADS, sum);
+        var sum = add_up_teams(thread.index, thread);
+        if RMS_NORM { sum *= scale_of(add_up_teams(SUMS, thread))[thread.index % BATCH]; }
+        finish(first_row + thread.index % BATCH, first_quad + thread.index / BATCH, sum);
     }
 }

@@ -1,11 +1,21 @@
-// matvec's product with f32 activations.
-alias Operand = mat4x4f;
+// matvec's product of a load of weights with f32 activations.
+alias Operand = array<vec4f, LOAD_QUADS>;
 
-fn operand(input: mat4x4f) -> Operand { return input; }
+const GROUP_QUADS = min(LOAD_QUADS, 4u); // that share a scale in every type
 
-fn product(chunk: Chunk, input: Operand) -> f32 {
-    let w = widen(chunk);
-    let sum = scaling(chunk).x * (dot(w[0], input[0]) + dot(w[1], input[1]) + dot(w[2], input[2]) + dot(w[3], input[3]));
-    if !OFFSET { return sum; }
-    return sum + scaling(chunk).y * dot(input[0] + input[1] + input[2] + input[3], vec4(1.0));
+fn operand(quads: array<vec4f, LOAD_QUADS>) -> Operand { return quads; }
+
+fn product(w: Load, input: Operand) -> f32 {
+    var sum = 0.0;
+    /* unroll */ for (var g = 0u; g < LOAD_QUADS / GROUP_QUADS; g++) {
+        var dots = 0.0;
+        var total = vec4f();
+        /* unroll */ for (var q = 0u; q < GROUP_QUADS; q++) {
+            dots += dot(widen(w, 4u * g + q), input[4u * g + q]);
+            total += input[4u * g + q];
+        }
+        sum += scaling(w, 4u * g).x * dots;
+        if OFFSET { sum += scaling(w, 4u * g).y * dot(total, vec4(1.0)); }
+    }
+    return sum;
 }

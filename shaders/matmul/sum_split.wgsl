@@ -1,6 +1,6 @@
-// A share of a sum waits in memory for merge.wgsl.
-@group(0) @binding(8) var<storage, read_write> shares: array<vec4f>; // [result_rows(), SPLITS, RESULT_QUADS]
+// A partial sum waits in memory for merge.wgsl.
+@group(0) @binding(8) var<storage, read_write> partials: array<vec4f>; // [result_rows(), SPLITS, SUMMED_QUADS]
 
-fn deliver(group: vec3u, row: u32, quad: u32, sum: vec4f) {
-    if row < result_rows() && quad < RESULT_QUADS { shares[(row * SPLITS + flat_group(group) % SPLITS) * RESULT_QUADS + quad] = sum; }
+fn store_sum(split: u32, row: u32, quad: u32, sum: vec4f) {
+    partials[(row * SPLITS + split) * SUMMED_QUADS + quad] = sum;
 }

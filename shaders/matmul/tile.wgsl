@@ -1,35 +1,37 @@
-// Which square of the result a workgroup owns, and which stretch of its sum. Neighbours go down the rows, and so share
-// their weights in cache. A form_*.wgsl says which product it is, and a sum_*.wgsl where the results go.
-// An operand lies "across" if the sum runs over its rows, not along them.
-override TILE: u32;
-override SPLITS: u32; // workgroups that share a square
-override RESULT_QUADS: u32;
+// Which tile of the result a workgroup owns, and which part of its sum. Needs result.wgsl and a sum_*.wgsl.
+override TILE_ROWS: u32;
+override TILE_COLS: u32;
 
-struct Corner { row: u32, channel: u32 }
-struct Stretch { first: u32, end: u32 } // in chunks
+const TILES_ACROSS = (4u * RESULT_QUADS + TILE_COLS - 1u) / TILE_COLS;
+// Neighbouring workgroups go down a stripe this many tiles high, so that both operands are reused from cache.
+const STRIPE = 8u;
 
-fn tiles_down() -> u32 { return (result_rows() + TILE - 1u) / TILE; }
-fn group_count() -> u32 { return tiles_down() * ((4u * RESULT_QUADS + TILE - 1u) / TILE) * SPLITS; }
+// The sum runs from chunk `first` to `end`. The last splits may be empty.
+struct Tile { row: u32, col: u32, split: u32, first: u32, end: u32 }
 
-fn corner_of(group: vec3u) -> Corner {
-    let square = flat_group(group) / SPLITS;
-    return Corner(square % tiles_down() * TILE, square / tiles_down() * TILE);
+fn tiles_down() -> u32 { return (result_rows() + TILE_ROWS - 1u) / TILE_ROWS; }
+fn group_count() -> u32 { return tiles_down() * TILES_ACROSS * SPLITS; }
+
+fn tile_of(group: vec3u) -> Tile {
+    let index = flat_group(group) / SPLITS;
+    let top = index / (STRIPE * TILES_ACROSS) * STRIPE;
+    let in_stripe = index % (STRIPE * TILES_ACROSS);
+    let height = min(STRIPE, tiles_down() - top);
+
+    let split = flat_group(group) % SPLITS;
+    let length = (depth() + SPLITS * DEPTH - 1u) / (SPLITS * DEPTH) * DEPTH;
+    let first = split * length;
+    return Tile((top + in_stripe % height) * TILE_ROWS, in_stripe / height * TILE_COLS, split, first, min(first + length, depth()));
 }
 
-// Whole slices of `slice` chunks. The last stretches may be empty.
-fn stretch_of(group: vec3u, slice: u32) -> Stretch {
-    let length = (depth() + SPLITS * slice - 1u) / (SPLITS * slice) * slice;
-    let first = flat_group(group) % SPLITS * length;
-    return Stretch(first, min(first + length, depth()));
+// `row` and `quad` count from the tile's corner.
+fn deliver(tile: Tile, row: u32, quad: u32, sum: vec4f) {
+    if tile.row + row < result_rows() && tile.col / 4u + quad < RESULT_QUADS { store_sum(tile.split, tile.row + row, tile.col / 4u + quad, sum); }
 }
 
-// The row and chunk, in an operand as it is stored, of load i in a slice that is `depth` chunks deep.
-fn load_place(across: bool, first: u32, slice: u32, depth: u32, i: u32) -> vec2u {
-    if across { return vec2(16u * slice + i / (TILE / 16u), first / 16u + i % (TILE / 16u)); }
-    return vec2(first + i / depth, slice + i % depth);
-}
+// The tiles of the first column also find the gradient of the bias.
+fn sums_bias(tile: Tile) -> bool { return BIAS_GRAD && tile.col == 0u; }
 
-// The left operand is zero outside this, which silences whatever the right one holds there.
-fn within_left(place: vec2u) -> bool {
-    return place.x < row_count() && place.y < LEFT_CHUNKS;
+fn deliver_bias(tile: Tile, row: u32, sum: f32) {
+    if tile.row + row < result_rows() { store_sum(tile.split, tile.row + row, RESULT_QUADS, vec4(sum)); }
 }

@@ -1,68 +1,79 @@
-// A product in f32, with no optional feature. 16×16 threads each keep BLOCKS² blocks of 4×4 results in registers.
-// The next slice is fetched while the current one is multiplied.
-const BLOCKS = TILE / 64u;
-const DEPTH = 128u / TILE; // chunks in one slice: half the threads load the left operand, and half the right
-const LINE = TILE / 4u;
-const RIGHT_AT = 16u * DEPTH * LINE;
+// A product in f32, with no optional feature. DOWN × 16 threads each keep BLOCKS² blocks of 4×4 results in registers.
+const BLOCKS = TILE_COLS / 64u;
+const DOWN = TILE_ROWS / 4u / BLOCKS;
+const THREADS = 16u * DOWN;
+const DEPTH = max(128u / TILE_COLS, select(LOAD_QUADS / 4u, 0u, RIGHT_ACROSS));
+const LEFT_LOAD_QUADS = 2u;
+const LEFT_ROW_LOADS = (IN_QUADS + 1u) / 2u;
 
-// Each operand's slice in 4×4 blocks, which hold its quads as they are stored: [depth / 4, quad in block, LINE].
-var<workgroup> tiles: array<vec4f, 2u * RIGHT_AT>;
+// An operand's slice in workgroup memory: where it starts, its quads along the tile's side, and how it lies.
+struct Staged { at: u32, line: u32, across: bool }
 
-fn stage(at: u32, across: bool, load: u32, chunk: mat4x4f) {
-    let place = load_place(across, 0u, 0u, DEPTH, load);
-    for (var q = 0u; q < 4u; q++) {
-        let quad = 4u * place.y + q;
-        tiles[at + select((4u * quad + place.x % 4u) * LINE + place.x / 4u, place.x * LINE + quad, across)] = chunk[q];
-    }
+fn left_staged() -> Staged { return Staged(0u, TILE_ROWS / 4u, LEFT_ACROSS); }
+fn right_staged() -> Staged { return Staged(4u * DEPTH * TILE_ROWS, TILE_COLS / 4u, RIGHT_ACROSS); }
+
+// Each slice is in 4×4 blocks, which hold its quads as they are stored: [4 * DEPTH, quad in block, line].
+var<workgroup> tiles: array<vec4f, 4u * DEPTH * (TILE_ROWS + TILE_COLS)>;
+
+struct Left { low: vec4f, high: vec4f, first_quad: u32 }
+
+fn fetch_left(row: u32, index: u32) -> Left {
+    return Left(source(source_row(row), 2u * index), source(source_row(row), min(2u * index + 1u, IN_QUADS - 1u)), 2u * index);
+}
+
+fn put(staged: Staged, row: u32, quad: u32, value: vec4f) {
+    tiles[staged.at + select((4u * quad + row % 4u) * staged.line + row / 4u, row * staged.line + quad, staged.across)] = value;
+}
+
+fn stage_left(place: vec2u, left: Left, inside: bool) {
+    put(left_staged(), place.x, 2u * place.y, select(vec4f(), within_width(left.low, left.first_quad), inside));
+    put(left_staged(), place.x, 2u * place.y + 1u, select(vec4f(), within_width(left.high, left.first_quad + 1u), inside));
+}
+
+fn stage_right(place: vec2u, w: Load) {
+    /* unroll */ for (var q = 0u; q < LOAD_QUADS; q++) { put(right_staged(), place.x, LOAD_QUADS * place.y + q, decode(w, q)); }
 }
 
 // Column i is four neighbouring rows or channels, at depth k + i.
-fn read_block(at: u32, across: bool, k: u32, block: u32) -> mat4x4f {
-    let first = at + k * LINE + block;
-    let quads = mat4x4(tiles[first], tiles[first + LINE], tiles[first + 2u * LINE], tiles[first + 3u * LINE]);
-    if across { return quads; }
+fn read_block(staged: Staged, k: u32, block: u32) -> mat4x4f {
+    let at = staged.at + (k + LANES) * staged.line + block;
+    let quads = mat4x4(tiles[at.x], tiles[at.y], tiles[at.z], tiles[at.w]);
+    if staged.across { return quads; }
     return transpose(quads);
 }
 
-fn left_chunk(place: vec2u) -> mat4x4f {
-    if !within_left(place) { return mat4x4f(); }
-    let start = start_of(place.x);
-    let quad = 4u * (LEFT_FIRST_CHUNK + place.y);
-    return mat4x4(raw_input(start, quad), raw_input(start, quad + 1u), raw_input(start, quad + 2u), raw_input(start, quad + 3u));
-}
-
-fn fetch_slice(corner: Corner, slice: u32, thread: u32) -> mat4x4f {
-    if thread < 128u { return left_chunk(load_place(LEFT_ACROSS, corner.row, slice, DEPTH, thread)); }
-    let place = load_place(RIGHT_ACROSS, corner.channel, slice, DEPTH, thread - 128u);
-    return decode(fetch(place.x, place.y));
-}
-
-@compute @workgroup_size(256)
+@compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     if flat_group(group) >= group_count() { return; }
-    let corner = corner_of(group);
-    let stretch = stretch_of(group, DEPTH);
+    let tile = tile_of(group);
     let down = thread / 16u;
     let across = thread % 16u;
 
     var sums: array<mat4x4f, BLOCKS * BLOCKS>; // a column for each row
-    var next = fetch_slice(corner, stretch.first, thread);
-    for (var slice = stretch.first; slice < stretch.end; slice += DEPTH) {
-        if thread < 128u { stage(0u, LEFT_ACROSS, thread, next); } else { stage(RIGHT_AT, RIGHT_ACROSS, thread - 128u, next); }
+    var bias_sum = 0.0;                        // of row `thread`
+    var next = fetch_slice(tile, tile.first, thread);
+    for (var slice = tile.first; slice < tile.end; slice += DEPTH) {
+        stage_slice(next, tile, slice, thread);
         workgroupBarrier();
-        if slice + DEPTH < stretch.end { next = fetch_slice(corner, slice + DEPTH, thread); }
+        next = fetch_slice(tile, slice_after(tile, slice), thread);
         for (var k = 0u; k < 16u * DEPTH; k += 4u) {
-            for (var b = 0u; b < BLOCKS * BLOCKS; b++) {
-                let left = read_block(0u, LEFT_ACROSS, k, b / BLOCKS * 16u + down);
-                let right = read_block(RIGHT_AT, RIGHT_ACROSS, k, b % BLOCKS * 16u + across);
+            /* unroll */ for (var b = 0u; b < BLOCKS * BLOCKS; b++) {
+                let left = read_block(left_staged(), k, b / BLOCKS * DOWN + down);
+                let right = read_block(right_staged(), k, b % BLOCKS * 16u + across);
                 sums[b] = sums[b] + outer(left[0], right[0]) + outer(left[1], right[1]) + outer(left[2], right[2]) + outer(left[3], right[3]);
             }
+        }
+        if sums_bias(tile) && thread < TILE_ROWS {
+            for (var k = 0u; k < 16u * DEPTH; k++) { bias_sum += tiles[(k * TILE_ROWS + thread) / 4u][thread % 4u]; }
         }
         workgroupBarrier();
     }
 
+    // The loop stays rolled, so that the epilogue is compiled once.
     for (var i = 0u; i < 4u * BLOCKS * BLOCKS; i++) {
-        let b = i / 4u;
-        deliver(group, corner.row + b / BLOCKS * 64u + 4u * down + i % 4u, corner.channel / 4u + b % BLOCKS * 16u + across, sums[b][i % 4u]);
+        var sum: vec4f;
+        /* unroll */ for (var j = 0u; j < 4u * BLOCKS * BLOCKS; j++) { sum = select(sum, sums[j / 4u][j % 4u], i == j); }
+        deliver(tile, 4u * (i / 4u / BLOCKS * DOWN + down) + i % 4u, i / 4u % BLOCKS * 16u + across, sum);
     }
+    if sums_bias(tile) && thread < TILE_ROWS { deliver_bias(tile, thread, bias_sum); }
 }

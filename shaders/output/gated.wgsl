@@ -4,5 +4,10 @@ override OUT_QUADS: u32;
 @group(0) @binding(5) var<storage, read_write> y: array<vec2f>; // [rows, 2 * OUT_QUADS]
 
 fn emit(row: u32, quad: u32, value: vec4f) {
-    y[row * 2u * OUT_QUADS + quad] = (value * sigmoid(value)).xz * value.yw;
+    y[row * 2u * OUT_QUADS + quad] = silu(value).xz * value.yw;
+}
+
+fn stored(row: u32, quad: u32) -> vec4f {
+    let at = 2u * (row * OUT_QUADS + quad);
+    return vec4(y[at], y[at + 1u]);
 }

@@ -1,10 +1,10 @@
-// A prologue and an epilogue with no matmul between them: norm, row selection, GELU or add. One workgroup per row.
+// A prologue and an epilogue with no matmul between them: a norm, row selection, an activation or a sum. One workgroup per row.
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
     let row = flat_group(group);
     if row >= row_count() { return; }
     let moments = measure(row, thread);
     for (var quad = thread.index; quad < IN_QUADS; quad += THREADS) {
-        emit(row, quad, input_quad(row, 0u, quad, moments));
+        emit(row, quad, normed(raw_input(row, quad), quad, moments, 0u));
     }
 }

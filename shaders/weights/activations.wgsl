@@ -1,21 +1,21 @@
 // f32 activations that stand in for a matrix.
 override STAND_IN_WIDTH: u32;
 
+const LOAD_QUADS = 2u;
 const STAND_IN_QUADS = (STAND_IN_WIDTH + 3u) / 4u;
+
+struct Load { low: vec4f, high: vec4f, first_quad: u32 }
 
 @group(0) @binding(3) var<storage> weights: array<vec4f>; // [rows, STAND_IN_QUADS]
 
-alias Chunk = mat4x4f;
-
-fn load(index: u32) -> Chunk {
-    var chunk: Chunk;
-    for (var q = 0u; q < 4u; q++) {
-        let quad = index % CHUNKS * 4u + q;
-        let stored = weights[index / CHUNKS * STAND_IN_QUADS + min(quad, STAND_IN_QUADS - 1u)];
-        chunk[q] = select(vec4f(), stored, 4u * quad + LANES < vec4(STAND_IN_WIDTH));
-    }
-    return chunk;
+fn load(index: u32) -> Load {
+    let first_quad = index % LOADS * LOAD_QUADS;
+    let at = index / LOADS * STAND_IN_QUADS + min(first_quad + LANES.xy, vec2(STAND_IN_QUADS - 1u));
+    return Load(weights[at.x], weights[at.y], first_quad);
 }
 
-fn widen(chunk: Chunk) -> mat4x4f { return chunk; }
-fn scaling(chunk: Chunk) -> vec2f { return vec2(1.0, 0.0); }
+fn widen(load: Load, quad: u32) -> vec4f {
+    return select(vec4f(), select(load.low, load.high, quad == 1u), 4u * (load.first_quad + quad) + LANES < vec4(STAND_IN_WIDTH));
+}
+
+fn scaling(load: Load, quad: u32) -> vec2f { return vec2(1.0, 0.0); }

@@ -1,29 +1,56 @@
-// What all block formats share. The buffer holds every chunk's integers, then the groups' factors, if the format has
-// them, then the blocks' scales. src/gpu/repack.rs lays it out. Needs bytes.wgsl or nibbles.wgsl.
+// What all block formats share. The buffer holds all the integers, then the groups' factors, if the format has them, then
+// the blocks' scales. src/gpu/repack.rs lays it out.
+// bytes.wgsl or nibbles.wgsl gives `levels(load, quad)`: four unsigned bytes, each an integer plus ZERO.
 override BITS: u32;
+override ZERO: u32;
 override BLOCK: u32; // chunks that share a scale
 override FACTORS: bool;
 override WIDE_SCALE: bool;
 
+const EACH_BYTE = 0x01010101u;
+const SIGN_BITS = 0x80808080u;
 const FACTORS_AT = CHANNELS * CHUNKS / 2u * BITS; // in words
 const SCALES_AT = FACTORS_AT + select(0u, CHANNELS * CHUNKS / 4u, FACTORS);
 
-fn load_scaling(index: u32) -> vec2f {
-    let block = index / BLOCK;
-    if WIDE_SCALE { return vec2(bitcast<f32>(word(SCALES_AT + block)), 0.0); }
-    var scaling = unpack2x16float(word(SCALES_AT + select(block / 2u, block, OFFSET)));
-    if !OFFSET { scaling = vec2(select(scaling.x, scaling.y, block % 2u == 1u), 0.0); }
-    if !FACTORS { return scaling; }
+@group(0) @binding(3) var<storage> weights: array<vec4u>;
+
+// The words that hold the scale and the factors of a load, which starts at `chunk`.
+struct Scales { scale: u32, factors: u32, chunk: u32 }
+
+fn word(index: u32) -> u32 { return weights[index / 4u][index % 4u]; }
+
+fn load_scales(chunk: u32) -> Scales {
+    var factors = 0u;
+    if FACTORS { factors = word(FACTORS_AT + chunk / 4u); }
+    return Scales(word(SCALES_AT + chunk / BLOCK / select(2u, 1u, OFFSET || WIDE_SCALE)), factors, chunk);
+}
+
+fn scaling(load: Load, quad: u32) -> vec2f {
+    let scales = load.scales;
+    if WIDE_SCALE { return vec2(bitcast<f32>(scales.scale), 0.0); }
+    var result = widen_scales(scales.scale);
+    if !OFFSET { result = vec2(widen_scales(scales.scale >> (scales.chunk / BLOCK % 2u * 16u)).x, 0.0); }
+    if !FACTORS { return result; }
     // With an offset, two chunks share a pair of factors. Without, each has one.
-    let byte = select(index % 4u, index & 2u, OFFSET);
-    return scaling * vec2f(unpack4xI8(word(FACTORS_AT + index / 4u) >> (8u * byte)).xy);
+    let byte = select((scales.chunk + quad / 4u) % 4u, scales.chunk & 2u, OFFSET);
+    return result * vec2f(unpack4xI8(scales.factors >> (8u * byte)).xy);
 }
 
-fn scaling(chunk: Chunk) -> vec2f {
-    return chunk.scaling;
+// Two f16. Small blocks have subnormal scales, which `unpack2x16float` may flush to zero.
+fn widen_scales(pair: u32) -> vec2f {
+    let bits = vec2(pair, pair >> 16u);
+    let smallest_normal = ((bits & vec2(0x8000u)) << vec2(16u)) | vec2(0x38800000u);
+    let subnormal = bitcast<vec2f>(smallest_normal | ((bits & vec2(0x3ffu)) << vec2(13u))) - bitcast<vec2f>(smallest_normal);
+    return select(unpack2x16float(pair), subnormal, (bits & vec2(0x7c00u)) == vec2u());
 }
 
-fn widen(chunk: Chunk) -> mat4x4f {
-    let bytes = integers(chunk);
-    return mat4x4(vec4f(unpack4xI8(bytes.x)), vec4f(unpack4xI8(bytes.y)), vec4f(unpack4xI8(bytes.z)), vec4f(unpack4xI8(bytes.w)));
+// A byte in the low bits of 2²³ is a float already, so no conversion instruction is needed.
+fn widen(load: Load, quad: u32) -> vec4f {
+    let bytes = (vec4(levels(load, quad)) >> (8u * LANES)) & vec4(255u);
+    return bitcast<vec4f>(bytes | vec4(0x4b000000u)) - f32(0x800000u + ZERO);
+}
+
+// Takes ZERO from each byte, with no borrow from its neighbour.
+fn signed_bytes(load: Load, quad: u32) -> u32 {
+    return (levels(load, quad) + (128u - ZERO) * EACH_BYTE) ^ SIGN_BITS;
 }

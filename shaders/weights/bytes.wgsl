@@ -1,8 +1,7 @@
-// Integers of 8 bits.
-@group(0) @binding(3) var<storage> weights: array<vec4u>;
+// Integers of 8 bits, for blocks.wgsl.
+const LOAD_QUADS = 4u;
 
-struct Chunk { bytes: vec4u, scaling: vec2f }
+struct Load { bytes: vec4u, scales: Scales }
 
-fn word(index: u32) -> u32 { return weights[index / 4u][index % 4u]; }
-fn load(index: u32) -> Chunk { return Chunk(weights[index], load_scaling(index)); }
-fn integers(chunk: Chunk) -> vec4u { return chunk.bytes; }
+fn load(index: u32) -> Load { return Load(weights[index], load_scales(index)); }
+fn levels(load: Load, quad: u32) -> u32 { return load.bytes[quad] ^ SIGN_BITS; }

@@ -1,7 +1,9 @@
-@group(0) @binding(3) var<storage> weights: array<mat4x4f>;
+const LOAD_QUADS = 2u;
 
-alias Chunk = mat4x4f;
+struct Load { low: vec4f, high: vec4f }
 
-fn load(index: u32) -> Chunk { return weights[index]; }
-fn widen(chunk: Chunk) -> mat4x4f { return chunk; }
-fn scaling(chunk: Chunk) -> vec2f { return vec2(1.0, 0.0); }
+@group(0) @binding(3) var<storage> weights: array<Load>;
+
+fn load(index: u32) -> Load { return weights[index]; }
+fn widen(load: Load, quad: u32) -> vec4f { return select(load.low, load.high, quad == 1u); }
+fn scaling(load: Load, quad: u32) -> vec2f { return vec2(1.0, 0.0); }

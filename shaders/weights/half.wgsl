@@ -1,18 +1,18 @@
 // f16 or bf16. Neither needs a device feature.
 override BRAIN_FLOAT: bool;
 
-@group(0) @binding(3) var<storage> weights: array<Chunk>;
+const LOAD_QUADS = 2u;
 
-struct Chunk { low: vec4u, high: vec4u }
+alias Load = vec4u;
 
-fn load(index: u32) -> Chunk { return weights[index]; }
-fn scaling(chunk: Chunk) -> vec2f { return vec2(1.0, 0.0); }
+@group(0) @binding(3) var<storage> weights: array<Load>;
 
-fn widen(chunk: Chunk) -> mat4x4f {
-    return mat4x4(widen_quad(chunk.low.xy), widen_quad(chunk.low.zw), widen_quad(chunk.high.xy), widen_quad(chunk.high.zw));
-}
+fn load(index: u32) -> Load { return weights[index]; }
+fn scaling(load: Load, quad: u32) -> vec2f { return vec2(1.0, 0.0); }
+fn words_of(load: Load, quad: u32) -> vec2u { return select(load.xy, load.zw, quad == 1u); }
 
-fn widen_quad(words: vec2u) -> vec4f {
+fn widen(load: Load, quad: u32) -> vec4f {
+    let words = words_of(load, quad);
     if BRAIN_FLOAT {
         return bitcast<vec4f>(vec4(words.x << 16u, words.x & 0xffff0000u, words.y << 16u, words.y & 0xffff0000u));
     }

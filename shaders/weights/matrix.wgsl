@@ -1,22 +1,26 @@
-// A weight matrix is [CHANNELS, CHUNKS] chunks of 16 weights. A decoder beside this file gives:
-//   struct Chunk             a chunk as it is loaded
-//   load(index) -> Chunk
-//   widen(chunk) -> mat4x4f  its four quads, unscaled
-//   scaling(chunk) -> vec2f  the scale, and the offset that is added after it
-// and, if its weights are integers, integers(chunk) -> vec4u: the sixteen of them as bytes.
+// A weight matrix is [CHANNELS, LOADS] loads. A load is the neighbouring weights that one thread reads at once, 16 bytes
+// in most types. A decoder beside this file gives:
+//   const LOAD_QUADS                the quads of weights in a load
+//   struct Load                     a load as it is stored
+//   load(index) -> Load             no arithmetic on what it reads, so that a prefetch never waits for memory
+//   widen(load, quad) -> vec4f      one of its quads, unscaled
+//   scaling(load, quad) -> vec2f    the scale, and the offset that is added after it
 override CHANNELS: u32;
-override CHUNKS: u32;
-override OFFSET: bool; // the offset is not always zero
-override FIRST_CHANNEL: u32; // a matrix past the binding limit comes in parts
-override STAND_IN: bool; // for the matrix's gradient, activations stand in for it: a row of them for each token
+override CHUNKS: u32;          // of 16 weights, in a row with its padding
+override OFFSET: bool;         // the offset is not always zero
+override FIRST_CHANNEL: u32;   // a matrix past the binding limit comes in parts
+override STAND_IN_CHUNKS: u32; // if not 0, activations stand in for the matrix, with a row this long for each token
+
+const STAND_IN = STAND_IN_CHUNKS > 0u;
+const LOADS = 4u * select(CHUNKS, STAND_IN_CHUNKS, STAND_IN) / LOAD_QUADS;
 
 // Tiles that overhang the matrix read its edge.
-fn fetch(channel: u32, chunk: u32) -> Chunk {
-    return load(min(channel, select(CHANNELS, row_count(), STAND_IN) - 1u) * CHUNKS + min(chunk, CHUNKS - 1u));
+fn fetch(channel: u32, index: u32) -> Load {
+    return load(min(channel, select(CHANNELS, row_count(), STAND_IN) - 1u) * LOADS + min(index, LOADS - 1u));
 }
 
-fn decode(chunk: Chunk) -> mat4x4f {
-    let scaled = widen(chunk) * scaling(chunk).x;
+fn decode(load: Load, quad: u32) -> vec4f {
+    let scaled = widen(load, quad) * scaling(load, quad).x;
     if !OFFSET { return scaled; }
-    return scaled + outer(vec4(1.0), scaling(chunk).yyyy);
+    return scaled + scaling(load, quad).y;
 }

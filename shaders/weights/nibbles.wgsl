@@ -1,28 +1,19 @@
-// Integers of 4 to 6 bits: every chunk's low nibbles, then the higher bits. Byte b of a word holds element b of
-// several quads, so a shift and a mask give a whole quad.
-override ZERO: u32;
+// Integers of 4 to 6 bits, for blocks.wgsl: all the low nibbles, then the higher bits. Byte b of a word holds element b
+// of several quads, so a shift and a mask give a whole quad.
+const LOAD_QUADS = 8u;
+const HIGH_BITS = BITS - 4u;
+const HIGH_AT = 2u * CHANNELS * CHUNKS; // in words
 
-const EACH_BYTE = 0x01010101u;
+struct Load { low: vec4u, high: vec2u, scales: Scales }
 
-@group(0) @binding(3) var<storage> weights: array<vec2u>;
-
-struct Chunk { low: vec2u, high: u32, scaling: vec2f }
-
-fn word(index: u32) -> u32 { return weights[index / 2u][index % 2u]; }
-
-fn load(index: u32) -> Chunk {
-    const HIGH_AT = 2u * CHANNELS * CHUNKS;
-    var high = 0u;
-    if BITS == 5u { high = word(HIGH_AT + index / 2u) >> (index % 2u * 4u); }
-    if BITS == 6u { high = word(HIGH_AT + index); }
-    return Chunk(weights[index], high, load_scaling(index));
+fn load(index: u32) -> Load {
+    var high = vec2u();
+    /* unroll */ for (var i = 0u; i < HIGH_BITS; i++) { high[i] = word(HIGH_AT + HIGH_BITS * index + i); }
+    return Load(weights[index], high, load_scales(2u * index));
 }
 
-fn integers(chunk: Chunk) -> vec4u {
-    let low = (chunk.low.xxyy >> vec4(0u, 4u, 0u, 4u)) & vec4(15u * EACH_BYTE);
-    let high = (vec4(chunk.high) >> (LANES * (BITS - 4u))) & vec4(((1u << (BITS - 4u)) - 1u) * EACH_BYTE);
-    let levels = low | (high << vec4(4u));
-    if ZERO == 0u { return levels; }
-    // Takes ZERO from each byte, with no borrow from its neighbour.
-    return (levels + (128u - ZERO) * EACH_BYTE) ^ vec4(128u * EACH_BYTE);
+fn levels(load: Load, quad: u32) -> u32 {
+    let low = (load.low[quad / 2u] >> (quad % 2u * 4u)) & (15u * EACH_BYTE);
+    let high = (load.high[quad * HIGH_BITS / 8u] >> (quad * HIGH_BITS % 8u)) & (((1u << HIGH_BITS) - 1u) * EACH_BYTE);
+    return low | (high << 4u);
 }

@@ -8,7 +8,7 @@ use crate::{
 use rayon::prelude::*;
 use std::ops::Range;
 
-/// Weights that a thread decodes at a time.
+/// The fewest weights that share a scale. Rows and sums are measured in these.
 pub const CHUNK: usize = 16;
 /// Parts and upload slices start at multiples of this many channels, which keeps every offset aligned.
 const CHANNEL_STEP: usize = CHUNK;
@@ -31,6 +31,8 @@ pub struct Segment {
 pub enum Order {
     /// A row of each segment in turn.
     Alternating,
+    /// One segment after another.
+    Stacked,
     /// Queries, keys and values, each head padded to whole quads and with RoPE's pairs side by side.
     Heads { size: usize, pairing: Pairing },
 }
@@ -125,7 +127,7 @@ impl Matrix {
     fn padded_rows(&self, graph: &Graph, segment: &Segment) -> usize {
         let rows = graph[segment.weight].rows();
         match self.order {
-            Order::Alternating => rows.next_multiple_of(4),
+            Order::Alternating | Order::Stacked => rows.next_multiple_of(4),
             Order::Heads { size, .. } => rows / size * size.next_multiple_of(4),
         }
     }

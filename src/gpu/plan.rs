@@ -2,7 +2,7 @@
 
 use super::{buffer::Buffer, kernels::Launch};
 use crate::graph::{Footprint, Graph};
-use std::collections::HashMap;
+use std::{cmp::Reverse, collections::HashMap, ops::RangeInclusive};
 
 pub struct BufferPlan {
     /// Every buffer that some launch binds, in the order of first use.
@@ -25,18 +25,21 @@ impl BufferPlan {
             }
         }
 
-        let (mut blocks, mut busy_until, mut block_of) = (Vec::<u64>::new(), Vec::new(), HashMap::new());
-        for (stage, buffer) in &uses {
-            let &Buffer::Temporary { bytes, .. } = buffer else { continue };
-            let free = (0..blocks.len()).filter(|&block| share && busy_until[block] < *stage);
-            // The block that has to grow least, and of those the smallest.
-            let block = free.min_by_key(|&block| (bytes.saturating_sub(blocks[block]), blocks[block])).unwrap_or_else(|| {
-                blocks.push(0);
-                busy_until.push(0);
+        // The largest go first, so that no block has to grow, and a small buffer with a long life holds no large one.
+        let mut temporaries = Vec::from_iter(uses.iter().filter_map(|(stage, buffer)| match *buffer {
+            Buffer::Temporary { bytes, .. } => Some((bytes, *stage..=last_use[buffer], buffer)),
+            _ => None,
+        }));
+        temporaries.sort_by_key(|&(bytes, ..)| Reverse(bytes));
+        let (mut blocks, mut lives, mut block_of) = (Vec::new(), Vec::<Vec<RangeInclusive<usize>>>::new(), HashMap::new());
+        for (bytes, life, buffer) in temporaries {
+            let apart = |other: &RangeInclusive<usize>| other.end() < life.start() || life.end() < other.start();
+            let block = lives.iter().rposition(|others| share && others.iter().all(apart)).unwrap_or_else(|| {
+                blocks.push(bytes);
+                lives.push(Vec::new());
                 blocks.len() - 1
             });
-            blocks[block] = blocks[block].max(bytes);
-            busy_until[block] = last_use[buffer];
+            lives[block].push(life);
             block_of.insert(buffer.clone(), block);
         }
         Self { buffers: uses.into_iter().map(|(_, buffer)| buffer).collect(), blocks, block_of }

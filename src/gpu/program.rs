@@ -61,22 +61,33 @@ impl Program {
 
     /// For each task and then for sampling, the launches of all classes.
     pub fn stages(&self) -> impl Iterator<Item = Vec<Launch>> {
-        let Chooser { graph, rows, picks, .. } = &self.chooser;
-        let stage = move |task: &Task| {
-            let largest = class_of(if graph[task.value].rows == Rows::Picks { *picks } else { *rows });
-            CLASSES.into_iter().filter(|&class| class <= largest).flat_map(|class| self.chooser.launches(task, class)).collect()
-        };
-        self.tasks.iter().map(stage).chain([self.chooser.sample()])
+        let largest = [self.chooser.rows, self.chooser.picks].map(class_of);
+        let mut stages = vec![Vec::new(); self.tasks.len()];
+        for class in CLASSES.into_iter().filter(|&class| largest.iter().any(|&largest| class <= largest)) {
+            let lowered = self.lower(Shape(largest.map(|largest| largest.min(class))));
+            stages.iter_mut().zip(lowered).for_each(|(stage, launches)| stage.extend(launches));
+        }
+        stages.into_iter().chain([self.chooser.sample()])
     }
 
     pub fn launches(&self, shape: Shape) -> Vec<Staged> {
-        let launches = self.tasks.iter().flat_map(|task| {
-            let node = &self.chooser.graph[task.value];
-            let class = shape.0[usize::from(node.rows == Rows::Picks)];
-            // The products of one task share their prologue.
-            Prepared::default().needed(self.chooser.launches(task, class)).into_iter().map(|launch| (node.layer, launch))
-        });
+        let launches = self
+            .tasks
+            .iter()
+            .zip(self.lower(shape))
+            .flat_map(|(task, launches)| launches.into_iter().map(|launch| (self.chooser.graph[task.value].layer, launch)));
         launches.chain(self.chooser.sample().into_iter().map(|launch| (None, launch))).collect()
+    }
+
+    /// The launches of each task.
+    fn lower(&self, shape: Shape) -> Vec<Vec<Launch>> {
+        let mut lowered = Vec::from_iter(self.tasks.iter().map(|task| {
+            let class = shape.0[usize::from(self.chooser.graph[task.value].rows == Rows::Picks)];
+            // The products of one task share their prologue.
+            Prepared::default().needed(self.chooser.launches(task, class))
+        }));
+        self.chooser.fuse_preparations(&mut lowered);
+        lowered
     }
 }
 

@@ -1,18 +1,21 @@
 //! Groups the graph's ops into tasks that each make one trip through memory. What cannot fuse runs alone.
 
 mod attention;
+mod training;
+
+pub use training::training_tasks;
 
 use super::{
     low_rank::Change,
     matrix::{Matrix, Order, Segment},
 };
-use crate::graph::{Graph, Heads, Lookup, Norm, Op, Rope, Value, Weight};
+use crate::graph::{Graph, Heads, Lookup, Norm, Op, Rope, Term, Value, Weight};
 use std::collections::BTreeSet;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Fusion {
     None,
-    /// Prologues and epilogues only: a trained weight has one home, and is never part of a joined matrix.
+    /// A trained weight's rows keep their order, so a joined matrix takes no epilogue.
     Training,
     Inference,
 }
@@ -45,33 +48,62 @@ pub enum Work {
         qkv: [Value; 3],
         heads: Heads,
     },
+    /// The sum of `dy · matrix` over the terms.
     InputGrad {
-        dy: Value,
-        weight: Weight,
+        terms: Vec<(Input, Matrix)>,
         output: Output,
     },
+    /// Adds to the gradients of a matrix and of the biases that it names.
+    WeightGrad {
+        dy: Input,
+        x: Input,
+        matrix: Matrix,
+    },
+    /// The gradient for `x`, and for `affine`: the gain, the bias, both or neither.
     NormGrad {
         dy: Value,
         x: Value,
         norm: Norm,
+        affine: Vec<Weight>,
         output: Output,
     },
     /// The op by itself.
     Alone,
 }
 
-/// A prologue: `norm(select(x))`.
-#[derive(Clone, Copy)]
+/// A prologue: `norm(select(source(reads)))`.
+#[derive(Clone)]
 pub struct Input {
-    pub x: Value,
+    /// The value that it makes, or the first of them.
+    pub value: Value,
+    pub source: Source,
+    pub reads: Vec<Value>,
     pub select: bool,
     pub norm: Option<Norm>,
+}
+
+/// How a prologue makes a row from the values that it reads.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Source {
+    Plain,
+    Scaled(f32),
+    Gelu,
+    /// `silu(gate) · up`
+    Gated,
+    /// From `dy`, `gate` and `up`: the gradient for `gate`.
+    GatedGrad,
+    /// The same, and beside it the gradient for `up`.
+    GatedGrads,
+    /// The values side by side.
+    Joined,
 }
 
 /// An epilogue.
 pub enum Output {
     Store(Finish),
     Gated,
+    /// Each segment of the matrix makes one of these values.
+    Split(Vec<Value>),
     /// `norms` are those of the query heads and of the key heads.
     Heads {
         heads: Heads,
@@ -91,9 +123,24 @@ pub enum Finish<T = Value> {
     Times(f32),
 }
 
+impl Work {
+    fn matrices(&self) -> Vec<&Matrix> {
+        match self {
+            Self::Project { matrix, .. } | Self::WeightGrad { matrix, .. } => vec![matrix],
+            Self::InputGrad { terms, .. } => terms.iter().map(|(_, matrix)| matrix).collect(),
+            _ => Vec::new(),
+        }
+    }
+}
+
 impl Input {
     pub fn plain(x: Value) -> Self {
-        Self { x, select: false, norm: None }
+        Self { value: x, source: Source::Plain, reads: vec![x], select: false, norm: None }
+    }
+
+    /// For `value`, which `op` makes.
+    fn of(value: Value, source: Source, op: &Op) -> Self {
+        Self { source, reads: op.inputs(), ..Self::plain(value) }
     }
 }
 
@@ -103,49 +150,71 @@ impl Output {
 
 /// The tasks in the order that they run. The `unread` ops get none.
 pub fn tasks(graph: &Graph, fusion: Fusion, unread: &BTreeSet<Value>) -> Vec<Task> {
-    let absorbed = Vec::from_iter(graph.values().map(|(value, _)| unread.contains(&value)));
-    let mut uses = vec![0; absorbed.len()];
-    for (_, node) in graph.values().filter(|(value, _)| !absorbed[value.0]) {
-        node.op.inputs().into_iter().for_each(|input| uses[input.0] += 1);
-    }
-    let mut fuser = Fuser { graph, fusion, uses, absorbed };
-
-    // Patterns are matched from their last op, where all their inputs are ready.
-    let mut tasks = Vec::new();
-    for (value, node) in graph.values().rev() {
-        if !fuser.absorbed[value.0] {
-            if let Op::Attention { .. } = node.op {
-                tasks.push(Task { value, work: Work::Alone });
-            }
-            tasks.push(Task { value, work: fuser.work(value) });
-        }
-    }
-    tasks.reverse();
-    tasks
+    Fuser::new(graph, fusion, unread, &[]).tasks()
 }
 
 struct Fuser<'a> {
     graph: &'a Graph,
     fusion: Fusion,
+    /// The joined matrices of training.
+    joined: &'a [Matrix],
     uses: Vec<usize>,
     absorbed: Vec<bool>,
 }
 
 impl<'a> Fuser<'a> {
+    fn new(graph: &'a Graph, fusion: Fusion, unread: &BTreeSet<Value>, joined: &'a [Matrix]) -> Self {
+        let absorbed = Vec::from_iter(graph.values().map(|(value, _)| unread.contains(&value)));
+        let mut uses = vec![0; absorbed.len()];
+        for (_, node) in graph.values().filter(|(value, _)| !absorbed[value.0]) {
+            node.op.inputs().into_iter().for_each(|input| uses[input.0] += 1);
+        }
+        Self { graph, fusion, joined, uses, absorbed }
+    }
+
+    fn tasks(mut self) -> Vec<Task> {
+        // Patterns are matched from their last op, where all their inputs are ready.
+        let mut tasks = Vec::new();
+        for (value, node) in self.graph.values().rev() {
+            if self.absorbed[value.0] {
+                continue;
+            }
+            if let Some((matrix, x, values)) = self.joined_linears(value) {
+                // This one runs at its first op, since the readers of that may come before the next.
+                if values.iter().all(|&other| value <= other) {
+                    let (input, matrix) = (self.input(x, values.len()), matrix.clone());
+                    tasks
+                        .push(Task { value, work: Work::Project { input, matrix, change: None, output: Output::Split(values) } });
+                }
+                continue;
+            }
+            if let Op::Attention { .. } = node.op {
+                tasks.push(Task { value, work: Work::Alone });
+            }
+            tasks.push(Task { value, work: self.work(value) });
+        }
+        tasks.reverse();
+        tasks
+    }
+
     fn work(&mut self, value: Value) -> Work {
-        match self.graph[value].op {
-            Op::Norm { x, norm } => Work::Rows { input: Input { norm: Some(norm), ..Input::plain(x) }, output: Output::PLAIN },
-            Op::SelectRows { x } => Work::Rows { input: Input { select: true, ..Input::plain(x) }, output: Output::PLAIN },
+        let op = &self.graph[value].op;
+        let alone = |input| Work::Rows { input, output: Output::PLAIN };
+        match *op {
+            Op::Norm { norm, .. } => alone(Input { norm: Some(norm), ..Input::of(value, Source::Plain, op) }),
+            Op::SelectRows { .. } => alone(Input { select: true, ..Input::of(value, Source::Plain, op) }),
+            Op::GateGrad { .. } => alone(Input::of(value, Source::GatedGrad, op)),
             Op::Gelu { x } => self.finish(x, Finish::Gelu),
             Op::Scale { x, factor } => self.finish(x, Finish::Times(factor)),
             Op::GeluGrad { dy, x } => self.finish(dy, Finish::GeluSlope(x)),
             // The later one is the update, and the earlier the stream that it is added to.
-            Op::Add { a, b } => self.finish(a.max(b), Finish::Plus(a.min(b))),
+            Op::Add { a, b } => self.summed_input_grads(value).unwrap_or_else(|| self.finish(a.max(b), Finish::Plus(a.min(b)))),
             Op::GatedSilu { gate, up } => match self.linears(&[gate, up], Order::Alternating) {
                 Some((input, matrix)) => Work::Project { input, matrix, change: None, output: Output::Gated },
-                None => Work::Alone,
+                None => alone(Input::of(value, Source::Gated, op)),
             },
             Op::Attention { q, k, v, heads } => self.qkv(q, k, v, heads).unwrap_or(Work::Stage { qkv: [q, k, v], heads }),
+            Op::Accumulate { term: Term::Outer { .. } | Term::Sum { .. }, .. } => self.weight_grad(value).unwrap_or(Work::Alone),
             _ => self.ending_in(value, Output::PLAIN).unwrap_or(Work::Alone),
         }
     }
@@ -159,12 +228,12 @@ impl<'a> Fuser<'a> {
     fn ending_in(&mut self, value: Value, output: Output) -> Option<Work> {
         Some(match self.graph[value].op {
             Op::Embed { table, by } => Work::Embed { table, by, output },
-            Op::Linear { x, weight, bias } => {
+            Op::Linear { x, weight, bias } if self.joined_linears(value).is_none() => {
                 let matrix = Matrix { segments: vec![Segment { weight, bias }], order: Order::Alternating };
                 Work::Project { input: self.input(x, 1), matrix, change: None, output }
             }
-            Op::LinearGrad { dy, weight } => Work::InputGrad { dy, weight, output },
-            Op::NormGrad { dy, x, norm } => Work::NormGrad { dy, x, norm, output },
+            Op::LinearGrad { dy, weight } => Work::InputGrad { terms: vec![(self.input(dy, 1), Matrix::of(weight))], output },
+            Op::NormGrad { dy, x, norm } => Work::NormGrad { dy, x, norm, affine: self.affine_grads(value, dy, norm), output },
             _ => return None,
         })
     }
@@ -194,10 +263,13 @@ impl<'a> Fuser<'a> {
     }
 
     fn input(&mut self, value: Value, readers: usize) -> Input {
+        if self.fusion == Fusion::Training {
+            return self.prologue(value, readers);
+        }
         match self.private(value, readers) {
             Some(&Op::Norm { x, norm }) if self.graph[norm.gain].cols() == self.graph[x].width => {
                 self.absorbed[value.0] = true;
-                Input { norm: Some(norm), ..self.selection(x, 1) }
+                Input { value, norm: Some(norm), ..self.selection(x, 1) }
             }
             _ => self.selection(value, readers),
         }
@@ -206,6 +278,6 @@ impl<'a> Fuser<'a> {
     fn selection(&mut self, value: Value, readers: usize) -> Input {
         let Some(&Op::SelectRows { x }) = self.private(value, readers) else { return Input::plain(value) };
         self.absorbed[value.0] = true;
-        Input { select: true, ..Input::plain(x) }
+        Input { value, select: true, ..Input::plain(x) }
     }
 }

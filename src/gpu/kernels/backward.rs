@@ -2,14 +2,15 @@
 
 use super::{
     Chooser, Launch, Per, Phase, Training, class_of,
-    parts::{Destination, Operand, ROW_THREADS, with_rows},
+    operand::{Operand, affine},
+    parts::{Destination, row_threads},
+    prepare::{Format, PreparedRows},
     tiled::Form,
 };
 use crate::{
     gpu::{
-        Tiling,
         buffer::{Buffer, Weights},
-        fuse::{Finish, Output},
+        fuse::Finish,
         matrix::Matrix,
         shader::part,
         table::Count,
@@ -26,47 +27,42 @@ impl Chooser {
     /// For each slice of rows: its logits, their loss and gradient in place, and both products with that gradient.
     pub(super) fn classify(&self, value: Value, x: Value, head: Weight) -> Vec<Launch> {
         let (layout, vocab, width) = (self.training().layout, self.graph[head].rows(), self.graph[x].width);
-        let class = class_of(layout.slice_rows);
+        let (class, matrix) = (class_of(layout.slice_rows), Matrix::of(head));
         let mut launches = Vec::new();
         for index in 0..layout.slices() {
             let rows = layout.slice(index, layout.rows);
             let slice =
                 |buffer: Buffer, floats: usize| buffer.view((4 * floats * rows.start) as u64..(4 * floats * rows.end) as u64);
-            let buffer = slice(self.result(x), width.next_multiple_of(4));
-            let x = Operand {
-                buffer,
-                count: Count::Slice(index),
-                rows: layout.slice_rows,
-                owner: value,
-                label: "slice",
-                ..self.operand(x)
-            };
-            let logits = Operand {
-                buffer: x.derived("logits", 4 * vocab.next_multiple_of(4)),
-                width: vocab,
-                label: "logits",
-                ..x.clone()
-            };
+            let [x, dx] = [x, value].map(|value| slice(self.result(value), width.next_multiple_of(4)));
+            let x = Operand::plain(x, width, Count::Slice(index), layout.slice_rows, value).labelled("slice");
+            let logits = Destination::plain(x.derived("logits", 4 * vocab.next_multiple_of(4)), vocab);
+            launches.extend(self.linear(&x, &matrix, &|launch| logits.attach(launch), class));
 
-            let stored = Destination::plain(logits.buffer.clone(), vocab);
-            launches.extend(self.linear(&x, &Matrix::of(head), &|launch| stored.attach(launch), class));
-            let loss = self.with_reduce(self.start("loss", x.count), 256).with(part!("backward/loss")).set("VOCAB", vocab);
-            launches.push(
-                loss.moves(Per::Count, 8 * vocab).bind("logits", logits.buffer.clone()).bind("losses", slice(self.losses(), 1)),
-            );
-
-            let mut backward = self.input_grad(
-                &logits,
-                head,
-                Destination::plain(slice(self.result(value), width.next_multiple_of(4)), width),
-                class,
-            );
+            let (loss, dy) = self.loss(x.stored_in(logits.buffer, vocab).labelled("logits"), slice(self.losses(), 1));
+            launches.push(loss);
+            let mut backward = self.input_grad(&[(dy.clone(), &matrix)], Destination::plain(dx, width), class);
             if self.graph.trained().contains(&head) {
-                backward.extend(self.weight_grad(&logits, &x, head));
+                backward.extend(self.weight_grad(&dy, &x, &matrix));
             }
             launches.extend(backward.into_iter().map(|launch| Launch { phase: Phase::Backward, ..launch }));
         }
         launches
+    }
+
+    /// The launch that finds the losses, and the gradient that it stores for the logits.
+    fn loss(&self, logits: Operand, losses: Buffer) -> (Launch, Operand) {
+        let launch = self
+            .with_reduce(self.start("loss", logits.count), 256)
+            .with(part!("backward/loss"))
+            .set("VOCAB", logits.width)
+            .moves(Per::Count, 4 * logits.width)
+            .bind("logits", logits.reads[0].0.clone())
+            .bind("losses", losses);
+        if self.target.product_units().is_none() {
+            return (launch.with(part!("backward/loss_f32")).moves(Per::Count, 4 * logits.width), logits);
+        }
+        let halves = PreparedRows { rows: Operand { reads: Vec::new(), ..logits }, format: Format::F16 };
+        (halves.attach(launch).with(part!("input/halves")).with(part!("backward/loss_f16")), halves.rows)
     }
 
     /// Each row's weighted loss.
@@ -74,28 +70,38 @@ impl Chooser {
         Buffer::Lasting { role: "losses", index: 0, bytes: 4 * self.rows as u64 }
     }
 
-    pub(super) fn input_grad(&self, dy: &Operand, weight: Weight, mut dx: Destination, class: usize) -> Vec<Launch> {
-        let (matrix, mut launches) = (Matrix::of(weight), Vec::new());
-        for channels in self.parts_of(&matrix) {
-            let launch = self.start(format!("dx {} {}×{}", self.graph[weight].dtype(), dy.width, dx.width), dy.count);
-            let launch = self.with_factor(dx.attach(launch), &matrix, &channels, dx.width);
-            launches.extend(self.tiled(launch, dy, Form::InputGrad, [dy.rows_in(class), dx.width]));
-            // Later parts add their share. A slope applies to each share, and a residual only to one.
-            dx = Destination {
-                adds: true,
-                finish: if let Finish::Plus(_) = dx.finish { Finish::Nothing } else { dx.finish },
-                ..dx
-            };
+    /// `dx = Σ dy · matrix`
+    pub(super) fn input_grad(&self, terms: &[(Operand, &Matrix)], mut dx: Destination, class: usize) -> Vec<Launch> {
+        let mut launches = Vec::new();
+        for (dy, matrix) in terms {
+            for channels in self.parts_of(matrix) {
+                let name = format!("dx {} {}×{}", matrix.dtype(&self.graph, &channels), dy.width, dx.width);
+                let (launch, dtype) = self.with_factor(dx.attach(self.start(name, dy.count)), matrix, &channels, dx.width);
+                launches.extend(self.tiled(launch, dy, Form::InputGrad { dtype }, [dy.rows_in(class), dx.width]));
+                // Later products add their share. A slope applies to each share, and a residual only to one.
+                let finish = if let Finish::Plus(_) = dx.finish { Finish::Nothing } else { dx.finish };
+                dx = Destination { adds: true, finish, ..dx };
+            }
         }
         launches
     }
 
-    fn weight_grad(&self, dy: &Operand, x: &Operand, weight: Weight) -> Vec<Launch> {
-        let matrix = Matrix::of(weight);
-        let parts = self.parts_of(&matrix).into_iter().flat_map(|channels| {
-            let launch = self.start(format!("dW {}×{}", dy.width, x.width), dy.count).work(channels.len() * x.width, 0);
-            let (launch, shape) = (launch.moves(Per::Dispatch, 8 * channels.len() * x.width), [channels.len(), x.width]);
-            self.tiled(self.with_gradient(launch, &matrix, channels), dy, Form::WeightGrad { x }, shape)
+    /// Adds to the gradients of a matrix and of the biases that it names.
+    pub(super) fn weight_grad(&self, dy: &Operand, x: &Operand, matrix: &Matrix) -> Vec<Launch> {
+        let parts = self.parts_of(matrix).into_iter().flat_map(|channels| {
+            let (bias, shape) = (matrix.has_bias(), [channels.len(), x.width]);
+            // With no bias, the matrix fills that binding too.
+            let vector = if bias {
+                Weights::Bias(matrix.clone())
+            } else {
+                Weights::Matrix { matrix: matrix.clone(), channels: channels.clone() }
+            };
+            let launch = self
+                .with_gradient(self.start(format!("dW {}×{}", dy.width, x.width), dy.count), matrix, channels)
+                .bind("bias_gradient", self.gradient(&vector))
+                .work(shape[0] * x.width, 0)
+                .moves(Per::Dispatch, 8 * shape[0] * x.width);
+            self.tiled(launch, dy, Form::WeightGrad { x, bias }, shape)
         });
         parts.collect()
     }
@@ -109,16 +115,24 @@ impl Chooser {
         self.training().arenas.find(&self.graph, weights, State::Gradient).expect("every trained weight has a place")
     }
 
-    pub(super) fn accumulate(&self, weight: Weight, term: Term) -> Vec<Launch> {
+    /// The gradient of a weight that joined no other kernel.
+    pub(super) fn accumulate(&self, value: Value, weight: Weight, term: Term) -> Vec<Launch> {
         match term {
-            Term::Outer { dy, x } => self.weight_grad(&self.operand(dy), &self.operand(x), weight),
-            Term::Sum { dy } => self.sum_rows("bias grad", dy, None, weight),
+            Term::Outer { .. } => unreachable!("a matrix's gradient always has work of its own"),
+            Term::Sum { dy } => {
+                let width = self.graph[weight].cols();
+                let launch = self.launch("bias grad", dy).in_parts(self.graph[dy].width / width);
+                vec![self.sum_rows(launch, &self.operand(dy).stored_in(self.result(dy), width), &Weights::Vectors(vec![weight]))]
+            }
             Term::Gain { dy, x, norm } => {
-                let (measure, moments) = self.moments(x, norm);
-                [measure].into_iter().chain(self.sum_rows("gain grad", dy, Some([self.result(x), moments]), weight)).collect()
+                let width = self.graph[x].width;
+                let unread = Destination::plain(self.temporary(value, "dx", 4 * width.next_multiple_of(4)), width);
+                self.norm_grad(value, [dy, x], norm, &[weight], unread)
             }
             Term::Scatter { dy, by } => {
-                let launch = with_rows(self.launch("embed grad", dy), &self.operand(dy))
+                let launch = self
+                    .operand(dy)
+                    .attach(self.launch("embed grad", dy), 1)
                     .with(part!("backward/links"))
                     .with(part!("backward/embed"));
                 let (launch, table) = (launch.set("BY_POSITION", by == Lookup::Position), Matrix::of(weight));
@@ -127,59 +141,51 @@ impl Chooser {
         }
     }
 
-    /// Adds the rows of `dy` to a vector's gradient, each times a norm's input if that is given with its moments.
-    fn sum_rows(&self, name: &str, dy: Value, normed: Option<[Buffer; 2]>, vector: Weight) -> Vec<Launch> {
-        let (dy, parts) = self.heads_as_rows(dy, self.graph[vector].cols());
-        let groups = dy.width.div_ceil(16);
-        let pass = |launch, rows: &Operand, normed: Option<[Buffer; 2]>, splits: usize| {
-            let launch = with_rows(launch, rows).set("TIMES_NORMED", normed.is_some()).set("SPLITS", splits);
-            let launch = launch.moves(Per::Count, 4 * rows.width * usize::from(normed.is_some()));
-            let [x, moments] = normed.unwrap_or([Buffer::Unused, Buffer::Unused]);
-            with_normed(launch, x, moments).with(part!("backward/columns")).fixed_groups(groups * splits)
-        };
-        // These workgroups are lighter than tiles, so a GPU holds more of them, and each needs more terms.
-        let Tiling { small_tiles, split_terms, .. } = self.target.tiling;
-        let splits = (2 * small_tiles / groups).min((dy.rows * parts).checked_div(2 * split_terms).unwrap_or(0)).max(1);
-        let first = pass(self.start(name, dy.count).in_parts(parts), &dy, normed, splits);
-        let gradient = self.gradient(&Weights::Vectors(vec![vector]));
-        if splits == 1 {
-            return vec![first.bind("gradient", gradient)];
-        }
-        let shares = Operand { rows: splits, count: Count::Fixed(splits), ..dy };
-        let shares = Operand { buffer: shares.derived("shares", 4 * shares.width.next_multiple_of(4)), ..shares };
-        let merge = pass(self.start(name, shares.count).called("merge"), &shares, None, 1);
-        vec![first.bind("gradient", shares.buffer), merge.bind("gradient", gradient)]
-    }
-
-    pub(super) fn norm_grad(&self, value: Value, dy: Value, x: Value, norm: Norm, output: &Output) -> Vec<Launch> {
-        let ((measure, moments), (dy, parts)) = (self.moments(x, norm), self.heads_as_rows(dy, self.graph[norm.gain].cols()));
-        let launch = with_rows(self.with_reduce(self.launch("norm grad", value).in_parts(parts), ROW_THREADS), &dy);
-        let launch = with_normed(launch, self.result(x), moments)
-            .moves(Per::Count, 4 * dy.width)
+    /// Stores a norm's gradient for x, and adds to those of `trained`: its gain, its bias, both or neither.
+    pub(super) fn norm_grad(
+        &self,
+        value: Value,
+        [dy, x]: [Value; 2],
+        norm: Norm,
+        trained: &[Weight],
+        dx: Destination,
+    ) -> Vec<Launch> {
+        let (width, vectors) = (self.graph[norm.gain].cols(), affine(norm));
+        // A norm of each head takes the heads as rows.
+        let parts = dx.width / width;
+        let floats = vectors.bytes(&self.graph) as usize / 4;
+        // No more workgroups than fill the GPU, since each leaves a row to add up.
+        let groups =
+            (self.rows * parts).min(4 * self.target.tiling.small_tiles).min(self.target.binding_limit as usize / (4 * floats));
+        let bytes = if trained.is_empty() { 0 } else { 4 * groups * floats };
+        let partials = Buffer::Temporary { owner: value, role: "affine partials".into(), bytes: bytes as u64 };
+        let launch = self
+            .with_reduce(self.launch("norm grad", dy).in_parts(parts), row_threads(width))
             .with(part!("backward/norm"))
-            .set("CENTRE", norm.bias.is_some());
-        vec![
-            measure,
-            Destination { width: dy.width, ..self.destination(value, output) }.attach(launch.bind("affine", self.affine(norm))),
-        ]
+            .with(part!("input/unprepared"))
+            .set("NORM_WIDTH", width)
+            .set("CENTRE", norm.bias.is_some())
+            .set("EPS", norm.eps)
+            .set("GROUPS", groups)
+            .set("GAIN_GRAD", trained.contains(&norm.gain))
+            .set("BIAS_GRAD", norm.bias.is_some_and(|bias| trained.contains(&bias)))
+            .bind("dy", self.result(dy))
+            .bind("x", self.result(x))
+            .bind("gain", self.weights(vectors.clone()))
+            .bind("partials", partials.clone())
+            .moves(Per::Count, 8 * width)
+            .fixed_groups(groups);
+        let partials = Operand::plain(partials, floats, Count::Fixed(groups), groups, value);
+        let merge =
+            (!trained.is_empty()).then(|| self.sum_rows(self.start("merge norm grad", partials.count), &partials, &vectors));
+        [Destination { width, ..dx }.attach(launch)].into_iter().chain(merge).collect()
     }
 
-    fn moments(&self, x: Value, norm: Norm) -> (Launch, Buffer) {
-        let (rows, parts) = self.heads_as_rows(x, self.graph[norm.gain].cols());
-        let moments = rows.derived(&format!("moments for {:?}", norm.gain), 8 * parts);
-        let launch =
-            self.over_rows("moments", &Operand { norm: Some(norm), ..rows }).in_parts(parts).with(part!("backward/moments"));
-        (launch.bind("moments", moments.clone()).reusable(), moments)
+    /// Adds all of `rows` to the gradient of `vectors`.
+    fn sum_rows(&self, launch: Launch, rows: &Operand, vectors: &Weights) -> Launch {
+        rows.attach(launch, 1)
+            .with(part!("backward/columns"))
+            .bind("gradient", self.gradient(vectors))
+            .fixed_groups(rows.width.div_ceil(16))
     }
-
-    pub(super) fn gate_grad(&self, value: Value, dy: Value, gate: Value, up: Value) -> Launch {
-        let launch = with_rows(self.launch("gate grad", value), &self.operand(dy))
-            .with(part!("backward/gate"))
-            .moves(Per::Count, 8 * self.graph[gate].width);
-        self.with_output(launch, value, &Output::PLAIN).bind("gate", self.result(gate)).bind("up", self.result(up))
-    }
-}
-
-fn with_normed(launch: Launch, x: Buffer, moments: Buffer) -> Launch {
-    launch.with(part!("backward/normed")).bind("norm_input", x).bind("moments", moments)
 }

@@ -1,5 +1,6 @@
 //! A dispatch before it is compiled and bound, and the means to put one together.
 
+use super::prepare::PreparedRows;
 use crate::{
     gpu::{
         buffer::Buffer,
@@ -19,6 +20,8 @@ pub struct Launch {
     pub phase: Phase,
     /// It only derives temporaries from a value, so in one pass the same launch need not run twice.
     pub reusable: bool,
+    /// The rows that it prepares, if that is all that it does.
+    pub prepares: Option<Box<PreparedRows>>,
 }
 
 /// The reusable launches of a pass so far.
@@ -79,7 +82,15 @@ impl Launch {
     /// A workgroup for each of `count`.
     pub(super) fn new(name: impl Into<String>, count: Count) -> Self {
         let grid = Grid { count, per: 1, times: 1, work_per_count: 0, work_per_pair: 0, bytes: [0; 3], row_parts: 1 };
-        Self { name: name.into(), shader: Shader::default(), buffers: Vec::new(), grid, phase: Phase::Forward, reusable: false }
+        Self {
+            name: name.into(),
+            shader: Shader::default(),
+            buffers: Vec::new(),
+            grid,
+            phase: Phase::Forward,
+            reusable: false,
+            prepares: None,
+        }
     }
 
     pub(super) fn with(mut self, part: Part) -> Self {
@@ -87,9 +98,14 @@ impl Launch {
         self
     }
 
-    /// Drops the parts that are in a folder of `shaders/`.
-    pub(super) fn without(mut self, folder: &str) -> Self {
-        self.shader.parts.retain(|part| !part.name.starts_with(folder));
+    /// Whether a workgroup stores whole rows, and could go on to prepare them.
+    pub(super) fn ends_rows(&self) -> bool {
+        self.grid.row_parts == 1 && self.shader.parts.iter().any(|part| part.name == "input/unprepared")
+    }
+
+    /// Drops the parts whose names start with `prefix`, such as a folder of `shaders/`.
+    pub(super) fn without(mut self, prefix: &str) -> Self {
+        self.shader.parts.retain(|part| !part.name.starts_with(prefix));
         self
     }
 

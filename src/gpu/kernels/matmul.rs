@@ -2,7 +2,8 @@
 
 use super::{
     Chooser, Launch,
-    parts::{Destination, Operand, with_bias, with_history},
+    operand::Operand,
+    parts::{Destination, threads_for, with_bias, with_history},
     tiled::Form,
 };
 use crate::{
@@ -11,11 +12,15 @@ use crate::{
         buffer::{Buffer, Weights},
         fuse::{Finish, Input, Output},
         low_rank::Change,
-        matrix::Matrix,
+        matrix::{CHUNK, Matrix},
         shader::part,
     },
     graph::{Lookup, Value, Weight},
+    tensor::DType,
 };
+
+/// `matvec.wgsl` keeps at most this many quads of results in workgroup memory.
+const MAX_SUMS: usize = 8;
 
 /// Attaches what takes a product's results.
 type Epilogue<'a> = &'a dyn Fn(Launch) -> Launch;
@@ -30,13 +35,13 @@ impl Chooser {
     pub(super) fn project(
         &self,
         value: Value,
-        input: Input,
+        input: &Input,
         matrix: &Matrix,
         change: Option<&Change>,
         output: &Output,
         class: usize,
     ) -> Vec<Launch> {
-        let input = self.input(value, input);
+        let input = self.input(input);
         let linear = |output: Epilogue| match change {
             Some(change) => self.changed_linear(value, &input, matrix, change, output, class),
             None => self.linear(&input, matrix, output, class),
@@ -68,7 +73,7 @@ impl Chooser {
         class: usize,
     ) -> Vec<Launch> {
         let thin = Destination { finish: Finish::Times(*scale), ..self.scratch(value, "thin", a) };
-        let thin_rows = Operand { buffer: thin.buffer.clone(), width: thin.width, label: "thin", ..self.operand(value) };
+        let thin_rows = self.operand(value).stored_in(thin.buffer.clone(), thin.width).labelled("thin");
         let biases = self.scratch(value, "biases", b);
         let biased = |launch| with_bias(output(launch), biases.buffer.clone(), biases.width);
         [
@@ -90,44 +95,50 @@ impl Chooser {
         for channels in self.parts_of(matrix) {
             let dtype = matrix.dtype(&self.graph, &channels);
             let launch = self.start(format!("{dtype} {}×{}", matrix.channels(&self.graph), input.width), input.count);
-            let launch = self.with_factor(output(launch), matrix, &channels, input.width);
-            let (integers, chunks) = (dtype.quant().is_some(), matrix.chunks(&self.graph));
-            let Tiling { matvec_rows, matvec_work, .. } = self.target.tiling;
+            let (launch, dtype) = self.with_factor(output(launch), matrix, &channels, input.width);
+            let (chunks, Tiling { matvec_rows, matvec_work, .. }) = (matrix.chunks(&self.graph), self.target.tiling);
             let small = class <= 64 && class * channels.len() * input.width <= matvec_work * 1_000_000;
             if self.training.is_none() && (class <= matvec_rows || small) {
-                launches.push(self.matvec(launch, input, integers, [class, channels.len(), chunks]));
-                continue;
+                launches.push(self.matvec(launch, input, dtype, [class, channels.len(), chunks * CHUNK]));
+            } else {
+                launches.extend(self.tiled(
+                    launch,
+                    input,
+                    Form::Forward { dtype, chunks },
+                    [input.rows_in(class), channels.len()],
+                ));
             }
-            // Training keeps to the bodies that have all three orientations.
-            let form = Form::Forward { int8_chunks: (integers && self.training.is_none()).then_some(chunks) };
-            launches.extend(self.tiled(launch, input, form, [input.rows_in(class), channels.len()]));
         }
         launches
     }
 
-    fn matvec(&self, launch: Launch, input: &Operand, integers: bool, [class, channels, chunks]: [usize; 3]) -> Launch {
-        let (batch, Tiling { matvec_threads, matvec_groups, .. }) = (class.min(4), self.target.tiling);
-        // More channels in a workgroup spread the cost of reading and norming the input.
-        let (threads, quads) = match self.target.software {
+    /// `width` is that of the matrix, with its padding.
+    fn matvec(&self, launch: Launch, input: &Operand, dtype: DType, [class, channels, width]: [usize; 3]) -> Launch {
+        let Tiling { matvec_threads, matvec_groups, dot4_work, .. } = self.target.tiling;
+        let dot4 = dtype.quant().is_some() && self.uses(Variant::Dot4) && class * channels * width >= dot4_work * 1_000_000;
+        let in_load = dtype.quant().map_or(8, |quant| if quant.bits == 8 { 16 } else { 32 });
+        // A thread keeps `in_load` values of each row in registers, as floats or as digits of half their size.
+        let batch = class.min(if in_load == 32 && !dot4 { 2 } else { 4 });
+        let (threads, rounds) = if self.target.software {
             // One vector of a CPU's lanes, for which a barrier costs nothing.
-            true => (8, 4.min(8 / batch)),
-            // As few passes as the most threads need, and no more threads than those passes need.
-            false => {
-                // Four quads of floats, or of several rows, would take too many registers.
-                let most = if integers && batch == 1 { 4 } else { 2 };
-                let quads = [4, 2].into_iter().find(|&quads| quads <= most && channels / 4 >= quads * quads * matvec_groups);
-                (chunks.div_ceil(chunks.div_ceil(matvec_threads)).next_multiple_of(32), quads.unwrap_or(1))
-            }
+            (8, MAX_SUMS / batch)
+        } else {
+            // More rounds spread the cost of preparing x, until too few workgroups are left or each takes too long.
+            // On an H100, rows of 4,096 did best in 8 rounds with 4 bits and in 2 with 8.
+            let max_weights = if in_load == 32 { 128 << 10 } else { 32 << 10 };
+            let fits = |&rounds: &usize| {
+                rounds * batch <= MAX_SUMS && channels / (4 * rounds) >= matvec_groups && 4 * rounds * width <= max_weights
+            };
+            (threads_for(width / in_load, matvec_threads), [8, 4, 2].into_iter().find(fits).unwrap_or(1))
         };
         let launch = self.with_input(launch, input, threads, batch);
-        let large = class * channels * input.width >= self.target.tiling.dot4_work * 1_000_000;
-        match integers && large && self.uses(Variant::Dot4) {
+        match dot4 {
             true => launch.called("matvec dot4").with(part!("input/round")).with(part!("matmul/product_int8")),
             false => launch.called("matvec").with(part!("matmul/product_float")),
         }
         .with(part!("matmul/matvec"))
-        .set("QUADS", quads)
+        .set("ROUNDS", rounds)
         .set("BATCHES", class / batch)
-        .groups(class, channels.div_ceil(4 * quads) * class / batch)
+        .groups(class, channels.div_ceil(4 * rounds) * class / batch)
     }
 }

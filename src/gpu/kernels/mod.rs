@@ -6,8 +6,11 @@ mod cache;
 mod launch;
 mod matmul;
 mod muon;
+mod operand;
 mod parts;
+mod prepare;
 mod sample;
+mod tile;
 mod tiled;
 mod unfused;
 mod update;
@@ -35,6 +38,8 @@ pub struct Target {
     pub math: Math,
     pub tiling: Tiling,
     pub binding_limit: u64,
+    /// The most workgroup memory of a kernel.
+    pub workgroup_bytes: usize,
     /// The adapter runs on the CPU.
     pub software: bool,
 }
@@ -47,6 +52,7 @@ impl Target {
             math,
             tiling: Tiling::for_adapter(adapter),
             binding_limit: adapter.binding_limit(),
+            workgroup_bytes: adapter.raw.limits().max_compute_workgroup_storage_size as usize,
             software: adapter.is_software(),
         }
     }
@@ -54,6 +60,11 @@ impl Target {
     /// With the device's own tiling.
     pub fn on(device: &Device, variants: &Variants, math: Math) -> Self {
         Self { tiling: device.tiling(), ..Self::new(&device.adapter, variants, math) }
+    }
+
+    /// The matrix units, if products run on them.
+    pub fn product_units(&self) -> Option<MatrixUnits> {
+        self.matrix_units.filter(|_| self.uses(Variant::Coop))
     }
 
     fn uses(&self, variant: Variant) -> bool {
@@ -84,6 +95,8 @@ pub struct Chooser {
 pub struct Training {
     pub arenas: Arenas,
     pub layout: Layout,
+    /// The inputs of the forward products wait for the backward pass in f16, and are not prepared again.
+    pub keeps_prepared_rows: bool,
 }
 
 impl Chooser {
@@ -92,24 +105,26 @@ impl Chooser {
         let value = task.value;
         match task.work {
             Work::Embed { table, by, ref output } => self.embed(value, table, by, output),
-            Work::Project { input, ref matrix, ref change, ref output } => {
+            Work::Project { ref input, ref matrix, ref change, ref output } => {
                 self.project(value, input, matrix, change.as_ref(), output, class)
             }
-            Work::Rows { input, ref output } => vec![self.rows(value, input, output)],
+            Work::Rows { ref input, ref output } => vec![self.rows(value, input, output)],
             Work::Stage { qkv, heads } => vec![self.stage(value, qkv, heads)],
-            Work::InputGrad { dy, weight, ref output } => {
-                self.input_grad(&self.operand(dy), weight, self.destination(value, output), class)
+            Work::InputGrad { ref terms, ref output } => {
+                let terms = Vec::from_iter(terms.iter().map(|(dy, matrix)| (self.input(dy), matrix)));
+                self.input_grad(&terms, self.destination(value, output), class)
             }
-            Work::NormGrad { dy, x, norm, ref output } => self.norm_grad(value, dy, x, norm, output),
+            Work::WeightGrad { ref dy, ref x, ref matrix } => self.weight_grad(&self.input(dy), &self.input(x), matrix),
+            Work::NormGrad { dy, x, norm, ref affine, ref output } => {
+                self.norm_grad(value, [dy, x], norm, affine, self.destination(value, output))
+            }
             Work::Alone => match self.graph[value].op {
-                Op::GatedSilu { gate, up } => vec![self.gate(value, gate, up)],
                 Op::Rope { x, ref rope } => vec![self.rope(value, x, rope)],
                 Op::Attention { heads, .. } => self.attend(value, heads, class),
                 Op::Classify { x, head } => self.classify(value, x, head),
-                Op::GateGrad { dy, gate, up } => vec![self.gate_grad(value, dy, gate, up)],
                 Op::HeadDots { a, b } => vec![self.head_dots(value, a, b)],
                 Op::AttentionGrad { of, dy, dots, y, heads, .. } => vec![self.attention_grad(value, of, [dy, dots, y], heads)],
-                Op::Accumulate { weight, term } => self.accumulate(weight, term),
+                Op::Accumulate { weight, term } => self.accumulate(value, weight, term),
                 ref op => unreachable!("{} always has work of its own", op.name()),
             },
         }
@@ -139,6 +154,7 @@ impl Chooser {
         Launch::new(name, count)
             .with(part!("common/step"))
             .with(part!("common/quad"))
+            .with(part!("common/activation"))
             .set("ON_PICKS", matches!(count, Count::Rows(Rows::Picks)))
             .set("TRAINING", self.training.is_some())
             .set("ROW_PARTS", if let Count::Fixed(rows) = count { rows } else { 1 })

@@ -2,9 +2,10 @@
 
 use super::{
     Chooser, Launch,
-    parts::{Operand, with_bias},
+    operand::Operand,
+    parts::{with_bias, with_decoder},
     tiled::Form,
-    update::{SHARES, THREADS},
+    update::{SHARES, THREADS, with_weights_out},
 };
 use crate::{
     gpu::{
@@ -15,6 +16,7 @@ use crate::{
         train::arenas::{Place, role},
     },
     graph::{Muon, State, Value, Weight},
+    tensor::DType,
 };
 
 /// Every matrix of the iteration is stored this many times too large. Matrix units narrow their right operand to f16
@@ -31,8 +33,7 @@ impl Chooser {
             |role: &str, floats: usize| Buffer::Temporary { owner, role: format!("muon {role}"), bytes: 4 * floats as u64 };
         let [mut x, mut next, gram, factor] =
             [("x", long), ("next", long), ("gram", short), ("factor", short)].map(|(role, width)| {
-                let (buffer, count) = (temporary(role, short * width), Count::Fixed(short));
-                Operand { buffer, width, select: false, norm: None, count, rows: short, owner, label: "muon" }
+                Operand::plain(temporary(role, short * width), width, Count::Fixed(short), short, owner).labelled("muon")
             });
         let bind = |launch: Launch, state| launch.bind(role(state), self.training().arenas.view(place, state));
         let start = |name, threads: usize| {
@@ -50,38 +51,38 @@ impl Chooser {
         let normalize = start("muon normalize", short * long).with(part!("update/muon_normalize")).set("EPS", Muon::EPS);
         let mut launches = vec![
             bind(momentum, State::Mean).with(part!("update/muon_momentum")).bind("squares", squares.clone()),
-            normalize.set("SHORT", short).bind("squares", squares).bind("x", x.buffer.clone()),
+            normalize.set("SHORT", short).bind("squares", squares).bind("x", x.reads[0].0.clone()),
         ];
-        let [a, b, c] = Muon::QUINTIC;
+        let ([a, b, c], dtype) = (Muon::QUINTIC, DType::F32);
         for _ in 0..Muon::STEPS {
-            launches.extend(self.product(&gram, (1.0, &x, &x), Form::Forward { int8_chunks: None }, 0.0));
-            launches.extend(self.product(&factor, (c, &gram, &gram), Form::InputGrad, b));
-            launches.extend(self.product(&next, (1.0, &factor, &x), Form::InputGrad, a));
+            launches.extend(self.product(&gram, (1.0, &x, &x), Form::Forward { dtype, chunks: long / CHUNK }, 0.0));
+            launches.extend(self.product(&factor, (c, &gram, &gram), Form::InputGrad { dtype }, b));
+            launches.extend(self.product(&next, (1.0, &factor, &x), Form::InputGrad { dtype }, a));
             (x, next) = (next, x);
         }
-        let step = bind(start("muon step", rows * cols), State::Weights).with(part!("update/muon_step"));
-        launches.push(step.set("SCALE", Muon::scale(rows, cols)).bind("x", x.buffer));
+        let arenas = &self.training().arenas;
+        let step = with_weights_out(
+            start("muon step", rows * place.pitch / 4),
+            arenas.view(place, State::Weights),
+            arenas.f16_view(place),
+        );
+        launches.push(step.with(part!("update/muon_step")).set("SCALE", Muon::scale(rows, cols)).bind("x", x.reads[0].0.clone()));
         launches
     }
 
     /// `y = times · left · right + plus · right`, where the forward form transposes `right`.
     fn product(&self, y: &Operand, (times, left, right): (f32, &Operand, &Operand), form: Form, plus: f32) -> Vec<Launch> {
-        let launch = self
-            .start(format!("muon {}×{}×{}", y.rows, left.width, y.width), y.count)
-            .with(part!("weights/f32"))
-            .with(part!("weights/matrix"))
+        let (launch, factor) = (self.start(format!("muon {}×{}×{}", y.rows, left.width, y.width), y.count), &right.reads[0].0);
+        let launch = with_decoder(launch, DType::F32, factor.clone())
             .set("CHANNELS", right.rows)
             .set("CHUNKS", right.width / CHUNK)
             .set("FIRST_CHANNEL", 0)
-            .set("OFFSET", false)
-            .set("STAND_IN", false)
-            .bind("weights", right.buffer.clone())
             .with(part!("update/muon_product"))
             .set("OUT_QUADS", y.width / 4)
             .set("TIMES", times / LIFT)
             .set("PLUS", plus)
-            .bind("other", right.buffer.clone())
-            .bind("y", y.buffer.clone())
+            .bind("other", factor.clone())
+            .bind("y", y.reads[0].0.clone())
             .work(left.width * y.width, 0);
         let launch = match form {
             Form::Forward { .. } => with_bias(launch, Buffer::Unused, 0),

@@ -1,47 +1,27 @@
-//! The parts that kernels share: reductions, prologues, weight decoders and epilogues.
+//! The parts that kernels share: reductions, weight decoders and epilogues.
 
-use super::{Chooser, Launch, Per, class_of};
+use super::{Chooser, Launch, Per};
 use crate::{
     gpu::{
         Variant,
         buffer::{Buffer, Contents, Weights},
-        fuse::{Finish, Input, Output},
+        fuse::{Finish, Output},
         matrix::{CHUNK, Matrix},
         shader::part,
-        table::Count,
     },
-    graph::{Norm, State, Value},
+    graph::{State, Value},
     tensor::DType,
 };
 use std::ops::Range;
 
 /// Threads of a kernel that has a workgroup for each row.
-pub const ROW_THREADS: usize = 128;
-
-/// Rows that a kernel reads, with their prologue.
-#[derive(Clone)]
-pub struct Operand {
-    pub buffer: Buffer,
-    pub width: usize,
-    pub select: bool,
-    pub norm: Option<Norm>,
-    pub count: Count,
-    /// The most rows.
-    pub rows: usize,
-    /// With `label`, it names the temporaries that are derived from these rows.
-    pub owner: Value,
-    pub label: &'static str,
+pub fn row_threads(width: usize) -> usize {
+    threads_for(width.div_ceil(4), 256)
 }
 
-impl Operand {
-    /// The most rows in a step of this class.
-    pub fn rows_in(&self, class: usize) -> usize {
-        if class == class_of(self.rows) { self.rows } else { class }
-    }
-
-    pub fn derived(&self, role: &str, row_bytes: usize) -> Buffer {
-        Buffer::Temporary { owner: self.owner, role: format!("{} {role}", self.label), bytes: (self.rows * row_bytes) as u64 }
-    }
+/// The fewest threads that go through `items` in as few turns as `max_threads` would.
+pub fn threads_for(items: usize, max_threads: usize) -> usize {
+    items.div_ceil(items.div_ceil(max_threads)).next_multiple_of(32)
 }
 
 /// Rows that a kernel stores.
@@ -78,28 +58,6 @@ impl Destination {
 }
 
 impl Chooser {
-    pub(super) fn operand(&self, x: Value) -> Operand {
-        let (count, rows) = (Count::Rows(self.graph[x].rows), self.most_rows(x));
-        Operand {
-            buffer: self.result(x),
-            width: self.graph[x].width,
-            select: false,
-            norm: None,
-            count,
-            rows,
-            owner: x,
-            label: "plain",
-        }
-    }
-
-    /// The input of the task that ends in `value`.
-    pub(super) fn input(&self, value: Value, Input { x, select, norm }: Input) -> Operand {
-        if !select && norm.is_none() {
-            return self.operand(x);
-        }
-        Operand { buffer: self.result(x), width: self.graph[x].width, select, norm, label: "input", ..self.operand(value) }
-    }
-
     pub(super) fn destination(&self, value: Value, output: &Output) -> Destination {
         let finish = match *output {
             Output::Store(Finish::Gelu) => Finish::Gelu,
@@ -117,29 +75,9 @@ impl Chooser {
         trained.unwrap_or(Buffer::Weights(weights))
     }
 
-    pub(super) fn affine(&self, norm: Norm) -> Buffer {
-        self.weights(Weights::Vectors([norm.gain].into_iter().chain(norm.bias).collect()))
-    }
-
     pub(super) fn with_reduce(&self, launch: Launch, threads: usize) -> Launch {
         let team = if self.uses(Variant::Subgroup) { part!("common/team_subgroup") } else { part!("common/team_shared") };
         launch.with(team).with(part!("common/reduce")).set("THREADS", threads)
-    }
-
-    /// The whole prologue, for `batch` rows at a time.
-    pub(super) fn with_input(&self, launch: Launch, input: &Operand, threads: usize, batch: usize) -> Launch {
-        with_rows(self.with_reduce(launch, threads), input)
-            .with(part!("input/norm"))
-            .set("NORM", input.norm.is_some())
-            .set("CENTRE", input.norm.is_some_and(|norm| norm.bias.is_some()))
-            .set("EPS", input.norm.map_or(0.0, |norm| norm.eps))
-            .set("BATCH", batch)
-            .bind("affine", input.norm.map_or(Buffer::Unused, |norm| self.affine(norm)))
-    }
-
-    /// A launch with a workgroup for each row of `input`, and its prologue.
-    pub(super) fn over_rows(&self, name: &str, input: &Operand) -> Launch {
-        self.with_input(self.start(name, input.count), input, ROW_THREADS, 1)
     }
 
     pub(super) fn parts_of(&self, matrix: &Matrix) -> Vec<Range<usize>> {
@@ -152,29 +90,23 @@ impl Chooser {
     }
 
     pub(super) fn with_weights(&self, launch: Launch, matrix: &Matrix, channels: &Range<usize>) -> Launch {
-        let (launch, dtype) = (self.with_part(launch, matrix, channels), matrix.dtype(&self.graph, channels));
-        match dtype.quant() {
-            None if dtype == DType::F32 => launch.with(part!("weights/f32")),
-            None => launch.with(part!("weights/half")).set("BRAIN_FLOAT", dtype == DType::Bf16),
-            Some(quant) => launch
-                .with(if quant.bits == 8 { part!("weights/bytes") } else { part!("weights/nibbles") })
-                .with(part!("weights/blocks"))
-                .set("BITS", quant.bits)
-                .set("ZERO", usize::from(quant.zero))
-                .set("BLOCK", quant.block / CHUNK)
-                .set("FACTORS", quant.factors)
-                .set("WIDE_SCALE", quant.wide_scale),
-        }
-        .with(part!("weights/matrix"))
-        .set("OFFSET", dtype.quant().is_some_and(|quant| quant.offset))
-        .set("STAND_IN", false)
-        .bind("weights", self.weights(Weights::Matrix { matrix: matrix.without_bias(), channels: channels.clone() }))
+        let weights = self.weights(Weights::Matrix { matrix: matrix.without_bias(), channels: channels.clone() });
+        with_decoder(self.with_part(launch, matrix, channels), matrix.dtype(&self.graph, channels), weights)
     }
 
-    /// As [`Self::with_weights`], for a product that reads all of them, whose other side is `width` wide.
-    pub(super) fn with_factor(&self, launch: Launch, matrix: &Matrix, channels: &Range<usize>, width: usize) -> Launch {
-        let bytes = channels.len() * matrix.pitches(&self.graph, channels).iter().sum::<usize>();
-        self.with_weights(launch, matrix, channels).work(channels.len() * width, 0).moves(Per::Dispatch, bytes)
+    /// For a product that reads all of these channels, whose other side is `width` wide. It also gives the type that is read.
+    pub(super) fn with_factor(&self, launch: Launch, matrix: &Matrix, channels: &Range<usize>, width: usize) -> (Launch, DType) {
+        let weights = Weights::Matrix { matrix: matrix.without_bias(), channels: channels.clone() };
+        let (launch, bytes) = (launch.work(channels.len() * width, 0), weights.bytes(&self.graph) as usize);
+        match self.training.as_ref().and_then(|training| training.arenas.find_f16_copy(&self.graph, &weights)) {
+            Some(copy) => {
+                let launch = self.with_part(launch.moves(Per::Dispatch, bytes / 2), matrix, channels);
+                (with_decoder(launch, DType::F16, copy), DType::F16)
+            }
+            None => {
+                (self.with_weights(launch.moves(Per::Dispatch, bytes), matrix, channels), matrix.dtype(&self.graph, channels))
+            }
+        }
     }
 
     pub(super) fn with_output(&self, launch: Launch, value: Value, output: &Output) -> Launch {
@@ -185,19 +117,37 @@ impl Chooser {
                 .with(part!("output/gated"))
                 .set("OUT_QUADS", self.graph[value].width.div_ceil(4))
                 .bind("y", self.result(value)),
+            Output::Split(ref values) => {
+                let slots = [("first_y", "FIRST_OUT_QUADS"), ("second_y", "SECOND_OUT_QUADS"), ("third_y", "THIRD_OUT_QUADS")];
+                let bytes = values.iter().map(|&value| 4 * self.graph[value].width).sum();
+                let launch = launch.moves(Per::Count, bytes).with(part!("output/split"));
+                slots.into_iter().zip(values.iter().cycle()).fold(launch, |launch, ((y, quads), &value)| {
+                    launch.bind(y, self.result(value)).set(quads, self.graph[value].width / 4)
+                })
+            }
             Output::Heads { heads, ref rope, .. } => self.with_heads_output(launch, value, heads, rope.as_ref()),
         }
     }
 }
 
-/// Reads `input` without its norm.
-pub fn with_rows(launch: Launch, input: &Operand) -> Launch {
-    launch
-        .moves(Per::Count, 4 * input.width)
-        .with(part!("input/rows"))
-        .set("WIDTH", input.width)
-        .set("SELECT", input.select)
-        .bind("x", input.buffer.clone())
+/// Has a kernel read `weights` as a matrix of `dtype`.
+pub fn with_decoder(launch: Launch, dtype: DType, weights: Buffer) -> Launch {
+    match dtype.quant() {
+        None if dtype == DType::F32 => launch.with(part!("weights/f32")),
+        None => launch.with(part!("weights/half")).set("BRAIN_FLOAT", dtype == DType::Bf16),
+        Some(quant) => launch
+            .with(if quant.bits == 8 { part!("weights/bytes") } else { part!("weights/nibbles") })
+            .with(part!("weights/blocks"))
+            .set("BITS", quant.bits)
+            .set("ZERO", usize::from(quant.zero))
+            .set("BLOCK", quant.block / CHUNK)
+            .set("FACTORS", quant.factors)
+            .set("WIDE_SCALE", quant.wide_scale),
+    }
+    .with(part!("weights/matrix"))
+    .set("OFFSET", dtype.quant().is_some_and(|quant| quant.offset))
+    .set("STAND_IN_CHUNKS", 0)
+    .bind("weights", weights)
 }
 
 /// Each row's bias starts `pitch` floats after the one before, so with 0 they share one.

@@ -1,8 +1,9 @@
-//! Kernels for ops that found no matmul to join. Each has a workgroup per row.
+//! The kernel for ops that found no matmul to join. It has a workgroup per row.
 
 use super::{
     Chooser, Launch,
-    parts::{Destination, Operand},
+    operand::Operand,
+    parts::{Destination, row_threads},
 };
 use crate::{
     gpu::{
@@ -13,23 +14,13 @@ use crate::{
 };
 
 impl Chooser {
-    pub(super) fn rows(&self, value: Value, input: Input, output: &Output) -> Launch {
-        let whole = self.input(value, input);
+    pub(super) fn rows(&self, value: Value, input: &Input, output: &Output) -> Launch {
+        let whole = self.input(input);
+        // A norm of each head takes the heads as rows.
         let width = input.norm.map_or(whole.width, |norm| self.graph[norm.gain].cols());
-        let launch =
-            self.over_rows(self.graph[value].op.name(), &Operand { width, ..whole.clone() }).in_parts(whole.width / width);
+        let (launch, parts) = (self.launch(self.graph[value].op.name(), value), whole.width / width);
+        let rows = Operand { reads: whole.reads.iter().map(|(buffer, _)| (buffer.clone(), width)).collect(), width, ..whole };
+        let launch = self.with_input(launch, &rows, row_threads(width), 1).in_parts(parts);
         Destination { width, ..self.destination(value, output) }.attach(launch).with(part!("unfused/rows"))
-    }
-
-    /// `x` as rows of `width`, and how many of those make one of its own.
-    pub(super) fn heads_as_rows(&self, x: Value, width: usize) -> (Operand, usize) {
-        (Operand { width, ..self.operand(x) }, self.graph[x].width / width)
-    }
-
-    pub(super) fn gate(&self, value: Value, gate: Value, up: Value) -> Launch {
-        self.with_output(self.launch("gated_silu", value), value, &Output::Gated)
-            .with(part!("unfused/gate"))
-            .bind("gate", self.result(gate))
-            .bind("up", self.result(up))
     }
 }

@@ -12,6 +12,8 @@ use std::collections::BTreeMap;
 pub const THREADS: usize = 256;
 /// Workgroups that share one sum of squares.
 pub const SHARES: usize = 256;
+/// Quads that each thread of AdamW updates.
+const TURNS: usize = 8;
 
 impl Chooser {
     /// In stages, so that each of Muon's matrices uses the memory of the one before.
@@ -25,12 +27,16 @@ impl Chooser {
                 .bind("gradient", arenas.buffer(arena, State::Gradient))
         });
         let adamw = arenas.arenas.iter().enumerate().filter(|(_, arena)| arena.method != Method::Muon).map(|(index, arena)| {
+            let (bytes, copy) = (arena.bytes as usize, arenas.f16_copy(index));
             let launch = self
-                .updating("adamw", (arena.bytes as usize / 16).div_ceil(THREADS))
+                .updating("adamw", (bytes / 16).div_ceil(TURNS * THREADS))
                 .with(part!("update/adamw"))
-                .moves(Per::Dispatch, 8 * arena.bytes as usize)
+                .moves(Per::Dispatch, 8 * bytes + if copy.is_some() { bytes / 2 } else { 0 })
+                .set("TURNS", TURNS)
                 .set("DECAYS", arena.method == Method::AdamW);
-            State::ALL.into_iter().fold(launch, |launch, state| launch.bind(role(state), arenas.buffer(index, state)))
+            let launch = with_weights_out(launch, arenas.buffer(index, State::Weights), copy);
+            let states = [State::Gradient, State::Mean, State::Variance];
+            states.into_iter().fold(launch, |launch, state| launch.bind(role(state), arenas.buffer(index, state)))
         });
         let mut stages = vec![Vec::from_iter(squares.chain([self.updating("clip", 1).with(part!("update/clip"))]).chain(adamw))];
 
@@ -69,4 +75,13 @@ impl Chooser {
             .bind("progress", Buffer::Lasting { role: "progress", index: 0, bytes: 4 * (3 + arenas * SHARES) as u64 })
             .fixed_groups(groups)
     }
+}
+
+/// Has an optimizer write `weights`, and their copy in f16 if they have one.
+pub fn with_weights_out(launch: Launch, weights: Buffer, f16_copy: Option<Buffer>) -> Launch {
+    launch
+        .with(part!("update/weights"))
+        .set("F16_COPY", f16_copy.is_some())
+        .bind("f16_copy", f16_copy.unwrap_or(weights.clone()))
+        .bind("weights", weights)
 }

@@ -12,7 +12,7 @@ pub fn steps(rows: &[usize]) -> Vec<Step> {
     rows.iter().map(|&rows| step_of(&[(0, rows, &pages(40))], VOCAB)).collect()
 }
 
-fn normed_linear(cols: usize, width: usize, dtype: DType) -> Graph {
+pub fn normed_linear(cols: usize, width: usize, dtype: DType) -> Graph {
     let mut b = Builder::default();
     let x = b.embed(VOCAB, cols, 1.0);
     let x = b.norm(x, true);
@@ -62,9 +62,36 @@ fn matvec_takes_batches_long_rows_and_many_channels() {
     for setup in Setup::all() {
         assert_agrees(&setup, &normed_linear(37, 13, DType::Q8), &steps(&[2, 3, 37]));
         assert_agrees(&setup, &normed_linear(4201, 9, DType::Q8), &steps(&[1]));
-        assert_agrees(&setup, &normed_linear(19, 2053, DType::Q8), &steps(&[1]));
-        assert_agrees(&setup, &normed_linear(19, 8197, DType::Q8), &steps(&[1]));
+        // Several rounds in each of several passes, with the RMS norm's scale applied last.
+        let mut b = Builder::default();
+        let x = b.embed(VOCAB, 2100, 30.0);
+        let x = b.norm(x, false);
+        b.linear(x, 261, DType::Q4, true);
+        let tiling = Tiling { matvec_threads: 32, matvec_groups: 8, ..setup.tiling };
+        assert_agrees(&Setup { tiling, ..setup }, &b.g, &steps(&[1, 3]));
     }
+}
+
+#[test]
+fn tiles_of_few_rows_agree() {
+    for setup in Setup::all() {
+        let setup = Setup { tiling: Tiling { matvec_rows: 4, matvec_work: 0, ..setup.tiling }, ..setup };
+        assert_agrees(&setup, &normed_linear(150, 71, DType::Q4), &steps(&[7, 29]));
+    }
+}
+
+/// The planted line acts as a driver that flushes subnormal f16 does.
+#[test]
+fn subnormal_scales_survive_a_driver_that_flushes_them() {
+    let mut b = Builder::default();
+    let x = b.embed(VOCAB, 64, 1.0);
+    let small = b.weight(9, 64, 1e-3, DType::Q8);
+    b.g.linear(x, small, None);
+    let flush = (
+        "select(unpack2x16float(pair),",
+        "select(select(unpack2x16float(pair), vec2f(), abs(unpack2x16float(pair)) < vec2(6.1e-5)),",
+    );
+    assert_agrees(&Setup { planted: Some(flush), ..Setup::baseline() }, &b.g, &steps(&[1]));
 }
 
 #[test]
@@ -86,6 +113,24 @@ fn tiles_of_both_sizes_split_their_sums() {
             assert!(program.stages().flatten().any(|launch| launch.name.starts_with("merge")));
             assert_agrees(&setup, &graph, &steps(&[67]));
         }
+    }
+}
+
+#[test]
+fn a_merge_prepares_its_rows_for_the_next_product() {
+    let mut b = Builder::default();
+    let x = b.embed(VOCAB, 130, 1.0);
+    let [gate, up] = [(); 2].map(|()| b.linear(x, 130, DType::Q8, false));
+    let hidden = b.g.gated_silu(gate, up);
+    let update = b.linear(hidden, 130, DType::Q8, true);
+    let x = b.g.add(x, update);
+    let x = b.norm(x, true);
+    b.linear(x, 9, DType::Q8, false);
+    for setup in Setup::all() {
+        let setup = Setup { tiling: Tiling { split_terms: 32, matvec_work: 0, ..setup.tiling }, ..setup };
+        let program = Program::new(&b.g, &Settings::new(setup.math, 13, 0, 16), setup.target(), true).unwrap();
+        assert!(program.stages().flatten().any(|launch| launch.name.contains(", prepare")));
+        assert_agrees(&setup, &b.g, &steps(&[13]));
     }
 }
 

@@ -8,20 +8,20 @@ use crate::{
     train::Lora,
 };
 
-/// With a change of rank 3 to each of the layers' matrices whose number `is_target`.
-fn adapted(graph: &Graph, is_target: fn(&usize) -> bool) -> Graph {
+/// With a change of `rank` to each of the layers' matrices whose number `is_target`.
+pub fn adapted(graph: &Graph, rank: usize, is_target: fn(&usize) -> bool) -> Graph {
     let matrices = graph.nodes().iter().filter(|node| node.layer.is_some() && matches!(node.op, Op::Linear { .. }));
     let changes = matrices.enumerate().filter(|(number, _)| is_target(number)).map(|(number, node)| {
         let matrix = &graph.weights()[node.op.weights()[0].0];
         let random = |rows, cols| Tensor::random(rows, cols, -0.5..0.5, 1000 + number as u64);
-        (matrix.name.clone(), LowRank { a: random(3, matrix.tensor.cols()), b: random(matrix.tensor.rows(), 3) })
+        (matrix.name.clone(), LowRank { a: random(rank, matrix.tensor.cols()), b: random(matrix.tensor.rows(), rank) })
     });
     graph.with_low_rank(&changes.collect(), 0.7)
 }
 
 #[test]
 fn an_adapter_takes_two_more_dispatches_for_each_joined_matrix() {
-    let graph = adapted(&transformer(DType::Q8, HEADS, Some(Pairing::HalfSplit)), |_| true);
+    let graph = adapted(&transformer(DType::Q8, HEADS, Some(Pairing::HalfSplit)), 3, |_| true);
     let mut gpu = Setup::exact().load(&graph, &Settings::new(Math::Exact, 1, 1, 16));
     run(&mut gpu, &step_of(&[(0, 1, &[0])], VOCAB));
     assert_eq!(gpu.stats().layer_dispatches, 5 + 2 * 4);
@@ -30,9 +30,9 @@ fn an_adapter_takes_two_more_dispatches_for_each_joined_matrix() {
 #[test]
 fn fused_adapters_agree_on_all_matrices_or_on_some() {
     let normed = transformer(DType::Q4, NORMED_HEADS, Some(Pairing::HalfSplit));
-    assert_agrees(&Setup::exact(), &adapted(&normed, |number| number % 2 == 0), &prefill_and_decode());
+    assert_agrees(&Setup::exact(), &adapted(&normed, 3, |number| number % 2 == 0), &prefill_and_decode());
     let biased = transformer(DType::Q8, HEADS, None);
-    assert_agrees(&Setup::all().pop().unwrap(), &adapted(&biased, |_| true), &prefill_and_decode());
+    assert_agrees(&Setup::all().pop().unwrap(), &adapted(&biased, 3, |_| true), &prefill_and_decode());
 }
 
 #[test]

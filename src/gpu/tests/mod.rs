@@ -1,10 +1,12 @@
 //! The GPU against the CPU, which shares no kernel logic with it. The tests need only their binary and an adapter.
 
 mod attention;
+mod dispatches;
 mod failures;
 mod kernels;
 mod limits;
 mod lora;
+mod matrix_units;
 mod models;
 mod registers;
 mod sampling;
@@ -56,13 +58,17 @@ impl Setup {
         Self::new(Math::Exact, &Vec::from_iter(ADAPTER.variants().into_iter().filter(|variant| !variant.rounds())))
     }
 
-    /// The baseline, and each variant that the adapter has.
+    /// Opening it fails on an adapter with no matrix units.
+    fn coop() -> Self {
+        Self::new(Math::Fast, &[Variant::Subgroup, Variant::Coop, Variant::CoopAttention])
+    }
+
+    /// The baseline, and each variant that the adapter has. `matrix_units.rs` has the tests that insist on those.
     ///
     /// With `SHADELM_TEST_SUBGROUP=width`, the adapter must have that width, and at 8 matrices too, so that nothing goes
     /// untested by accident. Then only the fastest setup runs, since that lavapipe takes seconds to compile each kernel.
     fn all() -> Vec<Self> {
-        let dot4 = Self::new(Math::Fast, &[Variant::Subgroup, Variant::Dot4, Variant::Dot4Tiled]);
-        let coop = Self::new(Math::Fast, &[Variant::Subgroup, Variant::Coop, Variant::CoopAttention]);
+        let (dot4, coop) = (Self::new(Math::Fast, &[Variant::Subgroup, Variant::Dot4, Variant::Dot4Tiled]), Self::coop());
         if let Ok(width) = std::env::var("SHADELM_TEST_SUBGROUP").map(|width| width.parse().unwrap()) {
             assert_eq!((ADAPTER.subgroup_widths(), ADAPTER.variants().contains(&Variant::Coop)), ((width, width), width == 8));
             return vec![if width == 8 { coop } else { dot4 }];
@@ -72,7 +78,7 @@ impl Setup {
     }
 
     fn tolerance(&self) -> f32 {
-        if self.math == Math::Exact { 2e-5 } else { 2e-2 }
+        if self.math == Math::Exact { 2e-5 } else { 3e-3 }
     }
 
     fn device(&self) -> Device {
@@ -152,9 +158,9 @@ impl Builder {
 }
 
 /// Two layers with every op, at widths that are no multiple of a quad, a chunk or a tile. With no RoPE it is GPT-2's kind.
-/// With RoPE and heads of whole quads, those are normed.
+/// With RoPE and heads of whole quads, those are normed, and the feed-forward width is whole quads, which training joins.
 fn transformer(dtype: DType, heads: Heads, pairing: Option<Pairing>) -> Graph {
-    let (width, ffn, gpt2) = (45, 77, pairing.is_none());
+    let (width, ffn, gpt2) = (45, if heads.size.is_multiple_of(4) { 76 } else { 77 }, pairing.is_none());
     let mut b = Builder::default();
     let table = b.weight(VOCAB, width, 1.0, dtype);
     let mut x = b.g.embed(table, Lookup::Token);
@@ -182,12 +188,12 @@ fn transformer(dtype: DType, heads: Heads, pairing: Option<Pairing>) -> Graph {
         x = b.g.add(x, update);
 
         let h = b.norm(x, gpt2);
-        let up = b.linear(h, ffn, dtype, gpt2);
+        let first = b.linear(h, ffn, dtype, gpt2);
         let hidden = if gpt2 {
-            b.g.gelu(up)
+            b.g.gelu(first)
         } else {
-            let gate = b.linear(h, ffn, dtype, false);
-            b.g.gated_silu(gate, up)
+            let up = b.linear(h, ffn, dtype, false);
+            b.g.gated_silu(first, up)
         };
         let update = b.linear(hidden, width, dtype, gpt2);
         x = b.g.add(x, update);

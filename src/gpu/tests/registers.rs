@@ -54,12 +54,6 @@ fn no_array_in_registers_is_indexed_at_run_time() {
 
 /// Kernels that do not keep the rules yet.
 const PENDING: &[&str] = &[
-    "matmul/matvec",
-    "matmul/coop",
-    "matmul/tiled",
-    "matmul/tiled_int8",
-    "input/norm",
-    "embed",
     "attention/row",
     "attention/tile",
     "attention/coop",

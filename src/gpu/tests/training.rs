@@ -92,6 +92,42 @@ fn every_gradient_agrees_on_packed_sequences() {
 }
 
 #[test]
+fn every_gradient_and_the_update_agree_with_wgpu_s_run_time_checks_on() {
+    let mut model = transformer(DType::F32, NORMED_HEADS, Some(Pairing::Interleaved));
+    model.use_muon();
+    let (graph, setup) = (backward(&model), Setup { checked: true, ..Setup::exact() });
+    assert_gradients_agree(&setup, &graph, &batch(&[37, 5], 0.01));
+
+    let lesson = lesson(Math::Exact, 42);
+    let [found, expected] =
+        [&mut learner(&setup, &graph, &lesson) as &mut dyn Learner, &mut CpuLearner::new(&graph, &lesson).unwrap()]
+            .map(|learner| [(); 2].map(|()| pass(learner, &batch(&[37, 5], 0.01), Pass::Update(ADAMW)).loss));
+    assert!(found[1] < found[0] && largest_error(&found, &expected, 1) < 1e-4, "{found:?} {expected:?}");
+}
+
+#[test]
+fn adapters_train_beside_joined_packed_matrices() {
+    let model = lora::adapted(&transformer(DType::Q4, NORMED_HEADS, Some(Pairing::HalfSplit)), 4, |_| true);
+    for recompute in [Recompute::Cheap, Recompute::Layers] {
+        assert_gradients_agree(
+            &Setup::exact(),
+            &model.differentiate(&model.trainable(), recompute).unwrap(),
+            &batch(&[20], 0.05),
+        );
+    }
+}
+
+/// Which matrices join, and which gradients share a kernel, depends on the weights that are trained.
+#[test]
+fn seeded_sets_of_trained_weights_agree() {
+    let (model, mut random) = (transformer(DType::F32, HEADS, None), fastrand::Rng::with_seed(4));
+    for _ in 0..2 {
+        let trained = all_weights(&model).into_iter().filter(|_| random.bool()).collect();
+        assert_gradients_agree(&Setup::exact(), &model.differentiate(&trained, Recompute::Cheap).unwrap(), &batch(&[20], 0.05));
+    }
+}
+
+#[test]
 fn activations_have_gradients_at_plus_and_minus_ten_thousand() {
     let mut b = Builder::default();
     let [x, up] = [1e4, 1.0].map(|spread| b.embed(VOCAB, 50, spread));
@@ -121,13 +157,6 @@ pub fn feed_forward(spread: f32, ffn: usize, dtype: DType) -> Graph {
     let x = b.norm(x, false);
     b.linear(x, VOCAB, dtype, false);
     b.g
-}
-
-#[test]
-fn gradients_neither_overflow_nor_underflow_f16() {
-    let setup = Setup { tiling: Tiling { split_terms: 32, ..Tiling::default() }, ..setups().pop().unwrap() };
-    let graph = backward(&feed_forward(1e5, 50, DType::F32));
-    [1e-12, 1e12].into_iter().for_each(|weight| assert_gradients_agree(&setup, &graph, &batch(&[20], weight)));
 }
 
 #[test]

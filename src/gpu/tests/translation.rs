@@ -13,7 +13,15 @@ use rayon::prelude::*;
 use std::collections::{HashMap, HashSet};
 
 pub fn target(variants: &[Variant], matrix_units: Option<MatrixUnits>, math: Math, tiling: Tiling) -> Target {
-    Target { variants: variants.iter().copied().collect(), matrix_units, math, tiling, binding_limit: 1 << 27, software: false }
+    Target {
+        variants: variants.iter().copied().collect(),
+        matrix_units,
+        math,
+        tiling,
+        binding_limit: 1 << 27,
+        workgroup_bytes: 32 << 10,
+        software: false,
+    }
 }
 
 /// Those of every kind of step, and of training with Muon.
@@ -99,7 +107,11 @@ fn every_shader_translates_to_spirv_msl_and_hlsl() {
         "attention/coop",
         "unfused/stage",
         "attention/head_norm",
-        "weights/narrowed",
+        "input/from_stored",
+        "input/from_joined",
+        "input/from_gated_grad",
+        "output/split",
+        "backward/loss_f16",
         "backward/attention",
         "update/muon_product",
     ] {

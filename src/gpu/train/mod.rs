@@ -19,6 +19,7 @@ use crate::graph::{
     AdamW, Batch, Graph, Learner, Lesson, Limits, Op, Outcome, PAGE, Pass, State, Stats, Timing, TooLarge, Value, Weight,
 };
 use anyhow::{Context, Result, ensure};
+use half::{f16, slice::HalfFloatSliceExt};
 use stages::{Stage, stages};
 use std::{
     collections::{HashMap, VecDeque, hash_map::Entry},
@@ -48,6 +49,8 @@ pub struct GpuLearner {
 /// Some rows of a weight's state.
 struct Part {
     buffer: Buffer,
+    /// The same rows in f16, if the matrix units read them.
+    f16_copy: Option<Buffer>,
     cols: usize,
     pitch: usize,
     /// Where they are in the unpadded `[rows, cols]`.
@@ -117,7 +120,8 @@ impl GpuLearner {
         arenas.method(&places[0]).check_has(state)?;
         let parts = places.iter().map(|place| {
             let values = place.rows.start * cols..place.rows.end.min(tensor.rows()) * cols;
-            Part { buffer: arenas.view(place, state), cols, pitch: place.pitch, values }
+            let f16_copy = arenas.f16_view(place).filter(|_| state == State::Weights);
+            Part { buffer: arenas.view(place, state), f16_copy, cols, pitch: place.pitch, values }
         });
         Ok(parts.collect())
     }
@@ -218,7 +222,7 @@ impl Learner for GpuLearner {
 
     fn read_state(&mut self, weight: Weight, state: State) -> Result<Vec<f32>> {
         let mut values = Vec::new();
-        for Part { buffer, cols, pitch, values: part } in self.parts(weight, state)? {
+        for Part { buffer, cols, pitch, values: part, .. } in self.parts(weight, state)? {
             values.append(&mut self.runner.memory.read(&buffer, part.len() / cols, cols, pitch)?.context("an arena is missing")?);
         }
         Ok(values)
@@ -227,8 +231,17 @@ impl Learner for GpuLearner {
     fn write_state(&mut self, weight: Weight, state: State, values: &[f32]) -> Result<()> {
         let (rows, cols) = (self.chooser.graph[weight].rows(), self.chooser.graph[weight].cols());
         ensure!(values.len() == rows * cols, "{} values do not fill {rows}×{cols}", values.len());
-        for Part { buffer, pitch, values: part, .. } in self.parts(weight, state)? {
-            self.runner.memory.write_rows(&buffer, &values[part], cols, pitch)?;
+        for Part { buffer, f16_copy, pitch, values: part, .. } in self.parts(weight, state)? {
+            self.runner.memory.write_rows(&buffer, &values[part.clone()], cols, pitch)?;
+            if let Some(copy) = f16_copy {
+                let mut words = vec![0.0f32; part.len() / cols * pitch / 2];
+                for (halves, row) in
+                    bytemuck::cast_slice_mut::<_, f16>(&mut words).chunks_mut(pitch).zip(values[part].chunks(cols))
+                {
+                    halves[..cols].convert_from_f32_slice(row);
+                }
+                self.runner.memory.write_rows(&copy, &words, pitch / 2, pitch / 2)?;
+            }
         }
         Ok(())
     }

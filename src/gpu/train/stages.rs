@@ -28,17 +28,28 @@ pub fn stages(graph: &Graph, lesson: &Lesson, target: Target, fuse: bool) -> Res
     let logits = 4 * graph[head.context("only a differentiated graph can be trained")?].rows().next_multiple_of(32) as u64;
     let rows = lesson.rows.next_multiple_of(Layout::ROW_STEP);
     let slice_rows = ((SLICE_BYTES.min(target.binding_limit) / logits) as usize / Layout::ROW_STEP).max(1) * Layout::ROW_STEP;
-    let training =
-        Training { arenas: Arenas::new(graph, target.binding_limit), layout: Layout { rows, slice_rows: slice_rows.min(rows) } };
+    let layout = Layout { rows, slice_rows: slice_rows.min(rows) };
+
+    let (tasks, joined) = if fuse {
+        fuse::training_tasks(graph, target.binding_limit)
+    } else {
+        (fuse::tasks(graph, Fusion::None, &[].into()), Vec::new())
+    };
+    let mut backward = graph.nodes().iter().skip_while(|node| !matches!(node.op, Op::Classify { .. }));
+    let recomputes_layers = backward.any(|node| matches!(node.op, Op::Linear { .. }));
+    let in_f16 = target.product_units().is_some();
+    let arenas = Arenas::new(graph, &joined, target.binding_limit, in_f16);
+    let training = Training { arenas, layout, keeps_prepared_rows: in_f16 && !recomputes_layers };
     let chooser = Chooser { graph: graph.clone(), target, rows, picks: 0, training: Some(training) };
 
-    let (mut phase, mut prepared) = (Phase::Forward, Prepared::default());
-    let mut stages = Vec::new();
-    for task in fuse::tasks(graph, if fuse { Fusion::Training } else { Fusion::None }, &[].into()) {
+    let mut prepared = Prepared::default();
+    let mut lowered = Vec::from_iter(tasks.iter().map(|task| prepared.needed(chooser.launches(task, class_of(rows)))));
+    chooser.fuse_preparations(&mut lowered);
+    let (mut phase, mut stages) = (Phase::Forward, Vec::new());
+    for (task, launches) in tasks.iter().zip(lowered) {
         let node = &graph[task.value];
-        let needed = prepared.needed(chooser.launches(&task, class_of(rows))).into_iter();
-        let needed = needed.map(|launch| Launch { phase: launch.phase.max(phase), ..launch });
-        stages.push(Stage { value: Some(task.value), launches: needed.map(|launch| (node.layer, launch)).collect() });
+        let launches = launches.into_iter().map(|launch| (node.layer, Launch { phase: launch.phase.max(phase), ..launch }));
+        stages.push(Stage { value: Some(task.value), launches: launches.collect() });
         if matches!(node.op, Op::Classify { .. }) {
             phase = Phase::Backward;
         }

@@ -1,0 +1,74 @@
+// The scales of coop.wgsl's prepared rows. In Y = X Wᵀ and dX = dY W, a row's scale waits for its result.
+//
+// dW = dYᵀ X sums over rows, and each has two scales. Only the largest product of those waits for the result. Each row of
+// dY is multiplied by its own product over the largest, which is a power of two and at most 1.
+override STAND_IN_SCALE_AT: u32; // in a row of X, in loads
+
+@group(0) @binding(2) var<storage> stand_in_scales: array<vec4u>; // the rows of X once more
+
+var<workgroup> slice_scales: array<vec2f, 16u * DEPTH>; // of each row: dY's scale, and its factor
+
+var<private> largest_product: f32;
+var<private> with_bias: bool;
+var<private> bias_sums: array<vec4f, 2>; // a thread stages the same eight channels of every row
+
+fn left_scale(row: u32) -> f32 {
+    return bitcast<f32>(prepared[min(row, row_count() - 1u) * 2u * PREPARED_PITCH + LEFT_ROW_LOADS].x);
+}
+
+fn scales_of(row: u32) -> vec2f {
+    return vec2(left_scale(row), bitcast<f32>(stand_in_scales[min(row, row_count() - 1u) * LOADS + STAND_IN_SCALE_AT].x));
+}
+
+fn result_scale(row: u32) -> f32 {
+    if LEFT_ACROSS { return largest_product; }
+    return left_scale(row);
+}
+
+fn fetch_scales(slice: u32, thread: u32) -> vec2f {
+    const_assert !LEFT_ACROSS || THREADS >= 16u * DEPTH;
+    if !LEFT_ACROSS { return vec2f(); }
+    return scales_of(16u * slice + thread % (16u * DEPTH));
+}
+
+fn stage_scales(scales: vec2f, thread: u32) {
+    if LEFT_ACROSS && thread < 16u * DEPTH { slice_scales[thread] = vec2(scales.x, scales.x * scales.y / largest_product); }
+}
+
+// A subgroup reduction would be shorter, but a driver is known to crash on one beside matrices.
+fn start_balancing(tile: Tile, thread: u32) {
+    largest_product = 0x1p-120f;
+    for (var row = 16u * tile.first + thread; row < 16u * tile.end; row += THREADS) {
+        largest_product = max(largest_product, scales_of(row).x * scales_of(row).y);
+    }
+    results[thread] = largest_product;
+    workgroupBarrier();
+    for (var other = 0u; other < THREADS; other++) { largest_product = max(largest_product, results[other]); }
+    with_bias = sums_bias(tile);
+    stage_scales(fetch_scales(tile.first, thread), thread);
+    workgroupBarrier();
+}
+
+// `quads` are from this row of the slice.
+fn balance(quads: array<vec4<f16>, 2>, row: u32) -> array<vec4<f16>, 2> {
+    let scales = slice_scales[row];
+    if BIAS_GRAD && with_bias {
+        /* unroll */ for (var q = 0u; q < 2u; q++) { bias_sums[q] += vec4f(quads[q]) * scales.x; }
+    }
+    let factor = f16(scales.y);
+    return array(quads[0] * factor, quads[1] * factor);
+}
+
+fn deliver_bias_sums(tile: Tile, thread: u32) {
+    const_assert 4u * THREADS <= BAND * RESULTS_PITCH;
+    /* unroll */ for (var q = 0u; q < 2u; q++) {
+        /* unroll */ for (var lane = 0u; lane < 4u; lane++) { results[4u * thread + lane] = bias_sums[q][lane]; }
+        workgroupBarrier();
+        for (var i = thread; i < TILE_ROWS / 2u; i += THREADS) {
+            var sum = 0.0;
+            for (var at = i; at < 4u * THREADS; at += TILE_ROWS / 2u) { sum += results[at]; }
+            deliver_bias(tile, i / 4u * 8u + 4u * q + i % 4u, sum);
+        }
+        workgroupBarrier();
+    }
+}

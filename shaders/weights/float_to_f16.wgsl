@@ -1,0 +1,2 @@
+// A quad of f32 or bf16, for the matrix units.
+fn decode_f16(load: Load, quad: u32) -> vec4<f16> { return vec4<f16>(widen(load, quad)); }

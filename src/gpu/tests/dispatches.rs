@@ -1,0 +1,48 @@
+//! The dispatches that real shapes take on a large GPU. No adapter is involved.
+
+use super::{
+    training::{backward, lesson},
+    *,
+};
+use crate::{
+    Model, Options,
+    gpu::{
+        adapter::MatrixUnits,
+        program::{Shape, Staged},
+        train::stages::stages,
+    },
+};
+
+fn large_gpu() -> Target {
+    let units = MatrixUnits { side: 16, lanes: 32, scalar_pointers: false };
+    Target {
+        binding_limit: 1 << 31,
+        workgroup_bytes: 48 << 10,
+        ..translation::target(&Variant::ALL, Some(units), Math::Fast, Tiling::default())
+    }
+}
+
+fn open(shape: &str, weights: Option<DType>) -> Graph {
+    Model::open(&format!("shape:{shape}"), &Options { weights, ..Options::default() }).unwrap().graph
+}
+
+fn of_second_layer(launches: impl IntoIterator<Item = Staged>) -> Vec<String> {
+    launches.into_iter().filter(|(layer, _)| *layer == Some(1)).map(|(_, launch)| launch.name).collect()
+}
+
+#[test]
+fn a_prefill_layer_prepares_and_merges_in_four_dispatches() {
+    let settings = Settings::new(Math::Fast, 512, 1, 512);
+    let program = Program::new(&open("llama3.2-1b", Some(DType::Q8)), &settings, large_gpu(), true).unwrap();
+    let names = of_second_layer(program.launches(Shape::of(&step_of(&[(0, 512, &kernels::pages(32))], VOCAB))));
+    assert_eq!(names.iter().filter(|name| name.starts_with("merge") || name.starts_with("prepare")).count(), 4, "{names:#?}");
+}
+
+#[test]
+fn a_training_layer_takes_about_thirty_dispatches() {
+    for (shape, rows, most) in [("gpt2-124m", 4 * 64, 30), ("gpt2-124m", 16 * 1024, 31), ("smollm2-135m", 4 * 512, 35)] {
+        let (_, stages) = stages(&backward(&open(shape, None)), &lesson(Math::Fast, rows), large_gpu(), true).unwrap();
+        let names = of_second_layer(stages.into_iter().flat_map(|stage| stage.launches));
+        assert!(names.len() <= most, "{shape}: {names:#?}");
+    }
+}
