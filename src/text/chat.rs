@@ -82,7 +82,13 @@ impl Chat {
 
         let encode = |text: &str, ids: &mut Vec<u32>| template.encode(vocabulary, text, &disguises, ids);
         encode(&asking, &mut prompt)?;
-        let mut answer = continuation(vocabulary, &rest[..length], encode)?;
+        let mut whole = Vec::new();
+        encode(&(asking + &rest[..length]), &mut whole)?;
+        // Where a token spans the start of the answer, the prompt's ids count: they are what the model gets at inference.
+        let mut answer = match whole.strip_prefix(&prompt[..]) {
+            Some(answer) => answer.to_vec(),
+            None => continuation(vocabulary, &rest[..length], encode)?,
+        };
         answer.extend(end.filter(|_| written.is_none()));
         Ok([prompt, answer])
     }
@@ -111,7 +117,9 @@ fn answer_text(template: &Template, messages: &[Message], asking: &str) -> Resul
             .context("the chat template does not put an answer right after the prompt for it")?
             .to_owned()
     };
-    let after = rest.find(content).map_or(0, |start| start + content.len());
+    // A template may rewrite the content, whose own special tokens must not pass for the end of the turn.
+    let before_closing = || Some(rest.strip_suffix(&template.render_after(last, messages, false).ok()?)?.len());
+    let after = rest.find(content).map(|start| start + content.len()).or_else(before_closing).unwrap_or(0);
     Ok((rest, after))
 }
 

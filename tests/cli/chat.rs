@@ -1,6 +1,10 @@
 //! `shadelm chat` with piped input. `scripts/check-server` tries it on a terminal.
 
-use super::{tiny_chat::TinyChat, *};
+use super::{
+    tiny_chat::{END_OF_TURN, TinyChat},
+    *,
+};
+use serde_json::json;
 use shadelm::{Engine, Math, Message, Options};
 
 fn chat(model: &TinyChat, flags: &str, input: &str) -> Command {
@@ -39,6 +43,34 @@ fn each_answer_sees_the_chat_so_far_and_finds_it_in_the_cache() {
 }
 
 #[test]
+fn a_conversation_is_the_same_ids_in_every_command() {
+    let (model, mut random) = (TinyChat::new(), fastrand::Rng::with_seed(1));
+    let [folder, gguf, data] = ["", ".gguf", ".jsonl"].map(|ending| model.path() + ending);
+    shadelm("convert", &[&folder, &gguf]).assert().success();
+    let mut text = || String::from_iter((0..5).map(|_| random.choice(["a", " ", "\n", "é", "<|im_", "{{", "\""]).unwrap())) + "?";
+    for has_system in [false, true, false, true] {
+        let (system, question) = (has_system.then(&mut text), text());
+        let mut messages = Vec::from_iter(system.iter().map(Message::system).chain([Message::user(&question)]));
+        let flags = Vec::from_iter(system.iter().flat_map(|system| ["-y", system]).chain(["-i", &question]));
+        let ask = |command: &str, model: &str| {
+            json(&format!("{command} --device cpu --math exact -t 0 -n 8"), &[&flags[..], &[model]].concat())
+        };
+        let (run, chat) = (ask("run --chat", &folder), ask("chat", &folder));
+        let prompt = numbers(&run["prompt_ids"]);
+        assert_eq!(ask("run --chat", &gguf)["prompt_ids"], run["prompt_ids"]);
+        assert_eq!((&chat["prompt_tokens"], &chat["text"]), (&prompt.len().into(), &run["text"]));
+
+        // `train`, `eval` and `tokenize` share one reader.
+        messages.push(Message::assistant("b"));
+        fs::write(&data, json!({"messages": messages}).to_string()).unwrap();
+        assert_eq!(
+            numbers(&json("tokenize --data", &[&data, &folder])["ids"]),
+            [prompt, vec![10.0, 98.0, END_OF_TURN.into()]].concat()
+        );
+    }
+}
+
+#[test]
 fn a_full_context_drops_the_oldest_turns_and_says_so() {
     let model = TinyChat::new();
     let questions = Vec::from_iter((0..9).map(|index| format!("question {index}")));
@@ -66,6 +98,42 @@ fn the_model_s_text_cannot_control_the_terminal() {
     let (text, shown) = (said(&answers(&mut command())[0]).content, stdout(command().assert()));
     assert!(text.contains(is_code) && !shown.contains(is_code));
     assert_eq!(shown.replace('\u{fffd}', ""), text.replace(is_code, "").replace('\u{fffd}', "") + "\n");
+}
+
+#[test]
+fn an_answer_ends_with_its_turn_even_if_the_config_names_another_end_token() {
+    let model = TinyChat::new();
+    let answer =
+        |model: &str, seed: u32| json(&format!("run --device cpu --math exact --chat -t 50 -p 1 -s {seed} -i hi"), &[model]);
+    let (seed, expected) =
+        (1..20).map(|seed| (seed, answer(&model.path(), seed))).find(|(_, run)| run["finish"] == "stop").unwrap();
+    assert_eq!(numbers(&expected["ids"]).last(), Some(&END_OF_TURN.into()));
+    for name in ["config.json", "generation_config.json"] {
+        let (path, mut settings) = (format!("{}/{name}", model.path()), read_json(format!("{}/{name}", model.path())));
+        settings["eos_token_id"] = Value::Null;
+        fs::write(path, settings.to_string()).unwrap();
+    }
+    let gguf = format!("{}.gguf", model.path());
+    shadelm("convert", &[&model.path(), &gguf]).assert().success();
+    assert!([model.path(), gguf].iter().all(|model| answer(model, seed)["ids"] == expected["ids"]));
+}
+
+#[test]
+fn an_adapter_keeps_the_template_that_it_was_trained_with() {
+    let model = TinyChat::new();
+    let [base, tokenizer, data, adapter, merged] = ["", "-z", ".txt", "-lora", ".gguf"].map(|ending| model.path() + ending);
+    shadelm("convert", &[&base, &tokenizer]).assert().success();
+    fs::write(format!("{tokenizer}/chat_template.jinja"), "{{ messages[0].content }}?").unwrap();
+    fs::write(&data, "Some words to take one step on.").unwrap();
+    let train = "train --device cpu --lora 1 --seq 4 --batch 1 --steps 1 --val-every 0";
+    shadelm(train, &[&base, "-z", &tokenizer, "--data", &data, "--out", &adapter]).assert().success();
+    shadelm("convert", &[&base, &merged, "--adapter", &adapter]).assert().success();
+    let prompt = |model: &[&str]| ids(&json("run --device cpu --chat -n 1 -i hi", model)["prompt_ids"]);
+    assert_eq!([prompt(&[&base, "--adapter", &adapter]), prompt(&[&merged])], ["104,105,63"; 2]);
+    assert_eq!(prompt(&[&base, "--adapter", &adapter, "-z", &base]), prompt(&[&base]));
+
+    fs::copy(format!("{adapter}/adapter_config.json"), format!("{base}/adapter_config.json")).unwrap();
+    assert_fails(&mut shadelm("run -i hi", &[&base]), 1, &["both a model and an adapter", "--adapter"]);
 }
 
 #[test]

@@ -184,6 +184,19 @@ fn end_tokens_and_sampling_survive() {
     assert_eq!(read_json(path(&folder, "b/config.json"))["rope_scaling"], read_json(path(&model, "config.json"))["rope_scaling"]);
 }
 
+/// The ids are those of `generate(do_sample=False)` in `transformers`.
+#[test]
+fn greedy_decoding_keeps_the_model_s_repetition_penalty() {
+    let model = copy_of("hf-qwen2");
+    fs::write(path(&model, "generation_config.json"), r#"{"do_sample": true, "repetition_penalty": 1.1}"#).unwrap();
+    convert(&path(&model, ""), &path(&model, "a.gguf"), "");
+    for name in ["", "a.gguf"] {
+        let found =
+            json("run --device cpu --math exact --ids 5,9,33,2,77,41,8,60 -t 0 -n 8 --ignore-eos", &[&path(&model, name)]);
+        assert_eq!(ids(&found["ids"]), "179,84,147,5,114,42,52,20");
+    }
+}
+
 /// llama2.c's fixture, with a weight of the embedding and the last of the head replaced.
 fn with_weights(first: f32, last: f32) -> TempDir {
     let folder = copy_of("llama2c-v0-unshared");

@@ -10,7 +10,7 @@ use crate::{
     graph::{LowRank, Pairing},
     tensor::{DType, Tensor},
 };
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use safetensors::Dtype;
 use serde_json::{Value, json};
 use std::{collections::BTreeMap, path::Path};
@@ -18,6 +18,7 @@ use std::{collections::BTreeMap, path::Path};
 const CONFIG: &str = "adapter_config.json";
 const WEIGHTS: &str = "adapter_model.safetensors";
 const PREFIX: &str = "base_model.model.";
+const MERGE: &str = "merge the adapter with PEFT's merge_and_unload, and run the model that save_pretrained then writes";
 
 /// Keys that are written back as they were read.
 const KEPT: [&str; 5] = ["target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "use_rslora"];
@@ -132,7 +133,8 @@ fn read_settings(json: &Json) -> Result<Adapter> {
         json.allow("init_lora_weights", &["gaussian", "eva", "orthogonal"])?;
     }
     let is_known = |key: &&str| KNOWN.split_whitespace().chain(KEPT).any(|known| known == *key);
-    json.refuse(&Vec::from_iter(json.0.keys().map(String::as_str).filter(|key| !is_known(key))))?;
+    let others = Vec::from_iter(json.0.keys().map(String::as_str).filter(|key| !is_known(key)));
+    json.refuse(&others).map_err(|error| anyhow!("{error}; {MERGE}"))?;
 
     let (rank, alpha) = (json.size("r")?, json.positive("lora_alpha")?.context("`lora_alpha` is missing")?);
     ensure!(rank <= MAX_RANK, "`r` is {rank}, but must be at most {MAX_RANK}");
@@ -145,7 +147,7 @@ fn check_tensors(tensors: Vec<(String, Tensor)>) -> Result<BTreeMap<String, Tens
     ensure!(!tensors.is_empty(), "it has no tensors");
     for (name, tensor) in &tensors {
         let is_factor = LowRank::names("").iter().any(|ending| name.ends_with(ending));
-        ensure!(is_factor, "the tensor `{name}` is not supported; shadelm reads only lora_A and lora_B matrices");
+        ensure!(is_factor, "the tensor `{name}` is not supported; shadelm reads only lora_A and lora_B matrices; {MERGE}");
         ensure!(tensor.to_f32().iter().all(|value| value.is_finite()), "the tensor `{name}` is not finite");
     }
     Ok(BTreeMap::from_iter(tensors))

@@ -146,7 +146,9 @@ impl Template {
         for (name, text) in &self.variables {
             jinja.add_global(name.clone(), text.clone());
         }
-        jinja.add_template_owned(NAME, jinja::without_generation_tags(&self.source))?;
+        // Python's Jinja reads every kind of line ending as `\n`, even within a string.
+        let source = self.source.replace("\r\n", "\n").replace('\r', "\n");
+        jinja.add_template_owned(NAME, jinja::without_generation_tags(&source))?;
         Ok(jinja)
     }
 }

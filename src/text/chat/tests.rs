@@ -93,6 +93,12 @@ fn tojson_writes_what_python_does() {
 }
 
 #[test]
+fn a_template_s_line_endings_become_newlines_and_a_message_s_do_not() {
+    let template = "a\r\n{{ 'b\r' + messages[0].content }}\r\n";
+    assert_eq!(render(template.into(), None, &[Message::user("c\r\n")]).unwrap(), "a\nb\nc\r\n");
+}
+
+#[test]
 fn a_generation_block_renders_its_body() {
     let template = "{% for m in messages %}\n  {% generation %}\n{{ m.content }} {%- endgeneration +%}\n{% endfor %}generation";
     assert_eq!(render(template.into(), None, &[Message::user("a"), Message::user("b")]).unwrap(), "a\nb\ngeneration");
@@ -168,6 +174,14 @@ fn a_special_token_is_text_only_if_the_template_can_write_it() {
     assert!(has_token(TURNS));
     assert!(!has_token(&format!("{TURNS}{{{{ '<é>' if tools }}}}")));
     assert!(!has_token(&format!("{TURNS}{{{{ '<' + 'é>' if messages[-1].role == 'tool' }}}}")));
+}
+
+#[test]
+fn a_special_token_in_a_rewritten_answer_does_not_end_it() {
+    let template = "{% for m in messages %}{{ m.content | upper | replace('É', 'é') }}</s>{% endfor %}";
+    let (tokenizer, chat) =
+        (with_template(&byte_level_json(), template.into(), None), [Message::user("a"), Message::assistant("<é>b")]);
+    assert_eq!(tokenizer.encode_answers(&chat, &[1], None).unwrap().next().unwrap().unwrap().answer, [259, 66, 258]);
 }
 
 /// Writing the chat out again for each answer would take minutes.

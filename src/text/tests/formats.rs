@@ -10,11 +10,7 @@ const SETTINGS: &[u8] = br#"{"bos_token": "<s>", "eos_token": "</s>"}"#;
 fn through(tokenizer: &[u8], vocab: usize, names: &[&str]) -> Result<(TempDir, String)> {
     let folder = TempDir::new().unwrap();
     let path = |name: &str| folder.path().join(name).display().to_string();
-    let config = json!({
-        "model_type": "llama", "vocab_size": vocab, "hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1,
-        "num_attention_heads": 1, "max_position_embeddings": 4, "rms_norm_eps": 1e-5,
-    });
-    let config = config.to_string();
+    let config = tiny_config(vocab).to_string();
     let files = [("config.json", config.as_bytes()), ("tokenizer.json", tokenizer), ("chat_template.jinja", TEMPLATE)];
     files
         .into_iter()
@@ -100,6 +96,14 @@ fn a_tokenizer_that_a_format_cannot_hold_is_named() {
     let at = bytes.windows(5).position(|window| window == b"gpt-2").unwrap();
     bytes[at..at + 5].copy_from_slice(b"bloom");
     assert_refused(load(&[("a.gguf", &bytes)]), &["a.gguf", "tokenizer.ggml.pre", "bloom", "-z"]);
+}
+
+#[test]
+fn a_bin_file_goes_without_a_tokenizer_that_would_give_other_ids() {
+    let (_folder, file) = through(&tokenizer_bin(), 270, &["a"]).unwrap();
+    // It is llama2.c's vocabulary, but llama2.c's file stands for Llama 2's chat format.
+    let json = fs::read(Path::new(&file).with_file_name("tokenizer.json")).unwrap();
+    assert_refused(through(&json, 270, &["a.bin"]), &["cannot hold", "a chat is"]);
 }
 
 #[test]

@@ -1,3 +1,4 @@
+mod folders;
 mod formats;
 mod pieces;
 
@@ -13,6 +14,14 @@ pub(crate) fn load(files: &[(&str, &[u8])]) -> Result<Tokenizer> {
     let folder = TempDir::new().unwrap();
     files.iter().for_each(|(name, bytes)| fs::write(folder.path().join(name), bytes).unwrap());
     Tokenizer::load(folder.path().join(files[0].0).to_str().unwrap())
+}
+
+/// The `config.json` of a model that is quick to convert.
+fn tiny_config(vocab: usize) -> Value {
+    json!({
+        "model_type": "llama", "vocab_size": vocab, "hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1,
+        "num_attention_heads": 1, "max_position_embeddings": 4, "rms_norm_eps": 1e-5,
+    })
 }
 
 /// The pieces that follow the three special tokens and the bytes, from id 259, with their scores.
