@@ -3,23 +3,20 @@ const TOP_K = 0u;
 const TOP_P = 1u;
 const COIN = 2u;
 
-var<workgroup> tally: vec3u;
-
 fn draw(pick: u32, rule: Pick, thread: u32) -> u32 {
-    if thread == 0u {
-        tally = vec3(atomicLoad(&tallies[pick].count), atomicLoad(&tallies[pick].mass), atomicLoad(&tallies[pick].min_p_mass));
-    }
-    let gathered = workgroupUniformLoad(&tally);
-    var kept = gathered.y;
+    let buckets = buckets_of(pick, thread);
+    let min_p_mass = atomicLoad(&rankings[pick].min_p_mass);
+    var kept = buckets.prefix.total[BY_MASS];
     var whole = select(CERTAIN, f32(kept), rule.top_k > 0u);
-    var found = Bucket();
+    var found = Crossing();
     // One loop for the three searches, so that the compiler inlines `first_past` once.
-    for (var stage = select(TOP_P, TOP_K, rule.top_k > 0u && rule.top_k < gathered.x); stage <= COIN; stage++) {
+    for (var stage = select(TOP_P, TOP_K, rule.top_k > 0u); stage <= COIN; stage++) {
         if stage == TOP_P && rule.top_p == 0.0 { continue; }
-        if stage == COIN { kept = min(kept, gathered.z); }
+        if stage == COIN { kept = min(kept, min_p_mass); }
         let mass = min(u32(select(rule.top_p * whole, rule.coin * f32(kept), stage == COIN)), kept - 1u);
-        found = first_past(pick, rule.ranked, select(BY_MASS, BY_COUNT, stage == TOP_K), select(mass, rule.top_k - 1u, stage == TOP_K), thread);
-        kept = mass_through(found);
+        let count = min(rule.top_k, buckets.prefix.total[BY_COUNT]) - 1u;
+        found = first_past(pick, buckets, select(BY_MASS, BY_COUNT, stage == TOP_K), select(mass, count, stage == TOP_K), thread);
+        kept = found.before.y + found.own.y;
         whole = f32(kept);
     }
     return found.member;

@@ -1,11 +1,11 @@
-// What the sampling kernels share. They run in the order steer, scan, gather, top, draw; plain greedy needs only scan and draw.
+// What the sampling kernels share. They run in the order steer, scan, histogram, sort, top, draw.
+// Plain greedy needs only scan and draw.
 override VOCAB: u32;
 override NO_TOKEN: u32;
 
 const VOCAB_QUADS = (VOCAB + 3u) / 4u;
 const SLICES = (VOCAB_QUADS + THREADS - 1u) / THREADS;
-// Probabilities are summed as integers, so that the order of the additions does not matter.
-const CERTAIN = 2147483648.0;
+const BUCKETS = 4u * THREADS;
 
 struct Pick {
     row: u32,
@@ -27,20 +27,27 @@ struct Summary {
     total: f32,  // Σ exp(logit − peak)
     best: f32,   // the largest score
     winner: f32, // the lowest id that has it
+    worst: f32,  // the smallest score
     mass: f32,   // Σ exp((score − best) / temperature)
     broken: f32, // 1 if a logit is not finite
 }
 
-const NOTHING = Summary(LOWEST, 0.0, LOWEST, f32(VOCAB), 0.0, 0.0);
+fn empty_summary() -> Summary { return Summary(LOWEST, 0.0, LOWEST, f32(VOCAB), -LOWEST, 0.0, 0.0); }
 
-struct Tally { count: atomic<u32>, mass: atomic<u32>, min_p_mass: atomic<u32> }
-struct Candidate { id: u32, probability: f32 }
+// How buckets.wgsl divides the ranking.
+struct Bucketing {
+    top: u32,   // the bits of the largest probability; 0 if tokens are ranked by id
+    width: u32, // the keys in a bucket
+}
 
-@group(0) @binding(1) var<storage> logits: array<vec4f>;                     // [picks, VOCAB_QUADS]
-@group(0) @binding(2) var<storage, read_write> scores: array<vec4f>;         // [picks, VOCAB_QUADS], if steered
-@group(0) @binding(3) var<storage, read_write> summaries: array<Summary>;    // [picks, SLICES]
-@group(0) @binding(4) var<storage, read_write> tallies: array<Tally>;        // [picks]
-@group(0) @binding(5) var<storage, read_write> candidates: array<Candidate>; // [picks, VOCAB], in any order
+// Of the candidates, which are the tokens that could be drawn.
+struct Bucket { count: atomic<u32>, mass: atomic<u32> }
+struct Ranking { bucketing: Bucketing, min_p_mass: atomic<u32> }
+
+@group(0) @binding(1) var<storage> logits: array<vec4f>;                  // [picks, VOCAB_QUADS]
+@group(0) @binding(3) var<storage, read_write> summaries: array<Summary>; // [picks, SLICES]
+@group(0) @binding(4) var<storage, read_write> histograms: array<Bucket>; // [picks, BUCKETS]
+@group(0) @binding(8) var<storage, read_write> rankings: array<Ranking>;  // [picks]
 
 fn pick_of(pick: u32) -> Pick {
     let at = table.picks_at + pick * PICK_WORDS;
@@ -51,28 +58,19 @@ fn pick_of(pick: u32) -> Pick {
     );
 }
 
-fn scores_of(pick: u32, quad: u32, rule: Pick) -> vec4f {
-    if rule.steer_at == 0u { return logits[pick * VOCAB_QUADS + quad]; }
-    return scores[pick * VOCAB_QUADS + quad];
-}
-
-fn mass_of(probability: f32) -> u32 {
-    return u32(round(probability * CERTAIN));
-}
-
 fn join(a: Summary, b: Summary, coldness: f32) -> Summary {
     let peak = max(a.peak, b.peak);
     let best = max(a.best, b.best);
     let sums = rebased(a, peak, best, coldness) + rebased(b, peak, best, coldness);
-    return Summary(peak, sums.x, best, min(claim(a, best), claim(b, best)), sums.y, max(a.broken, b.broken));
+    return Summary(peak, sums.x, best, min(claim(a, best), claim(b, best)), min(a.worst, b.worst), sums.y, max(a.broken, b.broken));
 }
 
 // The same over all threads' summaries.
 fn workgroup_join(own: Summary, coldness: f32, thread: Thread) -> Summary {
-    let most = workgroup_max(vec4(own.peak, own.best, own.broken, 0.0), thread);
+    let most = workgroup_max(vec4(own.peak, own.best, own.broken, -own.worst), thread);
     let sums = workgroup_sum(rebased(own, most.x, most.y, coldness).xyxy, thread);
     let winner = -workgroup_max(vec4(-claim(own, most.y)), thread).x;
-    return Summary(most.x, sums.x, most.y, winner, sums.y, most.z);
+    return Summary(most.x, sums.x, most.y, winner, -most.w, sums.y, most.z);
 }
 
 fn rebased(summary: Summary, peak: f32, best: f32, coldness: f32) -> vec2f {
@@ -84,7 +82,7 @@ fn claim(summary: Summary, best: f32) -> f32 {
 }
 
 fn summary_of_row(pick: u32, coldness: f32, thread: Thread) -> Summary {
-    var own = NOTHING;
+    var own = empty_summary();
     for (var slice = thread.index; slice < SLICES; slice += THREADS) { own = join(own, summaries[pick * SLICES + slice], coldness); }
     return workgroup_join(own, coldness, thread);
 }

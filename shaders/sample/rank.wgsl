@@ -1,70 +1,68 @@
-// Finds where a running count or mass passes a limit in the candidates' ranking, without sorting them.
-// It is a radix select on the key (falling probability, id), a byte at a time, with a thread for each bucket.
-const BY_COUNT = 0u;
-const BY_MASS = 1u;
+// Finds the candidate at which a running count or mass passes a limit. The histogram gives its bucket.
+// A radix select on (key, id) then searches that bucket, a byte at a time, with a thread for each value of the byte.
+@group(0) @binding(2) var<storage> candidates: array<Candidate>; // [picks, VOCAB], sorted by bucket
 
-struct Bucket {
-    byte: u32,
-    member: u32,   // the id, if it holds one candidate
+// The candidates among which the limit is passed.
+struct Crossing {
+    index: u32,    // their bucket, or their byte
+    member: u32,   // the id, if there is just one
     before: vec2u, // the count and mass of all that rank higher
-    own: vec2u,
+    @size(16) own: vec2u,
 }
 
 var<workgroup> counts: array<atomic<u32>, THREADS>;
 var<workgroup> masses: array<atomic<u32>, THREADS>;
 var<workgroup> members: array<atomic<u32>, THREADS>;
-var<workgroup> sixteens: array<vec2u, THREADS / 16u>;
-var<workgroup> crossing: Bucket;
+var<workgroup> crossing: Crossing;
 
-// Probabilities lie in [2⁻³¹, 1], so their bits differ from 1's in the low 28 only.
-fn key_of(candidate: Candidate) -> vec2u {
-    return vec2((0x3f800000u - bitcast<u32>(candidate.probability)) << 4u, candidate.id << countLeadingZeros(VOCAB));
+fn crosses(before: vec2u, own: vec2u, measure: u32, limit: u32) -> bool {
+    return before[measure] <= limit && limit - before[measure] < own[measure];
 }
 
-fn contents(bucket: u32) -> vec2u {
-    return vec2(atomicLoad(&counts[bucket]), atomicLoad(&masses[bucket]));
+fn crossing_bucket(pick: u32, buckets: Buckets, measure: u32, limit: u32, thread: u32) -> Crossing {
+    var before = buckets.prefix.before;
+    /* unroll */ for (var i = 0u; i < 4u; i++) {
+        let own = vec2(buckets.counts[i], buckets.masses[i]);
+        if crosses(before, own, measure, limit) {
+            crossing = Crossing(4u * thread + i, candidates[pick * VOCAB + before.x].id, before, own);
+        }
+        before += own;
+    }
+    return workgroupUniformLoad(&crossing);
 }
 
 // `limit` must be less than the sum over all candidates.
-fn first_past(pick: u32, ranked: bool, measure: u32, limit: u32, thread: u32) -> Bucket {
-    let count = atomicLoad(&tallies[pick].count);
-    var found = Bucket();
+fn first_past(pick: u32, buckets: Buckets, measure: u32, limit: u32, thread: u32) -> Crossing {
+    let bucketing = rankings[pick].bucketing;
+    let bucket = crossing_bucket(pick, buckets, measure, limit, thread);
+    var found = bucket;
     var prefix = vec2u();
     var mask = vec2u();
-    for (var digit = select(4u, 0u, ranked); digit < 8u && found.own[BY_COUNT] != 1u; digit++) {
+    for (var digit = 0u; digit < 8u && found.own.x != 1u; digit++) {
         let shift = 24u - 8u * (digit % 4u);
+        let place = select(vec2(0u, 1u << shift), vec2(1u << shift, 0u), digit < 4u);
         atomicStore(&counts[thread], 0u);
         atomicStore(&masses[thread], 0u);
         workgroupBarrier();
-        for (var i = thread; i < count; i += THREADS) {
-            let candidate = candidates[pick * VOCAB + i];
-            let key = key_of(candidate);
-            if any((key & mask) != prefix) { continue; }
-            let bucket = (key[digit / 4u] >> shift) & 255u;
-            atomicAdd(&counts[bucket], 1u);
-            atomicAdd(&masses[bucket], mass_of(candidate.probability));
-            atomicStore(&members[bucket], candidate.id);
+        for (var i = thread; i < bucket.own.x; i += THREADS) {
+            let candidate = candidates[pick * VOCAB + bucket.before.x + i];
+            // Both words start at their first bit that can differ.
+            let key = key_of(candidate, bucketing) - bucket.index * bucketing.width;
+            let words = vec2(key << countLeadingZeros(bucketing.width), candidate.id << countLeadingZeros(VOCAB));
+            if any((words & mask) != prefix) { continue; }
+            let byte = (select(words.y, words.x, digit < 4u) >> shift) & 255u;
+            atomicAdd(&counts[byte], 1u);
+            atomicAdd(&masses[byte], mass_of(candidate.probability));
+            atomicStore(&members[byte], candidate.id);
         }
         workgroupBarrier();
 
-        let own = contents(thread);
-        var before = vec2u();
-        for (var bucket = thread & ~15u; bucket < thread; bucket++) { before += contents(bucket); }
-        if thread % 16u == 15u { sixteens[thread / 16u] = before + own; }
-        workgroupBarrier();
-        before += found.before;
-        for (var i = 0u; i < thread / 16u; i++) { before += sixteens[i]; }
-        if before[measure] <= limit && limit - before[measure] < own[measure] {
-            crossing = Bucket(thread, atomicLoad(&members[thread]), before, own);
-        }
-
+        let own = vec2(atomicLoad(&counts[thread]), atomicLoad(&masses[thread]));
+        let before = found.before + prefix_sum(own, thread).before;
+        if crosses(before, own, measure, limit) { crossing = Crossing(thread, atomicLoad(&members[thread]), before, own); }
         found = workgroupUniformLoad(&crossing);
-        prefix[digit / 4u] |= found.byte << shift;
-        mask[digit / 4u] |= 255u << shift;
+        prefix |= found.index * place;
+        mask |= 255u * place;
     }
     return found;
-}
-
-fn mass_through(bucket: Bucket) -> u32 {
-    return bucket.before[BY_MASS] + bucket.own[BY_MASS];
 }

@@ -6,20 +6,24 @@ fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
     let rule = pick_of(pick);
     let quad = flat_group(group) % SLICES * THREADS + thread.index;
 
-    var own = NOTHING;
+    var own = empty_summary();
     if quad < VOCAB_QUADS {
         let raw = logits[pick * VOCAB_QUADS + quad];
         let score = scores_of(pick, quad, rule);
-        for (var i = 0u; i < 4u; i++) {
+        /* unroll */ for (var i = 0u; i < 4u; i++) {
             let broken = f32(magnitude_bits(vec4(raw[i])) >= 0x7f800000u);
-            if 4u * quad + i < VOCAB { own = join(own, Summary(raw[i], 1.0, score[i], f32(4u * quad + i), 1.0, broken), rule.coldness); }
+            let token = Summary(raw[i], 1.0, score[i], f32(4u * quad + i), score[i], 1.0, broken);
+            if 4u * quad + i < VOCAB { own = join(own, token, rule.coldness); }
         }
     }
     let summary = workgroup_join(own, rule.coldness, thread);
     if thread.index == 0u { summaries[flat_group(group)] = summary; }
-    if quad == 0u {
-        atomicStore(&tallies[pick].count, 0u);
-        atomicStore(&tallies[pick].mass, 0u);
-        atomicStore(&tallies[pick].min_p_mass, 0u);
+
+    // A draw starts from an empty histogram.
+    if rule.coldness == 0.0 { return; }
+    if quad == 0u { atomicStore(&rankings[pick].min_p_mass, 0u); }
+    for (var bucket = quad; bucket < BUCKETS; bucket += SLICES * THREADS) {
+        atomicStore(&histograms[pick * BUCKETS + bucket].count, 0u);
+        atomicStore(&histograms[pick * BUCKETS + bucket].mass, 0u);
     }
 }

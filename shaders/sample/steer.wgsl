@@ -27,7 +27,7 @@ fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
     let biases_at = at + STEER_WORDS;
     let first = flat_group(group) % SLICES * SLICE;
     let own = 4u * thread.index + LANES;
-    for (var i = 0u; i < 4u; i++) {
+    /* unroll */ for (var i = 0u; i < 4u; i++) {
         atomicStore(&counts[own[i]], 0u);
         biases[own[i]] = 0.0;
     }
@@ -52,7 +52,7 @@ fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
     var allowed = 0xfu;
     if steer.masked { allowed = table.words[biases_at + 2u * steer.biases + quad / 8u] >> (quad % 8u * 4u); }
     var score = logits[pick * VOCAB_QUADS + quad];
-    for (var i = 0u; i < 4u; i++) {
+    /* unroll */ for (var i = 0u; i < 4u; i++) {
         let seen = atomicLoad(&counts[own[i]]);
         let count = seen & ~IN_PROMPT;
         if seen != 0u { score[i] = select(score[i] * rule.penalty, score[i] / rule.penalty, score[i] > 0.0); }

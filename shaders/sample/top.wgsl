@@ -1,6 +1,6 @@
 // Reports each pick's likeliest tokens, as a merge of its slices: each round reads only the slice whose turn it is.
 // One workgroup per pick.
-var<workgroup> heads: array<f32, SLICES>; // each slice's largest logit that is not yet reported
+var<workgroup> heads: array<f32, (SLICES + 3u) / 4u * 4u>; // each slice's largest logit that is not yet reported
 
 fn largest(quad: vec4f, thread: Thread) -> f32 {
     return workgroup_max(vec4(max(max(quad.x, quad.y), max(quad.z, quad.w))), thread).x;

@@ -6,8 +6,10 @@ use crate::{
     graph::Rows,
 };
 
-/// One for each bucket of the radix select.
+/// One for each value of a byte in the radix select.
 const THREADS: usize = 256;
+/// The histogram's buckets, as `shaders/sample/pick.wgsl` has them.
+const BUCKETS: usize = 4 * THREADS;
 /// In the list of candidates, the largest buffer that a pick needs.
 pub const BYTES_PER_LOGIT: usize = 8;
 
@@ -15,15 +17,18 @@ impl Chooser {
     pub fn sample(&self) -> Vec<Launch> {
         let logits = self.graph.logits();
         let vocab = self.graph[logits].width;
-        let slices = vocab.div_ceil(4 * THREADS);
+        let (slices, padded) = (vocab.div_ceil(4 * THREADS), vocab.next_multiple_of(4));
         let start = |name, count| {
             let roles = [
-                ("scores", 4 * vocab.next_multiple_of(4)),
-                ("summaries", 24 * slices),
-                ("tallies", 12),
+                ("scores", 4 * padded),
+                ("summaries", 28 * slices),
+                ("histograms", 8 * BUCKETS),
+                ("rankings", 12),
+                ("placed", BYTES_PER_LOGIT * padded),
                 ("candidates", BYTES_PER_LOGIT * vocab),
             ];
-            let launch = with_history(self.with_reduce(self.start(name, count), THREADS))
+            let launch = self
+                .with_reduce(self.start(name, count), THREADS)
                 .with(part!("sample/pick"))
                 .set("VOCAB", vocab)
                 .bind("logits", self.result(logits));
@@ -31,13 +36,19 @@ impl Chooser {
                 launch.bind(role, Buffer::Temporary { owner: logits, role: role.into(), bytes: (self.picks * bytes) as u64 })
             })
         };
+        let scoring = |name, count| start(name, count).with(part!("sample/scores")).groups(1, slices);
         let reporting = |name, count| start(name, count).with(part!("sample/outcome")).bind("outcome", Buffer::Outcome);
+        let buckets = part!("sample/buckets");
         vec![
-            start("sample steer", Count::Steers).with(part!("sample/steer")).groups(1, slices),
-            start("sample scan", Count::Rows(Rows::Picks)).with(part!("sample/scan")).groups(1, slices),
-            start("sample gather", Count::Draws).with(part!("sample/gather")).groups(1, slices),
+            with_history(scoring("sample steer", Count::Steers)).with(part!("sample/steer")),
+            scoring("sample scan", Count::Rows(Rows::Picks)).with(part!("sample/scan")),
+            scoring("sample histogram", Count::Draws).with(buckets).with(part!("sample/histogram")),
+            start("sample sort", Count::Draws).with(buckets).with(part!("sample/sort")).groups(1, slices),
             reporting("sample top", Count::Tops).with(part!("sample/top")),
-            reporting("sample draw", Count::Outcomes).with(part!("sample/rank")).with(part!("sample/draw")),
+            with_history(reporting("sample draw", Count::Outcomes))
+                .with(buckets)
+                .with(part!("sample/rank"))
+                .with(part!("sample/draw")),
         ]
     }
 }

@@ -101,6 +101,27 @@ fn every_setting_draws_the_token_that_a_sort_would() {
     }
 }
 
+/// Nearly equal logits crowd the buckets, and an outlier leaves most of them unused.
+#[test]
+fn nearly_flat_logits_draw_the_token_that_the_cpu_does() {
+    let (setup, vocab, mut random) = (Setup::exact(), 9001, fastrand::Rng::with_seed(3));
+    let mut logits = Vec::new();
+    for row in 0..ROWS {
+        // Logits either tie or are too far apart for rounding to reorder them.
+        let (levels, outlier) = ([1, 40, 4000][row % 3], [0.0, -30.0, 5.0, 0.0][row % 4]);
+        logits.extend((1..vocab).map(|_| random.u32(..levels) as f32 / 4096.0).chain([outlier]));
+    }
+    let (graph, settings) = (table_of_logits(vocab, &logits), Settings::new(setup.math, ROWS, ROWS, 16));
+    let (mut gpu, mut cpu) = (setup.load(&graph, &settings), crate::cpu::Cpu::new(&graph, &settings).unwrap());
+    for (top_k, top_p) in [(0, 0.9), (0, 1.0), (777, 0.5003)] {
+        let sampling = Sampling { temperature: 0.8, top_k, top_p, ..Sampling::GREEDY };
+        let step = step_with(std::iter::repeat_with(|| Rule::Sample(Draw { sampling, coin: random.f32() })));
+        let [ours, theirs] =
+            [run(&mut gpu, &step), run(&mut cpu, &step)].map(|all| Vec::from_iter(all.iter().map(|one| one.token)));
+        assert_eq!(ours, theirs, "{sampling:?}");
+    }
+}
+
 fn random_steer(random: &mut fastrand::Rng, vocab: usize) -> Steer {
     let ids: std::collections::BTreeSet<_> =
         (0..random.choice([0, 3, 900]).unwrap()).map(|_| random.u32(..vocab as u32)).collect();
