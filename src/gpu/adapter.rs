@@ -4,7 +4,6 @@ use super::{
     Variant, Variants,
     shader::{Part, part},
 };
-use crate::graph::Footprint;
 use wgpu::{Backend, CooperativeScalarType, DeviceType, Features};
 
 /// A GPU, or a driver that imitates one, before it is opened.
@@ -82,15 +81,6 @@ impl Adapter {
         (self.info.subgroup_min_size, self.info.subgroup_max_size)
     }
 
-    /// The bytes that a model may use by default.
-    pub fn memory(&self) -> u64 {
-        match self.info.device_type {
-            // The rest is left to the driver and the desktop. Where the size is unknown, a failed allocation tells.
-            DeviceType::DiscreteGpu => self.dedicated_memory().map_or(u64::MAX, |bytes| bytes / 10 * 9),
-            _ => Footprint::shared_budget(),
-        }
-    }
-
     /// The fast variants that it has the features for.
     pub(crate) fn variants(&self) -> Variants {
         let supported = |variant: &Variant| match variant {
@@ -123,23 +113,5 @@ impl Adapter {
         let metal = self.info.backend == Backend::Metal;
         let lanes = if metal { 32 } else { self.info.subgroup_max_size as usize };
         Some(MatrixUnits { side: side as usize, lanes, scalar_pointers: metal })
-    }
-
-    /// wgpu does not report it, so ask Vulkan.
-    #[cfg(not(target_vendor = "apple"))]
-    #[expect(unsafe_code)]
-    fn dedicated_memory(&self) -> Option<u64> {
-        const DEVICE_LOCAL: u32 = 1;
-        // SAFETY: the handles are only queried, while `self` keeps them alive.
-        let memory = unsafe {
-            let adapter = self.raw.as_hal::<wgpu::hal::api::Vulkan>()?;
-            adapter.shared_instance().raw_instance().get_physical_device_memory_properties(adapter.raw_physical_device())
-        };
-        memory.memory_heaps_as_slice().iter().filter(|heap| heap.flags.as_raw() & DEVICE_LOCAL != 0).map(|heap| heap.size).max()
-    }
-
-    #[cfg(target_vendor = "apple")]
-    fn dedicated_memory(&self) -> Option<u64> {
-        None
     }
 }

@@ -1,8 +1,11 @@
 //! An open GPU: its buffers, its queue, and its failures as errors.
 
-use super::{Adapter, Tiling, Variant, Variants, pipeline::Pipelines};
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use bytesize::ByteSize;
+use super::{
+    Adapter, Tiling, Variant, Variants,
+    error::{DeviceError, OutOfMemory},
+    pipeline::Pipelines,
+};
+use anyhow::{Context, Result, ensure};
 use std::{
     sync::{Arc, OnceLock},
     time::Duration,
@@ -12,7 +15,10 @@ use wgpu::{BufferUsages, Features, wgt::PollType};
 /// The workgroup memory that the kernels are laid out for.
 const WORKGROUP_BYTES: u32 = 32 << 10;
 /// Drivers reset a GPU within seconds, so one that is silent for this long will not answer.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
+/// wgpu does not report a Metal command buffer that fails. These bytes go through a queued write and then follow every
+/// batch of copies to the host, so they arrive only if both kinds of work ran.
+const SENTINEL: [u8; 4] = *b"done";
 
 /// Cloning shares the device and its compiled pipelines.
 #[derive(Clone)]
@@ -23,6 +29,8 @@ pub struct Device {
     pub(super) pipelines: Arc<Pipelines>,
     tiling: Tiling,
     failure: Arc<OnceLock<String>>,
+    #[cfg(test)]
+    pub(super) faults: Arc<std::sync::Mutex<Faults>>,
 }
 
 /// A submission's place in the queue.
@@ -32,6 +40,15 @@ pub(super) type Ticket = u64;
 pub(super) struct Download {
     staging: wgpu::Buffer,
     ticket: Ticket,
+}
+
+/// What a test makes go wrong.
+#[cfg(test)]
+#[derive(Default)]
+pub(super) struct Faults {
+    /// After this many submissions, one is silently not run.
+    pub skip_after: Option<usize>,
+    pub largest_buffer: Option<u64>,
 }
 
 impl Device {
@@ -76,6 +93,8 @@ impl Device {
             pipelines: Arc::default(),
             tiling: Tiling::for_adapter(adapter),
             failure,
+            #[cfg(test)]
+            faults: Arc::default(),
         })
     }
 
@@ -96,22 +115,24 @@ impl Device {
 
     /// Fails if anything has gone wrong on the device so far. The first cause is the one reported.
     pub(super) fn check(&self) -> Result<()> {
-        match self.failure.get() {
-            Some(cause) => bail!("{} failed: {}", self.adapter.name(), cause.trim()),
-            None => Ok(()),
-        }
+        self.failure.get().map_or(Ok(()), |cause| Err(self.fail(cause)))
     }
 
+    /// Marks the device as failed, for a cause that wgpu has not reported.
+    pub(super) fn fail(&self, cause: &str) -> anyhow::Error {
+        let first = self.failure.get_or_init(|| cause.to_owned());
+        DeviceError(format!("{} failed: {}", self.adapter.name(), first.trim())).into()
+    }
+
+    /// The error is [`OutOfMemory`] if the device has no room.
     pub(super) fn buffer(&self, bytes: u64, usage: BufferUsages) -> Result<wgpu::Buffer> {
         let scope = self.raw.push_error_scope(wgpu::ErrorFilter::OutOfMemory);
         let mapped_at_creation = usage.contains(BufferUsages::MAP_WRITE);
         let buffer = self.raw.create_buffer(&wgpu::BufferDescriptor { label: None, size: bytes, usage, mapped_at_creation });
-        ensure!(
-            pollster::block_on(scope.pop()).is_none(),
-            "{} has no room for {} more; --weights q8 or a smaller --context needs less",
-            self.adapter.name(),
-            ByteSize(bytes),
-        );
+        let refused = pollster::block_on(scope.pop()).is_some();
+        #[cfg(test)]
+        let refused = refused || self.faults.lock().unwrap().largest_buffer.is_some_and(|largest| bytes > largest);
+        ensure!(!refused, OutOfMemory { device: self.adapter.name(), bytes });
         self.check().map(|()| buffer)
     }
 
@@ -121,24 +142,30 @@ impl Device {
 
     /// This and `wait` go through wgpu's core, where a lost device is an error. `wgpu::Device::poll` panics.
     pub(super) fn submit(&self, encoder: wgpu::CommandEncoder) -> Result<Ticket> {
+        #[cfg(test)]
+        let encoder = {
+            let skip_after = &mut self.faults.lock().unwrap().skip_after;
+            let skipped = std::mem::replace(skip_after, skip_after.and_then(|left| left.checked_sub(1))) == Some(0);
+            if skipped { self.encoder() } else { encoder }
+        };
         let commands = encoder.finish().as_core().zip(self.queue.as_core());
         let ticket = commands.and_then(|(commands, queue)| queue.submit(&[commands]));
         self.check()?;
-        ticket.ok_or_else(|| anyhow!("{} was lost: it takes no more work", self.adapter.name()))
+        ticket.ok_or_else(|| self.fail("the device was lost"))
     }
 
     /// Waits for a submission, and completes the mappings that waited for it.
     pub(super) fn wait(&self, ticket: Ticket) -> Result<()> {
-        let timeout = (!self.adapter.is_software()).then_some(PATIENCE);
+        let timeout = (!self.adapter.is_software()).then_some(TIMEOUT);
         let polled =
             self.raw.as_core().context("not a native device")?.poll(PollType::Wait { submission_index: Some(ticket), timeout });
         self.check()?;
-        polled.map(drop).with_context(|| format!("{} was lost", self.adapter.name()))
+        polled.map(drop).map_err(|error| self.fail(&format!("the device was lost: {error}")))
     }
 
-    /// Runs the queued writes, and frees their staging memory.
-    pub(super) fn flush(&self) -> Result<()> {
-        self.wait(self.submit(self.encoder())?)
+    /// Runs the queued writes and then `copies`, and waits for them. That frees the writes' staging memory.
+    pub(super) fn flush(&self, copies: wgpu::CommandEncoder) -> Result<()> {
+        self.finish_download(self.submit_copies(copies, self.staging(0)?)?, |_| ())
     }
 
     /// Some bytes of a buffer, once all work so far is done.
@@ -151,16 +178,27 @@ impl Device {
 
     /// Copies some bytes of a buffer aside, behind all work so far. Later work does not delay them.
     pub(super) fn start_download(&self, buffer: &wgpu::Buffer, offset: u64, bytes: u64) -> Result<Download> {
-        let staging = self.buffer(bytes, BufferUsages::MAP_READ | BufferUsages::COPY_DST)?;
-        let mut encoder = self.encoder();
+        let (staging, mut encoder) = (self.staging(bytes)?, self.encoder());
         encoder.copy_buffer_to_buffer(buffer, offset, &staging, 0, bytes);
-        let ticket = self.submit(encoder)?;
-        staging.map_async(wgpu::MapMode::Read, .., drop);
-        Ok(Download { staging, ticket })
+        self.submit_copies(encoder, staging)
     }
 
     pub(super) fn finish_download<T>(&self, Download { staging, ticket }: Download, read: impl FnOnce(&[u8]) -> T) -> Result<T> {
         self.wait(ticket)?;
-        Ok(read(&staging.get_mapped_range(..)?))
+        let view = staging.get_mapped_range(..)?;
+        view.strip_suffix(&SENTINEL).map(read).ok_or_else(|| self.fail("a copy did not run to its end"))
+    }
+
+    fn staging(&self, bytes: u64) -> Result<wgpu::Buffer> {
+        self.buffer(bytes + SENTINEL.len() as u64, BufferUsages::MAP_READ | BufferUsages::COPY_DST)
+    }
+
+    fn submit_copies(&self, mut encoder: wgpu::CommandEncoder, staging: wgpu::Buffer) -> Result<Download> {
+        let sentinel = self.buffer(SENTINEL.len() as u64, BufferUsages::COPY_SRC | BufferUsages::COPY_DST)?;
+        self.queue.write_buffer(&sentinel, 0, &SENTINEL);
+        encoder.copy_buffer_to_buffer(&sentinel, 0, &staging, staging.size() - sentinel.size(), sentinel.size());
+        let ticket = self.submit(encoder)?;
+        staging.map_async(wgpu::MapMode::Read, .., drop);
+        Ok(Download { staging, ticket })
     }
 }

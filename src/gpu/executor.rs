@@ -2,6 +2,7 @@
 
 use super::{
     Device, Variants,
+    error::OutOfMemory,
     kernels::{Target, tile_rows},
     memory::Sizes,
     program::{Dispatch, Program, Shape, bind},
@@ -61,6 +62,14 @@ impl Gpu {
             program,
         })
     }
+
+    fn grow(&mut self, cells: usize) -> Result<()> {
+        if cells <= self.runner.memory.cells() {
+            return Ok(());
+        }
+        self.plans.clear();
+        self.runner.memory.grow(cells)
+    }
 }
 
 /// The step's serial, then a token and a log-probability for each pick, and for the `top` likeliest of each.
@@ -77,12 +86,16 @@ impl Backend for Gpu {
         self.capacity
     }
 
+    fn reserve(&mut self, pages: usize) -> Result<usize> {
+        match self.grow(pages.min(self.capacity.pages) * PAGE) {
+            Err(error) if !error.is::<OutOfMemory>() => Err(error),
+            _ => Ok(self.runner.memory.cells() / PAGE),
+        }
+    }
+
     fn submit(&mut self, step: &Step) -> Result<()> {
         self.limits.check(step)?;
-        if !self.runner.memory.holds(step.cells_needed()) {
-            self.plans.clear();
-            self.runner.memory.grow(step.cells_needed())?;
-        }
+        self.grow(step.cells_needed())?;
         let shape = Shape::of(step);
         if let Entry::Vacant(entry) = self.plans.entry(shape) {
             entry.insert(bind(&self.runner.device, &self.runner.memory, self.program.launches(shape))?);

@@ -1,7 +1,7 @@
 //! The host's two buffers for a step in flight: its table on the way out, and its outcome on the way back.
 
-use super::{Device, device::Ticket, memory::Sizes};
-use anyhow::{Result, ensure};
+use super::{Device, breadcrumbs::Breadcrumbs, device::Ticket, memory::Sizes};
+use anyhow::Result;
 use wgpu::{BufferUsages, MapMode};
 
 /// Reused from step to step, since `Queue::write_buffer` would allocate.
@@ -10,6 +10,8 @@ pub struct Flight {
     download: wgpu::Buffer,
     ticket: Ticket,
     serial: u32,
+    /// The count of breadcrumbs that must follow the outcome, if the step has left any.
+    breadcrumbs: Option<u32>,
     outcome_bytes: u64,
 }
 
@@ -17,9 +19,10 @@ impl Flight {
     pub fn new(device: &Device, sizes: Sizes) -> Result<Self> {
         Ok(Self {
             upload: device.buffer(sizes.table.next_multiple_of(8), BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC)?,
-            download: device.buffer(sizes.outcome, BufferUsages::MAP_READ | BufferUsages::COPY_DST)?,
+            download: device.buffer(sizes.outcome + 4, BufferUsages::MAP_READ | BufferUsages::COPY_DST)?,
             ticket: 0,
             serial: 0,
+            breadcrumbs: None,
             outcome_bytes: 0,
         })
     }
@@ -41,8 +44,13 @@ impl Flight {
         mut encoder: wgpu::CommandEncoder,
         outcome: &wgpu::Buffer,
         bytes: u64,
+        breadcrumbs: Option<&Breadcrumbs>,
     ) -> Result<()> {
         encoder.copy_buffer_to_buffer(outcome, 0, &self.download, 0, bytes);
+        if let Some(breadcrumbs) = breadcrumbs {
+            encoder.copy_buffer_to_buffer(&breadcrumbs.counter, 0, &self.download, bytes, 4);
+        }
+        self.breadcrumbs = breadcrumbs.map(|breadcrumbs| breadcrumbs.expected);
         (self.ticket, self.outcome_bytes) = (device.submit(encoder)?, bytes);
         self.upload.map_async(MapMode::Write, .., drop);
         self.download.map_async(MapMode::Read, .., drop);
@@ -51,10 +59,13 @@ impl Flight {
 
     pub fn land<T>(&mut self, device: &Device, read: impl FnOnce(&[u32]) -> T) -> Result<T> {
         device.wait(self.ticket)?;
-        let view = self.download.get_mapped_range(..self.outcome_bytes)?;
-        let words: &[u32] = bytemuck::cast_slice(&view);
-        ensure!(words[0] == self.serial, "{} was lost: a step did not run to its end", device.adapter.name());
-        let result = read(&words[1..]);
+        let view = self.download.get_mapped_range(..self.outcome_bytes + 4)?;
+        let result = match *bytemuck::cast_slice::<_, u32>(&view) {
+            [serial, ref outcome @ .., count] if serial == self.serial && self.breadcrumbs.is_none_or(|left| left == count) => {
+                read(outcome)
+            }
+            _ => return Err(device.fail("a step did not run to its end")),
+        };
         drop(view);
         self.download.unmap();
         Ok(result)

@@ -3,9 +3,10 @@
 use super::{
     Device,
     buffer::{ALIGNMENT, Buffer, Contents, Weights, vector_bytes},
+    error::OutOfMemory,
     plan::BufferPlan,
 };
-use crate::graph::{Graph, Pairing, Rope};
+use crate::graph::{Graph, PAGE, Pairing, Rope};
 use anyhow::{Context, Result};
 use std::collections::HashMap;
 use wgpu::BufferUsages;
@@ -29,7 +30,8 @@ pub struct Memory {
     device: Device,
     buffers: HashMap<Buffer, wgpu::Buffer>,
     cells: usize,
-    most_cells: usize,
+    max_cells: usize,
+    /// Bytes written since the last flush.
     staged: u64,
     pub bytes: u64,
     pub allocations: u64,
@@ -37,10 +39,10 @@ pub struct Memory {
 
 impl Memory {
     pub fn new(device: &Device, graph: &Graph, plan: &BufferPlan, sizes: Sizes) -> Result<Self> {
-        let most_cells = sizes.cells;
-        let cells = most_cells.min(FIRST_CELLS);
+        let max_cells = sizes.cells;
+        let cells = max_cells.min(FIRST_CELLS);
         let mut memory =
-            Self { device: device.clone(), buffers: HashMap::new(), cells, most_cells, staged: 0, bytes: 0, allocations: 0 };
+            Self { device: device.clone(), buffers: HashMap::new(), cells, max_cells, staged: 0, bytes: 0, allocations: 0 };
         let blocks = plan.blocks.iter().map(|&bytes| memory.allocate(bytes)).collect::<Result<Vec<_>>>()?;
         for name in &plan.buffers {
             let buffer = match name {
@@ -55,7 +57,7 @@ impl Memory {
             };
             memory.buffers.insert(name.clone(), buffer);
         }
-        device.flush()?;
+        memory.flush()?;
         Ok(memory)
     }
 
@@ -91,31 +93,59 @@ impl Memory {
         Ok(())
     }
 
-    pub fn holds(&self, cells: usize) -> bool {
-        cells <= self.cells
+    /// The tokens that the cache has room for now.
+    pub fn cells(&self) -> usize {
+        self.cells
     }
 
-    /// Makes room for `cells`. Buffers move, even if it fails, and must then be bound again.
+    /// Makes room for `cells`, and for up to twice as many if the device has it.
+    ///
+    /// After an [`OutOfMemory`] the cache still has its contents. Buffers move even then, and must be bound again.
     pub fn grow(&mut self, cells: usize) -> Result<()> {
-        let cells = cells.next_power_of_two().min(self.most_cells);
-        for (name, old) in self.buffers.clone() {
-            let Buffer::Cells { contents, bytes } = &name else { continue };
-            if old.size() >= cells as u64 * bytes {
-                continue;
+        let mut spare = cells.next_power_of_two().min(self.max_cells).saturating_sub(cells);
+        loop {
+            match self.resize(cells + spare) {
+                Err(error) if error.is::<OutOfMemory>() && spare > 0 => spare = spare / 2 / PAGE * PAGE,
+                result => return result,
             }
-            let new = self.allocate_cells(contents, cells, *bytes)?;
-            let mut encoder = self.device.encoder();
-            if !matches!(contents, Contents::Turns(_)) {
-                encoder.copy_buffer_to_buffer(&old, 0, &new, 0, old.size());
-            }
+        }
+    }
+
+    /// Runs the writes that are still queued.
+    pub fn flush(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.staged) == 0 { Ok(()) } else { self.device.flush(self.device.encoder()) }
+    }
+
+    fn resize(&mut self, cells: usize) -> Result<()> {
+        let buffers = self.buffers.clone();
+        let short = Vec::from_iter(buffers.iter().filter_map(|(name, old)| match name {
+            Buffer::Cells { contents, bytes } if old.size() < cells as u64 * bytes => Some((name, contents, *bytes, old)),
+            _ => None,
+        }));
+        // Taking all the memory once first means that a refusal leaves no layer holding more than it can use.
+        let growth = short.iter().map(|&(_, _, bytes, old)| cells as u64 * bytes - old.size());
+        let peak = growth.chain(short.iter().map(|(.., old)| old.size()).max());
+        drop(peak.map(|bytes| self.device.buffer(bytes, BufferUsages::STORAGE)).collect::<Result<Vec<_>>>()?);
+
+        for (name, contents, bytes, old) in short {
+            let held = self.bytes;
+            let new = self.copy_cells(old, contents, cells, bytes).inspect_err(|_| self.bytes = held)?;
             // Freeing each one before the next grows keeps the peak at one layer above the new size.
-            self.device.wait(self.device.submit(encoder)?)?;
             self.bytes -= old.size();
             old.destroy();
-            self.buffers.insert(name, new);
+            self.buffers.insert(name.clone(), new);
         }
-        self.cells = cells;
+        self.cells = self.cells.max(cells);
         Ok(())
+    }
+
+    fn copy_cells(&mut self, old: &wgpu::Buffer, contents: &Contents, cells: usize, bytes: u64) -> Result<wgpu::Buffer> {
+        let (new, mut encoder) = (self.allocate_cells(contents, cells, bytes)?, self.device.encoder());
+        if !matches!(contents, Contents::Turns(_)) {
+            encoder.copy_buffer_to_buffer(old, 0, &new, 0, old.size());
+        }
+        self.staged = 0;
+        self.device.flush(encoder).map(|()| new)
     }
 
     fn allocate(&mut self, bytes: u64) -> Result<wgpu::Buffer> {
@@ -166,8 +196,7 @@ impl Memory {
         self.device.queue.write_buffer(buffer, offset as u64, bytes);
         self.staged += bytes.len() as u64;
         if self.staged >= 2 * SLICE_BYTES {
-            self.staged = 0;
-            self.device.flush()?;
+            self.flush()?;
         }
         Ok(())
     }

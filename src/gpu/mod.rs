@@ -5,8 +5,11 @@
 //! `train` for training.
 
 mod adapter;
+mod breadcrumbs;
+mod budget;
 mod buffer;
 mod device;
+mod error;
 mod executor;
 mod flight;
 mod fuse;

@@ -66,6 +66,13 @@ impl Profiler {
             ticks.extend(device.download::<[u64; 2]>(&self.ticks, 0, 16 * dispatches.len() as u64)?);
         }
 
+        // Metal on macOS 26 offers timestamps, and leaves them all at zero.
+        ensure!(
+            ticks.as_flattened().iter().any(|&tick| tick != 0),
+            "{} gives only zeros as timestamps, so its kernels cannot be timed; leave out --profile and --trace",
+            device.adapter.name()
+        );
+
         let period = f64::from(device.queue.get_timestamp_period());
         let between = |start: u64, end: u64| Duration::from_nanos((end.saturating_sub(start) as f64 * period) as u64);
         let last = ticks.last().map_or(0, |ticks| ticks[1]);

@@ -2,6 +2,7 @@
 
 use super::{
     Device,
+    breadcrumbs::Breadcrumbs,
     buffer::Buffer,
     flight::Flight,
     memory::{Memory, Sizes},
@@ -21,9 +22,9 @@ pub const FOLD: usize = 32768;
 /// After this many multiplications, the next layer starts a new submission. Decode steps of small models need only one.
 const LAYER_WORK: u64 = 1 << 31;
 /// After this many, the next dispatch does. A slow GPU takes a tenth of its watchdog's two seconds over them.
-const MOST_WORK: u64 = 1 << 35;
+const MAX_WORK: u64 = 1 << 35;
 /// Profiling makes a pass of each dispatch. On Metal each pass takes command buffers, and 4,096 of those lose the device.
-const MOST_PASSES: usize = 512;
+const MAX_PASSES: usize = 512;
 
 pub struct Runner {
     pub device: Device,
@@ -31,6 +32,7 @@ pub struct Runner {
     pub memory: Memory,
     /// Steps that may be in flight.
     pub depth: usize,
+    pub breadcrumbs: Breadcrumbs,
     idle: Vec<Flight>,
     flying: VecDeque<Flight>,
     profiler: Option<Profiler>,
@@ -59,6 +61,7 @@ impl Runner {
             depth,
             idle: (0..depth).map(|_| Flight::new(device, sizes)).collect::<Result<_>>()?,
             flying: VecDeque::with_capacity(depth),
+            breadcrumbs: Breadcrumbs::new(device)?,
             profiler: profile.then(|| Profiler::new(device)).transpose()?,
             stats: Stats::default(),
         })
@@ -88,19 +91,23 @@ impl Runner {
     ) -> Result<()> {
         let start = Instant::now();
         self.device.check()?;
+        self.memory.flush()?;
         let mut flight = self.idle.pop().context("too many steps in flight")?;
         let mut encoder = self.device.encoder();
         flight.begin(&mut encoder, table, self.memory.binding(&Buffer::Table).context("every plan has a table")?.buffer)?;
         self.stats = Stats::default();
+        let breadcrumbs_before = self.breadcrumbs.expected;
         for (index, part) in parts.iter().enumerate() {
-            encoder = self.record(encoder, part, count, pairs)?;
+            let pass = self.record(&mut encoder, part, count, pairs)?;
             if index + 1 < parts.len() {
+                self.breadcrumbs.end(pass);
                 self.device.submit(std::mem::replace(&mut encoder, self.device.encoder()))?;
                 between(index, &self.memory)?;
             }
         }
         let outcome = self.memory.binding(&Buffer::Outcome).context("every plan has an outcome")?.buffer;
-        flight.launch(&self.device, encoder, outcome, outcome_bytes)?;
+        let breadcrumbs = (self.breadcrumbs.expected != breadcrumbs_before).then_some(&self.breadcrumbs);
+        flight.launch(&self.device, encoder, outcome, outcome_bytes, breadcrumbs)?;
         self.flying.push_back(flight);
         if let Some(profiler) = &mut self.profiler {
             profiler.host("record", start);
@@ -129,14 +136,14 @@ impl Runner {
         self.profiler.as_mut().map(|profiler| std::mem::take(&mut profiler.timings)).unwrap_or_default()
     }
 
-    /// Returns the encoder with the last layers, not yet submitted.
+    /// Leaves the last layers in `encoder`, not yet submitted, and returns their pass.
     fn record(
         &mut self,
-        mut encoder: wgpu::CommandEncoder,
+        encoder: &mut wgpu::CommandEncoder,
         plan: &[Dispatch],
         count: &dyn Fn(Count) -> usize,
         pairs: usize,
-    ) -> Result<wgpu::CommandEncoder> {
+    ) -> Result<Option<wgpu::ComputePass<'static>>> {
         let (mut pass, mut passes, mut work) = (None, 0, 0);
         for layer in plan.chunk_by(|a, b| a.layer == b.layer) {
             let mut recorded = 0;
@@ -146,15 +153,18 @@ impl Runner {
                 if groups == 0 {
                     continue;
                 }
-                if passes == MOST_PASSES || work >= if recorded == 0 { LAYER_WORK } else { MOST_WORK } {
-                    (pass, passes, work) = (None, 0, 0);
-                    self.device.submit(std::mem::replace(&mut encoder, self.device.encoder()))?;
+                if passes == MAX_PASSES || work >= if recorded == 0 { LAYER_WORK } else { MAX_WORK } {
+                    self.breadcrumbs.end(pass.take());
+                    (passes, work) = (0, 0);
+                    self.device.submit(std::mem::replace(encoder, self.device.encoder()))?;
                 }
                 // Timestamps are portable only at the ends of a pass.
                 let timestamp_writes =
                     self.profiler.as_mut().map(|profiler| profiler.timestamps(&dispatch.name, dispatch.grid.cost(count, pairs)));
                 if timestamp_writes.is_some() {
-                    (pass, passes) = (None, passes + 1);
+                    // Only Metal needs a breadcrumb between two passes, and it counts towards the kernel's time.
+                    self.breadcrumbs.end(pass.take().filter(|_| self.device.adapter.info.backend == wgpu::Backend::Metal));
+                    passes += 1;
                 }
                 let descriptor = wgpu::ComputePassDescriptor { label: None, timestamp_writes };
                 let pass = pass.get_or_insert_with(|| encoder.begin_compute_pass(&descriptor).forget_lifetime());
@@ -169,7 +179,6 @@ impl Runner {
                 self.stats.layer_dispatches = self.stats.layer_dispatches.max(recorded);
             }
         }
-        drop(pass);
-        Ok(encoder)
+        Ok(pass)
     }
 }

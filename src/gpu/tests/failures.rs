@@ -5,6 +5,7 @@ use crate::{
     gpu::{Kernels, Knob, Tuning, Verdict, Workload},
     graph::{Pick, Rule, Steer},
     sweep::{self, Cases, Setting, Sweep},
+    testing::assert_refused,
     verify,
 };
 
@@ -99,6 +100,41 @@ fn a_step_that_stops_short_is_an_error() {
     let mut gpu = setup.load(&transformer(DType::F32, HEADS, None), &Settings::new(Math::Fast, 1, 1, 16));
     gpu.submit(&step_of(&[(0, 1, &[0])], VOCAB)).unwrap();
     assert!(gpu.collect(&mut Vec::new()).unwrap_err().to_string().contains("did not run to its end"));
+}
+
+#[test]
+fn an_upload_a_download_or_a_cache_s_growth_that_does_not_run_is_an_error() {
+    let (setup, graph) = (Setup::new(Math::Fast, &[]), transformer(DType::F32, HEADS, None));
+    let settings = Settings::new(Math::Fast, 1, 1, 2048);
+    let load = |device: &Device| Gpu::new(device, &setup.variants, &graph, &settings);
+    let skip_next = |device: &Device| device.faults.lock().unwrap().skip_after = Some(0);
+
+    let device = setup.device();
+    skip_next(&device);
+    assert_refused(load(&device), &["a copy did not run"]);
+
+    let copies: [fn(&mut Gpu, Value) -> anyhow::Result<()>; 2] =
+        [|gpu, _| gpu.reserve(128).map(drop), |gpu, logits| gpu.read(logits).map(drop)];
+    for copy in copies {
+        let (device, mut step) = (setup.device(), step_of(&[(0, 1, &[0])], VOCAB));
+        let mut gpu = load(&device).unwrap();
+        step.picks.push(Pick { row: 0, rule: Rule::GREEDY });
+        run(&mut gpu, &step);
+        skip_next(&device);
+        assert_refused(copy(&mut gpu, graph.logits()), &["a copy did not run"]);
+        assert_refused(gpu.submit(&step), &["a copy did not run"]);
+    }
+}
+
+#[test]
+fn timestamps_that_are_all_zero_are_an_error() {
+    let (setup, graph) = (Setup::new(Math::Fast, &[]), transformer(DType::F32, HEADS, None));
+    let device = setup.device();
+    let mut gpu = setup.load_on(&device, &graph, &Settings { profile: true, ..Settings::new(Math::Fast, 1, 1, 16) });
+    gpu.submit(&step_of(&[(0, 1, &[0])], VOCAB)).unwrap();
+    // The next submission is the one that copies the timestamps out.
+    device.faults.lock().unwrap().skip_after = Some(0);
+    assert_refused(gpu.collect(&mut Vec::new()), &["only zeros as timestamps"]);
 }
 
 #[test]
