@@ -3,7 +3,9 @@
 use crate::{
     cpu::{Cpu, CpuLearner},
     gpu::{self, Adapter, Gpu, GpuLearner, Kernels, Tiling, Tuning, Variants},
-    graph::{Backend, Graph, Learner, Lesson, Peaks, Settings},
+    graph::{Backend, Graph, Learner, Lesson, Limits, Math, Peaks, Settings},
+    sweep::first_use,
+    verify::{Checker, Open, Probe, Unusable},
 };
 use anyhow::{Context, Result};
 use std::{convert::Infallible, str::FromStr};
@@ -44,6 +46,10 @@ pub enum Device {
         device: gpu::Device,
         /// Those in use. Exact math leaves out the ones that round.
         variants: Variants,
+        /// What was asked for. With `Auto`, a model that the GPU gets wrong runs on the CPU.
+        choice: DeviceChoice,
+        /// Likewise. With `Auto`, a variant that gets a model wrong is left out for that model.
+        kernels: Kernels,
     },
     /// On all cores, with SIMD.
     Cpu {
@@ -53,13 +59,13 @@ pub enum Device {
 }
 
 impl Device {
-    /// On a GPU that it has not seen before, this first tries the fast kernel variants.
+    /// On a GPU that it has not seen before, this first checks and times the kernel variants.
     pub fn open(choice: &DeviceChoice, kernels: &Kernels) -> Result<Self> {
         let adapter = match choice {
             DeviceChoice::Cpu => return Ok(Self::Cpu { fallback: None }),
             DeviceChoice::Auto => {
                 let hardware = Adapter::list().into_iter().find(|adapter| !adapter.is_software()).context("no GPU found");
-                return match hardware.map(|adapter| Self::gpu(&adapter, kernels)) {
+                return match hardware.map(|adapter| Self::gpu(&adapter, choice, kernels)) {
                     // Kernels that were asked for by name are not silently given up.
                     Ok(opened) if opened.is_ok() || *kernels != Kernels::Auto => opened,
                     failed => failed.flatten().or_else(|error| Ok(Self::Cpu { fallback: Some(format!("{error:#}")) })),
@@ -79,15 +85,52 @@ impl Device {
                 found.with_context(|| format!("no device matches `{wanted}`; `shadelm devices` lists them"))?
             }
         };
-        Self::gpu(&adapter, kernels)
+        Self::gpu(&adapter, choice, kernels)
     }
 
-    fn gpu(adapter: &Adapter, kernels: &Kernels) -> Result<Self> {
-        let (variants, tiling) = {
-            let mut tuning = Tuning::open(adapter);
-            (tuning.choose(kernels)?, tuning.tiling())
-        };
-        Ok(Self::Gpu { device: gpu::Device::open(adapter, &variants)?.with_tiling(tiling)?, variants })
+    fn gpu(adapter: &Adapter, choice: &DeviceChoice, kernels: &Kernels) -> Result<Self> {
+        let (device, variants) = open_gpu(adapter, kernels)?;
+        Ok(Self::Gpu { device, variants, choice: choice.clone(), kernels: kernels.clone() })
+    }
+
+    /// The device that gets `graph` right: this one, this one with fewer variants, or the CPU.
+    pub(crate) fn checked(&self, graph: &Graph, math: Math) -> Result<Self> {
+        let Self::Gpu { device, .. } = self else { return Ok(self.clone()) };
+        let adapter = device.adapter();
+        self.checked_with(&Probe::all_for(graph, math), &mut Tuning::open(adapter), &|variants| {
+            gpu::Device::open(adapter, variants)
+        })
+    }
+
+    pub(crate) fn checked_with(&self, probes: &[Probe], tuning: &mut Tuning, open: Open) -> Result<Self> {
+        let mut checked = self.clone();
+        let Self::Gpu { device, variants, choice, kernels } = &mut checked else { return Ok(checked) };
+        let mut checker = Checker { tuning, open, tiling: device.tiling() };
+        if *kernels != Kernels::Auto {
+            return checker.require(probes, variants).map(|()| checked);
+        }
+        match checker.passing(probes, variants) {
+            Err(error) if error.is::<Unusable>() && *choice == DeviceChoice::Auto => {
+                return Ok(Self::Cpu { fallback: Some(error.to_string()) });
+            }
+            passing => *variants = passing?,
+        }
+        Ok(checked)
+    }
+
+    /// A GPU's kernel variants.
+    pub fn variants(&self) -> Option<&Variants> {
+        if let Self::Gpu { variants, .. } = self { Some(variants) } else { None }
+    }
+
+    /// The same device with other variants. It fails if the GPU lacks one or gets it wrong. The CPU stays as it is.
+    pub fn with_variants(&self, variants: &Variants) -> Result<Self> {
+        let mut changed = self.clone();
+        if let Self::Gpu { device, variants: used, .. } = &mut changed {
+            let (opened, variants) = open_gpu(device.adapter(), &Kernels::Only(variants.clone()))?;
+            (*device, *used) = (opened.with_tiling(device.tiling())?, variants);
+        }
+        Ok(changed)
     }
 
     /// How a GPU cuts up its work.
@@ -97,8 +140,11 @@ impl Device {
 
     /// The same device with another tiling. The CPU has none, and stays as it is.
     pub fn with_tiling(&self, tiling: Tiling) -> Result<Self> {
-        let Self::Gpu { device, variants } = self else { return Ok(self.clone()) };
-        Ok(Self::Gpu { device: device.with_tiling(tiling)?, variants: variants.clone() })
+        let mut changed = self.clone();
+        if let Self::Gpu { device, .. } = &mut changed {
+            *device = device.with_tiling(tiling)?;
+        }
+        Ok(changed)
     }
 
     /// Measures the hardware's limits, in under a second.
@@ -110,18 +156,33 @@ impl Device {
     }
 
     /// The graph as a back end that takes steps. [`crate::Engine::from_graph`] makes the steps for you.
+    ///
+    /// A GPU is first compared with the CPU on each weight type and kind of head that it has not run before.
     pub fn load(&self, graph: &Graph, settings: &Settings) -> Result<Box<dyn Backend>> {
-        Ok(match self {
-            Self::Gpu { device, variants } => Box::new(Gpu::new(device, variants, graph, settings)?),
+        Limits::check_load(graph, settings)?;
+        Ok(match self.checked(graph, settings.math)? {
+            Self::Gpu { device, variants, .. } => Box::new(Gpu::new(&device, &variants, graph, settings)?),
             Self::Cpu { .. } => Box::new(Cpu::new(graph, settings)?),
         })
     }
 
     /// Loads a graph from [`Graph::differentiate`]. If it would not fit, the error is a [`crate::graph::TooLarge`].
     pub fn learner(&self, graph: &Graph, lesson: &Lesson) -> Result<Box<dyn Learner>> {
-        Ok(match self {
-            Self::Gpu { device, variants } => Box::new(GpuLearner::new(device, variants, graph, lesson)?),
+        Ok(match self.checked(graph, lesson.math)? {
+            Self::Gpu { device, variants, .. } => Box::new(GpuLearner::new(&device, &variants, graph, lesson)?),
             Self::Cpu { .. } => Box::new(CpuLearner::new(graph, lesson)?),
         })
     }
+}
+
+fn open_gpu(adapter: &Adapter, kernels: &Kernels) -> Result<(gpu::Device, Variants)> {
+    let mut tuning = Tuning::open(adapter);
+    // The baseline needs no verdicts, so it is a way past a driver that the trial brings down.
+    if *kernels != Kernels::Only(Variants::new()) {
+        first_use(&mut tuning)?;
+    }
+    let (variants, tiling) = (tuning.choose(kernels)?, tuning.tiling());
+    drop(tuning);
+    let device = gpu::Device::open(adapter, &variants)?.with_tiling(tiling)?;
+    Ok((device, variants))
 }

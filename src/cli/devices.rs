@@ -9,6 +9,7 @@ use shadelm::{
     cpu::Cpu,
     gpu::{Adapter, Kernels, Tuning, Verdict},
     graph::Footprint,
+    sweep::first_use,
 };
 
 #[derive(clap::Args)]
@@ -43,7 +44,8 @@ impl Devices {
         if self.retune {
             tuning.forget();
         }
-        let (verdicts, tiling, tuned) = (tuning.verdicts(), tuning.tiling(), tuning.swept().is_some());
+        let verdicts = first_use(&mut tuning).map(|()| tuning.verdicts());
+        let (tiling, tuned) = (tuning.tiling(), tuning.swept().is_some());
         // Opening the device takes the same lock.
         drop(tuning);
         let measure = || Device::open(&DeviceChoice::Adapter(index.to_string()), &Kernels::Auto)?.peaks();

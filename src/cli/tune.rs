@@ -42,12 +42,12 @@ fn names() -> clap::builder::PossibleValuesParser {
 impl Tune {
     pub fn run(self) -> Result<()> {
         let opened = Device::open(&self.device, &Kernels::Auto)?;
-        let Device::Gpu { device, variants } = &opened else {
+        let Device::Gpu { device, variants, .. } = &opened else {
             bail!("only a GPU is tuned, and none is in use; `shadelm devices` lists them")
         };
         let adapter = device.adapter();
         announce(&adapter.name(), &opened);
-        let verdicts = Tuning::open(adapter).verdicts()?;
+        let verdicts = Tuning::open(adapter).verdicts();
         let usable: Variants =
             verdicts.into_iter().filter(|(_, verdict)| verdict.is_right()).map(|(variant, _)| variant).collect();
         let wanted = |setting: &Setting| self.only.is_empty() || self.only.iter().any(|name| name == setting.name());
@@ -56,7 +56,7 @@ impl Tune {
             ensure!(settings.iter().any(|setting| setting.name() == name), "{} cannot run `{name}` kernels", adapter.name());
         }
 
-        let (cases, open) = (self.cases()?, || gpu::Device::open(adapter, &usable));
+        let (cases, open) = (self.cases()?, |variants: &Variants| gpu::Device::open(adapter, variants));
         let mut sweep = Sweep::new(Setup { variants: variants.clone(), tiling: device.tiling() }, &cases, &open);
         for setting in settings {
             sweep.vary(&setting)?.iter().try_for_each(|attempt| self.show(&setting, attempt))?;

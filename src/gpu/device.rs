@@ -77,8 +77,8 @@ impl Device {
             memory_hints: wgpu::MemoryHints::MemoryUsage,
             ..Default::default()
         };
-        let (raw, queue) =
-            pollster::block_on(adapter.raw.request_device(&descriptor)).with_context(|| format!("cannot open {name}"))?;
+        let (raw, queue) = pollster::block_on(adapter.raw.request_device(&descriptor))
+            .map_err(|error| DeviceError(format!("cannot open {name}: {error}")))?;
 
         let failure = Arc::new(OnceLock::new());
         let (on_loss, on_error) = (failure.clone(), failure.clone());
@@ -110,7 +110,12 @@ impl Device {
 
     /// The same device, cutting the work of whatever it loads next in another way.
     pub(crate) fn with_tiling(&self, tiling: Tiling) -> Result<Self> {
-        Ok(Self { tiling: tiling.check()?, ..self.clone() })
+        Ok(self.with_any_tiling(tiling.check()?))
+    }
+
+    /// The same, for a tiling that the program itself has made.
+    pub(crate) fn with_any_tiling(&self, tiling: Tiling) -> Self {
+        Self { tiling, ..self.clone() }
     }
 
     /// Fails if anything has gone wrong on the device so far. The first cause is the one reported.

@@ -52,6 +52,12 @@ pub struct Knob {
     pub(crate) workloads: &'static [Workload],
 }
 
+impl Knob {
+    pub(crate) fn named(name: &str) -> Self {
+        Tiling::KNOBS.into_iter().find(|knob| knob.name == name).expect("the tiling has a knob of that name")
+    }
+}
+
 macro_rules! knob {
     ($name:ident, $values:expr, [$($workload:ident),*]) => {
         Knob { name: stringify!($name), field: |tiling| &mut tiling.$name, values: &$values, workloads: &[$(Workload::$workload),*] }
@@ -103,6 +109,12 @@ impl Tiling {
             wgpu::DeviceType::IntegratedGpu => Self { matvec_work: 16, large_tiles: 32, small_tiles: 64, ..Self::default() },
             _ => Self::default(),
         }
+    }
+
+    /// The same sizes, with crossovers so low that one small model reaches the kernels on both sides of each.
+    pub(crate) fn for_probes(self) -> Self {
+        let int8_rows = if self.int8_rows > 64 { self.int8_rows } else { 32 };
+        Self { matvec_rows: 4, matvec_work: 0, dot4_work: 1, int8_rows, large_tiles: 16, ..self }
     }
 
     /// Kernels trust these numbers as sizes.

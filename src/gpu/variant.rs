@@ -1,6 +1,6 @@
 //! The fast kernel variants. Without them every op still has a baseline that needs no optional feature.
 
-use super::Workload;
+use super::{Knob, Workload};
 use anyhow::Context;
 use std::{collections::BTreeSet, fmt, str::FromStr};
 
@@ -43,6 +43,15 @@ impl Variant {
             Self::Subgroup | Self::Dot4 => &[Workload::Decode, Workload::FewRows],
             Self::Coop | Self::CoopAttention => &[Workload::Prefill, Workload::Training],
             Self::Dot4Tiled => &[Workload::FewRows, Workload::Prefill],
+        }
+    }
+
+    /// The knob that decides which shapes it gets.
+    pub(crate) fn crossover(self) -> Option<Knob> {
+        match self {
+            Self::Dot4 => Some(Knob::named("dot4_work")),
+            Self::Dot4Tiled => Some(Knob::named("int8_rows")),
+            Self::Subgroup | Self::Coop | Self::CoopAttention => None,
         }
     }
 

@@ -7,15 +7,16 @@ use crate::{
         Backend, Batch, Graph, Learner, Lesson, Math, PAGE, Pass, Pick, Recompute, Rule, Settings, State, Step, Token, Weight,
     },
     tensor::Tensor,
-    verify::largest_error,
+    verify::{Difference, FAST_TOLERANCE, largest_error},
 };
-use anyhow::{Context, Result, ensure};
-use std::time::{Duration, Instant};
+use anyhow::{Context, Result};
+use std::{
+    collections::{HashMap, hash_map::Entry},
+    time::{Duration, Instant},
+};
 
-/// Of the largest value, over a whole model. Rounding moves results by about 1%, and a broken kernel by about 100%.
-const TOLERANCE: f32 = 0.05;
 /// Long enough for a GPU's clocks to rise.
-const PATIENCE: Duration = Duration::from_millis(150);
+const LAP_TIME: Duration = Duration::from_millis(150);
 /// Rows are compared this far apart, which reaches every part of a tile.
 const PICK_EVERY: usize = 61;
 
@@ -40,11 +41,21 @@ pub struct Lap {
 }
 
 /// Models, with steps for them.
-#[derive(Default)]
 pub struct Cases {
     runs: Vec<Run>,
     lessons: Vec<Training>,
+    /// How long a case is repeated for.
+    lap_time: Duration,
 }
+
+impl Default for Cases {
+    fn default() -> Self {
+        Self::new(LAP_TIME)
+    }
+}
+
+/// The seconds of each case so far, by its name and the fingerprint of its dispatches.
+pub(super) type Timed = HashMap<(String, u64), f64>;
 
 struct Run {
     graph: Graph,
@@ -60,12 +71,24 @@ struct Training {
 }
 
 impl Cases {
+    pub(super) fn new(lap_time: Duration) -> Self {
+        Self { runs: Vec::new(), lessons: Vec::new(), lap_time }
+    }
+
     /// Adds decoding, batches and prompts of up to `longest` tokens, and runs them on the CPU.
     pub fn add_inference(&mut self, name: &str, graph: &Graph, longest: usize) -> Result<()> {
-        let (graph, mut steps) = (in_memory(graph)?, Vec::new());
-        let mut cpu = Cpu::new(&graph, &settings())?;
-        for (workload, [sequences, length]) in STEPS {
-            let (length, mut step) = (length.min(longest), Step::default());
+        self.add_steps(
+            name,
+            in_memory(graph)?,
+            &STEPS.map(|(workload, [sequences, length])| (workload, [sequences, length.min(longest)])),
+        )
+    }
+
+    /// Adds a step for each count of sequences and of their tokens, and runs them on the CPU.
+    pub(super) fn add_steps(&mut self, name: &str, graph: Graph, shapes: &[(Workload, [usize; 2])]) -> Result<()> {
+        let (mut cpu, mut steps) = (Cpu::new(&graph, &Settings { math: Math::Exact, ..settings() })?, Vec::new());
+        for &(workload, [sequences, length]) in shapes {
+            let mut step = Step::default();
             let pages = length.div_ceil(PAGE) as u32;
             for sequence in 0..sequences as u32 {
                 let tokens = tokens(&graph, length, sequence).into_iter().map(Token::Id);
@@ -88,7 +111,7 @@ impl Cases {
             let rows = sequences * length;
             let lesson = Lesson { math: Math::Fast, rows, longest: length, memory: None, keep_values: false, profile: false };
             let batch = Batch { lengths: vec![length; sequences], ..Batch::predicting(&tokens(model, rows + 1, 0)) };
-            let mut cpu = CpuLearner::new(&graph, &lesson)?;
+            let mut cpu = CpuLearner::new(&graph, &Lesson { math: Math::Exact, ..lesson })?;
             pass(&mut cpu, &batch, 1)?;
             // A bias's gradient can cancel to nothing but rounding, and no setting bears on it.
             let matrices = graph.trained().iter().filter(|&&weight| graph.decays(weight));
@@ -100,29 +123,59 @@ impl Cases {
         Ok(())
     }
 
-    /// Checks and then times the cases of these `workloads`.
-    pub(super) fn time(&self, device: &Device, variants: &Variants, workloads: &[Workload]) -> Result<Vec<Lap>> {
+    /// Checks and then times the cases of these `workloads`, but for those that have made the same dispatches before.
+    pub(super) fn time(
+        &self,
+        device: &Device,
+        variants: &Variants,
+        workloads: &[Workload],
+        timed: &mut Timed,
+    ) -> Result<Vec<Lap>> {
         let mut laps = Vec::new();
+        let mut lap = |name: &String, fingerprint, measure: &mut dyn FnMut() -> Result<f64>| {
+            let seconds = match timed.entry((name.clone(), fingerprint)) {
+                Entry::Occupied(entry) => *entry.get(),
+                Entry::Vacant(entry) => *entry.insert(measure().with_context(|| name.clone())?),
+            };
+            laps.push(Lap { case: name.clone(), seconds });
+            anyhow::Ok(())
+        };
         for Run { graph, steps } in &self.runs {
-            let mut gpu = Gpu::new(device, variants, graph, &settings())?;
+            let mut loaded = None;
             for (name, _, step, expected) in steps.iter().filter(|(_, workload, ..)| workloads.contains(workload)) {
-                check(name, &logits(&mut gpu, graph, step)?, expected)?;
-                let depth = gpu.capacity().steps;
-                laps.push(lap(name, depth, || run(&mut gpu, step, depth))?);
+                lap(name, device.step_fingerprint(variants, graph, &settings(), step)?, &mut || {
+                    let gpu = loaded.take().map_or_else(|| Gpu::new(device, variants, graph, &settings()), Ok)?;
+                    let (depth, gpu) = (gpu.capacity().steps, loaded.insert(gpu));
+                    check("the output", &logits(gpu, graph, step)?, expected, step.tokens.len())?;
+                    self.best_time(depth, || run(gpu, step, depth))
+                })?;
             }
         }
         for Training { name, graph, lesson, batch, gradients } in
             self.lessons.iter().filter(|_| workloads.contains(&Workload::Training))
         {
-            let mut gpu = GpuLearner::new(device, variants, graph, lesson).with_context(|| format!("cannot load {name}"))?;
-            pass(&mut gpu, batch, 1)?;
-            for (weight, expected) in gradients {
-                check(name, &gpu.read_state(*weight, State::Gradient)?, expected)?;
-            }
-            let depth = gpu.passes_in_flight();
-            laps.push(lap(name, depth, || pass(&mut gpu, batch, depth))?);
+            lap(name, device.pass_fingerprint(variants, graph, lesson)?, &mut || {
+                let mut gpu = GpuLearner::new(device, variants, graph, lesson)?;
+                pass(&mut gpu, batch, 1)?;
+                for (weight, expected) in gradients {
+                    check("a gradient", &gpu.read_state(*weight, State::Gradient)?, expected, lesson.rows)?;
+                }
+                let depth = gpu.passes_in_flight();
+                self.best_time(depth, || pass(&mut gpu, batch, depth))
+            })?;
         }
         Ok(laps)
+    }
+
+    /// The fewest seconds for one step, where `round` takes `steps` steps.
+    fn best_time(&self, steps: usize, mut round: impl FnMut() -> Result<()>) -> Result<f64> {
+        let (began, mut times) = (Instant::now(), Vec::new());
+        while times.len() < 2 || began.elapsed() < self.lap_time {
+            let start = Instant::now();
+            round()?;
+            times.push(start.elapsed().as_secs_f64() / steps as f64);
+        }
+        Ok(times.into_iter().fold(f64::INFINITY, f64::min))
     }
 }
 
@@ -160,19 +213,9 @@ fn pass(learner: &mut dyn Learner, batch: &Batch, times: usize) -> Result<()> {
     (0..times).try_for_each(|_| learner.collect().map(drop))
 }
 
-fn check(name: &str, found: &[f32], expected: &[f32]) -> Result<()> {
-    let error = largest_error(found, expected, expected.len());
-    ensure!(error <= TOLERANCE, "{name} differs from the CPU by {error:.1e}");
-    Ok(())
-}
-
-/// `round` takes `steps` steps.
-fn lap(name: &str, steps: usize, mut round: impl FnMut() -> Result<()>) -> Result<Lap> {
-    let (began, mut times) = (Instant::now(), Vec::new());
-    while times.len() < 2 || began.elapsed() < PATIENCE {
-        let start = Instant::now();
-        round()?;
-        times.push(start.elapsed().as_secs_f64() / steps as f64);
+fn check(op: &'static str, found: &[f32], expected: &[f32], rows: usize) -> Result<(), Difference> {
+    match largest_error(found, expected, expected.len()) {
+        ..=FAST_TOLERANCE => Ok(()),
+        error => Err(Difference { op, layer: None, weight: None, fused: Vec::new(), rows, error }),
     }
-    Ok(Lap { case: name.to_owned(), seconds: times.into_iter().fold(f64::INFINITY, f64::min) })
 }

@@ -1,14 +1,18 @@
 //! Finds the kernel variants and the tiling that suit a GPU, one setting at a time.
 
 mod cases;
+mod trial;
 
 pub use cases::{Cases, Lap};
+pub use trial::first_use;
+#[cfg(test)]
+pub(crate) use trial::first_use_with;
 
 use crate::gpu::{Device, Knob, Tiling, Variant, Variants, Workload};
 use anyhow::{Context, Result};
 
-/// A change must gain this much, or noise would decide.
-const MARGIN: f64 = 1.02;
+/// A change must gain this much on the cases whose kernels it changes, or noise would decide.
+const MIN_GAIN: f64 = 1.02;
 
 /// A value for every setting.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -78,8 +82,24 @@ pub struct Attempt {
 impl Attempt {
     /// The geometric mean.
     pub fn speedup(&self) -> Option<f64> {
-        (!self.speedups.is_empty()).then(|| self.speedups.iter().product::<f64>().powf(1.0 / self.speedups.len() as f64))
+        geometric_mean(&self.speedups)
     }
+
+    /// The same over the cases whose kernels it changes. The others are not timed again, so they have exactly 1.
+    fn gain(&self) -> Option<f64> {
+        geometric_mean(&Vec::from_iter(self.speedups.iter().copied().filter(|&speedup| speedup != 1.0)))
+    }
+}
+
+fn geometric_mean(values: &[f64]) -> Option<f64> {
+    (!values.is_empty()).then(|| values.iter().product::<f64>().powf(1.0 / values.len() as f64))
+}
+
+/// The index of the fastest attempt that gains enough, or else of the first.
+fn winner(attempts: &[Attempt], min_gain: f64) -> usize {
+    let gaining = attempts.iter().enumerate().filter(|(_, attempt)| attempt.gain() >= Some(min_gain));
+    let speedups = gaining.filter_map(|(index, attempt)| Some((index, attempt.speedup()?)));
+    speedups.max_by(|a, b| a.1.total_cmp(&b.1)).map_or(0, |(index, _)| index)
 }
 
 /// The best setup so far, and the means to try others.
@@ -87,14 +107,17 @@ pub struct Sweep<'a> {
     /// The start, changed by each winner so far.
     pub best: Setup,
     cases: &'a Cases,
-    open: &'a dyn Fn() -> Result<Device>,
-    device: Option<Device>,
+    open: &'a dyn Fn(&Variants) -> Result<Device>,
+    /// The open device, and the variants that it was opened for.
+    device: Option<(Device, Variants)>,
+    timed: cases::Timed,
+    min_gain: f64,
 }
 
 impl<'a> Sweep<'a> {
-    /// `open` gives a device with the features of every variant that will be tried.
-    pub fn new(start: Setup, cases: &'a Cases, open: &'a dyn Fn() -> Result<Device>) -> Self {
-        Self { best: start, cases, open, device: None }
+    /// `open` gives a device with the features of the variants that it is given.
+    pub fn new(start: Setup, cases: &'a Cases, open: &'a dyn Fn(&Variants) -> Result<Device>) -> Self {
+        Self { best: start, cases, open, device: None, timed: Default::default(), min_gain: MIN_GAIN }
     }
 
     /// Tries every value of `setting`, and keeps the fastest that is right. The first attempt is the value that it had.
@@ -107,14 +130,22 @@ impl<'a> Sweep<'a> {
         if before.is_empty() {
             return Ok(Vec::new());
         }
+        // A variant can lose on some shapes and win on others, so it is judged with only those that suit it.
+        if let Setting::Variant(variant) = setting
+            && let (Some(knob), (1, on)) = (variant.crossover(), &mut choices[1])
+        {
+            std::mem::swap(&mut self.best, on);
+            // If it fails here, it fails again below, where that is reported.
+            let _ = self.vary(&Setting::Knob(knob));
+            std::mem::swap(&mut self.best, on);
+        }
         let mut attempts = Vec::new();
-        for (index, (value, setup)) in choices.iter().enumerate() {
-            let laps = if index == 0 { Ok(before.clone()) } else { self.time(setup, setting) };
+        for (value, setup) in &choices {
+            let laps = self.time(setup, setting);
             let speedups = before.iter().zip(laps.iter().flatten()).map(|(before, lap)| before.seconds / lap.seconds).collect();
             attempts.push(Attempt { value: *value, laps, speedups, won: false });
         }
-        let gains = attempts.iter().enumerate().filter_map(|(index, attempt)| Some((index, attempt.speedup()?)));
-        let winner = gains.filter(|&(_, gain)| gain >= MARGIN).max_by(|a, b| a.1.total_cmp(&b.1)).map_or(0, |(index, _)| index);
+        let winner = winner(&attempts, self.min_gain);
         attempts[winner].won = true;
         self.best = choices.swap_remove(winner).1;
         Ok(attempts)
@@ -122,9 +153,34 @@ impl<'a> Sweep<'a> {
 
     fn time(&mut self, setup: &Setup, setting: &Setting) -> Result<Vec<Lap>> {
         // A device keeps its compiled kernels, but a failure may have spoiled it.
-        let device = self.device.take().map_or_else(self.open, Ok)?.with_tiling(setup.tiling)?;
-        let laps = self.cases.time(&device, &setup.variants, setting.workloads())?;
-        self.device = Some(device);
+        let (device, variants) = match self.device.take().filter(|(_, variants)| variants.is_superset(&setup.variants)) {
+            Some(open) => open,
+            None => ((self.open)(&setup.variants)?, setup.variants.clone()),
+        };
+        let laps = self.cases.time(&device.with_tiling(setup.tiling)?, &setup.variants, setting.workloads(), &mut self.timed)?;
+        self.device = Some((device, variants));
         Ok(laps)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_crossover_goes_where_each_class_of_shape_gets_its_faster_kernel() {
+        let attempts = |speedups: &[[f64; 4]]| {
+            Vec::from_iter(speedups.iter().map(|each| Attempt {
+                value: 0,
+                laps: Ok(Vec::new()),
+                speedups: each.into(),
+                won: false,
+            }))
+        };
+        // Each value gives one more class of matrix to a kernel that suits only the two largest.
+        let ladder = [[1.0; 4], [1.0, 1.0, 1.0, 1.09], [1.0, 1.0, 1.06, 1.09], [1.0, 0.93, 1.06, 1.09], [0.9, 0.93, 1.06, 1.09]];
+        assert_eq!(winner(&attempts(&ladder), 1.05), 2);
+        assert_eq!(winner(&attempts(&ladder[..2]), 1.05), 1, "the classes that it leaves alone do not dilute a gain");
+        assert_eq!(winner(&attempts(&ladder), 1.1), 0);
     }
 }

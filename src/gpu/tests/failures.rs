@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::{
-    gpu::{Kernels, Knob, Tuning, Verdict, Workload},
+    gpu::{Knob, Workload},
     graph::{Pick, Rule, Steer},
     sweep::{self, Cases, Setting, Sweep},
     testing::assert_refused,
@@ -43,25 +43,6 @@ fn a_value_that_is_not_finite_on_either_side_fails_a_comparison() {
 }
 
 #[test]
-fn a_variant_that_is_wrong_or_crashes_is_never_used_again() {
-    let folder = tempfile::tempdir().unwrap();
-    let faulty = |_: &Adapter, variants: &Variants| {
-        let fault =
-            if variants.contains(&Variant::Dot4) { ("peak / 127.0", "peak / 100.0") } else { ("subgroupAdd", "noSuchFunction") };
-        let planted = (!variants.contains(&Variant::Dot4Tiled)).then_some(fault);
-        Ok(Setup { planted, ..Setup::new(Math::Fast, &Vec::from_iter(variants.clone())) }.device())
-    };
-    let verdicts = Tuning::open_in(&ADAPTER, Some(folder.path())).verdicts_with(faulty).unwrap();
-    assert_eq!(verdicts[..2], [(Variant::Subgroup, Verdict::Crashed), (Variant::Dot4, Verdict::Wrong)]);
-    assert!(verdicts[2..].iter().all(|(_, verdict)| matches!(verdict, Verdict::Faster | Verdict::Slower)), "{verdicts:?}");
-
-    let mut later = Tuning::open_in(&ADAPTER, Some(folder.path()));
-    assert!(later.choose(&Kernels::Auto).unwrap().is_disjoint(&[Variant::Subgroup, Variant::Dot4].into()));
-    let error = later.choose(&"dot4".parse().unwrap()).unwrap_err().to_string();
-    assert!(error.contains("`dot4` kernels failed their check"), "{error}");
-}
-
-#[test]
 fn a_sweep_never_keeps_a_tiling_that_disagrees_with_the_cpu() {
     let mut b = Builder::default();
     let x = b.embed(VOCAB, 300, 1.0);
@@ -70,14 +51,13 @@ fn a_sweep_never_keeps_a_tiling_that_disagrees_with_the_cpu() {
     let mut cases = Cases::default();
     cases.add_inference("narrow", &b.g, 70).unwrap();
 
-    let open = || Ok(Setup { planted: Some(("var split = 0u;", "var split = 1u;")), ..Setup::baseline() }.device());
+    let open = |_: &Variants| Ok(Setup { planted: Some(("var split = 0u;", "var split = 1u;")), ..Setup::baseline() }.device());
     let start =
         sweep::Setup { variants: Variants::new(), tiling: Tiling { split_terms: 0, matvec_work: 0, ..Tiling::default() } };
-    let knob = Tiling::KNOBS.into_iter().find(|knob| knob.name == "split_terms").unwrap();
-    let knob = Knob { values: &[0, 128], workloads: &[Workload::Prefill], ..knob };
+    let knob = Knob { values: &[0, 128], workloads: &[Workload::Prefill], ..Knob::named("split_terms") };
     let mut sweep = Sweep::new(start.clone(), &cases, &open);
     let attempts = sweep.vary(&Setting::Knob(knob)).unwrap();
-    assert!(attempts[1].laps.as_ref().unwrap_err().to_string().contains("differs from the CPU"));
+    assert!(attempts[1].laps.as_ref().unwrap_err().is::<verify::Difference>());
     assert_eq!((attempts[0].won, sweep.best), (true, start));
 }
 

@@ -1,5 +1,11 @@
 //! Runs a graph on a GPU and on the CPU side by side, and finds the first op on which they differ.
 
+mod checker;
+mod probe;
+
+pub(crate) use checker::{Checker, Open, Unusable, blame};
+pub(crate) use probe::{Probe, Subject, matrix, rms_norm};
+
 use crate::{
     cpu::{Cpu, CpuLearner},
     graph::{
@@ -17,6 +23,9 @@ use std::{
 const CHUNK_ROWS: usize = 256;
 /// The last tokens go one at a time, through the kernels that decode.
 const DECODED: usize = 2;
+/// Rounding activations has moved no op's results by more than 0.2%, and a kernel that is 1% off must fail.
+pub(crate) const FAST_TOLERANCE: f32 = 5e-3;
+const EXACT_TOLERANCE: f32 = 1e-3;
 
 /// What [`verify`] found. An error is a row's largest difference over its largest magnitude.
 #[derive(Clone, Debug)]
@@ -25,7 +34,7 @@ pub struct Report {
     pub compared: usize,
     /// Infinite if either side had a value that is not finite.
     pub max_error: f32,
-    /// The largest error that counts as agreement: 1e-3 with exact math, else 5e-2.
+    /// The largest error that counts as agreement: 1e-3 with exact math, else 5e-3.
     pub tolerance: f32,
     /// `None` if the GPU passed.
     pub first_difference: Option<Difference>,
@@ -61,16 +70,21 @@ pub fn verify(gpu: &mut dyn Backend, graph: &Graph, settings: &Settings, ids: &[
     let capacity = gpu.capacity();
     ensure!(!ids.is_empty(), "there are no tokens to verify");
     ensure!(ids.len() <= capacity.pages * PAGE, "{} tokens do not fit on {}", ids.len(), gpu.device());
+    let (prefill, decode) = ids.split_at(ids.len().saturating_sub(DECODED));
+    let chunks = Vec::from_iter(prefill.chunks(capacity.rows).chain(decode.chunks(1)).map(<[_]>::to_vec));
+    verify_steps(gpu, graph, settings, &chunks, Rule::GREEDY)
+}
+
+/// Runs one sequence with a step for each of its `chunks`, whose last row picks a token by `rule`.
+fn verify_steps(gpu: &mut dyn Backend, graph: &Graph, settings: &Settings, chunks: &[Vec<u32>], rule: Rule) -> Result<Report> {
     let mut cpu = Cpu::new(graph, &Settings { math: Math::Exact, keep_values: false, memory: None, ..*settings })?;
     let mut report = Report::new(settings.math);
-
-    let (prefill, decode) = ids.split_at(ids.len().saturating_sub(DECODED));
-    let pages: Vec<_> = (0..capacity.pages as u32).collect();
+    let pages: Vec<_> = (0..gpu.capacity().pages as u32).collect();
     let (mut position, mut ours, mut theirs) = (0, Vec::new(), Vec::new());
-    for chunk in prefill.chunks(capacity.rows).chain(decode.chunks(1)) {
+    for chunk in chunks {
         let mut step = Step::default();
         step.push(chunk.iter().map(|&id| Token::Id(id)), position, &pages);
-        step.picks.push(Pick { row: chunk.len() - 1, rule: Rule::GREEDY });
+        step.picks.push(Pick { row: chunk.len() - 1, rule });
         position += chunk.len();
 
         gpu.submit(&step)?;
@@ -133,7 +147,12 @@ pub fn verify_backward(gpu: &mut dyn Learner, graph: &Graph, lesson: &Lesson, ba
 
 impl Report {
     fn new(math: Math) -> Self {
-        Self { compared: 0, max_error: 0.0, tolerance: if math == Math::Exact { 1e-3 } else { 5e-2 }, first_difference: None }
+        Self {
+            compared: 0,
+            max_error: 0.0,
+            tolerance: if math == Math::Exact { EXACT_TOLERANCE } else { FAST_TOLERANCE },
+            first_difference: None,
+        }
     }
 
     /// This report, and then a later one.
@@ -186,6 +205,8 @@ pub(crate) fn largest_error(found: &[f32], expected: &[f32], width: usize) -> f3
 fn peak(values: &[f32]) -> f32 {
     values.iter().fold(f32::MIN_POSITIVE, |peak, value| value.abs().max(peak))
 }
+
+impl std::error::Error for Difference {}
 
 impl fmt::Display for Difference {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -1,0 +1,119 @@
+//! A GPU is compared with the CPU on its first use, and on each new kind of model.
+
+use super::*;
+use crate::{
+    DeviceChoice,
+    gpu::{Kernels, Tuning, Verdict},
+    sweep::first_use_with,
+    testing::assert_refused,
+    verify::{Probe, Subject},
+};
+use std::{
+    cell::Cell,
+    panic::{catch_unwind, resume_unwind},
+};
+
+type Fault = (&'static str, &'static str);
+
+const STORE_1_PERCENT: Fault = ("y[at] = result;", "y[at] = result * 1.01;");
+const DOT4_1_PERCENT: Fault = ("peak / 127.0", "peak * 1.01 / 127.0");
+
+fn open(variants: &Variants, planted: Option<Fault>) -> anyhow::Result<Device> {
+    Ok(Setup { planted, variants: variants.clone(), ..Setup::baseline() }.device())
+}
+
+fn device(choice: DeviceChoice, kernels: Kernels, variants: &[Variant]) -> crate::Device {
+    let variants = variants.iter().copied().collect();
+    crate::Device::Gpu { device: open(&variants, None).unwrap(), variants, choice, kernels }
+}
+
+fn inference(dtype: DType) -> [Probe; 1] {
+    [Probe { subject: Subject::Matrices(dtype), math: Math::Fast, training: false }]
+}
+
+#[test]
+fn a_variant_that_is_one_percent_off_or_crashes_is_never_used_again() {
+    let folder = tempfile::tempdir().unwrap();
+    let tuning = || Tuning::open_in(&ADAPTER, Some(folder.path()));
+    let faulty = |variants: &Variants| match variants.last() {
+        Some(Variant::Subgroup) => open(variants, Some(("subgroupAdd", "noSuchFunction"))),
+        Some(Variant::Dot4) => open(variants, Some(DOT4_1_PERCENT)),
+        _ => open(variants, None),
+    };
+    first_use_with(&mut tuning(), &faulty).unwrap();
+    first_use_with(&mut tuning(), &|_| panic!("the verdicts were not kept")).unwrap();
+
+    let later = tuning();
+    let verdicts = later.verdicts();
+    assert_eq!(verdicts[..2], [(Variant::Subgroup, Verdict::Crashed), (Variant::Dot4, Verdict::Wrong)]);
+    assert!(verdicts[2..].iter().all(|(_, verdict)| verdict.is_right()), "{verdicts:?}");
+    assert!(later.choose(&Kernels::Auto).unwrap().is_disjoint(&[Variant::Subgroup, Variant::Dot4].into()));
+    assert_refused(later.choose(&"dot4".parse().unwrap()), &["`dot4` kernels failed their check"]);
+}
+
+#[test]
+fn a_baseline_that_is_one_percent_off_is_an_error_or_gives_way_to_the_cpu() {
+    let (mut tuning, faulty) = (Tuning::open_in(&ADAPTER, None), |variants: &Variants| open(variants, Some(STORE_1_PERCENT)));
+    let words = ["failed its check against the CPU", "embed differs by 1.0e-2", "q8 weights", "--device cpu"];
+    assert_refused(first_use_with(&mut tuning, &faulty), &words);
+
+    let probes = inference(DType::Q8);
+    assert_refused(device(DeviceChoice::Gpu, Kernels::Auto, &[]).checked_with(&probes, &mut tuning, &faulty), &words);
+    let auto = device(DeviceChoice::Auto, Kernels::Auto, &[]);
+    let checked = auto.checked_with(&probes, &mut tuning, &faulty).unwrap();
+    assert!(matches!(checked, crate::Device::Cpu { fallback: Some(reason) } if reason.contains(words[0])));
+    let mended = auto.checked_with(&probes, &mut tuning, &|variants| open(variants, None)).unwrap();
+    assert!(mended.variants().is_some(), "a failure of the baseline is not remembered");
+}
+
+#[test]
+fn a_variant_is_dropped_only_for_the_weights_that_it_gets_wrong() {
+    let (mut tuning, opened) = (Tuning::open_in(&ADAPTER, None), Cell::new(0));
+    let faulty = |variants: &Variants| {
+        opened.set(opened.get() + 1);
+        open(variants, Some(DOT4_1_PERCENT))
+    };
+    let auto = device(DeviceChoice::Auto, Kernels::Auto, &[Variant::Dot4]);
+    for remembered in [false, true] {
+        opened.set(0);
+        for (dtype, expected) in [(DType::Q4K, 0), (DType::Bf16, 1)] {
+            let checked = auto.checked_with(&inference(dtype), &mut tuning, &faulty).unwrap();
+            assert_eq!(checked.variants().unwrap().len(), expected, "{dtype}");
+        }
+        assert_eq!(opened.get() == 0, remembered);
+    }
+    let named = device(DeviceChoice::Auto, "dot4".parse().unwrap(), &[Variant::Dot4]);
+    assert_refused(named.checked_with(&inference(DType::Q4K), &mut tuning, &faulty), &["`dot4` kernels failed", "q4_k weights"]);
+}
+
+#[test]
+fn a_model_is_checked_on_its_own_weight_types_and_heads() {
+    let model = transformer(DType::Q4, HEADS, None);
+    let names = |graph: &Graph, math| Vec::from_iter(Probe::all_for(graph, math).iter().map(Probe::to_string));
+    assert_eq!(names(&model, Math::Fast), ["inference on q4 weights", "inference on heads of 6 in groups of 3"]);
+    assert_eq!(
+        names(&training::backward(&model), Math::Exact),
+        ["training on f32 weights in exact math", "training on heads of 6 in groups of 3 in exact math"]
+    );
+}
+
+#[test]
+fn a_gradient_that_is_one_percent_off_fails_only_the_check_for_training() {
+    let faulty = |variants: &Variants| {
+        open(variants, Some(("result *= gelu_slope(other[at]);", "result *= 1.01 * gelu_slope(other[at]);")))
+    };
+    let (mut tuning, gpu) = (Tuning::open_in(&ADAPTER, None), device(DeviceChoice::Gpu, Kernels::Auto, &[]));
+    let probe = |training| [Probe { subject: Subject::Attention { size: 8, group: 2 }, math: Math::Fast, training }];
+    gpu.checked_with(&probe(false), &mut tuning, &faulty).unwrap();
+    assert_refused(gpu.checked_with(&probe(true), &mut tuning, &faulty), &["gelu_grad", "training on heads of 8"]);
+}
+
+#[test]
+fn work_that_has_ended_the_process_twice_is_not_tried_again() {
+    let folder = tempfile::tempdir().unwrap();
+    let tuning = || Tuning::open_in(&ADAPTER, Some(folder.path()));
+    let die = || catch_unwind(|| tuning().guard::<()>("a check", || resume_unwind(Box::new(()))));
+    assert!(die().is_err() && tuning().guard("a check", || ()).is_ok(), "one death is forgiven");
+    assert!(die().is_err() && die().is_err());
+    assert_eq!(tuning().guard("a check", || ()).unwrap_err().verdict, Verdict::Crashed);
+}
