@@ -13,7 +13,7 @@ const MEASURED: &[(&str, Tiling)] = &[];
 pub struct Tiling {
     /// The most threads in a workgroup of a matrix-vector product.
     pub matvec_threads: usize,
-    /// That workgroup takes more channels only while this many workgroups are left for each of its quads.
+    /// That workgroup takes more rounds of channels only while this many workgroups are left.
     pub matvec_groups: usize,
     /// Up to this many rows, reading the weights again for every four rows beats filling a tile with padding.
     pub matvec_rows: usize,
@@ -23,7 +23,7 @@ pub struct Tiling {
     pub dot4_work: usize,
     /// Up to this many rows, `dot4-tiled` takes the place of `coop` where both are in use.
     pub int8_rows: usize,
-    /// Tiles are 128 wide only if they make this many workgroups.
+    /// The GPU's cores. Tiles are 128 wide only if they keep most of those busy.
     pub large_tiles: usize,
     /// Tiles of 64 split their sums, to make up to this many workgroups.
     pub small_tiles: usize,
@@ -69,7 +69,7 @@ impl Default for Tiling {
     fn default() -> Self {
         Self {
             matvec_threads: 256,
-            matvec_groups: 128,
+            matvec_groups: 512,
             matvec_rows: 8,
             matvec_work: 64,
             dot4_work: 8,
@@ -86,7 +86,7 @@ impl Tiling {
     /// In the order that they are swept: what tiles cost comes before when to use them.
     pub(crate) const KNOBS: [Knob; 10] = [
         knob!(matvec_threads, [32, 64, 128, 256], [Decode]),
-        knob!(matvec_groups, [8, 32, 128, 512], [Decode]),
+        knob!(matvec_groups, [8, 32, 128, 512, 2048], [Decode]),
         knob!(dot4_work, [0, 2, 8, 32, 128], [Decode, FewRows]),
         knob!(int8_rows, [0, 16, 64, 1 << 20], [FewRows, Prefill]),
         knob!(large_tiles, [16, 32, 64, 128, 256, 1 << 20], [Prefill, Training]),
@@ -106,7 +106,9 @@ impl Tiling {
             // A few cores, which no product leaves idle.
             wgpu::DeviceType::Cpu => Self { matvec_rows: 16, matvec_work: 0, dot4_work: 0, split_terms: 0, ..Self::default() },
             // Tens of cores.
-            wgpu::DeviceType::IntegratedGpu => Self { matvec_work: 16, large_tiles: 32, small_tiles: 64, ..Self::default() },
+            wgpu::DeviceType::IntegratedGpu => {
+                Self { matvec_groups: 128, matvec_work: 16, large_tiles: 32, small_tiles: 64, ..Self::default() }
+            }
             _ => Self::default(),
         }
     }
@@ -114,7 +116,7 @@ impl Tiling {
     /// The same sizes, with crossovers so low that one small model reaches the kernels on both sides of each.
     pub(crate) fn for_probes(self) -> Self {
         let int8_rows = if self.int8_rows > 64 { self.int8_rows } else { 32 };
-        Self { matvec_rows: 4, matvec_work: 0, dot4_work: 1, int8_rows, large_tiles: 16, ..self }
+        Self { matvec_groups: 128, matvec_rows: 4, matvec_work: 0, dot4_work: 1, int8_rows, large_tiles: 16, ..self }
     }
 
     /// Kernels trust these numbers as sizes.

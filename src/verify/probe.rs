@@ -57,9 +57,9 @@ impl Probe {
 
     /// Compares every op with the CPU's. `device` should have [`crate::gpu::Tiling::for_probes`].
     pub fn run(self, device: &Device, variants: &Variants) -> Result<Report> {
-        // The rows of each step: tiles of both heights, a batch, and a lone row whose keys are split. A software adapter
+        // The rows of each step: tiles of three heights, a batch, and a lone row whose keys are split. A software adapter
         // takes too long over compiling all those.
-        let steps: &[usize] = if device.adapter().is_software() { &[37, 1] } else { &[277, 19, 3, 1] };
+        let steps: &[usize] = if device.adapter().is_software() { &[37, 1] } else { &[277, 50, 19, 3, 1] };
         let mut random = fastrand::Rng::with_seed(1);
         let ids = Vec::from_iter(steps.iter().map(|&rows| Vec::from_iter((0..rows).map(|_| random.u32(..VOCAB as u32)))));
         let (math, rows) = (self.math, steps.iter().sum());

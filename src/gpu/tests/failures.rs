@@ -45,13 +45,14 @@ fn a_value_that_is_not_finite_on_either_side_fails_a_comparison() {
 #[test]
 fn a_sweep_never_keeps_a_tiling_that_disagrees_with_the_cpu() {
     let mut b = Builder::default();
-    let x = b.embed(VOCAB, 300, 1.0);
+    let x = b.embed(VOCAB, 600, 1.0);
     let x = b.linear(x, 8, DType::Q8, false);
     b.g.select_rows(x);
     let mut cases = Cases::default();
     cases.add_inference("narrow", &b.g, 70).unwrap();
 
-    let open = |_: &Variants| Ok(Setup { planted: Some(("var split = 0u;", "var split = 1u;")), ..Setup::baseline() }.device());
+    let open =
+        |_: &Variants| Ok(Setup { planted: Some(("const split = 0u;", "const split = 1u;")), ..Setup::baseline() }.device());
     let start =
         sweep::Setup { variants: Variants::new(), tiling: Tiling { split_terms: 0, matvec_work: 0, ..Tiling::default() } };
     let knob = Knob { values: &[0, 128], workloads: &[Workload::Prefill], ..Knob::named("split_terms") };
