@@ -7,7 +7,7 @@ use crate::{
     gpu::Kernels,
     graph::{Graph, Math, PAGE, Rows, Settings},
     model,
-    tensor::DType,
+    tensor::{DType, MappedFiles},
     text::{Reader, Tokenizer, missing_tokenizer},
 };
 use anyhow::{Result, ensure};
@@ -23,6 +23,8 @@ pub struct Options {
     pub tokenizer: Option<String>,
     /// The folder of a LoRA adapter in PEFT's layout.
     pub adapter: Option<PathBuf>,
+    /// Apply the adapter even if it was trained on other weights of the same shape.
+    pub force_adapter: bool,
     /// Convert the matrices to this type.
     pub weights: Option<DType>,
     /// By default the best hardware GPU, else the CPU.
@@ -55,6 +57,7 @@ impl Default for Options {
         Self {
             tokenizer: None,
             adapter: None,
+            force_adapter: false,
             weights: None,
             device: DeviceChoice::Auto,
             kernels: Kernels::Auto,
@@ -93,7 +96,7 @@ impl Model {
     /// A tokenizer in `options`, or else the adapter's, becomes the checkpoint's own, so it is saved with it.
     pub fn new(mut checkpoint: Checkpoint, options: &Options) -> Result<Self> {
         let mut graph = base_graph(&checkpoint, options)?;
-        let adapter = checkpoint.open_adapter(options.adapter.as_deref(), options.tokenizer.as_deref())?;
+        let adapter = checkpoint.open_adapter(options.adapter.as_deref(), options.tokenizer.as_deref(), options.force_adapter)?;
         if let Some(adapter) = &adapter {
             // Folding rounds the sums to 16 bits, and in return the model runs as fast as it does alone.
             let folded = if options.math == Math::Fast { adapter.fold(&graph) } else { None };
@@ -193,6 +196,7 @@ impl Engine {
         let policy = Policy { batch, reuse_prefixes, speculate, responsive: options.responsive };
         let settings = Settings::new(math, CHUNK_ROWS.min(cells), policy.picks(), cells);
         let backend = device.load(graph, &Settings { memory, keep_values, fuse: !keep_values, profile, ..settings })?;
+        MappedFiles::of(graph.weights().iter().map(|weight| &weight.tensor)).check()?;
         let granted = backend.capacity().pages * PAGE;
         ensure!(
             options.context.is_none() || context <= granted,

@@ -1,7 +1,10 @@
 //! Writes a model in another format. Nothing takes the output's name until all of it is written and has been read back.
 
 use super::{Checkpoint, Family, aside::Aside, file, gguf, llama2c, llmc, openelm, tokenizer};
-use crate::{tensor::DType, text::check_same_ids};
+use crate::{
+    tensor::{DType, MappedFiles},
+    text::check_same_ids,
+};
 use anyhow::{Context, Result, bail, ensure};
 use std::{
     fs,
@@ -71,13 +74,12 @@ impl Checkpoint {
         weights.map_or(Ok(()), DType::check_writable)?;
         let format = format.map_or_else(|| Format::of(out, self.config.family), Ok)?;
         let is_folder = format == Format::HuggingFace;
-        if out.exists() {
-            ensure!(
-                if is_folder { out.is_dir() } else { out.is_file() },
-                "it is not a {}",
-                if is_folder { "folder" } else { "file" }
-            );
-            ensure!(force || is_folder && fs::read_dir(out)?.next().is_none(), "it exists; --force replaces it");
+        let inputs = MappedFiles::of(self.tensors.values());
+        if !is_folder {
+            file::check_output(out, inputs.paths(), force)?;
+        } else if out.exists() {
+            ensure!(out.is_dir(), "it is not a folder");
+            ensure!(force || fs::read_dir(out)?.next().is_none(), "it exists; --force replaces it");
         }
         let parent = if out.is_dir() { out } else { file::folder_of(out) };
         fs::create_dir_all(parent)?;
@@ -106,6 +108,7 @@ impl Checkpoint {
             tokenizer_file = Err(difference);
         }
         drop(result);
+        inputs.check()?;
 
         let mut names = fs::read_dir(&stage)?.map(|entry| Ok(entry?.file_name())).collect::<Result<Vec<_>>>()?;
         names.sort();
@@ -115,8 +118,8 @@ impl Checkpoint {
         } else {
             for (new, old) in names.iter().map(|name| (stage.join(name), home.join(name))) {
                 // Models may share a tokenizer's file.
-                let is_free = force || !old.exists() || fs::read(&old)? == fs::read(&new)?;
-                ensure!(is_free, "{} exists and differs; --force replaces it", old.display());
+                let is_shared = !force && old.is_file() && fs::read(&old)? == fs::read(&new)?;
+                file::check_output(&old, inputs.paths(), force || is_shared)?;
             }
             if is_folder {
                 tokenizer::check_replaced(out, &stage)?;

@@ -13,7 +13,7 @@ use std::{
     path::Path,
 };
 
-/// Bytes of a tensor that are in memory at once while it is written.
+/// Bytes of a tensor or of a text that are in memory at once.
 const PIECE: usize = 4 << 20;
 
 /// Maps a file that should hold something.
@@ -34,16 +34,42 @@ pub fn magic(bytes: &[u8]) -> Option<u32> {
     bytes.first_chunk().copied().map(u32::from_le_bytes)
 }
 
-/// A UTF-8 file's text, with no byte order mark and with `\n` for `\r\n`.
+/// A UTF-8 file's text, [cleaned](clean).
 pub fn read_text(path: &Path) -> Result<String> {
-    let bytes = map(path)?;
-    let text = str::from_utf8(&bytes).with_context(|| format!("{} is not UTF-8 text", path.display()))?;
-    Ok(clean(text))
+    Ok(clean(as_text(path, &map(path)?)?))
 }
 
-/// A text without what editors add to it: a byte order mark, and carriage returns at the ends of lines.
+pub fn as_text<'a>(path: &Path, bytes: &'a [u8]) -> Result<&'a str> {
+    str::from_utf8(bytes).with_context(|| format!("{} is not UTF-8 text", path.display()))
+}
+
+/// A text without what editors add to it: a byte order mark, and line ends other than `\n`.
 pub fn clean(text: &str) -> String {
-    text.trim_start_matches('\u{feff}').replace("\r\n", "\n")
+    clean_pieces(text).collect()
+}
+
+/// As [`clean`], a few megabytes at a time. Among lines that end in `\n`, a lone `\r` is content and stays.
+pub fn clean_pieces(text: &str) -> impl Iterator<Item = String> {
+    let mut rest = text.trim_start_matches('\u{feff}');
+    let line_end = if rest.contains('\n') { "\r\n" } else { "\r" };
+    std::iter::from_fn(move || {
+        let (end, piece) = (rest.ceil_char_boundary(PIECE), rest);
+        let end = end + usize::from(rest[end..].starts_with('\n'));
+        rest = &rest[end..];
+        (end > 0).then(|| piece[..end].replace(line_end, "\n"))
+    })
+}
+
+/// Decides whether a path that the user named may be written. None of the `inputs` may, under any name, and another file
+/// that holds something only with `force`.
+pub fn check_output<'a>(path: &Path, inputs: impl IntoIterator<Item = &'a Path>, force: bool) -> Result<()> {
+    let (name, Ok(metadata)) = (path.display(), path.metadata()) else { return Ok(()) };
+    ensure!(metadata.is_file(), "{name} is not a regular file; name another output");
+    // Opening a pipe would wait for its writer.
+    let is_input = inputs.into_iter().any(|input| input.is_file() && same_file::is_same_file(path, input).unwrap_or(false));
+    ensure!(!is_input, "{name} is an input of this command; name another output");
+    ensure!(force || metadata.len() == 0, "{name} exists; --force replaces it");
+    Ok(())
 }
 
 /// Writes beside `path` and renames, so that a failure leaves whatever was there before.

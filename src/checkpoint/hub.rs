@@ -4,25 +4,14 @@
 mod tests;
 
 use super::{
-    READABLE,
+    READABLE, gguf,
     huggingface::{self, CONFIG, GENERATION, INDEX, WEIGHTS},
     location::Part,
-    tokenizer::{SETTINGS, TEMPLATE, TOKENIZER},
+    tokenizer::{COMPANIONS, TOKENIZER},
 };
 use crate::hub::{Hub, Id, Snapshot};
 use anyhow::{Result, anyhow, bail, ensure};
 use std::path::PathBuf;
-
-/// In the order of download. `tokenizer.json` comes last, so that the cache never has it without the others.
-const TOKENIZER_FILES: [&str; 7] = [
-    SETTINGS,
-    "special_tokens_map.json",
-    "added_tokens.json",
-    TEMPLATE,
-    "chat_template.json",
-    "additional_chat_templates/",
-    TOKENIZER,
-];
 
 /// The cached folder, or the file if `id` names one.
 pub(super) fn fetch(hub: &Hub, id: &Id, part: Part) -> Result<PathBuf> {
@@ -38,8 +27,12 @@ pub(super) fn fetch(hub: &Hub, id: &Id, part: Part) -> Result<PathBuf> {
         let (prefix, file) = name.split_at(name.rfind('/').map_or(0, |slash| slash + 1));
         match file {
             CONFIG | INDEX => drop(within(prefix).get(part)?),
-            TOKENIZER => within(prefix).get_present(&TOKENIZER_FILES)?,
+            TOKENIZER => within(prefix).get_tokenizer()?,
             _ if file.ends_with(".safetensors") => within(prefix).get_all_but_weights()?,
+            // A tokenizer can be taken from a model that cannot run.
+            _ if is_gguf(file) && part == Part::Model => {
+                return snapshot.get_checked(name, Some(&|start| gguf::check_header(&start.into())));
+            }
             _ => {}
         }
         snapshot.get(name)
@@ -115,7 +108,9 @@ impl Folder<'_> {
             bail!("{repo} has no {CONFIG} with safetensors weights; it holds: {files}. {READABLE}; name one file as {repo}:FILE");
         }
         if part == Part::Tokenizer {
-            self.get_present(&TOKENIZER_FILES)?;
+            // These name the end tokens.
+            self.get_present(&[CONFIG, GENERATION])?;
+            self.get_tokenizer()?;
             return Ok(self.path());
         }
         self.get_all_but_weights()?;
@@ -132,15 +127,17 @@ impl Folder<'_> {
         // The user knows the repository's name, and not its long path in the cache.
         let rename = |error| anyhow!(format!("{error:#}").replace(&self.snapshot.folder().display().to_string(), self.repo));
         huggingface::read_settings(&self.path()).map_err(rename)?;
-        self.get_present(&TOKENIZER_FILES)
+        self.get_tokenizer()
     }
 
-    /// Downloads those of `names` that exist. One that ends in `/` stands for a folder's files.
+    /// `tokenizer.json` comes last, so that the cache never has it without the others.
+    fn get_tokenizer(&self) -> Result<()> {
+        self.get_present(&[&COMPANIONS[..], &[TOKENIZER]].concat())
+    }
+
+    /// Downloads those of `names` that exist.
     fn get_present(&self, names: &[&str]) -> Result<()> {
-        for name in names.iter().map(|name| format!("{}{name}", self.prefix)) {
-            let mut files = self.snapshot.files().filter(|&file| file == name || name.ends_with('/') && file.starts_with(&name));
-            files.try_for_each(|file| self.snapshot.get(file).map(drop))?;
-        }
-        Ok(())
+        let mut present = names.iter().filter(|name| self.has(name));
+        present.try_for_each(|name| self.snapshot.get(&format!("{}{name}", self.prefix)).map(drop))
     }
 }

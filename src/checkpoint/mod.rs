@@ -31,6 +31,7 @@ pub use aside::abandon_writes;
 pub use config::{Config, Layer, Rotary, Scaling};
 pub use convert::{Conversion, Converted, Format};
 pub use family::{Family, HEAD, Role, Slot};
+pub use file::{check_output, write_atomically};
 pub use generation::Generation;
 pub use statistics::{Statistics, TensorStatistics};
 pub use summary::Summary;
@@ -81,7 +82,9 @@ impl Checkpoint {
     }
 
     /// Opens the adapter in `folder`, if any, and settles the tokenizer: the one named, else the adapter's, else the model's.
-    pub fn open_adapter(&mut self, folder: Option<&Path>, tokenizer: Option<&str>) -> Result<Option<Adapter>> {
+    ///
+    /// `force` takes an adapter that was trained on other weights.
+    pub fn open_adapter(&mut self, folder: Option<&Path>, tokenizer: Option<&str>, force: bool) -> Result<Option<Adapter>> {
         tokenizer.map_or(Ok(()), |name| self.set_tokenizer(name))?;
         let Some(folder) = folder else {
             // `transformers` would apply it, but the weights beside it may have it merged in.
@@ -93,7 +96,7 @@ impl Checkpoint {
             );
             return Ok(None);
         };
-        let mut adapter = Adapter::open(folder, self)?;
+        let mut adapter = Adapter::read(folder, self, force)?;
         match tokenizer {
             Some(_) => adapter.tokenizer = self.tokenizer.clone(),
             None => self.tokenizer = adapter.tokenizer.clone().or(self.tokenizer.take()),

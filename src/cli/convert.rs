@@ -23,9 +23,6 @@ pub struct Convert {
     /// What to write [default: gguf for .gguf, the family's own file for .bin, else hf]
     #[arg(long, value_enum, ignore_case = true, help_heading = "Output")]
     format: Option<Format>,
-    /// Replace OUT, and the tokenizer's file beside it
-    #[arg(long, help_heading = "Output")]
-    force: bool,
 }
 
 /// The shared flags, in the words of what they do to the output.
@@ -33,6 +30,7 @@ fn for_writing(flag: clap::Arg) -> clap::Arg {
     match flag.get_id().as_str() {
         "weights" => flag.help("The type to write: f32, f16, bf16, q8 or q4 [default: as stored]").help_heading("Output"),
         "adapter" => flag.help("Merge in a LoRA adapter in PEFT's layout"),
+        "force" => flag.help("Replace OUT, and the tokenizer's file beside it").help_heading("Output"),
         "math" => flag.hide(true),
         _ => without_device(flag),
     }
@@ -45,8 +43,8 @@ impl Convert {
         let model = Model::open(&self.flags.model, &self.flags.options())?;
         // Each format has its own blocks, so only its writer may round the sums.
         let checkpoint = model.merged(self.flags.weights.and(Some(DType::F32)));
-        let converted =
-            checkpoint.convert(&self.out, &Conversion { format: self.format, weights: self.flags.weights, force: self.force })?;
+        let converted = checkpoint
+            .convert(&self.out, &Conversion { format: self.format, weights: self.flags.weights, force: self.flags.force })?;
         for path in &converted.files {
             note(format_args!("wrote {} ({})", path.display(), ByteSize(path.metadata()?.len())));
         }

@@ -24,7 +24,7 @@ pub struct Eval {
     /// Tokens in a window [default: 1024, within the model's context and the data; with JSON Lines, room for every answer]
     #[arg(long, value_name = "T", value_parser = positive())]
     seq: Option<usize>,
-    /// Windows or examples to read; window w reads tokens wT..wT+T and predicts each next one [default: all]
+    /// Windows or examples to read; window w reads tokens wT..wT+T and predicts each next one [default: the whole file]
     #[arg(long, value_name = "N", value_parser = positive())]
     windows: Option<usize>,
     #[command(flatten)]
@@ -33,17 +33,20 @@ pub struct Eval {
 
 impl Eval {
     pub fn run(self) -> Result<()> {
-        let (model, device) = self.flags.open()?;
+        let (model, device) = self.flags.open_beside([&*self.data])?;
         let window = self.seq.unwrap_or(DEFAULT_SEQ.min(model.checkpoint.config.context));
         let (name, data) = (self.data.display(), Dataset::read(&self.data, &model.reader(self.seq))?);
         match &data {
             Dataset::Tokens(tokens) => {
                 let (count, targets) = (tokens.len(), tokens.len().saturating_sub(1));
-                let seq = self.seq.unwrap_or(window.min(targets).max(1));
-                let windows = self.windows.unwrap_or((targets / seq).max(1));
-                ensure!(seq * windows <= targets, "{name} has {count} tokens, and {windows} × {seq} needs {}", seq * windows + 1);
-                let window = |index: usize| Example::of_text(&Vec::from_iter(tokens.get(index * seq..(index + 1) * seq + 1)));
-                self.score(&model, &device, (0..windows).map(window), [seq, seq * windows])
+                let seq = window.min(targets).max(1);
+                let windows = self.windows.unwrap_or(targets.div_ceil(seq).max(1));
+                let needed = window * (windows - 1) + 2;
+                ensure!(needed <= count, "{name} has {count} tokens, and {windows} × {window} needs {}", window * windows + 1);
+                // The last window may be short.
+                let rows = targets.min(seq * windows);
+                let window = |start: usize| Example::of_text(&Vec::from_iter(tokens.get(start..rows.min(start + seq) + 1)));
+                self.score(&model, &device, &data, (0..rows).step_by(seq).map(window), [seq, rows])
             }
             Dataset::Examples(examples) => {
                 let seq = data.longest(window);
@@ -55,7 +58,7 @@ impl Eval {
                 }
                 let pieces = || examples.pieces(seq).take(wanted);
                 let rows = pieces().map(|piece| piece.len() - 1).sum();
-                self.score(&model, &device, pieces().map(|piece| examples.get(piece)), [seq, rows])
+                self.score(&model, &device, &data, pieces().map(|piece| examples.get(piece)), [seq, rows])
             }
         }
     }
@@ -65,6 +68,7 @@ impl Eval {
         &self,
         model: &Model,
         device: &Device,
+        data: &Dataset,
         mut examples: impl Iterator<Item = Example>,
         [seq, rows]: [usize; 2],
     ) -> Result<()> {
@@ -91,6 +95,7 @@ impl Eval {
             bar.inc(1);
         }
         drop(bar);
+        data.mapped_files().check()?;
 
         let loss = total / tokens as f64;
         if self.flags.json {

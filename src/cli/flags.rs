@@ -1,14 +1,17 @@
 //! The flags that commands share, and what they turn into.
 
 use super::note;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
-use shadelm::{DType, Device, DeviceChoice, Engine, Math, Model, Options, Sampling, gpu::Kernels};
-use std::path::PathBuf;
+use shadelm::{
+    DType, Device, DeviceChoice, Engine, Math, Model, Options, Sampling, checkpoint::check_output, gpu::Kernels,
+    tensor::MappedFiles,
+};
+use std::path::{Path, PathBuf};
 
 #[derive(clap::Args)]
 pub struct ModelFlags {
-    /// A file, a folder, a Hugging Face id (owner/name[@revision][:file.gguf]), or shape:NAME for random weights
+    /// A file, a folder, a Hugging Face id (owner/name[@revision][:file.gguf or :Q4_K_M]) or address, or shape:NAME for random weights
     pub model: String,
     // llama.cpp's flag for the model, and llama2.c's for the mode.
     #[arg(short = 'm', hide = true, value_parser = |_: &str| Err::<bool, _>("the model needs no flag, and for a chat use `shadelm chat MODEL`"))]
@@ -19,6 +22,9 @@ pub struct ModelFlags {
     /// Apply a LoRA adapter in PEFT's layout
     #[arg(long, value_name = "DIR")]
     pub adapter: Option<PathBuf>,
+    /// Apply the adapter even if it was trained on another fine-tune of the model
+    #[arg(long, requires = "adapter")]
+    pub force_adapter: bool,
     /// Print one JSON object a line
     #[arg(long)]
     pub json: bool,
@@ -45,6 +51,9 @@ pub struct ModelFlags {
     /// Write a Chrome/Perfetto trace of the host and the device
     #[arg(long, value_name = "FILE", help_heading = "Device")]
     pub trace: Option<PathBuf>,
+    /// Replace the file of --trace if it exists
+    #[arg(long, help_heading = "Device")]
+    pub force: bool,
 }
 
 impl ModelFlags {
@@ -52,6 +61,7 @@ impl ModelFlags {
         Options {
             tokenizer: self.tokenizer.clone(),
             adapter: self.adapter.clone(),
+            force_adapter: self.force_adapter,
             weights: self.weights,
             device: self.device.clone(),
             kernels: self.kernels.clone(),
@@ -63,14 +73,31 @@ impl ModelFlags {
     }
 
     pub fn open(&self) -> Result<(Model, Device)> {
-        Model::open_with_device(&self.model, &self.options())
+        self.open_beside([])
+    }
+
+    /// As [`Self::open`], for a command that has other `inputs` for the trace to spare.
+    pub fn open_beside<'a>(&self, inputs: impl IntoIterator<Item = &'a Path>) -> Result<(Model, Device)> {
+        let opened = Model::open_with_device(&self.model, &self.options())?;
+        self.check_trace(inputs).map(|()| opened)
+    }
+
+    /// Fails unless `path` may be written. The inputs are the files that have been read so far, and `unread`.
+    pub fn check_output<'a>(&self, path: &Path, unread: impl IntoIterator<Item = &'a Path>) -> Result<()> {
+        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
+        ensure!(folder.is_none_or(Path::is_dir), "no such folder for {}; create it first", path.display());
+        check_output(path, MappedFiles::all().paths().chain(Vec::from_iter(unread)), self.force)
+    }
+
+    pub fn check_trace<'a>(&self, unread: impl IntoIterator<Item = &'a Path>) -> Result<()> {
+        self.trace.as_ref().map_or(Ok(()), |path| self.check_output(path, unread))
     }
 }
 
 /// A command that runs no model leaves the flags that it has no use for out of its help.
 pub fn without_device(flag: clap::Arg) -> clap::Arg {
     match flag.get_id().as_str() {
-        "device" | "kernels" | "memory" | "profile" | "trace" => flag.hide(true),
+        "device" | "kernels" | "memory" | "profile" | "trace" | "force" => flag.hide(true),
         "weights" | "math" => flag.help_heading(None),
         _ => flag,
     }

@@ -23,7 +23,8 @@ impl Inspect {
         super::profile::refuse(&self.flags);
         let mut checkpoint = Checkpoint::open(&self.flags.model)?;
         checkpoint.check()?;
-        if let Some(adapter) = checkpoint.open_adapter(self.flags.adapter.as_deref(), self.flags.tokenizer.as_deref())? {
+        let ModelFlags { adapter, tokenizer, force_adapter, .. } = &self.flags;
+        if let Some(adapter) = checkpoint.open_adapter(adapter.as_deref(), tokenizer.as_deref(), *force_adapter)? {
             checkpoint = adapter.merge(&checkpoint, self.flags.weights);
         }
         if let Some(dtype) = self.flags.weights {

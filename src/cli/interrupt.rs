@@ -1,8 +1,10 @@
-//! Ctrl-C and SIGTERM end the process at once, unless a command has work to save or finish.
+//! Ctrl-C, SIGTERM and SIGHUP end the process at once, unless a command has work to save or finish.
 
 use super::note;
 #[cfg(unix)]
-use signal_hook::consts::SIGTERM;
+use shadelm::tensor::MappedFiles;
+#[cfg(unix)]
+use signal_hook::consts::{SIGBUS, SIGHUP, SIGTERM};
 use std::sync::{
     Mutex, PoisonError,
     atomic::{AtomicBool, Ordering::Relaxed},
@@ -13,14 +15,57 @@ type Action = Box<dyn FnOnce() + Send>;
 static INSTEAD: Mutex<Option<Action>> = Mutex::new(None);
 static ASKED: AtomicBool = AtomicBool::new(false);
 
-/// SIGHUP is left alone, so that `nohup` works.
 pub fn listen() {
     // Without its handler a signal still ends the process, so failing to set one is no error.
     let _ = ctrlc::set_handler(interrupted);
-    // Only the first SIGTERM counts, since `timeout` and its like send two.
     #[cfg(unix)]
-    if let Ok(mut signals) = signal_hook::iterator::Signals::new([SIGTERM]) {
-        std::thread::spawn(move || signals.forever().next().map(|_| interrupted()));
+    {
+        // Only the first counts, since `timeout` and a closing terminal each send two.
+        on_first(terminations(), interrupted);
+        report_bus_errors();
+    }
+}
+
+#[cfg(unix)]
+fn on_first(signals: Vec<i32>, action: fn()) -> bool {
+    let signals = signal_hook::iterator::Signals::new(signals);
+    signals.map(|mut signals| std::thread::spawn(move || signals.forever().next().map(|_| action()))).is_ok()
+}
+
+/// SIGTERM, and SIGHUP unless it is ignored, as under `nohup`.
+#[cfg(unix)]
+#[expect(unsafe_code)]
+fn terminations() -> Vec<i32> {
+    // SAFETY: zeros are a valid `sigaction`, and with no new action the call only fills it in.
+    let is_ignored = unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(SIGHUP, std::ptr::null(), &raw mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+    };
+    if is_ignored { vec![SIGTERM] } else { vec![SIGTERM, SIGHUP] }
+}
+
+/// A thread that reads a mapped file past its new end gets SIGBUS. It then waits while another names the file and exits.
+#[cfg(unix)]
+#[expect(unsafe_code)]
+fn report_bus_errors() {
+    // SAFETY: this only restores the default. Rust's own handler would be called first, and would undo ours.
+    unsafe { libc::signal(SIGBUS, libc::SIG_DFL) };
+    let is_watched = on_first(vec![SIGBUS], || {
+        match MappedFiles::all().check() {
+            Err(error) => note(format_args!("error: {error}")),
+            Ok(()) => {
+                note("error: a mapped file can no longer be read (SIGBUS); check the disk that holds the model and the data")
+            }
+        }
+        exit_with(1)
+    });
+    let wait = || loop {
+        // SAFETY: `pause` has no preconditions.
+        unsafe { libc::pause() };
+    };
+    if is_watched {
+        // SAFETY: `pause` may be called in a signal handler.
+        let _ = unsafe { signal_hook::low_level::register(SIGBUS, wait) };
     }
 }
 
@@ -51,7 +96,7 @@ pub fn defer() -> &'static AtomicBool {
 
 /// From now on, every Ctrl-C only sets this flag.
 ///
-/// SIGTERM kills the process outright, since a shell resets the terminal after that and not after an exit.
+/// The other signals kill the process outright, since a shell resets the terminal after that and not after an exit.
 pub fn ignore() -> &'static AtomicBool {
     fn again() {
         instead(again);
@@ -59,12 +104,18 @@ pub fn ignore() -> &'static AtomicBool {
     }
     instead(again);
     #[cfg(unix)]
-    let _ = signal_hook::flag::register_conditional_default(SIGTERM, std::sync::Arc::new(AtomicBool::new(true)));
+    for signal in terminations() {
+        let _ = signal_hook::flag::register_conditional_default(signal, std::sync::Arc::new(AtomicBool::new(true)));
+    }
     &ASKED
 }
 
 pub fn exit() -> ! {
+    exit_with(130)
+}
+
+fn exit_with(status: i32) -> ! {
     let _paused = shadelm::gpu::Tuning::pause();
     let _abandoned = shadelm::checkpoint::abandon_writes();
-    std::process::exit(130)
+    std::process::exit(status)
 }

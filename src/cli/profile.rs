@@ -6,6 +6,7 @@ use clap::error::ErrorKind;
 use serde_json::json;
 use shadelm::{
     Device,
+    checkpoint::write_atomically,
     graph::{Lane, Peaks, Timing},
 };
 use std::{collections::BTreeMap, time::Duration};
@@ -95,5 +96,7 @@ pub fn write_trace(flags: &ModelFlags, timings: &[Timing]) -> Result<()> {
         json!({"ph": "X", "name": name, "pid": 1, "tid": *lane as u32, "ts": micros(since), "dur": micros(*duration), "args": args})
     });
     let trace = json!({"traceEvents": lanes.into_iter().chain(events).collect::<Vec<_>>()});
-    std::fs::write(path, trace.to_string()).with_context(|| format!("cannot write {}", path.display()))
+    // The run itself may have written a file there since it began.
+    flags.check_trace([])?;
+    write_atomically(path, |out| Ok(serde_json::to_writer(out, &trace)?))
 }

@@ -1,7 +1,8 @@
 //! Files of prompts. Each is read once, a prompt at a time, so it may be of any length or a pipe.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Deserializer, Serialize, de};
+use shadelm::text::Container;
 use std::{
     fmt,
     fs::File,
@@ -9,8 +10,7 @@ use std::{
     path::Path,
 };
 
-/// The bytes that show a file's format.
-const HEAD: u64 = 4096;
+const FORMS: &str = "--prompts takes plain text with one prompt a line, or JSON arrays of token ids";
 
 #[derive(Serialize, Deserialize)]
 pub struct Prompt {
@@ -54,18 +54,19 @@ type Sink<'a> = &'a mut dyn FnMut(Prompt) -> Result<()>;
 impl PromptFile {
     pub fn open(path: &Path) -> Result<Self> {
         let (name, mut head) = (path.display().to_string(), Vec::new());
-        let file = File::open(path).and_then(|file| (&file).take(HEAD).read_to_end(&mut head).map(|_| file));
+        let file = File::open(path).and_then(|file| (&file).take(Container::HEAD as u64).read_to_end(&mut head).map(|_| file));
         let file = file.with_context(|| format!("cannot read {name}"))?;
         let head = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&head).to_vec();
 
-        // A line such as `[INST] Hello` or `[1] See above` is text.
-        let line = head.trim_ascii_start().split(|&byte| byte == b'\n').next().unwrap_or_default();
-        let looks_like_json = line.starts_with(b"[") && line.iter().all(|byte| b"[],-.0123456789 \t\r".contains(byte));
-        let named_json = path.extension().is_some_and(|end| ["json", "jsonl"].iter().any(|json| end.eq_ignore_ascii_case(json)));
-        let format = match head[..] {
-            [_, _, _, 0, ..] => Format::Binary,
-            _ if looks_like_json || named_json => Format::Json,
-            _ => Format::Text,
+        // A line of ids makes the file JSON even if a later one is broken. A line such as `[INST] Hello` is text.
+        let line = head.trim_ascii_start().split(|byte| b"\r\n".contains(byte)).next().unwrap_or_default();
+        let starts_with_ids = line.starts_with(b"[") && line.iter().all(|byte| b"[],-.0123456789 \t".contains(byte));
+        let format = match (Container::of(path, &head), &head[..]) {
+            (Container::Text, [_, _, _, 0, ..]) => Format::Binary,
+            (Container::Json, _) => Format::Json,
+            (Container::Text | Container::Table, _) if starts_with_ids => Format::Json,
+            (Container::Text, _) => Format::Text,
+            (other, _) => bail!("{name} is {}, which shadelm does not read; {FORMS}", other.description()),
         };
         Ok(Self { name, format, reader: BufReader::new(Cursor::new(head).chain(file)) })
     }
@@ -116,7 +117,7 @@ fn read_lines(reader: impl BufRead, mut take: impl FnMut(&str) -> Result<()>) ->
 fn read_json(reader: impl Read, sink: Sink) -> Result<()> {
     let mut json = serde_json::Deserializer::from_reader(reader);
     while json.end().is_err() {
-        json.deserialize_seq(Element(sink))?;
+        json.deserialize_seq(Element(sink)).map_err(|error| anyhow!("{error}; {FORMS}"))?;
     }
     Ok(())
 }

@@ -68,7 +68,7 @@ impl Run {
     pub fn run(self) -> Result<()> {
         let file = self.prompts.as_deref().map(PromptFile::open).transpose()?;
         let schema = self.schema.as_deref().map(read_schema).transpose()?;
-        let (model, device) = self.flags.open()?;
+        let (model, device) = self.flags.open_beside(self.prompts.iter().chain(&self.schema).map(PathBuf::as_path))?;
         let options = Options { responsive: false, ..self.engine.over(self.flags.options()) };
         let load = |batch| load(&model, &device, &Options { batch, ..options.clone() });
         let mut engine;

@@ -6,7 +6,7 @@ use super::{
 };
 use anyhow::Result;
 use serde_json::json;
-use shadelm::text::{Dataset, Reader, Tokenizer, is_shard, write_shard};
+use shadelm::text::{Dataset, Reader, Tokenizer, write_shard};
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
@@ -21,9 +21,6 @@ pub struct Tokenize {
     /// Write the ids as an llm.c token shard
     #[arg(long, value_name = "SHARD")]
     out: Option<PathBuf>,
-    /// Replace --out even if it is no token shard
-    #[arg(long, requires = "out")]
-    force: bool,
     #[command(flatten)]
     flags: ModelFlags,
 }
@@ -31,12 +28,13 @@ pub struct Tokenize {
 impl Tokenize {
     pub fn run(self) -> Result<()> {
         super::profile::refuse(&self.flags);
-        self.check_out()?;
-        let (tokenizer, vocab) = Tokenizer::of_model(&self.flags.model, self.flags.tokenizer.as_deref())?;
+        let ModelFlags { model, adapter, tokenizer, .. } = &self.flags;
+        let (tokenizer, vocab, end_tokens) = Tokenizer::of_adapted(model, adapter.as_deref(), tokenizer.as_deref())?;
+        self.out.iter().try_for_each(|out| self.flags.check_output(out, self.data.as_deref()))?;
         let ids = match (&self.data, self.prompt) {
             (Some(path), _) => match Dataset::read(
                 path,
-                &Reader { tokenizer: Some(&tokenizer), vocab, end_tokens: &[], longest: usize::MAX, hint: "" },
+                &Reader { tokenizer: Some(&tokenizer), vocab, end_tokens: &end_tokens, longest: usize::MAX, hint: "" },
             )? {
                 Dataset::Tokens(tokens) => tokens.get(0..tokens.len()).collect(),
                 Dataset::Examples(examples) => {
@@ -62,17 +60,13 @@ impl Tokenize {
             None => say(serde_json::to_string(&ids)?.trim_matches(['[', ']'])),
         }
     }
-
-    fn check_out(&self) -> Result<()> {
-        let Some(out) = self.out.as_ref().filter(|out| out.exists()) else { return Ok(()) };
-        let (name, source) = (out.display(), self.data.as_ref().and_then(|data| data.canonicalize().ok()));
-        anyhow::ensure!(out.is_file(), "{name} is not a regular file; name another --out");
-        anyhow::ensure!(source != Some(out.canonicalize()?), "{name} is the input; name another --out");
-        anyhow::ensure!(self.force || is_shard(out), "{name} exists and is no llm.c token shard; --force replaces it");
-        Ok(())
-    }
 }
 
 fn without_weights(flag: clap::Arg) -> clap::Arg {
-    if ["weights", "math", "adapter"].contains(&flag.get_id().as_str()) { flag.hide(true) } else { without_device(flag) }
+    match flag.get_id().as_str() {
+        "weights" | "math" | "force_adapter" => flag.hide(true),
+        "adapter" => flag.help("Use this adapter's tokenizer, if it has its own"),
+        "force" => flag.help("Replace --out if it exists").help_heading(None),
+        _ => without_device(flag),
+    }
 }

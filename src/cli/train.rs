@@ -74,14 +74,19 @@ impl Train {
         } else {
             Model::open_with_device(&self.flags.model, &options)?
         };
+        let vocab = model.checkpoint.config.vocab;
         let mut trainer = Trainer::in_team(team, model, &device, &options, &self.job)?;
+        self.flags.check_trace([])?;
         let stop = interrupt::defer();
-        let devices = team.gather(describe_device(trainer.device(), &device))?;
+        let devices = team.gather(describe_device(trainer.device(), trainer.runs_on()))?;
         if !team.leads() {
             return trainer.run(stop, drop).map(|()| Ending::Done);
         }
         for (rank, device) in devices.iter().enumerate() {
             note(if team.size() > 1 { format!("rank {rank}, {device}") } else { device.clone() });
+        }
+        if self.job.new && trainer.reads_bytes() && vocab > 256 {
+            note(format_args!("tokenizer: bytes, which use 256 of the model's {vocab} tokens; -z names another"));
         }
         describe(&trainer)?;
 

@@ -26,6 +26,7 @@ pub use learner::CpuLearner;
 use crate::graph::{
     Backend, Capacity, Choice, Footprint, Graph, Limits, Math, Op, PAGE, Pick, Settings, Stats, Step, Timing, Value,
 };
+use crate::tensor::MappedFiles;
 use anyhow::{Result, ensure};
 use attention::Attention;
 use cache::Cache;
@@ -46,6 +47,8 @@ pub struct Cpu {
     limits: Limits,
     footprint: Footprint,
     machine: Machine,
+    /// Every step reads weights straight from these.
+    files: MappedFiles,
     /// One for each attention op, in order.
     caches: Vec<Cache>,
     sequences: Sequences,
@@ -85,6 +88,9 @@ impl Cpu {
             limits: Limits::new(graph, capacity),
             footprint,
             machine,
+            files: MappedFiles::of(
+                graph.weights().iter().map(|weight| &weight.tensor).filter(|tensor| tensor.stored().is_some()),
+            ),
             caches: plan.caches.iter().map(|&(heads, cell)| Cache::new(heads, pages, cell)).collect::<Result<_>>()?,
             sequences: Sequences::new(pages * PAGE)?,
             choices: Vec::with_capacity(settings.picks),
@@ -96,6 +102,8 @@ impl Cpu {
     /// whatever it leaves there.
     pub fn run_with(&mut self, step: &Step, after: &mut dyn FnMut(Value, &mut [f32]) -> Result<()>) -> Result<()> {
         self.limits.check(step)?;
+        // A file that has become shorter would end the process within the step.
+        self.files.check()?;
         let Self { machine, sequences, choices, .. } = self;
         self.uncollected = false;
         sequences.enter(step, &mut machine.ids)?;
@@ -118,6 +126,7 @@ impl Cpu {
         }
         machine.timed("sample", |machine| choose(machine, sequences, step, choices));
         sequences.note_choices(step, choices);
+        self.files.check()?;
         self.uncollected = true;
         Ok(())
     }

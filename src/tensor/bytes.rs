@@ -1,5 +1,6 @@
 //! Shared, read-only bytes: part of a mapped file, or of a vector.
 
+use super::MappedFiles;
 use anyhow::{Context, Result};
 use memmap2::Mmap;
 use std::{
@@ -17,22 +18,31 @@ pub struct Bytes {
 }
 
 enum Owner {
-    Map(Mmap),
+    Map(Mmap, MappedFiles),
     Heap(Vec<u8>),
 }
 
 impl Bytes {
-    /// Maps a whole file.
+    /// Maps a whole file. [`MappedFiles::check`] tells whether it has changed since.
     pub fn map(path: &Path) -> Result<Self> {
-        File::open(path).and_then(|file| Self::map_file(&file)).with_context(|| format!("cannot read {}", path.display()))
+        let map = |file: File| Self::map_file(&file, MappedFiles::register(std::path::absolute(path)?, &file.metadata()?));
+        File::open(path).and_then(map).with_context(|| format!("cannot read {}", path.display()))
     }
 
-    /// Maps a whole file that is open. It may be closed afterwards.
+    /// Maps a temporary file that has no name, so that nobody else can change it. It may be closed afterwards.
+    pub(crate) fn map_unnamed(file: &File) -> std::io::Result<Self> {
+        Self::map_file(file, MappedFiles::default())
+    }
+
     #[expect(unsafe_code)]
-    pub(crate) fn map_file(file: &File) -> std::io::Result<Self> {
-        // SAFETY: the map is only read. As with any mapped file, nobody may shorten it while it is in use.
+    fn map_file(file: &File, origin: MappedFiles) -> std::io::Result<Self> {
+        // SAFETY: the map is only read. Nothing can keep others from writing to the file, so readers check `origin` afterwards.
         let map = unsafe { Mmap::map(file) }?;
-        Ok(Self { range: 0..map.len(), owner: Arc::new(Owner::Map(map)) })
+        Ok(Self { range: 0..map.len(), owner: Arc::new(Owner::Map(map, origin)) })
+    }
+
+    pub(crate) fn file(&self) -> Option<&MappedFiles> {
+        if let Owner::Map(_, file) = &*self.owner { Some(file) } else { None }
     }
 
     /// A part that keeps the whole alive.
@@ -49,7 +59,7 @@ impl Bytes {
     #[cfg_attr(unix, expect(unsafe_code))]
     pub fn release(&self) {
         #[cfg(unix)]
-        if let Owner::Map(map) = &*self.owner {
+        if let Owner::Map(map, _) = &*self.owner {
             // SAFETY: the map is shared and read-only, so a dropped page reads the same afterwards.
             // It is only advice, and a failure changes no result.
             let _ = unsafe { map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, self.range.start, self.len()) };
@@ -68,7 +78,7 @@ impl Deref for Bytes {
 
     fn deref(&self) -> &[u8] {
         match &*self.owner {
-            Owner::Map(map) => &map[self.range.clone()],
+            Owner::Map(map, _) => &map[self.range.clone()],
             Owner::Heap(bytes) => &bytes[self.range.clone()],
         }
     }

@@ -3,12 +3,14 @@
 mod bytes;
 mod derived;
 mod dtype;
+mod mapped;
 mod quant;
 #[cfg(test)]
 mod tests;
 
 pub use bytes::Bytes;
 pub use dtype::DType;
+pub use mapped::MappedFiles;
 pub(crate) use quant::{Block, Quant};
 
 use anyhow::{Result, ensure};

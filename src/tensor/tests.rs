@@ -104,3 +104,29 @@ proptest! {
         }
     }
 }
+
+#[cfg(unix)]
+#[test]
+fn a_write_to_a_mapped_file_is_noticed_and_a_rename_over_it_is_harmless() {
+    use std::{fs, time::SystemTime};
+    let folder = tempfile::tempdir().unwrap();
+    let [path, other] = ["weights.bin", "other.bin"].map(|name| folder.path().join(name));
+    let map = || {
+        fs::write(&path, [1; 16]).unwrap();
+        // A clock that ticks slowly would give a write right after this one the same time.
+        fs::File::open(&path).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
+        let stored = Tensor::new(2, 2, DType::F32, Bytes::map(&path).unwrap()).unwrap();
+        let tensor = Tensor::stack(vec![Tensor::constant(1, 2, 0.0), stored.reorder(vec![1, 0])]).convert(DType::F16);
+        (MappedFiles::of([&tensor]), stored)
+    };
+    for length in [16, 0] {
+        let (files, _tensor) = map();
+        files.check().unwrap();
+        fs::write(&path, vec![2; length]).unwrap();
+        assert_refused(files.check(), &["weights.bin changed on disk"]);
+    }
+    let (files, tensor) = map();
+    fs::write(&other, [2; 8]).and_then(|()| fs::rename(&other, &path)).unwrap();
+    files.check().unwrap();
+    assert_eq!(*tensor.bytes(), [1; 16]);
+}

@@ -60,27 +60,22 @@ impl Chat {
         Ok(ids)
     }
 
-    pub fn encode_exchange(&self, vocabulary: &dyn Vocabulary, messages: &[Message], end: Option<u32>) -> Result<[Vec<u32>; 2]> {
-        self.exchange(vocabulary, messages, end, true)
-    }
-
     /// The ids that ask for the last of `messages`, and those of that answer up to and with the token that ends its turn.
     ///
     /// Where the template writes no such token, it is `end`.
-    fn exchange(&self, vocabulary: &dyn Vocabulary, messages: &[Message], end: Option<u32>, hide: bool) -> Result<[Vec<u32>; 2]> {
+    fn exchange(&self, vocabulary: &dyn Vocabulary, messages: &[Message], end: Option<u32>) -> Result<[Vec<u32>; 2]> {
         let (last, mut prompt) = (messages.len() - 1, Vec::new());
         let Self::Template(template) = self else {
             let mut answer = Vec::new();
             encode_llama2_answer(vocabulary, &messages[last].content, &mut answer)?;
             return Ok([self.encode(vocabulary, &messages[..last])?, answer]);
         };
-        let (hidden, disguises) = if hide { template.hide(messages)? } else { (messages.to_vec(), [].into()) };
-        let asking = template.render_checked(&hidden[..last], true)?;
-        let (rest, after) = answer_text(template, &hidden, &asking)?;
+        let asking = template.render_checked(&messages[..last], true)?;
+        let (rest, after) = answer_text(template, messages, &asking)?;
         let written = template.end_of_turn(&rest[after..]);
         let length = after + written.unwrap_or(rest[after..].len() - rest[after..].trim_start().len());
 
-        let encode = |text: &str, ids: &mut Vec<u32>| template.encode(vocabulary, text, &disguises, ids);
+        let encode = |text: &str, ids: &mut Vec<u32>| template.encode(vocabulary, text, &[], ids);
         encode(&asking, &mut prompt)?;
         let mut whole = Vec::new();
         encode(&(asking + &rest[..length]), &mut whole)?;

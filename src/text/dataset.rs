@@ -1,7 +1,8 @@
 //! What `--data` takes.
 
-use super::{Examples, Reader, Tokens, read_tokens};
-use anyhow::{Result, ensure};
+use super::{Container, Examples, Reader, Tokens, read_tokens};
+use crate::{checkpoint::file, tensor::MappedFiles};
+use anyhow::{Result, bail};
 use std::path::Path;
 
 /// One file of data.
@@ -15,16 +16,24 @@ pub enum Dataset {
 impl Dataset {
     /// The kind is found from the file's name and content.
     pub fn read(path: &Path, reader: &Reader) -> Result<Self> {
-        ensure!(
-            !path.is_dir(),
-            "{} is a folder; name a file in it, such as {}",
-            path.display(),
-            path.join("train.jsonl").display()
-        );
-        match Examples::are_in(path) {
-            true => Examples::read(path, reader).map(Self::Examples),
-            false => read_tokens(path, reader.tokenizer, reader.vocab).map(Self::Tokens),
+        if path.is_dir() {
+            let files = path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+            let Some(file) = files.filter(|file| file.is_file() && file.extension().is_some()).min() else {
+                bail!("{} is a folder; name a file", path.display())
+            };
+            let pattern = path.join("*").with_extension(file.extension().unwrap_or_default());
+            let [path, file, pattern] = [path, &file, &pattern].map(Path::display);
+            bail!("{path} is a folder; name a file in it, such as {file}, or for `train` a quoted pattern, such as '{pattern}'");
         }
+        match Container::of(path, &file::map(path)?) {
+            Container::Json => Examples::read(path, reader).map(Self::Examples),
+            _ => read_tokens(path, reader.tokenizer, reader.vocab).map(Self::Tokens),
+        }
+    }
+
+    /// A shard is read from its file for as long as it is in use. Any other file is read once.
+    pub fn mapped_files(&self) -> MappedFiles {
+        if let Self::Tokens(tokens) = self { tokens.mapped_files() } else { MappedFiles::default() }
     }
 
     /// The most tokens that a sequence feeds to the model, if text is read in windows of `window` and answers whole.

@@ -2,6 +2,7 @@
 
 mod bytes;
 mod chat;
+mod container;
 mod dataset;
 mod examples;
 mod huggingface;
@@ -15,11 +16,12 @@ mod tokens;
 
 pub use crate::checkpoint::file::clean;
 pub use chat::{Exchange, Message};
+pub use container::Container;
 pub use dataset::Dataset;
 pub use examples::{Example, Examples, Reader};
 pub(crate) use probe::check_same_ids;
 pub use stream::TextStream;
-pub use tokens::{Tokens, is_shard, read_tokens, write_shard};
+pub use tokens::{Tokens, read_tokens, write_shard};
 
 use crate::checkpoint::{
     Checkpoint, Generation, TokenizerSource,
@@ -148,7 +150,8 @@ impl Tokenizer {
             return Ok((tokenizer, vocab, end_tokens));
         }
         let mut checkpoint = Checkpoint::open(model)?;
-        checkpoint.open_adapter(adapter, path_or_hub_id)?;
+        // Which weights the adapter was trained on has no bearing on the ids.
+        checkpoint.open_adapter(adapter, path_or_hub_id, true)?;
         let tokenizer = Self::open(&checkpoint, None)?.ok_or_else(|| missing_tokenizer(&checkpoint))?;
         Ok((tokenizer, checkpoint.config.vocab, checkpoint.generation.end_tokens))
     }

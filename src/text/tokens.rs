@@ -3,10 +3,10 @@
 #[cfg(test)]
 mod tests;
 
-use super::{Examples, Tokenizer, no_tokenizer};
+use super::{Container, Tokenizer, examples::SHAPES, no_tokenizer};
 use crate::{
     checkpoint::{file, tokenizer::llama2c::BOS},
-    tensor::Bytes,
+    tensor::{Bytes, MappedFiles},
 };
 use anyhow::{Context, Result, bail, ensure};
 use std::{io::Write, ops::Range, path::Path};
@@ -68,6 +68,11 @@ impl Tokens {
         bytes[range.start * width..range.end * width].chunks_exact(width).map(read_id)
     }
 
+    pub(super) fn mapped_files(&self) -> MappedFiles {
+        let Store::Shard { bytes, .. } = &self.store else { return MappedFiles::default() };
+        bytes.file().cloned().unwrap_or_default()
+    }
+
     /// A hash of the ids as they are stored. Saved runs hold it, so it must never change.
     pub fn fingerprint(&self) -> u64 {
         let mut hash = xxhash_rust::xxh3::Xxh3::new();
@@ -89,17 +94,30 @@ fn read_id(bytes: &[u8]) -> u32 {
     bytes.iter().rfold(0, |id, &byte| id << 8 | u32::from(byte))
 }
 
-/// Reads a shard, or tokenizes a text file whole. The format is found from the content.
+/// Reads a shard, or tokenizes a text file. The format is found from the content.
 pub fn read_tokens(path: &Path, tokenizer: Option<&Tokenizer>, vocab: usize) -> Result<Tokens> {
     let name = || path.display().to_string();
-    if let Some(shard) = read_shard(file::map(path)?, vocab).with_context(name)? {
+    let bytes = file::map(path)?;
+    if let Some(shard) = read_shard(bytes.clone(), vocab).with_context(name)? {
         return Ok(shard);
     }
-    ensure!(!Examples::are_in(path), "{} is JSON Lines, which holds examples and not one run of tokens", name());
-    let text = file::read_text(path)?;
+    match Container::of(path, &bytes) {
+        Container::Text => {}
+        Container::Json => bail!("{} is JSON, which holds examples and not one run of tokens", name()),
+        other => bail!(
+            "{} is {}, which shadelm does not read; save its content as plain text or as JSON Lines, where {SHAPES}",
+            name(),
+            other.description()
+        ),
+    }
+    let text = file::as_text(path, &bytes)?;
     ensure!(!text.contains('\0'), "{} has zero bytes, so it is not UTF-8 text, nor is it a shard of ids below {vocab}", name());
     let tokenizer = tokenizer.with_context(|| format!("{} is text, and {}", name(), no_tokenizer(vocab)))?;
-    let ids = tokenizer.encode(&text)?;
+    let mut ids = Vec::new();
+    tokenizer.encode_pieces(file::clean_pieces(text).inspect(|_| bytes.release()).map(Ok), |more| {
+        ids.extend(more);
+        Ok(())
+    })?;
     check_ids(ids.iter().copied(), 0, vocab).with_context(name)?;
     Ok(Tokens { largest: ids.iter().copied().fold(0, u32::max), store: Store::Ids(ids) })
 }
@@ -148,11 +166,6 @@ pub(super) fn check_ids(ids: impl Iterator<Item = u32>, first: usize, vocab: usi
         Some((id, index)) => bail!("token {index} is {id}, but the model has {vocab} tokens; is this from another tokenizer?"),
         None => Ok(()),
     }
-}
-
-/// Whether `path` has the header of an llm.c shard, as all that [`write_shard`] writes have.
-pub fn is_shard(path: &Path) -> bool {
-    file::map(path).is_ok_and(|bytes| [NARROW, WIDE].iter().any(|format| file::magic(&bytes) == Some(format.magic)))
 }
 
 /// Writes an llm.c shard, with 16-bit ids if the vocabulary allows. A failure leaves `path` as it was.

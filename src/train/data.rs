@@ -10,6 +10,7 @@ use crate::{
     Model,
     checkpoint::TokenizerSource,
     graph::Batch,
+    tensor::MappedFiles,
     text::{Dataset, Reader},
 };
 use anyhow::{Context, Result, bail, ensure};
@@ -34,6 +35,8 @@ pub struct Data {
     pub val_files: Vec<Identity>,
     /// The model has only the stand-in byte tokenizer, and another one made these ids.
     pub is_foreign: bool,
+    /// The shards, which every step reads anew.
+    pub mapped: MappedFiles,
 }
 
 type File = (Dataset, Identity);
@@ -51,6 +54,8 @@ impl Data {
         let is_foreign = model.checkpoint.tokenizer == Some(TokenizerSource::Bytes) && is_past_bytes(files())?;
         let seq = files().map(|(file, _)| file.longest(window)).fold(1, usize::max);
         let divided = files().map(|(file, _)| file.divided(seq)).sum();
+        let mut mapped = MappedFiles::default();
+        files().for_each(|(file, _)| mapped.extend(&file.mapped_files()));
         let [(mut train, train_files), (mut val, val_files)]: [(Vec<_>, Vec<_>); 2] =
             [train, val].map(|files| files.into_iter().map(|(file, identity)| (whole(file, seq), identity)).unzip());
 
@@ -79,7 +84,7 @@ impl Data {
             windows(&mut train).for_each(|targets| targets.end -= targets.len() % step);
         }
         let [train, val] = [train, val].map(|parts| Corpus::new(parts, seq));
-        Ok(Self { train, val, seq, divided, train_files, val_files, is_foreign })
+        Ok(Self { train, val, seq, divided, train_files, val_files, is_foreign, mapped })
     }
 
     /// One rank's sequences of a step, from 1. They follow from the recipe alone, so a save need not record a position.

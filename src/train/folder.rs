@@ -3,9 +3,13 @@
 //! A save is written into `.saving`, and counts from the moment that is renamed `.saved`. Its files then move into place.
 //! After a crash, a `.saving` is deleted and a `.saved` finishes moving.
 
-use super::{metrics::METRICS, record::RECORD};
+use super::{
+    metrics::METRICS,
+    record::{RECORD, Record},
+};
 use crate::checkpoint::aside::Aside;
 use anyhow::{Context, Result, bail, ensure};
+use bytesize::ByteSize;
 use std::{
     fs::{self, File},
     io,
@@ -15,21 +19,43 @@ use std::{
 const SAVING: &str = ".saving";
 const SAVED: &str = ".saved";
 
-/// Fails unless `folder` is new, empty, or a run to be resumed. It changes nothing.
+/// Fails unless `folder` is new, empty, or a run to be resumed. A run with no save yet has nothing to lose. It changes nothing.
 pub fn check(folder: &Path, resume: bool) -> Result<()> {
     let name = folder.display();
-    if folder.join(RECORD).exists() || folder.join(SAVED).join(RECORD).exists() {
+    let record = Record::read(&folder.join(SAVED)).transpose().or_else(|| Record::read(folder).transpose()).transpose()?;
+    if record.as_ref().is_some_and(|record| record.step > 0) {
         ensure!(resume, "{name} already holds a run; go on with it with --resume, or name another --out");
-    } else if folder.exists() {
-        // A run that ends before its first step leaves these.
-        let is_leftover = |path: &PathBuf| {
-            path.ends_with(SAVING) || path.ends_with(METRICS) && path.metadata().is_ok_and(|metadata| metadata.len() == 0)
+    } else if folder.exists() && !(resume && record.is_some()) {
+        let is_leftover = |path: &PathBuf| match record {
+            Some(_) => [SAVING, SAVED, METRICS, RECORD].iter().any(|own| path.ends_with(own)),
+            None => {
+                path.ends_with(SAVING) || path.ends_with(METRICS) && path.metadata().is_ok_and(|metadata| metadata.len() == 0)
+            }
         };
         let files = list(folder).with_context(|| format!("cannot use {name} as a folder"))?;
         if let Some(file) = files.iter().find(|path| !is_leftover(path)) {
             bail!("{name} is not empty and holds no run to resume (it has {}); name another --out", file.display());
         }
     }
+    Ok(())
+}
+
+/// The bytes that can still be written to `folder`. Some network file systems do not say, or report a size of 0.
+pub fn free_space(folder: &Path) -> Option<u64> {
+    fs4::statvfs(folder).ok().filter(|stats| stats.total_space() > 0).map(|stats| stats.available_space())
+}
+
+/// Fails unless a save of `size` bytes fits in `free`, and with `twice` also the next one, which is written beside it.
+pub fn check_room(folder: &Path, free: u64, size: u64, twice: bool) -> Result<()> {
+    let needed = if twice { 2 * size } else { size };
+    let less = if twice && size <= free { ", or save only once with --save-every 0" } else { "" };
+    ensure!(
+        needed <= free,
+        "the disk of {} has {} free, and saving needs {}; free some room or name another --out{less}",
+        folder.display(),
+        ByteSize(free),
+        ByteSize(needed),
+    );
     Ok(())
 }
 
@@ -40,9 +66,9 @@ pub fn recover(folder: &Path) -> io::Result<()> {
         fs::remove_dir_all(saving)?;
     }
     if saved.exists() {
-        // The weights make the folder a model, so what they need comes before them.
+        // The weights make the folder a model, so what they need comes before them. The record speaks for all, and comes last.
         let mut files = list(&saved)?;
-        files.sort_by_key(|file| file.extension().is_some_and(|extension| extension == "safetensors"));
+        files.sort_by_key(|file| (file.ends_with(RECORD), file.extension().is_some_and(|ending| ending == "safetensors")));
         for file in files {
             fs::rename(&file, folder.join(file.file_name().unwrap_or_default()))?;
         }

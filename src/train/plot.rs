@@ -54,6 +54,8 @@ fn draw(metrics: &[Metric]) -> Result<String> {
 }
 
 fn thin(points: &[(usize, f64)]) -> Vec<(usize, f64)> {
+    // A resume reads the earlier losses from a file that may have been edited.
+    let points = Vec::from_iter(points.iter().copied().filter(|(_, loss)| loss.is_finite()));
     let mean =
         |group: &[(usize, f64)]| (group[group.len() / 2].0, group.iter().map(|point| point.1).sum::<f64>() / group.len() as f64);
     points.chunks(points.len().div_ceil(POINTS).max(1)).map(mean).collect()

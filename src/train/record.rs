@@ -3,7 +3,7 @@
 use super::{Recipe, Split};
 use crate::{
     Model,
-    checkpoint::{Adapter, Checkpoint, TokenizerSource, file, json::Json},
+    checkpoint::{Adapter, Checkpoint, file, json::Json},
     gpu::Tiling,
 };
 use anyhow::{Context, Result, bail, ensure};
@@ -15,6 +15,9 @@ use xxhash_rust::xxh3::Xxh3;
 pub const RECORD: &str = "training.json";
 /// Of the record, the state file and the order of the data. Every earlier version must still resume.
 pub const VERSION: u32 = 1;
+/// Keys of a config that have no bearing on training.
+const SAMPLING: &str =
+    "do_sample temperature top_k top_p min_p repetition_penalty presence_penalty frequency_penalty stop_strings";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Record {
@@ -36,6 +39,12 @@ pub struct Record {
     /// A GPU's. Like the split, it sets the order of sums.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tiling: Option<Tiling>,
+    /// A GPU's variants, as `--kernels` takes them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kernels: Option<String>,
+    /// Of `training.state`. Saves from shadelm 0.2.0 have none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub state_hash: Option<String>,
 }
 
 /// An input, known by its content so that it may be moved.
@@ -72,24 +81,21 @@ impl Identity {
     }
 
     pub fn of_tokenizer(model: &Model) -> Option<Self> {
-        let hash = model.tokenizer.as_ref()?.fingerprint();
-        Some(match &model.checkpoint.tokenizer {
-            Some(TokenizerSource::File(path)) => Self::new(path.display(), hash),
-            _ => Self::new("the byte tokenizer", hash),
-        })
+        Some(Self::new(model.checkpoint.tokenizer.as_ref()?, model.tokenizer.as_ref()?.fingerprint()))
     }
 }
 
 impl Record {
     pub fn read(folder: &Path) -> Result<Option<Self>> {
         let path = folder.join(RECORD);
-        let parse = |json: Json| {
+        let parse = |mut json: Json| {
             let version: u32 = json.require("version")?;
             ensure!(version == VERSION, "the run has format version {version}, and this shadelm reads version {VERSION}");
-            let record: Self = serde_json::from_value(json.0.into())?;
+            // Kernels change between versions. Where the saved tile sizes no longer exist, the device's own do.
+            let tiling = json.0.remove("tiling").and_then(|tiling| serde_json::from_value::<Tiling>(tiling).ok()?.check().ok());
+            let record = Self { tiling, ..serde_json::from_value(json.0.into())? };
             let Recipe { steps, batch, .. } = record.recipe;
             ensure!(record.step <= steps && (1..=batch).contains(&record.split.batch), "its step or split is out of range");
-            record.tiling.map(Tiling::check).transpose()?;
             Ok(record)
         };
         path.exists().then(|| parse(Json::read(&path)?).with_context(|| path.display().to_string())).transpose()
@@ -109,7 +115,10 @@ impl Record {
             let [was, is] = files.map(|file| file.as_ref().map_or(("none", ""), |file| (&file.name, &file.hash)));
             ensure!(was.1 == is.1, "{what} has changed: it was {}, and now is {}", was.0, is.0);
         }
-        check_settings(&self.config, &now.config, |key| format!("`{key}`")).context("the model's config has changed")?;
+        let [was, is] = [self, now].map(|run| {
+            Map::from_iter(run.config.clone().into_iter().filter(|(key, _)| !SAMPLING.split(' ').any(|name| name == key)))
+        });
+        check_settings(&was, &is, |key| format!("`{key}`")).context("the model's config has changed")?;
         for (flag, before, now) in [("--data", &self.data, &now.data), ("--val", &self.val, &now.val)] {
             ensure!(before.len() == now.len(), "{flag} had {} file(s), and now has {}", before.len(), now.len());
             if let Some((before, now)) = before.iter().zip(now).find(|(before, now)| before.hash != now.hash) {

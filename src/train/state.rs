@@ -3,18 +3,22 @@
 //! Each tensor is flat f32, named `{weights|mean|variance}/{its name in the checkpoint or the adapter}`.
 //! A matrix that Muon trains has no variance.
 
-use super::Stepper;
+mod unhashed;
+
+use super::{Stepper, record::Record};
 use crate::{
     Model,
-    checkpoint::file,
+    checkpoint::{Adapter, Checkpoint, file},
     graph::{Graph, State, Weight},
     tensor::{Bytes, DType, Tensor},
 };
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use safetensors::{Dtype, SafeTensors};
 use std::{collections::BTreeMap, io::Write, path::Path};
+use xxhash_rust::xxh3::Xxh3;
 
 const STATE: &str = "training.state";
+const DAMAGED: &str = "restore it from a copy, or start a new run from the model or adapter in its folder";
 const PARTS: [(&str, State); 3] = [("weights", State::Weights), ("mean", State::Mean), ("variance", State::Variance)];
 
 /// One tensor of the file: the graph's weights that share a name, one after another.
@@ -49,9 +53,18 @@ fn entries(graph: &Graph) -> Vec<Entry> {
     PARTS.into_iter().flat_map(part).collect()
 }
 
-/// Holds one tensor in memory at a time, and fails on a value that is not finite.
-pub fn write(folder: &Path, stepper: &mut Stepper) -> Result<()> {
-    let entries = entries(stepper.graph());
+/// About the bytes of one save: the state, the exported weights, a tokenizer and the small files.
+pub fn save_size(graph: &Graph, vocab: usize) -> u64 {
+    const BYTES_PER_TOKEN: usize = 100;
+    const SMALL_FILES: usize = 256 << 10;
+    let copies = |entry: &Entry| if entry.state == State::Weights { 2 } else { 1 };
+    (entries(graph).iter().map(|entry| copies(entry) * entry.size()).sum::<usize>() + vocab * BYTES_PER_TOKEN + SMALL_FILES)
+        as u64
+}
+
+/// Returns the hash of the tensors' bytes. It holds one tensor in memory at a time, and fails on a value that is not finite.
+pub fn write(folder: &Path, stepper: &mut Stepper) -> Result<String> {
+    let (entries, mut hash) = (entries(stepper.graph()), Xxh3::new());
     file::write_atomically(&folder.join(STATE), |out| {
         let tensors = entries.iter().map(|entry| (entry.key.clone(), Dtype::F32, vec![entry.size() / size_of::<f32>()]));
         file::write_safetensors_header(out, tensors)?;
@@ -60,17 +73,23 @@ pub fn write(folder: &Path, stepper: &mut Stepper) -> Result<()> {
                 let values = stepper.learner_mut().read_state(weight, *state)?;
                 ensure!(values.iter().all(|value| value.is_finite()), "`{key}` is not finite; lower --lr");
                 out.write_all(bytemuck::cast_slice(&values))?;
+                hash.update(bytemuck::cast_slice(&values));
             }
         }
         Ok(())
-    })
+    })?;
+    Ok(hex(&hash))
+}
+
+fn hex(hash: &Xxh3) -> String {
+    format!("{:016x}", hash.digest())
 }
 
 /// Each entry with its mapped bytes.
 fn read(folder: &Path, graph: &Graph) -> Result<Vec<(Entry, Bytes)>> {
     let path = folder.join(STATE);
     let bytes = file::map(&path)?;
-    let damaged = || format!("{} is truncated or damaged", path.display());
+    let damaged = || format!("{} is truncated or damaged; {DAMAGED}", path.display());
     let (header, metadata) = SafeTensors::read_metadata(&bytes).with_context(damaged)?;
     let data = bytes.slice(size_of::<u64>() + header..bytes.len());
     let find = |entry: Entry| {
@@ -82,31 +101,46 @@ fn read(folder: &Path, graph: &Graph) -> Result<Vec<(Entry, Bytes)>> {
     entries(graph).into_iter().map(find).collect()
 }
 
-pub fn restore(folder: &Path, stepper: &mut Stepper) -> Result<()> {
-    for (entry, bytes) in read(folder, stepper.graph())? {
+/// Fails if the file is not what the save of `record` wrote.
+pub fn restore(folder: &Path, stepper: &mut Stepper, model: &Model, record: &Record) -> Result<()> {
+    let (entries, mut hash) = (read(folder, stepper.graph())?, Xxh3::new());
+    for (entry, bytes) in &entries {
         let mut rest = &bytes[..];
-        for (weight, size) in entry.weights {
+        for &(weight, size) in &entry.weights {
             stepper.learner_mut().write_state(weight, entry.state, &bytemuck::pod_collect_to_vec(&rest[..size]))?;
             rest = &rest[size..];
         }
+        hash.update(bytes);
         bytes.release();
     }
-    Ok(())
+    let checked = match &record.state_hash {
+        Some(saved) if *saved == hex(&hash) => Ok(()),
+        Some(_) => Err(anyhow!("its hash is not the one that was saved with step {}", record.step)),
+        None => unhashed::check(folder, &entries, model, record),
+    };
+    checked.map_err(|cause| anyhow!("{} is damaged: {cause:#}; {DAMAGED}", folder.join(STATE).display()))
 }
 
 /// Writes the model, or its adapter, with the saved weights. They are read from the mapped file as they are written.
 pub fn export(folder: &Path, graph: &Graph, model: &Model) -> Result<()> {
-    let saved = read(folder, graph)?.into_iter().filter(|(entry, _)| entry.state == State::Weights);
-    let saved = BTreeMap::from_iter(saved.map(|(entry, bytes)| (entry.name, bytes)));
+    match trained_weights(&read(folder, graph)?, model)? {
+        (base, Some(adapter)) => adapter.write(folder, &base),
+        (checkpoint, None) => checkpoint.write_huggingface(folder),
+    }
+}
+
+/// The model and its adapter, with the weights of `entries` in whichever is trained.
+fn trained_weights(entries: &[(Entry, Bytes)], model: &Model) -> Result<(Checkpoint, Option<Adapter>)> {
+    let saved = entries.iter().filter(|(entry, _)| entry.state == State::Weights);
+    let saved = BTreeMap::from_iter(saved.map(|(entry, bytes)| (entry.name.as_str(), bytes)));
     let replace = |name: &str, tensor: &mut Tensor| {
-        let bytes = saved.get(name).with_context(|| format!("`{name}` was not trained"))?;
+        let bytes = *saved.get(name).with_context(|| format!("`{name}` was not trained"))?;
         Tensor::new(tensor.rows(), tensor.cols(), DType::F32, bytes.clone()).map(|trained| *tensor = trained)
     };
-    if let Some(mut adapter) = model.adapter.clone() {
-        adapter.tensors_mut().try_for_each(|(name, tensor)| replace(&name, tensor))?;
-        return adapter.write(folder, &model.checkpoint);
+    let (mut checkpoint, mut adapter) = (model.checkpoint.clone(), model.adapter.clone());
+    match &mut adapter {
+        Some(adapter) => adapter.tensors_mut().try_for_each(|(name, tensor)| replace(&name, tensor))?,
+        None => checkpoint.tensors.iter_mut().try_for_each(|(name, tensor)| replace(name, tensor))?,
     }
-    let mut checkpoint = model.checkpoint.clone();
-    checkpoint.tensors.iter_mut().try_for_each(|(name, tensor)| replace(name, tensor))?;
-    checkpoint.write_huggingface(folder)
+    Ok((checkpoint, adapter))
 }

@@ -1,6 +1,6 @@
 mod ranks;
 
-use super::{data::Data, folder, order::shuffled, *};
+use super::{data::Data, folder, order::shuffled, state, *};
 use crate::{
     Device, Math, Model, Options,
     cpu::CpuLearner,
@@ -176,4 +176,18 @@ fn verify_names_the_gradient_that_differs_or_is_not_finite() {
             (found, says) => assert_eq!(found.as_deref(), says),
         }
     }
+}
+
+#[test]
+fn a_save_takes_no_more_than_the_room_that_is_asked_for() {
+    let (out, graph) = (tempfile::tempdir().unwrap(), model().graph);
+    train(out.path(), 1);
+    let written = files(out.path()).values().map(|bytes| bytes.len() as u64).sum::<u64>();
+    let size = state::save_size(&graph.differentiate(&graph.trainable(), Recompute::Cheap).unwrap(), 203);
+    assert!((written..written + (300 << 10)).contains(&size), "{size} for {written}");
+    assert!(folder::free_space(out.path()).is_some());
+
+    folder::check_room(out.path(), size, size, false).unwrap();
+    assert_refused(folder::check_room(out.path(), size - 1, size, false), &["free, and saving needs", "--out"]);
+    assert_refused(folder::check_room(out.path(), 2 * size - 1, size, true), &["--save-every 0"]);
 }

@@ -12,7 +12,10 @@ use super::{
 };
 use crate::{
     Device, Model, Options,
+    checkpoint::TokenizerSource,
+    gpu::Kernels,
     graph::{Outcome, Pass, Timing},
+    tensor::MappedFiles,
 };
 use anyhow::{Context, Result, bail, ensure};
 use std::{
@@ -68,6 +71,9 @@ pub struct Trainer {
     job: Job,
     model: Model,
     data: Data,
+    /// What must not change while the run goes on: the shards, and the frozen model under an adapter.
+    mapped: MappedFiles,
+    device: Device,
     stepper: Stepper,
     /// Its step is the latest one to have finished.
     record: Record,
@@ -146,6 +152,8 @@ impl Trainer {
             recipe,
             split: Split::whole(job.batch),
             tiling: device.tiling(),
+            kernels: None,
+            state_hash: None,
         };
         let records = team.gather(record.clone())?;
         for (rank, other) in records.iter().enumerate().skip(1) {
@@ -154,26 +162,58 @@ impl Trainer {
 
         let (mut metrics, saved) = team.leads().then(|| claim(job, &record)).transpose()?.unzip();
         let mut splits = Vec::from_iter(Split::choices(job.batch));
+        let mut device = device.clone();
         if let Some(saved) = team.follow(saved.flatten())? {
             (record.step, record.tiling, splits) = (saved.step, saved.tiling.or(record.tiling), vec![saved.split]);
+            (record.kernels, record.state_hash) = (saved.kernels, saved.state_hash);
+            device = with_saved_kernels(device, record.kernels.as_deref(), options);
         }
-        let device = &record.tiling.map_or_else(|| Ok(device.clone()), |tiling| device.with_tiling(tiling))?;
-        let mut stepper = Stepper::in_team(team, &model.graph, device, options, data.seq, splits)?;
+        let device = record.tiling.map_or_else(|| Ok(device.clone()), |tiling| device.with_tiling(tiling))?;
+        record.kernels = device.variants().map(|variants| Kernels::Only(variants.clone()).to_string()).or(record.kernels);
+        let mut stepper = Stepper::in_team(team, &model.graph, &device, options, data.seq, splits)?;
         record.split = stepper.split();
+        let weights = MappedFiles::of(model.graph.weights().iter().map(|weight| &weight.tensor));
+        weights.check()?;
+        let mut mapped = data.mapped.clone();
+        if model.adapter.is_some() {
+            mapped.extend(&MappedFiles::of(model.checkpoint.tensors.values()));
+        }
         if let Some(metrics) = &mut metrics {
+            check_room(job, &record, state::save_size(stepper.graph(), model.checkpoint.config.vocab))?;
             match record.step {
                 0 => folder::commit(out, |aside| record.write(aside))?,
-                _ => state::restore(out, &mut stepper)?,
+                _ => state::restore(out, &mut stepper, &model, &record)?,
             }
             metrics.rewind(record.step)?;
         }
         stepper.follow_state()?;
-        Ok(Self { team: team.clone(), job: job.clone(), model, data, stepper, record, metrics, clock: Instant::now() })
+        Ok(Self {
+            team: team.clone(),
+            job: job.clone(),
+            model,
+            data,
+            mapped,
+            device,
+            stepper,
+            record,
+            metrics,
+            clock: Instant::now(),
+        })
     }
 
     /// The device, in words.
     pub fn device(&self) -> &str {
         self.stepper.learner().device()
+    }
+
+    /// The device that it was given, with the saved kernel variants and tile sizes after a resume.
+    pub fn runs_on(&self) -> &Device {
+        &self.device
+    }
+
+    /// Whether each byte of a text is a token, for want of a tokenizer.
+    pub fn reads_bytes(&self) -> bool {
+        self.model.checkpoint.tokenizer == Some(TokenizerSource::Bytes)
     }
 
     /// The settings, with the defaults filled in.
@@ -238,6 +278,7 @@ impl Trainer {
                 continue;
             }
             self.stepper.wait()?;
+            self.mapped.check()?;
             self.log_steps(&mut report)?;
             if validate {
                 self.validate(&mut report)?;
@@ -304,7 +345,7 @@ impl Trainer {
         let metrics = self.metrics.as_ref().context("only rank 0 saves")?;
         metrics.sync()?;
         folder::commit(&self.job.out, |aside| {
-            state::write(aside, &mut self.stepper)?;
+            self.record.state_hash = Some(state::write(aside, &mut self.stepper)?);
             state::export(aside, self.stepper.graph(), &self.model)?;
             plot::write(aside, metrics.all())?;
             self.record.write(aside)
@@ -317,17 +358,33 @@ impl Trainer {
     }
 }
 
+/// Other variants would round otherwise. `--kernels` overrules the saved ones, and a GPU that lacks them keeps its own.
+fn with_saved_kernels(device: Device, saved: Option<&str>, options: &Options) -> Device {
+    match saved.filter(|_| options.kernels == Kernels::Auto).map(str::parse) {
+        Some(Ok(Kernels::Only(variants))) => device.with_variants(&variants).unwrap_or(device),
+        _ => device,
+    }
+}
+
+/// Finds a full disk before the steps that it would waste. After a resume, the earlier save is on the disk already.
+fn check_room(job: &Job, Record { step, recipe, .. }: &Record, size: u64) -> Result<()> {
+    let Some(free) = folder::free_space(&job.out).filter(|_| *step < recipe.steps) else { return Ok(()) };
+    let saves_again = job.save_every.map_or(recipe.steps > 1, |every| (1..recipe.steps).contains(&every));
+    folder::check_room(&job.out, free, size, *step == 0 && saves_again)
+}
+
 /// Locks the folder for the run in `record`, and finds the record of its last save.
 fn claim(Job { out, resume, .. }: &Job, record: &Record) -> Result<(Metrics, Option<Record>)> {
     let metrics = Metrics::open(out)?;
     // Another run may have come and gone while the data was read.
     folder::check(out, *resume)?;
     folder::recover(out).with_context(|| format!("cannot finish the last save in {}", out.display()))?;
-    let Some(saved) = Record::read(out)? else { return Ok((metrics, None)) };
+    let Some(saved) = Record::read(out)?.filter(|saved| saved.step > 0) else { return Ok((metrics, None)) };
     if let Err(change) = saved.check_same(record) {
         let (name, place) = (out.display(), if saved.recipe.lora.is_some() { "--adapter" } else { "MODEL" });
-        let further = if saved.step > 0 { format!(", and to train {name} further, give it as {place}") } else { String::new() };
-        bail!("cannot resume {name}: {change:#}. For a changed run, name another --out{further}");
+        bail!(
+            "cannot resume {name}: {change:#}. For a changed run, name another --out, and to train {name} further, give it as {place}"
+        );
     }
-    Ok((metrics, (saved.step > 0).then_some(saved)))
+    Ok((metrics, Some(saved)))
 }

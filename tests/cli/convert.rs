@@ -116,8 +116,8 @@ fn only_force_replaces_and_it_keeps_other_files() {
         assert_fails(&mut shadelm("convert", &[&fixture("hf-gpt2"), &out]), 1, &["exists", "--force"]);
         assert_eq!(json("inspect", &[&out])["family"], "llama");
         assert_eq!(json("tokenize -i aé", &[&out])["ids"], json!([97, 0xc3, 0xa9]));
-        // In place, the input is still being read when it is replaced.
-        convert(&out, &out, "--force --weights f16");
+        assert_fails(&mut shadelm("convert --force --weights f16", &[&out, &out]), 1, &["is an input"]);
+        convert("shape:stories260k", &out, "--force --weights f16");
         assert!(json("inspect", &[&out])["types"]["f16"].is_u64());
     }
     fs::write(path(&folder, "a/notes.txt"), "mine").unwrap();

@@ -76,3 +76,53 @@ fn logits_that_are_not_finite_are_never_sampled() {
         }
     }
 }
+
+#[test]
+fn no_output_replaces_an_input_and_only_force_replaces_another_file() {
+    let folder = copy_of("hf-gpt2");
+    let command = |line: &str| {
+        let mut command = shadelm(line, &[]);
+        command.current_dir(&folder).env("SHADELM_DEVICE", "cpu");
+        command
+    };
+    let contents = |name: &str| fs::read(folder.path().join(name)).unwrap();
+    fs::write(folder.path().join("ids.json"), "[1]").unwrap();
+    fs::hard_link(folder.path().join("model.safetensors"), folder.path().join("link")).unwrap();
+    command("convert . m.gguf").assert().success();
+    for (line, input) in [
+        ("run . --ids 1 --trace", "link"),
+        ("run . --prompts ids.json --trace", "ids.json"),
+        ("bench . --trace", "config.json"),
+        ("eval . --data tokens.bin --trace", "./tokens.bin"),
+        ("train . --data tokens.* --out out --trace", "tokens.bin"),
+        ("tokenize shape:stories260k --data tokens.bin --out", "tokens.bin"),
+        ("convert m.gguf --weights q4", "m.gguf"),
+    ] {
+        let before = contents(input);
+        assert_fails(&mut command(&format!("{line} {input} --force")), 1, &[input, "is an input"]);
+        assert!(contents(input) == before, "{line}");
+    }
+    for line in ["run . --ids 1 -n 1 --trace old", "tokenize shape:stories260k -i a --out old", "convert . --format gguf old"] {
+        let before = contents("tokens.bin");
+        fs::write(folder.path().join("old"), &before).unwrap();
+        assert_fails(&mut command(line), 1, &["old exists", "--force"]);
+        assert!(contents("old") == before, "{line}");
+        command(line).arg("--force").assert().success();
+        assert!(contents("old") != before, "{line}");
+    }
+    assert_fails(&mut command("run . --ids 1 --trace absent/trace.json"), 1, &["absent", "no such folder"]);
+}
+
+/// Windows lets nobody rewrite a mapped file.
+#[cfg(unix)]
+#[test]
+fn a_model_that_is_rewritten_gives_an_error_and_not_other_answers() {
+    let folder = copy_of("llama2c-v0");
+    let path = folder.path().join("model.bin");
+    let options = shadelm::Options { device: shadelm::DeviceChoice::Cpu, ..Default::default() };
+    let mut engine = shadelm::Engine::load(path.to_str().unwrap(), &options).unwrap();
+    let mut feed = || engine.forward(&[shadelm::Feed { sequence: 0, position: 0, tokens: &[1, 2] }]);
+    feed().unwrap();
+    fs::write(&path, "").unwrap();
+    assert!(format!("{:#}", feed().unwrap_err()).contains("model.bin changed on disk"));
+}

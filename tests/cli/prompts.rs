@@ -66,7 +66,7 @@ fn many_more_prompts_than_a_batch_come_out_in_order() {
 
 #[test]
 fn a_bad_prompt_is_named_before_any_runs() {
-    let cases: [(&str, Vec<u8>, &[&str]); 12] = [
+    let cases: [(&str, Vec<u8>, &[&str]); 16] = [
         ("a.txt", "fine\n\nthis one is longer than the context\n".into(), &["line 3", "the context holds 16"]),
         ("a.txt", b"fine\ncaf\xe9\n".into(), &["line 2", "UTF-8"]),
         ("a.txt", b"\xff\xfea\0b\0c\0d\0".into(), &["UTF-8"]),
@@ -76,6 +76,10 @@ fn a_bad_prompt_is_named_before_any_runs() {
         ("a.txt", "[[1],\n[-2],\n[3]]".into(), &["line 2", "token id"]),
         ("a.txt", "[[1],\n[99999],\n[3]]".into(), &["line 2", "token id 99999"]),
         ("a.jsonl", "{\"prompt\": \"hello\"}".into(), &["line 1", "an array of token ids"]),
+        ("a.txt", "{\"prompt\": \"hello\"}".into(), &["line 1", "an array of token ids"]),
+        ("a.txt", "[\"hello\", \"there\"]".into(), &["line 1", "one prompt a line"]),
+        ("a.csv", "prompt\n\"two\nlines\"\n".into(), &["is a table", "one prompt a line"]),
+        ("a.txt", "id;prompt\n1;hello\n".into(), &["is a table"]),
         ("a.bin", binary(&[2, 1, 5, -1]), &["prompt 2", "out of range"]),
         ("a.bin", binary(&[2, i32::MAX, 5]), &["whole openelm_prompt.bin"]),
         ("a.bin", binary(&[1, 1, 5, 6]), &["more than 1 prompts"]),

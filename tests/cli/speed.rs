@@ -63,7 +63,8 @@ fn a_profile_counts_each_kernel_s_work_and_sets_it_beside_the_peaks() {
     let (rows, layer, head, pairs) = (64, 64 * (64 + 32 + 32 + 64) + 3 * 64 * 172, 64 * 512, 64 * 65 / 2);
     let flops = 2 * (5 * (rows * layer + 2 * 64 * pairs) + head);
     for device in DEVICES {
-        let flags = format!("bench shape:stories260k --device {device} --prefill {rows} --decode 0 --repeat 1 --profile --trace");
+        let flags =
+            format!("bench shape:stories260k --device {device} --prefill {rows} --decode 0 --repeat 1 --profile --force --trace");
         let assert = shadelm(&flags, &[trace.to_str().unwrap()]).assert().success();
         let table = String::from_utf8_lossy(&assert.get_output().stderr);
         assert!(["peaks: ", "TFLOP/s in f32", "% memory"].iter().all(|word| table.contains(word)), "{table}");

@@ -201,7 +201,7 @@ fn bad_jobs_are_refused_before_anything_is_written() {
         (&["--val", &shard], 1, &["shard.bin", "another tokenizer"]),
         (&["--data", &text], 1, &["text.txt", "no tokenizer"]),
         (&["--data", &out.beside("*.npy")], 1, &["*.npy", "no such file"]),
-        (&["--data", &fixture("lora")], 1, &["lora is a folder", "train.jsonl"]),
+        (&["--data", &fixture("lora")], 1, &["lora is a folder", "adapter_config.json", "*.json"]),
         (&["--warmup", "6"], 1, &["--warmup is 6", "5 steps"]),
         (&["--val", &shard, "--val-every", "0"], 2, &["--val-every 0", "--val "]),
         (&["--lr", "nan"], 2, &["--lr"]),
@@ -263,30 +263,69 @@ fn a_step_that_is_not_finite_is_named_and_never_saved() {
         let (out, flags) = (Out::new(), format!("--device {device} --steps 1 --lr 3e38 --weight-decay 1e3 --val-every 0"));
         assert_fails(&mut out.train("hf-gpt2", &flags), 1, &["step 1", "not finite"]);
         assert_eq!(Vec::from_iter(out.files().into_keys()), ["metrics.jsonl", "training.json"]);
+        // Such a folder has no save to protect.
+        out.train("hf-gpt2", "--device cpu --steps 1").args((device == "gpu").then_some("--resume")).assert().success();
     }
 }
 
-/// The fixture was stopped within its second epoch. `unbroken.jsonl` is the metrics of the same run left alone.
+/// Resumes a copy of `run-v1`, which was stopped within its second epoch.
+fn resume_v1(run: &Path, device: &str) -> Command {
+    let flags = "train --resume --math exact --batch 2 --accumulate 2 --seq 16 --epochs 3 --lr 0.01 --schedule cosine \
+                 --warmup 2 --beta1 0.9 --beta2 0.95 --weight-decay 0.1 --clip 1 -s 1 --val-every 10 --val-batches 10 --new";
+    let (config, tokens) = (fixture("run-v1/config.json"), fixture("hf-gpt2/tokens.bin"));
+    shadelm(flags, &[&config, "--data", &tokens, "--out", run.to_str().unwrap(), "--device", device])
+}
+
+/// `unbroken.jsonl` is the metrics of the same run left alone.
 #[test]
 fn a_run_saved_in_format_1_resumes() {
     let run = copy_of("run-v1");
-    let (out, tokens) = (run.path().to_str().unwrap(), fixture("hf-gpt2/tokens.bin"));
-    let flags = "train --resume --device cpu --math exact --batch 2 --accumulate 2 --seq 16 --epochs 3 --lr 0.01 --schedule cosine \
-                 --warmup 2 --beta1 0.9 --beta2 0.95 --weight-decay 0.1 --clip 1 -s 1 --val-every 10 --val-batches 10 --new";
-    let resume = || shadelm(flags, &[&fixture("run-v1/config.json"), "--data", &tokens, "--out", out]);
     let saved = read_json(run.path().join("training.json"));
-    let first = stdout(resume().arg("--json").assert());
+    let first = stdout(resume_v1(run.path(), "cpu").arg("--json").assert());
     assert_eq!(column(&first, "step")[0], saved["step"].as_u64().unwrap() + 1);
     let [found, expected] = ["metrics.jsonl", "unbroken.jsonl"].map(|name| fs::read_to_string(run.path().join(name)).unwrap());
     for key in ["step", "loss", "grad_norm", "lr", "val_loss"] {
         assert_close(&column(&found, key), &column(&expected, key), 1e-3);
     }
 
-    fs::write(run.path().join("training.json"), saved.to_string()).unwrap();
-    fs::write(run.path().join("training.state"), &fs::read(fixture("run-v1/training.state")).unwrap()[..9000]).unwrap();
-    assert_fails(&mut resume(), 1, &["training.state", "truncated"]);
     fs::write(run.path().join("training.json"), r#"{"version": 2}"#).unwrap();
-    assert_fails(&mut resume(), 1, &["training.json", "version 2"]);
+    assert_fails(&mut resume_v1(run.path(), "cpu"), 1, &["training.json", "version 2"]);
+}
+
+#[test]
+fn a_damaged_state_is_refused() {
+    let run = copy_of("run-v1");
+    let path = run.path().join("training.state");
+    let assert_refused = |state: &[u8], says| {
+        fs::write(&path, state).unwrap();
+        assert_fails(&mut resume_v1(run.path(), "cpu"), 1, &["training.state is", says]);
+    };
+    // This save has no hash. The zeros fall in its weights, its means and its variances.
+    let old = fs::read(&path).unwrap();
+    for start in (4096..old.len() - 512).step_by(4096) {
+        assert_refused(&[&old[..start], &[0; 512], &old[start + 512..]].concat(), "damaged");
+    }
+    assert_refused(&old[..9000], "truncated");
+
+    fs::write(&path, old).unwrap();
+    resume_v1(run.path(), "cpu").assert().success();
+    let mut new = fs::read(&path).unwrap();
+    new[20_000] ^= 1;
+    assert_refused(&new, "hash");
+}
+
+#[test]
+fn a_resume_keeps_its_kernel_variants_and_outlives_its_tile_sizes() {
+    let run = copy_of("run-v1");
+    let [record, metrics] = ["training.json", "metrics.jsonl"].map(|name| run.path().join(name));
+    let mut saved = read_json(&record);
+    saved["kernels"] = "dot4".into();
+    saved["tiling"] = serde_json::json!({"matvec_threads": 7, "gone": "since"});
+    fs::write(&record, saved.to_string()).unwrap();
+    // An infinite loss has no place on the plot's axis.
+    fs::write(&metrics, format!("{{\"step\":0,\"val_loss\":1e308}}\n{}", fs::read_to_string(&metrics).unwrap())).unwrap();
+    assert_fails(&mut resume_v1(run.path(), "gpu"), 0, &["kernels: dot4\n", "resuming after"]);
+    assert_eq!(read_json(&record)["kernels"], "dot4");
 }
 
 #[test]

@@ -34,6 +34,11 @@ impl Adapter {
 
     /// Reads an adapter, and fails unless it fits `base`.
     pub fn open(folder: &Path, base: &Checkpoint) -> Result<Self> {
+        Self::read(folder, base, false)
+    }
+
+    /// With `force`, only the shapes must fit.
+    pub(in crate::checkpoint) fn read(folder: &Path, base: &Checkpoint, force: bool) -> Result<Self> {
         ensure!(folder.is_dir(), "{}: no such folder; an adapter is a folder with {CONFIG} and {WEIGHTS}", folder.display());
         ensure!(
             Self::is_in(folder),
@@ -53,11 +58,14 @@ impl Adapter {
         let tensors = read_safetensors(&file::map(&weights)?, |name| Some((name, false)));
         let tensors = tensors.and_then(check_tensors).with_context(|| weights.display().to_string())?;
 
-        adapter.take_tensors(tensors, base).and_then(|()| lineage::check(folder, base, &adapter)).with_context(|| {
-            let made_for = json.0.get("base_model_name_or_path").and_then(Value::as_str);
-            let made_for = made_for.map(|name| format!(", made for {name},")).unwrap_or_default();
-            format!("the adapter {}{made_for} does not fit the model {}", folder.display(), base.name)
-        })?;
+        adapter
+            .take_tensors(tensors, base)
+            .and_then(|()| if force { Ok(()) } else { lineage::check(folder, base, &adapter) })
+            .with_context(|| {
+                let made_for = json.0.get("base_model_name_or_path").and_then(Value::as_str);
+                let made_for = made_for.map(|name| format!(", made for {name},")).unwrap_or_default();
+                format!("the adapter {}{made_for} does not fit the model {}", folder.display(), base.name)
+            })?;
         adapter.tokenizer = TokenizerSource::of_adapter(folder, base.tokenizer.as_ref())?;
         Ok(adapter)
     }

@@ -40,7 +40,6 @@ pub(super) fn read(path: &Path, bytes: &Bytes) -> Result<Checkpoint> {
 }
 
 /// Fails as [`read`] would, from the first bytes of a file. It is false if the header goes on past them.
-#[allow(dead_code, reason = "the hub is about to call it")]
 pub(super) fn check_header(start: &Bytes) -> Result<bool> {
     match read_model(Path::new(""), start, true) {
         Err(error) if error.is::<Truncated>() => Ok(false),

@@ -1,5 +1,6 @@
 use super::*;
 use crate::{
+    checkpoint::tokenizer::{SETTINGS, TEMPLATE},
     hub::mock::{COMMIT, Fault, Mock},
     testing::{assert_refused, fixture},
 };
@@ -33,7 +34,7 @@ fn only_needed_files_are_fetched_and_only_once() {
 #[test]
 fn a_file_comes_with_those_that_are_read_beside_it() {
     for (id, part, sent) in [
-        ("owner/tiny@v1", Part::Tokenizer, &ALL[2..5]),
+        ("owner/tiny@v1", Part::Tokenizer, &ALL[..5]),
         ("owner/tiny:tokenizer.json", Part::Tokenizer, &ALL[2..5]),
         ("owner/tiny:pytorch_model.bin", Part::Model, &["pytorch_model.bin"]),
         ("hf.co/owner/tiny/blob/main/model.safetensors", Part::Model, &ALL),
@@ -98,4 +99,16 @@ fn a_model_that_cannot_run_is_refused_before_its_weights_come() {
     assert_eq!(mock.server().names_sent(), [CONFIG, GENERATION]);
     mock.server().files.remove(WEIGHTS);
     assert_refused(get(&mock, "owner/tiny", Part::Model), &["safetensors", "pytorch_model.bin"]);
+}
+
+#[test]
+fn a_gguf_file_that_cannot_run_is_refused_by_its_header() {
+    let mut good = fs::read(fixture("gguf-q8_0/model.gguf")).unwrap();
+    good.resize(3 << 20, 0);
+    let (mut bad, architecture) = (good.clone(), good.windows(5).position(|bytes| bytes == b"llama").unwrap());
+    bad[architecture..][..5].copy_from_slice(b"mamba");
+    let mock = Mock::new([("m-Q8_0.gguf", good), ("m-Q2_K.gguf", bad)]);
+    assert_refused(get(&mock, "owner/tiny:Q2_K", Part::Model), &["owner/tiny:m-Q2_K.gguf", "mamba"]);
+    assert_eq!(mock.server().bytes_sent, 1 << 20);
+    assert_eq!(crate::checkpoint::read(&get(&mock, "owner/tiny:Q8_0", Part::Model).unwrap()).unwrap().format, "GGUF");
 }

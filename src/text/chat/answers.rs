@@ -37,7 +37,7 @@ impl Tokenizer {
         let are_indices = answers.is_sorted_by(|a, b| a < b) && answers.last().is_none_or(|&last| last < messages.len());
         ensure!(are_indices, "the answers {answers:?} are not rising indices of {} messages", messages.len());
 
-        let encode = move |turns: RangeInclusive<usize>| chat.exchange(&*self.vocabulary, &messages[turns], end, false);
+        let encode = move |turns: RangeInclusive<usize>| chat.exchange(&*self.vocabulary, &messages[turns], end);
         let appended = if answers.len() > FEW_ANSWERS { append(answers, encode) } else { None };
         let (left, mut sequence) = (if appended.is_some() { &[] } else { answers }, Vec::new());
         let from_the_start = left.iter().map(move |&index| {

@@ -1,15 +1,17 @@
 //! JSON Lines files: examples that are tokenized once, and kept in a temporary file.
 
+mod fields;
 mod record;
 #[cfg(test)]
 mod tests;
+
+pub(super) use record::SHAPES;
 
 use super::{Tokenizer, no_tokenizer};
 use crate::tensor::Bytes;
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
 use record::Encoder;
-use serde::de::IgnoredAny;
 use std::{
     fs::File,
     io::{BufRead, BufReader, BufWriter, Read, Write},
@@ -97,17 +99,6 @@ pub struct Examples {
 }
 
 impl Examples {
-    /// Whether `path` is JSON Lines, by its name or by its first line.
-    pub fn are_in(path: &Path) -> bool {
-        let is_named = |ending| path.extension().is_some_and(|own| own.eq_ignore_ascii_case(ending));
-        let is_object = |line: &[u8]| line.starts_with(b"{") && serde_json::from_slice::<IgnoredAny>(line).is_ok();
-        // Records that are listed, indented or broken are refused with a hint, where as plain text they would teach the model JSON.
-        let is_record =
-            |line: &[u8]| is_object(line) || is_named("json") && matches!(line, [b'[', ..] | [b'{'] | [b'{', b'"', ..]);
-        let starts_as_one = || lines(path).is_ok_and(|mut lines| matches!(lines.next(), Some(Ok((_, line))) if is_record(&line)));
-        path.is_file() && (is_named("jsonl") || is_named("ndjson") || starts_as_one())
-    }
-
     /// Tokenizes every record, and fails on the first bad one with its line.
     pub fn read(path: &Path, reader: &Reader) -> Result<Self> {
         let tokenizer =
@@ -145,7 +136,7 @@ impl Examples {
         }
         ensure!(!entries.is_empty(), "{} has no examples", path.display());
         out.flush().with_context(no_room)?;
-        Ok(Self { words: Bytes::map_file(&file).with_context(no_room)?, entries, fingerprint: hash.digest() })
+        Ok(Self { words: Bytes::map_unnamed(&file).with_context(no_room)?, entries, fingerprint: hash.digest() })
     }
 
     /// The place of each sequence. A text that would feed more than `seq` tokens to the model is several, which overlap by one.
@@ -183,10 +174,13 @@ impl Examples {
 /// The lines that are not blank, each with its number. Files that were joined may have a byte order mark on any line.
 fn lines(path: &Path) -> Result<impl Iterator<Item = Result<(usize, Vec<u8>)>>> {
     let unreadable = move || format!("cannot read {}", path.display());
-    let mut file = BufReader::new(File::open(path).with_context(unreadable)?);
+    let mut file = BufReader::with_capacity(CHUNK, File::open(path).with_context(unreadable)?);
+    // In a file with no LF, a CR ends each line.
+    let start = file.fill_buf().with_context(unreadable)?;
+    let end = if start.contains(&b'\n') || !start.windows(2).any(|pair| pair[0] == b'\r') { b'\n' } else { b'\r' };
     let mut read = move |number: usize| {
         let mut line = Vec::new();
-        let length = file.by_ref().take(MAX_LINE as u64 + 1).read_until(b'\n', &mut line).with_context(unreadable)?;
+        let length = file.by_ref().take(MAX_LINE as u64 + 1).read_until(end, &mut line).with_context(unreadable)?;
         ensure!(length <= MAX_LINE, "{}, line {number}: it is longer than the limit of {} MiB", path.display(), MAX_LINE >> 20);
         let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
         Ok((length > 0).then(|| (number, text.to_vec())))

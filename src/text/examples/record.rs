@@ -1,15 +1,15 @@
 //! One line of JSON Lines, to the tokens that the model sees and those that it learns.
 
-use super::{Example, Reader};
-use crate::text::{Message, Tokenizer, chat::Chat, continuation, tokens::check_ids};
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use serde_json::{Map, Value};
+use super::{
+    Example, Reader,
+    fields::{check_all_read, is_set, parse},
+};
+use crate::text::{Exchange, Message, Tokenizer, chat::Chat, continuation, tokens::check_ids};
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
 
-const SHAPES: &str = "a record has `messages`, `prompt` and `completion`, or `text`";
-const LAYOUT: &str = "JSON Lines has one whole object on each line, with no commas between them and no list around them";
+pub const SHAPES: &str = "a record has `messages`, `prompt` and `completion`, or `text`";
 const ROLES: [&str; 4] = ["system", "user", "assistant", "tool"];
-/// Beside a prompt, these would change what the model sees. Other keys, such as an id, are only notes.
-const UNSUPPORTED: [&str; 5] = ["system", "tools", "functions", "images", "chat_template_kwargs"];
 
 pub struct Encoder<'a> {
     tokenizer: &'a Tokenizer,
@@ -30,14 +30,22 @@ impl<'a> Encoder<'a> {
     /// The line's examples, and whether they are plain text.
     pub fn encode(&self, line: &[u8]) -> Result<(Vec<Example>, bool)> {
         let record = parse(line)?;
-        let unsupported = UNSUPPORTED.iter().find(|key| record.get(**key).is_some_and(is_set));
         let (examples, is_text) = match ["messages", "prompt", "completion", "text"].map(|key| record.get(key)) {
-            [Some(_), ..] | [_, Some(_), Some(_), _] if let Some(key) = unsupported => {
-                bail!("`{key}` is not supported; all that the model should see goes in the messages or the prompt")
+            [Some(messages), ..] => {
+                let turns = turns(messages).context("`messages`")?;
+                check_all_read(&record, &["messages"], |text| turns.iter().any(|(message, _)| message.content.trim() == text))?;
+                (self.chat(turns)?, false)
             }
-            [Some(messages), ..] => (self.chat(turns(messages).context("`messages`")?)?, false),
-            [_, Some(prompt), Some(completion), _] => (self.pair(prompt, completion)?, false),
-            [.., Some(text)] => (vec![self.text(text.as_str().context("`text` is not a string")?)?], true),
+            [_, Some(prompt), Some(completion), _] => {
+                check_all_read(&record, &["prompt", "completion"], |_| false)?;
+                (self.pair(prompt, completion)?, false)
+            }
+            [.., Some(text)] => {
+                let text = text.as_str().context("`text` is not a string")?;
+                // A script that fills in a template often keeps the columns that it was made from.
+                check_all_read(&record, &["text"], |part| text.contains(part))?;
+                (vec![self.text(text)?], true)
+            }
             _ => bail!("{SHAPES}, and this has values for {:?}", Vec::from_iter(record.keys())),
         };
         for Example { ids, trained } in &examples {
@@ -79,18 +87,15 @@ impl<'a> Encoder<'a> {
     /// Each answer follows the very tokens that would ask for it at inference. Where a template rewrites earlier
     /// turns, as Qwen3's drops their reasoning, that takes more than one example.
     fn chat(&self, turns: Vec<Turn>) -> Result<Vec<Example>> {
-        let chat = self.tokenizer.chat.as_ref().context(
-            "the model has no chat template; take its Instruct version, or give it `text`, or `prompt` and `completion`",
-        )?;
         let (messages, trained): (Vec<_>, Vec<_>) = turns.into_iter().unzip();
+        let answers = Vec::from_iter((0..messages.len()).filter(|&index| trained[index]));
         let (mut examples, mut example) = (Vec::new(), Example::default());
-        for index in (0..messages.len()).filter(|&index| trained[index]) {
-            ensure!(index > 0, "the first message is the assistant's, and answers nothing");
-            let [prompt, answer] = chat.encode_exchange(&*self.tokenizer.vocabulary, &messages[..=index], self.end)?;
-            if !prompt.starts_with(&example.ids) {
+        for exchange in self.tokenizer.encode_answers(&messages, &answers, self.end)? {
+            let Exchange { restarts, prompt, answer } = exchange?;
+            if restarts {
                 examples.push(self.stopping(std::mem::take(&mut example))?);
             }
-            example.extend(&prompt[example.ids.len()..], false);
+            example.extend(&prompt, false);
             example.extend(&answer, true);
             self.check_length(&example)?;
         }
@@ -123,22 +128,6 @@ impl<'a> Encoder<'a> {
         );
         Ok(())
     }
-}
-
-/// An object without its null values.
-fn parse(line: &[u8]) -> Result<Map<String, Value>> {
-    let line = str::from_utf8(line).context("it is not UTF-8 text; unpack the file, or save it as UTF-8")?;
-    ensure!(line.starts_with('{'), "it is not a JSON object; {LAYOUT}");
-    let mut record: Map<String, Value> = serde_json::from_str(line).map_err(|error| {
-        // The parser saw one line, and calls it line 1.
-        anyhow!("it is not valid JSON: {}; {LAYOUT}", error.to_string().replace("line 1 column", "column"))
-    })?;
-    record.retain(|_, value| !value.is_null());
-    Ok(record)
-}
-
-fn is_set(value: &Value) -> bool {
-    !(value.is_null() || *value == "" || value.as_array().is_some_and(Vec::is_empty))
 }
 
 fn turns(list: &Value) -> Result<Vec<Turn>> {

@@ -71,10 +71,10 @@ fn the_loss_falls_on_each_answer_and_its_end_token() {
 }
 
 #[test]
-fn an_end_token_in_an_answer_stays_text() {
-    let [example] = read(&templated(TURNS), chat(&["x</s>", "</s>y"])).try_into().unwrap();
-    assert_eq!(example.ids.iter().filter(|&&id| id == 258).count(), 2);
-    assert_eq!(example.trained.iter().filter(|&&trained| trained).count(), "</s>y".len() + 1);
+fn a_special_token_in_a_message_is_that_token() {
+    let [example] = read(&templated(TURNS), chat(&["x<s>", "<s>y"])).try_into().unwrap();
+    assert_eq!(example.ids.iter().filter(|&&id| id == 257).count(), 3);
+    assert_eq!(example.trained.iter().filter(|&&trained| trained).count(), 3);
 }
 
 #[test]
@@ -139,6 +139,12 @@ fn a_bad_record_is_named_with_its_line_and_cause() {
         (r#"{"messages": [{"role": "user"}]}"#, "message 1: its `content`"),
         (r#"{"messages": [{"role": "assistant", "tool_calls": [{}]}]}"#, "`tool_calls`"),
         (r#"{"messages": [], "tools": [{}]}"#, "`tools`"),
+        (r#"{"messages": [], "completion": "a"}"#, "`completion` would be left out"),
+        (r#"{"prompt": "a", "input": "b", "context": "c", "completion": "d"}"#, "`input` and `context` would be left out"),
+        (r#"{"prompt": "a", "completion": "b", "label": false}"#, "`label` would be left out"),
+        (r#"{"prompt": "a", "response": "b", "text": "a"}"#, "`response` would be left out"),
+        (r#"{"source": "le chat", "valid": 1, "text": "the cat"}"#, "`source` and `valid` would be left out"),
+        (r#"{"messages": [{"role": "user", "content": "a", "content": "b"}]}"#, "`content` is given twice"),
         (r#"{"prompt": "a", "completion": "twelve bytes"}"#, "at least 20 tokens, and there is room for 19"),
         (&format!(r#"{{"text": {}}}"#, "[".repeat(200)), "recursion"),
         (&" ".repeat(MAX_LINE + 1), "limit of 16 MiB"),
@@ -153,9 +159,19 @@ fn a_bad_record_is_named_with_its_line_and_cause() {
 }
 
 #[test]
+fn metadata_and_fields_that_are_empty_or_repeated_lose_nothing() {
+    let tokenizer = templated(TURNS);
+    let text = json!({"instruction": "x", "input": "", "output": "y\n", "text": "x: y", "URL": "a b", "meta": {"a": 1}});
+    assert_eq!(marked(&tokenizer, text), ["<s>[x: y</s>]"]);
+    let record =
+        json!({"prompt": "x", "prompt_id": 7, "source": "my-set", "tools": [], "messages": chat(&["x", "y"])["messages"]});
+    assert_eq!(marked(&tokenizer, record), ["<s>u:x</s>|a:[y</s>]"]);
+}
+
+#[test]
 fn a_file_of_several_chunks_keeps_its_order_and_its_line_numbers() {
     let (tokenizer, texts) = (templated(TURNS), ["a", "b", "c"]);
-    let file = texts.map(|text| format!("{{\"text\": \"{text}\", \"note\": \"{}\"}}\n", " ".repeat(CHUNK / 2))).concat();
+    let file = texts.map(|text| format!("{{\"text\": \"{text}\", \"meta\": \"{}\"}}\n", " ".repeat(CHUNK / 2))).concat();
     assert_eq!(Vec::from_iter(read(&tokenizer, &file).iter().map(|example| example.ids[1])), [97, 98, 99]);
     assert_refused(read_within(99, &tokenizer, (file + "{").as_bytes()), &["line 4", "one whole object on each line"]);
 }
@@ -174,7 +190,7 @@ proptest! {
 
     #[test]
     fn a_file_reads_the_same_however_it_was_saved(
-        texts in prop::collection::vec("[ab \n\r\u{2028}é]{1,9}", 1..5), mark in "\u{feff}?", between in "( ?\r?\n){1,3}", last in "(\r?\n)?",
+        texts in prop::collection::vec("[ab \n\r\u{2028}é]{1,9}", 1..5), mark in "\u{feff}?", between in "( ?\r?\n){1,3}|\r", last in "\r?",
     ) {
         let (tokenizer, lines) = (templated(TURNS), Vec::from_iter(texts.iter().map(|text| json!({"text": text}).to_string())));
         let expected = texts.iter().map(|text| Example::of_text(&[tokenizer.encode_prompt(text).unwrap(), vec![258]].concat()));

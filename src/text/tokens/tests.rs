@@ -21,15 +21,21 @@ fn read(name: &str, bytes: &[u8], vocab: usize) -> Result<Vec<u32>> {
 }
 
 #[test]
-fn text_from_windows_gives_the_clean_files_tokens() {
-    for text in ["b a\n\nc\n", "\u{feff}b a\r\n\r\nc\r\n"] {
+fn text_gives_the_clean_files_tokens_whatever_ends_its_lines() {
+    for text in ["b a\n\nc\n", "\u{feff}b a\r\n\r\nc\r\n", "b a\r\rc\r"] {
         assert_eq!(read("a.txt", text.as_bytes(), 300).unwrap(), [98, 256, 10, 10, 99, 10]);
     }
 }
 
 #[test]
+fn a_line_end_is_never_cut_in_two_and_a_lone_cr_among_lines_stays() {
+    let text = format!("a{}\rb", "\r\n".repeat(5 << 19));
+    assert!(file::clean_pieces(&text).count() > 1 && file::clean(&text) == text.replace("\r\n", "\n"));
+}
+
+#[test]
 fn text_may_start_with_a_brace() {
-    assert_eq!(read("a.json", b"{b}\n{}", 300).unwrap(), [123, 98, 125, 10, 123, 125]);
+    assert_eq!(read("a.txt", b"{b}\n{}", 300).unwrap(), [123, 98, 125, 10, 123, 125]);
 }
 
 #[test]
@@ -61,12 +67,12 @@ fn bad_files_are_named_with_the_cause() {
         ("a.txt", b"\xff\xfea\0b\0", "not UTF-8"),
         ("a.txt", b"a\0b\0", "zero bytes"),
         ("a.txt", b"abz", "token 2 is 122"),
-        ("a.JSONL", b"{\"text\": \"a\"}\n", "JSON Lines"),
-        ("a.json", b"{\"text\": \"a\"}\n{\"text\": \"b\"}\n", "JSON Lines"),
-        ("a.json", b"[{\"text\": \"a\"}]", "JSON Lines"),
-        ("a.json", b"{\n  \"text\": \"a\"\n}\n", "JSON Lines"),
-        ("a.json", b"{\"text\": \"a\"},\n{\"text\": \"b\"}\n", "JSON Lines"),
-        ("a.txt", b"\xef\xbb\xbf\r\n{\"text\": \"a\"}\r\n", "JSON Lines"),
+        ("a.JSONL", b"{\"text\": \"a\"}\n", "is JSON"),
+        ("a.txt", b"[{\"text\": \"a\"}]", "is JSON"),
+        ("a.tsv", b"a\tb\n", "is a table"),
+        ("a.txt", b"prompt,completion\na,b\n", "is a table"),
+        ("a.jsonl.gz", b"\x1f\x8b\x08\x00", "gzip"),
+        ("a.parquet", b"PAR1\x15\x04", "Parquet"),
     ];
     for (name, bytes, cause) in cases {
         assert_refused(read(name, bytes, 100), &[name, cause]);

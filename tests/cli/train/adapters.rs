@@ -99,6 +99,18 @@ fn an_adapter_s_run_resumes_to_the_same_bits_and_refuses_changes() {
 }
 
 #[test]
+fn another_fine_tune_takes_an_adapter_only_by_force() {
+    let [adapter, sibling] = [" --lora 2", ""].map(|flags| {
+        let out = Out::new();
+        out.train("hf-gpt2", &format!("--device cpu --steps 1 --val-every 0{flags}")).assert().success();
+        out
+    });
+    let run = || shadelm("run --device cpu --ids 1 -n 1", &[&sibling.path(), "--adapter", &adapter.path()]);
+    assert_fails(&mut run(), 1, &["another fine-tune", "--force-adapter"]);
+    run().arg("--force-adapter").assert().success();
+}
+
+#[test]
 fn slips_with_adapters_get_a_hint() {
     let (out, adapter) = (Out::new(), fixture("lora"));
     assert_fails(&mut shadelm("run --ids 1", &[&adapter]), 1, &["is an adapter", "--adapter"]);

@@ -14,8 +14,11 @@ const RUN: &str = "--batch 2 --accumulate 2 --seq 32 --lr 1e-3 --val-every 4 --r
 
 /// Starts a run, and waits until it has printed `lines` or ended.
 fn start(out: &Out, flags: &str, lines: usize) -> (Child, BufReader<ChildStdout>) {
-    let mut command = process::Command::new(env!("CARGO_BIN_EXE_shadelm"));
-    let mut child = command.args(out.args(CASE, flags)).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    spawn(process::Command::new(env!("CARGO_BIN_EXE_shadelm")).args(out.args(CASE, flags)).stderr(Stdio::null()), lines)
+}
+
+fn spawn(command: &mut process::Command, lines: usize) -> (Child, BufReader<ChildStdout>) {
+    let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
     let mut output = BufReader::new(child.stdout.take().unwrap());
     (&mut output).lines().take(lines).for_each(drop);
     (child, output)
@@ -48,11 +51,11 @@ fn a_run_killed_at_random_resumes_to_the_same_bits() {
 }
 
 #[test]
-fn ctrl_c_sigterm_or_a_closed_pipe_saves_and_stops() {
+fn a_signal_or_a_closed_pipe_saves_and_stops() {
     let (out, flags) = (Out::new(), format!("{RUN} --device cpu --steps 1000000"));
     let saved = || out.record()["step"].as_u64().unwrap();
 
-    for name in ["INT", "TERM"] {
+    for name in ["INT", "TERM", "HUP"] {
         let (mut child, output) = start(&out, &flags, 3);
         signal(&child, name);
         // The signal may come before the run has printed anything more.
@@ -83,4 +86,34 @@ fn a_full_disk_keeps_the_last_good_save() {
     assert_fails(limited.args(out.args(CASE, &flags)).args(["--save-every", "1"]), 1, &["cannot save step", "training.state"]);
     assert!(saves() == before && before.iter().any(|(name, _)| name == "model.safetensors"));
     assert_resumes_as_if_unbroken(&out, &flags);
+}
+
+#[test]
+fn under_nohup_a_run_outlives_its_terminal() {
+    let (out, mut command) = (Out::new(), process::Command::new("nohup"));
+    let args = out.args(CASE, "--device cpu --batch 1 --seq 2 --steps 1200 --val-every 0");
+    // The run prints more than a pipe holds, so it is still going when the signal comes.
+    let (mut child, output) = spawn(command.arg(env!("CARGO_BIN_EXE_shadelm")).args(args).arg("--json").stderr(Stdio::null()), 1);
+    signal(&child, "HUP");
+    assert_eq!(output.lines().count(), 1199);
+    assert!(child.wait().unwrap().success());
+}
+
+#[test]
+fn a_shard_that_changes_ends_the_run_with_its_name() {
+    let (out, tokens) = (Out::new(), fs::read(fixture("hf-gpt2/tokens.bin")).unwrap());
+    // Reading past a new end is SIGBUS, which comes long before any save.
+    for (length, flags) in [(0, "--save-every 0"), (tokens.len() + 2, "--save-every 2 --resume")] {
+        let (shard, mut command) = (out.beside("shard.bin"), process::Command::new(env!("CARGO_BIN_EXE_shadelm")));
+        fs::write(&shard, &tokens).unwrap();
+        command.args(["train", &fixture(CASE), "--data", &shard, "--out", &out.path()]).stderr(Stdio::piped());
+        let (child, output) = spawn(command.args(format!("--device cpu --steps 1000000 --val-every 0 {flags}").split(' ')), 1);
+        fs::File::options().write(true).open(&shard).unwrap().set_len(length as u64).unwrap();
+        let ended = thread::scope(|scope| {
+            scope.spawn(|| output.lines().count());
+            child.wait_with_output().unwrap()
+        });
+        let said = String::from_utf8_lossy(&ended.stderr);
+        assert!(ended.status.code() == Some(1) && said.contains("shard.bin changed on disk"), "{}: {said}", ended.status);
+    }
 }

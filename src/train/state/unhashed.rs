@@ -1,0 +1,55 @@
+//! Looks for damage in a state that shadelm 0.2.0 saved, which has no hash.
+
+use super::{Entry, trained_weights};
+use crate::{
+    Model,
+    checkpoint::{Adapter, Checkpoint},
+    graph::{Pairing, State},
+    tensor::{Bytes, Tensor},
+    train::record::Record,
+};
+use anyhow::{Result, ensure};
+use std::{collections::BTreeMap, path::Path};
+
+/// One moment may be zero by chance, but not this many in a row.
+const RUN: usize = 16;
+
+pub(super) fn check(folder: &Path, entries: &[(Entry, Bytes)], model: &Model, record: &Record) -> Result<()> {
+    check_weights(folder, entries, model)?;
+    entries.iter().filter(|(entry, _)| entry.state == State::Variance).try_for_each(|(entry, variance)| {
+        let mean = entries.iter().find(|(other, _)| other.name == entry.name && other.state == State::Mean);
+        ensure!(mean.is_some_and(|(_, mean)| moments_agree(mean, variance, record)), "the moments of `{}` disagree", entry.name);
+        Ok(())
+    })
+}
+
+/// The model or adapter in the folder was made from the same weights. If it has been moved away, there is nothing to compare.
+fn check_weights(folder: &Path, entries: &[(Entry, Bytes)], model: &Model) -> Result<()> {
+    let of_adapter =
+        |mut adapter: Adapter| BTreeMap::from_iter(adapter.tensors_mut().map(|(name, tensor)| (name, tensor.clone())));
+    let of_model = |checkpoint: Checkpoint| checkpoint.with_pairing(Pairing::HalfSplit).map(|checkpoint| checkpoint.tensors);
+    let (state, exported): (BTreeMap<String, Tensor>, _) = match trained_weights(entries, model)? {
+        (_, Some(adapter)) => (of_adapter(adapter), Adapter::open(folder, &model.checkpoint).map(of_adapter)),
+        (checkpoint, None) => (of_model(checkpoint)?, Checkpoint::open(&folder.to_string_lossy()).and_then(of_model)),
+    };
+    for (name, exported) in exported.unwrap_or_default() {
+        let is_same = state.get(&name).is_some_and(|tensor| tensor.to_f32() == exported.to_f32());
+        ensure!(is_same, "`{name}` differs from the weights that were saved with it");
+    }
+    Ok(())
+}
+
+/// A gradient that moved one of AdamW's moments moved the other too, until that decays below what an f32 holds.
+fn moments_agree(mean: &[u8], variance: &[u8], record: &Record) -> bool {
+    let (beta1, beta2) = (record.recipe.beta1, record.recipe.beta2);
+    let (mean_lasts, variance_lasts) = (beta1.powf(record.step as f32) > 1e-15, beta1 * beta1 <= beta2);
+    let values = |bytes: &[u8]| -> [f32; RUN] { bytemuck::pod_read_unaligned(bytes) };
+    let runs = mean.chunks_exact(size_of::<[f32; RUN]>()).zip(variance.chunks_exact(size_of::<[f32; RUN]>()));
+    runs.map(|(mean, variance)| (values(mean), values(variance))).all(|(mean, variance)| {
+        let is_wiped =
+            |wiped: [f32; RUN], other: [f32; RUN]| wiped == [0.0; RUN] && other.iter().any(|value| value.abs() > 1e-12);
+        let is_possible =
+            mean.iter().chain(&variance).all(|value| value.is_finite()) && variance.iter().all(|&value| value >= 0.0);
+        is_possible && !(mean_lasts && is_wiped(mean, variance)) && !(variance_lasts && is_wiped(variance, mean))
+    })
+}
