@@ -135,7 +135,9 @@ impl Model {
             let device = scope.spawn(|| Device::open(&options.device, &options.kernels));
             let model = Self::open(name, options);
             let device = device.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-            Ok((model?, device?))
+            let model = model?;
+            let device = device?.checked(&model.graph, options.math)?;
+            Ok((model, device))
         })
     }
 
