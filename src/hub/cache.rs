@@ -78,7 +78,7 @@ impl Cache {
         let path = self.locks.join(format!("{hash}.lock"));
         let lock = || {
             create_parent(&path)?;
-            let file = File::create(&path)?;
+            let file = File::options().write(true).create(true).truncate(false).open(&path)?;
             match file.try_lock() {
                 Err(fs::TryLockError::WouldBlock) => {
                     on_wait();

@@ -76,6 +76,10 @@ fn starts(text: &str) -> impl Iterator<Item = &str> {
 }
 
 fn is_json(head: &str) -> bool {
+    // Records that were copied from a chat come as one Markdown code block.
+    let block =
+        head.trim().strip_prefix("```").and_then(|block| block.split_once('\n')).map(|(_, code)| code.trim_end_matches('`'));
+    let head = block.filter(|code| !code.contains("\n```")).unwrap_or(head);
     let is_comment = |rest: &&str| ["//", "#", "/*"].iter().any(|mark| rest.trim_start().starts_with(mark));
     let first = starts(head).find(|rest| !is_comment(rest)).unwrap_or_default().trim_start();
     // A line such as `[1] See above` is text. The head may end within a value.
@@ -108,10 +112,10 @@ fn is_table(head: &str, is_cut: bool) -> bool {
         reader.delimiter(separator).has_headers(false).flexible(true).trim(csv::Trim::None);
         let rows = reader.from_reader(text.as_bytes()).into_records().map_while(Result::ok);
         let rows = Vec::from_iter(rows.filter(|row| row.iter().any(|field| !field.trim().is_empty())));
-        let Some((header, rows)) = rows.split_first().filter(|(header, rows)| header.len() >= 2 && !rows.is_empty()) else {
+        let Some((header, rows)) = rows.split_first().filter(|(header, _)| header.len() >= 2) else {
             return false;
         };
-        let rows = &rows[..rows.len() - usize::from(is_cut)];
+        let rows = &rows[..rows.len().saturating_sub(is_cut.into())];
 
         let is_name = |field: &str| !field.is_empty() && field.chars().all(|c| c.is_alphanumeric() || "_-.".contains(c));
         let is_known = |field: &&str| COLUMNS.split(' ').any(|name| field.trim().eq_ignore_ascii_case(name));

@@ -25,6 +25,8 @@ const MIN_COSINE: f32 = 0.8;
 const CHANCE_COSINE: f32 = 0.32;
 /// The spacing of the smallest f16 values, which a bf16 weight may lose on its way through GGUF.
 const F16_FLOOR: f32 = 1.0 / (1 << 24) as f32;
+/// What a block of tiny weights may lose, since its f16 scale is off by half that spacing and is multiplied by up to 2¹².
+const BLOCK_FLOOR: f32 = F16_FLOOR * 2048.0;
 const FORCE: &str = "name the model that it was trained on, or add --force-adapter";
 
 #[derive(Serialize)]
@@ -52,7 +54,7 @@ impl Sample {
         // Half a step of the coarsest block in these rows.
         let largest = weights.iter().fold(0.0, |largest, weight| weight.abs().max(largest));
         weights.truncate(COUNT);
-        Ok(Self { weights, noise: bits.map_or(0.0, |bits| largest / (1 << bits) as f32) })
+        Ok(Self { weights, noise: bits.map_or(0.0, |bits| BLOCK_FLOOR.max(largest / (1 << bits) as f32)) })
     }
 
     /// The relative rounding of the narrowest float that holds the weights. A file's own type may be wider than that.

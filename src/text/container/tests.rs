@@ -26,6 +26,7 @@ fn json_is_known_under_any_name() {
     let objects =
         ["{ \"data\": [", "{\n  \"a\": 1\n}", "{'text': 'a'}\n", "// mine\n[{\"a\": 1},]", "My data\n\n{\"a\": 1}\n{\"a\": 2}\n"];
     assert_all(Json, &[lists, objects].concat());
+    assert_all(Json, &["```jsonl\n{\"a\": 1}\n```\n"]);
 }
 
 #[test]
@@ -40,6 +41,7 @@ fn a_table_is_known_under_any_name() {
         &long,
     ];
     assert_all(Table, &[headed, even].concat());
+    assert_all(Table, &["prompt,completion"]);
 }
 
 #[test]

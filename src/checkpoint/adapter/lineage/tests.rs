@@ -51,6 +51,11 @@ fn every_copy_of_a_model_takes_the_adapters_of_every_other() {
             }
         }
     }
+    // Trained models have rows that are all but zero, and quantizing makes them zero.
+    let mut faint = open(&fixture("hf-llama3"));
+    let slot = sampled_slots(&faint).find(|slot| slot.role == Role::Matrix).unwrap();
+    faint.tensors.insert(slot.name, Tensor::normal(slot.rows, slot.cols, 1e-6, 1));
+    check_pair(&faint, &as_type(&faint, DType::Q8)).unwrap();
     for case in ["gguf-kquants/model.gguf", "llama2c-v2/model.bin"] {
         let quantized = open(&fixture(case));
         check_pair(&quantized, &as_type(&quantized, DType::F16)).unwrap();
