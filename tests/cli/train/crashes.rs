@@ -4,6 +4,7 @@ use super::*;
 use std::{
     io::{BufRead, BufReader},
     process::{self, Child, ChildStdout, Stdio},
+    sync::{Arc, atomic::AtomicBool},
     thread,
     time::Duration,
 };
@@ -55,6 +56,8 @@ fn a_signal_or_a_closed_pipe_saves_and_stops() {
     let (out, flags) = (Out::new(), format!("{RUN} --device cpu --steps 1000000"));
     let saved = || out.record()["step"].as_u64().unwrap();
 
+    // Tests that run under `nohup` would pass an ignored SIGHUP on to the run. A signal that has a handler is reset instead.
+    signal_hook::flag::register(signal_hook::consts::SIGHUP, Arc::new(AtomicBool::new(false))).unwrap();
     for name in ["INT", "TERM", "HUP"] {
         let (mut child, output) = start(&out, &flags, 3);
         signal(&child, name);
