@@ -174,7 +174,7 @@ fn read(path: &Path) -> Result<Checkpoint> {
         return gpt_weights::read(path);
     }
     if path.is_dir() {
-        let is_adapter = Adapter::is_in(path) && !path.join(huggingface::CONFIG).exists();
+        let is_adapter = Adapter::is_in(path) && huggingface::weight_files(path).is_err();
         ensure!(!is_adapter, "{0} is an adapter and no whole model; name its model, and add --adapter {0}", path.display());
         return huggingface::read(path, None);
     }

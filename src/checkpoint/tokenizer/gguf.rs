@@ -1,6 +1,6 @@
 //! The tokenizer in a GGUF file's keys.
 
-use super::{Kind, Lexicon, Method, SpacePrefix, Split, end_tokens::ends_turn};
+use super::{Kind, Lexicon, Method, SpacePrefix, Split, end_tokens::ends_turn, llama2c};
 use crate::{
     checkpoint::{
         gguf::container::{self, Writer},
@@ -60,10 +60,13 @@ pub(super) fn read(bytes: &Bytes) -> Result<Lexicon> {
         id => Ok(id),
     };
     let expects_bos = matches!(method, Method::Scores { .. } | Method::Merges { split: Split::Llama3, .. });
+    let add_bos = keys.get(ADD_BOS)?.unwrap_or(expects_bos);
+    // llama.cpp takes Llama 2's BOS for a SentencePiece file that names none.
+    let implied_bos = Some(llama2c::BOS).filter(|_| add_bos && texts.len() > 1 && matches!(method, Method::Scores { .. }));
     Ok(Lexicon {
-        bos: id(BOS)?,
+        bos: id(BOS)?.or(implied_bos),
         eos: id(EOS)?,
-        add_bos: keys.get(ADD_BOS)?.unwrap_or(expects_bos),
+        add_bos,
         template: keys.get(TEMPLATE)?,
         tokens: texts.into_iter().zip(kinds).collect(),
         method,

@@ -73,10 +73,12 @@ enum Class {
 }
 
 impl Class {
-    fn of(settings: &Json) -> Result<Self> {
+    fn of(json: &Json, settings: &Json) -> Result<Self> {
+        // Byte-level tokenizers that claim Llama's class, as DeepSeek's do, are taken as they are.
+        let is_sentencepiece = json.0.get("model").is_some_and(|model| model["byte_fallback"] == true);
         Ok(match settings.get::<String>("tokenizer_class")?.as_deref().map(|name| name.trim_end_matches("Fast")) {
             Some("GPT2Tokenizer") => Self::Gpt2,
-            Some("LlamaTokenizer") => Self::Llama,
+            Some("LlamaTokenizer") if is_sentencepiece => Self::Llama,
             Some("Qwen2Tokenizer") => Self::Qwen2,
             Some(_) => Self::Other,
             None => Self::Unstated,
@@ -100,7 +102,8 @@ impl Class {
 pub(super) fn resolve(json: &mut Json, path: &Path, folder: &Path, inherited: Conventions) -> Result<Conventions> {
     let (mut settings, class, decoder) = read(folder, SETTINGS, |settings| {
         settings.refuse(&["split_special_tokens", "fast_tokenizer_files"])?;
-        let (class, decoder) = (Class::of(&settings)?, settings.get::<BTreeMap<usize, AddedToken>>("added_tokens_decoder")?);
+        let (class, decoder) =
+            (Class::of(json, &settings)?, settings.get::<BTreeMap<usize, AddedToken>>("added_tokens_decoder")?);
         set_space_prefix(json, &settings, class)?;
         Ok((settings, class, decoder))
     })?;
@@ -219,10 +222,10 @@ fn number(listed: Vec<AddedToken>, settings: &Json, eos: Option<&String>, vocab:
 
 /// Some classes decide on the space before a text from `add_prefix_space` and `legacy`, whatever `tokenizer.json` says.
 fn set_space_prefix(json: &mut Json, settings: &Json, class: Class) -> Result<()> {
-    let stated = |key: &str, field: &str| json.0.get(key).map_or(&Value::Null, |part| &part[field]);
+    let adds_space = json.0.get("pre_tokenizer").is_some_and(|step| step["add_prefix_space"] == true);
     let add_prefix_space = settings.get::<bool>("add_prefix_space")?;
     match class {
-        Class::Llama if stated("model", "byte_fallback") == true => {
+        Class::Llama => {
             let prefix = match (add_prefix_space, settings.get("legacy")?) {
                 (Some(false), _) => SpacePrefix::Never,
                 (_, Some(true)) => SpacePrefix::UnlessPresent,
@@ -230,7 +233,7 @@ fn set_space_prefix(json: &mut Json, settings: &Json, class: Class) -> Result<()
             };
             json.0.extend(Json::from(sentencepiece_steps(prefix)).0);
         }
-        Class::Gpt2 if add_prefix_space == Some(true) || stated("pre_tokenizer", "add_prefix_space") == true => {
+        Class::Gpt2 if add_prefix_space == Some(true) || adds_space => {
             let mut step = byte_level(true);
             step["add_prefix_space"] = add_prefix_space.unwrap_or(false).into();
             json.0.insert("pre_tokenizer".into(), step);

@@ -3,9 +3,9 @@
 use super::Message;
 use crate::text::Tokenizer;
 use anyhow::{Context, Result, ensure};
-use std::ops::RangeInclusive;
+use std::{iter, ops::RangeInclusive};
 
-/// With no more answers than this, the chat is written out again for each.
+/// With no more answers than this left, the chat is written out again for each.
 const FEW_ANSWERS: usize = 8;
 
 /// One answer, with what stands between it and the one before.
@@ -38,30 +38,50 @@ impl Tokenizer {
         ensure!(are_indices, "the answers {answers:?} are not rising indices of {} messages", messages.len());
 
         let encode = move |turns: RangeInclusive<usize>| chat.exchange(&*self.vocabulary, &messages[turns], end);
-        let appended = if answers.len() > FEW_ANSWERS { append(answers, encode) } else { None };
-        let (left, mut sequence) = (if appended.is_some() { &[] } else { answers }, Vec::new());
-        let from_the_start = left.iter().map(move |&index| {
-            let [whole, answer] = encode(0..=index)?;
-            let restarts = !whole.starts_with(&sequence);
-            let prompt = whole[if restarts { 0 } else { sequence.len() }..].to_vec();
-            sequence = whole;
-            sequence.extend(&answer);
-            Ok(Exchange { restarts, prompt, answer })
-        });
-        Ok(appended.into_iter().flatten().map(Ok).chain(from_the_start))
+        let mut runs = Runs { encode, answers, sequence: Vec::new(), can_append: true };
+        let run = move || (!runs.answers.is_empty()).then(|| runs.next().inspect_err(|_| runs.answers = &[]));
+        Ok(iter::from_fn(run).flat_map(|run| run.map_or_else(|error| vec![Err(error)], |run| run.into_iter().map(Ok).collect())))
     }
 }
 
-/// The exchanges in linear time, if each turn only adds to the end of the chat.
-///
-/// What a turn adds is found from a chat of that exchange and the one before. The sum must be the whole chat's ids.
-fn append(answers: &[usize], encode: impl Fn(RangeInclusive<usize>) -> Result<[Vec<u32>; 2]>) -> Option<Vec<Exchange>> {
-    let [prompt, answer] = encode(0..=*answers.first()?).ok()?;
-    let mut exchanges = vec![Exchange { restarts: false, prompt, answer }];
-    for (&previous, &index) in answers.iter().zip(&answers[1..]) {
-        let (before, [prompt, answer]) = (encode(previous - 1..=previous).ok()?.concat(), encode(previous - 1..=index).ok()?);
-        exchanges.push(Exchange { restarts: false, prompt: prompt.strip_prefix(&before[..])?.to_vec(), answer });
+/// Finds the exchanges a run at a time, where each in a run only adds to the end of the one before. The time that this takes
+/// grows as the result does, where writing the chat out for each answer would be quadratic.
+struct Runs<'a, F> {
+    /// Gives the prompt and the answer for a chat of these messages alone.
+    encode: F,
+    /// Those that are left.
+    answers: &'a [usize],
+    /// The ids since the last restart.
+    sequence: Vec<u32>,
+    /// False once a turn has depended on more than the exchange before it, as a numbered one does.
+    can_append: bool,
+}
+
+impl<F: Fn(RangeInclusive<usize>) -> Result<[Vec<u32>; 2]>> Runs<'_, F> {
+    fn next(&mut self) -> Result<Vec<Exchange>> {
+        let [whole, answer] = (self.encode)(0..=self.answers[0])?;
+        let restarts = !whole.starts_with(&self.sequence);
+        let prompt = whole[if restarts { 0 } else { self.sequence.len() }..].to_vec();
+        self.sequence = [&whole[..], &answer].concat();
+        let mut run = vec![Exchange { restarts, prompt, answer }];
+        if self.can_append && self.answers.len() > FEW_ANSWERS {
+            let more = Vec::from_iter(self.answers.windows(2).map_while(|pair| self.append(pair[0], pair[1])));
+            let added = more.iter().flat_map(|exchange| [&exchange.prompt, &exchange.answer]).flatten();
+            let sum = Vec::from_iter(self.sequence.iter().chain(added).copied());
+            self.can_append = more.is_empty() || (self.encode)(0..=self.answers[more.len()]).is_ok_and(|ids| ids.concat() == sum);
+            if self.can_append {
+                self.sequence = sum;
+                run.extend(more);
+            }
+        }
+        self.answers = &self.answers[run.len()..];
+        Ok(run)
     }
-    let sum = exchanges.iter().flat_map(|exchange| [&exchange.prompt, &exchange.answer]).flatten();
-    sum.eq(encode(0..=*answers.last()?).ok()?.iter().flatten()).then_some(exchanges)
+
+    /// What the answer at `index` adds to a chat that has only the exchange before it, unless it rewrites that.
+    fn append(&self, previous: usize, index: usize) -> Option<Exchange> {
+        let before = (self.encode)(previous - 1..=previous).ok()?.concat();
+        let [prompt, answer] = (self.encode)(previous - 1..=index).ok()?;
+        Some(Exchange { restarts: false, prompt: prompt.strip_prefix(&before[..])?.to_vec(), answer })
+    }
 }

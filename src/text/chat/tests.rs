@@ -1,4 +1,4 @@
-use super::Message;
+use super::{Exchange, Message};
 use crate::{
     testing::{assert_refused, read_json, reference},
     text::{Tokenizer, tests::*},
@@ -186,14 +186,17 @@ fn a_special_token_in_a_rewritten_answer_does_not_end_it() {
 
 /// Writing the chat out again for each answer would take minutes.
 #[test]
-fn a_chat_of_thousands_of_answers_is_encoded() {
-    let tokenizer =
-        with_template(&byte_level_json(), TURNS.replace("}a", "}{{ 'assistant:' if add_generation_prompt }}").into(), None);
-    let chat = Vec::from_iter((0..5000).flat_map(|turn| [Message::user(turn.to_string()), Message::assistant("b")]));
+fn a_chat_of_thousands_of_answers_is_encoded_even_if_one_is_rewritten() {
+    let template = "{% for m in messages %}{{ m.content if loop.last else m.content.split('>')[-1] }}</s>{% endfor %}";
+    let tokenizer = with_template(&byte_level_json(), template.into(), None);
+    let mut chat = Vec::from_iter((0..3000).flat_map(|turn| [Message::user(turn.to_string()), Message::assistant("b")]));
+    chat[1001].content = "why>b".into();
     let answers = Vec::from_iter((1..chat.len()).step_by(2));
-    let exchanges = tokenizer.encode_answers(&chat, &answers, None).unwrap().map(Result::unwrap);
-    let ids = Vec::from_iter(exchanges.flat_map(|exchange| [exchange.prompt, exchange.answer].concat()));
-    assert_eq!(ids, [tokenizer.encode_chat(&chat[..chat.len() - 1]).unwrap(), vec![98, 258]].concat());
+    let exchanges = Vec::from_iter(tokenizer.encode_answers(&chat, &answers, None).unwrap().map(Result::unwrap));
+    let ids =
+        |run: &[Exchange]| Vec::from_iter(run.iter().flat_map(|exchange| [&exchange.prompt[..], &exchange.answer].concat()));
+    let expected = |last: usize| [tokenizer.encode_chat(&chat[..last]).unwrap(), bytes(&chat[last].content), vec![258]].concat();
+    assert!(Vec::from_iter(exchanges.chunk_by(|_, next| !next.restarts).map(ids)) == [expected(1001), expected(5999)]);
 }
 
 #[test]

@@ -156,10 +156,10 @@ static CHATTERS: LazyLock<Vec<[Tokenizer; 3]>> = LazyLock::new(|| {
     all.map(copies).collect()
 });
 
-/// Up to 12 exchanges, which is enough for the linear way to encode them, with or without a system message.
+/// Up to 14 exchanges, which is enough for the linear way to encode them, with or without a system message.
 fn chats() -> impl Strategy<Value = Vec<Message>> {
     let content = || "(a|b| |\n|é|<new>|<end>|\\{\\{){0,4}";
-    (prop::option::of(content()), prop::collection::vec((content(), content()), 1..13)).prop_map(|(system, turns)| {
+    (prop::option::of(content()), prop::collection::vec((content(), content()), 1..15)).prop_map(|(system, turns)| {
         let turns = turns.into_iter().flat_map(|(question, answer)| [Message::user(question), Message::assistant(answer)]);
         system.into_iter().map(Message::system).chain(turns).collect()
     })

@@ -107,6 +107,19 @@ fn a_bin_file_goes_without_a_tokenizer_that_would_give_other_ids() {
 }
 
 #[test]
+fn a_gguf_file_that_names_no_bos_or_eos_is_read_as_llama_cpp_reads_it() {
+    let (_folder, file) = through(&tokenizer_bin(), 270, &["a.gguf"]).unwrap();
+    let mut bytes = fs::read(file).unwrap();
+    for key in [b"bos_token_id", b"eos_token_id"] {
+        let at = bytes.windows(key.len()).position(|window| window == key).unwrap();
+        bytes[at..at + 3].copy_from_slice(&key[..3].to_ascii_uppercase());
+    }
+    let tokenizer = load(&[("a.gguf", &bytes)]).unwrap();
+    assert_eq!(tokenizer.encode_prompt("a").unwrap(), [1, 265]);
+    assert_eq!(tokenizer.with_end_tokens(Generation::default(), 270).end_tokens, [2]);
+}
+
+#[test]
 fn a_missing_tokenizers_error_gives_the_flag() {
     for (vocab, flag) in [(50_257, "-z openai-community/gpt2"), (32_000, "-z tokenizer.bin"), (512, "-z tok512.bin")] {
         assert!(no_tokenizer(vocab).contains(flag));
