@@ -1,7 +1,8 @@
 //! The CPU back end: runs a graph op by op, unfused, with SIMD on all cores.
 //!
-//! No result depends on the number of threads, which `RAYON_NUM_THREADS` sets. Under [`Math::Fast`], inference's cache
-//! and the activations that meet packed weights in a linear layer are 16-bit integers with a scale for each row.
+//! No result depends on the other rows of a step, or on the number of threads, which `RAYON_NUM_THREADS` sets.
+//! Under [`Math::Fast`], inference's cache and the activations that meet packed weights in a linear layer are
+//! 16-bit integers with a scale for each row.
 
 mod attention;
 mod buffer;

@@ -28,20 +28,9 @@ impl Number for f32 {
 }
 
 impl Number for i16 {
-    /// The scale is NaN if any value is not finite.
     #[inline(always)]
     fn narrow<S: Simd>(simd: S, row: &[f32], out: &mut [i16]) -> f32 {
-        let peak = bounds(simd, row).map_or(f32::NAN, |(least, greatest)| greatest.max(-least).max(1e-30));
-        let inverse = f32::from(i16::MAX) / peak;
-        let (whole, rest) = row.as_chunks::<LANES>();
-        let mut last = [0.0; LANES];
-        last[..rest.len()].copy_from_slice(rest);
-        for (at, out) in out.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
-            let values = whole.get(at).unwrap_or(if at == whole.len() { &last } else { &[0.0; LANES] });
-            let (low, high) = (f32::widen(simd, values) * inverse).round_ties_even().to_int::<i32x16<S>>().split();
-            *out = *low.saturating_narrow(high);
-        }
-        peak / f32::from(i16::MAX)
+        round_to(simd, row, i16::MAX, out)
     }
 
     #[inline(always)]
@@ -49,4 +38,20 @@ impl Number for i16 {
         let (low, high) = i16x16::load_array_ref(simd, numbers).widen();
         low.combine(high).to_float()
     }
+}
+
+/// As [`Number::narrow`], with the row's peak at `largest`. The scale is NaN if any value is not finite.
+#[inline(always)]
+pub fn round_to<S: Simd>(simd: S, row: &[f32], largest: i16, out: &mut [i16]) -> f32 {
+    let peak = bounds(simd, row).map_or(f32::NAN, |(least, greatest)| greatest.max(-least).max(1e-30));
+    let inverse = f32::from(largest) / peak;
+    let (whole, rest) = row.as_chunks::<LANES>();
+    let mut last = [0.0; LANES];
+    last[..rest.len()].copy_from_slice(rest);
+    for (at, out) in out.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
+        let values = whole.get(at).unwrap_or(if at == whole.len() { &last } else { &[0.0; LANES] });
+        let (low, high) = (f32::widen(simd, values) * inverse).round_ties_even().to_int::<i32x16<S>>().split();
+        *out = *low.saturating_narrow(high);
+    }
+    peak / f32::from(largest)
 }

@@ -3,7 +3,9 @@
 //! Everything that handles a vector is `#[inline(always)]`, closures too: it is compiled for an instruction set by being
 //! inlined into a `dispatch!` or a `vectorize`.
 
-use fearless_simd::{Level, f32x4, f32x8, f32x16, prelude::*, u16x8};
+use fearless_simd::{
+    Level, f32x4, f32x8, f32x16, i16x16, i16x32, i32x8, i32x16, prelude::*, u8x16, u16x8, u16x32, u32x8, u32x16,
+};
 
 /// Floats in the vector that kernels work on: one register with AVX-512, two with AVX2, four with NEON.
 pub const LANES: usize = 16;
@@ -190,6 +192,140 @@ pub fn transpose<S: Simd>(simd: S, from: &[f32], cols: usize, to: &mut [f32]) {
             (to[row], to[down + row], to[2 * down + row], to[3 * down + row]) = (*low.0, *low.1, *high.0, *high.1);
         }
     }
+}
+
+/// The first four 32-bit words of each of [`LANES`] rows: a vector for each word, with a row in each lane.
+#[inline(always)]
+pub fn columns<'a, S: Simd>(simd: S, row: impl Fn(usize) -> &'a [u8]) -> [u32x16<S>; 4] {
+    let load = {
+        #[inline(always)]
+        |at: usize| u8x16::from_slice(simd, &row(at)[..16])
+    };
+    let stack = {
+        #[inline(always)]
+        |at: usize| load(at).combine(load(at + 4)).combine(load(at + 8).combine(load(at + 12))).bitcast()
+    };
+    let (even, odd) = (interleave_quads(stack(0), stack(2)), interleave_quads(stack(1), stack(3)));
+    let (low, high) = (interleave_quads(even[0], odd[0]), interleave_quads(even[1], odd[1]));
+    [low[0], low[1], high[0], high[1]]
+}
+
+/// Interleaves each four lanes by themselves, which x86 does faster than whole vectors.
+#[inline(always)]
+fn interleave_quads<S: Simd>(a: u32x16<S>, b: u32x16<S>) -> [u32x16<S>; 2] {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(avx512) = a.simd.level().as_avx512() {
+        use std::arch::x86_64::{__m512i, _mm512_unpackhi_epi32, _mm512_unpacklo_epi32};
+        fearless_simd::kernel!(
+            #[inline(always)]
+            fn interleave(avx512: Avx512, a: __m512i, b: __m512i) -> [__m512i; 2] {
+                [_mm512_unpacklo_epi32(a, b), _mm512_unpackhi_epi32(a, b)]
+            }
+        );
+        let [low, high] = interleave(avx512, a.into(), b.into());
+        return [low.simd_into(a.simd), high.simd_into(a.simd)];
+    }
+    let ((a, c), (b, d)) = (a.split(), b.split());
+    let (first, second) = (interleave_two_quads(a, b), interleave_two_quads(c, d));
+    [first[0].combine(second[0]), first[1].combine(second[1])]
+}
+
+#[inline(always)]
+fn interleave_two_quads<S: Simd>(a: u32x8<S>, b: u32x8<S>) -> [u32x8<S>; 2] {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(avx2) = a.simd.level().as_avx2() {
+        use std::arch::x86_64::{__m256i, _mm256_unpackhi_epi32, _mm256_unpacklo_epi32};
+        fearless_simd::kernel!(
+            #[inline(always)]
+            fn interleave(avx2: Avx2, a: __m256i, b: __m256i) -> [__m256i; 2] {
+                [_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b)]
+            }
+        );
+        let [low, high] = interleave(avx2, a.into(), b.into());
+        return [low.simd_into(a.simd), high.simd_into(a.simd)];
+    }
+    let ((a, c), (b, d)) = (a.split(), b.split());
+    let (first, second) = (a.interleave(b), c.interleave(d));
+    [first.0.combine(second.0), first.1.combine(second.1)]
+}
+
+/// The sum of each of [`LANES`] rows, in its lane.
+#[inline(always)]
+pub fn sum_lanes<S: Simd>(row: impl Fn(usize) -> i32x8<S>) -> i32x16<S> {
+    let merge = {
+        #[inline(always)]
+        |a: i32x8<S>, b: i32x8<S>| {
+            let [low, high] = interleave_two_quads(a.bitcast(), b.bitcast());
+            (low + high).bitcast::<i32x8<S>>()
+        }
+    };
+    let four = {
+        #[inline(always)]
+        |at: usize| merge(merge(row(at), row(at + 2)), merge(row(at + 1), row(at + 3))).split()
+    };
+    let eight = {
+        #[inline(always)]
+        |at: usize| {
+            let (first, second) = (four(at), four(at + 4));
+            first.0.combine(second.0) + first.1.combine(second.1)
+        }
+    };
+    eight(0).combine(eight(8))
+}
+
+/// Whether this is AVX-512. A vector of [`LANES`] is then one of 32 registers, and [`add_byte_products`] works.
+pub const fn is_wide<S: Simd>() -> bool {
+    S::f32s::LEN == LANES
+}
+
+/// Adds to each lane the dot product of its four unsigned `bytes` and the four signed ones in `x`.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub fn add_byte_products<S: Simd>(sums: i32x16<S>, bytes: u16x32<S>, x: i32) -> i32x16<S> {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(avx512) = sums.simd.level().as_avx512() {
+        use std::arch::x86_64::{__m512i, _mm512_dpbusd_epi32, _mm512_set1_epi32};
+        fearless_simd::kernel!(
+            #[inline(always)]
+            fn add(avx512: Avx512, sums: __m512i, bytes: __m512i, x: i32) -> __m512i {
+                _mm512_dpbusd_epi32(sums, bytes, _mm512_set1_epi32(x))
+            }
+        );
+        return add(avx512, sums.into(), bytes.into(), x).simd_into(sums.simd);
+    }
+    unreachable!("only AVX-512 multiplies bytes")
+}
+
+/// Adds to each lane the dot product of its two `pairs` and the two 16-bit integers in `x`. No sum may overflow.
+#[inline(always)]
+pub fn add_pair_products<S: Simd>(sums: i32x16<S>, pairs: i16x32<S>, x: i32) -> i32x16<S> {
+    let simd = sums.simd;
+    #[cfg(target_arch = "x86_64")]
+    if let Some(avx512) = simd.level().as_avx512() {
+        use std::arch::x86_64::{__m512i, _mm512_dpwssds_epi32, _mm512_set1_epi32};
+        // LLVM would split the form that does not saturate into two instructions.
+        fearless_simd::kernel!(
+            #[inline(always)]
+            fn add(avx512: Avx512, sums: __m512i, pairs: __m512i, x: i32) -> __m512i {
+                _mm512_dpwssds_epi32(sums, pairs, _mm512_set1_epi32(x))
+            }
+        );
+        return add(avx512, sums.into(), pairs.into(), x).simd_into(simd);
+    }
+    if cfg!(target_arch = "x86_64") {
+        return sums + pairs.pairwise_dot_product(i32x16::splat(simd, x).bitcast::<i16x32<S>>());
+    }
+    add_pair_products_apart(sums, pairs, x)
+}
+
+/// NEON has no products of pairs, but it multiplies, widens and adds in one instruction.
+#[inline(always)]
+pub fn add_pair_products_apart<S: Simd>(sums: i32x16<S>, pairs: i16x32<S>, x: i32) -> i32x16<S> {
+    let (simd, (low, high)) = (sums.simd, pairs.split());
+    let (first, second) = low.deinterleave(high);
+    let first = first.widening_mul(i16x16::splat(simd, x as i16));
+    let second = second.widening_mul(i16x16::splat(simd, (x >> 16) as i16));
+    sums + first.0.combine(first.1) + second.0.combine(second.1)
 }
 
 /// Widens the bits of eight f16 values.

@@ -102,7 +102,7 @@ fn add_tile<S: Simd>(simd: S, a: &[f32], b: Matrix, mut y: Tile<f32>, mut scratc
     let panels = carve::<[[f32; LANES]; DEPTH]>(&mut scratch, cols.len().next_multiple_of(format.block) / LANES);
     for first in (0..b.rows).step_by(DEPTH) {
         let depth = DEPTH.min(b.rows - first);
-        (format.widen)(simd.level(), b.slice(first..first + depth), cols.clone(), panels.as_flattened_mut(), [1, DEPTH]);
+        format.widen(simd.level(), b.slice(first..first + depth), cols.clone(), panels.as_flattened_mut(), [1, DEPTH]);
         // A panel stays in the first cache while a block of rows goes through it.
         let places = rows.clone().step_by(BLOCK).flat_map(|block| (0..cols.len().div_ceil(LANES)).map(move |at| (block, at)));
         for (block, at) in places {

@@ -1,33 +1,38 @@
 //! `y = weight · x + bias`, with the weights read where they lie.
 //!
-//! Rows of `x` are staged in batches of [`LANES`]. A batch of a few rows goes to [`dots`]. A fuller one is turned into a
-//! panel, with a row in each lane, and goes to [`band`].
+//! A few rows of `x` are multiplied straight from the stored weights. More go through
+//! a [`panel`]. Both ways round the same sums in the same order, so a row's result does not depend on the other rows:
+//! a sequence gets the same bits alone, in any batch, and however its prompt is cut.
 
-mod band;
-mod decoder;
-mod dots;
+mod blocks;
+mod floats;
 mod format;
 mod grad;
-mod product;
+mod integers;
+mod panel;
 
 pub use grad::{LinearGrad, MatrixGrad};
 
 use super::{
     Workers,
     buffer::{carve, carved},
+    number::Number,
     pool::Tile,
-    simd::{LANES, dispatch, transpose},
+    simd::{LANES, STRIP, dispatch},
     weights::Matrix,
 };
-use crate::{graph::Math, tensor::DType};
-use band::{BAND, Band};
-use bytemuck::{cast_slice, cast_slice_mut};
-use dots::Results;
-use fearless_simd::{Level, Simd};
-use format::{Format, LONGEST};
-use product::{GROUP, Product};
+use crate::graph::Math;
+use blocks::PART;
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use fearless_simd::{f32x16, prelude::*};
+use format::{Decoder, Format, LONGEST};
+use integers::Activations;
+use panel::{BAND, Floats, Integers, MAX_ROWS};
+use std::ops::Range;
 
-/// The most rows for which dot products beat a panel.
+/// Columns that are decoded at a time. In floats, each such run is summed apart.
+const DEPTH: usize = 2 * LONGEST;
+/// The most rows of floats for which dot products beat a panel.
 const FEW: usize = 10;
 
 pub struct Linear<'a> {
@@ -36,113 +41,120 @@ pub struct Linear<'a> {
     pub bias: Option<&'a [f32]>,
 }
 
+/// The rows of `x` as the kernels take them. Each is padded to whole blocks, and ends with what to multiply its products by.
+#[derive(Clone, Copy)]
+struct Staged<'a> {
+    words: &'a [f32],
+    /// The words of a row's numbers, and those from one row to the next.
+    length: usize,
+    pitch: usize,
+}
+
+/// A tile of `y`, with what turns products into its elements.
+struct Output<'a> {
+    tile: Tile<'a, f32>,
+    x: Staged<'a>,
+    /// From the tile's first column on.
+    bias: Option<&'a [f32]>,
+}
+
 impl Linear<'_> {
     /// What each thread needs for rows of `cols` weights.
     pub fn scratch_bytes(cols: usize) -> usize {
-        carved::<f32>(BAND * cols.next_multiple_of(LONGEST))
+        panel::scratch_bytes().max(carved::<i16>(cols.next_multiple_of(LONGEST)))
     }
 
     /// What `staging` must hold for an `x` of this shape.
     pub fn staging_bytes(rows: usize, cols: usize) -> usize {
-        4 * rows.div_ceil(LANES) * batch_len::<f32>(cols.next_multiple_of(LONGEST) / GROUP)
+        4 * rows * Staged::pitch(cols.next_multiple_of(LONGEST))
     }
 
-    pub fn run(&self, workers: &mut Workers, math: Math, staging: &mut [f32], y: &mut [f32]) {
-        // Only x86 multiplies pairs of 16-bit integers faster than floats. Elsewhere they just save decoding.
-        let integers = math == Math::Fast && (cfg!(target_arch = "x86_64") || self.x.len() <= FEW * self.weight.cols);
-        let format = Format::of(self.weight.dtype);
-        let groups = self.weight.cols.next_multiple_of(format.block) / GROUP;
-        match format.unpack {
-            Some(unpack) if integers => self.run_as::<i16>(workers, groups, staging, y, unpack),
-            _ => self.run_as::<f32>(workers, groups, staging, y, |level, weights, band| {
-                (format.widen)(level, weights, 0..weights.cols, cast_slice_mut(band), [groups * GROUP / LANES, 1]);
-            }),
-        }
-    }
+    pub fn run(&self, Workers { level, pool }: &mut Workers, math: Math, staging: &mut [f32], y: &mut [f32]) {
+        let (Matrix { rows: width, cols, dtype, .. }, level) = (self.weight, *level);
+        let (format, rows) = (Format::of(dtype), self.x.len() / cols);
+        let (integers, few) = match format.decoder {
+            Decoder::Blocks(unpack, layout) if math == Math::Fast => {
+                (Some(Integers(unpack, layout)), dispatch!(level, simd => integers::few(simd)))
+            }
+            Decoder::Blocks(..) => (None, 0),
+            Decoder::Floats(..) => (None, FEW),
+        };
 
-    /// A padded row has `groups` groups, and `decode` fills a band with such rows.
-    fn run_as<N: Product>(
-        &self,
-        Workers { level, pool }: &mut Workers,
-        groups: usize,
-        staging: &mut [f32],
-        y: &mut [f32],
-        decode: impl Fn(Level, Matrix, &mut [N::Stored]) + Sync,
-    ) {
-        let Matrix { rows: width, cols, .. } = self.weight;
-        let (rows, batch_len) = (self.x.len() / cols, batch_len::<N>(groups));
-        let staging = &mut staging[..rows.div_ceil(LANES) * batch_len];
-        pool.tiles(staging, batch_len, [1, batch_len], |mut tile, scratch| {
-            let batch = tile.rows().start;
-            let x = &self.x[batch * LANES * cols..rows.min((batch + 1) * LANES) * cols];
-            dispatch!(*level, simd => stage::<_, N>(simd, x, cols, groups, tile.row(batch), scratch));
+        let padded = cols.next_multiple_of(format.block);
+        let length = if integers.is_some() { padded / PART * size_of::<Activations>() / 4 } else { padded };
+        let pitch = Staged::pitch(length);
+        pool.tiles(&mut staging[..rows * pitch], pitch, [LANES, pitch], |mut tile, mut scratch| {
+            let numbers = carve(&mut scratch, padded);
+            dispatch!(level, simd => for row in tile.rows() {
+                let (x, (staged, scale)) = (&self.x[row * cols..][..cols], tile.row(row).split_at_mut(length));
+                scale[0] = match integers {
+                    Some(Integers(_, layout)) => integers::stage(simd, x, layout, rows <= few, numbers, cast_slice_mut(staged)),
+                    None => f32::narrow(simd, x, staged),
+                };
+            });
         });
 
-        // Long runs of weights stream best, but none is so long that the other threads wait for its end.
-        let (tasks, pitch) = (2 * pool.threads(), self.weight.pitch());
-        let shape = if rows <= FEW {
-            [LANES, width.div_ceil(tasks).clamp((32 << 10) / pitch, (1 << 20) / pitch).max(1).next_multiple_of(LANES)]
-        } else {
-            let (bands, batches) = (width.div_ceil(BAND), rows.div_ceil(LANES));
-            [LANES * batches.div_ceil((2 * tasks).div_ceil(bands)), BAND * (bands / tasks).min(16 / batches).max(1)]
-        };
-        pool.tiles(y, width, shape, |tile, scratch| self.tile::<N>(*level, groups, staging, &decode, tile, scratch));
+        let x = Staged { words: staging, length, pitch };
+        pool.tiles(y, width, self.tile_shape(rows, pool.threads()), |tile, scratch| {
+            let (weights, bias) = (self.weight.slice(tile.cols()), self.bias.map(|bias| &bias[tile.cols()]));
+            let y = &mut Output { tile, x, bias };
+            match integers {
+                _ if rows <= few => (format.direct)(level, weights, y),
+                Some(integers) => panel::product(integers, level, weights, y, scratch),
+                None => panel::product(Floats(format.decoder), level, weights, y, scratch),
+            }
+        });
     }
 
-    fn tile<N: Product>(
-        &self,
-        level: Level,
-        groups: usize,
-        staging: &[f32],
-        decode: impl Fn(Level, Matrix, &mut [N::Stored]),
-        mut y: Tile<f32>,
-        mut scratch: &mut [u8],
-    ) {
-        let (rows, cols, batch_len, format) = (y.rows(), y.cols(), batch_len::<N>(groups), Format::of(self.weight.dtype));
-        // Packed weights meet floats only once they are decoded.
-        let widened = format.unpack.is_some() && size_of::<N>() == size_of::<f32>();
-        let banded = widened || rows.len() > FEW;
-        let (decoded, step) = (carve(&mut scratch, BAND * groups), if banded { BAND } else { cols.len() });
-        let part = |first: usize| self.weight.slice(cols.end.min(first)..cols.end.min(first + step));
-        for first_col in cols.clone().step_by(step) {
-            let (weights, bias, at) = (part(first_col), self.bias.map(|bias| &bias[first_col..]), first_col - cols.start);
-            let decoded = &mut decoded[..if banded { weights.rows * groups } else { 0 }];
-            if banded {
-                decode(level, weights, decoded);
-            }
-            for first_row in rows.clone().step_by(LANES) {
-                let (scales, x) = staging[first_row / LANES * batch_len..][..batch_len].split_at(LANES);
-                let scales = &scales[..LANES.min(rows.end - first_row)];
-                let results = Results { y: &mut y, first: [first_row, at], scales, bias };
-                if scales.len() > FEW {
-                    let next = if first_row == rows.start { part(first_col + step).bytes } else { &[] };
-                    let band = Band::<N> { weights: decoded, groups, scaling: format.scaling };
-                    dispatch!(level, simd => band.multiply(simd, x, next, results));
-                } else if widened {
-                    (Format::of(DType::F32).dots)(level, Matrix::of_floats(cast_slice(decoded), groups * GROUP), x, results);
-                } else {
-                    (format.dots)(level, weights, x, results);
-                }
-            }
+    fn tile_shape(&self, rows: usize, threads: usize) -> [usize; 2] {
+        let (tasks, width, pitch) = (2 * threads, self.weight.rows, self.weight.pitch());
+        if rows <= 3 * STRIP {
+            // Long runs of weights stream best, but none is so long that the other threads wait for its end.
+            let run = width.div_ceil(tasks).clamp((32 << 10) / pitch, (1 << 20) / pitch);
+            return [3 * STRIP, run.max(1).next_multiple_of(LANES)];
         }
+        // Each tile decodes its own weights, so rows are split only as far as they must be.
+        let bands = width.div_ceil(BAND * LANES);
+        let rows = rows.div_ceil(rows.div_ceil(MAX_ROWS).max((2 * tasks).div_ceil(bands))).next_multiple_of(STRIP);
+        [rows, BAND * LANES * (bands / (2 * tasks)).min(512 / rows).max(1)]
     }
 }
 
-/// The 32-bit words of a staged batch: a scale for each row, then the rows.
-fn batch_len<N: Product>(groups: usize) -> usize {
-    LANES * (1 + N::words(groups))
+impl<'a> Staged<'a> {
+    /// The spare cache line also keeps rows out of each other's cache sets.
+    fn pitch(length: usize) -> usize {
+        length.next_multiple_of(LANES) + LANES
+    }
+
+    #[inline(always)]
+    fn row<T: Pod>(self, row: usize) -> &'a [T] {
+        cast_slice(&self.words[row * self.pitch..][..self.length])
+    }
+
+    #[inline(always)]
+    fn scale(self, row: usize) -> f32 {
+        self.words[row * self.pitch + self.length]
+    }
 }
 
-#[inline(always)]
-fn stage<S: Simd, N: Product>(simd: S, x: &[f32], cols: usize, groups: usize, batch: &mut [f32], mut scratch: &mut [u8]) {
-    let (scales, numbers) = batch.split_at_mut(LANES);
-    let words = N::words(groups);
-    let (rows, panel) = if x.len() > FEW * cols { (carve(&mut scratch, numbers.len()), Some(numbers)) } else { (numbers, None) };
-    for ((x, row), scale) in x.chunks(cols).zip(rows.chunks_mut(words)).zip(scales) {
-        *scale = N::stage(simd, x, groups, row);
+impl Output<'_> {
+    fn rows(&self) -> Range<usize> {
+        self.tile.rows()
     }
-    if let Some(panel) = panel {
-        rows[x.len() / cols * words..].fill(0.0);
-        transpose(simd, rows, words, panel);
+
+    /// `col` counts from the tile's first.
+    #[inline(always)]
+    fn put_one(&mut self, row: usize, col: usize, product: f32) {
+        self.tile.row(row)[col] = product * self.x.scale(row) + self.bias.map_or(0.0, |bias| bias[col]);
+    }
+
+    /// Stores the lanes that are within the tile, from `col` on.
+    #[inline(always)]
+    fn put<S: Simd>(&mut self, row: usize, col: usize, products: f32x16<S>) {
+        let bias = self.bias.map_or(&[0.0; LANES][..], |bias| &bias[col..]);
+        match self.tile.row(row)[col..].first_chunk_mut::<LANES>() {
+            Some(y) => *y = *(products * self.x.scale(row) + f32x16::from_slice(products.simd, &bias[..LANES])),
+            None => (col..self.tile.cols().len()).zip(*products).for_each(|(col, product)| self.put_one(row, col, product)),
+        }
     }
 }

@@ -1,10 +1,10 @@
 use super::*;
 use crate::{
-    cpu::simd::{dispatch, widen_halves},
+    cpu::simd::{add_pair_products_apart, dispatch, widen_halves},
     graph::{Pairing, Rope},
     tensor::{Bytes, DType},
 };
-use fearless_simd::{prelude::*, u16x8};
+use fearless_simd::{i16x32, i32x16, prelude::*, u16x8};
 
 fn check(graph: &Graph, math: Math, step: &Step, expected: &[(f64, f64)], case: &str) {
     for mut cpu in cpus(graph, math) {
@@ -47,6 +47,37 @@ fn linear() {
             check(&graph, math, &counting(rows, 0), &expected, &format!("{rows}×{cols} by {width} {dtype}"));
         }
     }
+}
+
+#[test]
+fn a_row_of_a_linear_layer_has_the_same_bits_among_any_others() {
+    let mut rng = Rng::with_seed(5);
+    for (dtype, math) in dtypes().flat_map(|dtype| MATHS.map(|math| (dtype, math))) {
+        let (cols, width) = (rng.choice([7, 95, 512, 530, 1100]).unwrap(), rng.choice([5, 33, 70]).unwrap());
+        let mut graph = Graph::default();
+        let x = input(&mut graph, cols, &random(&mut rng, 23 * cols, 1.0));
+        let matrix = graph.weight("matrix", matrix(&mut rng, width, cols, dtype));
+        let bias = weight(&mut graph, width, &random(&mut rng, width, 1.0));
+        graph.linear(x, matrix, Some(bias));
+        for mut cpu in cpus(&graph, math) {
+            let all = run(&mut cpu, &graph, &counting(23, 0)).0;
+            for rows in [1, 2, 3, 4, 5, 7, 10, 13] {
+                let few = run(&mut cpu, &graph, &counting(rows, 0)).0;
+                assert!(few == all[..rows * width], "{rows}×{cols} by {width} {dtype}, {math:?} on {}", cpu.device());
+            }
+        }
+    }
+}
+
+#[test]
+fn pairs_are_multiplied_rightly_in_the_way_of_neon() {
+    let mut rng = Rng::with_seed(6);
+    let (pairs, [a, b]) = ([(); 32].map(|()| rng.i16(..256)), [-32000i16, 12345]);
+    let sums = dispatch!(Level::new(), simd => {
+        *add_pair_products_apart(i32x16::splat(simd, 7), i16x32::simd_from(simd, pairs), bytemuck::cast([a, b]))
+    });
+    let expected = pairs.chunks(2).map(|pair| 7 + i32::from(pair[0]) * i32::from(a) + i32::from(pair[1]) * i32::from(b));
+    assert_eq!(sums[..], Vec::from_iter(expected));
 }
 
 #[test]

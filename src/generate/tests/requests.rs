@@ -1,7 +1,7 @@
 //! Whole requests on a tiny model, on both back ends.
 
 use super::*;
-use crate::{Model, Options, Sampling, testing::fixture};
+use crate::{Model, Options, Sampling, tensor::DType, testing::fixture};
 
 pub static LLAMA: LazyLock<Graph> =
     LazyLock::new(|| Model::open(fixture("hf-llama3").to_str().unwrap(), &Options::default()).unwrap().graph);
@@ -48,6 +48,23 @@ fn concurrent_requests_each_get_the_text_that_they_get_alone() {
         }
         assert_eq!(together.iter().any(|outputs| outputs[0].cached > 0), shortcuts, "{case}");
         assert!(batch > 1 || engine.steps() < plain.steps(), "no draft was right with {case}");
+    }
+}
+
+#[test]
+fn on_the_cpu_no_bit_of_an_answer_depends_on_the_batch_the_cache_or_drafts() {
+    for weights in [DType::Bf16, DType::Q8] {
+        let options = Options { weights: Some(weights), ..Options::default() };
+        let graph = Model::open(fixture("hf-llama3").to_str().unwrap(), &options).unwrap().graph;
+        let [alone, together, drafted] = [(1, false), (16, true), (2, true)].map(|(batch, shortcuts)| {
+            let policy = policy(batch, shortcuts);
+            let backend = DEVICES[0].load(&graph, &Settings::new(Math::Fast, 64, policy.picks(), 40 * PAGE)).unwrap();
+            let mut engine = Engine::new(backend, &graph, CONTEXT, None, Generation::default()).with_policy(policy);
+            let sampled = |request| Request { sampling: Sampling { temperature: 1.0, ..Sampling::GREEDY }, seed: 1, ..request };
+            let requests = Vec::from_iter(mixed(&engine, 16).into_iter().map(sampled));
+            Vec::from_iter(run(&mut engine, &requests).concat().iter().map(|output| (output.token, output.logprob)))
+        });
+        assert!(alone == together && alone == drafted, "{weights}");
     }
 }
 

@@ -1,0 +1,236 @@
+//! One decoder for each block format. It reads a block of each of [`LANES`] rows at once, a row in each lane, so that
+//! scales are vectors too and no sum ever crosses lanes.
+
+use crate::cpu::simd::{LANES, columns, widen_halves};
+use fearless_simd::{f32x16, i32x16, prelude::*, u16x32, u32x16};
+
+/// Weights in the smallest group that any format gives a scale.
+pub const PART: usize = 16;
+
+/// [`PART`] weights of each row: `(byte − zero) · scale + offset`.
+#[derive(Clone, Copy)]
+pub struct Part<S: Simd> {
+    /// Four weights in each lane of each.
+    pub bytes: [u16x32<S>; 4],
+    pub scale: f32x16<S>,
+    pub offset: f32x16<S>,
+}
+
+/// What the kernels must know of a block format.
+#[derive(Clone, Copy)]
+pub struct Layout {
+    /// The parts that share a scale: 1 or 2.
+    pub group: usize,
+    /// The byte that stands for 0. A format has either this or offsets.
+    pub zero: i16,
+    /// If a block stores its integers as plain signed bytes, where they start.
+    pub signed: Option<usize>,
+}
+
+pub trait BlockDecoder<const BYTES: usize> {
+    const PARTS: usize;
+    const LAYOUT: Layout;
+
+    /// Calls `each` with every part and its number, in order.
+    fn decode<S: Simd>(blocks: Blocks<S, BYTES>, each: impl FnMut(usize, Part<S>));
+}
+
+/// The same block of each row, with any alignment.
+#[derive(Clone, Copy)]
+pub struct Blocks<'a, S, const BYTES: usize> {
+    pub simd: S,
+    pub rows: [&'a [u8; BYTES]; LANES],
+}
+
+impl<S: Simd, const BYTES: usize> Blocks<'_, S, BYTES> {
+    /// The four 32-bit words from byte `at` on.
+    #[inline(always)]
+    fn words(&self, at: usize) -> [u32x16<S>; 4] {
+        columns(
+            self.simd,
+            #[inline(always)]
+            |row| &self.rows[row][at..],
+        )
+    }
+
+    /// The 16 bytes from `at` on, in pairs, since x86 cannot shift one alone.
+    #[inline(always)]
+    fn bytes(&self, at: usize) -> [u16x32<S>; 4] {
+        let [a, b, c, d] = self.words(at);
+        [a.bitcast(), b.bitcast(), c.bitcast(), d.bitcast()]
+    }
+}
+
+pub struct Q8;
+pub struct Int8;
+/// Q4_0, Q4_1, Q5_0 and Q5_1, which their sizes tell apart.
+pub struct Nibbles;
+/// Q4_K and Q5_K, likewise.
+pub struct NibbleRuns;
+pub struct Q6K;
+
+impl BlockDecoder<34> for Q8 {
+    const PARTS: usize = 2;
+    const LAYOUT: Layout = Layout { group: 2, zero: 128, signed: Some(2) };
+
+    #[inline(always)]
+    fn decode<S: Simd>(blocks: Blocks<S, 34>, mut each: impl FnMut(usize, Part<S>)) {
+        let scale = low_half(blocks.words(0)[0]);
+        each(0, signed(blocks.bytes(2), scale));
+        each(1, signed(blocks.bytes(18), scale));
+    }
+}
+
+impl<const BYTES: usize> BlockDecoder<BYTES> for Int8 {
+    const PARTS: usize = BYTES / PART;
+    const LAYOUT: Layout = Layout { group: if BYTES < 2 * PART { 1 } else { 2 }, zero: 128, signed: Some(4) };
+
+    #[inline(always)]
+    fn decode<S: Simd>(blocks: Blocks<S, BYTES>, mut each: impl FnMut(usize, Part<S>)) {
+        let scale = blocks.words(0)[0].bitcast();
+        for part in 0..BYTES / PART {
+            each(part, signed(blocks.bytes(4 + PART * part), scale));
+        }
+    }
+}
+
+impl<const BYTES: usize> BlockDecoder<BYTES> for Nibbles {
+    const PARTS: usize = 2;
+    const LAYOUT: Layout = Layout {
+        group: 2,
+        zero: match BYTES {
+            18 => 8,
+            22 => 16,
+            _ => 0,
+        },
+        signed: None,
+    };
+
+    /// A scale, an offset if any, 32 fifth bits if any, and 16 bytes of nibbles.
+    #[inline(always)]
+    fn decode<S: Simd>(blocks: Blocks<S, BYTES>, mut each: impl FnMut(usize, Part<S>)) {
+        let (nibbles, zeros) = (blocks.bytes(BYTES - 16), f32x16::splat(blocks.simd, 0.0));
+        let [first, second, ..] = blocks.words(0);
+        let (scale, offset, fifths) = match BYTES {
+            18 => (low_half(first), zeros, first),
+            22 => (low_half(first), zeros, first >> 16 | second << 16),
+            _ => (low_half(first), low_half(first >> 16), second),
+        };
+        let mut part = {
+            #[inline(always)]
+            |part: u32| {
+                let mut bytes = field(nibbles, 4 * part, 0x0f0f);
+                if BYTES > 20 {
+                    // Bits 0, 1, 2 and 3 of each nibble of `fifths` go to bit 4 of bytes 0, 1, 2 and 3.
+                    let bits = fifths >> (16 * part) & 0xffff;
+                    let bits: u16x32<S> = (bits | bits >> 2 << 16).bitcast();
+                    for (bytes, bits) in bytes.as_chunks_mut::<2>().0.iter_mut().zip([bits & 0xff, bits >> 8]) {
+                        let spread = bits | bits << 7;
+                        *bytes = [bytes[0] | spread << 4 & 0x1010, bytes[1] | spread & 0x1010];
+                    }
+                }
+                each(part as usize, Part { bytes, scale, offset });
+            }
+        };
+        part(0);
+        part(1);
+    }
+}
+
+impl<const BYTES: usize> BlockDecoder<BYTES> for NibbleRuns {
+    const PARTS: usize = 16;
+    const LAYOUT: Layout = Layout { group: 2, zero: 0, signed: None };
+
+    /// A scale, an offset, 6-bit factors of both for each group, 256 fifth bits if any, and 128 bytes of nibbles.
+    #[inline(always)]
+    fn decode<S: Simd>(blocks: Blocks<S, BYTES>, mut each: impl FnMut(usize, Part<S>)) {
+        let [halves, a, b, c] = blocks.words(0);
+        let (scale, offset) = (low_half(halves), -low_half(halves >> 16));
+        let (six, four, two) = (0x3f3f_3f3f, 0x0f0f_0f0f, 0x3030_3030);
+        let factors = [[a & six, b & six], [c & four | a >> 2 & two, c >> 4 & four | b >> 2 & two]];
+        let fifths = [blocks.bytes(16), blocks.bytes(32)];
+        for pair in 0..4 {
+            let nibbles = [blocks.bytes(BYTES - 128 + 32 * pair), blocks.bytes(BYTES - 112 + 32 * pair)];
+            let mut part = {
+                #[inline(always)]
+                |high: usize, half: usize| {
+                    let (group, [scales, offsets]) = (2 * pair + high, factors[pair / 2]);
+                    // With no fifth bit, a high nibble can stay where it is, and be 16 times too large.
+                    let (mut bytes, scale) = match (BYTES, high) {
+                        (144, 1) => (field(nibbles[half], 0, 0xf0f0), scale * (1.0 / 16.0)),
+                        _ => (field(nibbles[half], 4 * high as u32, 0x0f0f), scale),
+                    };
+                    if BYTES > 144 {
+                        for (bytes, fifths) in bytes.iter_mut().zip(fifths[half]) {
+                            *bytes |= (fifths >> group as u32) << 4 & 0x1010;
+                        }
+                    }
+                    let (scale, offset) = (scale * unsigned_byte(scales, group % 4), offset * unsigned_byte(offsets, group % 4));
+                    each(2 * group + half, Part { bytes, scale, offset });
+                }
+            };
+            part(0, 0);
+            part(0, 1);
+            part(1, 0);
+            part(1, 1);
+        }
+    }
+}
+
+impl BlockDecoder<210> for Q6K {
+    const PARTS: usize = 16;
+    const LAYOUT: Layout = Layout { group: 1, zero: 32, signed: None };
+
+    /// 128 bytes of nibbles, 64 of the top two bits, a signed factor for each part, and a scale.
+    #[inline(always)]
+    fn decode<S: Simd>(blocks: Blocks<S, 210>, mut each: impl FnMut(usize, Part<S>)) {
+        let (factors, scale, offset) = (blocks.words(192), low_half(blocks.words(194)[3] >> 16), f32x16::splat(blocks.simd, 0.0));
+        for half in 0..2 {
+            let (low, top) = (64 * half, 128 + 32 * half);
+            let nibbles = [blocks.bytes(low), blocks.bytes(low + 16), blocks.bytes(low + 32), blocks.bytes(low + 48)];
+            let tops = [blocks.bytes(top), blocks.bytes(top + 16)];
+            for high in 0..2 {
+                let factors: i32x16<S> = factors[2 * half + high].bitcast();
+                let mut part = {
+                    #[inline(always)]
+                    |at: usize| {
+                        let mut bytes = field(nibbles[at], 4 * high as u32, 0x0f0f);
+                        for (bytes, tops) in bytes.iter_mut().zip(tops[at % 2]) {
+                            *bytes |= (tops >> (4 * high + at / 2 * 2) as u32) << 4 & 0x3030;
+                        }
+                        let factor: f32x16<S> = (factors << (24 - 8 * at as u32) >> 24).to_float();
+                        each(8 * half + 4 * high + at, Part { bytes, scale: scale * factor, offset });
+                    }
+                };
+                part(0);
+                part(1);
+                part(2);
+                part(3);
+            }
+        }
+    }
+}
+
+/// The part whose weights are `scale` times these signed bytes.
+#[inline(always)]
+fn signed<S: Simd>([a, b, c, d]: [u16x32<S>; 4], scale: f32x16<S>) -> Part<S> {
+    Part { bytes: [a ^ 0x8080, b ^ 0x8080, c ^ 0x8080, d ^ 0x8080], scale, offset: f32x16::splat(scale.simd, 0.0) }
+}
+
+#[inline(always)]
+fn field<S: Simd>([a, b, c, d]: [u16x32<S>; 4], shift: u32, mask: u16) -> [u16x32<S>; 4] {
+    [a >> shift & mask, b >> shift & mask, c >> shift & mask, d >> shift & mask]
+}
+
+#[inline(always)]
+fn unsigned_byte<S: Simd>(words: u32x16<S>, byte: usize) -> f32x16<S> {
+    (words >> (8 * byte as u32) & 0xff).bitcast::<i32x16<S>>().to_float()
+}
+
+/// The f16 in the low bits of each word.
+#[inline(always)]
+fn low_half<S: Simd>(words: u32x16<S>) -> f32x16<S> {
+    let (low, high) = words.split();
+    let (low, high) = low.narrow(high).split();
+    widen_halves(low).combine(widen_halves(high))
+}
