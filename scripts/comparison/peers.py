@@ -52,6 +52,15 @@ class Llama:
             raise Unmeasured("llama.cpp has no CPU library for this processor")
         return output
 
+    def quantized(self, model: Path, weights: str) -> Path:
+        """For the types that shadelm reads and does not write. The weights are random, so a second rounding does no harm."""
+        path = model.with_stem(f"{model.stem}-{weights}")
+        if not path.exists():
+            partial = path.with_suffix(".part")
+            self.runner.run([self.folder / "llama-quantize", "--allow-requantize", model, partial, weights])
+            partial.rename(path)
+        return path
+
     def variables(self) -> dict[str, str]:
         """llama.cpp hides a software adapter unless it is named."""
         return {"GGML_VK_VISIBLE_DEVICES": "0"} if self.software else {}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from .ours import SAMPLING, Shadelm
 from .peers import Llama, Torch
@@ -10,6 +11,9 @@ from .process import Speed
 
 SMALL = ["smollm2-135m", "gpt2-124m", "openelm-270m"]
 MEDIUM, LARGE = "llama3.2-1b", "llama2-7b"
+# Its rows are whole blocks of the K-quants.
+EVERY_TYPE = "stories110m"
+WRITTEN, K_QUANTS = ["f32", "f16", "bf16", "q8", "q4"], ["q4_k_m", "q5_k_m", "q6_k"]
 
 
 @dataclass(frozen=True)
@@ -48,10 +52,11 @@ class Rows:
     def on_cpu(self) -> list[Row]:
         return [
             *(row for shape in SMALL for row in [self.decode(shape, "q8", 1.2, tokens=64), self.prefill(shape, 1.2)]),
-            self.decode(SMALL[0], "q4", None, tokens=64),
+            self.decode(SMALL[0], "q4", 1.2, tokens=64),
             self.train(4, 64, ["fp32"], 1.2),
             *self.own(tokens=64),
-            self.decode(MEDIUM, "q8", 1.2, tokens=16),
+            *(self.decode(EVERY_TYPE, weights, 1.2, 64, bandwidth=0.9) for weights in WRITTEN + K_QUANTS),
+            *(self.decode(MEDIUM, weights, 1.2, 16, bandwidth=0.9) for weights in ["q8", "q4", "q4_k_m"]),
             self.prefill(MEDIUM, 1.2, tokens=128),
         ]
 
@@ -61,10 +66,15 @@ class Rows:
     def count(self, tokens: int) -> int:
         return -(-tokens // 32) if self.quick else tokens
 
+    def file(self, shape: str, weights: str) -> Path:
+        if weights in K_QUANTS:
+            return self.llama.quantized(self.file(shape, "q8"), weights)
+        return self.shadelm.file(self.shape(shape), weights)
+
     def decode(
         self, shape: str, weights: str, target: float | None, tokens: int = 128, depth: int = 0, bandwidth: float = 0
     ) -> Row:
-        file, count, deep = partial(self.shadelm.file, self.shape(shape), weights), self.count(tokens), self.count(depth)
+        file, count, deep = partial(self.file, shape, weights), self.count(tokens), self.count(depth)
         return Row(
             f"Decode {tokens}{f' after {depth:,}' if depth else ''}, `{shape}` {weights}",
             "llama.cpp",
