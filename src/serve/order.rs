@@ -63,10 +63,10 @@ impl Order {
         };
         request.top_logprobs = alternatives.unwrap_or(0);
         request.sampling = sampling(&mut fields, request.sampling)?;
-        request.presence_penalty = fields.within("presence_penalty", -2.0..=2.0)?.unwrap_or(0.0);
-        request.frequency_penalty = fields.within("frequency_penalty", -2.0..=2.0)?.unwrap_or(0.0);
+        request.presence_penalty = fields.within("presence_penalty", -2.0..=2.0)?.unwrap_or(request.presence_penalty);
+        request.frequency_penalty = fields.within("frequency_penalty", -2.0..=2.0)?.unwrap_or(request.frequency_penalty);
         request.logit_bias = biases(&mut fields, served.vocab)?;
-        request.stop = stops(&mut fields)?;
+        request.stop = stops(&mut fields)?.unwrap_or(request.stop);
         let schema = schema(&mut fields)?;
         let names = CACHE_NAMES.map(|key| fields.value(key).map(|name| name.to_string()));
         request.cache_salt = served.salts.hash_one((api_key, names));
@@ -94,6 +94,22 @@ impl Order {
 
 impl Prompt {
     fn encode(self, key: &str, Served { tokenizer, context, .. }: &Served) -> ApiResult<Vec<u32>> {
+        let too_long = |size: String| {
+            let why = format!("the prompt has {size}, but the context holds {context} tokens");
+            Err(ApiError::invalid(key, why).coded("context_length_exceeded"))
+        };
+        // Tokenizing takes many times the memory of its text, so what cannot fit is refused first.
+        let (bytes, turns) = match &self {
+            Self::Text(text) => (text.len(), 0),
+            Self::Ids(_) => (0, 0),
+            Self::Chat(messages) => (messages.iter().map(|message| message.content.len()).sum(), messages.len()),
+        };
+        if bytes > context.saturating_mul(tokenizer.max_token_bytes()) {
+            return too_long(format!("{bytes} bytes, in tokens of at most {}", tokenizer.max_token_bytes()));
+        }
+        if turns > *context {
+            return too_long(format!("{turns} messages"));
+        }
         let ids = match self {
             Self::Text(text) => tokenizer.encode_prompt(&text),
             Self::Ids(ids) => Ok(ids),
@@ -101,8 +117,7 @@ impl Prompt {
         };
         let ids = ids.map_err(|error| ApiError::invalid(key, error))?;
         if ids.len() > *context {
-            let why = format!("the prompt has {} tokens, but the context holds {context}", ids.len());
-            return Err(ApiError::invalid(key, why).coded("context_length_exceeded"));
+            return too_long(format!("{} tokens", ids.len()));
         }
         Ok(ids)
     }
@@ -222,16 +237,16 @@ fn biases(fields: &mut Fields, vocab: usize) -> ApiResult<Vec<(u32, f32)>> {
     Ok(steer.bias.to_vec())
 }
 
-fn stops(fields: &mut Fields) -> ApiResult<Vec<String>> {
+fn stops(fields: &mut Fields) -> ApiResult<Option<Vec<String>>> {
     let stops = match fields.value("stop") {
-        None => Vec::new(),
+        None => return Ok(None),
         Some(Value::String(stop)) => vec![stop],
         Some(list) => fields.parse("stop", list)?,
     };
     if stops.len() > MOST_STOPS || stops.iter().any(|stop| !(1..=MOST_STOP_BYTES).contains(&stop.len())) {
         return Err(fields.invalid("stop", format!("it takes up to {MOST_STOPS} strings, each of 1 to {MOST_STOP_BYTES} bytes")));
     }
-    Ok(stops)
+    Ok(Some(stops))
 }
 
 fn schema(fields: &mut Fields) -> ApiResult<Option<Value>> {

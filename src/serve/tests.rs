@@ -2,7 +2,7 @@ use super::{
     Served,
     order::{Endpoint, Order},
 };
-use crate::{Engine, Options, Sampling, testing::seeded};
+use crate::{Engine, Options, Sampling, checkpoint::Generation, testing::seeded};
 use proptest::{collection::vec, prelude::*, sample::select};
 use serde_json::{Value, json};
 use std::sync::LazyLock;
@@ -10,9 +10,9 @@ use std::sync::LazyLock;
 /// The byte tokenizer, a context of 512, and sampling settings of its own.
 static SERVED: LazyLock<Served> = LazyLock::new(|| {
     let engine = Engine::load("shape:stories260k", &Options { device: "cpu".parse().unwrap(), ..Options::default() }).unwrap();
-    let mut served = Served::new("tiny".into(), &engine).unwrap();
-    served.defaults.sampling = OWN;
-    served
+    let generation = Generation { sampling: OWN, presence_penalty: 1.5, stop: vec!["own".into()], ..Generation::default() };
+    let tokenizer = engine.tokenizer().unwrap().clone();
+    Served::new("tiny".into(), &engine.with_text(Some(tokenizer), generation)).unwrap()
 });
 
 const OWN: Sampling = Sampling { temperature: 0.7, top_k: 20, top_p: 0.8, min_p: 0.0, repeat_penalty: 1.1 };
@@ -44,6 +44,10 @@ fn penalties_biases_and_schemas_reach_the_request() {
     let request = &order(body).requests[0];
     assert_eq!((request.presence_penalty, request.frequency_penalty, request.top_logprobs), (0.5, -1.0, 3));
     assert_eq!((&request.logit_bias[..], request.max_tokens), (&[(7, -100.0), (12, 1.5)][..], Some(16)));
+
+    assert_eq!(request.stop, ["own"]);
+    let request = &order(json!({"stop": []})).requests[0];
+    assert_eq!((request.presence_penalty, request.stop.len()), (1.5, 0));
 
     let schema = json!({"enum": [null, 1]});
     for (format, expected) in [

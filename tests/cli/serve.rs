@@ -1,7 +1,7 @@
 //! `shadelm serve`, through its port.
 
 mod api;
-mod client;
+pub(super) mod client;
 mod load;
 mod safety;
 mod stepped;
@@ -16,14 +16,14 @@ use std::{
 };
 
 /// A server in a process of its own.
-struct Server {
+pub(super) struct Server {
     child: Child,
     stdout: BufReader<ChildStdout>,
     client: Client,
 }
 
 impl Server {
-    fn start(model: &str, flags: &str) -> Self {
+    pub(super) fn start(model: &str, flags: &str) -> Self {
         Self::spawn(&mut Self::command(model, flags))
     }
 

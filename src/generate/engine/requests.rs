@@ -2,6 +2,7 @@
 
 use super::Engine;
 use crate::{
+    checkpoint::Generation,
     generate::{
         Request, RequestId,
         answer::Answer,
@@ -18,19 +19,19 @@ use anyhow::{Context, Result, bail, ensure};
 impl Engine {
     /// Continues these ids with the model's own sampling settings, until an end token.
     pub fn request(&self, prompt: Vec<u32>) -> Request {
-        let sampling = self.generation.sampling;
+        let Generation { sampling, presence_penalty, frequency_penalty, ref stop, .. } = self.generation;
         Request {
             prompt,
             max_tokens: None,
             sampling,
             seed: 0,
-            stop: Vec::new(),
+            stop: if self.tokenizer.is_some() { stop.clone() } else { Vec::new() },
             ignore_eos: false,
             logits: false,
             schema: None,
             top_logprobs: 0,
-            presence_penalty: 0.0,
-            frequency_penalty: 0.0,
+            presence_penalty,
+            frequency_penalty,
             logit_bias: Vec::new(),
             cache_salt: 0,
         }
@@ -87,7 +88,8 @@ impl Engine {
 
         let count = (self.context - prompt.len()).max(1).min(max_tokens.unwrap_or(usize::MAX));
         let (top, stream) = (top_logprobs.min(self.vocab), self.tokenizer.as_ref().map(|tokenizer| tokenizer.stream(&prompt)));
-        let stops = Stops::new(stop);
+        // The model's own stop strings would cut the JSON short.
+        let stops = Stops::new(if guide.is_some() && stop == self.generation.stop { Vec::new() } else { stop });
         let answer = Answer { ends_at_eos: !ignore_eos, wants_logits: logits, top, stream, stops, guide, ..Answer::ids(count) };
         let goal = Goal::Generate(Choosing { count, sampling, coins: Coins::new(seed), steer, top });
         self.enqueue(prompt, goal, cache_salt, answer)

@@ -212,6 +212,12 @@ fn a_prompt_past_the_context_and_a_body_past_the_limit_are_refused() {
     let long = |tokens: usize| json!({"prompt": "a".repeat(tokens), "ignore_eos": true});
     let error = error_of(server.post(TEXT, &long(CONTEXT + 1)), 400, "513 tokens, but the context holds 512");
     assert_eq!(error["code"], "context_length_exceeded");
+    // Only a prompt that was not tokenized is measured in bytes or messages.
+    assert_eq!(error_of(server.post(TEXT, &long(100_000)), 400, "100000 bytes")["code"], "context_length_exceeded");
+    error_of(server.post(CHAT, &json!({"messages": said(&"a".repeat(100_000))})), 400, "100000 bytes");
+    error_of(server.post(CHAT, &json!({"messages": vec![&said("")[0]; CONTEXT + 1]})), 400, "513 messages");
+    let answer = json!({"role": "assistant", "content": "{}", "parsed": {}});
+    server.ask(CHAT, &json!({"messages": [said("a")[0], answer, said("b")[0]], "max_tokens": 1}));
     let reply = server.ask(TEXT, &long(CONTEXT - 3));
     assert_eq!((&reply["choices"][0]["finish_reason"], &reply["usage"]["total_tokens"]), (&json!("length"), &json!(CONTEXT)));
 
