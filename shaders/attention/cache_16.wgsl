@@ -10,7 +10,11 @@ fn to_cache(quad: vec4f) -> Cached {
 
 fn from_cache(cached: Cached) -> vec4f {
     let integers = bitcast<vec4i>(cached.xxyy << vec4(0u, 14u, 0u, 14u)) >> vec4(18u);
-    return vec4f(integers) * unit_of(((cached.x & 15u) << 4u) | (cached.y & 15u));
+    return vec4f(integers) * unit_of(exponent_of(cached));
+}
+
+fn exponent_of(cached: Cached) -> u32 {
+    return ((cached.x & 15u) << 4u) | (cached.y & 15u);
 }
 
 // What an integer step is worth. It is infinite for a quad that was not finite.

@@ -1,51 +1,40 @@
-// Any sum of sides.wgsl on the matrix units, with f16 inputs and f32 sums. Needs coop_stage.wgsl and coop_squares.wgsl.
-// A term's weight is kept as a logarithm, its "level", and narrows to exp(level − base). Each row has a base, which
-// rises only when a weight would outgrow f16. That is rare, so the sums can stay in the matrices.
-enable f16;
-enable wgpu_cooperative_matrix;
+// Flash attention on the matrix units, for prefill and training: y = softmax(q kᵀ) v, with two barriers for each block.
+// Rescaling the sums takes a trip through memory. So row_max is raised only when a p would outgrow f16, which is rare
+// after the first block. The scales of the keys and of the values rise likewise. Needs coop_products.wgsl and output.wgsl.
+const KEYS = 0u;
+const VALUES = 1u;
+const HEADROOM = 4.0; // a scale that has to rise goes this much further
 
-const COLUMNS = ROWS / ACROSS; // of a square, for each thread
-const FRESH_LEVEL = 5.0;       // above a new base, the largest weight's
-const HIGHEST_LEVEL = 11.0;    // and the highest that f16 holds
-
-@group(0) @binding(5) var<storage, read_write> y: array<f32>; // [rows, RESULT_PITCH]
-
-var<workgroup> outgrown: atomic<u32>;
-
-// The positions of the other side that a tile meets, in blocks of ROWS, for one partner head after another.
-struct Walk { place: Row, head: u32, first: u32, last: u32, blocks: u32 }
-
-fn walk_of(ends: vec2u, head: u32) -> Walk {
-    let place = row_of(ends.y);
-    var span = vec2(0u, place.position);
-    if OWNS_KEYS { span = vec2(ends.x, last_row_of_sequence(ends.x)) - place.pages_at; }
-    return Walk(place, head, span.x, span.y, (span.y - span.x) / ROWS + 1u);
+struct Shared {
+    @align(16) scales: array<atomic<u32>, 2>, // the bits of those of the keys and the values
+    overflow: atomic<u32>,                    // the latest block in which a p outgrew f16
 }
 
-fn block_of(walk: Walk, step: u32) -> u32 {
-    return walk.first + step % walk.blocks * ROWS;
+var<workgroup> shared_state: Shared;
+
+fn raise_scale(staged: u32, fetched: Fetched, scale: f32) {
+    var needed = 0.0;
+    /* unroll */ for (var i = 0u; i < LOADS; i++) { needed = max(needed, scale_of(fetched[i])); }
+    if needed > scale { atomicMax(&shared_state.scales[staged], bitcast<u32>(needed * HEADROOM)); }
 }
 
-// Positions past the end read the last one, since a stale cell could hold NaN.
-fn hold_others(walk: Walk, step: u32, thread: u32) -> Held {
-    let cell = cell_of(walk.place, min(block_of(walk, step) + thread / ACROSS, walk.last));
-    return hold(!OWNS_KEYS, cell, partner(walk.head, step / walk.blocks), thread);
+fn raised_scale(staged: u32) -> f32 {
+    return bitcast<f32>(atomicLoad(&shared_state.scales[staged]));
 }
 
-// Its weight is factor * exp(exponent), and that includes the scale of the staged vector that it multiplies.
-struct Term { exponent: f32, factor: f32 }
-
-fn term_of(own: Note, other: Note, at: u32) -> Term {
-    let exponent = results[SCORES_AT + at] * own.scored_scale * other.scored_scale - (own.log_total + other.log_total);
-    if !PULLS { return Term(exponent, other.mixed_scale); }
-    let pull = results[PULLS_AT + at] * own.mixed_scale * other.mixed_scale;
-    return Term(exponent, (pull - (own.dots + other.dots)) * other.scored_scale);
+fn masked_scores(tile: Tile, block: Block, scale: f32, me: Worker, quad: u32) -> vec4f {
+    return select(vec4(LOWEST), line_scores(me, quad) * scale, mask_of(tile, block, me, quad));
 }
 
-// A sum of exponentials is (peak, total), and stands for total * exp(peak).
-fn add_exponentials(a: vec2f, b: vec2f) -> vec2f {
-    let fade = exp(-abs(a.x - b.x));
-    return select(vec2(b.x, a.y * fade + b.y), vec2(a.x, a.y + b.y * fade), a.x >= b.x);
+// Makes p = exp2(scores − row_max) the weights, and returns the sum of the thread's own.
+fn put_p(tile: Tile, block: Block, scale: f32, row_max: f32, me: Worker) -> f32 {
+    var sum = vec4f();
+    /* unroll */ for (var i = 0u; i < QUADS; i++) {
+        let p = exp2(masked_scores(tile, block, scale, me, me.quad + i) - row_max);
+        put_weights(me, me.quad + i, p);
+        sum += p;
+    }
+    return (sum.x + sum.y) + (sum.z + sum.w);
 }
 
 @compute @workgroup_size(THREADS)
@@ -54,83 +43,65 @@ fn main(
     @builtin(local_invocation_index) thread: u32,
     @builtin(subgroup_id) subgroup: u32,
 ) {
-    // naga cannot tell that the result of `flat_group` is uniform, which matrix operations need.
-    if group.y * FOLD + group.x >= table.tiles * OWN_HEADS { return; }
-    let head = flat_group(group) % OWN_HEADS;
-    // The tiles with the longest walks start first.
-    let tile = flat_group(group) / OWN_HEADS;
-    let ends = tile_ends(select(table.tiles - 1u - tile, tile, OWNS_KEYS));
-    let walk = walk_of(ends, head);
-    let corner = corner_of(subgroup);
-    let line = thread / ACROSS;
-    let row = min(ends.x + line, ends.y);
-    let position = walk.place.position - (ends.y - row);
+    if flat_group(group) >= table.tiles * TILE_HEADS { return; }
+    let tile = tile_of(flat_group(group));
+    let me = worker_of(thread, subgroup);
+    if thread < 2u { atomicStore(&shared_state.scales[thread], bitcast<u32>(MIN_SCALE)); }
+    if thread == 0u { atomicStore(&shared_state.overflow, 0u); }
 
-    var held = hold(OWNS_KEYS, row, head, thread);
-    offer(held, thread);
+    var keys = fetch_block(K, tile, 0u, me);
+    var values = fetch_block(V, tile, 0u, me);
+    var q: Lines;
+    let q_scale = load_lines(&q, Q, tile, me);
+    raise_scale(KEYS, keys, MIN_SCALE);
     workgroupBarrier();
-    stage(held, thread);
-    held = hold_others(walk, 0u, thread);
+    var k_scale = raised_scale(KEYS);
+    stage(KEYS, keys, k_scale, me);
+    keys = fetch_block(K, tile, 1u, me);
     workgroupBarrier();
-    let own = notes[line];
-    var own_scored: Strip;
-    var own_mixed: Strip;
-    load_strip(&own_scored, SCORED_AT, corner);
-    if PULLS { load_strip(&own_mixed, MIXED_AT, corner); }
 
-    var sums: Mixture;
-    var base = LOWEST;
-    var total = vec2(LOWEST, 0.0);
-    for (var step = 0u; step < PARTNERS * walk.blocks; step++) {
-        offer(held, thread);
-        workgroupBarrier();
-        stage(held, thread);
-        if thread == 0u { atomicStore(&outgrown, 0u); }
-        workgroupBarrier();
-        if step + 1u < PARTNERS * walk.blocks { held = hold_others(walk, step + 1u, thread); }
-        dot_rows(&own_scored, SCORED_AT, SCORES_AT, corner);
-        if PULLS { dot_rows(&own_mixed, MIXED_AT, PULLS_AT, corner); }
+    var row_max = LOWEST;
+    var row_sum = 0.0; // of the thread's own columns
+    var v_scale = MIN_SCALE;
+    var out: Accumulator;
+    for (var index = 0u; index < tile.blocks; index++) {
+        let block = block_of(tile, index);
+        let score_scale = q_scale * k_scale;
+        dot_products(&q, KEYS, me);
+        raise_scale(KEYS, keys, k_scale);
+        raise_scale(VALUES, values, v_scale);
         workgroupBarrier();
 
-        var weights: array<vec2f, COLUMNS>; // level and sign
-        var top = LOWEST;
-        for (var c = 0u; c < COLUMNS; c++) {
-            let column = c * ACROSS + thread % ACROSS;
-            let other = block_of(walk, step) + column;
-            let meets = select(other <= position, other >= position && other <= walk.last, OWNS_KEYS);
-            let term = term_of(own, notes[column], line * RESULTS_PITCH + column);
-            weights[c] = select(vec2(LOWEST, 0.0), vec2(term.exponent + log(abs(term.factor) + 1e-37), sign(term.factor)), meets);
-            top = max(top, weights[c].x);
-            if OF == OUTPUT { total = add_exponentials(total, select(vec2(LOWEST, 0.0), vec2(term.exponent, 1.0), meets)); }
-        }
-        exchange[thread].x = top;
-        if top - base > HIGHEST_LEVEL { atomicStore(&outgrown, 1u); }
-        if workgroupUniformLoad(&outgrown) == 1u {
-            var raised = base;
-            for (var i = 0u; i < ACROSS; i++) { raised = max(raised, exchange[line * ACROSS + i].x - FRESH_LEVEL); }
-            scale_rows(&sums, exp(base - raised), corner, thread);
-            base = raised;
-        }
-        for (var c = 0u; c < COLUMNS; c++) {
-            shares[line * SHARES_PITCH + c * ACROSS + thread % ACROSS] = f16(weights[c].y * exp(weights[c].x - base));
-        }
+        // This block's values and the next one's keys are staged while no product reads either.
+        let new_v_scale = raised_scale(VALUES);
+        k_scale = raised_scale(KEYS);
+        stage(VALUES, values, new_v_scale, me);
+        stage(KEYS, keys, k_scale, me);
+        values = fetch_block(V, tile, index + 1u, me);
+        keys = fetch_block(K, tile, index + 2u, me);
+        var p_sum = 0.0;
+        if index > 0u { p_sum = put_p(tile, block, score_scale, row_max, me); }
+        if p_sum > PEAK { atomicStore(&shared_state.overflow, index); }
         workgroupBarrier();
-        add_mixture(&sums, select(MIXED_AT, SCORED_AT, PULLS), corner);
+
+        // All threads agree on this, and it holds for the first block.
+        if atomicLoad(&shared_state.overflow) == index || new_v_scale != v_scale {
+            var maxima = vec4(row_max);
+            for (var quad = 0u; quad < BLOCK / 4u; quad++) { maxima = max(maxima, masked_scores(tile, block, score_scale, me, quad)); }
+            let new_max = max(max(maxima.x, maxima.y), max(maxima.z, maxima.w));
+            let rescale = exp2(row_max - new_max);
+            row_max = new_max;
+            row_sum *= rescale;
+            p_sum = put_p(tile, block, score_scale, row_max, me);
+            if index > 0u { scale_lines(&out, rescale * (v_scale / new_v_scale), me); }
+            v_scale = new_v_scale;
+            workgroupBarrier();
+        }
+        row_sum += p_sum;
+        accumulate(&out, VALUES, me);
     }
 
-    let present = ends.x + line <= ends.y;
-    if OF == OUTPUT {
-        exchange[thread] = total;
-        workgroupBarrier();
-        total = exchange[line * ACROSS];
-        for (var i = 1u; i < ACROSS; i++) { total = add_exponentials(total, exchange[line * ACROSS + i]); }
-        base = base - total.x - log(total.y);
-        if present && thread % ACROSS == 0u { log_totals[row * QUERY_HEADS + head] = total.x + log(total.y); }
-    }
-    for (var square = 0u; square < SQUARES; square++) {
-        show_square(&sums, square, corner);
-        for (var column = thread % ACROSS; present && column < min(ROWS, HEAD_SIZE - square * ROWS); column += ACROSS) {
-            y[row * RESULT_PITCH + head * HEAD_SIZE + square * ROWS + column] = results[line * RESULTS_PITCH + column] * exp(base) * RESULT_SCALE;
-        }
-    }
+    row_sum = across_line(row_sum, me).y;
+    if me.quad == 0u { store_lse(tile, me.line, row_max + log2(row_sum)); }
+    store_lines(&out, v_scale / row_sum, Y, tile, me);
 }

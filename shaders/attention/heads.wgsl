@@ -9,12 +9,17 @@ const VALUES_AT = KV_HEADS * HEAD_QUADS; // a cell's quads are its keys, then it
 const OUT_PITCH = (QUERY_HEADS * HEAD_SIZE + 3u) / 4u * 4u;
 const KV_PITCH = (KV_HEADS * HEAD_SIZE + 3u) / 4u * 4u;
 
-// The cache is [pages, quads, PAGE], so that threads with neighbouring keys read neighbouring words.
+// Queries are stored times this, so that softmax is a plain exp2 of q·k. Maxima and log-sum-exps are in base 2 too.
+const QUERY_SCALE = 1.442695041 * inverseSqrt(f32(HEAD_SIZE));
+
+// The paged cache is [pages, quads, PAGE], so that threads with neighbouring keys read neighbouring words.
+// In training it is [rows, quads].
 fn cache_index(cell: u32, quad: u32) -> u32 {
+    if TRAINING { return cell * 2u * VALUES_AT + quad; }
     return (cell / PAGE * 2u * VALUES_AT + quad) * PAGE + cell % PAGE;
 }
 
-// The first and last row of a tile: consecutive rows of one sequence.
-fn tile_ends(index: u32) -> vec2u {
-    return vec2(table.words[table.tiles_at + 2u * index], table.words[table.tiles_at + 2u * index + 1u]);
+// RoPE on two pairs of neighbouring channels. `turn` is cos, sin, cos, sin.
+fn rotate(value: vec4f, turn: vec4f) -> vec4f {
+    return value * turn.xxzz + vec4(-value.y, value.x, -value.w, value.z) * turn.yyww;
 }

@@ -1,95 +1,132 @@
-// Flash attention for decoding. A workgroup takes one row, up to four query heads that share their keys, and one
-// split of those keys. It walks them in blocks: first a thread per key, then a thread per quad of a page's column.
+// Flash attention for decoding. A workgroup takes one row, up to four query heads that share their keys, and one split of
+// those keys. For each block, PARTS threads score each key. Then a thread takes a few quads of the values in one column
+// of the block's pages. Each column has its own online softmax, so the threads need no reduction until the end.
+override THREADS: u32;
 override HEADS: u32; // query heads in a workgroup, one in each lane
+override PARTS: u32;
 
 const BUNDLES = (GROUP + HEADS - 1u) / HEADS;
+const BLOCK = THREADS / PARTS;
+const PAGES = BLOCK / PAGE;
 const SLICES = THREADS / PAGE;
-const OWNED = (HEAD_QUADS + SLICES - 1u) / SLICES;
+const KEY_QUADS = (HEAD_QUADS + PARTS - 1u) / PARTS;
+const VALUE_QUADS = (HEAD_QUADS + SLICES - 1u) / SLICES;
+const QUERY_PITCH = PARTS * KEY_QUADS;
+const_assert HEADS * QUERY_PITCH <= THREADS && HEAD_SIZE <= THREADS;
 
 @group(0) @binding(1) var<storage> queries: array<vec4f>; // [rows, QUERY_HEADS, HEAD_QUADS]
 @group(0) @binding(2) var<storage> cache: array<Cached>;
-@group(0) @binding(3) var<storage, read_write> parts: array<f32>; // [lone rows, QUERY_HEADS, splits, HEAD_SIZE + 2]
-@group(0) @binding(5) var<storage, read_write> y: array<f32>;     // [rows, OUT_PITCH]
+@group(0) @binding(3) var<storage, read_write> partials: array<f32>; // as merge.wgsl reads them
+@group(0) @binding(5) var<storage, read_write> y: array<f32>;        // [rows, OUT_PITCH]
 
-var<workgroup> query: array<vec4f, HEADS * HEAD_QUADS>;
-var<workgroup> cells: array<u32, THREADS>;
-var<workgroup> shares: array<vec4f, THREADS>;
-var<workgroup> gathered: array<vec4f, OWNED * THREADS>; // [quad, PAGE]
+var<workgroup> query: array<vec4f, HEADS * QUERY_PITCH>;
+var<workgroup> scores: array<vec4f, THREADS>; // [PARTS, BLOCK]
+var<workgroup> column_stats: array<vec2f, PAGE>;
+var<workgroup> column_outs: array<vec4f, HEAD_QUADS * (PAGE + 1u)>; // the padding avoids bank conflicts
+
+// Quads past the head's end repeat its last. Keys past the end do too, since a stale cell could hold NaN.
+fn fetch(place: Row, position: u32, end: u32, head_at: u32, quad: u32) -> Cached {
+    return cache[cache_index(cell_of(place, min(position, end - 1u)), head_at + min(quad, HEAD_QUADS - 1u))];
+}
 
 @compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let bundle = flat_group(group) % BUNDLES;
     let kv_head = flat_group(group) / BUNDLES % KV_HEADS;
     let split = flat_group(group) / (BUNDLES * KV_HEADS) % table.splits;
     let lone = flat_group(group) / (BUNDLES * KV_HEADS) / table.splits;
     if lone >= table.lone_rows { return; }
-    let row = lone_row(lone);
+    // With no tiles every row is lone, which saves a trip to memory.
+    var row = lone;
+    if table.tiles > 0u { row = lone_row(lone); }
     let place = row_of(row);
 
     let first_head = kv_head * GROUP + bundle * HEADS;
     let heads = min(HEADS, GROUP - bundle * HEADS);
-    for (var i = thread.index; i < HEADS * HEAD_QUADS; i += THREADS) {
-        query[i] = queries[(row * QUERY_HEADS + first_head) * HEAD_QUADS + i % (heads * HEAD_QUADS)];
+    var query_quad = vec4f();
+    if thread / QUERY_PITCH < heads && thread % QUERY_PITCH < HEAD_QUADS {
+        query_quad = queries[(row * QUERY_HEADS + first_head + thread / QUERY_PITCH) * HEAD_QUADS + thread % QUERY_PITCH];
     }
-    workgroupBarrier();
 
-    let keys_in_split = (place.position / (table.splits * THREADS) + 1u) * THREADS;
+    let keys_in_split = (place.position / (table.splits * BLOCK) + 1u) * BLOCK;
     let end = min(place.position + 1u, (split + 1u) * keys_in_split);
-    var peak = vec4(LOWEST);
-    var total = vec4f();
-    var mixed: array<vec4f, HEADS * OWNED>;
-    for (var block = split * keys_in_split; block < end; block += THREADS) {
-        // Keys past the end read the last one and get no share. A stale cell could hold NaN.
-        let present = block + thread.index < end;
-        let cell = cell_of(place, min(block + thread.index, end - 1u));
-        var score = vec4f();
-        for (var quad = 0u; quad < HEAD_QUADS; quad++) {
-            let key = from_cache(cache[cache_index(cell, kv_head * HEAD_QUADS + quad)]);
-            for (var h = 0u; h < HEADS; h++) { score[h] += dot(query[h * HEAD_QUADS + quad], key); }
+    let first_quad = thread / BLOCK * KEY_QUADS;
+    let column = thread % PAGE;
+    var row_max = vec4(LOWEST);
+    var row_sum = vec4f();
+    var out: array<vec4f, HEADS * VALUE_QUADS>;
+    for (var first = split * keys_in_split; first < end; first += BLOCK) {
+        // All of the block's loads start before anything waits, even for the query.
+        var keys: array<Cached, KEY_QUADS>;
+        var values: array<Cached, PAGES * VALUE_QUADS>;
+        /* unroll */ for (var i = 0u; i < KEY_QUADS; i++) {
+            keys[i] = fetch(place, first + thread % BLOCK, end, kv_head * HEAD_QUADS, first_quad + i);
         }
-        let new_peak = max(peak, workgroup_max(score, thread));
-        let fade = exp(peak - new_peak);
-        let share = select(vec4f(), exp(score - new_peak), present);
-        peak = new_peak;
-        total = total * fade + share;
-        cells[thread.index] = cell;
-        shares[thread.index] = share;
+        /* unroll */ for (var i = 0u; i < PAGES * VALUE_QUADS; i++) {
+            let position = first + i / VALUE_QUADS * PAGE + column;
+            values[i] = fetch(place, position, end, VALUES_AT + kv_head * HEAD_QUADS, i % VALUE_QUADS * SLICES + thread / PAGE);
+        }
+        if thread < HEADS * QUERY_PITCH { query[thread] = query_quad; }
         workgroupBarrier();
 
-        for (var i = 0u; i < HEADS * OWNED; i++) { mixed[i] *= fade[i / OWNED]; }
-        for (var page = 0u; page < SLICES; page++) {
-            let key = page * PAGE + thread.index % PAGE;
-            for (var o = 0u; o < OWNED; o++) {
-                let quad = min(o * SLICES + thread.index / PAGE, HEAD_QUADS - 1u);
-                let value = from_cache(cache[cache_index(cells[key], VALUES_AT + kv_head * HEAD_QUADS + quad)]);
-                for (var h = 0u; h < HEADS; h++) { mixed[h * OWNED + o] += shares[key][h] * value; }
+        var score = vec4f();
+        /* unroll */ for (var i = 0u; i < KEY_QUADS; i++) {
+            let key = from_cache(keys[i]);
+            /* unroll */ for (var h = 0u; h < HEADS; h++) { score[h] += dot(query[h * QUERY_PITCH + first_quad + i], key); }
+        }
+        let present = first + thread % BLOCK < end;
+        scores[thread] = select(vec4(LOWEST), score, present);
+        workgroupBarrier();
+
+        var column_scores = array<vec4f, PAGES>();
+        var new_max = row_max;
+        /* unroll */ for (var page = 0u; page < PAGES; page++) {
+            /* unroll */ for (var part = 0u; part < PARTS; part++) { column_scores[page] += scores[part * BLOCK + page * PAGE + column]; }
+            new_max = max(new_max, column_scores[page]);
+        }
+        let rescale = exp2(row_max - new_max);
+        row_max = new_max;
+        row_sum *= rescale;
+        /* unroll */ for (var i = 0u; i < HEADS * VALUE_QUADS; i++) { out[i] *= rescale[i / VALUE_QUADS]; }
+        /* unroll */ for (var page = 0u; page < PAGES; page++) {
+            let p = exp2(column_scores[page] - row_max);
+            row_sum += p;
+            /* unroll */ for (var i = 0u; i < VALUE_QUADS; i++) {
+                let value = from_cache(values[page * VALUE_QUADS + i]);
+                /* unroll */ for (var h = 0u; h < HEADS; h++) { out[h * VALUE_QUADS + i] += p[h] * value; }
             }
         }
     }
-    total = workgroup_sum(total, thread);
 
-    for (var h = 0u; h < HEADS; h++) {
-        for (var o = 0u; o < OWNED; o++) { gathered[o * THREADS + thread.index] = mixed[h * OWNED + o]; }
+    /* unroll */ for (var h = 0u; h < HEADS; h++) {
+        if h > 0u { workgroupBarrier(); }
+        if thread < PAGE { column_stats[column] = vec2(row_max[h], row_sum[h]); }
+        /* unroll */ for (var i = 0u; i < VALUE_QUADS; i++) {
+            let quad = i * SLICES + thread / PAGE;
+            if quad < HEAD_QUADS { column_outs[quad * (PAGE + 1u) + column] = out[h * VALUE_QUADS + i]; }
+        }
         workgroupBarrier();
-        if h < heads { write_head(lone, row, first_head + h, split, peak[h], total[h], thread.index); }
-        workgroupBarrier();
+        if h < heads && thread < HEAD_SIZE { merge_columns(lone, row, first_head + h, split, thread); }
     }
 }
 
-// With one split the result is final. Otherwise merge.wgsl finishes it.
-fn write_head(lone: u32, row: u32, head: u32, split: u32, peak: f32, total: f32, thread: u32) {
-    let part = ((lone * QUERY_HEADS + head) * table.splits + split) * (HEAD_SIZE + 2u);
-    for (var channel = thread; channel < HEAD_SIZE; channel += THREADS) {
-        var sum = 0.0;
-        for (var key = 0u; key < PAGE; key++) { sum += gathered[channel / 4u * PAGE + (key + thread / 4u) % PAGE][channel % 4u]; }
-        if table.splits == 1u {
-            y[row * OUT_PITCH + head * HEAD_SIZE + channel] = sum / total;
-        } else {
-            parts[part + 2u + channel] = sum;
-        }
+// A column with no keys has the lowest maximum, and so no weight. With several splits, merge.wgsl finishes the result.
+fn merge_columns(lone: u32, row: u32, head: u32, split: u32, channel: u32) {
+    var row_max = LOWEST;
+    /* unroll */ for (var column = 0u; column < PAGE; column++) { row_max = max(row_max, column_stats[column].x); }
+    var sums = vec2f(); // of p, and of the channel
+    /* unroll */ for (var column = 0u; column < PAGE; column++) {
+        let out = column_outs[channel / 4u * (PAGE + 1u) + column][channel % 4u];
+        sums += vec2(column_stats[column].y, out) * exp2(column_stats[column].x - row_max);
     }
-    if table.splits > 1u && thread == 0u {
-        parts[part] = peak;
-        parts[part + 1u] = total;
+    if table.splits == 1u {
+        y[row * OUT_PITCH + head * HEAD_SIZE + channel] = sums.y / sums.x;
+        return;
+    }
+    let at = ((lone * QUERY_HEADS + head) * table.splits + split) * (HEAD_SIZE + 2u);
+    partials[at + 2u + channel] = sums.y;
+    if channel == 0u {
+        partials[at] = row_max;
+        partials[at + 1u] = sums.x;
     }
 }

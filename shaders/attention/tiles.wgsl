@@ -1,35 +1,74 @@
-// A tile is up to 4 * DOWN consecutive rows of one sequence. A thread has four of them, one in each lane.
-override DOWN: u32;
-override ACROSS: u32;
+// Flash attention's tiling. A workgroup owns one head of a tile, which is up to ROWS consecutive rows of a sequence, and
+// it alone writes their results. It walks the keys that those queries see, BLOCK at a time, so no T×T buffer exists.
+// For dk and dv the tile's rows are keys, and the blocks are of the queries that see them. Needs tensors.wgsl.
+override ROWS: u32;
+override THREADS: u32;
+override KEY_TILES: bool;
 
-const THREADS = DOWN * ACROSS;
-const OWN_QUADS = (HEAD_QUADS + ACROSS - 1u) / ACROSS;
-const PITCH = HEAD_QUADS | 1u; // odd, to avoid bank conflicts
-
-@group(0) @binding(5) var<storage, read_write> y: array<f32>;
+const BLOCK = 32u;
+const TILE_HEADS = select(QUERY_HEADS, KV_HEADS, KEY_TILES);
+const BLOCK_HEADS = select(1u, GROUP, KEY_TILES); // that one head of a tile meets
 
 struct Tile {
-    first: u32,
+    head: u32,
+    first: u32,  // row
     last: u32,
-    rows: vec4u, // those that are not present repeat the last
-    present: vec4<bool>,
+    place: Row,  // of the last row
+    start: u32,  // the first position that the blocks cover
+    end: u32,    // and the last
+    blocks: u32, // for each of BLOCK_HEADS
 }
 
-fn tile_of(index: u32, thread: u32) -> Tile {
-    let first = tile_ends(index).x;
-    let last = tile_ends(index).y;
-    let rows = first + thread / ACROSS * 4u + LANES;
-    return Tile(first, last, min(rows, vec4(last)), rows <= vec4(last));
+struct Block { head: u32, start: u32 }
+
+fn tile_of(group: u32) -> Tile {
+    // The tiles with the most blocks start first.
+    let at = table.tiles_at + 2u * select(table.tiles - 1u - group / TILE_HEADS, group / TILE_HEADS, KEY_TILES);
+    let first = table.words[at];
+    let last = table.words[at + 1u];
+    let place = row_of(last);
+    var span = vec2(0u, place.position);
+    if KEY_TILES { span = vec2(first, last_row_of_sequence(first)) - place.pages_at; }
+    return Tile(group % TILE_HEADS, first, last, place, span.x, span.y, (span.y - span.x) / BLOCK + 1u);
 }
 
-fn scale_rows(quads: mat4x4f, factors: vec4f) -> mat4x4f {
-    return mat4x4(quads[0] * factors.x, quads[1] * factors.y, quads[2] * factors.z, quads[3] * factors.w);
+// An index past the end gives a block that is safe to fetch.
+fn block_of(tile: Tile, index: u32) -> Block {
+    if !KEY_TILES { return Block(tile.head / GROUP, index * BLOCK); }
+    return Block(tile.head * GROUP + index % GROUP, tile.start + index / GROUP * BLOCK);
 }
 
-// One quad of a head, for each of the thread's rows. In y, heads have no padding.
-fn write_quad(tile: Tile, pitch: u32, head: u32, quad: u32, quads: mat4x4f) {
-    for (var i = 0u; i < 16u; i++) {
-        let channel = 4u * quad + i % 4u;
-        if tile.present[i / 4u] && channel < HEAD_SIZE { y[tile.rows[i / 4u] * pitch + head * HEAD_SIZE + channel] = quads[i / 4u][i % 4u]; }
-    }
+// A tile's lines past its last row repeat that row.
+fn row_at(tile: Tile, line: u32) -> u32 {
+    return min(tile.first + line, tile.last);
+}
+
+fn position_at(tile: Tile, line: u32) -> u32 {
+    return tile.place.position - (tile.last - row_at(tile, line));
+}
+
+// A block's columns past the end repeat the last one, since a stale cell could hold NaN.
+fn cell_at(tile: Tile, block: Block, column: u32) -> u32 {
+    return cell_of(tile.place, min(block.start + column, tile.end));
+}
+
+// The causal mask, for four pairs of a line's position and a column's.
+fn visible(tile: Tile, lines: vec4u, columns: vec4u) -> vec4<bool> {
+    if KEY_TILES { return (lines <= columns) & (columns <= vec4(tile.end)); }
+    return columns <= lines;
+}
+
+// Stores two channels of a result, unless they are padding. The kernel has `finish_pair` and `store`.
+fn store_pair(tensor: u32, tile: Tile, line: u32, pair: u32, value: vec2f) {
+    if tile.first + line > tile.last || 2u * pair >= HEAD_SIZE { return; }
+    let at = pair_at(tensor, tile.first + line, tile.head, pair);
+    let result = finish_pair(tensor, position_at(tile, line), pair, value);
+    store(tensor, at.x, result.x);
+    if 2u * pair + 1u < HEAD_SIZE { store(tensor, at.y, result.y); }
+}
+
+// The line of a staged tile or the column of a staged block that a thread loads, and the first of its pieces there.
+// Neighbouring threads read neighbouring memory, which in the paged cache is that of neighbouring keys.
+fn loader_of(thread: u32, count: u32, paged: bool) -> vec2u {
+    return select(vec2(thread / (THREADS / count), thread % (THREADS / count)), vec2(thread % count, thread / count), paged);
 }

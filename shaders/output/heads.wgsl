@@ -10,12 +10,9 @@ fn emit(row: u32, quad: u32, value: vec4f) {
     const QUERY_QUADS = QUERY_HEADS * HEAD_QUADS;
     let place = row_of(row);
     var result = value;
-    if ROPE && quad < QUERY_QUADS + VALUES_AT {
-        let turn = turns[place.position * HEAD_QUADS + quad % HEAD_QUADS];
-        result = value * turn.xxzz + vec4(-value.y, value.x, -value.w, value.z) * turn.yyww;
-    }
+    if ROPE && quad < QUERY_QUADS + VALUES_AT { result = rotate(value, turns[place.position * HEAD_QUADS + quad % HEAD_QUADS]); }
     if quad < QUERY_QUADS {
-        queries[row * QUERY_QUADS + quad] = result * inverseSqrt(f32(HEAD_SIZE));
+        queries[row * QUERY_QUADS + quad] = result * QUERY_SCALE;
     } else {
         cache[cache_index(place.cell, quad - QUERY_QUADS)] = to_cache(result);
     }

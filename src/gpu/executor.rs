@@ -24,7 +24,7 @@ pub struct Gpu {
     program: Program,
     capacity: Capacity,
     limits: Limits,
-    tile_rows: Option<usize>,
+    tile_rows: usize,
     keeps_values: bool,
     plans: HashMap<Shape, Vec<Dispatch>>,
     table: Table,

@@ -16,16 +16,19 @@ pub const SHORTEST_TILED: usize = 8;
 /// Keys that attention takes at a time for one row.
 pub const KEY_BLOCK: usize = 128;
 /// The most lone rows times splits in one step. Beyond that, the rows alone fill a GPU.
-pub const MOST_PARTS: usize = 128;
-const MOST_SPLITS: usize = 32;
+pub const MAX_PARTIALS: usize = 128;
+const MAX_SPLITS: usize = 32;
 
 /// What a dispatch's size depends on. A count of zero skips it.
 #[derive(Clone, Copy, Debug)]
 pub enum Count {
     Rows(Rows),
     Tiles,
-    /// Lone rows times splits.
-    Parts,
+    /// Lone rows times splits, if that is within these bounds.
+    Splits {
+        above: usize,
+        up_to: usize,
+    },
     /// The lone rows, if their keys are split.
     SplitRows,
     /// The picks, if any has a repeat penalty or a steer.
@@ -63,11 +66,11 @@ impl Table {
         4 * (HEADER_WORDS + capacity.rows * (ROW_WORDS + 2) + capacity.listed_pages() + capacity.picks * pick) as u64
     }
 
-    /// `tile_rows` is the height of attention's tiles, if it has any.
-    pub fn write(&mut self, step: &Step, tile_rows: Option<usize>) {
-        let height = |rows: usize| tile_rows.filter(|_| rows >= SHORTEST_TILED);
-        let tiles = step.spans.iter().filter_map(|span| Some(tiles(span.rows.clone(), height(span.rows.len())?))).flatten();
-        let short_spans = step.spans.iter().filter(|span| height(span.rows.len()).is_none());
+    /// `tile_rows` is the height of attention's tiles.
+    pub fn write(&mut self, step: &Step, tile_rows: usize) {
+        let long_spans = step.spans.iter().filter(|span| span.rows.len() >= SHORTEST_TILED);
+        let tiles = long_spans.flat_map(|span| tiles(span.rows.clone(), tile_rows));
+        let short_spans = step.spans.iter().filter(|span| span.rows.len() < SHORTEST_TILED);
         let mut lone_rows = short_spans.clone().flat_map(|span| span.rows.clone());
         let draws =
             || step.picks.iter().filter_map(|pick| if let Rule::Sample(draw) = pick.rule { Some(draw.sampling) } else { None });
@@ -116,7 +119,10 @@ impl Table {
             Count::Rows(Rows::Tokens) => self.rows,
             Count::Rows(Rows::Picks) => self.picks,
             Count::Tiles => self.tiles,
-            Count::Parts => self.lone_rows * self.splits,
+            Count::Splits { above, up_to } => {
+                let splits = self.lone_rows * self.splits;
+                when(above < splits && splits <= up_to, splits)
+            }
             Count::SplitRows => when(self.splits > 1, self.lone_rows),
             Count::Steers => when(self.steers, self.picks),
             Count::Tops => when(self.tops, self.picks),
@@ -135,7 +141,7 @@ pub fn tiles(rows: Range<usize>, height: usize) -> impl Iterator<Item = [u32; 2]
 /// Up to two blocks of keys cost less than the dispatch that would merge their splits.
 fn splits(keys: usize, rows: usize) -> usize {
     const { assert!(KEY_BLOCK.is_multiple_of(PAGE)) };
-    if keys <= 2 * KEY_BLOCK { 1 } else { keys.div_ceil(KEY_BLOCK).min(MOST_SPLITS).min(MOST_PARTS / rows).max(1) }
+    if keys <= 2 * KEY_BLOCK { 1 } else { keys.div_ceil(KEY_BLOCK).min(MAX_SPLITS).min(MAX_PARTIALS / rows).max(1) }
 }
 
 /// The last word is left for the place of its steer.

@@ -29,8 +29,10 @@ pub struct Tiling {
     pub small_tiles: usize,
     /// The fewest terms that a tile of 64 sums in a split. 0 never splits.
     pub split_terms: usize,
-    /// Threads on a tile of attention without matrix units, where its rows allow that many.
+    /// Threads on a tile of attention without matrix units. Heads of more than 64 get at least 128.
     pub attention_threads: usize,
+    /// Decoding gives each query head a workgroup of its own, while that makes no more than this many.
+    pub attention_groups: usize,
 }
 
 /// A kind of step that a setting bears on.
@@ -78,13 +80,14 @@ impl Default for Tiling {
             small_tiles: 256,
             split_terms: 256,
             attention_threads: 128,
+            attention_groups: 256,
         }
     }
 }
 
 impl Tiling {
     /// In the order that they are swept: what tiles cost comes before when to use them.
-    pub(crate) const KNOBS: [Knob; 10] = [
+    pub(crate) const KNOBS: [Knob; 11] = [
         knob!(matvec_threads, [32, 64, 128, 256], [Decode]),
         knob!(matvec_groups, [8, 32, 128, 512, 2048], [Decode]),
         knob!(dot4_work, [0, 2, 8, 32, 128], [Decode, FewRows]),
@@ -95,6 +98,7 @@ impl Tiling {
         knob!(matvec_work, [0, 16, 64, 256], [FewRows]),
         knob!(matvec_rows, [4, 8, 16, 32], [FewRows]),
         knob!(attention_threads, [64, 128, 256], [Prefill, Training]),
+        knob!(attention_groups, [0, 64, 256, 1024], [Decode, FewRows]),
     ];
 
     /// What an adapter gets until it is tuned.
@@ -104,11 +108,18 @@ impl Tiling {
         }
         match adapter.info.device_type {
             // A few cores, which no product leaves idle.
-            wgpu::DeviceType::Cpu => Self { matvec_rows: 16, matvec_work: 0, dot4_work: 0, split_terms: 0, ..Self::default() },
-            // Tens of cores.
-            wgpu::DeviceType::IntegratedGpu => {
-                Self { matvec_groups: 128, matvec_work: 16, large_tiles: 32, small_tiles: 64, ..Self::default() }
+            wgpu::DeviceType::Cpu => {
+                Self { matvec_rows: 16, matvec_work: 0, dot4_work: 0, split_terms: 0, attention_groups: 0, ..Self::default() }
             }
+            // Tens of cores.
+            wgpu::DeviceType::IntegratedGpu => Self {
+                matvec_groups: 128,
+                matvec_work: 16,
+                large_tiles: 32,
+                small_tiles: 64,
+                attention_groups: 64,
+                ..Self::default()
+            },
             _ => Self::default(),
         }
     }
@@ -116,7 +127,17 @@ impl Tiling {
     /// The same sizes, with crossovers so low that one small model reaches the kernels on both sides of each.
     pub(crate) fn for_probes(self) -> Self {
         let int8_rows = if self.int8_rows > 64 { self.int8_rows } else { 32 };
-        Self { matvec_groups: 128, matvec_rows: 4, matvec_work: 0, dot4_work: 1, int8_rows, large_tiles: 16, ..self }
+        let attention_groups = self.attention_groups.min(48);
+        Self {
+            attention_groups,
+            matvec_groups: 128,
+            matvec_rows: 4,
+            matvec_work: 0,
+            dot4_work: 1,
+            int8_rows,
+            large_tiles: 16,
+            ..self
+        }
     }
 
     /// Kernels trust these numbers as sizes.

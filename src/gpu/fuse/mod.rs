@@ -1,6 +1,6 @@
 //! Groups the graph's ops into tasks that each make one trip through memory. What cannot fuse runs alone.
 
-mod attention;
+pub mod attention;
 mod training;
 
 pub use training::training_tasks;
@@ -43,11 +43,7 @@ pub enum Work {
         input: Input,
         output: Output,
     },
-    /// Writes the queries and the cache for attention, where no `Project` does.
-    Stage {
-        qkv: [Value; 3],
-        heads: Heads,
-    },
+    Attention(attention::Attention),
     /// The sum of `dy · matrix` over the terms.
     InputGrad {
         terms: Vec<(Input, Matrix)>,
@@ -175,7 +171,7 @@ impl<'a> Fuser<'a> {
     fn tasks(mut self) -> Vec<Task> {
         // Patterns are matched from their last op, where all their inputs are ready.
         let mut tasks = Vec::new();
-        for (value, node) in self.graph.values().rev() {
+        for (value, _) in self.graph.values().rev() {
             if self.absorbed[value.0] {
                 continue;
             }
@@ -188,10 +184,8 @@ impl<'a> Fuser<'a> {
                 }
                 continue;
             }
-            if let Op::Attention { .. } = node.op {
-                tasks.push(Task { value, work: Work::Alone });
-            }
-            tasks.push(Task { value, work: self.work(value) });
+            let works = self.attention(value).unwrap_or_else(|| vec![self.work(value)]);
+            tasks.extend(works.into_iter().rev().map(|work| Task { value, work }));
         }
         tasks.reverse();
         tasks
@@ -213,7 +207,6 @@ impl<'a> Fuser<'a> {
                 Some((input, matrix)) => Work::Project { input, matrix, change: None, output: Output::Gated },
                 None => alone(Input::of(value, Source::Gated, op)),
             },
-            Op::Attention { q, k, v, heads } => self.qkv(q, k, v, heads).unwrap_or(Work::Stage { qkv: [q, k, v], heads }),
             Op::Accumulate { term: Term::Outer { .. } | Term::Sum { .. }, .. } => self.weight_grad(value).unwrap_or(Work::Alone),
             _ => self.ending_in(value, Output::PLAIN).unwrap_or(Work::Alone),
         }

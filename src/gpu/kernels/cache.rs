@@ -1,13 +1,13 @@
 //! The queries and the KV cache, which an epilogue writes and attention reads.
 
-use super::{Chooser, Launch, Per};
+use super::{Chooser, Launch, Per, parts::Destination};
 use crate::{
     gpu::{
-        buffer::{Buffer, Contents},
+        buffer::{Buffer, Contents, Weights},
         fuse::Output,
         shader::part,
     },
-    graph::{Heads, Math, PAGE, Pairing, Rope, Value},
+    graph::{Heads, Math, Norm, Pairing, Rope, Value},
 };
 
 impl Chooser {
@@ -31,12 +31,16 @@ impl Chooser {
             .bind("turns", turns(rope))
     }
 
-    pub(super) fn stage(&self, value: Value, [q, k, v]: [Value; 3], heads: Heads) -> Launch {
-        self.with_output(self.launch("cache write", value), value, &Output::Heads { heads, norms: None, rope: None })
-            .with(part!("unfused/stage"))
-            .bind("q", self.result(q))
-            .bind("k", self.result(k))
-            .bind("v", self.result(v))
+    /// Norms the query and key heads in `joined`, and hands all heads to `output`.
+    pub(super) fn head_norm(&self, value: Value, joined: Destination, [query, key]: [Norm; 2], output: &Output) -> Launch {
+        self.with_output(self.launch("head norm", value), value, output)
+            .with(part!("attention/head_norm"))
+            .set("QUERY_EPS", query.eps)
+            .set("KEY_EPS", key.eps)
+            .set("HALF_SPLIT", matches!(output, Output::Heads { rope: Some(rope), .. } if rope.pairing == Pairing::HalfSplit))
+            .bind("x", joined.buffer)
+            .bind("gains", self.weights(Weights::Vectors(vec![query.gain, key.gain])))
+            .groups(1, joined.width.div_ceil(4 * 64))
     }
 
     /// The queries and the cache of the attention op `value`. In training the cache holds just the batch, in f32.
@@ -44,9 +48,7 @@ impl Chooser {
         let format = if self.narrows_cache() { part!("attention/cache_16") } else { part!("attention/cache_f32") };
         let (size, bytes) = (heads.size.next_multiple_of(4), self.cell_bytes(heads));
         let cache = match self.training {
-            Some(_) => {
-                Buffer::Temporary { owner: value, role: "cache".into(), bytes: (self.rows.next_multiple_of(PAGE) * bytes) as u64 }
-            }
+            Some(_) => self.temporary(value, "cache", bytes),
             None => Buffer::Cells { contents: Contents::Cache(value), bytes: bytes as u64 },
         };
         with_heads(launch, heads)
@@ -67,6 +69,11 @@ impl Chooser {
 
 pub fn with_heads(launch: Launch, heads: Heads) -> Launch {
     launch.with(part!("attention/heads")).set("QUERY_HEADS", heads.query).set("KV_HEADS", heads.kv).set("HEAD_SIZE", heads.size)
+}
+
+/// `pairing` is that of the graph's q and k, where RoPE is fused.
+pub fn with_tensors(launch: Launch, pairing: Pairing) -> Launch {
+    launch.with(part!("attention/tensors")).set("HALF_SPLIT", pairing == Pairing::HalfSplit)
 }
 
 pub fn turns(rope: &Rope) -> Buffer {

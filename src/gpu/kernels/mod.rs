@@ -109,7 +109,7 @@ impl Chooser {
                 self.project(value, input, matrix, change.as_ref(), output, class)
             }
             Work::Rows { ref input, ref output } => vec![self.rows(value, input, output)],
-            Work::Stage { qkv, heads } => vec![self.stage(value, qkv, heads)],
+            Work::Attention(ref work) => self.attention(value, work, class),
             Work::InputGrad { ref terms, ref output } => {
                 let terms = Vec::from_iter(terms.iter().map(|(dy, matrix)| (self.input(dy), matrix)));
                 self.input_grad(&terms, self.destination(value, output), class)
@@ -120,10 +120,7 @@ impl Chooser {
             }
             Work::Alone => match self.graph[value].op {
                 Op::Rope { x, ref rope } => vec![self.rope(value, x, rope)],
-                Op::Attention { heads, .. } => self.attend(value, heads, class),
                 Op::Classify { x, head } => self.classify(value, x, head),
-                Op::HeadDots { a, b } => vec![self.head_dots(value, a, b)],
-                Op::AttentionGrad { of, dy, dots, y, heads, .. } => vec![self.attention_grad(value, of, [dy, dots, y], heads)],
                 Op::Accumulate { weight, term } => self.accumulate(value, weight, term),
                 ref op => unreachable!("{} always has work of its own", op.name()),
             },

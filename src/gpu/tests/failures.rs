@@ -23,7 +23,7 @@ fn verify_names_the_op_behind_a_planted_error() {
     let faults = [
         (Math::Fast, ("vec4(-value.y, value.x,", "vec4(value.y, value.x,"), ("attention", Some(0), 20)),
         (Math::Exact, (".xz * value.yw", ".xz * value.yw * 1.01"), ("gated_silu", Some(0), 20)),
-        (Math::Fast, ("block + thread.index < end;", "block + thread.index < end + 9u;"), ("attention", Some(0), 1)),
+        (Math::Fast, ("first + thread % BLOCK < end;", "first + thread % BLOCK < end + 9u;"), ("attention", Some(0), 1)),
         (Math::Fast, ("y[at] = result;", "y[at] = result / f32(table.tiles - 1u);"), ("embed", None, 20)),
         (Math::Fast, ("- log(row.total)", "- 2.0"), ("sample", None, 20)),
     ];

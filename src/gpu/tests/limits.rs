@@ -54,7 +54,7 @@ fn a_long_step_is_submitted_in_slices_and_each_must_run() {
     let ticket = || device.submit(device.encoder()).unwrap();
     // The runner is only told of the pairs, which lavapipe would take minutes over.
     let submissions = [1, 1 << 26].map(|pairs| {
-        table.write(&step_of(&[(0, 1, &[0])], VOCAB), None);
+        table.write(&step_of(&[(0, 1, &[0])], VOCAB), 32);
         let before = ticket();
         runner.submit(&plan, &table.words, &|count| table.count(count), pairs, 4).unwrap();
         runner.collect(|_| ()).unwrap();

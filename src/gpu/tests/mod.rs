@@ -16,7 +16,9 @@ mod training;
 mod translation;
 mod update;
 
-use super::{Adapter, Device, Gpu, Tiling, Variant, Variants, kernels::Target, pipeline::Pipelines, program::Program};
+use super::{
+    Adapter, Device, Gpu, Tiling, Variant, Variants, adapter::MatrixUnits, kernels::Target, pipeline::Pipelines, program::Program,
+};
 use crate::{
     graph::{Backend, Choice, Graph, Heads, Lookup, Math, Pairing, Rope, Settings, Step, Token, Value, Weight},
     tensor::{DType, Tensor},
@@ -33,6 +35,8 @@ struct Setup {
     math: Math,
     fuse: bool,
     checked: bool,
+    /// Loads matrices as on Metal.
+    scalar_pointers: bool,
     binding_limit: Option<u64>,
     tiling: Tiling,
     planted: Option<(&'static str, &'static str)>,
@@ -45,6 +49,7 @@ impl Setup {
             math,
             fuse: true,
             checked: false,
+            scalar_pointers: false,
             binding_limit: None,
             tiling: Tiling { dot4_work: 0, ..Tiling::default() },
             planted: None,
@@ -97,6 +102,9 @@ impl Setup {
         Target {
             binding_limit: self.binding_limit.unwrap_or(target.binding_limit),
             tiling: self.tiling,
+            matrix_units: target
+                .matrix_units
+                .map(|units| MatrixUnits { scalar_pointers: units.scalar_pointers || self.scalar_pointers, ..units }),
             software: false,
             ..target
         }

@@ -1,10 +1,7 @@
 //! Whole graphs: fusion, the buffer plan, split matrices and steps in flight.
 
 use super::*;
-use crate::{
-    gpu::table::{Count, Table},
-    graph::{Lane, Pick, Rule},
-};
+use crate::graph::{Lane, Pick, Rule};
 
 const PAGES: [u32; 5] = [2, 0, 4, 3, 1];
 
@@ -119,13 +116,6 @@ fn steps_in_flight_feed_each_other_with_five_dispatches_a_layer_and_no_allocatio
             assert!(choices[0].token == expected.token && (choices[0].logprob - expected.logprob).abs() < 1e-3);
         }
     }
-}
-
-#[test]
-fn a_deep_row_s_keys_are_split_beside_a_long_prompt() {
-    let (mut table, pages) = (Table::default(), Vec::from_iter(0..272));
-    table.write(&step_of(&[(0, 256, &pages[256..]), (4095, 1, &pages[..256])], VOCAB), Some(32));
-    assert_eq!([Count::Tiles, Count::Parts, Count::SplitRows].map(|count| table.count(count)), [8, 32, 1]);
 }
 
 #[test]

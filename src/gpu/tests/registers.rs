@@ -53,20 +53,8 @@ fn no_array_in_registers_is_indexed_at_run_time() {
 }
 
 /// Kernels that do not keep the rules yet.
-const PENDING: &[&str] = &[
-    "attention/row",
-    "attention/tile",
-    "attention/coop",
-    "backward/attention",
-    "unfused/stage",
-    "sample/draw",
-    "sample/gather",
-    "sample/pick",
-    "sample/rank",
-    "sample/scan",
-    "sample/steer",
-    "sample/top",
-];
+const PENDING: &[&str] =
+    &["sample/draw", "sample/gather", "sample/pick", "sample/rank", "sample/scan", "sample/steer", "sample/top"];
 
 #[test]
 fn run_time_indexing_is_found_until_the_loop_is_unrolled() {

@@ -15,9 +15,7 @@ use super::{
     runner::Runner,
     table::Count,
 };
-use crate::graph::{
-    AdamW, Batch, Graph, Learner, Lesson, Limits, Op, Outcome, PAGE, Pass, State, Stats, Timing, TooLarge, Value, Weight,
-};
+use crate::graph::{AdamW, Batch, Graph, Learner, Lesson, Limits, Outcome, Pass, State, Stats, Timing, TooLarge, Value, Weight};
 use anyhow::{Context, Result, ensure};
 use half::{f16, slice::HalfFloatSliceExt};
 use stages::{Stage, stages};
@@ -64,9 +62,7 @@ impl GpuLearner {
     }
 
     pub(super) fn load(device: &Device, target: Target, graph: &Graph, lesson: &Lesson, fuse: bool) -> Result<Self> {
-        let attends = graph.nodes().iter().any(|node| matches!(node.op, Op::Attention { .. }));
-        let tile_rows =
-            tile_rows(graph, &target).or((!attends).then_some(PAGE)).context("the GPU trains heads of at most 128 channels")?;
+        let tile_rows = tile_rows(graph, &target);
         let (ref lesson, vocab) = Limits::for_lesson(graph, lesson)?;
         let (chooser, stages) = stages(graph, lesson, target, fuse)?;
         let layout = chooser.training().layout;

@@ -1,0 +1,26 @@
+// Attention's tensors, and where their channels lie in the graph's values.
+// Inside attention RoPE's pairs are neighbours, since q·k does not depend on the order of channels.
+override HALF_SPLIT: bool; // in the graph's q and k, pair i is channels i and i + HEAD_SIZE / 2
+
+// Each tensor is named by its first head, in a row that has the heads of all.
+const Q = 0u;
+const K = QUERY_HEADS;
+const V = K + KV_HEADS;
+const DY = V + KV_HEADS;
+const Y = DY;
+
+// The indices of a pair of channels. The pair may lie past the head's end.
+fn pair_at(tensor: u32, row: u32, head: u32, pair: u32) -> vec2u {
+    let channels = select(2u * pair + vec2(0u, 1u), vec2(pair, pair + HEAD_SIZE / 2u), HALF_SPLIT && tensor < V);
+    return row * select(OUT_PITCH, KV_PITCH, tensor == K || tensor == V) + head * HEAD_SIZE + channels;
+}
+
+// The indices of a quad of channels. Those past the head's end are of its first channel.
+fn quad_at(tensor: u32, row: u32, head: u32, quad: u32) -> vec4u {
+    let at = vec4(pair_at(tensor, row, head, 2u * quad), pair_at(tensor, row, head, 2u * quad + 1u));
+    return select(pair_at(tensor, row, head, 0u).xxxx, at, within_head(quad));
+}
+
+fn within_head(quad: u32) -> vec4<bool> {
+    return 4u * quad + LANES < vec4(HEAD_SIZE);
+}

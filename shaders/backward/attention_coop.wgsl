@@ -1,0 +1,96 @@
+// Attention's gradients on the matrix units. Needs attention_grads.wgsl and attention/coop_products.wgsl.
+// All of a tile's blocks are staged on one scale, which is found first, so the sums are never rescaled.
+const QK = 0u;
+const DP = 1u;
+
+var<workgroup> largest: array<atomic<u32>, 4>;
+var<workgroup> block_stats: array<vec2f, BLOCK>; // where the columns are queries
+
+// The largest scales of the blocks' two tensors, and the largest delta that the thread's line meets.
+fn largest_in_blocks(tile: Tile, me: Worker) -> vec3f {
+    if me.thread < 3u { atomicStore(&largest[me.thread], 0u); }
+    workgroupBarrier();
+    var bits = vec3u();
+    for (var index = me.thread / BLOCK; index < BLOCK_HEADS * tile.blocks; index += THREADS / BLOCK) {
+        let block = block_of(tile, index);
+        let row = cell_at(tile, block, me.thread % BLOCK);
+        let delta = stats_at(tile, block, me.line, me.thread % BLOCK).y;
+        let found = vec3(scale_at(BLOCK_QK, row, block.head), scale_at(BLOCK_DP, row, block.head), abs(delta));
+        bits = max(bits, bitcast<vec3u>(found));
+    }
+    /* unroll */ for (var i = 0u; i < 3u; i++) { atomicMax(&largest[i], bits[i]); }
+    workgroupBarrier();
+    return bitcast<vec3f>(vec3(atomicLoad(&largest[0]), atomicLoad(&largest[1]), atomicLoad(&largest[2])));
+}
+
+// The lse and the delta for a quad of the thread's line, which are `own` where the lines are queries.
+fn stats_of(own: vec2f, quad: u32) -> mat2x4f {
+    if !KEY_TILES { return mat2x4(own.xxxx, own.yyyy); }
+    let at = 4u * quad;
+    return transpose(mat4x2(block_stats[at], block_stats[at + 1u], block_stats[at + 2u], block_stats[at + 3u]));
+}
+
+@compute @workgroup_size(THREADS)
+fn main(
+    @builtin(workgroup_id) group: vec3u,
+    @builtin(local_invocation_index) thread: u32,
+    @builtin(subgroup_id) subgroup: u32,
+) {
+    if flat_group(group) >= table.tiles * TILE_HEADS { return; }
+    let tile = tile_of(flat_group(group));
+    let me = worker_of(thread, subgroup);
+
+    var fetched = fetch_block(BLOCK_QK, tile, 0u, me);
+    var own_stats = stats_at(tile, block_of(tile, 0u), me.line, thread % BLOCK);
+    let found = largest_in_blocks(tile, me);
+    let block_scales = found.xy;
+    var qk_lines: Lines;
+    var dp_lines: Lines;
+    let score_scale = load_lines(&qk_lines, TILE_QK, tile, me) * block_scales[QK];
+    var dp_scale = 1.0;
+    if WITH_DQK { dp_scale = load_lines(&dp_lines, TILE_DP, tile, me) * block_scales[DP]; }
+    // |ds| ≤ |dp| + |delta|, and each of dp's terms is below PEAK².
+    let ds_scale = f32(HEAD_SIZE) * PEAK * dp_scale + select(abs(own_stats.y), found.z, KEY_TILES) / PEAK;
+
+    var dqk_sums: Accumulator;
+    var dv_sums: Accumulator;
+    for (var index = 0u; index < BLOCK_HEADS * tile.blocks; index++) {
+        let block = block_of(tile, index);
+        stage(QK, fetched, block_scales[QK], me);
+        fetched = fetch_block(BLOCK_DP, tile, index, me);
+        if KEY_TILES && thread < BLOCK {
+            block_stats[thread] = own_stats;
+            own_stats = stats_at(tile, block_of(tile, index + 1u), 0u, thread);
+        }
+        workgroupBarrier();
+        dot_products(&qk_lines, QK, me);
+        workgroupBarrier();
+
+        var p: array<vec4f, QUADS>;
+        /* unroll */ for (var i = 0u; i < QUADS; i++) {
+            let quad = me.quad + i;
+            p[i] = probabilities(line_scores(me, quad) * score_scale, stats_of(own_stats, quad)[0], mask_of(tile, block, me, quad));
+            if WITH_DV { put_weights(me, quad, p[i] * PEAK); }
+        }
+        stage(DP, fetched, block_scales[DP], me);
+        fetched = fetch_block(BLOCK_QK, tile, index + 1u, me);
+        workgroupBarrier();
+        if WITH_DV { accumulate(&dv_sums, DP, me); }
+
+        if WITH_DQK {
+            dot_products(&dp_lines, DP, me);
+            workgroupBarrier();
+            /* unroll */ for (var i = 0u; i < QUADS; i++) {
+                let dp = line_scores(me, me.quad + i) * dp_scale;
+                let ds = p[i] * (dp - stats_of(own_stats, me.quad + i)[1]);
+                put_weights(me, me.quad + i, ds * (1.0 / ds_scale));
+            }
+            workgroupBarrier();
+            accumulate(&dqk_sums, QK, me);
+            workgroupBarrier();
+        }
+    }
+
+    if WITH_DQK { store_lines(&dqk_sums, ds_scale * block_scales[QK] * DQK_SCALE, TILE_QK, tile, me); }
+    if WITH_DV { store_lines(&dv_sums, block_scales[DP] / PEAK, V, tile, me); }
+}

@@ -1,0 +1,44 @@
+//! Attention for the rows that no tile covers: a workgroup for each row, split of its keys, and head or group of heads.
+
+use crate::{
+    gpu::{
+        buffer::Buffer,
+        kernels::{Chooser, Launch, Per, cache::with_heads},
+        shader::part,
+        table::{Count, KEY_BLOCK, MAX_PARTIALS},
+    },
+    graph::{Heads, Value},
+};
+
+/// The bytes of a block's keys that a thread holds in registers. It holds as many of its values.
+const THREAD_BYTES: usize = 128;
+
+impl Chooser {
+    /// A step runs one of the launches that read the cache, and the merge if its keys are split.
+    pub(super) fn attend_rows(&self, value: Value, heads: Heads) -> Vec<Launch> {
+        let bytes = (4 * MAX_PARTIALS * heads.query * (heads.size + 2)) as u64;
+        let partials = Buffer::Temporary { owner: value, role: "partials".into(), bytes };
+        // While the GPU has cores to spare, a head gains more from one of its own than from sharing its group's reads.
+        let few = if heads.group() == 1 { 0 } else { self.target.tiling.attention_groups / heads.query };
+        let apart = (few > 0).then(|| self.attend_splits(value, heads, Count::Splits { above: 0, up_to: few }, heads.group()));
+        let shared = self.attend_splits(value, heads, Count::Splits { above: few, up_to: usize::MAX }, heads.group().div_ceil(4));
+        let merge = with_heads(self.start("attention merge", Count::SplitRows), heads)
+            .with(part!("attention/merge"))
+            .groups(1, heads.query);
+        let launches = apart.into_iter().chain([shared, merge]);
+        launches.map(|launch| launch.bind("partials", partials.clone()).bind("y", self.result(value))).collect()
+    }
+
+    /// With `bundles` workgroups for the query heads that share a key head.
+    fn attend_splits(&self, value: Value, heads: Heads, count: Count, bundles: usize) -> Launch {
+        let parts = (self.cell_bytes(heads) / (2 * heads.kv)).div_ceil(THREAD_BYTES).next_power_of_two();
+        self.with_cache(self.start("attention", count), value, heads)
+            .with(part!("attention/row"))
+            .set("THREADS", KEY_BLOCK * parts.min(2))
+            .set("PARTS", parts)
+            .set("HEADS", heads.group().div_ceil(bundles))
+            .groups(1, heads.kv * bundles)
+            .work(0, 2 * heads.query * heads.size)
+            .moves(Per::Pair, self.cell_bytes(heads))
+    }
+}

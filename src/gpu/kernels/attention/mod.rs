@@ -1,0 +1,142 @@
+//! Flash attention. Prefill and training take tiles of rows, on the matrix units or in f32.
+
+mod backward;
+mod decode;
+
+use super::{
+    Chooser, Launch, Per, Target,
+    cache::{turns, with_heads, with_tensors},
+    tiled::with_matrix_units,
+};
+use crate::{
+    gpu::{
+        Variant,
+        adapter::MatrixUnits,
+        buffer::Buffer,
+        fuse::attention::{Attention, pairing_of},
+        shader::part,
+        table::{Count, SHORTEST_TILED},
+    },
+    graph::{Graph, Heads, Op, Pairing, Rope, Value},
+};
+
+/// The widest head that decoding has a thread for each channel of.
+pub const LARGEST_HEAD: usize = 256;
+/// The widest head for which a block's keys and values fit in 32 KiB of workgroup memory beside the scores.
+const MAX_COOP_HEAD: usize = 128;
+
+/// The rows in a tile. On the matrix units, each of four subgroups takes as many as a matrix has.
+pub fn tile_rows(graph: &Graph, target: &Target) -> usize {
+    matrix_units(graph, target).map_or(32, |units| 4 * units.side)
+}
+
+/// All of a graph's attention ops share the table's tiles, so they use the matrix units only if all can.
+fn matrix_units(graph: &Graph, target: &Target) -> Option<MatrixUnits> {
+    let fits = || graph.nodes().iter().all(|node| !matches!(node.op, Op::Attention { heads, .. } if heads.size > MAX_COOP_HEAD));
+    target.matrix_units.filter(|_| target.uses(Variant::CoopAttention) && fits())
+}
+
+impl Chooser {
+    pub(super) fn attention(&self, value: Value, work: &Attention, class: usize) -> Vec<Launch> {
+        match *work {
+            Attention::Prepare { qkv, heads, ref rope } => vec![self.prepare_qkv(value, qkv, heads, rope.as_ref())],
+            Attention::Forward { heads } => {
+                let rows = if self.training.is_some() { Vec::new() } else { self.attend_rows(value, heads) };
+                rows.into_iter().chain((class >= SHORTEST_TILED).then(|| self.attend_tiles(value, heads))).collect()
+            }
+            Attention::Backward(ref backward) => self.attention_backward(value, backward),
+        }
+    }
+
+    fn attention_units(&self) -> Option<MatrixUnits> {
+        matrix_units(&self.graph, &self.target)
+    }
+
+    fn prepare_qkv(&self, value: Value, [q, k, v]: [Value; 3], heads: Heads, rope: Option<&Rope>) -> Launch {
+        let all_heads = heads.query + 2 * heads.kv;
+        let launch = if self.training.is_some() && self.attention_units().is_some() {
+            with_narrowing(self.launch("narrow qkv", value), heads, all_heads, pairing_of(rope))
+                .with(part!("attention/narrow_qkv"))
+                .set("ROPE", rope.is_some())
+                .moves(Per::Count, 2 * all_heads * heads.size)
+                .bind("halves", self.f16_heads(value, all_heads, heads))
+                .bind("scales", self.head_scales(value, heads))
+                .bind("turns", rope.map_or(Buffer::Unused, turns))
+        } else {
+            let launch = self.with_heads_output(self.launch("cache write", value), value, heads, rope);
+            with_tensors(launch, pairing_of(rope)).with(part!("unfused/stage"))
+        };
+        launch
+            .with(part!("attention/qkv"))
+            .moves(Per::Count, 4 * all_heads * heads.size)
+            .bind("q", self.result(q))
+            .bind("k", self.result(k))
+            .bind("v", self.result(v))
+    }
+
+    fn attend_tiles(&self, value: Value, heads: Heads) -> Launch {
+        self.over_tiles("attention tiled", value, heads, false, 2)
+            .with(if self.attention_units().is_some() { part!("attention/coop") } else { part!("attention/tile") })
+            .with(part!("attention/output"))
+            .bind("dy", Buffer::Unused)
+            .bind("lse", self.lse(value, heads))
+            .bind("y", self.result(value))
+    }
+
+    /// A launch on the tiles of the attention op `value`, which takes `products` dot products for each query and key.
+    fn over_tiles(&self, name: &str, value: Value, heads: Heads, key_tiles: bool, products: usize) -> Launch {
+        let (launch, rows) = (self.start(name, Count::Tiles), tile_rows(&self.graph, &self.target));
+        let cached = |launch| self.with_cache(launch, value, heads).with(part!("attention/cached"));
+        let launch = match self.attention_units() {
+            Some(units) if self.training.is_some() => with_heads(on_matrix_units(launch, units), heads)
+                .with(part!("attention/fetch_halves"))
+                .bind("qkv", self.f16_heads(value, heads.query + 2 * heads.kv, heads))
+                .bind("scales", self.head_scales(value, heads)),
+            Some(units) => cached(on_matrix_units(launch, units)).with(part!("attention/fetch_cached")),
+            // A wide head's sums take too many registers unless more threads share them.
+            None => cached(launch)
+                .with(part!("attention/products"))
+                .set("THREADS", self.target.tiling.attention_threads.max(if heads.size > 64 { 128 } else { 64 })),
+        };
+        with_tensors(launch, Pairing::Interleaved)
+            .with(part!("backward/links"))
+            .with(part!("attention/tiles"))
+            .set("ROWS", rows)
+            .set("KEY_TILES", key_tiles)
+            .groups(1, if key_tiles { heads.kv } else { heads.query })
+            .work(0, products * heads.query * heads.size)
+            .moves(Per::Count, rows * (8 * heads.query * heads.size + self.cell_bytes(heads)))
+    }
+
+    /// The log-sum-exp of each head of the attention op `value`.
+    fn lse(&self, value: Value, heads: Heads) -> Buffer {
+        self.temporary(value, "lse", 4 * heads.query)
+    }
+
+    /// `count` heads of each row, as f16.
+    fn f16_heads(&self, owner: Value, count: usize, heads: Heads) -> Buffer {
+        self.temporary(owner, "halves", 2 * count * heads.size.next_multiple_of(8))
+    }
+
+    /// Those of the heads of q, k, v and dy.
+    fn head_scales(&self, value: Value, heads: Heads) -> Buffer {
+        self.temporary(value, "scales", 4 * 2 * (heads.query + heads.kv))
+    }
+}
+
+fn on_matrix_units(launch: Launch, units: MatrixUnits) -> Launch {
+    with_matrix_units(launch, units)
+        .with(if units.scalar_pointers { part!("attention/scores_scalars") } else { part!("attention/scores_quads") })
+        .with(part!("attention/scales"))
+        .with(part!("attention/coop_products"))
+        .set("THREADS", 4 * units.lanes.max(32))
+}
+
+/// For a kernel that takes `count` heads of each row. A workgroup takes 16.
+fn with_narrowing(launch: Launch, heads: Heads, count: usize, pairing: Pairing) -> Launch {
+    with_tensors(with_heads(launch, heads), pairing)
+        .with(part!("attention/scales"))
+        .with(part!("attention/narrow"))
+        .set("HEADS", count)
+        .groups(16, count)
+}
