@@ -1,6 +1,7 @@
 //! `shadelm chat` with piped input. `scripts/check-server` tries it on a terminal.
 
 use super::{
+    serve::{Server, client::CHAT},
     tiny_chat::{END_OF_TURN, TinyChat},
     *,
 };
@@ -47,6 +48,7 @@ fn a_conversation_is_the_same_ids_in_every_command() {
     let (model, mut random) = (TinyChat::new(), fastrand::Rng::with_seed(1));
     let [folder, gguf, data] = ["", ".gguf", ".jsonl"].map(|ending| model.path() + ending);
     shadelm("convert", &[&folder, &gguf]).assert().success();
+    let server = Server::start(&folder, "");
     let mut text = || String::from_iter((0..5).map(|_| random.choice(["a", " ", "\n", "é", "<|im_", "{{", "\""]).unwrap())) + "?";
     for has_system in [false, true, false, true] {
         let (system, question) = (has_system.then(&mut text), text());
@@ -59,6 +61,12 @@ fn a_conversation_is_the_same_ids_in_every_command() {
         let prompt = numbers(&run["prompt_ids"]);
         assert_eq!(ask("run --chat", &gguf)["prompt_ids"], run["prompt_ids"]);
         assert_eq!((&chat["prompt_tokens"], &chat["text"]), (&prompt.len().into(), &run["text"]));
+
+        let reply = server.ask(CHAT, &json!({"messages": messages, "temperature": 0, "max_tokens": 8}));
+        assert_eq!(
+            (&reply["usage"]["prompt_tokens"], &reply["choices"][0]["message"]["content"]),
+            (&prompt.len().into(), &run["text"])
+        );
 
         // `train`, `eval` and `tokenize` share one reader.
         messages.push(Message::assistant("b"));
