@@ -3,9 +3,19 @@
 //! ```no_run
 #![doc = include_str!("../examples/stream.rs")]
 //! ```
+//!
+//! The Cargo features `hub`, `serve`, `train` and `cli` are on by default. Without them, only the engine is built.
+
+// The command line uses every part of the crate, so a build with it is the one that finds dead code.
+#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 
 pub mod checkpoint;
-pub mod cpu;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
+mod cpu;
+#[cfg(feature = "train")]
+mod data;
 mod device;
 mod ffi;
 pub mod generate;
@@ -14,14 +24,16 @@ pub mod graph;
 mod hub;
 mod load;
 pub mod model;
+#[cfg(feature = "serve")]
 pub mod serve;
-pub mod sweep;
+mod sweep;
 pub mod tensor;
 #[cfg(test)]
 mod testing;
 pub mod text;
+#[cfg(feature = "train")]
 pub mod train;
-pub mod verify;
+mod verify;
 
 pub use anyhow::{Error, Result};
 pub use device::{Device, DeviceChoice};

@@ -8,7 +8,7 @@ use crate::{
     graph::{Graph, Math, PAGE, Rows, Settings},
     model,
     tensor::{DType, MappedFiles},
-    text::{Reader, Tokenizer, missing_tokenizer},
+    text::{Tokenizer, missing_tokenizer},
 };
 use anyhow::{Result, ensure};
 use std::path::PathBuf;
@@ -116,16 +116,6 @@ impl Model {
     /// The checkpoint with any adapter [merged](Adapter::merge) in.
     pub fn merged(&self, weights: Option<DType>) -> Checkpoint {
         self.adapter.as_ref().map_or_else(|| self.checkpoint.clone(), |adapter| adapter.merge(&self.checkpoint, weights))
-    }
-
-    /// How its examples are read, with room for answers that end within `seq` tokens or else within the context.
-    pub fn reader(&self, seq: Option<usize>) -> Reader<'_> {
-        let Checkpoint { config, generation, .. } = &self.checkpoint;
-        let (longest, hint) = match seq {
-            Some(seq) => (seq, "; raise --seq, or leave it out to fit the longest example"),
-            None => (config.context, ", which is the model's context; shorten it or leave it out"),
-        };
-        Reader { tokenizer: self.tokenizer.as_ref(), vocab: config.vocab, end_tokens: &generation.end_tokens, longest, hint }
     }
 
     /// Opens the model and the device of `options` at once, since each takes a while.

@@ -1,25 +1,8 @@
-//! The `shadelm` command: a thin shell on the library.
+//! The `shadelm` command.
 
-mod cli;
-
-use clap::Parser;
-use std::{io, process::ExitCode};
-
-fn main() -> ExitCode {
+fn main() -> std::process::ExitCode {
     quiet_mesa();
-    let command = cli::Command::parse();
-    cli::interrupt::listen();
-    match command.run() {
-        Ok(()) => ExitCode::SUCCESS,
-        // The reader has seen enough, as with `| head`.
-        Err(error) if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) => {
-            ExitCode::SUCCESS
-        }
-        Err(error) => {
-            cli::note(format_args!("error: {error:#}"));
-            ExitCode::FAILURE
-        }
-    }
+    shadelm::cli::main()
 }
 
 /// With no desktop session, Mesa's layer that ranks GPUs by display prints errors. We rank them ourselves.

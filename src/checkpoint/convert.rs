@@ -13,10 +13,11 @@ use std::{
 };
 
 /// The formats that are written.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 pub enum Format {
     /// A Hugging Face folder: f32, f16 or bf16
-    #[value(name = "hf")]
+    #[cfg_attr(feature = "cli", value(name = "hf"))]
     HuggingFace,
     /// llama.cpp's file: any type
     Gguf,
@@ -25,7 +26,7 @@ pub enum Format {
     /// llm.c's file: f32 or bf16
     Llmc,
     /// The OpenELM int8 file: q8
-    #[value(name = "openelm")]
+    #[cfg_attr(feature = "cli", value(name = "openelm"))]
     OpenElm,
 }
 

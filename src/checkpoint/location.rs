@@ -1,6 +1,6 @@
 //! What a user means by a model or a tokenizer: a path, or else a hub id.
 
-use crate::hub::{Hub, Id};
+use crate::hub::Id;
 use anyhow::{Result, bail};
 use std::path::{Path, PathBuf};
 
@@ -14,7 +14,20 @@ pub enum Part {
 
 /// The file or folder that `name` stands for, downloaded if need be.
 pub fn resolve(name: &str, part: Part) -> Result<PathBuf> {
-    hub_id(name)?.map_or_else(|| Ok(name.into()), |id| super::hub::fetch(&Hub::from_env()?, &id, part))
+    hub_id(name)?.map_or_else(|| Ok(name.into()), |id| download(&id, part))
+}
+
+#[cfg(feature = "hub")]
+fn download(id: &Id, part: Part) -> Result<PathBuf> {
+    super::hub::fetch(&crate::hub::Hub::from_env()?, id, part)
+}
+
+#[cfg(not(feature = "hub"))]
+fn download(id: &Id, _: Part) -> Result<PathBuf> {
+    bail!(
+        "{}: no such file or folder; to download from the Hugging Face hub, build shadelm with the Cargo feature `hub`",
+        id.repo
+    )
 }
 
 /// Whether `name` is a whole repository on the hub, whose tokenizer can be had without its weights.

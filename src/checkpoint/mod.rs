@@ -10,6 +10,7 @@ pub(crate) mod file;
 mod generation;
 mod gguf;
 mod gpt_weights;
+#[cfg(feature = "hub")]
 mod hub;
 mod huggingface;
 mod initial;

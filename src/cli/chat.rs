@@ -3,15 +3,15 @@
 mod input;
 
 use super::{
+    console::{note, printable, say},
     flags::{EngineFlags, ModelFlags, SamplingFlags, load},
-    interrupt, note, printable, profile,
+    interrupt, profile,
     prompts::StrayPrompt,
-    say,
 };
+use crate::{Engine, Finish, Message, Request};
 use anyhow::{Result, ensure};
 use input::Input;
 use serde::Serialize;
-use shadelm::{Engine, Finish, Message, Request};
 use std::{
     io::{self, Write},
     sync::atomic::{AtomicBool, Ordering::Relaxed},

@@ -1,8 +1,6 @@
 //! `shadelm completions`
 
-use super::Command;
 use anyhow::Result;
-use clap::CommandFactory;
 use clap_complete::{Generator, Shell};
 use std::io;
 
@@ -15,8 +13,8 @@ pub struct Completions {
 }
 
 impl Completions {
-    pub fn run(self) -> Result<()> {
-        let mut command = Command::command().bin_name("shadelm");
+    pub fn run(self, command: clap::Command) -> Result<()> {
+        let mut command = command.bin_name("shadelm");
         command.build();
         Ok(self.shell.try_generate(&command, &mut io::stdout())?)
     }

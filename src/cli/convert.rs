@@ -1,16 +1,16 @@
 //! `shadelm convert`
 
 use super::{
+    console::{note, say},
     flags::{ModelFlags, without_device},
-    note, say,
+};
+use crate::{
+    DType, Model,
+    checkpoint::{Conversion, Format},
 };
 use anyhow::Result;
 use bytesize::ByteSize;
 use serde_json::json;
-use shadelm::{
-    DType, Model,
-    checkpoint::{Conversion, Format},
-};
 use std::path::PathBuf;
 
 #[derive(clap::Args)]

@@ -1,16 +1,16 @@
 //! `shadelm devices`
 
-use super::{profile::describe, say};
-use anyhow::Result;
-use bytesize::ByteSize;
-use serde_json::{Map, json};
-use shadelm::{
+use super::{console::say, profile::describe};
+use crate::{
     Device, DeviceChoice,
     cpu::Cpu,
     gpu::{Adapter, Kernels, Tuning, Verdict},
     graph::Footprint,
     sweep::first_use,
 };
+use anyhow::Result;
+use bytesize::ByteSize;
+use serde_json::{Map, json};
 
 #[derive(clap::Args)]
 pub struct Devices {

@@ -1,15 +1,16 @@
 //! `shadelm eval`
 
 use super::{
+    console::{note, progress_bar, say},
     flags::{ModelFlags, load, positive},
-    note, profile, progress_bar, say,
+    profile,
+};
+use crate::{
+    Device, Model, Options,
+    data::{Dataset, Example},
 };
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
-use shadelm::{
-    Device, Model, Options,
-    text::{Dataset, Example},
-};
 use std::{collections::HashMap, path::PathBuf};
 
 const DEFAULT_SEQ: usize = 1024;

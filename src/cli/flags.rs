@@ -1,12 +1,12 @@
 //! The flags that commands share, and what they turn into.
 
-use super::note;
-use anyhow::{Context, Result, ensure};
-use bytesize::ByteSize;
-use shadelm::{
+use super::console::note;
+use crate::{
     DType, Device, DeviceChoice, Engine, Math, Model, Options, Sampling, checkpoint::check_output, gpu::Kernels,
     tensor::MappedFiles,
 };
+use anyhow::{Context, Result, ensure};
+use bytesize::ByteSize;
 use std::path::{Path, PathBuf};
 
 #[derive(clap::Args)]

@@ -1,12 +1,12 @@
 //! `shadelm inspect`
 
 use super::{
+    console::say,
     flags::{ModelFlags, without_device},
-    say,
 };
+use crate::checkpoint::{Checkpoint, Summary, TensorStatistics};
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
-use shadelm::checkpoint::{Checkpoint, Summary, TensorStatistics};
 
 #[derive(clap::Args)]
 #[command(mut_args = without_device)]

@@ -1,8 +1,8 @@
 //! Ctrl-C, SIGTERM and SIGHUP end the process at once, unless a command has work to save or finish.
 
-use super::note;
+use super::console::note;
 #[cfg(unix)]
-use shadelm::tensor::MappedFiles;
+use crate::tensor::MappedFiles;
 #[cfg(unix)]
 use signal_hook::consts::{SIGBUS, SIGHUP, SIGTERM};
 use std::sync::{
@@ -115,7 +115,7 @@ pub fn exit() -> ! {
 }
 
 fn exit_with(status: i32) -> ! {
-    let _paused = shadelm::gpu::Tuning::pause();
-    let _abandoned = shadelm::checkpoint::abandon_writes();
+    let _paused = crate::gpu::Tuning::pause();
+    let _abandoned = crate::checkpoint::abandon_writes();
     std::process::exit(status)
 }

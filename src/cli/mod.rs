@@ -1,14 +1,15 @@
-//! One file a command. Results go to stdout, and everything else to stderr.
+//! The `shadelm` command, with one file for each subcommand.
 
 mod bench;
 mod chat;
 mod completions;
+mod console;
 mod convert;
 mod devices;
 mod eval;
 mod flags;
 mod inspect;
-pub mod interrupt;
+mod interrupt;
 mod profile;
 mod prompts;
 mod results;
@@ -19,16 +20,14 @@ mod train;
 mod tune;
 mod verify;
 
-use anyhow::{Context, Result};
-use std::{
-    fmt::Display,
-    io::{self, Write},
-};
+use anyhow::Result;
+use clap::{CommandFactory, Parser};
+use std::{io, process::ExitCode};
 
 /// Run, train and fine-tune language models on any GPU, with no CUDA, Python or SDK
 #[derive(clap::Parser)]
 #[command(version, max_term_width = 120)]
-pub enum Command {
+enum Command {
     /// Continue a prompt, or answer it with --chat
     Run(run::Run),
     /// Talk with a model in the terminal
@@ -58,7 +57,7 @@ pub enum Command {
 }
 
 impl Command {
-    pub fn run(self) -> Result<()> {
+    fn run(self) -> Result<()> {
         match self {
             Self::Run(command) => command.run(),
             Self::Chat(command) => command.run(),
@@ -72,32 +71,24 @@ impl Command {
             Self::Bench(command) => command.run(),
             Self::Devices(command) => command.run(),
             Self::Tune(command) => command.run(),
-            Self::Completions(command) => command.run(),
+            Self::Completions(command) => command.run(Self::command()),
         }
     }
 }
 
-/// A line on stdout. Unlike `println!`, a closed pipe is an error and not a panic.
-pub fn say(line: impl Display) -> Result<()> {
-    Ok(writeln!(io::stdout(), "{line}")?)
-}
-
-/// A line on stderr. If nobody is listening there, the work still goes on.
-pub fn note(line: impl Display) {
-    let _ = writeln!(io::stderr(), "{line}");
-}
-
-/// A model may write any byte, and a terminal would obey some of them.
-fn printable(text: &str) -> String {
-    text.replace('\r', "").replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), "\u{fffd}")
-}
-
-fn read_stdin() -> Result<String> {
-    io::read_to_string(io::stdin()).context("cannot read standard input")
-}
-
-/// Shows only on a terminal.
-fn progress_bar(length: usize, unit: &str) -> Result<indicatif::ProgressBar> {
-    let style = indicatif::ProgressStyle::with_template(&format!("{{wide_bar}} {{pos}}/{{len}} {unit}, {{eta}} left {{msg}}"))?;
-    Ok(indicatif::ProgressBar::new(length as u64).with_style(style).with_finish(indicatif::ProgressFinish::AndClear))
+/// Runs the command that the process's arguments name. It sets signal handlers, and may exit the process.
+pub fn main() -> ExitCode {
+    let command = Command::parse();
+    interrupt::listen();
+    match command.run() {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader has seen enough, as with `| head`.
+        Err(error) if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) => {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            console::note(format_args!("error: {error:#}"));
+            ExitCode::FAILURE
+        }
+    }
 }

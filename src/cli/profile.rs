@@ -1,14 +1,14 @@
 //! `--profile` and `--trace`: the kernels' timings as a table and as a trace.
 
-use super::{flags::ModelFlags, note};
-use anyhow::{Context, Result};
-use clap::error::ErrorKind;
-use serde_json::json;
-use shadelm::{
+use super::{console::note, flags::ModelFlags};
+use crate::{
     Device,
     checkpoint::write_atomically,
     graph::{Lane, Peaks, Timing},
 };
+use anyhow::{Context, Result};
+use clap::error::ErrorKind;
+use serde_json::json;
 use std::{collections::BTreeMap, time::Duration};
 
 /// Ends a command that runs no model with a usage error, if it was asked for timings.

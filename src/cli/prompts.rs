@@ -1,8 +1,8 @@
 //! Files of prompts. Each is read once, a prompt at a time, so it may be of any length or a pipe.
 
+use crate::data::Container;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Deserializer, Serialize, de};
-use shadelm::text::Container;
 use std::{
     fmt,
     fs::File,

@@ -1,9 +1,12 @@
 //! Decodes prompts as a rolling batch, and prints their results in order.
 
-use super::{note, printable, prompts::Prompt, say};
+use super::{
+    console::{note, printable, say},
+    prompts::Prompt,
+};
+use crate::{Engine, Finish, Output, Request, generate::RequestId};
 use anyhow::{Context, Result};
 use serde::Serialize;
-use shadelm::{Engine, Finish, Output, Request, generate::RequestId};
 use std::{
     collections::BTreeMap,
     io::{self, IsTerminal, Write},

@@ -1,14 +1,15 @@
 //! `shadelm run`
 
 use super::{
+    console::read_stdin,
     flags::{EngineFlags, Ids, ModelFlags, SamplingFlags, load, positive},
     profile,
     prompts::{Prompt, PromptFile, StrayPrompt},
-    read_stdin, results,
+    results,
 };
+use crate::{Engine, Message, Model, Options};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
-use shadelm::{Engine, Message, Model, Options};
 use std::{
     fs::File,
     io::{self, IsTerminal, Read},
@@ -120,7 +121,7 @@ impl Run {
         let text = match &self.prompt {
             Some(text) => text.clone(),
             None if io::stdin().is_terminal() => String::new(),
-            None => shadelm::text::clean(&read_stdin()?),
+            None => crate::text::clean(&read_stdin()?),
         };
         self.encode(model, &text)
     }
@@ -144,5 +145,5 @@ fn read_schema(path: &Path) -> Result<Value> {
     let text = File::open(path).and_then(|file| io::read_to_string(file.take(SCHEMA_FILE_BYTES)));
     let text = text.with_context(|| format!("cannot read {name}"))?;
     ensure!((text.len() as u64) < SCHEMA_FILE_BYTES, "{name} is too large for a schema");
-    serde_json::from_str(&shadelm::text::clean(&text)).with_context(|| format!("{name} is not JSON"))
+    serde_json::from_str(&crate::text::clean(&text)).with_context(|| format!("{name} is not JSON"))
 }

@@ -1,15 +1,16 @@
 //! `shadelm serve`
 
 use super::{
+    console::{note, say},
     flags::{EngineFlags, ModelFlags, load, positive},
-    interrupt, note, profile, say,
+    interrupt, profile,
 };
-use anyhow::{Result, anyhow, ensure};
-use serde_json::json;
-use shadelm::{
+use crate::{
     Options,
     serve::{Server, Settings},
 };
+use anyhow::{Result, anyhow, ensure};
+use serde_json::json;
 use std::io;
 
 #[derive(clap::Args)]

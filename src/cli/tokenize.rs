@@ -1,12 +1,15 @@
 //! `shadelm tokenize`
 
 use super::{
+    console::{note, read_stdin, say},
     flags::{ModelFlags, without_device},
-    note, read_stdin, say,
+};
+use crate::{
+    data::{Dataset, Reader, write_shard},
+    text::Tokenizer,
 };
 use anyhow::Result;
 use serde_json::json;
-use shadelm::text::{Dataset, Reader, Tokenizer, write_shard};
 use std::path::PathBuf;
 
 #[derive(clap::Args)]

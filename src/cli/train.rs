@@ -1,18 +1,19 @@
 //! `shadelm train`
 
 use super::{
+    console::{note, printable, progress_bar, say},
     flags::{ModelFlags, describe_device},
-    interrupt, note, profile, progress_bar, say,
+    interrupt, profile,
 };
-use anyhow::Result;
-use clap::error::ErrorKind;
-use serde::Serialize;
-use shadelm::{
+use crate::{
     Device, Model,
     checkpoint::Checkpoint,
     graph::Recompute,
     train::{Event, Job, Metric, Recipe, Split, Summary, Team, Trainer},
 };
+use anyhow::Result;
+use clap::error::ErrorKind;
+use serde::Serialize;
 use std::sync::atomic::Ordering;
 
 /// Bytes that are shown from each end of a part of an example.
@@ -171,7 +172,7 @@ fn describe(trainer: &Trainer) -> Result<()> {
 
 /// Data, or a model that has learned little, may hold any byte, and a terminal would obey some of them.
 fn quote(text: &str) -> String {
-    format!("  | {}", super::printable(text).replace('\n', "\n  | "))
+    format!("  | {}", printable(text).replace('\n', "\n  | "))
 }
 
 /// Both ends of a long text.

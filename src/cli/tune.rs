@@ -1,13 +1,16 @@
 //! `shadelm tune`
 
-use super::{flags::announce, note, say};
-use anyhow::{Result, bail, ensure};
-use serde_json::json;
-use shadelm::{
+use super::{
+    console::{note, say},
+    flags::announce,
+};
+use crate::{
     DType, Device, DeviceChoice, Model, Options,
     gpu::{self, Kernels, Tuning, Variant, Variants},
     sweep::{Attempt, Cases, Setting, Setup, Sweep},
 };
+use anyhow::{Result, bail, ensure};
+use serde_json::json;
 
 /// One model that is bound by its dispatches, and one that is bound by memory.
 const DEFAULT_MODELS: [&str; 2] = ["shape:smollm2-135m", "shape:llama3.2-1b"];

@@ -1,17 +1,18 @@
 //! `shadelm verify`
 
 use super::{
+    console::say,
     flags::{Ids, ModelFlags, announce, positive},
-    profile, say,
+    profile,
 };
-use anyhow::{Result, bail, ensure};
-use serde_json::json;
-use shadelm::{
+use crate::{
     Device, DeviceChoice,
     graph::{Batch, Lesson, Recompute, Settings},
     train::Lora,
     verify,
 };
+use anyhow::{Result, bail, ensure};
+use serde_json::json;
 
 /// Enough for the large tiles and for split keys, and no multiple of any tile.
 const DEFAULT_SEQ: usize = 293;

@@ -1,9 +1,8 @@
 //! The structs of the C interface, and what they mean in Rust.
 
 use super::boundary::optional_text;
-use crate::{Finish, Math, Options, Sampling};
+use crate::{Finish, Options, Sampling};
 use anyhow::{Result, anyhow};
-use clap::ValueEnum;
 use std::ffi::{c_char, c_void};
 
 /// How to load a model. Zero or NULL in a field takes its default. The strings are those of the command line's flags.
@@ -33,7 +32,9 @@ impl ShadelmOptions {
     pub(super) unsafe fn read(&self) -> Result<Options> {
         // SAFETY: the caller's promise.
         let text = |pointer, name| unsafe { optional_text(pointer, name) };
-        let math = |text| Math::from_str(text, true).map_err(|_| anyhow!("`math` is fast or exact, not `{text}`"));
+        let math = |text: &str| {
+            serde_json::from_value(text.to_lowercase().into()).map_err(|_| anyhow!("`math` is fast or exact, not `{text}`"))
+        };
         Ok(Options {
             tokenizer: text(self.tokenizer, "tokenizer")?.map(str::to_owned),
             device: text(self.device, "device")?.map(str::parse).transpose()?.unwrap_or_default(),

@@ -41,7 +41,8 @@ pub trait Backend: Send {
 }
 
 /// How much precision may be traded for speed. Sums are f32 either way.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 #[serde(rename_all = "lowercase")]
 pub enum Math {
     /// 16-bit activations and a 16-bit KV cache, wherever each is faster

@@ -2,8 +2,8 @@
 
 use super::{
     cache::{self, Cache, SHA1_DIGITS, SHA256_DIGITS},
-    http::{Client, Failure, LINKED_SIZE, header},
-    id, note,
+    http::{Client, Failure, LINKED_SIZE, header, note},
+    id,
 };
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};

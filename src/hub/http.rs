@@ -1,8 +1,15 @@
 //! Requests to the hub: the token, redirects, timeouts and retries.
 
-use super::{Hub, note};
+use super::settings::Hub;
 use anyhow::{Result, anyhow};
-use std::{cell::Cell, fmt, io::ErrorKind, ops::Range, sync::Arc, time::Duration};
+use std::{
+    cell::Cell,
+    fmt,
+    io::{self, ErrorKind, Write},
+    ops::Range,
+    sync::Arc,
+    time::Duration,
+};
 use ureq::{
     Agent, Body,
     http::{self, Method},
@@ -173,4 +180,9 @@ fn retry_after(response: &Response) -> Option<Duration> {
     let text = header(response, "retry-after").or_else(reset)?;
     let until_date = || jiff::fmt::rfc2822::parse(text).ok()?.timestamp().duration_since(jiff::Timestamp::now()).try_into().ok();
     text.parse().ok().map(Duration::from_secs).or_else(until_date)
+}
+
+/// Says why a download waits or gives way. A closed stderr is no reason to stop.
+pub fn note(message: fmt::Arguments) {
+    let _ = writeln!(io::stderr(), "{message}");
 }

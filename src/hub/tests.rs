@@ -3,7 +3,14 @@ use super::{
     *,
 };
 use crate::testing::assert_refused;
-use std::{collections::BTreeMap, fs, path::Path, thread, time::Duration};
+use anyhow::{Result, bail};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    path::{Path, PathBuf},
+    thread,
+    time::Duration,
+};
 
 const SMALL: &str = "config.json";
 const LARGE: &str = "model.bin";

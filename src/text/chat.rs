@@ -4,7 +4,7 @@ mod answers;
 mod jinja;
 mod template;
 #[cfg(test)]
-pub(super) mod tests;
+pub(crate) mod tests;
 
 pub use answers::Exchange;
 pub(super) use template::Template;

@@ -1,10 +1,7 @@
-//! Text to token ids and back: tokenizers, chat formats, streamed decoding and files of tokens.
+//! Text to token ids and back: tokenizers, chat formats and streamed decoding.
 
 mod bytes;
-mod chat;
-mod container;
-mod dataset;
-mod examples;
+pub(crate) mod chat;
 mod huggingface;
 mod pieces;
 mod probe;
@@ -12,16 +9,11 @@ mod scored;
 mod stream;
 #[cfg(test)]
 pub(crate) mod tests;
-mod tokens;
 
 pub use crate::checkpoint::file::clean;
 pub use chat::{Exchange, Message};
-pub use container::Container;
-pub use dataset::Dataset;
-pub use examples::{Example, Examples, Reader};
 pub(crate) use probe::check_same_ids;
 pub use stream::TextStream;
-pub use tokens::{Tokens, read_tokens, write_shard};
 
 use crate::checkpoint::{
     Checkpoint, Generation, TokenizerSource,
@@ -310,6 +302,20 @@ impl Tokenizer {
     /// Whether [`Self::encode_chat`] can work. A base model has no template.
     pub fn has_chat_template(&self) -> bool {
         self.chat.is_some()
+    }
+
+    /// Whether the chat format is a template that came with the model, and not the Llama 2 default.
+    pub(crate) fn has_own_template(&self) -> bool {
+        matches!(self.chat.as_deref(), Some(Chat::Template(_)))
+    }
+
+    pub(crate) fn eos(&self) -> Option<u32> {
+        self.eos
+    }
+
+    /// The ids of `text` where it follows other text.
+    pub(crate) fn encode_continuation(&self, text: &str) -> Result<Vec<u32>> {
+        continuation(&*self.vocabulary, text, |text, ids| self.vocabulary.encode(text, false, ids))
     }
 
     /// The text of `ids`, special tokens included.

@@ -11,16 +11,14 @@
 //! # }
 //! ```
 
-mod corpus;
-mod data;
 mod exchange;
 mod folder;
 mod job;
+mod loader;
 mod lora;
 mod metrics;
 #[cfg(feature = "mpi")]
 mod mpi;
-mod order;
 mod plot;
 mod record;
 mod sample;
@@ -32,7 +30,7 @@ mod team;
 mod tests;
 mod trainer;
 
-pub use corpus::Counts;
+pub use crate::data::corpus::Counts;
 pub use job::{Job, Optimizer, Recipe, Schedule};
 pub use lora::Lora;
 pub use metrics::Metric;

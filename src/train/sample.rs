@@ -1,7 +1,12 @@
 //! Text from the weights so far, to show how a run is doing.
 
-use super::{Recipe, Stepper, corpus::Corpus};
-use crate::{Device, Model, Options, graph::State, tensor::Tensor, text::Example};
+use super::{Recipe, Stepper};
+use crate::{
+    Device, Model, Options,
+    data::{Example, corpus::Corpus},
+    graph::State,
+    tensor::Tensor,
+};
 use anyhow::{Context, Result};
 
 /// A sample goes on from this many tokens of a text, or answers a whole prompt.

@@ -1,12 +1,12 @@
 mod ranks;
 
-use super::{data::Data, folder, order::shuffled, state, *};
+use super::{folder, loader::Data, state, *};
 use crate::{
     Device, Math, Model, Options,
     cpu::CpuLearner,
+    data::{shuffle::shuffled, write_shard},
     graph::{Batch, Learner, Lesson, Recompute, State, Weight},
     testing::{assert_refused, fixture, seeded},
-    text::write_shard,
     verify::verify_backward,
 };
 use proptest::prelude::*;

@@ -1,9 +1,8 @@
 //! The loop: steps, and between them validations, samples and saves.
 
 use super::{
-    Counts, Job, Metric, Optimizer, Recipe, Split, Stepper, Team,
-    data::Data,
-    folder,
+    Counts, Job, Metric, Optimizer, Recipe, Split, Stepper, Team, folder,
+    loader::Data,
     metrics::Metrics,
     plot,
     record::{Identity, Record, VERSION},

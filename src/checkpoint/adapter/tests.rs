@@ -2,10 +2,10 @@ use super::*;
 use crate::{
     Device, DeviceChoice, Math, Model, Options,
     checkpoint::file,
+    data::read_tokens,
     gpu::Kernels,
     graph::{Batch, Lesson, Pairing, Pass, Recompute, State},
     testing::{assert_refused, fixture, read_json},
-    text::read_tokens,
     verify::largest_error,
 };
 use safetensors::SafeTensors;

@@ -1,6 +1,6 @@
 //! The user's messages: edited on a terminal, or else one a line. None is written to disk.
 
-use crate::cli::note;
+use crate::cli::console::note;
 use anyhow::{Context, Result};
 use rustyline::{Behavior, Cmd, Config, DefaultEditor, KeyCode, KeyEvent, Modifiers, error::ReadlineError};
 use std::io::{self, IsTerminal};
@@ -37,7 +37,7 @@ impl Input {
         }
         let Some(editor) = &mut self.editor else {
             let line = io::stdin().lines().next().transpose().context("cannot read standard input")?;
-            return Ok(line.as_deref().map(shadelm::text::clean));
+            return Ok(line.as_deref().map(crate::text::clean));
         };
         loop {
             match editor.readline("> ") {

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 const TURNS: &str = "{{ bos_token }}{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}a";
 
-pub(in crate::text) fn with_template(tokenizer: &[u8], template: Value, jinja: Option<&str>) -> Tokenizer {
+pub(crate) fn with_template(tokenizer: &[u8], template: Value, jinja: Option<&str>) -> Tokenizer {
     let settings = json!({"bos_token": "<s>", "eos_token": {"content": "</s>"}, "chat_template": template}).to_string();
     let files = [("tokenizer.json", tokenizer), ("tokenizer_config.json", settings.as_bytes())];
     load(&files.into_iter().chain(jinja.map(|text| ("chat_template.jinja", text.as_bytes()))).collect::<Vec<_>>()).unwrap()

@@ -93,7 +93,7 @@ pub(crate) fn sentencepiece_json() -> Vec<u8> {
 }
 
 static SCORED: LazyLock<Tokenizer> = LazyLock::new(|| load(&[("tokenizer.bin", &tokenizer_bin())]).unwrap());
-pub(super) static BYTE_LEVEL: LazyLock<Tokenizer> = LazyLock::new(|| load(&[("tokenizer.json", &byte_level_json())]).unwrap());
+pub(crate) static BYTE_LEVEL: LazyLock<Tokenizer> = LazyLock::new(|| load(&[("tokenizer.json", &byte_level_json())]).unwrap());
 static SENTENCEPIECE: LazyLock<Tokenizer> = LazyLock::new(|| load(&[("tokenizer.json", &sentencepiece_json())]).unwrap());
 
 /// llama2.c's way: look at every pair again after each merge.
@@ -252,9 +252,9 @@ proptest! {
     }
 }
 
-pub(super) const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+pub(crate) const SMOLLM2: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
-pub(super) fn ids_of(list: &Value) -> Vec<u32> {
+pub(crate) fn ids_of(list: &Value) -> Vec<u32> {
     serde_json::from_value(list.clone()).unwrap()
 }
 
@@ -276,7 +276,10 @@ fn real_tokenizers_give_the_reference_ids() {
             assert_eq!(tokenizer.decode(&ids).unwrap(), text, "{folder}");
         }
         if let Some(count) = count {
-            assert_eq!(read_tokens(&reference("data/tiny_shakespeare.txt"), Some(&tokenizer), 50_257).unwrap().len(), count);
+            assert_eq!(
+                crate::data::read_tokens(&reference("data/tiny_shakespeare.txt"), Some(&tokenizer), 50_257).unwrap().len(),
+                count
+            );
         }
     }
 }

@@ -1,17 +1,15 @@
 //! JSON Lines files: examples that are tokenized once, and kept in a temporary file.
 
-mod fields;
-mod record;
 #[cfg(test)]
 mod tests;
 
-pub(super) use record::SHAPES;
-
-use super::{Tokenizer, no_tokenizer};
-use crate::tensor::Bytes;
+use super::{
+    example::Example,
+    record::{Encoder, Reader},
+};
+use crate::{tensor::Bytes, text::no_tokenizer};
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
-use record::Encoder;
 use std::{
     fs::File,
     io::{BufRead, BufReader, BufWriter, Read, Write},
@@ -27,40 +25,6 @@ const CHUNK: usize = 4 << 20;
 /// Marks a stored id as a target.
 const TRAINED: u32 = 1 << 31;
 
-/// Tokens that the model sees as one sequence.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Example {
-    /// With any BOS and end token.
-    pub ids: Vec<u32>,
-    /// For each id, whether the loss falls on predicting it. It never does on the first.
-    pub trained: Vec<bool>,
-}
-
-impl Example {
-    /// Every id but the first is trained.
-    pub fn of_text(ids: &[u32]) -> Self {
-        let mut example = Self::default();
-        example.extend(ids, true);
-        example
-    }
-
-    /// Its text in runs, each with whether it is trained.
-    pub fn runs(&self, tokenizer: &Tokenizer) -> Result<Vec<(String, bool)>> {
-        let (mut stream, mut ids) = (tokenizer.stream(&[]), self.ids.iter());
-        let run = |marks: &[bool]| {
-            let mut text = String::new();
-            ids.by_ref().take(marks.len()).try_for_each(|&id| stream.push(id, &mut text))?;
-            Ok((text, marks[0]))
-        };
-        self.trained.chunk_by(bool::eq).map(run).collect()
-    }
-
-    fn extend(&mut self, ids: &[u32], trained: bool) {
-        self.trained.extend((self.ids.len()..).take(ids.len()).map(|index| trained && index > 0));
-        self.ids.extend(ids);
-    }
-}
-
 /// Where an example is.
 pub(super) struct Entry {
     tokens: Range<usize>,
@@ -73,21 +37,6 @@ impl Entry {
     pub fn rows(&self) -> usize {
         self.tokens.len() - 1
     }
-}
-
-/// What turning records into tokens needs to know of a model.
-#[derive(Clone, Copy)]
-pub struct Reader<'a> {
-    /// Without one, only shards can be read.
-    pub tokenizer: Option<&'a Tokenizer>,
-    /// An id of this or more is refused.
-    pub vocab: usize,
-    /// Those that end the model's output.
-    pub end_tokens: &'a [u32],
-    /// The most tokens that an example with an answer may feed to the model.
-    pub longest: usize,
-    /// Follows that number in the error for a longer one.
-    pub hint: &'a str,
 }
 
 /// A file's examples. Only their places stay in memory.

@@ -1,15 +1,31 @@
 //! One line of JSON Lines, to the tokens that the model sees and those that it learns.
 
 use super::{
-    Example, Reader,
+    container::RECORD_SHAPES,
+    example::Example,
     fields::{check_all_read, is_set, parse},
+    tokens::check_ids,
 };
-use crate::text::{Exchange, Message, Tokenizer, chat::Chat, continuation, tokens::check_ids};
+use crate::text::{Exchange, Message, Tokenizer};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-pub const SHAPES: &str = "a record has `messages`, `prompt` and `completion`, or `text`";
 const ROLES: [&str; 4] = ["system", "user", "assistant", "tool"];
+
+/// What turning records into tokens needs to know of a model.
+#[derive(Clone, Copy)]
+pub struct Reader<'a> {
+    /// Without one, only shards can be read.
+    pub tokenizer: Option<&'a Tokenizer>,
+    /// An id of this or more is refused.
+    pub vocab: usize,
+    /// Those that end the model's output.
+    pub end_tokens: &'a [u32],
+    /// The most tokens that an example with an answer may feed to the model.
+    pub longest: usize,
+    /// Follows that number in the error for a longer one.
+    pub hint: &'a str,
+}
 
 pub struct Encoder<'a> {
     tokenizer: &'a Tokenizer,
@@ -23,7 +39,7 @@ type Turn = (Message, bool);
 
 impl<'a> Encoder<'a> {
     pub fn new(tokenizer: &'a Tokenizer, reader: &'a Reader) -> Self {
-        let own = tokenizer.eos.filter(|eos| reader.end_tokens.is_empty() || reader.end_tokens.contains(eos));
+        let own = tokenizer.eos().filter(|eos| reader.end_tokens.is_empty() || reader.end_tokens.contains(eos));
         Self { tokenizer, reader, end: own.or(reader.end_tokens.first().copied()) }
     }
 
@@ -46,7 +62,7 @@ impl<'a> Encoder<'a> {
                 check_all_read(&record, &["text"], |part| text.contains(part))?;
                 (vec![self.text(text)?], true)
             }
-            _ => bail!("{SHAPES}, and this has values for {:?}", Vec::from_iter(record.keys())),
+            _ => bail!("{RECORD_SHAPES}, and this has values for {:?}", Vec::from_iter(record.keys())),
         };
         for Example { ids, trained } in &examples {
             ensure!(trained.contains(&true), "it has no token to train on");
@@ -68,15 +84,12 @@ impl<'a> Encoder<'a> {
                 self.chat(context.chain(turns(completion).context("`completion`")?).collect())
             }
             (Value::String(prompt), Value::String(completion)) => {
-                if matches!(self.tokenizer.chat.as_deref(), Some(Chat::Template(_))) {
+                if self.tokenizer.has_own_template() {
                     return self.chat(vec![(Message::user(prompt), false), (Message::assistant(completion), true)]);
                 }
-                let (vocabulary, mut example) = (&*self.tokenizer.vocabulary, Example::default());
+                let mut example = Example::default();
                 example.extend(&self.tokenizer.encode_prompt(prompt)?, false);
-                example.extend(
-                    &self.ended(continuation(vocabulary, completion, |text, ids| vocabulary.encode(text, false, ids))?),
-                    true,
-                );
+                example.extend(&self.ended(self.tokenizer.encode_continuation(completion)?), true);
                 self.check_length(&example)?;
                 Ok(vec![example])
             }

@@ -1,6 +1,11 @@
 //! What `--data` takes.
 
-use super::{Container, Examples, Reader, Tokens, read_tokens};
+use super::{
+    container::Container,
+    jsonl::Examples,
+    record::Reader,
+    tokens::{Tokens, read_tokens},
+};
 use crate::{checkpoint::file, tensor::MappedFiles};
 use anyhow::{Result, bail};
 use std::path::Path;

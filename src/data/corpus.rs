@@ -1,9 +1,6 @@
 //! Files of tokens or of examples, seen as one numbered list of sequences.
 
-use crate::{
-    graph::Batch,
-    text::{Example, Examples, Tokens},
-};
+use super::{example::Example, jsonl::Examples, tokens::Tokens};
 use std::{ops::Range, sync::Arc};
 
 /// Some of one file.
@@ -92,11 +89,5 @@ impl Corpus {
             }
             Part::Examples { examples, pieces } => examples.get(pieces[index].clone()),
         }
-    }
-
-    /// Each trained row has a weight of 1, and any other of 0.
-    pub fn get(&self, index: usize) -> Batch {
-        let Example { ids, trained } = self.example(index);
-        Batch { weights: trained[1..].iter().map(|&trained| f32::from(trained)).collect(), ..Batch::predicting(&ids) }
     }
 }

@@ -1,17 +1,19 @@
 //! Reads a run's files, and shares them out between training and validation.
 
 use super::{
-    Job, Recipe,
-    corpus::{Corpus, Part},
-    order::shuffled,
+    job::{Job, Recipe},
     record::Identity,
 };
 use crate::{
     Model,
-    checkpoint::TokenizerSource,
+    checkpoint::{Checkpoint, TokenizerSource},
+    data::{
+        Dataset, Example, Reader,
+        corpus::{Corpus, Part},
+        shuffle::shuffled,
+    },
     graph::Batch,
     tensor::MappedFiles,
-    text::{Dataset, Reader},
 };
 use anyhow::{Context, Result, bail, ensure};
 use std::{
@@ -91,13 +93,31 @@ impl Data {
     pub fn step(&self, recipe: &Recipe, step: usize, rank: usize) -> impl Iterator<Item = Batch> + Clone {
         let (count, places) = (self.train.len(), recipe.places(step, self.train.len()).skip(rank).step_by(recipe.ranks));
         places
-            .map(move |place| self.train.get(if recipe.no_shuffle { place % count } else { shuffled(place, count, recipe.seed) }))
+            .map(move |place| if recipe.no_shuffle { place % count } else { shuffled(place, count, recipe.seed) })
+            .map(|index| batch(self.train.example(index)))
     }
 
     pub fn validation(&self, recipe: &Recipe, rank: usize) -> impl Iterator<Item = Batch> + Clone {
         let most = recipe.val_batches.saturating_mul(recipe.per_step());
-        (rank..self.val.len().min(most)).step_by(recipe.ranks).map(|index| self.val.get(index))
+        (rank..self.val.len().min(most)).step_by(recipe.ranks).map(|index| batch(self.val.example(index)))
     }
+}
+
+impl Model {
+    /// How its examples are read, with room for answers that end within `seq` tokens or else within the context.
+    pub(crate) fn reader(&self, seq: Option<usize>) -> Reader<'_> {
+        let Checkpoint { config, generation, .. } = &self.checkpoint;
+        let (longest, hint) = match seq {
+            Some(seq) => (seq, "; raise --seq, or leave it out to fit the longest example"),
+            None => (config.context, ", which is the model's context; shorten it or leave it out"),
+        };
+        Reader { tokenizer: self.tokenizer.as_ref(), vocab: config.vocab, end_tokens: &generation.end_tokens, longest, hint }
+    }
+}
+
+/// A trained row has a loss weight of 1, and any other of 0.
+fn batch(Example { ids, trained }: Example) -> Batch {
+    Batch { weights: trained[1..].iter().map(|&trained| f32::from(trained)).collect(), ..Batch::predicting(&ids) }
 }
 
 fn read_files(paths: &[PathBuf], reader: &Reader) -> Result<Vec<File>> {

@@ -3,10 +3,11 @@
 #[cfg(test)]
 mod tests;
 
-use super::{Container, Tokenizer, examples::SHAPES, no_tokenizer};
+use super::container::{Container, RECORD_SHAPES};
 use crate::{
     checkpoint::{file, tokenizer::llama2c::BOS},
     tensor::{Bytes, MappedFiles},
+    text::{Tokenizer, no_tokenizer},
 };
 use anyhow::{Context, Result, bail, ensure};
 use std::{io::Write, ops::Range, path::Path};
@@ -46,11 +47,6 @@ impl Tokens {
             Store::Ids(ids) => ids.len(),
             Store::Shard { bytes, width } => bytes.len() / width,
         }
-    }
-
-    /// A shard may be only a header.
-    pub fn is_empty(&self) -> bool {
-        self.len() == 0
     }
 
     /// The largest id, or 0 if there is none.
@@ -105,7 +101,7 @@ pub fn read_tokens(path: &Path, tokenizer: Option<&Tokenizer>, vocab: usize) -> 
         Container::Text => {}
         Container::Json => bail!("{} is JSON, which holds examples and not one run of tokens", name()),
         other => bail!(
-            "{} is {}, which shadelm does not read; save its content as plain text or as JSON Lines, where {SHAPES}",
+            "{} is {}, which shadelm does not read; save its content as plain text or as JSON Lines, where {RECORD_SHAPES}",
             name(),
             other.description()
         ),

@@ -1,7 +1,7 @@
 use super::*;
 use crate::{
     testing::{assert_refused, read_json, reference, seeded},
-    text::{Message, chat::tests::with_template, tests::*},
+    text::{Message, Tokenizer, chat::tests::with_template, tests::*},
 };
 use proptest::prelude::*;
 use serde_json::{Value, json};

@@ -6,6 +6,8 @@ mod tests;
 use serde::de::IgnoredAny;
 use std::path::Path;
 
+/// The JSON Lines records that training reads, in the words of an error.
+pub const RECORD_SHAPES: &str = "a record has `messages`, `prompt` and `completion`, or `text`";
 /// How each starts, and what to call it.
 const PACKED: [(&[u8], &str); 10] = [
     (b"\x1f\x8b", "compressed with gzip"),
