@@ -147,7 +147,7 @@ impl Cases {
                     let gpu = loaded.take().map_or_else(|| Gpu::new(device, variants, graph, &settings()), Ok)?;
                     let (depth, gpu) = (gpu.capacity().steps, loaded.insert(gpu));
                     check("the output", &logits(gpu, graph, step)?, expected, step.tokens.len())?;
-                    self.best_time(depth, || run(gpu, step, depth))
+                    self.best_time(depth, |steps| run(gpu, step, steps))
                 })?;
             }
         }
@@ -160,22 +160,22 @@ impl Cases {
                 for (weight, expected) in gradients {
                     check("a gradient", &gpu.read_state(*weight, State::Gradient)?, expected, lesson.rows)?;
                 }
-                let depth = gpu.passes_in_flight();
-                self.best_time(depth, || pass(&mut gpu, batch, depth))
+                self.best_time(gpu.passes_in_flight(), |passes| pass(&mut gpu, batch, passes))
             })?;
         }
         Ok(laps)
     }
 
-    /// The fewest seconds for one step, where `round` takes `steps` steps.
-    fn best_time(&self, steps: usize, mut round: impl FnMut() -> Result<()>) -> Result<f64> {
-        let (began, mut times) = (Instant::now(), Vec::new());
-        while times.len() < 2 || began.elapsed() < self.lap_time {
-            let start = Instant::now();
-            round()?;
-            times.push(start.elapsed().as_secs_f64() / steps as f64);
+    /// The fewest seconds for one step. `run` takes a number of steps, and has up to `depth` of them in flight.
+    fn best_time(&self, depth: usize, mut run: impl FnMut(usize) -> Result<()>) -> Result<f64> {
+        let (began, mut best, mut rounds) = (Instant::now(), Duration::MAX, 0);
+        while rounds < 2 || began.elapsed() < self.lap_time {
+            // Steps in flight hide the host's share of the time, which is too small to matter in a slow step.
+            let (start, steps) = (Instant::now(), if best < self.lap_time / 2 { depth } else { 1 });
+            run(steps)?;
+            (best, rounds) = (best.min(start.elapsed() / steps as u32), rounds + 1);
         }
-        Ok(times.into_iter().fold(f64::INFINITY, f64::min))
+        Ok(best.as_secs_f64())
     }
 }
 
