@@ -13,7 +13,7 @@ use crate::{
     Device, Model, Options,
     checkpoint::TokenizerSource,
     gpu::Kernels,
-    graph::{Outcome, Pass, Timing},
+    graph::{Outcome, Pass, Recompute, Timing},
     tensor::MappedFiles,
 };
 use anyhow::{Context, Result, bail, ensure};
@@ -168,6 +168,8 @@ impl Trainer {
             device = with_saved_kernels(device, record.kernels.as_deref(), options);
         }
         let device = record.tiling.map_or_else(|| Ok(device.clone()), |tiling| device.with_tiling(tiling))?;
+        // The record must name the kernels that will run, which are those that pass their check.
+        let device = device.checked(&model.graph.differentiate(&model.graph.trainable(), Recompute::Cheap)?, options.math)?;
         record.kernels = device.variants().map(|variants| Kernels::Only(variants.clone()).to_string()).or(record.kernels);
         let mut stepper = Stepper::in_team(team, &model.graph, &device, options, data.seq, splits)?;
         record.split = stepper.split();
