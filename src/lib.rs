@@ -9,7 +9,6 @@
 // The command line uses every part of the crate, so a build with it is the one that finds dead code.
 #![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 
-pub mod checkpoint;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
@@ -18,6 +17,7 @@ mod cpu;
 mod data;
 mod device;
 mod ffi;
+mod format;
 pub mod generate;
 pub mod gpu;
 pub mod graph;

@@ -2,13 +2,12 @@
 
 use crate::{
     Device, DeviceChoice,
-    checkpoint::{Adapter, Checkpoint, Generation},
     generate::{Engine, Policy},
     gpu::Kernels,
     graph::{Graph, Math, PAGE, Rows, Settings},
-    model,
+    model::{self, Adapter, Checkpoint, missing_tokenizer},
     tensor::{DType, MappedFiles},
-    text::{Tokenizer, missing_tokenizer},
+    text::{Generation, Tokenizer},
 };
 use anyhow::{Result, ensure};
 use std::path::PathBuf;

@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     DType, Model,
-    checkpoint::{Conversion, Format},
+    model::{Conversion, Format},
 };
 use anyhow::Result;
 use bytesize::ByteSize;

@@ -2,7 +2,7 @@
 
 use super::console::note;
 use crate::{
-    DType, Device, DeviceChoice, Engine, Math, Model, Options, Sampling, checkpoint::check_output, gpu::Kernels,
+    DType, Device, DeviceChoice, Engine, Math, Model, Options, Sampling, format::file::check_output, gpu::Kernels,
     tensor::MappedFiles,
 };
 use anyhow::{Context, Result, ensure};

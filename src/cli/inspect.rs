@@ -4,7 +4,7 @@ use super::{
     console::say,
     flags::{ModelFlags, without_device},
 };
-use crate::checkpoint::{Checkpoint, Summary, TensorStatistics};
+use crate::model::{Checkpoint, Summary, TensorStatistics};
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
 

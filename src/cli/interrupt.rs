@@ -116,6 +116,6 @@ pub fn exit() -> ! {
 
 fn exit_with(status: i32) -> ! {
     let _paused = crate::gpu::Tuning::pause();
-    let _abandoned = crate::checkpoint::abandon_writes();
+    let _abandoned = crate::format::temp_path::abandon_writes();
     std::process::exit(status)
 }

@@ -3,7 +3,7 @@
 use super::{console::note, flags::ModelFlags};
 use crate::{
     Device,
-    checkpoint::write_atomically,
+    format::file::write_atomically,
     graph::{Lane, Peaks, Timing},
 };
 use anyhow::{Context, Result};

@@ -7,8 +7,8 @@ use super::{
 };
 use crate::{
     Device, Model,
-    checkpoint::Checkpoint,
     graph::Recompute,
+    model::Checkpoint,
     train::{Event, Job, Metric, Recipe, Split, Summary, Team, Trainer},
 };
 use anyhow::Result;

@@ -6,7 +6,7 @@ use super::{
     record::Reader,
     tokens::{Tokens, read_tokens},
 };
-use crate::{checkpoint::file, tensor::MappedFiles};
+use crate::{format::file, tensor::MappedFiles};
 use anyhow::{Result, bail};
 use std::path::Path;
 

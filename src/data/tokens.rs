@@ -5,9 +5,9 @@ mod tests;
 
 use super::container::{Container, RECORD_SHAPES};
 use crate::{
-    checkpoint::{file, tokenizer::llama2c::BOS},
+    format::file,
     tensor::{Bytes, MappedFiles},
-    text::{Tokenizer, no_tokenizer},
+    text::{Tokenizer, no_tokenizer, tokenizer_files::llama2c::BOS},
 };
 use anyhow::{Context, Result, bail, ensure};
 use std::{io::Write, ops::Range, path::Path};

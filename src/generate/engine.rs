@@ -13,9 +13,8 @@ use super::{
     sequence::{Goal, Owner, Sequence},
 };
 use crate::{
-    checkpoint::Generation,
     graph::{Backend, Choice, Graph, PAGE, Stats, Step, Timing, Value},
-    text::Tokenizer,
+    text::{Generation, Tokenizer},
 };
 use anyhow::{Context, Result, anyhow, ensure};
 use std::collections::{HashMap, VecDeque};

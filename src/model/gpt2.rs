@@ -1,10 +1,7 @@
 //! GPT-2: learned positions, layer norms, GELU, and a bias on every linear but the head.
 
-use super::Weights;
-use crate::{
-    checkpoint::Config,
-    graph::{Graph, Heads, Lookup, Value},
-};
+use super::{Config, Weights};
+use crate::graph::{Graph, Heads, Lookup, Value};
 use anyhow::Result;
 
 pub(super) fn build(g: &mut Graph, w: &Weights, c: &Config) -> Result<Value> {

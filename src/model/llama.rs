@@ -2,11 +2,8 @@
 //!
 //! Qwen2 is the same with biases on q, k and v, and Qwen3 with a norm on each head of q and k.
 
-use super::Weights;
-use crate::{
-    checkpoint::Config,
-    graph::{Graph, Heads, Lookup, Value},
-};
+use super::{Config, Weights};
+use crate::graph::{Graph, Heads, Lookup, Value};
 use anyhow::Result;
 
 pub(super) fn build(g: &mut Graph, w: &Weights, c: &Config) -> Result<Value> {

@@ -1,16 +1,34 @@
-//! One file a family: a checkpoint's config and tensors become a graph.
+//! Models: their families, their stored forms, adapters and conversion.
 
+mod adapter;
+mod checkpoint;
+mod config;
+mod convert;
+mod family;
 mod gpt2;
+mod initial;
 mod llama;
+mod open;
 mod openelm;
+mod shape;
+mod statistics;
+mod storage;
+mod summary;
 #[cfg(test)]
 mod tests;
+mod tokenizer;
 mod weights;
 
-use crate::{
-    checkpoint::{Checkpoint, Family},
-    graph::Graph,
-};
+pub use adapter::{Adapter, MAX_RANK};
+pub use checkpoint::Checkpoint;
+pub use config::{Config, Layer, Rotary, Scaling};
+pub use convert::{Conversion, Converted, Format};
+pub use family::{Family, HEAD, Role, Slot};
+pub use statistics::{Statistics, TensorStatistics};
+pub use summary::Summary;
+pub(crate) use tokenizer::missing_tokenizer;
+
+use crate::graph::Graph;
 use anyhow::{Context, Result};
 use weights::Weights;
 

@@ -1,10 +1,7 @@
 //! OpenELM: Llama's block with fused projections and a norm on each head of q and k. Every layer has its own sizes.
 
-use super::Weights;
-use crate::{
-    checkpoint::{Config, Layer},
-    graph::{Graph, Lookup, Value},
-};
+use super::{Config, Layer, Weights};
+use crate::graph::{Graph, Lookup, Value};
 use anyhow::Result;
 
 pub(super) fn build(g: &mut Graph, w: &Weights, c: &Config) -> Result<Value> {

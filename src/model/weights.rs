@@ -1,7 +1,7 @@
 //! The ops that have weights, added to a graph by the name of their module in the checkpoint.
 
+use super::{Checkpoint, HEAD};
 use crate::{
-    checkpoint::{Checkpoint, HEAD},
     graph::{Graph, Value, Weight},
     tensor::Tensor,
 };

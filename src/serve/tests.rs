@@ -2,7 +2,7 @@ use super::{
     Served,
     order::{Endpoint, Order},
 };
-use crate::{Engine, Options, Sampling, checkpoint::Generation, testing::seeded};
+use crate::{Engine, Options, Sampling, testing::seeded, text::Generation};
 use proptest::{collection::vec, prelude::*, sample::select};
 use serde_json::{Value, json};
 use std::sync::LazyLock;

@@ -1,7 +1,9 @@
 //! The tokenizer of `shape:` models: each byte is its own id.
 
-use super::{Tokenizer, Vocabulary};
-use crate::checkpoint::tokenizer::{BYTE_TEMPLATE, Conventions};
+use super::{
+    Tokenizer, Vocabulary,
+    tokenizer_files::{BYTE_TEMPLATE, Conventions},
+};
 use anyhow::{Result, ensure};
 
 struct Bytes;

@@ -1,44 +1,17 @@
 //! Conversations, written out as a model was trained to see them.
 
-mod answers;
 mod jinja;
 mod template;
 #[cfg(test)]
 pub(crate) mod tests;
 
-pub use answers::Exchange;
 pub(super) use template::Template;
 
-use super::{Vocabulary, continuation};
-use crate::checkpoint::tokenizer::llama2c::{BOS, EOS};
+use super::{
+    Message, Vocabulary, continuation,
+    tokenizer_files::llama2c::{BOS, EOS},
+};
 use anyhow::{Context, Result, bail, ensure};
-use serde::{Deserialize, Serialize};
-
-/// One turn of a conversation.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Message {
-    /// `system`, `user`, `assistant`, or any other that the model's template knows.
-    pub role: String,
-    /// In a prompt, it is plain text even where it spells a token that starts or ends a turn.
-    pub content: String,
-}
-
-impl Message {
-    /// Instructions for the whole chat. They come first.
-    pub fn system(content: impl Into<String>) -> Self {
-        Self { role: "system".into(), content: content.into() }
-    }
-
-    /// A turn for the model to answer.
-    pub fn user(content: impl Into<String>) -> Self {
-        Self { role: "user".into(), content: content.into() }
-    }
-
-    /// An earlier answer of the model's.
-    pub fn assistant(content: impl Into<String>) -> Self {
-        Self { role: "assistant".into(), content: content.into() }
-    }
-}
 
 #[expect(clippy::large_enum_variant, reason = "a tokenizer has one, behind an Arc")]
 pub(super) enum Chat {
@@ -63,7 +36,7 @@ impl Chat {
     /// The ids that ask for the last of `messages`, and those of that answer up to and with the token that ends its turn.
     ///
     /// Where the template writes no such token, it is `end`.
-    fn exchange(&self, vocabulary: &dyn Vocabulary, messages: &[Message], end: Option<u32>) -> Result<[Vec<u32>; 2]> {
+    pub fn exchange(&self, vocabulary: &dyn Vocabulary, messages: &[Message], end: Option<u32>) -> Result<[Vec<u32>; 2]> {
         let (last, mut prompt) = (messages.len() - 1, Vec::new());
         let Self::Template(template) = self else {
             let mut answer = Vec::new();

@@ -1,7 +1,9 @@
 //! Runs a `tokenizer.json`.
 
-use super::{Tokenizer, Vocabulary};
-use crate::checkpoint::tokenizer::{Conventions, byte_piece, spelled_byte};
+use super::{
+    Tokenizer, Vocabulary,
+    tokenizer_files::{Conventions, byte_piece, spelled_byte},
+};
 use anyhow::{Error, Result, bail, ensure};
 use serde_json::Value;
 use std::collections::HashSet;

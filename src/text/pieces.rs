@@ -80,3 +80,19 @@ impl<'a> PieceEncoder<'a> {
         self.vocabulary.encode_whole(text, self.plain, &mut ids).map(|()| ids)
     }
 }
+
+impl dyn Vocabulary + '_ {
+    /// As [`Vocabulary::encode_whole`], with working memory that does not grow with the text.
+    pub fn encode(&self, text: &str, plain: bool, ids: &mut Vec<u32>) -> Result<()> {
+        if text.len() <= PIECE {
+            return self.encode_whole(text, plain, ids);
+        }
+        let mut encoder = PieceEncoder::new(self, plain, PIECE);
+        let mut append = |piece: &[u32]| {
+            ids.extend(piece);
+            Ok(())
+        };
+        encoder.push(text, &mut append)?;
+        encoder.finish(&mut append)
+    }
+}

@@ -1,9 +1,8 @@
 //! Compares a model's tokenizer with the one in its converted copy.
 
-use super::{Message, Tokenizer};
-use crate::checkpoint::{
-    Checkpoint, Format,
-    tokenizer::{Contents, Method, SpacePrefix},
+use super::{
+    Message, Tokenizer, TokenizerSource,
+    tokenizer_files::{Contents, Method, SpacePrefix},
 };
 use anyhow::{Result, bail};
 
@@ -21,16 +20,20 @@ const TEXTS: [&str; 8] = [
 /// How many ordinary tokens are tried as texts.
 const SAMPLED_TOKENS: usize = 512;
 
-/// Fails, with an example, unless the tokenizer of `result` gives the ids that the one of `source` does.
-pub(crate) fn check_same_ids(source: &Checkpoint, result: &Checkpoint, format: Format) -> Result<()> {
-    let (Some(mut before), Some(mut after)) = (Tokenizer::open(source, None)?, Tokenizer::open(result, None)?) else {
-        return Ok(());
-    };
+/// Fails, with an example, unless `after` gives the ids that `before` does, for a model of `vocab` tokens.
+///
+/// If `after` was read from a `gguf` file, llama.cpp must get the same chats from that file too.
+pub(crate) fn check_same_ids(
+    mut before: Tokenizer,
+    mut after: Tokenizer,
+    vocab: usize,
+    gguf: Option<&TokenizerSource>,
+) -> Result<()> {
     let time = before.hold_clock(None)?;
     after.hold_clock(time.as_deref())?;
     let fault = "the format cannot hold all of the tokenizer's rules";
     let advice = "A Hugging Face folder holds them all, or name another tokenizer with -z";
-    let size = before.vocabulary.size().min(source.config.vocab);
+    let size = before.vocabulary.size().min(vocab);
     // A model may lack an added token that it never sees. llama2.c's file never finds a special token in a text.
     let added = before.added.iter().chain(after.added.iter()).filter(|(id, _)| (*id as usize) < size);
     let added = added.filter(|_| !before.is_llama2c() && !after.is_llama2c());
@@ -52,8 +55,8 @@ pub(crate) fn check_same_ids(source: &Checkpoint, result: &Checkpoint, format: F
     if let Some(difference) = chat_difference(&before, &after) {
         bail!("{fault}: a chat {difference}. {advice}");
     }
-    if format == Format::Gguf
-        && let Some(difference) = as_in_llama_cpp(result, time.as_deref())?.and_then(|theirs| chat_difference(&before, &theirs))
+    if let Some(gguf) = gguf
+        && let Some(difference) = as_in_llama_cpp(gguf, time.as_deref())?.and_then(|theirs| chat_difference(&before, &theirs))
     {
         bail!(
             "llama.cpp puts a space after each special token, and this tokenizer does not: a chat {difference}. A Hugging Face \
@@ -65,8 +68,8 @@ pub(crate) fn check_same_ids(source: &Checkpoint, result: &Checkpoint, format: F
 }
 
 /// The tokenizer of a GGUF file without the key that only we read, if it has that key.
-fn as_in_llama_cpp(model: &Checkpoint, time: Option<&str>) -> Result<Option<Tokenizer>> {
-    let Some(mut lexicon) = model.tokenizer.as_ref().map(|source| source.lexicon()).transpose()? else { return Ok(None) };
+fn as_in_llama_cpp(gguf: &TokenizerSource, time: Option<&str>) -> Result<Option<Tokenizer>> {
+    let mut lexicon = gguf.lexicon()?;
     match &mut lexicon.method {
         Method::Scores { prefix, .. } if prefix.scheme().is_some() => *prefix = SpacePrefix::Always,
         _ => return Ok(None),

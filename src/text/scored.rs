@@ -1,7 +1,10 @@
 //! SentencePiece's way, as llama2.c and GGUF have it: neighbours join into the piece with the best score.
 
-use super::{Tokenizer, Vocabulary, chat::Chat};
-use crate::checkpoint::tokenizer::{Kind, Lexicon, SpacePrefix, byte_piece, llama2c};
+use super::{
+    Tokenizer, Vocabulary,
+    chat::Chat,
+    tokenizer_files::{Kind, Lexicon, SpacePrefix, byte_piece, llama2c},
+};
 use aho_corasick::{AhoCorasick, MatchKind};
 use anyhow::{Context, Result, ensure};
 use std::{

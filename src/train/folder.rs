@@ -7,7 +7,7 @@ use super::{
     metrics::METRICS,
     record::{RECORD, Record},
 };
-use crate::checkpoint::aside::Aside;
+use crate::format::temp_path::TempPath;
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 use std::{
@@ -80,7 +80,7 @@ pub fn recover(folder: &Path) -> io::Result<()> {
 
 /// `write` puts synced files in the empty folder that it is given. They replace those in `folder` unless it fails.
 pub fn commit(folder: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-    let saving = Aside::folder(folder.join(SAVING))?;
+    let saving = TempPath::folder(folder.join(SAVING))?;
     write(saving.path())?;
     sync(saving.path())?;
     saving.publish(|saving| fs::rename(saving, folder.join(SAVED)))?;

@@ -3,8 +3,8 @@
 use super::Lora;
 use crate::{
     Model, Options,
-    checkpoint::Adapter,
     graph::{AdamW, Math},
+    model::Adapter,
 };
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};

@@ -6,14 +6,15 @@ use super::{
 };
 use crate::{
     Model,
-    checkpoint::{Checkpoint, TokenizerSource},
     data::{
         Dataset, Example, Reader,
         corpus::{Corpus, Part},
         shuffle::shuffled,
     },
     graph::Batch,
+    model::Checkpoint,
     tensor::MappedFiles,
+    text::TokenizerSource,
 };
 use anyhow::{Context, Result, bail, ensure};
 use std::{

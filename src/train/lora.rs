@@ -2,7 +2,7 @@
 
 use crate::{
     Model, Options,
-    checkpoint::{Adapter, MAX_RANK},
+    model::{Adapter, MAX_RANK},
 };
 use anyhow::{Result, ensure};
 

@@ -1,7 +1,7 @@
 //! `loss.svg`
 
 use super::Metric;
-use crate::checkpoint::file;
+use crate::format::file;
 use anyhow::Result;
 use plotters::prelude::*;
 use std::{io::Write, path::Path};

@@ -3,8 +3,9 @@
 use super::{Recipe, Split};
 use crate::{
     Model,
-    checkpoint::{Adapter, Checkpoint, file, json::Json},
+    format::{file, json::Json},
     gpu::Tiling,
+    model::{Adapter, Checkpoint},
 };
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};

@@ -8,8 +8,9 @@ mod unhashed;
 use super::{Stepper, record::Record};
 use crate::{
     Model,
-    checkpoint::{Adapter, Checkpoint, file},
+    format::{file, safetensors::write_safetensors_header},
     graph::{Graph, State, Weight},
+    model::{Adapter, Checkpoint},
     tensor::{Bytes, DType, Tensor},
 };
 use anyhow::{Context, Result, anyhow, ensure};
@@ -67,7 +68,7 @@ pub fn write(folder: &Path, stepper: &mut Stepper) -> Result<String> {
     let (entries, mut hash) = (entries(stepper.graph()), Xxh3::new());
     file::write_atomically(&folder.join(STATE), |out| {
         let tensors = entries.iter().map(|entry| (entry.key.clone(), Dtype::F32, vec![entry.size() / size_of::<f32>()]));
-        file::write_safetensors_header(out, tensors)?;
+        write_safetensors_header(out, tensors)?;
         for Entry { key, state, weights, .. } in &entries {
             for &(weight, _) in weights {
                 let values = stepper.learner_mut().read_state(weight, *state)?;

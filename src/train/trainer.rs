@@ -11,10 +11,10 @@ use super::{
 };
 use crate::{
     Device, Model, Options,
-    checkpoint::TokenizerSource,
     gpu::Kernels,
     graph::{Outcome, Pass, Recompute, Timing},
     tensor::MappedFiles,
+    text::TokenizerSource,
 };
 use anyhow::{Context, Result, bail, ensure};
 use std::{
@@ -85,7 +85,7 @@ pub struct Trainer {
 impl Trainer {
     /// Reads the data, and starts the run in `job.out` or goes back to its last save.
     ///
-    /// With `job.new`, `model` is from [`crate::checkpoint::Checkpoint::initial`].
+    /// With `job.new`, `model` is from [`crate::model::Checkpoint::initial`].
     /// With `job.lora` or an adapter on `model`, only the adapter is trained, and it is what the folder holds.
     pub fn new(model: Model, device: &Device, options: &Options, job: &Job) -> Result<Self> {
         Self::in_team(&Team::alone(), model, device, options, job)

@@ -246,12 +246,8 @@ fn real_tokenizers_give_the_reference_ids_in_every_format() {
         let mut config = read_json(path(&folder, "config.json"));
         config["vocab_size"] = vocab.into();
         fs::write(path(&folder, "config.json"), config.to_string()).unwrap();
-        let mut model = shadelm::checkpoint::Checkpoint::initial(&path(&folder, "config.json"), 1).unwrap();
-        model
-            .config
-            .rotary
-            .iter_mut()
-            .for_each(|rotary| (rotary.theta, rotary.scaling) = (1e4, shadelm::checkpoint::Scaling::None));
+        let mut model = shadelm::model::Checkpoint::initial(&path(&folder, "config.json"), 1).unwrap();
+        model.config.rotary.iter_mut().for_each(|rotary| (rotary.theta, rotary.scaling) = (1e4, shadelm::model::Scaling::None));
         model.write_huggingface(folder.path()).unwrap();
         folder
     };

@@ -8,9 +8,9 @@ use super::*;
 use custom_model::{PROMPT, WIDTH};
 use shadelm::{
     DType, Device, Engine, Feed, Math, Model, Options, Sampling,
-    checkpoint::{Checkpoint, Conversion},
     gpu::Kernels,
     graph::{self, Draw, Graph, Lookup, Pick, Rule, Settings, Step, Token},
+    model::{Checkpoint, Conversion},
     tensor::Tensor,
 };
 

@@ -2,7 +2,7 @@
 
 use super::*;
 use serde_json::json;
-use shadelm::{checkpoint::Checkpoint, tensor::Tensor};
+use shadelm::{model::Checkpoint, tensor::Tensor};
 use std::{io::Read, process::Stdio};
 
 const SHAPE: &str = "shape:stories260k";

@@ -5,9 +5,9 @@ use super::{
     *,
 };
 use crate::{
-    checkpoint::Checkpoint,
     cpu::CpuLearner,
     graph::{AdamW, Batch, Learner, Lesson, Outcome, Pass, Recompute, State, TooLarge},
+    model::Checkpoint,
     tensor::DType,
     testing::{assert_refused, fixture, read_json},
 };

@@ -2,7 +2,6 @@
 
 use super::Engine;
 use crate::{
-    checkpoint::Generation,
     generate::{
         Request, RequestId,
         answer::Answer,
@@ -12,7 +11,7 @@ use crate::{
         stops::Stops,
     },
     graph::{MOST_TOP, Steer},
-    text::Message,
+    text::{Generation, Message},
 };
 use anyhow::{Context, Result, bail, ensure};
 

@@ -7,11 +7,11 @@ mod schemas;
 use super::{Engine, Output, Policy, Request, RequestId, coins::Coins, stops::Stops};
 use crate::{
     Device, Math,
-    checkpoint::Generation,
     gpu::Kernels,
     graph::{Graph, Lookup, PAGE, Settings},
     tensor::Tensor,
     testing::assert_refused,
+    text::Generation,
 };
 use fastrand::Rng;
 use std::{collections::BTreeMap, sync::LazyLock};

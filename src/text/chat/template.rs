@@ -1,9 +1,9 @@
 //! A model's Jinja template, rendered as `transformers` does.
 
-use super::{Message, jinja};
-use crate::{
-    checkpoint::tokenizer::{Conventions, end_tokens::ends_turn},
-    text::Vocabulary,
+use super::jinja;
+use crate::text::{
+    Message, Vocabulary,
+    tokenizer_files::{Conventions, end_tokens::ends_turn},
 };
 use anyhow::{Context, Result, anyhow, ensure};
 use jiff::ZonedDateTime;

@@ -1,7 +1,6 @@
-use super::{Exchange, Message};
 use crate::{
     testing::{assert_refused, read_json, reference},
-    text::{Tokenizer, tests::*},
+    text::{Exchange, Message, Tokenizer, tests::*},
 };
 use serde_json::{Value, json};
 

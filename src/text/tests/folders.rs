@@ -1,7 +1,7 @@
 //! Folders whose files leave out a fact or contradict each other. `scripts/tokenizer_cases.py` has the ids from `transformers`.
 
 use super::*;
-use crate::checkpoint::Conversion;
+use crate::model::Conversion;
 
 /// The cases whose rules a GGUF file cannot hold.
 const NOT_IN_GGUF: [&str; 7] = [
@@ -186,7 +186,7 @@ proptest! {
             }
             prop_assert!(copies.iter().all(|copy| exchanges(copy) == trained));
             // `transformers` encodes the finished chat as one text.
-            let Some(Chat::Template(template)) = original.chat.as_deref() else { unreachable!() };
+            let Some(chat::Chat::Template(template)) = original.chat.as_deref() else { unreachable!() };
             prop_assert_eq!(original.encode(&template.render(&chat, false).unwrap()).unwrap(), sequence);
         }
     }

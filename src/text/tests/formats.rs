@@ -1,7 +1,7 @@
 //! Tokenizers that have been through other formats.
 
 use super::*;
-use crate::checkpoint::Conversion;
+use crate::model::Conversion;
 
 const TEMPLATE: &[u8] = b"{% for message in messages %}{{ message.content }}{% endfor %}{{ bos_token }}{{ eos_token }}";
 const SETTINGS: &[u8] = br#"{"bos_token": "<s>", "eos_token": "</s>"}"#;

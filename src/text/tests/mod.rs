@@ -3,10 +3,14 @@ mod formats;
 mod pieces;
 
 use super::*;
-use crate::testing::{assert_refused, fixture, read_json, reference, seeded};
+use crate::{
+    model::Checkpoint,
+    testing::{assert_refused, fixture, read_json, reference, seeded},
+};
+use anyhow::Result;
 use proptest::prelude::*;
 use serde_json::{Value, json};
-use std::{fs, sync::LazyLock};
+use std::{fs, path::Path, sync::LazyLock};
 use tempfile::TempDir;
 
 /// Loads the first of these files.

@@ -3,8 +3,8 @@
 use super::{Entry, trained_weights};
 use crate::{
     Model,
-    checkpoint::{Adapter, Checkpoint},
     graph::{Pairing, State},
+    model::{Adapter, Checkpoint},
     tensor::{Bytes, Tensor},
     train::record::Record,
 };

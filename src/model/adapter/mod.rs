@@ -1,0 +1,123 @@
+//! LoRA adapters: new ones, their place in a model, and merging.
+
+mod lineage;
+mod peft;
+#[cfg(test)]
+mod tests;
+
+use super::{Checkpoint, Role, Slot};
+use crate::{
+    format::json::Json,
+    graph::{Graph, LowRank},
+    tensor::{DType, Tensor},
+    text::TokenizerSource,
+};
+use anyhow::{Result, ensure};
+use std::collections::{BTreeMap, BTreeSet};
+
+/// The highest rank of an adapter.
+pub const MAX_RANK: usize = 1024;
+
+/// Low-rank changes to one model's matrices.
+#[derive(Clone, Debug)]
+pub struct Adapter {
+    /// By the name of the model's matrix. B's rows are in the order of that matrix's own.
+    pub changes: BTreeMap<String, LowRank>,
+    /// The rows of each A, and the columns of each B.
+    pub rank: usize,
+    /// PEFT's `lora_alpha`. The scale is this over the rank, or over its root with `use_rslora`.
+    pub alpha: f32,
+    /// What multiplies B·A.
+    pub scale: f32,
+    /// The one that it is trained with, if that is not its model's own. It is saved with the adapter.
+    pub tokenizer: Option<TokenizerSource>,
+    /// The keys of `adapter_config.json` that say which modules have a change, and how it is scaled.
+    settings: Json,
+}
+
+impl Adapter {
+    /// An adapter that changes nothing yet, on the modules whose names end in one of `targets`, or on every linear of the layers.
+    pub fn initial(base: &Checkpoint, rank: usize, alpha: f32, targets: &[String], seed: u64) -> Result<Self> {
+        ensure!((1..=MAX_RANK).contains(&rank), "the rank is {rank}, but must be from 1 to {MAX_RANK}");
+        let mut all = Vec::from_iter(linears(base).filter_map(|slot| module(&slot).rsplit('.').next().map(str::to_owned)));
+        all.sort();
+        all.dedup();
+        let targets = if targets.is_empty() { &all } else { targets };
+        for target in targets {
+            let is_known = linears(base).any(|slot| is_target(&slot, target));
+            ensure!(is_known, "no linear layer of {} is called `{target}`; it has {}", base.name, all.join(", "));
+        }
+        let mut random = fastrand::Rng::with_seed(seed);
+        let change = |slot: Slot| {
+            let bound = (slot.cols as f32).sqrt().recip();
+            let a = Tensor::random(rank, slot.cols, -bound..bound, random.u64(..));
+            (slot.name, LowRank { a, b: Tensor::constant(slot.rows, rank, 0.0) })
+        };
+        let changes = linears(base).filter(|slot| targets.iter().any(|target| is_target(slot, target))).map(change).collect();
+        let settings = serde_json::json!({"target_modules": targets}).into();
+        Ok(Self { changes, rank, alpha, scale: alpha / rank as f32, tokenizer: None, settings })
+    }
+
+    /// The model with the changes added to its matrices, in f32 and then as `dtype`.
+    ///
+    /// With no `dtype`, an f32 model stays so and any other becomes f16, since bf16 or blocks would round much of the change away.
+    pub fn merge(&self, base: &Checkpoint, dtype: Option<DType>) -> Checkpoint {
+        let mut merged = base.clone();
+        for (name, tensor) in &mut merged.tensors {
+            if let Some(LowRank { a, b }) = self.changes.get(name) {
+                *tensor = tensor.plus_product(b, a, self.scale);
+            }
+        }
+        let stored = base.slots().filter(|(slot, _)| slot.is_matrix()).map(|(_, tensor)| tensor.dtype());
+        merged.convert_matrices(dtype.unwrap_or(keeping_type(stored)));
+        merged
+    }
+
+    /// The graph of its model, with each change as a branch of its own that can be trained.
+    pub fn attach(&self, graph: &Graph) -> Graph {
+        graph.with_low_rank(&self.changes, self.scale)
+    }
+
+    /// The same model with no extra ops, if its changed matrices are floats. Blocks cannot take a change in.
+    pub fn fold(&self, graph: &Graph) -> Option<Graph> {
+        let (mut folded, mut taken) = (graph.clone(), BTreeMap::<&str, usize>::new());
+        for (weight, named) in graph.all_weights().into_iter().zip(graph.weights()) {
+            let Some(LowRank { a, b }) = self.changes.get(&named.name) else { continue };
+            let (matrix, first) =
+                (Some(&named.tensor).filter(|matrix| matrix.dtype().is_float())?, taken.entry(&named.name).or_default());
+            let sum = matrix.plus_product(&b.slice(*first..*first + matrix.rows()), a, self.scale);
+            folded.set_weight(weight, sum.convert(keeping_type([matrix.dtype()])));
+            *first += matrix.rows();
+        }
+        Some(folded)
+    }
+
+    /// The modules that have a change, by their names within a layer.
+    pub fn targets(&self) -> Vec<String> {
+        let within_layer = |name: &String| Some(name.strip_suffix(".weight")?.splitn(4, '.').nth(3)?.to_owned());
+        BTreeSet::from_iter(self.changes.keys().filter_map(within_layer)).into_iter().collect()
+    }
+
+    /// Each A and B, under its name in a graph.
+    pub fn tensors_mut(&mut self) -> impl Iterator<Item = (String, &mut Tensor)> {
+        self.changes.iter_mut().flat_map(|(name, LowRank { a, b })| LowRank::names(name).into_iter().zip([a, b]))
+    }
+}
+
+fn keeping_type(stored: impl IntoIterator<Item = DType>) -> DType {
+    if stored.into_iter().all(|dtype| dtype == DType::F32) { DType::F32 } else { DType::F16 }
+}
+
+/// The matrices that an adapter may change.
+fn linears(base: &Checkpoint) -> impl Iterator<Item = Slot> {
+    base.config.layout().into_iter().filter(|slot| slot.role == Role::Matrix && slot.layer.is_some())
+}
+
+fn module(slot: &Slot) -> &str {
+    slot.name.trim_end_matches(".weight")
+}
+
+/// As in PEFT, a target is the last words of a module's name.
+fn is_target(slot: &Slot, target: &str) -> bool {
+    module(slot).strip_suffix(target).is_some_and(|start| start.is_empty() || start.ends_with('.'))
+}

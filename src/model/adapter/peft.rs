@@ -1,0 +1,164 @@
+//! Adapter folders in PEFT's layout.
+
+use super::{Adapter, MAX_RANK, is_target, lineage, linears, module};
+use crate::{
+    format::{
+        file,
+        json::{Json, real},
+        safetensors::{read_safetensors, write_safetensors_header},
+    },
+    graph::{LowRank, Pairing},
+    model::Checkpoint,
+    tensor::{DType, Tensor},
+    text::TokenizerSource,
+};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use safetensors::Dtype;
+use serde_json::{Value, json};
+use std::{collections::BTreeMap, path::Path};
+
+const CONFIG: &str = "adapter_config.json";
+const WEIGHTS: &str = "adapter_model.safetensors";
+const PREFIX: &str = "base_model.model.";
+const MERGE: &str = "merge the adapter with PEFT's merge_and_unload, and run the model that save_pretrained then writes";
+
+/// Keys that are written back as they were read.
+const KEPT: [&str; 5] = ["target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "use_rslora"];
+/// Keys that are checked one by one, or that do not change what an adapter computes. Any other must be off.
+const KNOWN: &str = "peft_type task_type r lora_alpha bias init_lora_weights auto_mapping base_model_name_or_path revision \
+    peft_version inference_mode fan_in_fan_out lora_dropout megatron_core qalora_group_size eva_config runtime_config";
+
+impl Adapter {
+    /// Whether `folder` holds an adapter.
+    pub fn is_in(folder: &Path) -> bool {
+        folder.join(CONFIG).exists()
+    }
+
+    /// Reads an adapter, and fails unless it fits `base`.
+    pub fn open(folder: &Path, base: &Checkpoint) -> Result<Self> {
+        Self::read(folder, base, false)
+    }
+
+    /// With `force`, only the shapes must fit.
+    pub(in crate::model) fn read(folder: &Path, base: &Checkpoint, force: bool) -> Result<Self> {
+        ensure!(folder.is_dir(), "{}: no such folder; an adapter is a folder with {CONFIG} and {WEIGHTS}", folder.display());
+        ensure!(
+            Self::is_in(folder),
+            "{} has no {CONFIG}, so it is no adapter; a whole model goes in place of MODEL",
+            folder.display()
+        );
+        let (config, weights) = (folder.join(CONFIG), folder.join(WEIGHTS));
+        let json = Json::read(&config)?;
+        let mut adapter = read_settings(&json).with_context(|| config.display().to_string())?;
+        let pickle = folder.join("adapter_model.bin");
+        ensure!(
+            weights.exists() || !pickle.exists(),
+            "{} is a PyTorch pickle, which is not supported; load the adapter in PEFT and call save_pretrained, which writes {WEIGHTS}",
+            pickle.display()
+        );
+        ensure!(weights.exists(), "{} has no {WEIGHTS}", folder.display());
+        let tensors = read_safetensors(&file::map(&weights)?, |name| Some((name, false)));
+        let tensors = tensors.and_then(check_tensors).with_context(|| weights.display().to_string())?;
+
+        adapter
+            .take_tensors(tensors, base)
+            .and_then(|()| if force { Ok(()) } else { lineage::check(folder, base, &adapter) })
+            .with_context(|| {
+                let made_for = json.0.get("base_model_name_or_path").and_then(Value::as_str);
+                let made_for = made_for.map(|name| format!(", made for {name},")).unwrap_or_default();
+                format!("the adapter {}{made_for} does not fit the model {}", folder.display(), base.name)
+            })?;
+        adapter.tokenizer = TokenizerSource::of_adapter(folder, base.tokenizer.as_ref())?;
+        Ok(adapter)
+    }
+
+    /// Writes a folder that PEFT loads, each file atomically and the weights last.
+    pub fn write(&self, folder: &Path, base: &Checkpoint) -> Result<()> {
+        let config = json!({
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": base.name,
+            "r": self.rank,
+            "lora_alpha": if self.alpha.fract() == 0.0 { json!(self.alpha as i64) } else { json!(real(self.alpha)) },
+            "lora_dropout": 0.0,
+            "bias": "none",
+            "fan_in_fan_out": base.config.family.spec().transposed,
+        });
+        Json::from(config).with(Some(self.settings.clone())).write(&folder.join(CONFIG))?;
+        lineage::write(folder, base, self)?;
+        if let Some(tokenizer) = &self.tokenizer {
+            tokenizer.write_huggingface(folder)?;
+        }
+
+        let mut tensors = Vec::new();
+        for slot in linears(base) {
+            let Some(LowRank { a, b }) = self.changes.get(&slot.name) else { continue };
+            let b = base.for_pairing(&slot, b, base.pairing(), Pairing::HalfSplit)?;
+            tensors.extend(stored_names(&slot.name).into_iter().zip([a, &b].map(|factor| factor.convert(DType::F32))));
+        }
+        file::write_atomically(&folder.join(WEIGHTS), |out| {
+            let entries = tensors.iter().map(|(name, tensor)| (name.clone(), Dtype::F32, vec![tensor.rows(), tensor.cols()]));
+            write_safetensors_header(out, entries)?;
+            tensors.iter().try_for_each(|(_, tensor)| file::write_tensor(out, tensor))
+        })
+    }
+
+    fn take_tensors(&mut self, mut tensors: BTreeMap<String, Tensor>, base: &Checkpoint) -> Result<()> {
+        // A pattern, or a choice of layers, leaves it to the tensors to say which modules have a change.
+        let is_whole =
+            self.settings.refuse(&["exclude_modules"]).is_ok() && self.settings.get::<Value>("layers_to_transform")?.is_none();
+        let targets: Vec<String> = self.settings.get("target_modules").ok().flatten().filter(|_| is_whole).unwrap_or_default();
+        for slot in linears(base) {
+            let [a, b] = match stored_names(&slot.name).map(|name| tensors.remove(&name)) {
+                [Some(a), Some(b)] => [a, b],
+                [None, None] if !targets.iter().any(|target| is_target(&slot, target)) => continue,
+                _ => bail!("it lacks a tensor for `{}`", module(&slot)),
+            };
+            let (rank, rows, cols) = (self.rank, slot.rows, slot.cols);
+            ensure!(
+                [a.rows(), a.cols(), b.rows(), b.cols()] == [rank, cols, rows, rank],
+                "at rank {rank}, the shape of `{}` needs an A of {rank}×{cols} and a B of {rows}×{rank}, not {a:?} and {b:?}",
+                module(&slot),
+            );
+            let b = base.for_pairing(&slot, &b, Pairing::HalfSplit, base.pairing())?;
+            self.changes.insert(slot.name, LowRank { a, b });
+        }
+        match tensors.keys().next() {
+            Some(name) => bail!("`{name}` belongs to none of the linear layers in the model's blocks"),
+            None => Ok(()),
+        }
+    }
+}
+
+fn stored_names(matrix: &str) -> [String; 2] {
+    LowRank::names(matrix).map(|name| format!("{PREFIX}{name}"))
+}
+
+fn read_settings(json: &Json) -> Result<Adapter> {
+    json.allow("peft_type", &["LORA"])?;
+    json.allow("task_type", &["CAUSAL_LM"])?;
+    json.allow("bias", &["none"])?;
+    // The other ways to start also change the model's own weights.
+    if json.0.get("init_lora_weights").is_some_and(Value::is_string) {
+        json.allow("init_lora_weights", &["gaussian", "eva", "orthogonal"])?;
+    }
+    let is_known = |key: &&str| KNOWN.split_whitespace().chain(KEPT).any(|known| known == *key);
+    let others = Vec::from_iter(json.0.keys().map(String::as_str).filter(|key| !is_known(key)));
+    json.refuse(&others).map_err(|error| anyhow!("{error}; {MERGE}"))?;
+
+    let (rank, alpha) = (json.size("r")?, json.positive("lora_alpha")?.context("`lora_alpha` is missing")?);
+    ensure!(rank <= MAX_RANK, "`r` is {rank}, but must be at most {MAX_RANK}");
+    let divisor = if json.get("use_rslora")? == Some(true) { (rank as f32).sqrt() } else { rank as f32 };
+    let settings = Json(json.0.clone().into_iter().filter(|(key, _)| KEPT.contains(&key.as_str())).collect());
+    Ok(Adapter { changes: BTreeMap::new(), rank, alpha, scale: alpha / divisor, tokenizer: None, settings })
+}
+
+fn check_tensors(tensors: Vec<(String, Tensor)>) -> Result<BTreeMap<String, Tensor>> {
+    ensure!(!tensors.is_empty(), "it has no tensors");
+    for (name, tensor) in &tensors {
+        let is_factor = LowRank::names("").iter().any(|ending| name.ends_with(ending));
+        ensure!(is_factor, "the tensor `{name}` is not supported; shadelm reads only lora_A and lora_B matrices; {MERGE}");
+        ensure!(tensor.to_f32().iter().all(|value| value.is_finite()), "the tensor `{name}` is not finite");
+    }
+    Ok(BTreeMap::from_iter(tensors))
+}

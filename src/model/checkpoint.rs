@@ -1,0 +1,93 @@
+//! A model's config and its named tensors, the same for every format.
+
+use super::{Config, Family, HEAD, Slot};
+use crate::{
+    format::json::Json,
+    graph::Pairing,
+    tensor::{DType, Tensor},
+    text::{Generation, TokenizerSource},
+};
+use anyhow::{Result, bail, ensure};
+use std::collections::{BTreeMap, BTreeSet};
+
+/// A model as it was stored. Opening one reads no weights.
+#[derive(Clone, Debug)]
+pub struct Checkpoint {
+    /// What [`Self::open`] was given.
+    pub name: String,
+    /// How it was stored, in words.
+    pub format: String,
+    /// The family and its sizes, which decide what `tensors` must hold.
+    pub config: Config,
+    /// Under their full Hugging Face names, with matrices as `[out, in]`, whatever the format. A tied head is left out.
+    pub tensors: BTreeMap<String, Tensor>,
+    /// Its default sampling, and its start and end tokens.
+    pub generation: Generation,
+    /// Found beside or inside the model, and not read yet.
+    pub tokenizer: Option<TokenizerSource>,
+}
+
+impl Checkpoint {
+    /// The sizes and settings, under the keys of `config.json` and `generation_config.json`.
+    pub(crate) fn settings(&self) -> Result<Json> {
+        Ok(self.config.to_json()?.with(Some(self.generation.to_json())))
+    }
+
+    /// Each tensor that has a place in [`Config::layout`], in that order.
+    pub fn slots(&self) -> impl Iterator<Item = (Slot, &Tensor)> {
+        self.config.layout().into_iter().filter_map(|slot| self.tensors.get(&slot.name).map(|tensor| (slot, tensor)))
+    }
+
+    /// Converts every matrix that multiplies or embeds tokens, as `--weights` does.
+    pub fn convert_matrices(&mut self, dtype: DType) {
+        for slot in self.config.layout().into_iter().filter(Slot::is_matrix) {
+            self.tensors.entry(slot.name).and_modify(|tensor| *tensor = tensor.convert(dtype));
+        }
+    }
+
+    /// The same model, with the rows of q and k in the order that `pairing` needs.
+    pub fn with_pairing(&self, pairing: Pairing) -> Result<Self> {
+        let mut model = self.clone();
+        let Some(rotary) = model.config.rotary.as_mut().filter(|rotary| rotary.pairing != pairing) else { return Ok(model) };
+        ensure!(self.config.family == Family::Llama, "only a llama model's rows can be reordered for another RoPE pairing");
+        rotary.pairing = pairing;
+        for (slot, tensor) in self.slots() {
+            model.tensors.insert(slot.name.clone(), self.for_pairing(&slot, tensor, self.pairing(), pairing)?);
+        }
+        Ok(model)
+    }
+
+    /// The pairing that the rows of q and k are stored for. With no RoPE, that is Hugging Face's.
+    pub(super) fn pairing(&self) -> Pairing {
+        self.config.rotary.as_ref().map_or(Pairing::HalfSplit, |rotary| rotary.pairing)
+    }
+
+    /// A tensor with a row for each of the `slot`'s, reordered for another pairing.
+    pub(super) fn for_pairing(&self, slot: &Slot, tensor: &Tensor, from: Pairing, to: Pairing) -> Result<Tensor> {
+        let (Some(layer), "attn_q" | "attn_k", true) = (slot.layer, slot.kind, from != to) else { return Ok(tensor.clone()) };
+        let size = self.config.rope(self.config.layers[layer].heads.size)?.head_size();
+        let source = |row| match to {
+            Pairing::Interleaved => row / 2 + row % 2 * (size / 2),
+            Pairing::HalfSplit => row % (size / 2) * 2 + row / (size / 2),
+        };
+        Ok(tensor.reorder((0..size).map(source).collect()))
+    }
+
+    /// Fails unless the tensors are exactly those of [`Config::layout`].
+    pub fn check(&self) -> Result<()> {
+        let layout = self.config.layout();
+        for Slot { name, rows, cols, .. } in &layout {
+            let Some(tensor) = self.tensors.get(name) else {
+                let reason = if name == HEAD { ", and the config does not tie the head to the embedding" } else { "" };
+                bail!("{}: the tensor `{name}` is missing{reason}", self.name);
+            };
+            let found = (tensor.rows(), tensor.cols());
+            ensure!(found == (*rows, *cols), "{}: `{name}` is {tensor:?}, but the config makes it {rows}×{cols}", self.name);
+        }
+        let used: BTreeSet<_> = layout.iter().map(|slot| &slot.name).collect();
+        if let Some(name) = self.tensors.keys().find(|name| !used.contains(name)) {
+            bail!("{}: the tensor `{name}` has no place in this {} model", self.name, self.config.family.name());
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,52 @@
+//! A model that has not been trained yet.
+
+use super::{Checkpoint, Config, Role, shape};
+use crate::{
+    format::{file, huggingface::CONFIG, json::Json},
+    graph::Pairing,
+    tensor::Tensor,
+    text::{Generation, TokenizerSource},
+};
+use anyhow::{Context, Result};
+use std::path::Path;
+
+const DEVIATION: f32 = 0.02;
+
+impl Checkpoint {
+    /// An f32 model to train from scratch, in a named shape or as a `config.json` (or its folder) describes it.
+    ///
+    /// Matrices are normal with a deviation of 0.02, or of the config's `initializer_range`. Those that add to the residual
+    /// stream are scaled by 1/√(2·layers). Gains are 1 and biases 0. The tokenizer is the one beside the `config.json`, else
+    /// the byte tokenizer if the vocabulary has room for it.
+    pub fn initial(shape_or_config_json: &str, seed: u64) -> Result<Self> {
+        let (name, path) = (shape_or_config_json, Path::new(shape_or_config_json));
+        let path = if path.is_dir() { path.join(CONFIG) } else { path.into() };
+        let (mut config, generation, deviation, tokenizer) = if path.exists() {
+            let json = Json::read(&path)?;
+            let mut generation = Generation::default();
+            let read =
+                generation.read_tokens(&json).and_then(|()| Ok((Config::from_json(&json)?, json.positive("initializer_range")?)));
+            let (config, deviation) = read.with_context(|| path.display().to_string())?;
+            (config, generation, deviation, TokenizerSource::in_folder(file::folder_of(&path)))
+        } else {
+            let shape = shape::open(name.trim_start_matches("shape:")).with_context(|| format!("there is no file {name}"))?;
+            (shape.config, Generation::default(), None, None)
+        };
+        // A saved model then has its rows where they were trained.
+        config.rotary.iter_mut().for_each(|rotary| rotary.pairing = Pairing::HalfSplit);
+
+        let (deviation, mut seeds) = (deviation.unwrap_or(DEVIATION), fastrand::Rng::with_seed(seed));
+        let residual = deviation / (2.0 * config.layers.len() as f32).sqrt();
+        let tensors = config.layout().into_iter().map(|slot| {
+            let tensor = match (slot.role, slot.kind) {
+                (Role::Gain, _) => Tensor::constant(1, slot.cols, 1.0),
+                (Role::Bias, _) => Tensor::constant(1, slot.cols, 0.0),
+                (_, "attn_output" | "ffn_down") => Tensor::normal(slot.rows, slot.cols, residual, seeds.u64(..)),
+                _ => Tensor::normal(slot.rows, slot.cols, deviation, seeds.u64(..)),
+            };
+            (slot.name, tensor)
+        });
+        let tokenizer = tokenizer.or((config.vocab >= 256).then_some(TokenizerSource::Bytes));
+        Ok(Self { name: name.into(), format: "new weights".into(), tensors: tensors.collect(), config, generation, tokenizer })
+    }
+}

@@ -1,0 +1,7 @@
+//! A model in GGUF, llama.cpp's format.
+
+mod read;
+mod write;
+
+pub use read::{check_header, read};
+pub use write::write;

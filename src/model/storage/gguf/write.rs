@@ -1,0 +1,93 @@
+//! Writes a file that llama.cpp loads.
+
+use super::read::{ALL_ENDS, END_KEYS, ROPE_DIVISORS, SAMPLING, divisors, names, norm_eps_key, pairing};
+use crate::{
+    format::gguf::Writer,
+    graph::Sampling,
+    model::{Checkpoint, Config, Layer, Scaling},
+    tensor::{DType, Tensor},
+    text::{Generation, tokenizer_files},
+};
+use anyhow::Result;
+use std::io::Write;
+
+pub fn write(model: &Checkpoint, weights: Option<DType>, out: &mut impl Write) -> Result<()> {
+    let model = model.with_pairing(pairing(model.config.family))?;
+    let mut writer = Writer::default();
+    write_config(&model.config, &mut writer)?;
+    let lexicon = model.tokenizer.as_ref().map(|source| source.lexicon()).transpose()?;
+    tokenizer_files::gguf::write(lexicon.as_ref(), model.config.vocab, &mut writer);
+    let (bos, eos) = lexicon.map_or((None, None), |lexicon| (lexicon.bos, lexicon.eos));
+    // A model may lack the tokenizer's last tokens.
+    let [bos, eos] = [bos, eos].map(|id| id.filter(|&id| (id as usize) < model.config.vocab));
+    write_generation(&model.generation, bos, eos, &mut writer);
+
+    for (slot, tensor) in model.slots() {
+        let rows = slot.rows / names(&slot).count();
+        for (name, index) in names(&slot).zip(0..) {
+            let part = tensor.part(index * rows..(index + 1) * rows);
+            let wanted = if slot.is_matrix() { weights.unwrap_or(part.dtype()) } else { DType::F32 };
+            // A block may not span rows, and a row may not be padded.
+            let dtype = if slot.cols.is_multiple_of(wanted.block()) { wanted } else { DType::F16 };
+            writer.tensor(name, &part.convert(dtype), slot.is_vector());
+        }
+    }
+    writer.finish(out)
+}
+
+fn write_config(config: &Config, writer: &mut Writer) -> Result<()> {
+    let key = |name: &str| format!("{}.{name}", config.family.name());
+    let size = config.layers[0].heads.size;
+    writer.key("general.architecture", config.family.name());
+    let sizes = [
+        ("vocab_size", config.vocab),
+        ("context_length", config.context),
+        ("embedding_length", config.width),
+        ("block_count", config.layers.len()),
+        ("attention.key_length", size),
+        ("attention.value_length", size),
+    ];
+    sizes.into_iter().for_each(|(name, size)| writer.key(&key(name), size as u32));
+    let mut per_layer = |name, field: fn(&Layer) -> usize| match config.uniform_layer() {
+        Ok(layer) => writer.key(&key(name), field(&layer) as u32),
+        Err(_) => writer.key(&key(name), Vec::from_iter(config.layers.iter().map(|layer| field(layer) as i32))),
+    };
+    per_layer("feed_forward_length", |layer| layer.ffn);
+    per_layer("attention.head_count", |layer| layer.heads.query);
+    per_layer("attention.head_count_kv", |layer| layer.heads.kv);
+    writer.key(&key(norm_eps_key(config.family)), config.norm_eps);
+    if let Some(rotary) = &config.rotary {
+        writer.key(&key("rope.dimension_count"), size as u32);
+        writer.key(&key("rope.freq_base"), rotary.theta);
+        if rotary.scaling != Scaling::None {
+            writer.tensor(ROPE_DIVISORS.into(), &Tensor::from_f32(size / 2, &divisors(rotary, size)?)?, true);
+        }
+    }
+    Ok(())
+}
+
+/// The tokenizer's own `bos` and `eos` come first, as they are what a chat template writes.
+fn write_generation(generation: &Generation, bos: Option<u32>, eos: Option<u32>, writer: &mut Writer) {
+    if let Some(id) = bos.or(generation.start_token) {
+        writer.key(tokenizer_files::gguf::BOS, id);
+    }
+    let ends: Vec<_> = eos.into_iter().chain(generation.end_tokens.iter().copied().filter(|&id| Some(id) != eos)).collect();
+    END_KEYS.iter().zip(&ends).for_each(|(key, &id)| writer.key(key, id));
+    if !generation.end_tokens.is_empty() && (ends != generation.end_tokens || ends.len() > END_KEYS.len()) {
+        writer.key(ALL_ENDS, generation.end_tokens.clone());
+    }
+    let [temp, top_p, min_p, top_k, repeat, presence, frequency, stop] =
+        SAMPLING.map(|(key, _)| format!("general.sampling.{key}"));
+    let sampling = generation.sampling;
+    if sampling != Sampling::default() {
+        let reals =
+            [(temp, sampling.temperature), (top_p, sampling.top_p), (min_p, sampling.min_p), (repeat, sampling.repeat_penalty)];
+        reals.into_iter().for_each(|(key, value)| writer.key(&key, value));
+        writer.key(&top_k, sampling.top_k.cast_signed());
+    }
+    let penalties = [(presence, generation.presence_penalty), (frequency, generation.frequency_penalty)];
+    penalties.into_iter().filter(|(_, value)| *value != 0.0).for_each(|(key, value)| writer.key(&key, value));
+    if !generation.stop.is_empty() {
+        writer.key(&stop, Vec::from_iter(generation.stop.iter().map(String::as_str)));
+    }
+}

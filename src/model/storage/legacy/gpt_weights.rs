@@ -1,0 +1,63 @@
+//! A `gpt_weights/` folder: GPT-2 as one bare f32 file for each tensor. The sizes of the files are its config.
+
+use crate::{
+    format::{file, json::checked_size},
+    model::{Checkpoint, Slot, family::gpt2},
+    tensor::{DType, Tensor},
+    text::{Generation, TokenizerSource},
+};
+use anyhow::{Context, Result, ensure};
+use std::{collections::BTreeMap, fs, path::Path};
+
+/// The file that marks such a folder.
+pub const EMBEDDING: &str = "wte.weight.bin";
+/// No file states it. Every published GPT-2 has this one.
+const HEAD_SIZE: usize = 64;
+
+pub fn read(folder: &Path) -> Result<Checkpoint> {
+    let rows = |name: &str, cols: usize| {
+        let path = folder.join(name);
+        let (length, pitch) = (file::map(&path)?.len(), DType::F32.row_bytes(cols));
+        ensure!(length.is_multiple_of(pitch), "{} is truncated: its {length} bytes are not rows of {pitch}", path.display());
+        checked_size("rows", (length / pitch) as i64).with_context(|| path.display().to_string())
+    };
+    let heads = rows("ln_f.weight.bin", HEAD_SIZE)?;
+    let width = heads * HEAD_SIZE;
+    let (vocab, context) = (rows(EMBEDDING, width)?, rows("wpe.weight.bin", width)?);
+    let config = count_layers(folder).and_then(|layers| gpt2::standard(vocab, context, width, heads, layers));
+    let mut config = config.with_context(|| folder.display().to_string())?;
+    let ffn = rows("h.0.mlp.c_fc.bias.bin", 1)?;
+    config.layers.iter_mut().for_each(|layer| layer.ffn = ffn);
+
+    let tensors = config.layout().into_iter().map(|slot| Ok((slot.name.clone(), read_tensor(folder, &slot)?)));
+    let tokenizer = TokenizerSource::in_folder(folder);
+    Ok(Checkpoint {
+        name: folder.display().to_string(),
+        format: "gpt_weights".into(),
+        tensors: tensors.collect::<Result<BTreeMap<_, _>>>()?,
+        config,
+        generation: Generation::gpt2(vocab, tokenizer.as_ref()),
+        tokenizer,
+    })
+}
+
+/// Goes by the highest number, so that a missing layer is an error and not a shorter model.
+fn count_layers(folder: &Path) -> Result<usize> {
+    let number = |name: &str| name.strip_prefix("h.")?.split('.').next()?.parse::<u32>().ok();
+    let highest = fs::read_dir(folder)?.filter_map(|entry| number(entry.ok()?.file_name().to_str()?)).max();
+    Ok(highest.context("it has no file of a layer, such as h.0.ln_1.weight.bin")? as usize + 1)
+}
+
+fn read_tensor(folder: &Path, slot: &Slot) -> Result<Tensor> {
+    let read = |ending: &str, rows: usize, cols: usize| {
+        let path = folder.join(format!("{}{ending}.bin", slot.name.trim_start_matches("transformer.")));
+        let make = if slot.layer.is_some() && !slot.is_vector() { Tensor::transposed } else { Tensor::new };
+        make(rows, cols, DType::F32, file::map(&path)?).with_context(|| path.display().to_string())
+    };
+    if slot.kind != "attn_qkv" {
+        return read("", slot.rows, slot.cols);
+    }
+    let (rows, cols) = if slot.is_vector() { (1, slot.cols / 3) } else { (slot.rows / 3, slot.cols) };
+    let joined = Tensor::stack([".q", ".k", ".v"].into_iter().map(|ending| read(ending, rows, cols)).collect::<Result<_>>()?);
+    if slot.is_vector() { Tensor::from_f32(slot.cols, &joined.to_f32()) } else { Ok(joined) }
+}

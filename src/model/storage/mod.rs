@@ -1,0 +1,9 @@
+//! Where a model is stored, and what each format's metadata and tensor names mean for it.
+
+pub mod gguf;
+#[cfg(feature = "hub")]
+mod hub;
+pub mod huggingface;
+pub mod legacy;
+pub mod location;
+pub mod part;

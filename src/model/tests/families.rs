@@ -1,0 +1,64 @@
+use super::*;
+use crate::{
+    cpu::Cpu,
+    graph::{Backend, Graph, Math, PAGE, Pick, Rule, Settings, Step, Token},
+    testing::{fixture, read_json},
+};
+
+const CASES: [(&str, &str); 6] =
+    [("hf-gpt2", ""), ("hf-llama3", ""), ("hf-openelm", ""), ("hf-qwen2", ""), ("hf-qwen3", ""), ("llama2c-v0", "model.bin")];
+
+fn open((folder, file): (&str, &str)) -> Checkpoint {
+    Checkpoint::open(fixture(folder).join(file).to_str().unwrap()).unwrap()
+}
+
+#[test]
+fn the_graphs_weights_join_to_the_checkpoints_tensors() {
+    for checkpoint in CASES.map(open) {
+        let mut joined = BTreeMap::<_, Vec<f32>>::new();
+        for weight in build(&checkpoint).unwrap().weights() {
+            joined.entry(weight.name.clone()).or_default().extend(weight.tensor.to_f32());
+        }
+        let stored = checkpoint.tensors.into_iter().map(|(name, tensor)| (name, tensor.to_f32())).collect();
+        assert!(joined == stored, "{}", checkpoint.name);
+    }
+}
+
+/// The back end after one step over `ids`, with the last row picked.
+fn run(graph: &Graph, ids: &[u32]) -> Cpu {
+    let pages: Vec<_> = (0..ids.len().div_ceil(PAGE) as u32).collect();
+    let (rows, cells) = (ids.len(), pages.len() * PAGE);
+    let settings = Settings { keep_values: true, ..Settings::new(Math::Exact, rows, 1, cells) };
+    let (mut cpu, mut step) = (Cpu::new(graph, &settings).unwrap(), Step::default());
+    step.push(ids.iter().copied().map(Token::Id), 0, &pages);
+    step.picks.push(Pick { row: rows - 1, rule: Rule::Score(0) });
+    cpu.submit(&step).unwrap();
+    cpu.collect(&mut Vec::new()).unwrap();
+    cpu
+}
+
+#[test]
+fn logits_match_the_original_implementations() {
+    for case in CASES {
+        let mut expected = read_json(&fixture(case.0).join("expected.json"));
+        let ids: Vec<u32> = serde_json::from_value(expected["prompt_ids"].take()).unwrap();
+        let expected: Vec<f32> = serde_json::from_value(expected["last_logits"].take()).unwrap();
+        let graph = build(&open(case)).unwrap();
+        let logits = run(&graph, &ids).read(graph.logits()).unwrap().unwrap();
+        assert_eq!(logits.len(), expected.len());
+        assert!(logits.iter().zip(&expected).all(|(ours, theirs)| (ours - theirs).abs() < 1e-3), "{case:?}: {logits:?}");
+    }
+}
+
+#[test]
+fn a_shapes_activations_neither_blow_up_nor_die_out() {
+    for name in ["shape:gpt2-124m", "shape:smollm2-135m"] {
+        let graph = build(&Checkpoint::open(name).unwrap()).unwrap();
+        let mut cpu = run(&graph, &[5, 900, 77, 31_000]);
+        for (value, node) in graph.values() {
+            let values = cpu.read(value).unwrap().unwrap();
+            let rms = (values.iter().map(|x| x * x).sum::<f32>() / values.len() as f32).sqrt();
+            assert!((0.02..10.0).contains(&rms), "{name}: {} in layer {:?} has a size of {rms}", node.op.name(), node.layer);
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! A `tokenizer.json`: writing it with its settings, and finding the lexicon that it describes.
+
+use super::{
+    Conventions, Kind, Lexicon, Method, SETTINGS, SpacePrefix, Split, TEMPLATE, TOKENIZER, byte_piece, lexicon::padding,
+    settings::read_added, to_json::pre_tokenizer,
+};
+use crate::format::{file, json::Json};
+use anyhow::{Result, bail, ensure};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use std::{collections::HashMap, io::Write, path::Path};
+
+pub(super) fn write(json: &Json, Conventions { named, template }: Conventions, folder: &Path) -> Result<()> {
+    file::write_atomically(&folder.join(TOKENIZER), |out| Ok(serde_json::to_writer(out, json)?))?;
+    if let Some(template) = template {
+        file::write_atomically(&folder.join(TEMPLATE), |out| Ok(out.write_all(template.as_bytes())?))?;
+    }
+    // This class takes `tokenizer.json` as it is, where a family's own would rebuild parts of it.
+    let settings = json!({
+        "tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": false,
+        "add_bos_token": first_token(json).is_some(),
+    });
+    Json::from(settings).with(Some(json!(named).into())).write(&folder.join(SETTINGS))
+}
+
+/// The token that the `post_processor` puts before a text.
+fn first_token(json: &Json) -> Option<&str> {
+    steps(json.0.get("post_processor")?).iter().find_map(|step| step["single"][0]["SpecialToken"]["id"].as_str())
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Merge {
+    Joined(String),
+    Pair([String; 2]),
+}
+
+/// Fails for the many pipelines that only a `tokenizer.json` can describe.
+pub(super) fn to_lexicon(json: Json, conventions: Conventions) -> Result<Lexicon> {
+    let model: Json = json.require("model")?;
+    model.allow("type", &["BPE"])?;
+    let merges = model.require::<Vec<Merge>>("merges")?.into_iter().map(|merge| match merge {
+        Merge::Joined(joined) => joined,
+        Merge::Pair(pair) => pair.join(" "),
+    });
+    let is_sentencepiece = model.get("byte_fallback")? == Some(true);
+    let tokens = read_tokens(&json, &model, is_sentencepiece)?;
+    let ids: HashMap<&str, u32> = tokens.iter().zip(0..).map(|(token, id)| (token.0.as_str(), id)).collect();
+
+    let part = |key| steps(json.0.get(key).unwrap_or(&Value::Null));
+    let (normalizers, splitters) = (part("normalizer"), part("pre_tokenizer"));
+    let method = if is_sentencepiece {
+        let spells_spaces = |step: &&Value| {
+            step["prepend"] == "▁" || step["replacement"] == "▁" || step["pattern"]["String"] == " " && step["content"] == "▁"
+        };
+        ensure!(
+            normalizers.iter().chain(&splitters).all(spells_spaces),
+            "its `normalizer` or `pre_tokenizer` is not SentencePiece's"
+        );
+        let prefix = |step: &&Value| match step["type"].as_str()? {
+            "Prepend" => Some(SpacePrefix::Always),
+            "Metaspace" if step["add_prefix_space"] != false => {
+                SpacePrefix::of_scheme(step["prepend_scheme"].as_str().unwrap_or("always"))
+            }
+            _ => None,
+        };
+        // A token's score is its best merge's place in the list.
+        let mut scores = vec![0.0; tokens.len()];
+        for (rank, merge) in merges.enumerate().rev() {
+            ids.get(merge.replacen(' ', "", 1).as_str()).inspect(|&&id| scores[id as usize] = -(rank as f32));
+        }
+        Method::Scores { scores, prefix: normalizers.iter().chain(&splitters).find_map(prefix).unwrap_or(SpacePrefix::Never) }
+    } else {
+        let is_it = |split: &Split| steps(&pre_tokenizer(*split)).iter().map(essence).eq(splitters.iter().map(essence));
+        let Some(split) = [Split::Gpt2, Split::SmolLm, Split::Llama3, Split::Qwen2].into_iter().find(is_it) else {
+            bail!("its `pre_tokenizer` is not that of GPT-2, SmolLM, Llama 3 or Qwen");
+        };
+        ensure!(
+            normalizers.iter().all(|step| step["type"] == "NFC" && split == Split::Qwen2),
+            "its `normalizer` fits no other format"
+        );
+        Method::Merges { merges: merges.collect(), split }
+    };
+
+    let first = first_token(&json);
+    let bos = conventions.named.get("bos_token").map(String::as_str).or(first).and_then(|text| ids.get(text).copied());
+    let eos = conventions.eos_candidates().find_map(|text| ids.get(text).copied().filter(|&id| tokens[id as usize].1.is_whole()));
+    Ok(Lexicon { add_bos: first.is_some(), template: conventions.template, tokens, method, bos, eos })
+}
+
+fn read_tokens(json: &Json, model: &Json, is_sentencepiece: bool) -> Result<Vec<(String, Kind)>> {
+    let (vocab, unknown) = (model.require::<HashMap<String, usize>>("vocab")?, model.get::<String>("unk_token")?);
+    let plain = vocab.into_iter().map(|(text, id)| {
+        let kind = if is_sentencepiece && byte_piece(&text).is_some() { Kind::Byte } else { Kind::Normal };
+        (id, text, kind)
+    });
+    let added = read_added(json)?.into_iter();
+    let added = added.map(|token| (token.id, token.content, if token.special { Kind::Control } else { Kind::Added }));
+    let mut tokens = Vec::new();
+    for (id, text, kind) in plain.chain(added) {
+        tokens.extend((tokens.len()..=id).map(padding));
+        let kind = if is_sentencepiece && unknown.as_ref() == Some(&text) { Kind::Unknown } else { kind };
+        tokens[id] = (text, kind);
+    }
+    Ok(tokens)
+}
+
+/// The steps of one stage of the pipeline, whether it is a sequence, one step or none.
+fn steps(stage: &Value) -> Vec<&Value> {
+    match ["normalizers", "pretokenizers", "processors"].iter().find_map(|key| stage[key].as_array()) {
+        Some(inner) => inner.iter().flat_map(steps).collect(),
+        None => Some(stage).filter(|stage| !stage.is_null()).into_iter().collect(),
+    }
+}
+
+/// What decides where a pre-tokenizer cuts, with its defaults filled in.
+fn essence(step: &&Value) -> Value {
+    let flags =
+        [step["use_regex"] != false, step["add_prefix_space"] == true, step["individual_digits"] == true, step["invert"] == true];
+    json!([step["type"], step["pattern"], step["behavior"], flags])
+}

@@ -1,0 +1,80 @@
+//! A lexicon as the `tokenizers` library takes it.
+
+use super::{Kind, Lexicon, Method, SpacePrefix, Split, lexicon::merges_by_score};
+use anyhow::Result;
+use serde_json::{Map, Value, json};
+
+const LLAMA3: &str =
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+
+impl Lexicon {
+    /// A `tokenizer.json`.
+    pub fn to_json(&self) -> Result<Value> {
+        let used = self.tokens.iter().rposition(|token| token.1 != Kind::Unused).map_or(0, |last| last + 1);
+        let tokens = || self.tokens[..used].iter().zip(0u32..);
+        let added = tokens().filter(|((_, kind), _)| kind.is_whole());
+        let added = added.map(|((text, kind), id)| {
+            let special = *kind != Kind::Added;
+            json!({"id": id, "content": text, "special": special, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false})
+        });
+        let mut json = match &self.method {
+            Method::Merges { merges, split } => json!({
+                "normalizer": (*split == Split::Qwen2).then(|| json!({"type": "NFC"})),
+                "pre_tokenizer": pre_tokenizer(*split),
+                "decoder": byte_level(true),
+                "model": {"type": "BPE", "ignore_merges": *split == Split::Llama3, "merges": merges},
+            }),
+            Method::Scores { scores, prefix } => {
+                let unknown = self.tokens.iter().find(|token| token.1 == Kind::Unknown).map(|token| &token.0);
+                let (mut json, merges) = (sentencepiece_steps(*prefix), merges_by_score(&self.tokens, |id| scores[id])?);
+                json["model"] =
+                    json!({"type": "BPE", "unk_token": unknown, "fuse_unk": true, "byte_fallback": true, "merges": merges});
+                json
+            }
+        };
+        json["version"] = json!("1.0");
+        json["added_tokens"] = added.collect();
+        json["model"]["vocab"] = Map::from_iter(tokens().map(|((text, _), id)| (text.clone(), id.into()))).into();
+        json["post_processor"] = json!(self.text(self.bos).filter(|_| self.add_bos).map(|text| {
+            let bos = json!({"SpecialToken": {"id": text, "type_id": 0}});
+            let [first, second] = ["A", "B"].map(|id| json!({"Sequence": {"id": id, "type_id": 0}}));
+            json!({
+                "type": "TemplateProcessing", "single": [bos, first], "pair": [bos, first, bos, second],
+                "special_tokens": {text: {"id": text, "ids": [self.bos], "tokens": [text]}},
+            })
+        }));
+        Ok(json)
+    }
+}
+
+/// The `normalizer`, `pre_tokenizer` and `decoder` of the SentencePiece kind.
+pub(super) fn sentencepiece_steps(prefix: SpacePrefix) -> Value {
+    let replace = |from, to| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
+    let mut decoders = vec![replace("▁", " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
+    decoders.extend((prefix != SpacePrefix::Never).then(|| json!({"type": "Strip", "content": " ", "start": 1, "stop": 0})));
+    let prepend = (prefix == SpacePrefix::Always).then(|| json!({"type": "Prepend", "prepend": "▁"}));
+    let normalizers = Vec::from_iter(prepend.into_iter().chain([replace(" ", "▁")]));
+    let metaspace =
+        prefix.scheme().map(|scheme| json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false}));
+    json!({
+        "normalizer": metaspace.is_none().then(|| json!({"type": "Sequence", "normalizers": normalizers})),
+        "pre_tokenizer": metaspace,
+        "decoder": {"type": "Sequence", "decoders": decoders},
+    })
+}
+
+pub(super) fn byte_level(use_regex: bool) -> Value {
+    json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": use_regex})
+}
+
+pub(super) fn pre_tokenizer(split: Split) -> Value {
+    let matches =
+        |pattern: &str| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
+    let steps = match split {
+        Split::Gpt2 => return byte_level(true),
+        Split::SmolLm => [json!({"type": "Digits", "individual_digits": true}), byte_level(true)],
+        Split::Llama3 => [matches(LLAMA3), byte_level(false)],
+        Split::Qwen2 => [matches(&LLAMA3.replace("{1,3}", "")), byte_level(false)],
+    };
+    json!({"type": "Sequence", "pretokenizers": steps})
+}
