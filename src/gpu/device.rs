@@ -110,12 +110,12 @@ impl Device {
 
     /// The same device, cutting the work of whatever it loads next in another way.
     pub(crate) fn with_tiling(&self, tiling: Tiling) -> Result<Self> {
-        Ok(self.with_any_tiling(tiling.check()?))
+        Ok(Self { tiling: tiling.check()?, ..self.clone() })
     }
 
-    /// The same, for a tiling that the program itself has made.
-    pub(crate) fn with_any_tiling(&self, tiling: Tiling) -> Self {
-        Self { tiling, ..self.clone() }
+    /// The same device with [`Tiling::for_probes`].
+    pub(crate) fn for_probes(&self) -> Self {
+        Self { tiling: self.tiling.for_probes(), ..self.clone() }
     }
 
     /// Fails if anything has gone wrong on the device so far. The first cause is the one reported.

@@ -7,14 +7,16 @@ use crate::{
         Backend, Batch, Graph, Learner, Lesson, Math, PAGE, Pass, Pick, Recompute, Rule, Settings, State, Step, Token, Weight,
     },
     tensor::Tensor,
-    verify::{Difference, FAST_TOLERANCE, largest_error},
+    verify::{FAST_TOLERANCE, Probe, largest_error, verify_steps},
 };
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use std::{
     collections::{HashMap, hash_map::Entry},
     time::{Duration, Instant},
 };
 
+/// Rounding piles up over a whole backward pass: by 1.5% of the largest value, in the worst matrix of SmolLM2.
+const GRADIENT_TOLERANCE: f32 = 0.05;
 /// Long enough for a GPU's clocks to rise.
 const LAP_TIME: Duration = Duration::from_millis(150);
 /// Rows are compared this far apart, which reaches every part of a tile.
@@ -144,10 +146,18 @@ impl Cases {
             let mut loaded = None;
             for (name, _, step, expected) in steps.iter().filter(|(_, workload, ..)| workloads.contains(workload)) {
                 lap(name, device.step_fingerprint(variants, graph, &settings(), step)?, &mut || {
-                    let gpu = loaded.take().map_or_else(|| Gpu::new(device, variants, graph, &settings()), Ok)?;
-                    let (depth, gpu) = (gpu.capacity().steps, loaded.insert(gpu));
-                    check("the output", &logits(gpu, graph, step)?, expected, step.tokens.len())?;
-                    self.best_time(depth, |steps| run(gpu, step, steps))
+                    let mut gpu = loaded.take().map_or_else(|| Gpu::new(device, variants, graph, &settings()), Ok)?;
+                    let error = largest_error(&logits(&mut gpu, graph, step)?, expected, expected.len());
+                    let seconds = self.best_time(gpu.capacity().steps, |steps| run(&mut gpu, step, steps))?;
+                    if error <= FAST_TOLERANCE {
+                        loaded = Some(gpu);
+                        return Ok(seconds);
+                    }
+                    // Only a comparison op by op tells a fault from rounding that has piled up over the layers.
+                    drop(gpu);
+                    let kept = Settings { keep_values: true, ..settings() };
+                    let mut gpu = Gpu::new(device, variants, graph, &kept)?;
+                    verify_steps(&mut gpu, graph, &kept, std::slice::from_ref(step))?.agreement().map(|()| seconds)
                 })?;
             }
         }
@@ -155,10 +165,13 @@ impl Cases {
             self.lessons.iter().filter(|_| workloads.contains(&Workload::Training))
         {
             lap(name, device.pass_fingerprint(variants, graph, lesson)?, &mut || {
+                // The CPU would take minutes to follow every candidate op by op, so small models stand in for that.
+                Probe::all_for(graph, lesson.math).iter().try_for_each(|probe| probe.run(device, variants)?.agreement())?;
                 let mut gpu = GpuLearner::new(device, variants, graph, lesson)?;
                 pass(&mut gpu, batch, 1)?;
                 for (weight, expected) in gradients {
-                    check("a gradient", &gpu.read_state(*weight, State::Gradient)?, expected, lesson.rows)?;
+                    let error = largest_error(&gpu.read_state(*weight, State::Gradient)?, expected, expected.len());
+                    ensure!(error <= GRADIENT_TOLERANCE, "a gradient differs from the CPU's by {error:.1e}");
                 }
                 self.best_time(gpu.passes_in_flight(), |passes| pass(&mut gpu, batch, passes))
             })?;
@@ -211,11 +224,4 @@ fn logits(backend: &mut dyn Backend, graph: &Graph, step: &Step) -> Result<Vec<f
 fn pass(learner: &mut dyn Learner, batch: &Batch, times: usize) -> Result<()> {
     (0..times).try_for_each(|_| learner.submit(batch, Pass::Accumulate))?;
     (0..times).try_for_each(|_| learner.collect().map(drop))
-}
-
-fn check(op: &'static str, found: &[f32], expected: &[f32], rows: usize) -> Result<(), Difference> {
-    match largest_error(found, expected, expected.len()) {
-        ..=FAST_TOLERANCE => Ok(()),
-        error => Err(Difference { op, layer: None, weight: None, fused: Vec::new(), rows, error }),
-    }
 }

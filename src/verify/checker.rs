@@ -57,8 +57,7 @@ impl Checker<'_> {
 
     /// Why the first of `probes` to fail did so. An error is no fault of the kernels.
     pub fn failure(&mut self, probes: &[Probe], variants: &Variants) -> Result<Option<Failure>> {
-        let (tiling, mut device) = (self.tiling.for_probes(), None);
-        let tiles = xxh3_64(format!("{tiling:?}").as_bytes());
+        let (tiles, mut device) = (xxh3_64(format!("{:?}", self.tiling.for_probes()).as_bytes()), None);
         for probe in probes {
             let used = variants.iter().copied().filter(|variant| probe.math == Math::Fast || !variant.rounds()).collect();
             let name = format!("{probe} with {} kernels and tiling {tiles:x}", Kernels::Only(used));
@@ -67,8 +66,7 @@ impl Checker<'_> {
                 None => {
                     let run = || {
                         let opened = device.take().map_or_else(|| (self.open)(variants), Ok)?;
-                        let report = probe.run(device.insert(opened.with_any_tiling(tiling)), variants)?;
-                        report.first_difference.map_or(Ok(()), |difference| Err(difference.into()))
+                        probe.run(device.insert(opened.with_tiling(self.tiling)?), variants)?.agreement()
                     };
                     let failure = match self.tuning.guard(&name, run) {
                         Ok(result) => result.err().map(blame).transpose()?,

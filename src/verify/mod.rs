@@ -71,35 +71,43 @@ pub fn verify(gpu: &mut dyn Backend, graph: &Graph, settings: &Settings, ids: &[
     ensure!(!ids.is_empty(), "there are no tokens to verify");
     ensure!(ids.len() <= capacity.pages * PAGE, "{} tokens do not fit on {}", ids.len(), gpu.device());
     let (prefill, decode) = ids.split_at(ids.len().saturating_sub(DECODED));
-    let chunks = Vec::from_iter(prefill.chunks(capacity.rows).chain(decode.chunks(1)).map(<[_]>::to_vec));
-    verify_steps(gpu, graph, settings, &chunks, Rule::GREEDY)
+    let chunks = prefill.chunks(capacity.rows).chain(decode.chunks(1));
+    verify_steps(gpu, graph, settings, &sequence(chunks, Rule::GREEDY))
 }
 
-/// Runs one sequence with a step for each of its `chunks`, whose last row picks a token by `rule`.
-fn verify_steps(gpu: &mut dyn Backend, graph: &Graph, settings: &Settings, chunks: &[Vec<u32>], rule: Rule) -> Result<Report> {
-    let mut cpu = Cpu::new(graph, &Settings { math: Math::Exact, keep_values: false, memory: None, ..*settings })?;
-    let mut report = Report::new(settings.math);
-    let pages: Vec<_> = (0..gpu.capacity().pages as u32).collect();
-    let (mut position, mut ours, mut theirs) = (0, Vec::new(), Vec::new());
-    for chunk in chunks {
-        let mut step = Step::default();
-        step.push(chunk.iter().map(|&id| Token::Id(id)), position, &pages);
+/// One sequence as a step for each of its `chunks`, whose last row picks a token by `rule`.
+fn sequence<'a>(chunks: impl Iterator<Item = &'a [u32]>, rule: Rule) -> Vec<Step> {
+    let mut position = 0;
+    let step = |chunk: &[u32]| {
+        let (mut step, end) = (Step::default(), position + chunk.len());
+        step.push(chunk.iter().map(|&id| Token::Id(id)), position, &Vec::from_iter(0..end.div_ceil(PAGE) as u32));
         step.picks.push(Pick { row: chunk.len() - 1, rule });
-        position += chunk.len();
+        position = end;
+        step
+    };
+    chunks.map(step).collect()
+}
 
-        gpu.submit(&step)?;
+/// As [`verify`], for any steps.
+pub(crate) fn verify_steps(gpu: &mut dyn Backend, graph: &Graph, settings: &Settings, steps: &[Step]) -> Result<Report> {
+    let mut cpu = Cpu::new(graph, &Settings { math: Math::Exact, keep_values: false, memory: None, ..*settings })?;
+    let (mut report, mut ours, mut theirs) = (Report::new(settings.math), Vec::new(), Vec::new());
+    for step in steps {
+        let rows = step.tokens.len();
+        gpu.submit(step)?;
         gpu.collect(&mut theirs)?;
         let mut fused = Vec::new();
-        cpu.run_with(&step, &mut |value: Value, expected| {
+        cpu.run_with(step, &mut |value: Value, expected| {
             let node = &graph[value];
-            report.follow(node, gpu.read(value)?, expected, node.width, &mut fused, chunk.len());
+            report.follow(node, gpu.read(value)?, expected, node.width, &mut fused, rows);
             Ok(())
         })?;
         cpu.collect(&mut ours)?;
-        let probability = |choices: &[Choice]| [choices[0].logprob.exp()];
-        let error =
-            if ours[0].token == theirs[0].token { largest_error(&probability(&theirs), &probability(&ours), 1) } else { 1.0 };
-        report.note(Difference { op: "sample", layer: None, weight: None, fused, rows: chunk.len(), error });
+        let error = |(ours, theirs): (&Choice, &Choice)| {
+            if ours.token == theirs.token { largest_error(&[theirs.logprob.exp()], &[ours.logprob.exp()], 1) } else { 1.0 }
+        };
+        let error = ours.iter().zip(&theirs).map(error).fold(0.0, f32::max);
+        report.note(Difference { op: "sample", layer: None, weight: None, fused, rows, error });
         if report.first_difference.is_some() {
             break;
         }
@@ -153,6 +161,11 @@ impl Report {
             tolerance: if math == Math::Exact { EXACT_TOLERANCE } else { FAST_TOLERANCE },
             first_difference: None,
         }
+    }
+
+    /// The first difference, as an error.
+    pub(crate) fn agreement(self) -> Result<()> {
+        self.first_difference.map_or(Ok(()), |difference| Err(difference.into()))
     }
 
     /// This report, and then a later one.

@@ -1,6 +1,6 @@
 //! Small models with seeded weights, each of which reaches the kernels for one weight type or one kind of head.
 
-use super::{Report, verify_backward, verify_steps};
+use super::{Report, sequence, verify_backward, verify_steps};
 use crate::{
     gpu::{Device, Gpu, GpuLearner, Variants},
     graph::{
@@ -55,12 +55,12 @@ impl Probe {
         probes
     }
 
-    /// Compares every op with the CPU's. `device` should have [`crate::gpu::Tiling::for_probes`].
+    /// Compares every op with the CPU's.
     pub fn run(self, device: &Device, variants: &Variants) -> Result<Report> {
         // The rows of each step: tiles of three heights, a batch, and a lone row whose keys are split. A software adapter
         // takes too long over compiling all those.
         let steps: &[usize] = if device.adapter().is_software() { &[37, 1] } else { &[277, 50, 19, 3, 1] };
-        let mut random = fastrand::Rng::with_seed(1);
+        let (device, mut random) = (&device.for_probes(), fastrand::Rng::with_seed(1));
         let ids = Vec::from_iter(steps.iter().map(|&rows| Vec::from_iter((0..rows).map(|_| random.u32(..VOCAB as u32)))));
         let (math, rows) = (self.math, steps.iter().sum());
         let model = match self.subject {
@@ -73,7 +73,8 @@ impl Probe {
         if !self.training {
             let settings = Settings { keep_values: true, memory, ..Settings::new(math, steps[0], 1, rows) };
             let draw = Rule::Sample(Draw { sampling: Sampling::default(), coin: 0.4 });
-            return verify_steps(&mut Gpu::new(device, variants, &model, &settings)?, &model, &settings, &ids, draw);
+            let steps = sequence(ids.iter().map(Vec::as_slice), draw);
+            return verify_steps(&mut Gpu::new(device, variants, &model, &settings)?, &model, &settings, &steps);
         }
         // Only a frozen matrix keeps a type other than f32.
         let trained = model.all_weights().into_iter().filter(|&weight| model[weight].dtype() == DType::F32).collect();

@@ -3,8 +3,8 @@
 use super::*;
 use crate::{
     DeviceChoice,
-    gpu::{Kernels, Tuning, Verdict},
-    sweep::first_use_with,
+    gpu::{Kernels, Knob, Tuning, Verdict},
+    sweep::{self, Cases, Setting, Sweep, first_use_with},
     testing::assert_refused,
     verify::{Probe, Subject},
 };
@@ -106,6 +106,22 @@ fn a_gradient_that_is_one_percent_off_fails_only_the_check_for_training() {
     let probe = |training| [Probe { subject: Subject::Attention { size: 8, group: 2 }, math: Math::Fast, training }];
     gpu.checked_with(&probe(false), &mut tuning, &faulty).unwrap();
     assert_refused(gpu.checked_with(&probe(true), &mut tuning, &faulty), &["gelu_grad", "training on heads of 8"]);
+}
+
+#[test]
+fn a_sweep_refuses_kernels_that_are_one_percent_off() {
+    let mut b = Builder::default();
+    let x = b.embed(VOCAB, 32, 1.0);
+    let x = b.g.select_rows(x);
+    b.linear(x, VOCAB, DType::Q8, false);
+    let (mut inference, mut training) = (Cases::default(), Cases::default());
+    inference.add_inference("head", &b.g, 1).unwrap();
+    training.add_training("head", &b.g, 4).unwrap();
+    for (cases, knob) in [(inference, "matvec_threads"), (training, "split_terms")] {
+        let faulty = |variants: &Variants| open(variants, Some(STORE_1_PERCENT));
+        let mut sweep = Sweep::new(sweep::Setup { variants: Variants::new(), tiling: Tiling::default() }, &cases, &faulty);
+        assert_refused(sweep.vary(&Setting::Knob(Knob::named(knob))), &["embed differs by 1.0e-2"]);
+    }
 }
 
 #[test]

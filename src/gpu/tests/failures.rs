@@ -13,22 +13,22 @@ use crate::{
 fn verify_names_the_op_behind_a_planted_error() {
     let graph = transformer(DType::Q8, HEADS, Some(Pairing::HalfSplit));
     let ids: Vec<_> = (0..22).collect();
-    let report = |math, planted| {
-        let settings = verify::settings(math, ids.len());
-        let mut gpu = Setup { planted, ..Setup::new(math, &[]) }.load(&graph, &settings);
+    let report = |planted| {
+        let settings = verify::settings(Math::Fast, ids.len());
+        let mut gpu = Setup { planted, ..Setup::new(Math::Fast, &[]) }.load(&graph, &settings);
         verify::verify(&mut gpu, &graph, &settings, &ids).unwrap()
     };
-    assert!(report(Math::Fast, None).first_difference.is_none());
+    assert!(report(None).first_difference.is_none());
 
     let faults = [
-        (Math::Fast, ("vec4(-value.y, value.x,", "vec4(value.y, value.x,"), ("attention", Some(0), 20)),
-        (Math::Exact, (".xz * value.yw", ".xz * value.yw * 1.01"), ("gated_silu", Some(0), 20)),
-        (Math::Fast, ("first + thread % BLOCK < end;", "first + thread % BLOCK < end + 9u;"), ("attention", Some(0), 1)),
-        (Math::Fast, ("y[at] = result;", "y[at] = result / f32(table.tiles - 1u);"), ("embed", None, 20)),
-        (Math::Fast, ("- log(row.total)", "- 2.0"), ("sample", None, 20)),
+        (("vec4(-value.y, value.x,", "vec4(value.y, value.x,"), ("attention", Some(0), 20)),
+        ((".xz * value.yw", ".xz * value.yw * 1.01"), ("gated_silu", Some(0), 20)),
+        (("first + thread % BLOCK < end;", "first + thread % BLOCK < end + 9u;"), ("attention", Some(0), 1)),
+        (("y[at] = result;", "y[at] = result / f32(table.tiles - 1u);"), ("embed", None, 20)),
+        (("- log(row.total)", "- 2.0"), ("sample", None, 20)),
     ];
-    for (math, fault, expected) in faults {
-        let found = report(math, Some(fault)).first_difference.unwrap_or_else(|| panic!("{fault:?} went unnoticed"));
+    for (fault, expected) in faults {
+        let found = report(Some(fault)).first_difference.unwrap_or_else(|| panic!("{fault:?} went unnoticed"));
         assert_eq!((found.op, found.layer, found.rows), expected);
     }
 }
