@@ -74,7 +74,7 @@ impl Device {
             DeviceChoice::Gpu => Adapter::list()
                 .into_iter()
                 .next()
-                .context("no GPU adapter found; install a Vulkan driver, or use --device cpu")?,
+                .context("no GPU adapter found; install a Vulkan driver, or use `Options::device = cpu`")?,
             DeviceChoice::Adapter(wanted) => {
                 let mut adapters = Adapter::list().into_iter();
                 let found = match wanted.parse() {

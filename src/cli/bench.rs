@@ -4,12 +4,12 @@ use super::{
     console::say,
     flags::{ModelFlags, SamplingFlags, announce, load, positive},
     profile,
-    train::announce_split,
+    train::announce_micro_batch,
 };
 use crate::{
     DType, Device, Engine, Model, Options, Request, Sampling,
     graph::{AdamW, Batch, Graph, Op, Pass, Rows, Stats},
-    train::{Lora, Split, Stepper},
+    train::{Lora, MicroBatch, ProcessGroup, Stepper},
 };
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
@@ -20,7 +20,7 @@ use std::{
 };
 
 /// Short steps overlap, so a timed run has as many as start within this time.
-const LAP: Duration = Duration::from_millis(250);
+const TRAIN_RUN_TIME: Duration = Duration::from_millis(250);
 const MAX_TOKENS: usize = 1 << 24;
 
 #[derive(clap::Args)]
@@ -55,9 +55,9 @@ pub struct Bench {
 struct Measurement<'a> {
     test: &'static str,
     tok_s: f64,
-    /// Of the weights alone, each read once in a step.
+    /// The memory bandwidth, counting only the weights, each read once in a step.
     gb_s: f64,
-    /// Of the linear layers alone.
+    /// The arithmetic throughput, counting only the linear layers.
     tflop_s: f64,
     peak_bytes: u64,
     device: &'a str,
@@ -69,7 +69,7 @@ struct Measurement<'a> {
 
 /// The timed part of one run.
 #[derive(Clone, Copy)]
-struct Lap {
+struct TimedRun {
     time: Duration,
     tokens: usize,
     picks: usize,
@@ -98,16 +98,16 @@ impl Bench {
 
         let mut timings = Vec::new();
         for (test, size) in [("prefill", prefill), ("decode", decode)].into_iter().filter(|&(_, size)| size > 0) {
-            let lap = |engine: &mut Engine, size| match test {
+            let run = |engine: &mut Engine, size| match test {
                 "prefill" => self.prefill(engine, &model, size),
                 _ => self.decode(engine, &model, depth, size),
             };
-            lap(&mut engine, size)?;
+            run(&mut engine, size)?;
             engine.take_timings();
             let before = engine.stats();
-            let mut laps = (0..self.repeat).map(|_| lap(&mut engine, size)).collect::<Result<Vec<_>>>()?;
-            laps.sort_by_key(|lap| lap.time);
-            self.report(test, laps[laps.len() / 2], &model.graph, engine.device(), [before, engine.stats()])?;
+            let mut runs = (0..self.repeat).map(|_| run(&mut engine, size)).collect::<Result<Vec<_>>>()?;
+            runs.sort_by_key(|run| run.time);
+            self.report(test, runs[runs.len() / 2], &model.graph, engine.device(), [before, engine.stats()])?;
 
             let taken = engine.take_timings();
             profile::print_table(&self.flags, &taken)?;
@@ -127,15 +127,15 @@ impl Bench {
         (0..self.batch).map(request).collect()
     }
 
-    fn prefill(&self, engine: &mut Engine, model: &Model, size: usize) -> Result<Lap> {
+    fn prefill(&self, engine: &mut Engine, model: &Model, size: usize) -> Result<TimedRun> {
         let (requests, start) = (self.requests(engine, model, size, 1), Instant::now());
         requests.into_iter().try_for_each(|request| engine.add(request).map(drop))?;
         while engine.next_output()?.is_some() {}
         let tokens = self.batch * size;
-        Ok(Lap { time: start.elapsed(), tokens, picks: self.batch, steps: tokens.div_ceil(engine.chunk()) })
+        Ok(TimedRun { time: start.elapsed(), tokens, picks: self.batch, steps: tokens.div_ceil(engine.chunk()) })
     }
 
-    fn decode(&self, engine: &mut Engine, model: &Model, depth: usize, steps: usize) -> Result<Lap> {
+    fn decode(&self, engine: &mut Engine, model: &Model, depth: usize, steps: usize) -> Result<TimedRun> {
         // The first sequences decode while the last ones prefill, and must outlast them.
         let head_start = ((self.batch - 1) * depth).div_ceil(engine.chunk().saturating_sub(self.batch).max(1));
         let requests = self.requests(engine, model, depth, 1 + steps + head_start);
@@ -149,59 +149,60 @@ impl Bench {
         (0..tokens).try_for_each(|_| next().map(drop))?;
         let time = start.elapsed();
         ids.into_iter().for_each(|id| engine.cancel(id));
-        Ok(Lap { time, tokens, picks: tokens, steps })
+        Ok(TimedRun { time, tokens, picks: tokens, steps })
     }
 
     fn train(&self, model: &Model, device: &Device, [batch, seq]: [usize; 2]) -> Result<()> {
         let config = &model.checkpoint.config;
         ensure!(seq <= config.context, "a sequence of {seq} tokens does not fit in a context of {}", config.context);
-        let mut stepper = Stepper::new(&model.graph, device, &self.flags.options(), seq, Split::choices(batch))?;
+        let mut stepper =
+            Stepper::new(&ProcessGroup::single(), &model.graph, device, &self.flags.options(), seq, MicroBatch::choices(batch))?;
         announce(stepper.learner().device(), device);
-        announce_split(stepper.split(), batch, seq);
+        announce_micro_batch(stepper.micro_batch(), batch, seq);
 
         let mut random = fastrand::Rng::with_seed(1);
         let mut sequence = || Batch::predicting(&Vec::from_iter((0..=seq).map(|_| random.u32(..config.vocab as u32))));
         let mut update = AdamW { step: 0, lr: 1e-4, beta1: 0.9, beta2: 0.95, weight_decay: 0.1, clip: 1.0 };
-        let mut lap = |stepper: &mut Stepper| {
+        let mut run = |stepper: &mut Stepper| {
             let start = Instant::now();
-            while start.elapsed() < LAP {
+            while start.elapsed() < TRAIN_RUN_TIME {
                 update.step += 1;
                 stepper.submit(Vec::from_iter((0..batch).map(|_| sequence())).into_iter(), Pass::Update(update))?;
             }
             stepper.wait()?;
             let (time, finished) = (start.elapsed(), stepper.take_finished());
-            // Such a step skips its update, and would seem fast.
+            // A step whose gradients are not finite skips its update, and would seem fast.
             ensure!(finished.iter().all(|(outcome, _)| outcome.grad_norm.is_finite()), "a step's gradients are not finite");
             let tokens = finished.len() * batch * seq;
-            Ok(Lap { time, tokens, picks: tokens, steps: finished.len() })
+            Ok(TimedRun { time, tokens, picks: tokens, steps: finished.len() })
         };
-        lap(&mut stepper)?;
+        run(&mut stepper)?;
         stepper.learner_mut().take_timings();
         let before = stepper.learner().stats();
-        let mut laps = (0..self.repeat).map(|_| lap(&mut stepper)).collect::<Result<Vec<_>>>()?;
-        laps.sort_by_key(|lap| lap.time.div_f64(lap.steps as f64));
+        let mut runs = (0..self.repeat).map(|_| run(&mut stepper)).collect::<Result<Vec<_>>>()?;
+        runs.sort_by_key(|run| run.time.div_f64(run.steps as f64));
 
         let (mut trained, learner) = (model.graph.clone(), stepper.learner_mut());
         if model.adapter.is_none() {
             trained.convert_matrices(DType::F32);
         }
-        self.report("train", laps[laps.len() / 2], &trained, learner.device(), [before, learner.stats()])?;
+        self.report("train", runs[runs.len() / 2], &trained, learner.device(), [before, learner.stats()])?;
         profile::report(&self.flags, &learner.take_timings())
     }
 
-    fn report(&self, test: &'static str, lap: Lap, graph: &Graph, device: &str, [before, after]: [Stats; 2]) -> Result<()> {
+    fn report(&self, test: &'static str, run: TimedRun, graph: &Graph, device: &str, [before, after]: [Stats; 2]) -> Result<()> {
         let (mut bytes, mut flops, trainable) = (0.0, 0.0, graph.trainable());
         for node in graph.nodes() {
             if let Op::Linear { weight, .. } = node.op {
-                let rows = if node.rows == Rows::Picks { lap.picks } else { lap.tokens };
+                let rows = if node.rows == Rows::Picks { run.picks } else { run.tokens };
                 // The backward pass has a product for the input's gradient, and one for a trained weight's.
                 let products = if test == "train" { 2 + usize::from(trainable.contains(&weight)) } else { 1 };
-                bytes += (products * lap.steps * graph[weight].size()) as f64;
+                bytes += (products * run.steps * graph[weight].size()) as f64;
                 flops += 2.0 * (products * rows * graph[weight].rows() * graph[weight].cols()) as f64;
             }
         }
-        let seconds = lap.time.as_secs_f64();
-        let (tok_s, gb_s, tflop_s) = (lap.tokens as f64 / seconds, bytes / seconds / 1e9, flops / seconds / 1e12);
+        let seconds = run.time.as_secs_f64();
+        let (tok_s, gb_s, tflop_s) = (run.tokens as f64 / seconds, bytes / seconds / 1e9, flops / seconds / 1e12);
         let Stats { bytes: peak_bytes, allocations, dispatches, layer_dispatches } = after;
         let allocations = allocations - before.allocations;
         if self.flags.json {

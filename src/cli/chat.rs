@@ -5,6 +5,7 @@ mod input;
 use super::{
     console::{note, printable, say},
     flags::{EngineFlags, ModelFlags, SamplingFlags, load},
+    hints::with_flags,
     interrupt, profile,
     prompts::StrayPrompt,
 };
@@ -45,7 +46,7 @@ pub struct Chat {
 #[derive(Default, Serialize)]
 struct Answer {
     text: String,
-    /// `None` if it was interrupted.
+    /// Why the answer ended, or `None` if it was interrupted.
     finish: Option<Finish>,
     prompt_tokens: usize,
     cached_tokens: usize,
@@ -69,7 +70,7 @@ impl Chat {
         if input.is_terminal() {
             note(HELP);
         }
-        // User and assistant in turn.
+        // The history alternates between the user's messages and the assistant's.
         let mut turns = Vec::new();
         while let Some(line) = input.next()? {
             match line.trim() {
@@ -87,7 +88,7 @@ impl Chat {
                         turns.extend([Message::user(line), Message::assistant(answer)]);
                     }
                     // Someone who is typing can try again, and keeps the chat.
-                    Err(error) if input.is_terminal() => note(format_args!("error: {error:#}")),
+                    Err(error) if input.is_terminal() => note(format_args!("error: {}", with_flags(error))),
                     Err(error) => return Err(error),
                 },
             }
@@ -104,7 +105,7 @@ impl Chat {
         let (context, max_tokens) = (engine.context(), self.max_tokens.filter(|&count| count > 0));
         let (mut request, mut dropped) = (without(0)?, 0);
         if request.prompt.len() + max_tokens.unwrap_or(usize::MAX).min(context / 4) > context {
-            // What is kept has to run again, so make room for several turns at once.
+            // Dropping a turn means prefilling the rest again, so make room for several turns at once.
             let too_few = |&dropped: &usize| without(dropped).is_ok_and(|request| request.prompt.len() > context / 2);
             dropped = Vec::from_iter(0..turns.len() / 2).partition_point(too_few);
             request = without(dropped)?;
@@ -123,7 +124,7 @@ impl Chat {
             _ => note(format_args!("the context is full: dropped the {dropped_turns} oldest turns")),
         }
         let interrupted = || ctrl_c.is_some_and(|flag| flag.swap(false, Relaxed));
-        // One from before this answer was not meant for it.
+        // A Ctrl-C from before this answer must not end it.
         interrupted();
         let mut answer = Answer { prompt_tokens: request.prompt.len(), dropped_turns, ..Answer::default() };
         let (id, mut first_token) = (engine.add(request)?, None);

@@ -16,7 +16,7 @@ pub fn note(line: impl Display) {
     let _ = writeln!(io::stderr(), "{line}");
 }
 
-/// A model may write any byte, and a terminal would obey some of them.
+/// Replaces control characters. A model may write any byte, and a terminal would obey some of them.
 pub fn printable(text: &str) -> String {
     text.replace('\r', "").replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), "\u{fffd}")
 }
@@ -25,7 +25,7 @@ pub fn read_stdin() -> Result<String> {
     io::read_to_string(io::stdin()).context("cannot read standard input")
 }
 
-/// Shows only on a terminal.
+/// A progress bar on stderr, which shows only on a terminal.
 pub fn progress_bar(length: usize, unit: &str) -> Result<indicatif::ProgressBar> {
     let style = indicatif::ProgressStyle::with_template(&format!("{{wide_bar}} {{pos}}/{{len}} {unit}, {{eta}} left {{msg}}"))?;
     Ok(indicatif::ProgressBar::new(length as u64).with_style(style).with_finish(indicatif::ProgressFinish::AndClear))

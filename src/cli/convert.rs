@@ -25,7 +25,7 @@ pub struct Convert {
     format: Option<Format>,
 }
 
-/// The shared flags, in the words of what they do to the output.
+/// Rewords the help of the shared flags to say what each does to the output.
 fn for_writing(flag: clap::Arg) -> clap::Arg {
     match flag.get_id().as_str() {
         "weights" => flag.help("The type to write: f32, f16, bf16, q8 or q4 [default: as stored]").help_heading("Output"),
@@ -39,9 +39,9 @@ fn for_writing(flag: clap::Arg) -> clap::Arg {
 impl Convert {
     pub fn run(self) -> Result<()> {
         super::profile::refuse(&self.flags);
-        // Opening it as `run` does refuses a tokenizer that does not fit.
+        // Opening the model as `run` does refuses a tokenizer that does not fit.
         let model = Model::open(&self.flags.model, &self.flags.options())?;
-        // Each format has its own blocks, so only its writer may round the sums.
+        // Each format has its own quantization blocks, so only its writer may round the merged weights.
         let checkpoint = model.merged(self.flags.weights.and(Some(DType::F32)));
         let converted = checkpoint
             .convert(&self.out, &Conversion { format: self.format, weights: self.flags.weights, force: self.flags.force })?;

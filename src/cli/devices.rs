@@ -1,6 +1,6 @@
 //! `shadelm devices`
 
-use super::{console::say, profile::describe};
+use super::{console::say, hints::with_flags, profile::describe};
 use crate::{
     Device, DeviceChoice,
     cpu::Cpu,
@@ -53,7 +53,7 @@ impl Devices {
         let (verdicts, peaks, failure) = match verdicts.and_then(|verdicts| Ok((verdicts, self.peaks.then(measure).transpose()?)))
         {
             Ok((verdicts, peaks)) => (verdicts, peaks, None),
-            Err(error) => (Vec::new(), None, Some(format!("{error:#}"))),
+            Err(error) => (Vec::new(), None, Some(with_flags(error))),
         };
         let (used, unused): (Vec<_>, Vec<_>) = verdicts.iter().partition(|(_, verdict)| *verdict == Verdict::Faster);
         let kernels = Kernels::Only(used.into_iter().map(|(variant, _)| variant).collect()).to_string();

@@ -1,6 +1,6 @@
 //! The flags that commands share, and what they turn into.
 
-use super::console::note;
+use super::{console::note, hints::with_flags};
 use crate::{
     DType, Device, DeviceChoice, Engine, Math, Model, Options, Sampling, format::file::check_output, gpu::Kernels,
     tensor::MappedFiles,
@@ -76,13 +76,13 @@ impl ModelFlags {
         self.open_beside([])
     }
 
-    /// As [`Self::open`], for a command that has other `inputs` for the trace to spare.
+    /// As [`Self::open`], for a command with other `inputs` that the trace must not overwrite.
     pub fn open_beside<'a>(&self, inputs: impl IntoIterator<Item = &'a Path>) -> Result<(Model, Device)> {
         let opened = Model::open_with_device(&self.model, &self.options())?;
         self.check_trace(inputs).map(|()| opened)
     }
 
-    /// Fails unless `path` may be written. The inputs are the files that have been read so far, and `unread`.
+    /// Fails unless `path` may be written. It must be none of the inputs: the files that have been read so far, and `unread`.
     pub fn check_output<'a>(&self, path: &Path, unread: impl IntoIterator<Item = &'a Path>) -> Result<()> {
         let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
         ensure!(folder.is_none_or(Path::is_dir), "no such folder for {}; create it first", path.display());
@@ -137,7 +137,7 @@ pub fn announce(name: &str, device: &Device) {
 pub fn describe_device(name: &str, device: &Device) -> String {
     match device {
         Device::Gpu { variants, .. } => format!("device: {name}, kernels: {}", Kernels::Only(variants.clone())),
-        Device::Cpu { fallback: Some(reason) } => format!("device: {name}; {reason}"),
+        Device::Cpu { fallback: Some(reason) } => format!("device: {name}; {}", with_flags(reason)),
         Device::Cpu { fallback: None } => format!("device: {name}"),
     }
 }

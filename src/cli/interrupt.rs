@@ -20,7 +20,7 @@ pub fn listen() {
     let _ = ctrlc::set_handler(interrupted);
     #[cfg(unix)]
     {
-        // Only the first counts, since `timeout` and a closing terminal each send two.
+        // Only the first signal counts, since `timeout` and a closing terminal each send two.
         on_first(terminations(), interrupted);
         report_bus_errors();
     }

@@ -8,6 +8,7 @@ mod convert;
 mod devices;
 mod eval;
 mod flags;
+mod hints;
 mod inspect;
 mod interrupt;
 mod profile;
@@ -87,7 +88,7 @@ pub fn main() -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            console::note(format_args!("error: {error:#}"));
+            console::note(format_args!("error: {}", hints::with_flags(error)));
             ExitCode::FAILURE
         }
     }

@@ -34,7 +34,7 @@ pub struct StrayPrompt {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Format {
-    /// One prompt a line. Blank lines are none.
+    /// One prompt a line. Blank lines are skipped.
     Text,
     /// Arrays of ids, one after another or within an outer array.
     Json,
@@ -122,7 +122,7 @@ fn read_json(reader: impl Read, sink: Sink) -> Result<()> {
     Ok(())
 }
 
-/// A token id, which it returns, or an array, whose prompts it passes on. The parser adds the line to an error.
+/// Parses a token id, which it returns, or an array, whose prompts it passes on. serde adds the line to an error.
 struct Element<'a>(Sink<'a>);
 
 impl<'de> de::DeserializeSeed<'de> for Element<'_> {

@@ -14,7 +14,7 @@ use std::{
     time::Instant,
 };
 
-/// Batches of results that may wait behind an unfinished one. It bounds the memory.
+/// How many batches of results may wait behind an unfinished result. It bounds the memory.
 const BACKLOG: usize = 16;
 
 #[derive(Default, Serialize)]
@@ -33,9 +33,9 @@ struct Completion {
 
 struct Pending {
     completion: Completion,
-    /// What is still to be printed, without `--json`.
+    /// The text that is still to be printed, without `--json`.
     unshown: String,
-    /// The start of the prefill, and then of decoding.
+    /// When the prefill started, and later when decoding started.
     since: Instant,
 }
 
@@ -111,7 +111,7 @@ struct Totals {
     prompts: usize,
     given: usize,
     new: usize,
-    /// Of the latest prompt's prefill and decoding.
+    /// The speeds of the latest prompt's prefill and decoding.
     speeds: [f64; 2],
 }
 

@@ -3,11 +3,12 @@
 use super::{
     console::{note, say},
     flags::{EngineFlags, ModelFlags, load, positive},
+    hints::with_flags,
     interrupt, profile,
 };
 use crate::{
     Options,
-    serve::{Server, Settings},
+    serve::{Server, ServerSettings},
 };
 use anyhow::{Result, anyhow, ensure};
 use serde_json::json;
@@ -47,7 +48,12 @@ impl Serve {
         let name = name.unwrap_or_else(|| flags.model.clone());
         #[cfg(unix)]
         hide_keys(&api_key)?;
-        let settings = Settings { name, api_keys: keys(&api_key)?, places: parallel + usize::from(queue), ..Settings::default() };
+        let settings = ServerSettings {
+            name,
+            api_keys: keys(&api_key)?,
+            places: parallel + usize::from(queue),
+            ..ServerSettings::default()
+        };
         // The port comes first, so that a taken one does not wait for a download.
         let server = Server::bind((host.trim_matches(['[', ']']), port), settings);
         let server = server.map_err(|error| {
@@ -72,7 +78,7 @@ impl Serve {
             true => say(json!({"url": format!("http://{address}"), "port": address.port(), "context": engine.context()}))?,
             false => say(format_args!("listening on http://{address}"))?,
         }
-        server.run(&mut engine, |error| note(format_args!("every request will fail, since {error:#}")))?;
+        server.run(&mut engine, |error| note(format_args!("every request will fail, since {}", with_flags(error))))?;
         profile::report(&flags, &engine.take_timings())
     }
 }

@@ -3,13 +3,13 @@
 use super::{
     console::{note, printable, progress_bar, say},
     flags::{ModelFlags, describe_device},
+    hints::with_flags,
     interrupt, profile,
 };
 use crate::{
     Device, Model,
     graph::Recompute,
-    model::Checkpoint,
-    train::{Event, Job, Metric, Recipe, Split, Summary, Team, Trainer},
+    train::{Event, Job, Metric, MicroBatch, ProcessGroup, Recipe, Summary, Trainer},
 };
 use anyhow::Result;
 use clap::error::ErrorKind;
@@ -54,21 +54,21 @@ enum Ending {
 impl Train {
     pub fn run(self) -> Result<()> {
         if let Err(error) = self.job.check() {
-            clap::Error::raw(ErrorKind::ValueValidation, format!("{error}\n")).exit();
+            clap::Error::raw(ErrorKind::ValueValidation, with_flags(error) + "\n").exit();
         }
-        let team = Team::launched()?;
-        let (ended, leads) = (team.settle(self.train(&team)), team.leads());
-        drop(team);
+        let group = ProcessGroup::from_launcher()?;
+        let (ended, is_main) = (group.all_succeed(self.train(&group)), group.is_main());
+        drop(group);
         match ended {
-            // Rank 0 speaks for all. If another rank failed too, mpirun might end rank 0 before it had said why.
-            _ if !leads => Ok(()),
+            // Only rank 0 reports an error. If another rank failed too, mpirun might end rank 0 before it had said why.
+            _ if !is_main => Ok(()),
             Ok(Ending::Stopped) => interrupt::exit(),
             ended => ended.map(drop),
         }
     }
 
-    fn train(&self, team: &Team) -> Result<Ending> {
-        let options = team.share_machine(self.flags.options())?;
+    fn train(&self, group: &ProcessGroup) -> Result<Ending> {
+        let options = group.share_machine(self.flags.options())?;
         let (model, device) = if self.job.new {
             let checkpoint = Checkpoint::initial(&self.flags.model, self.job.seed)?;
             (Model::new(checkpoint, &options)?, Device::open(&options.device, &options.kernels)?)
@@ -76,15 +76,15 @@ impl Train {
             Model::open_with_device(&self.flags.model, &options)?
         };
         let vocab = model.checkpoint.config.vocab;
-        let mut trainer = Trainer::in_team(team, model, &device, &options, &self.job)?;
+        let mut trainer = Trainer::distributed(group, model, &device, &options, &self.job)?;
         self.flags.check_trace([])?;
         let stop = interrupt::defer();
-        let devices = team.gather(describe_device(trainer.device(), trainer.runs_on()))?;
-        if !team.leads() {
+        let devices = group.all_gather(describe_device(trainer.device(), trainer.runs_on()))?;
+        if !group.is_main() {
             return trainer.run(stop, drop).map(|()| Ending::Done);
         }
         for (rank, device) in devices.iter().enumerate() {
-            note(if team.size() > 1 { format!("rank {rank}, {device}") } else { device.clone() });
+            note(if group.world_size() > 1 { format!("rank {rank}, {device}") } else { device.clone() });
         }
         if self.job.new && trainer.reads_bytes() && vocab > 256 {
             note(format_args!("tokenizer: bytes, which use 256 of the model's {vocab} tokens; -z names another"));
@@ -163,27 +163,27 @@ fn describe(trainer: &Trainer) -> Result<()> {
             "{divided} texts are longer than --seq {seq}, so each is read as several examples; none of it is lost"
         ));
     }
-    announce_split(trainer.split(), batch, seq);
+    announce_micro_batch(trainer.micro_batch(), batch, seq);
     if trainer.step() > 0 {
         note(format_args!("resuming after step {}", trainer.step()));
     }
     Ok(())
 }
 
-/// Data, or a model that has learned little, may hold any byte, and a terminal would obey some of them.
+/// Indents a text as a quotation, without its control characters.
 fn quote(text: &str) -> String {
     format!("  | {}", printable(text).replace('\n', "\n  | "))
 }
 
-/// Both ends of a long text.
+/// Keeps only both ends of a long text.
 fn shorten(text: &str) -> String {
     let (start, end) = (text.floor_char_boundary(SHOWN), text.ceil_char_boundary(text.len().saturating_sub(SHOWN)));
     if start < end { format!("{} … {}", &text[..start], &text[end..]) } else { text.into() }
 }
 
-pub fn announce_split(split: Split, batch: usize, seq: usize) {
-    if split != Split::whole(batch) {
-        let again = if split.recompute == Recompute::Layers { ", and each layer is computed twice" } else { "" };
-        note(format_args!("to fit in memory, a pass is {} × {seq}{again}", split.batch));
+pub fn announce_micro_batch(micro_batch: MicroBatch, batch: usize, seq: usize) {
+    if micro_batch != MicroBatch::whole(batch) {
+        let again = if micro_batch.recompute == Recompute::Layers { ", and each layer is computed twice" } else { "" };
+        note(format_args!("to fit in memory, a pass is {} × {seq}{again}", micro_batch.batch));
     }
 }

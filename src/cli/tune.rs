@@ -3,6 +3,7 @@
 use super::{
     console::{note, say},
     flags::announce,
+    hints::with_flags,
 };
 use crate::{
     DType, Device, DeviceChoice, Model, Options,
@@ -12,7 +13,7 @@ use crate::{
 use anyhow::{Result, bail, ensure};
 use serde_json::json;
 
-/// One model that is bound by its dispatches, and one that is bound by memory.
+/// The default models: one that is bound by its dispatches, and one that is bound by memory bandwidth.
 const DEFAULT_MODELS: [&str; 2] = ["shape:smollm2-135m", "shape:llama3.2-1b"];
 const DEFAULT_TRAINED: &str = "shape:gpt2-124m";
 
@@ -96,7 +97,7 @@ impl Tune {
 
     fn show(&self, setting: &Setting, attempt: &Attempt) -> Result<()> {
         let (name, Attempt { value, laps, speedups, won }) = (setting.name(), attempt);
-        let error = laps.as_ref().err().map(|error| format!("{error:#}"));
+        let error = laps.as_ref().err().map(with_flags);
         if self.json {
             let (speedup, laps) = (attempt.speedup(), laps.as_ref().ok());
             return say(json!({"setting": name, "value": value, "speedup": speedup, "won": won, "laps": laps, "error": error}));

@@ -14,9 +14,9 @@ use crate::{
 use anyhow::{Result, bail, ensure};
 use serde_json::json;
 
-/// Enough for the large tiles and for split keys, and no multiple of any tile.
+/// The default number of tokens: enough for the large tiles and for split-KV attention, and no multiple of any tile.
 const DEFAULT_SEQ: usize = 293;
-/// A software adapter would take minutes over that many.
+/// The default on a software adapter, which would take minutes over more tokens.
 const SOFTWARE_SEQ: usize = 37;
 
 #[derive(clap::Args)]

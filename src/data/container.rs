@@ -8,7 +8,7 @@ use std::path::Path;
 
 /// The JSON Lines records that training reads, in the words of an error.
 pub const RECORD_SHAPES: &str = "a record has `messages`, `prompt` and `completion`, or `text`";
-/// How each starts, and what to call it.
+/// The magic bytes of each binary format, and its description.
 const PACKED: [(&[u8], &str); 10] = [
     (b"\x1f\x8b", "compressed with gzip"),
     (b"\x28\xb5\x2f\xfd", "compressed with Zstandard"),
@@ -21,7 +21,7 @@ const PACKED: [(&[u8], &str); 10] = [
     (b"SQLite format 3\0", "an SQLite database"),
     (b"%PDF-", "a PDF document"),
 ];
-/// A first row with one of these is a header.
+/// A first row with one of these column names is a header.
 const COLUMNS: &str = "prompt completion text input output instruction response question answer messages content context label \
     source target chosen rejected system user assistant";
 /// Lines that may stand above a table's header, or above the first JSON record.
@@ -30,13 +30,13 @@ const MAX_TITLE_LINES: usize = 4;
 /// What a file holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Container {
-    /// None of the others.
+    /// Plain text, which is any file of no other kind.
     Text,
     /// JSON, JSON Lines, or something that was meant to be.
     Json,
     /// Rows of columns, such as CSV.
     Table,
-    /// A binary format, with words that follow "it is".
+    /// A binary format, with its description.
     Packed(&'static str),
 }
 
@@ -44,7 +44,7 @@ impl Container {
     /// How many of a file's first bytes [`Self::of`] needs.
     pub const HEAD: usize = 1 << 16;
 
-    /// By the file's name, and else by its first bytes.
+    /// Tells a file's kind by its name, or else by its first bytes.
     pub fn of(path: &Path, bytes: &[u8]) -> Self {
         if let Some((_, what)) = PACKED.iter().find(|(magic, _)| bytes.starts_with(magic)) {
             return Self::Packed(what);
@@ -60,7 +60,7 @@ impl Container {
         }
     }
 
-    /// Words that follow "it is".
+    /// A description that completes "the file is …" in an error.
     pub fn description(self) -> &'static str {
         match self {
             Self::Text => "plain text",
@@ -71,7 +71,7 @@ impl Container {
     }
 }
 
-/// The text from each of its first lines on, blank lines aside.
+/// The suffixes of `text` that start at each of its first lines that are not blank.
 fn starts(text: &str) -> impl Iterator<Item = &str> {
     let from_each_line = std::iter::successors(Some(text), |rest| Some(rest.split_once('\n')?.1));
     from_each_line.filter(|rest| rest.lines().next().is_some_and(|line| !line.trim().is_empty())).take(1 + MAX_TITLE_LINES)
@@ -97,7 +97,7 @@ fn is_json(head: &str) -> bool {
     is_list || starts_with_object(first) || starts(head).any(|rest| rest.trim().contains('\n') && is_titled(rest))
 }
 
-/// Whether it starts as `{"key":` does, or a list of such objects, with Python's quotes too.
+/// Whether the text starts as `{"key":` or a list of such objects does, with JSON's quotes or Python's.
 fn starts_with_object(text: &str) -> bool {
     let after_key = || {
         let inside = text.trim_start_matches(|c: char| c == '[' || c.is_whitespace()).strip_prefix('{')?.trim_start();

@@ -3,9 +3,9 @@
 use super::{example::Example, jsonl::Examples, tokens::Tokens};
 use std::{ops::Range, sync::Arc};
 
-/// Some of one file.
+/// The part of one file that belongs to a corpus.
 pub enum Part {
-    /// Tokens that are each predicted from those before them, in windows. Only the last window may be short.
+    /// A run of tokens, cut into windows of one sequence each. Only the last window may be short.
     Windows { tokens: Arc<Tokens>, targets: Range<usize> },
     /// Each of the `pieces` is a sequence.
     Examples { examples: Arc<Examples>, pieces: Vec<Range<usize>> },
@@ -19,7 +19,7 @@ impl Part {
         }
     }
 
-    /// The tokens that it feeds to the model.
+    /// How many tokens the part feeds to the model.
     pub fn rows(&self) -> usize {
         match self {
             Self::Windows { targets, .. } => targets.len(),
@@ -27,7 +27,7 @@ impl Part {
         }
     }
 
-    /// Those of its rows that the loss falls on.
+    /// How many of the part's tokens the loss falls on.
     fn trained(&self) -> usize {
         match self {
             Self::Windows { targets, .. } => targets.len(),
@@ -49,7 +49,7 @@ pub struct Counts {
 
 pub struct Corpus {
     parts: Vec<Part>,
-    /// The number of each part's first sequence, and then the count of all.
+    /// The index of each part's first sequence, followed by the total number of sequences.
     starts: Vec<usize>,
     seq: usize,
 }

@@ -1,4 +1,4 @@
-//! What `--data` takes.
+//! Opens a file of training or evaluation data, of whichever kind it is.
 
 use super::{
     container::Container,
@@ -19,7 +19,7 @@ pub enum Dataset {
 }
 
 impl Dataset {
-    /// The kind is found from the file's name and content.
+    /// Reads a file, whose kind is found from its name and content.
     pub fn read(path: &Path, reader: &Reader) -> Result<Self> {
         if path.is_dir() {
             let files = path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
@@ -36,7 +36,7 @@ impl Dataset {
         }
     }
 
-    /// A shard is read from its file for as long as it is in use. Any other file is read once.
+    /// The files that must not change while the data is in use. Only a shard stays mapped; any other file is read once.
     pub fn mapped_files(&self) -> MappedFiles {
         if let Self::Tokens(tokens) = self { tokens.mapped_files() } else { MappedFiles::default() }
     }
@@ -51,7 +51,7 @@ impl Dataset {
             .fold(0, usize::max)
     }
 
-    /// The records that take more than one sequence of `seq`.
+    /// How many records take more than one sequence of `seq` tokens.
     pub fn divided(&self, seq: usize) -> usize {
         let Self::Examples(examples) = self else { return 0 };
         examples.entries.iter().filter(|entry| entry.rows() > seq).count()

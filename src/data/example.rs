@@ -6,21 +6,21 @@ use anyhow::Result;
 /// Tokens that the model sees as one sequence.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Example {
-    /// With any BOS and end token.
+    /// The token ids, with any BOS and end token.
     pub ids: Vec<u32>,
-    /// For each id, whether the loss falls on predicting it. It never does on the first.
+    /// The loss mask: for each id, whether the loss falls on predicting it. The first id is always masked.
     pub trained: Vec<bool>,
 }
 
 impl Example {
-    /// Every id but the first is trained.
+    /// An example of plain text, in which every id but the first is trained.
     pub fn of_text(ids: &[u32]) -> Self {
         let mut example = Self::default();
         example.extend(ids, true);
         example
     }
 
-    /// Its text in runs, each with whether it is trained.
+    /// The example's text, cut where the loss mask changes. Each run comes with whether it is trained.
     pub fn runs(&self, tokenizer: &Tokenizer) -> Result<Vec<(String, bool)>> {
         let (mut stream, mut ids) = (tokenizer.stream(&[]), self.ids.iter());
         let run = |marks: &[bool]| {

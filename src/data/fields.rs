@@ -12,7 +12,7 @@ const METADATA: &str = "id idx index uuid hash url path dataset split dump licen
 
 pub type Record = Map<String, Value>;
 
-/// An object without its null values.
+/// Parses a line as an object, and drops its null values.
 pub fn parse(line: &[u8]) -> Result<Record> {
     let line = str::from_utf8(line).context("it is not UTF-8 text; save the file as UTF-8")?;
     ensure!(line.starts_with('{'), "it is not a JSON object; {LAYOUT}");
@@ -25,7 +25,7 @@ pub fn parse(line: &[u8]) -> Result<Record> {
     Ok(record)
 }
 
-/// Whether there is anything in it to lose.
+/// Whether the value has content that ignoring it would lose.
 pub fn is_set(value: &Value) -> bool {
     match value {
         Value::Null => false,
@@ -36,7 +36,7 @@ pub fn is_set(value: &Value) -> bool {
     }
 }
 
-/// Fails if `record` has content outside the keys that are `read`. `is_repeated` knows a text that those hold too.
+/// Fails if `record` has content outside the keys that are `read`. `is_repeated` tells whether those keys also hold a text.
 pub fn check_all_read(record: &Record, read: &[&str], is_repeated: impl Fn(&str) -> bool) -> Result<()> {
     let is_lost = |(key, value): &(&String, &Value)| {
         !read.contains(&key.as_str())

@@ -18,37 +18,37 @@ use std::{
 };
 use xxhash_rust::xxh3::Xxh3;
 
-/// The longest line.
+/// The most bytes in one line.
 const MAX_LINE: usize = 16 << 20;
 /// Bytes of text that are in memory at once, to be shared among the cores.
 const CHUNK: usize = 4 << 20;
-/// Marks a stored id as a target.
+/// The bit of a stored id that holds its loss mask.
 const TRAINED: u32 = 1 << 31;
 
-/// Where an example is.
+/// An example's range in the stored tokens.
 pub(super) struct Entry {
     tokens: Range<usize>,
-    /// A `text` record can be read in pieces, and an answer cannot be parted from its prompt.
+    /// Whether it is a `text` record. Such a record can be read in pieces, while an answer must stay with its prompt.
     pub is_text: bool,
 }
 
 impl Entry {
-    /// The tokens that it feeds to the model: all but the last.
+    /// How many tokens the example feeds to the model: all but the last.
     pub fn rows(&self) -> usize {
         self.tokens.len() - 1
     }
 }
 
-/// A file's examples. Only their places stay in memory.
+/// A file's examples. Their tokens are in a mapped temporary file, and only their ranges stay in memory.
 pub struct Examples {
     words: Bytes,
     pub(super) entries: Vec<Entry>,
-    /// Of the ids, their marks and their bounds.
+    /// A hash of the ids, their loss masks and the examples' lengths.
     pub(super) fingerprint: u64,
 }
 
 impl Examples {
-    /// Tokenizes every record, and fails on the first bad one with its line.
+    /// Tokenizes every record. Fails on the first bad record, and names its line.
     pub fn read(path: &Path, reader: &Reader) -> Result<Self> {
         let tokenizer =
             reader.tokenizer.with_context(|| format!("{} is text, and {}", path.display(), no_tokenizer(reader.vocab)))?;
@@ -88,11 +88,11 @@ impl Examples {
         Ok(Self { words: Bytes::map_unnamed(&file).with_context(no_room)?, entries, fingerprint: hash.digest() })
     }
 
-    /// The place of each sequence. A text that would feed more than `seq` tokens to the model is several, which overlap by one.
+    /// The range of each sequence. A text that would feed more than `seq` tokens becomes several, which overlap by one token.
     pub fn pieces(&self, seq: usize) -> impl Iterator<Item = Range<usize>> {
         self.entries.iter().flat_map(move |&Entry { tokens: Range { start, end }, is_text }| {
-            let most = if is_text { seq.min(end) } else { end };
-            (start..end - 1).step_by(most).map(move |start| start..end.min(start + most + 1))
+            let max = if is_text { seq.min(end) } else { end };
+            (start..end - 1).step_by(max).map(move |start| start..end.min(start + max + 1))
         })
     }
 
@@ -104,13 +104,13 @@ impl Examples {
         Example { ids, trained }
     }
 
-    /// The tokens that the loss falls on. It leaves none of them in resident memory.
+    /// Counts the tokens that the loss falls on, and releases the mapped pages as it goes.
     pub fn count_trained(&self, pieces: &[Range<usize>]) -> usize {
         let count = |piece: &Range<usize>| self.words(piece.start + 1..piece.end).filter(|word| word & TRAINED != 0).count();
         pieces.chunks(1 << 12).map(|pieces| pieces.iter().map(count).sum::<usize>()).inspect(|_| self.words.release()).sum()
     }
 
-    /// Whether the loss falls on every token, so that nothing is lost without the marks.
+    /// Whether the loss falls on every token, so that nothing is lost without the loss masks.
     pub fn are_all_text(&self) -> bool {
         self.entries.iter().all(|entry| entry.is_text)
     }

@@ -1,4 +1,4 @@
-//! One line of JSON Lines, to the tokens that the model sees and those that it learns.
+//! Turns one record of JSON Lines into token ids and their loss mask.
 
 use super::{
     container::RECORD_SHAPES,
@@ -15,22 +15,22 @@ const ROLES: [&str; 4] = ["system", "user", "assistant", "tool"];
 /// What turning records into tokens needs to know of a model.
 #[derive(Clone, Copy)]
 pub struct Reader<'a> {
-    /// Without one, only shards can be read.
+    /// The model's tokenizer. Without one, only shards can be read.
     pub tokenizer: Option<&'a Tokenizer>,
-    /// An id of this or more is refused.
+    /// The size of the vocabulary. An id past it is refused.
     pub vocab: usize,
-    /// Those that end the model's output.
+    /// The tokens that end the model's output.
     pub end_tokens: &'a [u32],
     /// The most tokens that an example with an answer may feed to the model.
     pub longest: usize,
-    /// Follows that number in the error for a longer one.
+    /// The end of the error for an example that exceeds `longest`, which says what to do.
     pub hint: &'a str,
 }
 
 pub struct Encoder<'a> {
     tokenizer: &'a Tokenizer,
     reader: &'a Reader<'a>,
-    /// Follows a text or a plain completion, so that the model learns to stop.
+    /// The token that follows a text or a plain completion, so that the model learns to stop.
     end: Option<u32>,
 }
 
@@ -76,7 +76,7 @@ impl<'a> Encoder<'a> {
         Ok(Example::of_text(&self.ended(self.tokenizer.encode_prompt(text)?)))
     }
 
-    /// One turn each for a model with a chat template, as `run --chat` has it. For any other, the one goes on from the other.
+    /// With a chat template, the prompt and the completion are one turn each. Without one, the completion continues the prompt.
     fn pair(&self, prompt: &Value, completion: &Value) -> Result<Vec<Example>> {
         match (prompt, completion) {
             (Value::Array(_), Value::Array(_)) => {
@@ -117,7 +117,7 @@ impl<'a> Encoder<'a> {
         Ok(examples)
     }
 
-    /// A base model with a template, such as Qwen's, does not stop at the end of a turn. Its own end token then follows that.
+    /// A base model with a template, such as Qwen's, does not stop at the end of a turn, so its own end token is appended.
     fn stopping(&self, mut example: Example) -> Result<Example> {
         if let (Some(end), Some(last)) = (self.end, example.ids.last())
             && *last != end

@@ -29,7 +29,7 @@ struct Format {
 const NARROW: Format = Format { magic: 20_240_520, version: 1, width: 2 };
 const WIDE: Format = Format { magic: 20_240_801, version: 7, width: 4 };
 
-/// Token ids, all below the vocabulary's size. A shard's stay in its mapped file.
+/// Token ids, all below the vocabulary's size. A shard's ids stay in its mapped file.
 pub struct Tokens {
     store: Store,
     largest: u32,
@@ -41,7 +41,7 @@ enum Store {
 }
 
 impl Tokens {
-    /// In ids, not bytes.
+    /// The number of ids.
     pub fn len(&self) -> usize {
         match &self.store {
             Store::Ids(ids) => ids.len(),
@@ -118,7 +118,7 @@ pub fn read_tokens(path: &Path, tokenizer: Option<&Tokenizer>, vocab: usize) -> 
     Ok(Tokens { largest: ids.iter().copied().fold(0, u32::max), store: Store::Ids(ids) })
 }
 
-/// `None` if the bytes are no shard.
+/// Reads any kind of shard, or returns `None` if the bytes are not one.
 fn read_shard(bytes: Bytes, vocab: usize) -> Result<Option<Tokens>> {
     let word = |index: usize| bytes.get(4 * index..4 * index + 4).map(read_id);
     let (bytes, width) = if let Some(format) = [NARROW, WIDE].into_iter().find(|format| word(0) == Some(format.magic)) {
@@ -131,7 +131,7 @@ fn read_shard(bytes: Bytes, vocab: usize) -> Result<Option<Tokens>> {
         // llm.c's first shards had no header.
         return Ok(Some(shard));
     } else if bytes.starts_with(&(BOS as u16).to_le_bytes()) {
-        // Nor do llama2.c's, but they start with a document.
+        // llama2.c's shards have no header either, but they start with a BOS token.
         (bytes, 2)
     } else {
         return Ok(None);

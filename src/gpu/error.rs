@@ -22,7 +22,12 @@ impl fmt::Display for DeviceError {
 
 impl fmt::Display for OutOfMemory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} has no room for {} more; --weights q8 or a smaller --context needs less", self.device, ByteSize(self.bytes))
+        write!(
+            f,
+            "{} has no room for {} more; `Options::weights = q8` or a smaller `Options::context` needs less",
+            self.device,
+            ByteSize(self.bytes)
+        )
     }
 }
 

@@ -69,7 +69,7 @@ impl Profiler {
         // Metal on macOS 26 offers timestamps, and leaves them all at zero.
         ensure!(
             ticks.as_flattened().iter().any(|&tick| tick != 0),
-            "{} gives only zeros as timestamps, so its kernels cannot be timed; leave out --profile and --trace",
+            "{} gives only zeros as timestamps, so its kernels cannot be timed; run without profiling or tracing",
             device.adapter.name()
         );
 

@@ -208,7 +208,7 @@ impl Footprint {
         ensure!(
             fixed + page <= budget,
             "the model is too large for {device}: it needs {needed} ({} of weights), and the budget is {allowed}; \
-             --weights q8 makes it smaller, and --memory sets the budget",
+             `Options::weights = q8` makes it smaller, and `Options::memory` sets the budget",
             ByteSize(self.weights),
         );
         Ok(cells.div_ceil(PAGE).min(((budget - fixed) / page) as usize))

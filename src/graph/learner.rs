@@ -9,10 +9,10 @@ use std::{fmt, ops::Range};
 ///
 /// The same calls give the same bits on the same device.
 pub trait Learner: Send {
-    /// The device, in words.
+    /// The device's name.
     fn device(&self) -> &str;
 
-    /// Passes that may be submitted and not yet collected.
+    /// How many passes may be submitted before one must be collected.
     fn passes_in_flight(&self) -> usize;
 
     /// Starts a pass over a batch of at most [`Lesson::rows`] rows. It need not wait for the pass to finish.
@@ -31,23 +31,23 @@ pub trait Learner: Send {
     /// One part of a trained weight's state as `[rows, cols]`, after all passes submitted so far.
     fn read_state(&mut self, weight: Weight, state: State) -> Result<Vec<f32>>;
 
-    /// Replaces what [`Self::read_state`] would give.
+    /// Replaces one part of a trained weight's state.
     fn write_state(&mut self, weight: Weight, state: State, values: &[f32]) -> Result<()>;
 
     /// A value of the latest pass as `[rows, width]`, or `None` if it was not kept.
     fn read(&mut self, value: Value) -> Result<Option<Vec<f32>>>;
 
-    /// Counters since it was loaded.
+    /// The counters since the graph was loaded.
     fn stats(&self) -> Stats;
 
-    /// What [`Lesson::profile`] has gathered since the last call.
+    /// The kernel timings since the last call, if [`Lesson::profile`] is set.
     fn take_timings(&mut self) -> Vec<Timing>;
 }
 
-/// What a learner is asked for when it loads a graph.
+/// The settings with which a learner loads a graph.
 #[derive(Clone, Copy, Debug)]
 pub struct Lesson {
-    /// Weights, gradients and moments are f32 under either.
+    /// The precision of activations. Weights, gradients and moments are always f32.
     pub math: Math,
     /// The most rows in a batch.
     pub rows: usize,
@@ -61,12 +61,12 @@ pub struct Lesson {
     pub profile: bool,
 }
 
-/// The error of a learner that would not fit. It comes before anything is allocated, so trying a smaller lesson is cheap.
+/// The error of a learner that would not fit in memory. Nothing has been allocated yet, so trying a smaller batch is cheap.
 #[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 pub struct TooLarge {
-    /// For the whole lesson, or for the one buffer that is past the device's binding limit.
+    /// Bytes needed by the whole learner, or by the one buffer that is past the device's binding limit.
     pub needed: u64,
-    /// In bytes, as is `needed`.
+    /// Bytes that the device allows.
     pub budget: u64,
 }
 
@@ -77,7 +77,7 @@ impl fmt::Display for TooLarge {
     }
 }
 
-/// Two sizes in words: rounded, unless they would then look the same.
+/// Formats two sizes: rounded, or exactly if rounding would make them look the same.
 pub(super) fn told_apart(sizes: [u64; 2]) -> [String; 2] {
     let rounded = sizes.map(|bytes| ByteSize(bytes).to_string());
     if rounded[0] == rounded[1] { sizes.map(|bytes| format!("{bytes} bytes")) } else { rounded }
@@ -88,13 +88,13 @@ impl std::error::Error for TooLarge {}
 /// Sequences packed one after another. Each starts at position 0 and attends only to itself.
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
-    /// One for each row, as are `targets` and `weights`.
+    /// The input id of each row.
     pub tokens: Vec<u32>,
     /// The id that each row should predict.
     pub targets: Vec<u32>,
-    /// The share of the row's cross-entropy in the loss: 0 for a masked row, else one over the step's trained tokens.
+    /// Each row's weight in the loss: 0 for a masked row, or else one over the step's trained tokens.
     pub weights: Vec<f32>,
-    /// They add up to the rows.
+    /// The length of each sequence. The lengths add up to the number of rows.
     pub lengths: Vec<usize>,
 }
 
@@ -113,7 +113,7 @@ impl Batch {
         self.lengths.iter().scan(0, |end, length| Some(std::mem::replace(end, *end + length)..*end))
     }
 
-    /// Kernels trust these numbers as indices.
+    /// Checks the batch's ids and lengths, since kernels trust them as indices.
     pub fn check(&self, lesson: &Lesson, vocab: usize) -> Result<()> {
         let rows = self.tokens.len();
         ensure!((1..=lesson.rows).contains(&rows), "a batch has 1 to {} rows, not {rows}", lesson.rows);
@@ -132,7 +132,7 @@ impl Batch {
     }
 }
 
-/// How far a batch goes.
+/// What a learner does with a batch.
 #[derive(Clone, Copy, Debug)]
 pub enum Pass {
     /// Runs up to the loss, and leaves the gradients alone.
@@ -150,15 +150,15 @@ pub enum Pass {
 /// The matrices that [`super::Muon`] trains follow these settings too.
 #[derive(Clone, Copy, Debug)]
 pub struct AdamW {
-    /// From 1.
+    /// The step's number, from 1.
     pub step: usize,
-    /// This step's own, after any schedule.
+    /// This step's learning rate, after any schedule.
     pub lr: f32,
-    /// How much of m a step keeps.
+    /// The decay rate of the first moment, m.
     pub beta1: f32,
-    /// How much of v a step keeps.
+    /// The decay rate of the second moment, v.
     pub beta2: f32,
-    /// Only for the weights that [`super::Graph::decays`].
+    /// The weight decay, which applies only where [`super::Graph::decays`] is true.
     pub weight_decay: f32,
     /// Gradients are multiplied by `min(1, clip / (norm + 1e-6))`. 0 is off.
     pub clip: f32,
@@ -168,7 +168,7 @@ impl AdamW {
     /// The ε of the formula, as in PyTorch.
     pub const EPS: f32 = 1e-8;
 
-    /// What turns m into m̂, and v into v̂.
+    /// The bias corrections: the factors that turn m into m̂, and v into v̂.
     pub fn corrections(&self) -> [f32; 2] {
         [self.beta1, self.beta2].map(|beta| (1.0 / (1.0 - f64::from(beta).powf(self.step as f64))) as f32)
     }
@@ -177,9 +177,9 @@ impl AdamW {
 /// What a finished pass measured.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Outcome {
-    /// The weighted sum over this pass's rows, before any update.
+    /// The weighted sum of the cross-entropy over this pass's rows, before any update.
     pub loss: f32,
-    /// Of all trained weights together, before clipping. 0 unless the pass was an update.
+    /// The norm of all gradients together, before clipping. It is 0 unless the pass was an update.
     pub grad_norm: f32,
 }
 
@@ -188,15 +188,15 @@ pub struct Outcome {
 pub enum State {
     /// The values themselves.
     Weights,
-    /// The sum over the passes since the last update.
+    /// The gradient, summed over the passes since the last update.
     Gradient,
-    /// AdamW's or Muon's m.
+    /// AdamW's first moment, or Muon's momentum.
     Mean,
-    /// AdamW's v.
+    /// AdamW's second moment.
     Variance,
 }
 
 impl State {
-    /// What a weight has under AdamW.
+    /// The tensors of a weight that AdamW trains.
     pub const ALL: [Self; 4] = [Self::Weights, Self::Gradient, Self::Mean, Self::Variance];
 }

@@ -5,7 +5,7 @@ use crate::tensor::DType;
 use anyhow::{Result, ensure};
 
 /// The most rows or picks of a step. It keeps the sizes of buffers far from overflow.
-const MOST_ROWS: usize = 1 << 20;
+const MAX_ROWS: usize = 1 << 20;
 
 /// The steps that a loaded graph can run.
 #[derive(Clone, Copy, Debug)]
@@ -13,16 +13,16 @@ pub struct Limits {
     capacity: Capacity,
     tokens: usize,
     positions: usize,
-    /// Zero if the graph's last value has no row for each pick.
+    /// The width of a row of logits, or 0 if the graph's last value has no row for each pick.
     logits: usize,
 }
 
 impl Limits {
-    /// Fails on what the builder methods let through and no back end can run.
+    /// Fails on a graph or settings that the builder methods accept and no back end can run.
     pub fn check_load(graph: &Graph, settings: &Settings) -> Result<()> {
         let Settings { rows, picks, .. } = *settings;
-        ensure!((1..=MOST_ROWS).contains(&rows), "a step has 1 to {MOST_ROWS} rows, not {rows}");
-        ensure!(picks <= MOST_ROWS, "a step has at most {MOST_ROWS} picks, not {picks}");
+        ensure!((1..=MAX_ROWS).contains(&rows), "a step has 1 to {MAX_ROWS} rows, not {rows}");
+        ensure!(picks <= MAX_ROWS, "a step has at most {MAX_ROWS} picks, not {picks}");
         ensure!(!graph.nodes().is_empty(), "the graph has no ops");
         let trains = graph.nodes().iter().any(|node| matches!(node.op, Op::Classify { .. }));
         ensure!(!trains, "the graph has been differentiated, so it runs only in training");
@@ -47,7 +47,7 @@ impl Limits {
         }
     }
 
-    /// What [`super::Batch::check`] needs for a differentiated graph: the lesson within its positions, and its vocabulary.
+    /// The arguments of [`super::Batch::check`]: the settings, limited to the graph's positions, and the vocabulary's size.
     pub fn for_lesson(graph: &Graph, lesson: &Lesson) -> Result<(Lesson, usize)> {
         let Lesson { rows, longest, .. } = *lesson;
         ensure!(
@@ -110,7 +110,7 @@ impl Limits {
     }
 }
 
-/// The entries of the smallest table that is indexed by `lookup`.
+/// The number of rows in the smallest embedding table that is indexed by `lookup`.
 fn entries(graph: &Graph, lookup: Lookup) -> usize {
     let tables = graph.nodes().iter().filter_map(|node| match node.op {
         Op::Embed { table, by } if by == lookup => Some(graph[table].rows()),

@@ -9,14 +9,14 @@ use std::collections::BTreeSet;
 pub enum Method {
     /// AdamW with no weight decay, for gains and biases.
     Adam,
-    /// With weight decay, for matrices and embeddings.
+    /// AdamW with weight decay, for matrices and embeddings.
     AdamW,
     /// See [`Muon`].
     Muon,
 }
 
 impl Method {
-    /// The tensors that a weight has under it.
+    /// The tensors of a weight that is trained by this method.
     pub fn states(self) -> &'static [State] {
         if self == Self::Muon { &[State::Weights, State::Gradient, State::Mean] } else { &State::ALL }
     }
@@ -27,7 +27,7 @@ impl Method {
     }
 }
 
-/// The update of a hidden matrix along its momentum, with every singular value of that brought near 1.
+/// The Muon optimizer: it updates a hidden matrix along its momentum, orthogonalized by Newton-Schulz iterations.
 ///
 /// With the settings of [`super::AdamW`]: `m ← β₁m + (1−β₁)g` and `X = β₁m + (1−β₁)g`, divided by its norm. Then,
 /// [`Self::STEPS`] times, `X ← aX + (bA + cA²)X` where `A = XXᵀ`. Last, `w ← w − lr·(scale·X + decay·w)`.
@@ -38,7 +38,7 @@ impl Muon {
     pub const QUINTIC: [f32; 3] = [3.4445, -4.775, 2.0315];
     /// Newton-Schulz iterations in one update.
     pub const STEPS: usize = 5;
-    /// The least that X is divided by.
+    /// The lower bound of the norm that X is divided by.
     pub const EPS: f32 = 1e-7;
 
     /// Gives the update a root mean square near 0.2, as AdamW's has, so that one learning rate serves both.
@@ -47,24 +47,24 @@ impl Muon {
     }
 }
 
-/// Trained weights whose gradients are complete together: a layer's, the head's or the embeddings'.
+/// A gradient bucket: trained weights whose gradients are complete together, such as those of one layer.
 #[derive(Clone, Debug)]
 pub struct GradientGroup {
-    /// In the order that their gradients are sent.
+    /// The weights, in the order that their gradients are sent.
     pub weights: Vec<Weight>,
-    /// The last op that adds to any of them.
+    /// The last op that adds to any of their gradients.
     pub last: Value,
-    /// In all of them together.
+    /// The number of values in all the weights together.
     pub values: usize,
 }
 
 impl Graph {
-    /// Has the hidden matrices trained by [`Muon`]: those of linear ops, but for the head and the embeddings.
+    /// Chooses [`Muon`] for the hidden matrices: those of linear ops, except the head and the embeddings.
     pub fn use_muon(&mut self) {
         self.muon = true;
     }
 
-    /// For a graph from [`Self::differentiate`].
+    /// How a weight is updated, in a graph from [`Self::differentiate`].
     pub fn method(&self, weight: Weight) -> Method {
         let is_table = |op: &Op| matches!(*op, Op::Embed { table, .. } | Op::Classify { head: table, .. } if table == weight);
         match self.decays(weight) {
@@ -74,7 +74,7 @@ impl Graph {
         }
     }
 
-    /// In the order that the backward pass completes them. Only `last` depends on [`super::Recompute`].
+    /// The gradient groups, in the order that the backward pass completes them. Only `last` depends on [`super::Recompute`].
     pub fn gradient_groups(&self) -> Vec<GradientGroup> {
         let mut seen = BTreeSet::new();
         let mut ends = Vec::from_iter(self.values().rev().filter_map(|(value, node)| match node.op {

@@ -92,7 +92,7 @@ impl Cache {
         lock().with_context(|| format!("cannot write {}", path.display()))
     }
 
-    /// Makes a blob appear at `path` in a snapshot. No way to do so copies it, or can stop halfway.
+    /// Makes a blob appear at `path` in a snapshot, by a link or a rename. Neither copies the blob or can stop halfway.
     pub fn link(&self, hash: &str, path: &Path) -> Result<()> {
         #[cfg(unix)]
         use std::os::unix::fs::symlink;

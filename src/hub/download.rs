@@ -1,4 +1,4 @@
-//! One file's way into the cache. It resumes where an earlier try stopped, and gets its name only once its hash is right.
+//! Downloads one file into the cache. It resumes an earlier try, and the file gets its name only once its hash is right.
 
 use super::{
     cache::{self, Cache, SHA1_DIGITS, SHA256_DIGITS},
@@ -17,7 +17,7 @@ use std::{
 /// Judges a file by its first bytes, and gives `false` if it needs more of them.
 pub type HeaderCheck<'a> = &'a dyn Fn(Vec<u8>) -> Result<bool>;
 
-/// What a [`HeaderCheck`] sees first. Each further look is four times as long.
+/// How many bytes a [`HeaderCheck`] sees first. Each further look is four times as long.
 const FIRST_LOOK: u64 = 1 << 20;
 const LAST_LOOK: u64 = 1 << 28;
 const BUFFER: usize = 1 << 18;

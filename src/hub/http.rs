@@ -19,7 +19,7 @@ use ureq::{
 const MAX_RETRIES: u32 = 5;
 const MAX_REDIRECTS: usize = 10;
 const MAX_BACKOFF: Duration = Duration::from_secs(8);
-/// Twice the window of the hub's rate limits. If it asks for a longer wait, the download fails instead.
+/// Twice the window of the hub's rate limits. If the hub asks for a longer wait, the download fails instead.
 const MAX_WAIT: Duration = Duration::from_secs(600);
 /// How long a cached model waits to hear whether its branch has moved.
 const BRIEF_TIMEOUT: Duration = Duration::from_secs(3);
@@ -51,9 +51,9 @@ impl std::error::Error for Failure {}
 pub struct Client<'a> {
     hub: &'a Hub,
     agent: Agent,
-    /// Once the hub has answered, a network that fails is worth waiting for.
+    /// Whether the hub has ever answered. Only then is every network error worth a retry.
     reached: Cell<bool>,
-    /// Tries that have failed since the last one that got somewhere.
+    /// How many tries have failed since the last one that made progress.
     failures: Cell<u32>,
 }
 
@@ -72,7 +72,7 @@ impl<'a> Client<'a> {
         format!("{}/{path}", self.hub.endpoint)
     }
 
-    /// A whole body.
+    /// Downloads a whole response body, with retries.
     pub fn read(&self, url: &str) -> Result<Vec<u8>> {
         self.retry(|| read_body(self.send(Method::GET, url, None, self.hub.metadata_timeout)?))
     }
@@ -92,7 +92,7 @@ impl<'a> Client<'a> {
         self.send(Method::GET, url, range, self.hub.download_timeout)
     }
 
-    /// Gives the current [`Self::retry`] all its tries back.
+    /// Resets the count of failures, so that the current [`Self::retry`] has all its tries again.
     pub fn made_progress(&self) {
         self.failures.set(0);
     }
@@ -173,7 +173,7 @@ fn is_interruption(error: &ureq::Error) -> bool {
     }
 }
 
-/// From `Retry-After`, in seconds or as a date, or else from the hub's `RateLimit: "api";r=0;t=55`.
+/// The wait that the server asks for: `Retry-After` in seconds or as a date, or else the hub's `RateLimit: "api";r=0;t=55`.
 fn retry_after(response: &Response) -> Option<Duration> {
     let limit = header(response, "ratelimit").filter(|_| response.status() == 429);
     let reset = || limit?.split([';', ',']).find_map(|part| part.trim().strip_prefix("t="));
@@ -182,7 +182,7 @@ fn retry_after(response: &Response) -> Option<Duration> {
     text.parse().ok().map(Duration::from_secs).or_else(until_date)
 }
 
-/// Says why a download waits or gives way. A closed stderr is no reason to stop.
+/// Tells the user on stderr why a download waits or falls back. A closed stderr is no reason to stop.
 pub fn note(message: fmt::Arguments) {
     let _ = writeln!(io::stderr(), "{message}");
 }

@@ -15,13 +15,13 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct Hub {
     pub cache: PathBuf,
     pub offline: bool,
-    /// With no `/` at its end.
+    /// The hub's base URL, with no `/` at its end.
     pub(super) endpoint: String,
     pub(super) token: Option<String>,
     pub(super) proxy: Option<Proxy>,
     /// How long the hub may stay silent when it is asked about a file.
     pub(super) metadata_timeout: Duration,
-    /// How long it may stay silent during a download.
+    /// How long the hub may stay silent during a download.
     pub(super) download_timeout: Duration,
     /// Waits between two tries. Tests count the time instead.
     pub(super) sleep: fn(Duration),

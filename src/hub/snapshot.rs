@@ -12,9 +12,9 @@ use serde::Deserialize;
 use std::{collections::BTreeSet, path::PathBuf};
 
 impl Hub {
-    /// The path that `select` returns after it has asked for the files that it needs.
+    /// Calls `select` to ask for the files that it needs from the revision, and returns the path that it gives.
     ///
-    /// A branch is followed while the hub answers. Otherwise the commit that was cached last stands in for it.
+    /// If the hub answers, a branch means its newest commit. Otherwise it means the commit that was cached last.
     pub fn fetch(&self, id: &Id, select: impl Fn(&Snapshot) -> Result<PathBuf>) -> Result<PathBuf> {
         let (repo, cache) = (id.repo.as_str(), Cache::new(&self.cache, &id.repo));
         let old = cache.commit_of(&id.revision);
@@ -41,7 +41,7 @@ impl Hub {
         match (select(&snapshot), cached) {
             // The branch moves only now, so that an interrupted update leaves the old commit in use.
             (Ok(path), _) => cache.set_commit(&id.revision, &snapshot.commit).map(|()| path),
-            // The same commit is no substitute: it is now known to lack a file.
+            // Only an older commit is a fallback, since this one is now known to lack a file.
             (Err(error), Ok(path)) if old != Some(snapshot.commit) => fall_back(error, path),
             (Err(error), _) => Err(error),
         }
@@ -54,17 +54,17 @@ pub struct Snapshot<'a> {
     commit: String,
     files: BTreeSet<String>,
     cache: &'a Cache,
-    /// `None` if `files` are only those that are cached.
+    /// The connection to the hub, or `None` if `files` lists only the cached files.
     client: Option<&'a Client<'a>>,
 }
 
 impl Snapshot<'_> {
-    /// Where its files go.
+    /// The cache folder of this commit's files.
     pub fn folder(&self) -> PathBuf {
         self.cache.snapshot(&self.commit)
     }
 
-    /// In the order of their names, with `/` after a folder's.
+    /// The files' paths in the repository, in sorted order.
     pub fn files(&self) -> impl Iterator<Item = &str> {
         self.files.iter().map(String::as_str)
     }
@@ -111,7 +111,7 @@ struct Sibling {
     rfilename: String,
 }
 
-/// The commit that a revision stands for, and its files. With a cached commit at hand, the hub gets one short try.
+/// Asks for the commit that a revision stands for, and its files. If a commit is cached, the hub gets only one short try.
 fn list(client: &Client, id: &Id, is_cached: bool) -> Result<Listing> {
     let url = client.url(&format!("api/models/{}/revision/{}", id.repo, id.revision.replace('/', "%2F")));
     let body = if is_cached { client.read_briefly(&url) } else { client.read(&url) }?;
@@ -124,7 +124,7 @@ fn list(client: &Client, id: &Id, is_cached: bool) -> Result<Listing> {
 const GET_ACCESS: &str =
     "if it is gated or private, get access on its page, then set HF_TOKEN or renew the login with `hf auth login`";
 
-/// Adds what to try. The name may also be a mistyped path, such as llama2.c's `out/model.bin`.
+/// Adds advice to a failed listing. The name may also be a mistyped path, such as llama2.c's `out/model.bin`.
 fn explain(error: anyhow::Error, Id { repo, revision, .. }: &Id) -> anyhow::Error {
     let revision = if revision == "main" { String::new() } else { format!("@{revision}") };
     let absent = format!("{repo}{revision} is neither a path here nor a model on the Hugging Face hub; check the spelling");

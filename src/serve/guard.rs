@@ -18,7 +18,7 @@ impl Guard {
         let forbid = |message| Err(ApiError::new(StatusCode::FORBIDDEN, message));
         let host = headers.get(header::HOST).map(|host| host.as_bytes());
         if self.keys.is_empty() && !host.is_none_or(is_loopback) {
-            return forbid("the Host header must be localhost or a loopback address, unless the server has --api-key");
+            return forbid("the Host header must be localhost or a loopback address, unless the server has an API key");
         }
         let is_ours = |origin: &[u8]| {
             let site = origin.strip_prefix(b"http://").or(origin.strip_prefix(b"https://"));

@@ -4,9 +4,9 @@
 //! and compile schemas.
 //!
 //! ```no_run
-//! use shadelm::{Engine, Options, serve::{Server, Settings}};
+//! use shadelm::{Engine, Options, serve::{Server, ServerSettings}};
 //!
-//! let server = Server::bind("127.0.0.1:8080", Settings::default())?;
+//! let server = Server::bind("127.0.0.1:8080", ServerSettings::default())?;
 //! let mut engine = Engine::load("HuggingFaceTB/SmolLM2-135M-Instruct", &Options { batch: 16, ..Options::default() })?;
 //! server.run(&mut engine, |error| eprintln!("{error:#}"))?;
 //! # anyhow::Ok(())
@@ -41,7 +41,7 @@ const READERS: usize = 4;
 
 /// Whom a server answers, and how many at once.
 #[derive(Clone)]
-pub struct Settings {
+pub struct ServerSettings {
     /// What answers and `/v1/models` call the model.
     pub name: String,
     /// Clients must send one of these as a bearer token, and share no cached prompt with those of another. Without any,
@@ -53,7 +53,7 @@ pub struct Settings {
     pub patience: Duration,
 }
 
-impl Default for Settings {
+impl Default for ServerSettings {
     fn default() -> Self {
         Self { name: "shadelm".into(), api_keys: Vec::new(), places: 256, patience: Duration::from_secs(30) }
     }
@@ -62,7 +62,7 @@ impl Default for Settings {
 /// A port that is taken. Clients that come before [`Self::run`] wait for it.
 pub struct Server {
     listener: TcpListener,
-    settings: Settings,
+    settings: ServerSettings,
     stopping: watch::Sender<bool>,
 }
 
@@ -97,7 +97,7 @@ impl Served {
 
 impl Server {
     /// Port 0 takes a free one.
-    pub fn bind(address: impl ToSocketAddrs, settings: Settings) -> Result<Self> {
+    pub fn bind(address: impl ToSocketAddrs, settings: ServerSettings) -> Result<Self> {
         let addresses = Vec::from_iter(address.to_socket_addrs()?);
         ensure!(
             settings.api_keys.iter().all(|key| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic())),
@@ -105,7 +105,7 @@ impl Server {
         );
         ensure!(
             !settings.api_keys.is_empty() || addresses.iter().all(|address| address.ip().is_loopback()),
-            "other machines can reach this address, so it needs --api-key or SHADELM_API_KEY"
+            "other machines can reach this address, so it needs `ServerSettings::api_keys` or SHADELM_API_KEY"
         );
         Ok(Self { listener: TcpListener::bind(&addresses[..])?, settings, stopping: watch::Sender::new(false) })
     }

@@ -1,7 +1,7 @@
 //! What each path answers.
 
 use super::{
-    Served, Settings,
+    Served, ServerSettings,
     compiler::SchemaCompiler,
     error::{ApiError, ApiResult},
     guard::Guard,
@@ -49,7 +49,7 @@ struct App {
 
 type Shared = State<Arc<App>>;
 
-pub fn router(served: Arc<Served>, desk: Desk, settings: &Settings) -> Router {
+pub fn router(served: Arc<Served>, desk: Desk, settings: &ServerSettings) -> Router {
     let (guard, compiler) =
         (Guard { keys: settings.api_keys.clone() }, SchemaCompiler::new(served.clone(), settings.api_keys.len()));
     let app = Arc::new(App { served, desk, guard, compiler, patience: settings.patience });

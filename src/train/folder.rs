@@ -1,6 +1,6 @@
 //! The output folder, whose files change all together or not at all.
 //!
-//! A save is written into `.saving`, and counts from the moment that is renamed `.saved`. Its files then move into place.
+//! A save is written into `.saving`, and is committed by renaming that to `.saved`. Its files then move into place.
 //! After a crash, a `.saving` is deleted and a `.saved` finishes moving.
 
 use super::{
@@ -19,12 +19,12 @@ use std::{
 const SAVING: &str = ".saving";
 const SAVED: &str = ".saved";
 
-/// Fails unless `folder` is new, empty, or a run to be resumed. A run with no save yet has nothing to lose. It changes nothing.
+/// Fails unless `folder` is new, empty, a run to be resumed, or a run with no save to lose. The check changes nothing.
 pub fn check(folder: &Path, resume: bool) -> Result<()> {
     let name = folder.display();
     let record = Record::read(&folder.join(SAVED)).transpose().or_else(|| Record::read(folder).transpose()).transpose()?;
     if record.as_ref().is_some_and(|record| record.step > 0) {
-        ensure!(resume, "{name} already holds a run; go on with it with --resume, or name another --out");
+        ensure!(resume, "{name} already holds a run; go on with it with `Job::resume`, or name another `Job::out`");
     } else if folder.exists() && !(resume && record.is_some()) {
         let is_leftover = |path: &PathBuf| match record {
             Some(_) => [SAVING, SAVED, METRICS, RECORD].iter().any(|own| path.ends_with(own)),
@@ -34,7 +34,7 @@ pub fn check(folder: &Path, resume: bool) -> Result<()> {
         };
         let files = list(folder).with_context(|| format!("cannot use {name} as a folder"))?;
         if let Some(file) = files.iter().find(|path| !is_leftover(path)) {
-            bail!("{name} is not empty and holds no run to resume (it has {}); name another --out", file.display());
+            bail!("{name} is not empty and holds no run to resume (it has {}); name another `Job::out`", file.display());
         }
     }
     Ok(())
@@ -45,13 +45,13 @@ pub fn free_space(folder: &Path) -> Option<u64> {
     fs4::statvfs(folder).ok().filter(|stats| stats.total_space() > 0).map(|stats| stats.available_space())
 }
 
-/// Fails unless a save of `size` bytes fits in `free`, and with `twice` also the next one, which is written beside it.
+/// Fails unless a save of `size` bytes fits in `free` bytes. With `twice`, the next save must fit beside it.
 pub fn check_room(folder: &Path, free: u64, size: u64, twice: bool) -> Result<()> {
     let needed = if twice { 2 * size } else { size };
-    let less = if twice && size <= free { ", or save only once with --save-every 0" } else { "" };
+    let less = if twice && size <= free { ", or save only once with `Job::save_every = 0`" } else { "" };
     ensure!(
         needed <= free,
-        "the disk of {} has {} free, and saving needs {}; free some room or name another --out{less}",
+        "the disk of {} has {} free, and saving needs {}; free some room or name another `Job::out`{less}",
         folder.display(),
         ByteSize(free),
         ByteSize(needed),
@@ -66,7 +66,7 @@ pub fn recover(folder: &Path) -> io::Result<()> {
         fs::remove_dir_all(saving)?;
     }
     if saved.exists() {
-        // The weights make the folder a model, so what they need comes before them. The record speaks for all, and comes last.
+        // The weights make the folder a model, so they move after its config and tokenizer. The record moves last.
         let mut files = list(&saved)?;
         files.sort_by_key(|file| (file.ends_with(RECORD), file.extension().is_some_and(|ending| ending == "safetensors")));
         for file in files {
@@ -78,7 +78,7 @@ pub fn recover(folder: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// `write` puts synced files in the empty folder that it is given. They replace those in `folder` unless it fails.
+/// `write` puts synced files in the empty folder that it is given. If it succeeds, they replace the files in `folder`.
 pub fn commit(folder: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     let saving = TempPath::folder(folder.join(SAVING))?;
     write(saving.path())?;

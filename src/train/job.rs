@@ -1,16 +1,16 @@
 //! What a user asks for, and the recipe that it becomes once the model and the data are known.
 
-use super::Lora;
+use super::lora::Lora;
 use crate::{
-    Model, Options,
     graph::{AdamW, Math},
+    load::{Model, Options},
     model::Adapter,
 };
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use std::{f64::consts::PI, ops::Range, path::PathBuf};
 
-/// A training run. Each field is the flag of the same name.
+/// A training run. Each field is also the `shadelm train` flag of the same name.
 #[derive(Clone, Debug, clap::Args)]
 pub struct Job {
     /// JSON Lines, plain text, or llm.c or llama2.c token shards; a quoted pattern such as 'shards/*.bin' takes each match
@@ -69,10 +69,10 @@ pub struct Job {
     /// How much of the gradients' running mean a step keeps
     #[arg(long, default_value_t = Self::default().beta1, help_heading = "Optimizer")]
     pub beta1: f32,
-    /// The same for their squares
+    /// How much of the squared gradients' running mean a step keeps
     #[arg(long, default_value_t = Self::default().beta2, help_heading = "Optimizer")]
     pub beta2: f32,
-    /// For matrices and embeddings, not gains or biases
+    /// Weight decay for matrices and embeddings, not gains or biases
     #[arg(long, value_name = "DECAY", default_value_t = Self::default().weight_decay, help_heading = "Optimizer")]
     pub weight_decay: f32,
     /// The largest norm of all gradients together; 0 is off
@@ -125,61 +125,76 @@ impl Default for Job {
     }
 }
 
-/// The most that a count may be. The product of three still fits in 64 bits.
+/// The limit of each count, so that the product of three fits in 64 bits.
 const MAX_COUNT: usize = 1 << 20;
 const MAX_STEPS: usize = u32::MAX as usize;
 
 impl Job {
-    /// Fails on a value that no model or data could make right.
+    /// Fails on a setting that is invalid whatever the model and the data are.
     pub fn check(&self) -> Result<()> {
+        self.check_for(1)
+    }
+
+    pub(super) fn check_for(&self, ranks: usize) -> Result<()> {
         let counts = [
-            ("--batch", self.batch, MAX_COUNT),
-            ("--seq", self.seq.unwrap_or(1), MAX_COUNT),
-            ("--accumulate", self.accumulate, MAX_COUNT),
-            ("--val-batches", self.val_batches, MAX_STEPS),
-            ("--steps", self.steps.unwrap_or(1), MAX_STEPS),
+            ("`Job::batch`", self.batch, MAX_COUNT),
+            ("`Job::seq`", self.seq.unwrap_or(1), MAX_COUNT),
+            ("`Job::accumulate`", self.accumulate, MAX_COUNT / ranks),
+            ("`Job::val_batches`", self.val_batches, MAX_STEPS),
+            ("`Job::steps`", self.steps.unwrap_or(1), MAX_STEPS),
         ];
-        for (flag, count, most) in counts {
-            ensure!((1..=most).contains(&count), "{flag} is {count}, but must be from 1 to {most}");
+        for (name, count, max) in counts {
+            ensure!((1..=max).contains(&count), "{name} is {count}, but must be from 1 to {max}");
         }
-        for (flag, beta) in [("--beta1", self.beta1), ("--beta2", self.beta2)] {
-            ensure!((0.0..1.0).contains(&beta), "{flag} is {beta}, but must be at least 0 and below 1");
+        for (name, beta) in [("`Job::beta1`", self.beta1), ("`Job::beta2`", self.beta2)] {
+            ensure!((0.0..1.0).contains(&beta), "{name} is {beta}, but must be at least 0 and below 1");
         }
-        for (flag, value) in [("--lr", self.lr.unwrap_or(0.0)), ("--weight-decay", self.weight_decay), ("--clip", self.clip)] {
-            ensure!(value.is_finite() && value >= 0.0, "{flag} is {value}, but must be finite and at least 0");
+        for (name, value) in
+            [("`Job::lr`", self.lr.unwrap_or(0.0)), ("`Job::weight_decay`", self.weight_decay), ("`Job::clip`", self.clip)]
+        {
+            ensure!(value.is_finite() && value >= 0.0, "{name} is {value}, but must be finite and at least 0");
         }
         let epochs = self.epochs;
-        ensure!(epochs > 0.0 && epochs <= MAX_COUNT as f32, "--epochs is {epochs}, but must be above 0 and at most {MAX_COUNT}");
-        ensure!(self.val.is_empty() || self.val_every != Some(0), "--val-every 0 turns validation off, so --val would go unread");
+        ensure!(
+            epochs > 0.0 && epochs <= MAX_COUNT as f32,
+            "`Job::epochs` is {epochs}, but must be above 0 and at most {MAX_COUNT}"
+        );
+        ensure!(
+            self.val.is_empty() || self.val_every != Some(0),
+            "`Job::val_every = 0` turns validation off, so `Job::val` would go unread"
+        );
         self.lora.check()?;
-        ensure!(!self.new || self.lora.rank.is_none(), "--lora adapts a trained model, and --new starts from random weights");
-        ensure!(!self.data.is_empty(), "there is no --data to train on");
-        ensure!(!self.out.as_os_str().is_empty(), "there is no --out folder");
+        ensure!(
+            !self.new || self.lora.rank.is_none(),
+            "`Lora::rank` adapts a trained model, and `Job::new` starts from random weights"
+        );
+        ensure!(!self.data.is_empty(), "there is no `Job::data` to train on");
+        ensure!(!self.out.as_os_str().is_empty(), "there is no `Job::out` folder");
         ensure!(
             self.out.is_dir() || !self.out.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gguf")),
-            "--out names a folder; train into one, and then write {} with `shadelm convert`",
+            "`Job::out` names a folder; train into one, and then write {} with `shadelm convert`",
             self.out.display(),
         );
         Ok(())
     }
 
-    /// Sequences in a step.
-    pub(super) fn per_step(&self) -> usize {
-        self.batch * self.accumulate
+    /// The global batch size: sequences in one step, over all ranks.
+    pub(super) fn per_step(&self, ranks: usize) -> usize {
+        self.batch * self.accumulate * ranks
     }
 
     /// Tokens in a window of text.
     pub(super) fn window(&self, context: usize) -> Result<usize> {
         let seq = self.seq.unwrap_or(context.min(if self.new { 1024 } else { 256 }));
-        ensure!(seq <= context, "--seq is {seq}, but the model's context is {context} tokens");
+        ensure!(seq <= context, "`Job::seq` is {seq}, but the model's context is {context} tokens");
         Ok(seq)
     }
 
-    /// `epoch` is the sequences in the training data.
-    pub(super) fn recipe(&self, seq: usize, epoch: usize, model: &Model, options: &Options) -> Recipe {
+    /// Fills in the defaults. `epoch` is the number of sequences in the training data.
+    pub(super) fn recipe(&self, ranks: usize, seq: usize, epoch: usize, model: &Model, options: &Options) -> Recipe {
         let Self { batch, accumulate, no_shuffle, seed, optimizer, schedule, beta1, beta2, weight_decay, clip, .. } = *self;
         let epochs = self.steps.is_none().then_some(self.epochs);
-        let steps = self.steps.unwrap_or(sequences(self.epochs, epoch).div_ceil(self.per_step()));
+        let steps = self.steps.unwrap_or(sequences(self.epochs, epoch).div_ceil(self.per_step(ranks)));
         let adapter = model.adapter.as_ref();
         let lr = match adapter {
             Some(_) => 5e-4,
@@ -191,7 +206,7 @@ impl Job {
             batch,
             seq,
             accumulate,
-            ranks: 1,
+            ranks,
             epochs,
             steps,
             no_shuffle,
@@ -222,6 +237,7 @@ fn sequences(epochs: f32, epoch: usize) -> usize {
 /// How gradients become updates.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Optimizer {
     /// AdamW for every weight
     #[default]
@@ -230,9 +246,10 @@ pub enum Optimizer {
     Muon,
 }
 
-/// The learning rate after the warm-up. Those that fall would reach 0 one step after the last.
+/// The learning rate after the warm-up. A falling schedule would reach 0 one step after the last.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Schedule {
     /// Stays at the peak
     Constant,
@@ -245,57 +262,57 @@ pub enum Schedule {
 
 /// Every setting of a [`Job`] that shapes the weights or the metrics, with the defaults filled in.
 ///
-/// It is saved with a run, under the flags' names. A new field needs a default that leaves older runs as they were.
+/// The recipe is saved with a run. A new field needs a default that leaves older runs as they were.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub struct Recipe {
-    /// Sequences in a pass, unless a [`super::Split`] has fewer.
+    /// Sequences in a batch. A batch that does not fit in memory runs as several micro-batches.
     pub batch: usize,
     /// The most tokens that any sequence feeds to the model.
     pub seq: usize,
     /// Batches in a step, on each rank.
     pub accumulate: usize,
-    /// Each takes `batch × accumulate` of a step's sequences.
+    /// The number of ranks. Each rank takes `batch × accumulate` of a step's sequences.
     #[serde(default = "one")]
     pub ranks: usize,
-    /// `None` if the steps were given.
+    /// Passes over the data, or `None` if the job gave the number of steps.
     pub epochs: Option<f32>,
     /// Updates in the whole run.
     pub steps: usize,
     /// Each epoch reads the files in order.
     pub no_shuffle: bool,
-    /// Of the order of the data, and of new weights.
+    /// The seed of the data's order and of new weights.
     pub seed: u64,
-    /// For the hidden matrices. All other weights get AdamW.
+    /// The optimizer of the hidden matrices. All other weights get AdamW.
     pub optimizer: Optimizer,
-    /// At its peak.
+    /// The peak learning rate.
     pub lr: f32,
-    /// What the rate does after the warm-up.
+    /// How the learning rate falls after the warm-up.
     pub schedule: Schedule,
-    /// Steps up to and with the one at the peak.
+    /// Warm-up steps. The last of them has the peak learning rate.
     pub warmup: usize,
-    /// See [`AdamW`].
+    /// The decay rate of AdamW's first moment.
     pub beta1: f32,
-    /// See [`AdamW`].
+    /// The decay rate of AdamW's second moment.
     pub beta2: f32,
-    /// Multiplied by the learning rate.
+    /// Decoupled weight decay, which is multiplied by the learning rate.
     pub weight_decay: f32,
     /// The largest norm of all gradients together, or 0 for no limit.
     pub clip: f32,
-    /// In steps, or 0 for never.
+    /// Steps between validations, or 0 for no validation.
     pub val_every: usize,
     /// The most data in a validation, in steps' worth.
     pub val_batches: usize,
-    /// From [`Options::math`].
+    /// The precision, from [`Options::math`].
     pub math: Math,
-    /// The adapter's rank. This and the rest are `None` unless an adapter is trained.
+    /// The adapter's rank. It and the fields below are `None` unless an adapter is trained.
     pub lora: Option<usize>,
-    /// As PEFT has it, before it is divided by the rank.
+    /// LoRA's alpha as PEFT defines it: the adapter's scale is alpha / rank.
     pub lora_alpha: Option<f32>,
     /// The adapted modules, by their names within a layer.
     pub lora_targets: Option<Vec<String>>,
-    /// What the frozen model was converted to.
+    /// The weight type that the frozen model was converted to.
     pub weights: Option<String>,
 }
 
@@ -304,14 +321,14 @@ fn one() -> usize {
 }
 
 impl Recipe {
-    /// Sequences in a step, on all ranks together.
+    /// The global batch size: sequences in one step, over all ranks.
     pub fn per_step(&self) -> usize {
         self.batch * self.accumulate * self.ranks
     }
 
-    /// The update of a step, from 1.
-    pub fn update(&self, step: usize) -> AdamW {
-        let share = if step <= self.warmup {
+    /// The optimizer's settings for a step. Steps count from 1.
+    pub(super) fn update(&self, step: usize) -> AdamW {
+        let factor = if step <= self.warmup {
             step as f64 / self.warmup as f64
         } else {
             let done = (step - 1 - self.warmup) as f64 / (self.steps - self.warmup) as f64;
@@ -322,11 +339,11 @@ impl Recipe {
             }
         };
         let Self { beta1, beta2, weight_decay, clip, .. } = *self;
-        AdamW { step, lr: (f64::from(self.lr) * share) as f32, beta1, beta2, weight_decay, clip }
+        AdamW { step, lr: (f64::from(self.lr) * factor) as f32, beta1, beta2, weight_decay, clip }
     }
 
-    /// A step's places in the run's stream of sequences. It may span two epochs, and the last epoch's last step may be short.
-    pub(super) fn places(&self, step: usize, epoch: usize) -> Range<usize> {
+    /// A step's indices in the run's stream of sequences. A step may span two epochs, and the run's last step may be short.
+    pub(super) fn positions(&self, step: usize, epoch: usize) -> Range<usize> {
         let per_step = self.per_step();
         let end = self.epochs.map_or(usize::MAX, |epochs| sequences(epochs, epoch));
         (step - 1) * per_step..end.min(step * per_step)

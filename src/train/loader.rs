@@ -1,17 +1,17 @@
-//! Reads a run's files, and shares them out between training and validation.
+//! The data loader: reads a run's files, splits them into training and validation data, and gives each step its sequences.
 
 use super::{
     job::{Job, Recipe},
     record::Identity,
 };
 use crate::{
-    Model,
     data::{
         Dataset, Example, Reader,
         corpus::{Corpus, Part},
         shuffle::shuffled,
     },
     graph::Batch,
+    load::Model,
     model::Checkpoint,
     tensor::MappedFiles,
     text::TokenizerSource,
@@ -26,27 +26,27 @@ use std::{
 /// With no validation data, at most one token or example in this many is held out.
 const HELD_OUT: usize = 20;
 
-pub struct Data {
+pub struct DataLoader {
     pub train: Corpus,
-    /// Empty if there is no validation.
+    /// The validation data, which is empty if validation is off.
     pub val: Corpus,
     /// The most tokens that a sequence feeds to the model.
     pub seq: usize,
-    /// `text` records that are longer than that, and are read in several sequences.
+    /// How many `text` records are longer than `seq`, and are read as several sequences.
     pub divided: usize,
     pub train_files: Vec<Identity>,
     pub val_files: Vec<Identity>,
-    /// The model has only the stand-in byte tokenizer, and another one made these ids.
+    /// The model has only the fallback byte tokenizer, and the data's ids come from another tokenizer.
     pub is_foreign: bool,
-    /// The shards, which every step reads anew.
+    /// Files that must not change during the run, since it keeps reading them.
     pub mapped: MappedFiles,
 }
 
 type File = (Dataset, Identity);
 
-impl Data {
+impl DataLoader {
     /// Reads and checks every file.
-    pub fn read(job: &Job, model: &Model) -> Result<Self> {
+    pub fn read(job: &Job, ranks: usize, model: &Model) -> Result<Self> {
         let (window, reader) = (job.window(model.checkpoint.config.context)?, model.reader(job.seq));
         // Reading may take minutes, so every name is checked first.
         let [train, val] =
@@ -62,13 +62,14 @@ impl Data {
         let [(mut train, train_files), (mut val, val_files)]: [(Vec<_>, Vec<_>); 2] =
             [train, val].map(|files| files.into_iter().map(|(file, identity)| (whole(file, seq), identity)).unzip());
 
-        // Examples are as many as the user has, and may be fewer than a step takes.
-        let (step, only_windows) = (job.per_step() * seq, train.iter().all(|part| matches!(part, Part::Windows { .. })));
+        // Plain text must fill a step. JSON Lines may have fewer examples than a step takes.
+        let sequences = job.per_step(ranks);
+        let (step, only_windows) = (sequences * seq, train.iter().all(|part| matches!(part, Part::Windows { .. })));
         let check = |name: &str, targets: usize| {
-            let (sequences, tokens, needed) = (job.per_step(), targets + 1, step + 1);
+            let (tokens, needed) = (targets + 1, step + 1);
             ensure!(
                 tokens >= needed,
-                "{name} has {tokens} tokens, and one step of {sequences} × {seq} needs {needed}; lower --batch or --seq"
+                "{name} has {tokens} tokens, and one step of {sequences} × {seq} needs {needed}; lower `Job::batch` or `Job::seq`"
             );
             Ok(())
         };
@@ -76,11 +77,15 @@ impl Data {
             if job.no_shuffle || train.len() == 1 {
                 train.iter().zip(&train_files).try_for_each(|(part, file)| check(&file.name, part.rows()))?;
             }
-            check("--data", train.iter().map(Part::rows).sum())?;
+            check("`Job::data`", train.iter().map(Part::rows).sum())?;
         }
 
         if val.is_empty() && job.val_every != Some(0) {
-            val.extend(if only_windows { hold_out_tokens(&mut train, job, step) } else { hold_out_examples(&mut train, job) });
+            val.extend(if only_windows {
+                hold_out_tokens(&mut train, job, step)
+            } else {
+                hold_out_examples(&mut train, job.val_batches.saturating_mul(sequences))
+            });
         }
         if job.no_shuffle && only_windows {
             // As in llm.c, a batch never spans two files, and what is left of a file is skipped.
@@ -90,26 +95,26 @@ impl Data {
         Ok(Self { train, val, seq, divided, train_files, val_files, is_foreign, mapped })
     }
 
-    /// One rank's sequences of a step, from 1. They follow from the recipe alone, so a save need not record a position.
+    /// One rank's sequences for a step, which counts from 1. The recipe determines them, so a save records no position.
     pub fn step(&self, recipe: &Recipe, step: usize, rank: usize) -> impl Iterator<Item = Batch> + Clone {
-        let (count, places) = (self.train.len(), recipe.places(step, self.train.len()).skip(rank).step_by(recipe.ranks));
-        places
-            .map(move |place| if recipe.no_shuffle { place % count } else { shuffled(place, count, recipe.seed) })
+        let (count, positions) = (self.train.len(), recipe.positions(step, self.train.len()).skip(rank).step_by(recipe.ranks));
+        positions
+            .map(move |position| if recipe.no_shuffle { position % count } else { shuffled(position, count, recipe.seed) })
             .map(|index| batch(self.train.example(index)))
     }
 
     pub fn validation(&self, recipe: &Recipe, rank: usize) -> impl Iterator<Item = Batch> + Clone {
-        let most = recipe.val_batches.saturating_mul(recipe.per_step());
-        (rank..self.val.len().min(most)).step_by(recipe.ranks).map(|index| batch(self.val.example(index)))
+        let max = recipe.val_batches.saturating_mul(recipe.per_step());
+        (rank..self.val.len().min(max)).step_by(recipe.ranks).map(|index| batch(self.val.example(index)))
     }
 }
 
 impl Model {
-    /// How its examples are read, with room for answers that end within `seq` tokens or else within the context.
+    /// The settings for reading the model's examples. An answer must end within `seq` tokens, or else within the context.
     pub(crate) fn reader(&self, seq: Option<usize>) -> Reader<'_> {
         let Checkpoint { config, generation, .. } = &self.checkpoint;
         let (longest, hint) = match seq {
-            Some(seq) => (seq, "; raise --seq, or leave it out to fit the longest example"),
+            Some(seq) => (seq, "; raise `Job::seq`, or leave it out to fit the longest example"),
             None => (config.context, ", which is the model's context; shorten it or leave it out"),
         };
         Reader { tokenizer: self.tokenizer.as_ref(), vocab: config.vocab, end_tokens: &generation.end_tokens, longest, hint }
@@ -144,18 +149,20 @@ fn windows(parts: &mut [Part]) -> impl Iterator<Item = &mut Range<usize>> {
     parts.iter_mut().filter_map(|part| if let Part::Windows { targets, .. } = part { Some(targets) } else { None })
 }
 
-/// Whether the files have ids that are no bytes. It fails if only some of them do.
+/// Whether the files have ids above 255. Fails if only some of the files do.
 fn is_past_bytes<'a>(files: impl Iterator<Item = &'a File>) -> Result<bool> {
     let files =
         files.map(|(file, identity)| (if let Dataset::Tokens(tokens) = file { tokens.largest() } else { 0 }, &identity.name));
     let (bytes, others): (Vec<_>, Vec<_>) = files.partition(|&(largest, _)| largest <= u8::MAX.into());
     if let (Some((_, bytes)), Some((largest, other))) = (bytes.first(), others.first()) {
-        bail!("{bytes} reads as bytes, but {other} has ids up to {largest} from another tokenizer; name that one with -z");
+        bail!(
+            "{bytes} reads as bytes, but {other} has ids up to {largest} from another tokenizer; name that one with `Options::tokenizer`"
+        );
     }
     Ok(!others.is_empty())
 }
 
-/// The file itself if there is one, else the pattern's matches in the order of their names.
+/// The file of that name if it exists, or else the pattern's matches in the order of their names.
 fn expand(pattern: &Path) -> Result<Vec<PathBuf>> {
     if pattern.exists() {
         return Ok(vec![pattern.into()]);
@@ -168,7 +175,7 @@ fn expand(pattern: &Path) -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-/// Takes the end off the longest file. It leaves a step of `step` tokens, and all that one pass in order would read.
+/// Holds out the end of the longest file. At least `step` tokens remain, and so does all that one unshuffled epoch would read.
 fn hold_out_tokens(parts: &mut [Part], job: &Job, step: usize) -> Option<Part> {
     let longest = (0..parts.len()).max_by_key(|&index| parts[index].rows())?;
     let (total, length) = (parts.iter().map(Part::rows).sum::<usize>(), parts[longest].rows());
@@ -185,17 +192,17 @@ fn hold_out_tokens(parts: &mut [Part], job: &Job, step: usize) -> Option<Part> {
     (held > 0).then(|| Part::Windows { tokens: tokens.clone(), targets: targets.end..targets.end + held })
 }
 
-/// Takes examples from all through the file that has the most, since its end may be of one kind.
-fn hold_out_examples(parts: &mut [Part], job: &Job) -> Option<Part> {
+/// Holds out evenly spaced examples of the largest file, since the examples at its end may all be of one kind.
+fn hold_out_examples(parts: &mut [Part], max: usize) -> Option<Part> {
     let files = parts
         .iter_mut()
         .filter_map(|part| if let Part::Examples { examples, pieces } = part { Some((examples, pieces)) } else { None });
     let (examples, pieces) = files.max_by_key(|(_, pieces)| pieces.len())?;
-    let count = (pieces.len() / HELD_OUT).min(job.val_batches.saturating_mul(job.per_step()));
-    let (stride, mut place) = (pieces.len().checked_div(count)?, 0);
+    let count = (pieces.len() / HELD_OUT).min(max);
+    let (stride, mut position) = (pieces.len().checked_div(count)?, 0);
     let is_held = |_: &mut Range<usize>| {
-        place += 1;
-        place % stride == 0 && place <= count * stride
+        position += 1;
+        position % stride == 0 && position <= count * stride
     };
     Some(Part::Examples { examples: examples.clone(), pieces: pieces.extract_if(.., is_held).collect() })
 }

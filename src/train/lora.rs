@@ -1,12 +1,12 @@
-//! The flags that choose an adapter to train.
+//! The settings of a LoRA adapter to train.
 
 use crate::{
-    Model, Options,
+    load::{Model, Options},
     model::{Adapter, MAX_RANK},
 };
 use anyhow::{Result, ensure};
 
-/// An adapter to train in place of the model's own weights. Each field is the flag `--lora` or `--lora-FIELD`.
+/// An adapter to train in place of the model's own weights.
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(about = None, long_about = None)]
 pub struct Lora {
@@ -22,20 +22,20 @@ pub struct Lora {
 }
 
 impl Lora {
-    /// Fails on a value that no model could make right.
+    /// Fails on a setting that is invalid whatever the model is.
     pub fn check(&self) -> Result<()> {
         let (rank, alpha) = (self.rank.unwrap_or(1), self.alpha.unwrap_or(1.0));
-        ensure!((1..=MAX_RANK).contains(&rank), "--lora is {rank}, but must be from 1 to {MAX_RANK}");
-        ensure!(alpha.is_finite() && alpha > 0.0, "--lora-alpha is {alpha}, but must be finite and above 0");
+        ensure!((1..=MAX_RANK).contains(&rank), "`Lora::rank` is {rank}, but must be from 1 to {MAX_RANK}");
+        ensure!(alpha.is_finite() && alpha > 0.0, "`Lora::alpha` is {alpha}, but must be finite and above 0");
         ensure!(
             self.rank.is_some() || self.alpha.is_none() && self.targets.is_empty(),
-            "--lora-alpha and --lora-targets need --lora RANK"
+            "`Lora::alpha` and `Lora::targets` need `Lora::rank = RANK`"
         );
         Ok(())
     }
 
-    /// The model with the adapter to train: its own, or else a new one if there is a rank.
-    pub fn prepare(&self, model: Model, options: &Options, seed: u64) -> Result<Model> {
+    /// Attaches the adapter to train: the one that the model already has, or else a new one if a rank is set.
+    pub(crate) fn prepare(&self, model: Model, options: &Options, seed: u64) -> Result<Model> {
         self.check()?;
         let Some(rank) = self.rank else {
             return match model.adapter.clone() {
@@ -51,7 +51,7 @@ impl Lora {
             own.rank == rank
                 && self.alpha.is_none_or(|alpha| alpha == own.alpha)
                 && (self.targets.is_empty() || own.changes.keys().eq(new.changes.keys())),
-            "--adapter has its own rank ({}), alpha ({}) and targets; leave out the --lora flags to train it further",
+            "`Options::adapter` has its own rank ({}), alpha ({}) and targets; leave out `Lora::rank` and its settings to train it further",
             own.rank,
             own.alpha,
         );

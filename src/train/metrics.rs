@@ -10,39 +10,40 @@ use std::{
 
 pub const METRICS: &str = "metrics.jsonl";
 
-/// It holds no timing, so the same run gives the same file.
+/// One line of `metrics.jsonl`. It holds no timing, so the same run gives the same file.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(untagged)]
+#[non_exhaustive]
 pub enum Metric {
     /// One update of the weights.
     Step {
-        /// From 1.
+        /// The step's number, from 1.
         step: usize,
-        /// In nats for each trained token, before the update.
+        /// The mean loss in nats for each trained token, before the update.
         loss: f32,
-        /// Before clipping.
+        /// The norm of all gradients together, before clipping.
         grad_norm: f32,
-        /// As the schedule has it for this step.
+        /// The learning rate of this step.
         lr: f32,
     },
     /// The loss on data that is not trained on.
     Validation {
         /// Steps taken, so 0 before the first.
         step: usize,
-        /// In nats for each trained token.
+        /// The mean loss in nats for each trained token.
         val_loss: f32,
     },
 }
 
 impl Metric {
-    /// A validation has the number of the step before it.
+    /// The step's number. A validation has the number of the step before it.
     pub fn step(self) -> usize {
         let (Self::Step { step, .. } | Self::Validation { step, .. }) = self;
         step
     }
 }
 
-/// The open file. Its lock keeps a second process out of the folder.
+/// The open metrics file. Its lock keeps a second process out of the folder.
 pub struct Metrics {
     file: File,
     all: Vec<Metric>,
@@ -60,7 +61,7 @@ impl Metrics {
         Ok(Self { file, all: Vec::new() })
     }
 
-    /// Drops what came after the save of step `saved`, and everything if that is 0.
+    /// Drops the lines that came after the save of step `saved`, or all lines if `saved` is 0.
     pub fn rewind(&mut self, saved: usize) -> io::Result<()> {
         let (mut bytes, mut kept) = (Vec::new(), 0);
         self.file.read_to_end(&mut bytes)?;

@@ -1,4 +1,4 @@
-//! Training: the data and its order, the loop, and an output folder that always holds a whole save.
+//! Training: the data loader, the loop, and an output folder that always holds a complete save.
 //!
 //! ```no_run
 //! use shadelm::{Device, Model, Options, train::{Job, Trainer}};
@@ -11,9 +11,11 @@
 //! # }
 //! ```
 
-mod exchange;
+mod collectives;
 mod folder;
+mod group;
 mod job;
+mod launch;
 mod loader;
 mod lora;
 mod metrics;
@@ -22,18 +24,18 @@ mod mpi;
 mod plot;
 mod record;
 mod sample;
-mod seat;
+mod setup;
 mod state;
 mod stepper;
-mod team;
 #[cfg(test)]
 mod tests;
 mod trainer;
+mod unhashed;
 
 pub use crate::data::corpus::Counts;
+pub use group::ProcessGroup;
 pub use job::{Job, Optimizer, Recipe, Schedule};
 pub use lora::Lora;
 pub use metrics::Metric;
-pub use stepper::{Split, Stepper};
-pub use team::{Link, Team};
+pub(crate) use stepper::{MicroBatch, Stepper};
 pub use trainer::{Event, Summary, Trainer};

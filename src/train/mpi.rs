@@ -1,6 +1,6 @@
-//! A [`Link`] over MPI. When a rank dies, the launcher ends the others.
+//! A communicator over MPI. When a rank dies, the launcher ends the others.
 
-use super::{Link, Team};
+use super::group::{self, ProcessGroup};
 use anyhow::{Context, Result, ensure};
 use mpi::{Threading, datatype::PartitionMut, environment::Universe, request, topology::SimpleCommunicator, traits::*};
 use std::{
@@ -10,21 +10,21 @@ use std::{
 
 /// Values that are summed at a time.
 const SLICE: usize = 1 << 22;
-const LONGEST_NAP: Duration = Duration::from_millis(1);
+const MAX_SLEEP: Duration = Duration::from_millis(1);
 
-/// Dropping the universe waits for the other ranks to drop theirs.
+/// Dropping the universe finalizes MPI, which waits for the other ranks.
 struct Mpi(Option<Universe>);
 
-pub fn join() -> Result<Team> {
-    // Gradients are summed on a second thread, but never two things at once.
+pub fn join() -> Result<ProcessGroup> {
+    // Gradients are summed on a second thread, but two threads never call MPI at once.
     let (universe, threading) = mpi::initialize_with_threading(Threading::Serialized).context("MPI was started twice")?;
     ensure!(threading >= Threading::Serialized, "this MPI library cannot be called from a second thread");
     let world = universe.world();
-    Ok(Team::new(world.rank() as usize, world.size() as usize, Mpi(Some(universe))))
+    Ok(ProcessGroup::new(world.rank() as usize, world.size() as usize, Mpi(Some(universe))))
 }
 
-impl Link for Mpi {
-    fn gather(&mut self, bytes: &[u8]) -> Vec<Vec<u8>> {
+impl group::Communicator for Mpi {
+    fn all_gather(&mut self, bytes: &[u8]) -> Vec<Vec<u8>> {
         let (world, length, start) = (SimpleCommunicator::world(), bytes.len() as i32, Instant::now());
         let mut lengths = vec![0; world.size() as usize];
         // MPI's own waits spin, on a core that a slower rank may need.
@@ -32,7 +32,7 @@ impl Link for Mpi {
             let mut request = world.immediate_all_gather_into(scope, &length, &mut lengths[..]);
             while let Err(unfinished) = request.test() {
                 request = unfinished;
-                thread::sleep(LONGEST_NAP.min(start.elapsed() / 16));
+                thread::sleep(MAX_SLEEP.min(start.elapsed() / 16));
             }
         });
         let starts = Vec::from_iter(lengths.iter().scan(0, |end, length| Some(std::mem::replace(end, *end + length))));
@@ -41,9 +41,9 @@ impl Link for Mpi {
         starts.iter().zip(&lengths).map(|(&start, &length)| all[start as usize..][..length as usize].to_vec()).collect()
     }
 
-    /// Each rank adds up one share, and then gets the others'. That moves as many bytes as `MPI_Allreduce`, whose order of
+    /// A reduce-scatter and then an all-gather. It moves as many bytes as `MPI_Allreduce`, whose order of
     /// additions depends on the library and on where the ranks are.
-    fn sum(&mut self, values: &mut [f32]) {
+    fn all_reduce(&mut self, values: &mut [f32]) {
         let world = SimpleCommunicator::world();
         let (ranks, mut ours, mut theirs) = (world.size() as usize, Vec::new(), Vec::new());
         for slice in values.chunks_mut(SLICE) {
@@ -61,7 +61,7 @@ impl Link for Mpi {
 
 impl Drop for Mpi {
     fn drop(&mut self) {
-        // The others would never come. Leaving without a word has the launcher end them.
+        // Finalizing would wait for ever. If this rank exits without it, the launcher ends the others.
         if thread::panicking() {
             std::mem::forget(self.0.take());
         }

@@ -1,13 +1,13 @@
-//! `loss.svg`
+//! Draws the training and validation losses as `loss.svg`.
 
-use super::Metric;
+use super::metrics::Metric;
 use crate::format::file;
 use anyhow::Result;
 use plotters::prelude::*;
 use std::{io::Write, path::Path};
 
 /// The most points in a curve. A longer run's steps are averaged in groups.
-const POINTS: usize = 400;
+const MAX_POINTS: usize = 400;
 const TRAINING: RGBColor = RGBColor(86, 148, 214);
 const VALIDATION: RGBColor = RGBColor(213, 94, 0);
 const FONT: (&str, u32) = ("sans-serif", 17);
@@ -58,5 +58,5 @@ fn thin(points: &[(usize, f64)]) -> Vec<(usize, f64)> {
     let points = Vec::from_iter(points.iter().copied().filter(|(_, loss)| loss.is_finite()));
     let mean =
         |group: &[(usize, f64)]| (group[group.len() / 2].0, group.iter().map(|point| point.1).sum::<f64>() / group.len() as f64);
-    points.chunks(points.len().div_ceil(POINTS).max(1)).map(mean).collect()
+    points.chunks(points.len().div_ceil(MAX_POINTS).max(1)).map(mean).collect()
 }

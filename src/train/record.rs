@@ -1,10 +1,10 @@
 //! `training.json`: what a run is, and how far its last save had come.
 
-use super::{Recipe, Split};
+use super::{job::Recipe, stepper::MicroBatch};
 use crate::{
-    Model,
     format::{file, json::Json},
     gpu::Tiling,
+    load::Model,
     model::{Adapter, Checkpoint},
 };
 use anyhow::{Context, Result, bail, ensure};
@@ -14,7 +14,7 @@ use std::{collections::BTreeSet, fmt::Display, path::Path};
 use xxhash_rust::xxh3::Xxh3;
 
 pub const RECORD: &str = "training.json";
-/// Of the record, the state file and the order of the data. Every earlier version must still resume.
+/// The version of the record, the state file and the data's order. A run of every earlier version must still resume.
 pub const VERSION: u32 = 1;
 /// Keys of a config that have no bearing on training.
 const SAMPLING: &str =
@@ -26,29 +26,30 @@ pub struct Record {
     /// Steps taken. 0 means that there is no save yet.
     pub step: usize,
     pub model: Identity,
-    /// Under the keys of `config.json` and `generation_config.json`.
+    /// The model's settings, under the keys of `config.json` and `generation_config.json`.
     pub config: Map<String, Value>,
     pub tokenizer: Option<Identity>,
     /// The date that the chat template writes, if it writes one.
     pub clock: Option<String>,
-    /// The one that the run started from.
+    /// The adapter that the run started from.
     pub adapter: Option<Identity>,
     pub data: Vec<Identity>,
     pub val: Vec<Identity>,
     pub recipe: Recipe,
-    pub split: Split,
-    /// A GPU's. Like the split, it sets the order of sums.
+    #[serde(rename = "split")]
+    pub micro_batch: MicroBatch,
+    /// A GPU's tile sizes. Like the micro-batch, they set the order of sums.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tiling: Option<Tiling>,
-    /// A GPU's variants, as `--kernels` takes them.
+    /// A GPU's kernel variants, as `Kernels` prints them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kernels: Option<String>,
-    /// Of `training.state`. Saves from shadelm 0.2.0 have none.
+    /// The hash of `training.state`. Saves from shadelm 0.2.0 have none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub state_hash: Option<String>,
 }
 
-/// An input, known by its content so that it may be moved.
+/// An input of the run, identified by a hash of its content so that it may be moved.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Identity {
     pub name: String,
@@ -60,7 +61,7 @@ impl Identity {
         Self { name: name.to_string(), hash: format!("{hash:016x}") }
     }
 
-    /// The tensors' names and shapes, and the first row of each unless they are `random`.
+    /// Hashes the tensors' names and shapes, and the first row of each tensor unless the weights are `random`.
     pub fn of_model(checkpoint: &Checkpoint, random: bool) -> Self {
         let mut hash = Xxh3::new();
         for (name, tensor) in &checkpoint.tensors {
@@ -96,7 +97,7 @@ impl Record {
             let tiling = json.0.remove("tiling").and_then(|tiling| serde_json::from_value::<Tiling>(tiling).ok()?.check().ok());
             let record = Self { tiling, ..serde_json::from_value(json.0.into())? };
             let Recipe { steps, batch, .. } = record.recipe;
-            ensure!(record.step <= steps && (1..=batch).contains(&record.split.batch), "its step or split is out of range");
+            ensure!(record.step <= steps && (1..=batch).contains(&record.micro_batch.batch), "its step or split is out of range");
             Ok(record)
         };
         path.exists().then(|| parse(Json::read(&path)?).with_context(|| path.display().to_string())).transpose()
@@ -111,7 +112,8 @@ impl Record {
         let [was, is] = [self, now].map(|run| run.recipe.ranks);
         ensure!(was == is, "the run had {was} rank(s), and now has {is}; start it with mpirun -n {was}");
         ensure!(self.model.hash == now.model.hash, "the run started from another model, {}", self.model.name);
-        for (what, files) in [("the tokenizer", [&self.tokenizer, &now.tokenizer]), ("--adapter", [&self.adapter, &now.adapter])]
+        for (what, files) in
+            [("the tokenizer", [&self.tokenizer, &now.tokenizer]), ("`Options::adapter`", [&self.adapter, &now.adapter])]
         {
             let [was, is] = files.map(|file| file.as_ref().map_or(("none", ""), |file| (&file.name, &file.hash)));
             ensure!(was.1 == is.1, "{what} has changed: it was {}, and now is {}", was.0, is.0);
@@ -120,13 +122,13 @@ impl Record {
             Map::from_iter(run.config.clone().into_iter().filter(|(key, _)| !SAMPLING.split(' ').any(|name| name == key)))
         });
         check_settings(&was, &is, |key| format!("`{key}`")).context("the model's config has changed")?;
-        for (flag, before, now) in [("--data", &self.data, &now.data), ("--val", &self.val, &now.val)] {
-            ensure!(before.len() == now.len(), "{flag} had {} file(s), and now has {}", before.len(), now.len());
+        for (option, before, now) in [("`Job::data`", &self.data, &now.data), ("`Job::val`", &self.val, &now.val)] {
+            ensure!(before.len() == now.len(), "{option} had {} file(s), and now has {}", before.len(), now.len());
             if let Some((before, now)) = before.iter().zip(now).find(|(before, now)| before.hash != now.hash) {
-                bail!("{flag} has changed: {} does not give the tokens that {} gave", now.name, before.name);
+                bail!("{option} has changed: {} does not give the tokens that {} gave", now.name, before.name);
             }
         }
-        check_settings(&self.recipe, &now.recipe, |flag| format!("--{flag}"))
+        check_settings(&self.recipe, &now.recipe, |option| format!("`Recipe::{}`", option.replace('-', "_")))
     }
 }
 

@@ -1,23 +1,24 @@
 //! Text from the weights so far, to show how a run is doing.
 
-use super::{Recipe, Stepper};
+use super::{job::Recipe, stepper::Stepper};
 use crate::{
-    Device, Model, Options,
     data::{Example, corpus::Corpus},
+    device::Device,
     graph::State,
+    load::{Model, Options},
     tensor::Tensor,
 };
 use anyhow::{Context, Result};
 
-/// A sample goes on from this many tokens of a text, or answers a whole prompt.
+/// A sample of plain text continues this many of its tokens. A sample of an example answers its whole prompt.
 const TEXT_PROMPT: usize = 8;
 const NEW_TOKENS: usize = 64;
-/// The sequences among which the shortest prompt is looked for.
+/// How many sequences are searched for the shortest prompt.
 const CANDIDATES: usize = 32;
-/// Of a prompt's end.
+/// How many of the prompt's last tokens are shown.
 const SHOWN: usize = 32;
 
-/// It runs on the CPU, because the learner may have taken all of the device's memory.
+/// Generates on the CPU, because the learner may have taken all of the device's memory.
 pub fn sample(
     model: &Model,
     stepper: &mut Stepper,

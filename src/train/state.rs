@@ -3,13 +3,11 @@
 //! Each tensor is flat f32, named `{weights|mean|variance}/{its name in the checkpoint or the adapter}`.
 //! A matrix that Muon trains has no variance.
 
-mod unhashed;
-
-use super::{Stepper, record::Record};
+use super::{record::Record, stepper::Stepper};
 use crate::{
-    Model,
     format::{file, safetensors::write_safetensors_header},
     graph::{Graph, State, Weight},
+    load::Model,
     model::{Adapter, Checkpoint},
     tensor::{Bytes, DType, Tensor},
 };
@@ -22,12 +20,12 @@ const STATE: &str = "training.state";
 const DAMAGED: &str = "restore it from a copy, or start a new run from the model or adapter in its folder";
 const PARTS: [(&str, State); 3] = [("weights", State::Weights), ("mean", State::Mean), ("variance", State::Variance)];
 
-/// One tensor of the file: the graph's weights that share a name, one after another.
-struct Entry {
+/// One tensor of the file: the graph's weights that share a name, concatenated.
+pub struct Entry {
     key: String,
-    name: String,
-    state: State,
-    /// Each with its size in bytes.
+    pub name: String,
+    pub state: State,
+    /// Each weight with its size in bytes.
     weights: Vec<(Weight, usize)>,
 }
 
@@ -54,7 +52,7 @@ fn entries(graph: &Graph) -> Vec<Entry> {
     PARTS.into_iter().flat_map(part).collect()
 }
 
-/// About the bytes of one save: the state, the exported weights, a tokenizer and the small files.
+/// Estimates the bytes of one save: the state, the exported weights, a tokenizer and the small files.
 pub fn save_size(graph: &Graph, vocab: usize) -> u64 {
     const BYTES_PER_TOKEN: usize = 100;
     const SMALL_FILES: usize = 256 << 10;
@@ -63,7 +61,7 @@ pub fn save_size(graph: &Graph, vocab: usize) -> u64 {
         as u64
 }
 
-/// Returns the hash of the tensors' bytes. It holds one tensor in memory at a time, and fails on a value that is not finite.
+/// Writes the state one tensor at a time, and returns the hash of the tensors' bytes. Fails on a value that is not finite.
 pub fn write(folder: &Path, stepper: &mut Stepper) -> Result<String> {
     let (entries, mut hash) = (entries(stepper.graph()), Xxh3::new());
     file::write_atomically(&folder.join(STATE), |out| {
@@ -72,7 +70,7 @@ pub fn write(folder: &Path, stepper: &mut Stepper) -> Result<String> {
         for Entry { key, state, weights, .. } in &entries {
             for &(weight, _) in weights {
                 let values = stepper.learner_mut().read_state(weight, *state)?;
-                ensure!(values.iter().all(|value| value.is_finite()), "`{key}` is not finite; lower --lr");
+                ensure!(values.iter().all(|value| value.is_finite()), "`{key}` is not finite; lower `Job::lr`");
                 out.write_all(bytemuck::cast_slice(&values))?;
                 hash.update(bytemuck::cast_slice(&values));
             }
@@ -102,8 +100,15 @@ fn read(folder: &Path, graph: &Graph) -> Result<Vec<(Entry, Bytes)>> {
     entries(graph).into_iter().map(find).collect()
 }
 
-/// Fails if the file is not what the save of `record` wrote.
-pub fn restore(folder: &Path, stepper: &mut Stepper, model: &Model, record: &Record) -> Result<()> {
+/// Loads the state into the learner. Fails if the file is not the one that was saved with `record`.
+///
+/// If the record has no hash of the file, `check_unhashed` judges its tensors.
+pub fn restore(
+    folder: &Path,
+    stepper: &mut Stepper,
+    record: &Record,
+    check_unhashed: impl FnOnce(&[(Entry, Bytes)]) -> Result<()>,
+) -> Result<()> {
     let (entries, mut hash) = (read(folder, stepper.graph())?, Xxh3::new());
     for (entry, bytes) in &entries {
         let mut rest = &bytes[..];
@@ -117,7 +122,7 @@ pub fn restore(folder: &Path, stepper: &mut Stepper, model: &Model, record: &Rec
     let checked = match &record.state_hash {
         Some(saved) if *saved == hex(&hash) => Ok(()),
         Some(_) => Err(anyhow!("its hash is not the one that was saved with step {}", record.step)),
-        None => unhashed::check(folder, &entries, model, record),
+        None => check_unhashed(&entries),
     };
     checked.map_err(|cause| anyhow!("{} is damaged: {cause:#}; {DAMAGED}", folder.join(STATE).display()))
 }
@@ -130,8 +135,8 @@ pub fn export(folder: &Path, graph: &Graph, model: &Model) -> Result<()> {
     }
 }
 
-/// The model and its adapter, with the weights of `entries` in whichever is trained.
-fn trained_weights(entries: &[(Entry, Bytes)], model: &Model) -> Result<(Checkpoint, Option<Adapter>)> {
+/// The model and its adapter, with the trained weights replaced by those in `entries`.
+pub fn trained_weights(entries: &[(Entry, Bytes)], model: &Model) -> Result<(Checkpoint, Option<Adapter>)> {
     let saved = entries.iter().filter(|(entry, _)| entry.state == State::Weights);
     let saved = BTreeMap::from_iter(saved.map(|(entry, bytes)| (entry.name.as_str(), bytes)));
     let replace = |name: &str, tensor: &mut Tensor| {

@@ -1,30 +1,31 @@
-//! Runs steps on a learner: in passes that fit its memory, and with enough in flight that it never waits.
+//! Runs optimizer steps on a learner, as micro-batches that fit its memory, with enough in flight to keep the device busy.
 
-use super::{Team, exchange};
+use super::{collectives, group::ProcessGroup};
 use crate::{
-    Device, Options,
+    device::Device,
     graph::{Batch, Graph, Learner, Lesson, Outcome, Pass, Recompute, TooLarge},
+    load::Options,
 };
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use std::{collections::VecDeque, iter};
 
-/// How a step is fitted into memory. It changes the result only by rounding.
+/// How much of a batch one forward and backward pass takes. It changes the result only by rounding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Split {
+pub struct MicroBatch {
     /// Sequences of the longest length that one pass has room for.
     pub batch: usize,
-    /// [`Recompute::Layers`] only if nothing else fits.
+    /// Which activations the backward pass computes again. [`Recompute::Layers`] is gradient checkpointing.
     pub recompute: Recompute,
 }
 
-impl Split {
-    /// The batch in one pass.
+impl MicroBatch {
+    /// The whole batch in one pass.
     pub fn whole(batch: usize) -> Self {
         Self { batch, recompute: Recompute::Cheap }
     }
 
-    /// From the fastest to the smallest. A smaller pass costs less time than computing each layer twice.
+    /// The choices from the fastest to the smallest. A smaller pass costs less time than computing each layer twice.
     pub fn choices(batch: usize) -> impl Iterator<Item = Self> {
         let halves = iter::successors(Some(batch), |&batch| (batch > 1).then(|| batch.div_ceil(2)));
         [Recompute::Cheap, Recompute::Layers]
@@ -33,70 +34,64 @@ impl Split {
     }
 }
 
-/// A learner that takes whole steps.
+/// A learner with gradient accumulation over micro-batches and ranks.
 pub struct Stepper {
-    team: Team,
+    group: ProcessGroup,
     learner: Box<dyn Learner>,
     graph: Graph,
-    split: Split,
+    micro_batch: MicroBatch,
     /// The most rows in a pass.
     rows: usize,
-    /// For each pass in flight, the tokens of the step that it ends.
-    flying: VecDeque<Option<usize>>,
-    /// Of the oldest step's passes so far.
+    /// An entry for each pass in flight. The last pass of a step has that step's count of tokens.
+    in_flight: VecDeque<Option<usize>>,
+    /// The loss of the oldest unfinished step, summed over its passes so far.
     loss: f64,
     finished: Vec<(Outcome, usize)>,
 }
 
 impl Stepper {
-    /// Loads a model's `graph` with the first of `splits` that fits, to train its trainable weights on sequences of up to `seq` tokens.
+    /// Loads a model's `graph` for training on sequences of up to `seq` tokens, with the first of `choices` that fits on all ranks.
     pub fn new(
+        group: &ProcessGroup,
         graph: &Graph,
         device: &Device,
         options: &Options,
         seq: usize,
-        splits: impl IntoIterator<Item = Split>,
-    ) -> Result<Self> {
-        Self::in_team(&Team::alone(), graph, device, options, seq, splits)
-    }
-
-    /// The same on each rank of a team, with the first split that fits on all of them.
-    pub(super) fn in_team(
-        team: &Team,
-        graph: &Graph,
-        device: &Device,
-        options: &Options,
-        seq: usize,
-        splits: impl IntoIterator<Item = Split>,
+        choices: impl IntoIterator<Item = MicroBatch>,
     ) -> Result<Self> {
         let trained = graph.trainable();
         if let Some(&quantized) = trained.iter().find(|&&weight| graph[weight].dtype().quant().is_some()) {
             let (name, dtype) = (&graph.weights()[quantized.0].name, graph[quantized].dtype());
             bail!(
-                "`{name}` is {dtype}, and quantized weights cannot be trained; --lora 16 trains an adapter on them, and --weights f32 widens them"
+                "`{name}` is {dtype}, and quantized weights cannot be trained; `Lora::rank = 16` trains an adapter on them, and `Options::weights = f32` widens them"
             );
         }
         let Options { math, memory, profile, .. } = *options;
         let mut too_large = None;
-        for split in splits {
-            let graph = graph.differentiate(&trained, split.recompute)?;
-            let lesson = Lesson { math, rows: split.batch * seq, longest: seq, memory, keep_values: false, profile };
+        for micro_batch in choices {
+            let graph = graph.differentiate(&trained, micro_batch.recompute)?;
+            let lesson = Lesson { math, rows: micro_batch.batch * seq, longest: seq, memory, keep_values: false, profile };
             let learner = match device.learner(&graph, &lesson) {
                 Ok(learner) => Ok(learner),
                 Err(error) => Err(error.downcast::<TooLarge>()?),
             };
-            let refusals = team.gather(learner.as_ref().err().copied())?;
-            too_large = refusals.into_iter().enumerate().find_map(|(rank, error)| Some((split.batch, rank, error?)));
+            let refusals = group.all_gather(learner.as_ref().err().copied())?;
+            too_large = refusals.into_iter().enumerate().find_map(|(rank, error)| Some((micro_batch.batch, rank, error?)));
             if let (Ok(learner), None) = (learner, too_large) {
-                let (team, flying, finished) = (team.clone(), VecDeque::new(), Vec::new());
-                return Ok(Self { team, learner, graph, split, rows: lesson.rows, flying, loss: 0.0, finished });
+                let (group, in_flight, finished) = (group.clone(), VecDeque::new(), Vec::new());
+                return Ok(Self { group, learner, graph, micro_batch, rows: lesson.rows, in_flight, loss: 0.0, finished });
             }
         }
-        let (batch, rank, error) = too_large.context("there is no split to try")?;
-        let place = if team.size() > 1 { format!(" on rank {rank}") } else { String::new() };
-        let smaller = if trained.len() == graph.weights().len() { "train an adapter with --lora 16" } else { "add --weights q4" };
-        Err(error)
-            .context(format!("a pass of {batch} × {seq} tokens does not fit{place}; lower --seq, {smaller}, or raise --memory"))
+        let (batch, rank, error) = too_large.context("there is no micro-batch to try")?;
+        let place = if group.world_size() > 1 { format!(" on rank {rank}") } else { String::new() };
+        let smaller = if trained.len() == graph.weights().len() {
+            "train an adapter with `Lora::rank = 16`"
+        } else {
+            "add `Options::weights = q4`"
+        };
+        Err(error).context(format!(
+            "a pass of {batch} × {seq} tokens does not fit{place}; lower `Job::seq`, {smaller}, or raise `Options::memory`"
+        ))
     }
 
     /// The graph with its backward pass.
@@ -104,33 +99,33 @@ impl Stepper {
         &self.graph
     }
 
-    /// The first of those offered that fits.
-    pub fn split(&self) -> Split {
-        self.split
+    /// The micro-batch that was chosen.
+    pub fn micro_batch(&self) -> MicroBatch {
+        self.micro_batch
     }
 
-    /// For its device and its counters.
+    /// The learner, for its device's name and its counters.
     pub fn learner(&self) -> &dyn Learner {
         &*self.learner
     }
 
-    /// For the weights' state. Passes must go through [`Self::submit`].
+    /// The learner, to read and write the weights' state. Passes must go through [`Self::submit`].
     pub fn learner_mut(&mut self) -> &mut dyn Learner {
         &mut *self.learner
     }
 
     /// Gives every rank the weights and moments of rank 0.
-    pub(super) fn follow_state(&mut self) -> Result<()> {
-        exchange::follow_state(&self.team, &mut *self.learner, &self.graph)
+    pub(super) fn broadcast_state(&mut self) -> Result<()> {
+        collectives::broadcast_state(&self.group, &mut *self.learner, &self.graph)
     }
 
-    /// Starts a step that ends in `pass`. Its loss is the mean over all `sequences`, by the weights of their rows.
+    /// Starts a step whose last pass is `pass`. The step's loss is the weighted mean over the rows of all `sequences`.
     pub fn submit(&mut self, sequences: impl Iterator<Item = Batch> + Clone, pass: Pass) -> Result<()> {
         let (mut tokens, mut total) = (0, 0.0);
         for Batch { weights, .. } in sequences.clone() {
             (tokens, total) = (tokens + weights.len(), total + f64::from(weights.iter().sum::<f32>()));
         }
-        let (tokens, total) = (self.team.gather(tokens)?.into_iter().sum(), self.team.total(total)?);
+        let (tokens, total) = (self.group.all_gather(tokens)?.into_iter().sum(), self.group.sum(total)?);
         ensure!(total > 0.0, "a step has no token to train on");
 
         let mut batches = pack(sequences, self.rows, total as f32);
@@ -142,21 +137,23 @@ impl Stepper {
             }
         }
         match last {
-            Some(batch) if self.team.size() == 1 => self.learner.submit(&batch, pass).and_then(|()| self.started(Some(tokens))),
-            last => self.end_together(last.as_ref(), pass, tokens),
+            Some(batch) if self.group.world_size() == 1 => {
+                self.learner.submit(&batch, pass).and_then(|()| self.started(Some(tokens)))
+            }
+            last => self.end_across_ranks(last.as_ref(), pass, tokens),
         }
     }
 
     /// Runs this rank's last batch, if it has any, and adds the other ranks' gradients and loss to its own.
-    fn end_together(&mut self, batch: Option<&Batch>, pass: Pass, tokens: usize) -> Result<()> {
+    fn end_across_ranks(&mut self, batch: Option<&Batch>, pass: Pass, tokens: usize) -> Result<()> {
         match (pass, batch) {
-            (Pass::Update(_), _) => exchange::sum_gradients(&self.team, &mut *self.learner, &self.graph, batch)?,
+            (Pass::Update(_), _) => collectives::all_reduce_gradients(&self.group, &mut *self.learner, &self.graph, batch)?,
             (_, Some(batch)) => self.learner.submit(batch, pass)?,
             (_, None) => {}
         }
-        self.flying.extend(batch.map(|_| None));
+        self.in_flight.extend(batch.map(|_| None));
         self.wait()?;
-        self.loss = self.team.total(self.loss)?;
+        self.loss = self.group.sum(self.loss)?;
         if let Pass::Update(update) = pass {
             return self.learner.submit_update(update).and_then(|()| self.started(Some(tokens)));
         }
@@ -164,9 +161,9 @@ impl Stepper {
         Ok(())
     }
 
-    /// Notes a pass, with the tokens of the step if it ends one, and leaves room for the next.
+    /// Records a submitted pass, with the step's tokens if it is the step's last. Then waits until another pass may be submitted.
     fn started(&mut self, tokens: Option<usize>) -> Result<()> {
-        self.flying.push_back(tokens);
+        self.in_flight.push_back(tokens);
         self.collect_down_to(self.learner.passes_in_flight() - 1)
     }
 
@@ -181,10 +178,10 @@ impl Stepper {
     }
 
     fn collect_down_to(&mut self, passes: usize) -> Result<()> {
-        while self.flying.len() > passes {
+        while self.in_flight.len() > passes {
             let Outcome { loss, grad_norm } = self.learner.collect()?;
             self.loss += f64::from(loss);
-            if let Some(tokens) = self.flying.pop_front().flatten() {
+            if let Some(tokens) = self.in_flight.pop_front().flatten() {
                 self.finish(grad_norm, tokens);
             }
         }
@@ -196,7 +193,7 @@ impl Stepper {
     }
 }
 
-/// Batches of at most `rows` rows, with their weights divided by `total`.
+/// Packs sequences into batches of at most `rows` rows, and divides their loss weights by `total`.
 fn pack(sequences: impl Iterator<Item = Batch>, rows: usize, total: f32) -> impl Iterator<Item = Batch> {
     let mut sequences = sequences.peekable();
     iter::from_fn(move || {

@@ -1,6 +1,6 @@
 mod ranks;
 
-use super::{folder, loader::Data, state, *};
+use super::{folder, loader::DataLoader, state, *};
 use crate::{
     Device, Math, Model, Options,
     cpu::CpuLearner,
@@ -21,15 +21,15 @@ fn model() -> Model {
 }
 
 /// Shards of these lengths, whose ids count up from 0 across them all.
-fn counting(lengths: &[u32], job: Job) -> (Data, Recipe) {
+fn counting(lengths: &[u32], job: Job) -> (DataLoader, Recipe) {
     let (folder, mut end) = (tempfile::tempdir().unwrap(), 0);
     for (index, length) in lengths.iter().enumerate() {
         write_shard(&folder.path().join(format!("{index}.bin")), &Vec::from_iter(end..end + length), 131).unwrap();
         end += length;
     }
     let (seq, job) = (job.seq.unwrap(), Job { data: vec![folder.path().join("*.bin")], ..job });
-    let data = Data::read(&job, &model()).unwrap();
-    let recipe = job.recipe(seq, data.train.len(), &model(), &Options::default());
+    let data = DataLoader::read(&job, 1, &model()).unwrap();
+    let recipe = job.recipe(1, seq, data.train.len(), &model(), &Options::default());
     (data, recipe)
 }
 
@@ -99,6 +99,7 @@ fn the_learning_rate_warms_up_and_then_follows_its_schedule() {
         let recipe = Job { schedule, lr: Some(1.0), warmup: Some(2), steps: Some(5), ..Job::default() }.recipe(
             1,
             1,
+            1,
             &model(),
             &Options::default(),
         );
@@ -134,25 +135,25 @@ fn a_save_cut_short_at_any_file_resumes_to_the_same_bits() {
     });
     assert!(earlier != later && later != whole);
     let moments = (0..=later.len()).map(|moved| (".saved", moved)).chain([(".saving", 0)]);
-    for (aside, moved) in moments {
+    for (staging, moved) in moments {
         let folder = tempfile::tempdir().unwrap();
-        let (out, aside) = (folder.path(), folder.path().join(aside));
-        fs::create_dir(&aside).unwrap();
+        let (out, staging) = (folder.path(), folder.path().join(staging));
+        fs::create_dir(&staging).unwrap();
         earlier.iter().for_each(|(name, bytes)| fs::write(out.join(name), bytes).unwrap());
         for (index, (name, bytes)) in later.iter().enumerate() {
-            fs::write(if index < moved || name == "metrics.jsonl" { out } else { &aside }.join(name), bytes).unwrap();
+            fs::write(if index < moved || name == "metrics.jsonl" { out } else { &staging }.join(name), bytes).unwrap();
         }
         train(out, usize::MAX);
-        assert!(files(out) == whole, "{} after {moved} files", aside.display());
+        assert!(files(out) == whole, "{} after {moved} files", staging.display());
     }
 }
 
 #[test]
 fn a_failed_save_leaves_the_folder_as_it_was() {
     let out = tempfile::tempdir().unwrap();
-    folder::commit(out.path(), |aside| Ok(fs::write(aside.join("a"), "old")?)).unwrap();
-    let failed = folder::commit(out.path(), |aside| {
-        fs::write(aside.join("a"), "new")?;
+    folder::commit(out.path(), |staging| Ok(fs::write(staging.join("a"), "old")?)).unwrap();
+    let failed = folder::commit(out.path(), |staging| {
+        fs::write(staging.join("a"), "new")?;
         anyhow::bail!("no room")
     });
     assert_refused(failed, &["no room"]);
@@ -188,6 +189,6 @@ fn a_save_takes_no_more_than_the_room_that_is_asked_for() {
     assert!(folder::free_space(out.path()).is_some());
 
     folder::check_room(out.path(), size, size, false).unwrap();
-    assert_refused(folder::check_room(out.path(), size - 1, size, false), &["free, and saving needs", "--out"]);
-    assert_refused(folder::check_room(out.path(), 2 * size - 1, size, true), &["--save-every 0"]);
+    assert_refused(folder::check_room(out.path(), size - 1, size, false), &["free, and saving needs", "Job::out"]);
+    assert_refused(folder::check_room(out.path(), 2 * size - 1, size, true), &["`Job::save_every = 0`"]);
 }

@@ -48,7 +48,7 @@ impl Chooser {
             match (self.graph.method(weight), arenas.places(weight)) {
                 (Method::Muon, [place]) => stages.push(self.muon(owner, weight, place)),
                 (Method::Muon, _) => bail!(
-                    "Muon needs `{}` in one buffer, and this GPU binds at most {}; use --optimizer adamw",
+                    "Muon needs `{}` in one buffer, and this GPU binds at most {}; use `Job::optimizer = adamw`",
                     self.graph.weights()[weight.0].name,
                     ByteSize(self.target.binding_limit)
                 ),

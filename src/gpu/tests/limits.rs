@@ -36,7 +36,10 @@ fn a_large_vocabulary_is_planned_in_bindings_of_128_mib() {
 fn a_model_past_the_budget_is_refused_with_its_size_and_the_flags() {
     let (setup, graph) = (Setup::baseline(), transformer(DType::F32, HEADS, None));
     let settings = Settings { memory: Some(1000), ..Settings::new(Math::Exact, 1, 1, 16) };
-    assert_refused(Gpu::new(&setup.device(), &setup.variants, &graph, &settings), &["needs", "KiB", "--weights q8", "--memory"]);
+    assert_refused(
+        Gpu::new(&setup.device(), &setup.variants, &graph, &settings),
+        &["needs", "KiB", "`Options::weights = q8`", "`Options::memory`"],
+    );
 }
 
 #[test]

@@ -55,7 +55,7 @@ fn muon_agrees_and_halts_on_a_gradient_that_is_not_finite() {
 fn muon_refuses_a_matrix_past_the_binding_limit() {
     let setup = Setup { binding_limit: Some(50_000), ..Setup::baseline() };
     let loaded = GpuLearner::load(&setup.device(), setup.target(), &with_muon(), &lesson(Math::Exact, 20), true);
-    assert_refused(loaded, &["Muon", "one buffer", "--optimizer adamw"]);
+    assert_refused(loaded, &["Muon", "one buffer", "`Job::optimizer = adamw`"]);
 }
 
 #[test]

@@ -1,6 +1,9 @@
-//! Teams whose ranks are threads.
+//! Process groups whose ranks are threads.
 
-use super::{super::seat::*, *};
+use super::{
+    super::{group::Communicator, launch::*},
+    *,
+};
 use crate::{DeviceChoice, Result, gpu::Kernels, testing::read_json, verify::largest_error};
 use anyhow::ensure;
 use std::{sync::mpsc, thread};
@@ -8,20 +11,20 @@ use std::{sync::mpsc, thread};
 /// A channel to and from each rank.
 struct Channels(Vec<mpsc::Sender<Vec<u8>>>, Vec<mpsc::Receiver<Vec<u8>>>);
 
-impl Link for Channels {
-    fn gather(&mut self, bytes: &[u8]) -> Vec<Vec<u8>> {
+impl Communicator for Channels {
+    fn all_gather(&mut self, bytes: &[u8]) -> Vec<Vec<u8>> {
         self.0.iter().for_each(|rank| rank.send(bytes.to_vec()).unwrap());
         self.1.iter().map(|rank| rank.recv().unwrap()).collect()
     }
 
-    fn sum(&mut self, values: &mut [f32]) {
+    fn all_reduce(&mut self, values: &mut [f32]) {
         let all =
-            Vec::from_iter(self.gather(bytemuck::cast_slice(values)).iter().map(|bytes| bytemuck::pod_collect_to_vec(bytes)));
+            Vec::from_iter(self.all_gather(bytemuck::cast_slice(values)).iter().map(|bytes| bytemuck::pod_collect_to_vec(bytes)));
         values.iter_mut().enumerate().for_each(|(at, value)| *value = all.iter().map(|terms: &Vec<f32>| terms[at]).sum());
     }
 }
 
-fn on_ranks<T: Send>(size: usize, work: impl Fn(&Team) -> T + Sync) -> Vec<T> {
+fn on_ranks<T: Send>(size: usize, work: impl Fn(&ProcessGroup) -> T + Sync) -> Vec<T> {
     let mut links = Vec::from_iter((0..size).map(|_| Channels(Vec::new(), Vec::new())));
     for (from, to) in (0..size).flat_map(|from| (0..size).map(move |to| (from, to))) {
         let (sender, receiver) = mpsc::channel();
@@ -30,7 +33,8 @@ fn on_ranks<T: Send>(size: usize, work: impl Fn(&Team) -> T + Sync) -> Vec<T> {
     }
     let work = &work;
     thread::scope(|scope| {
-        let ranks = links.into_iter().enumerate().map(|(rank, link)| scope.spawn(move || work(&Team::new(rank, size, link))));
+        let ranks =
+            links.into_iter().enumerate().map(|(rank, link)| scope.spawn(move || work(&ProcessGroup::new(rank, size, link))));
         Vec::from_iter(ranks).into_iter().map(|rank| rank.join().unwrap()).collect()
     })
 }
@@ -52,12 +56,12 @@ impl Run {
     }
 
     /// The losses and norms. Only rank 0 gets an output folder that can be made.
-    fn on(mut self, team: &Team) -> Result<(Vec<f32>, Split)> {
-        if !team.leads() {
+    fn on(mut self, group: &ProcessGroup) -> Result<(Vec<f32>, MicroBatch)> {
+        if !group.is_main() {
             self.job.out = fixture("hf-gpt2/config.json/out");
         }
         let device = Device::open(&self.options.device, &Kernels::Only(Default::default()))?;
-        let mut trainer = Trainer::in_team(team, model(), &device, &self.options, &self.job)?;
+        let mut trainer = Trainer::distributed(group, model(), &device, &self.options, &self.job)?;
         let (stop, mut numbers) = (AtomicBool::new(false), Vec::new());
         trainer.run(&stop, |event| match event {
             Event::Measured { metric: Metric::Step { step, loss, grad_norm, .. }, .. } => {
@@ -65,9 +69,9 @@ impl Run {
                 stop.fetch_or(self.stop_after == Some(step), Ordering::Relaxed);
             }
             Event::Measured { metric: Metric::Validation { val_loss, .. }, .. } => numbers.push(val_loss),
-            _ => assert!(team.leads()),
+            _ => assert!(group.is_main()),
         })?;
-        Ok((numbers, trainer.split()))
+        Ok((numbers, trainer.micro_batch()))
     }
 }
 
@@ -86,9 +90,10 @@ fn three_ranks_on_either_back_end_equal_one_with_three_times_the_batch() {
                 (batch, optimizer, lora.clone(), device.clone());
             run
         };
-        let (expected, _) = run("one", 3, &DeviceChoice::Cpu).on(&Team::alone()).unwrap();
-        let ranks =
-            on_ranks(3, |team| run("three", 1, if team.rank() == 1 { &second } else { &DeviceChoice::Cpu }).on(team).unwrap().0);
+        let (expected, _) = run("one", 3, &DeviceChoice::Cpu).on(&ProcessGroup::single()).unwrap();
+        let ranks = on_ranks(3, |group| {
+            run("three", 1, if group.rank() == 1 { &second } else { &DeviceChoice::Cpu }).on(group).unwrap().0
+        });
         assert_eq!(expected.len(), 2 + 2 * 4);
         for found in &ranks {
             assert!(found.len() == expected.len() && largest_error(found, &expected, 1) < 1e-4, "{found:?}\n{expected:?}");
@@ -100,18 +105,18 @@ fn three_ranks_on_either_back_end_equal_one_with_three_times_the_batch() {
 #[test]
 fn any_rank_stops_the_run_and_only_as_many_resume_it_to_the_same_bits() {
     let [broken, unbroken] = [(); 2].map(|()| tempfile::tempdir().unwrap());
-    let run = |out: &Path, team: &Team, stop_after: Option<usize>| {
+    let run = |out: &Path, group: &ProcessGroup, stop_after: Option<usize>| {
         let mut run = Run::new(out);
-        (run.job.optimizer, run.stop_after) = (Optimizer::Muon, stop_after.filter(|_| team.rank() == 1));
-        run.on(team)
+        (run.job.optimizer, run.stop_after) = (Optimizer::Muon, stop_after.filter(|_| group.rank() == 1));
+        run.on(group)
     };
-    on_ranks(2, |team| run(broken.path(), team, Some(2)).unwrap());
+    on_ranks(2, |group| run(broken.path(), group, Some(2)).unwrap());
     assert_eq!(read_json(&broken.path().join("training.json"))["step"], 2);
     for ranks in [1, 3] {
-        on_ranks(ranks, |team| assert_refused(run(broken.path(), team, None), &["had 2 rank(s)", "mpirun -n 2"]));
+        on_ranks(ranks, |group| assert_refused(run(broken.path(), group, None), &["had 2 rank(s)", "mpirun -n 2"]));
     }
     for out in [&broken, &unbroken] {
-        on_ranks(2, |team| run(out.path(), team, None).unwrap());
+        on_ranks(2, |group| run(out.path(), group, None).unwrap());
     }
     assert!(files(broken.path()) == files(unbroken.path()));
 }
@@ -120,55 +125,62 @@ fn any_rank_stops_the_run_and_only_as_many_resume_it_to_the_same_bits() {
 fn what_is_wrong_on_one_rank_is_named_on_all() {
     type Fault = fn(&mut Run);
     let faults: [(Fault, &[&str]); 4] = [
-        (|run| run.job.lr = Some(0.5), &["rank 1", "--lr"]),
-        (|run| run.job.data = vec![fixture("hf-llama3/tokens.bin")], &["rank 1", "--data"]),
+        (|run| run.job.lr = Some(0.5), &["rank 1", "Recipe::lr"]),
+        (|run| run.job.data = vec![fixture("hf-llama3/tokens.bin")], &["rank 1", "Job::data"]),
         (|run| run.job.data = vec![fixture("absent.bin")], &["absent.bin"]),
         (|run| run.options.memory = Some(1000), &["does not fit on rank 1"]),
     ];
     for (fault, words) in faults {
         let out = tempfile::tempdir().unwrap();
-        on_ranks(2, |team| {
+        on_ranks(2, |group| {
             let mut run = Run::new(out.path());
-            if team.rank() == 1 {
+            if group.rank() == 1 {
                 fault(&mut run);
             }
-            assert_refused(run.on(team), words);
+            assert_refused(run.on(group), words);
         });
     }
 }
 
 #[test]
 fn a_failure_in_the_middle_of_the_sums_ends_every_rank() {
-    on_ranks(3, |team| {
+    on_ranks(3, |group| {
         let summed = (0..4).try_for_each(|layer| {
-            ensure!((team.rank(), layer) != (1, 2), "the device was lost");
-            team.sum(&mut [1.0])
+            ensure!((group.rank(), layer) != (1, 2), "the device was lost");
+            group.all_reduce(&mut [1.0])
         });
         assert_refused(
-            team.settle(summed),
-            &[if team.rank() == 1 { "the device was lost" } else { "rank 1: the device was lost" }],
+            group.all_succeed(summed),
+            &[if group.rank() == 1 { "the device was lost" } else { "rank 1: the device was lost" }],
         );
-        assert_refused(team.gather(()), &["rank 1: the device was lost"]);
+        assert_refused(group.all_gather(()), &["rank 1: the device was lost"]);
     });
 }
 
 #[test]
-fn all_ranks_take_the_split_that_the_smallest_needs() {
+fn all_ranks_take_the_micro_batch_that_the_smallest_needs() {
     let (graph, device) = (model().graph, Device::Cpu { fallback: None });
-    let needed = Stepper::new(&graph, &device, &Options::default(), 56, [Split::whole(2)]).unwrap().learner().stats().bytes;
+    let needed = Stepper::new(&ProcessGroup::single(), &graph, &device, &Options::default(), 56, [MicroBatch::whole(2)])
+        .unwrap()
+        .learner()
+        .stats()
+        .bytes;
     let out = tempfile::tempdir().unwrap();
-    on_ranks(2, |team| {
+    on_ranks(2, |group| {
         let mut run = Run::new(out.path());
-        (run.job.batch, run.job.steps, run.options.memory) = (4, Some(1), (team.rank() == 1).then_some(needed));
-        assert_eq!(run.on(team).unwrap().1, Split::whole(2));
+        (run.job.batch, run.job.steps, run.options.memory) = (4, Some(1), (group.rank() == 1).then_some(needed));
+        assert_eq!(run.on(group).unwrap().1, MicroBatch::whole(2));
     });
 }
 
 #[test]
-fn a_seat_counts_the_ranks_on_its_machine_and_its_cores() {
-    let places = [("a", "0-7"), ("b", "0-7"), ("a", "8-15"), ("a", "0-7")]
-        .map(|(machine, cores)| Place { machine: Some(machine.into()), cores: Some(cores.into()) });
-    let seats =
-        [(0, 3, 2), (0, 1, 1), (1, 3, 1), (2, 3, 2)].map(|(index, on_machine, on_cores)| Seat { index, on_machine, on_cores });
-    assert_eq!([0, 1, 2, 3].map(|rank| Seat::of(rank, &places)), seats);
+fn a_local_rank_counts_the_ranks_on_its_machine_and_its_cores() {
+    let placements = [("a", "0-7"), ("b", "0-7"), ("a", "8-15"), ("a", "0-7")]
+        .map(|(machine, cores)| Placement { machine: Some(machine.into()), cores: Some(cores.into()) });
+    let locals = [(0, 3, 2), (0, 1, 1), (1, 3, 1), (2, 3, 2)].map(|(index, on_machine, on_cores)| LocalRank {
+        index,
+        on_machine,
+        on_cores,
+    });
+    assert_eq!([0, 1, 2, 3].map(|rank| LocalRank::of(rank, &placements)), locals);
 }

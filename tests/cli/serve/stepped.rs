@@ -4,7 +4,7 @@ use super::*;
 use shadelm::{
     Device, Engine, Math, Model, Options, Result,
     graph::{self, Backend, Capacity, Choice, Stats, Step, Timing},
-    serve::{self, Settings},
+    serve::{self, ServerSettings},
 };
 use std::{
     io,
@@ -78,7 +78,7 @@ struct Stepped {
 
 impl Stepped {
     /// Steps have 8 rows, and the cache holds one context.
-    fn start(parallel: usize, settings: Settings) -> (Self, SyncSender<Cue>) {
+    fn start(parallel: usize, settings: ServerSettings) -> (Self, SyncSender<Cue>) {
         let server = serve::Server::bind("127.0.0.1:0", settings).unwrap();
         let (client, stop) = (Client::new(server.address().unwrap()), Box::new(server.stopper()));
         let (cue, cues) = sync_channel(0);
@@ -116,8 +116,8 @@ impl Stepped {
     }
 }
 
-fn places(places: usize) -> Settings {
-    Settings { places, ..Settings::default() }
+fn places(places: usize) -> ServerSettings {
+    ServerSettings { places, ..ServerSettings::default() }
 }
 
 /// A request that goes on until the context is full.
@@ -246,7 +246,7 @@ fn stopping_closes_the_port_and_finishes_what_is_running_or_queued() {
 #[test]
 fn clients_that_stall_are_dropped() {
     // Every chunk has the name, so a short answer fills the socket's buffers.
-    let settings = Settings { name: "a".repeat(1 << 18), patience: Duration::from_secs(1), ..places(1) };
+    let settings = ServerSettings { name: "a".repeat(1 << 18), patience: Duration::from_secs(1), ..places(1) };
     let (server, cue) = Stepped::start(1, settings);
     let mut in_headers = server.client.dial("POST /v1/completions HTTP/1.1\r\nHost: local");
     let mut in_body = server.client.dial("POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{");

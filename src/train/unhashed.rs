@@ -1,12 +1,14 @@
 //! Looks for damage in a state that shadelm 0.2.0 saved, which has no hash.
 
-use super::{Entry, trained_weights};
+use super::{
+    record::Record,
+    state::{Entry, trained_weights},
+};
 use crate::{
-    Model,
     graph::{Pairing, State},
+    load::Model,
     model::{Adapter, Checkpoint},
     tensor::{Bytes, Tensor},
-    train::record::Record,
 };
 use anyhow::{Result, ensure};
 use std::{collections::BTreeMap, path::Path};
@@ -14,7 +16,7 @@ use std::{collections::BTreeMap, path::Path};
 /// One moment may be zero by chance, but not this many in a row.
 const RUN: usize = 16;
 
-pub(super) fn check(folder: &Path, entries: &[(Entry, Bytes)], model: &Model, record: &Record) -> Result<()> {
+pub fn check(folder: &Path, entries: &[(Entry, Bytes)], model: &Model, record: &Record) -> Result<()> {
     check_weights(folder, entries, model)?;
     entries.iter().filter(|(entry, _)| entry.state == State::Variance).try_for_each(|(entry, variance)| {
         let mean = entries.iter().find(|(other, _)| other.name == entry.name && other.state == State::Mean);
@@ -23,7 +25,7 @@ pub(super) fn check(folder: &Path, entries: &[(Entry, Bytes)], model: &Model, re
     })
 }
 
-/// The model or adapter in the folder was made from the same weights. If it has been moved away, there is nothing to compare.
+/// Compares the state with the model or adapter that was exported from it, unless that has been moved away.
 fn check_weights(folder: &Path, entries: &[(Entry, Bytes)], model: &Model) -> Result<()> {
     let of_adapter =
         |mut adapter: Adapter| BTreeMap::from_iter(adapter.tensors_mut().map(|(name, tensor)| (name, tensor.clone())));
@@ -39,7 +41,7 @@ fn check_weights(folder: &Path, entries: &[(Entry, Bytes)], model: &Model) -> Re
     Ok(())
 }
 
-/// A gradient that moved one of AdamW's moments moved the other too, until that decays below what an f32 holds.
+/// A gradient that moved one of AdamW's moments moved the other too, so neither is zero alone until it underflows.
 fn moments_agree(mean: &[u8], variance: &[u8], record: &Record) -> bool {
     let (beta1, beta2) = (record.recipe.beta1, record.recipe.beta2);
     let (mean_lasts, variance_lasts) = (beta1.powf(record.step as f32) > 1e-15, beta1 * beta1 <= beta2);

@@ -1,0 +1,164 @@
+//! The stages that start a run or resume it, in the order that every rank goes through them.
+
+use super::{
+    folder,
+    group::ProcessGroup,
+    job::{Job, Optimizer},
+    loader::DataLoader,
+    metrics::Metrics,
+    record::{Identity, Record, VERSION},
+    state,
+    stepper::{MicroBatch, Stepper},
+    unhashed,
+};
+use crate::{
+    device::Device,
+    gpu::Kernels,
+    graph::Recompute,
+    load::{Model, Options},
+    tensor::MappedFiles,
+};
+use anyhow::{Context, Result, bail, ensure};
+
+pub struct Setup<'a> {
+    pub group: &'a ProcessGroup,
+    pub job: &'a Job,
+    pub options: &'a Options,
+}
+
+impl Setup<'_> {
+    /// Refuses bad settings and a folder that is taken, before any data is read.
+    pub fn check(&self, model: &Model) -> Result<()> {
+        let Self { group, job, .. } = *self;
+        job.check_for(group.world_size())?;
+        ensure!(
+            !job.new || model.adapter.is_none(),
+            "`Options::adapter` belongs to a trained model, and `Job::new` starts from random weights"
+        );
+        ensure!(
+            job.optimizer != Optimizer::Muon || job.lora.rank.is_none() && model.adapter.is_none(),
+            "`Job::optimizer = muon` updates whole matrices, and cannot train an adapter; leave it out with `Lora::rank` or `Options::adapter`"
+        );
+        if group.is_main() { folder::check(&job.out, job.resume) } else { Ok(()) }
+    }
+
+    /// Prepares the model for training, reads the data, and describes the run as it is before its first step.
+    pub fn load(&self, model: Model, device: &Device) -> Result<(Model, DataLoader, Record)> {
+        let Self { group, job, options } = *self;
+        let adapter =
+            options.adapter.as_ref().zip(model.adapter.as_ref()).map(|(folder, adapter)| Identity::of_adapter(folder, adapter));
+        let mut model = job.lora.prepare(model, options, job.seed)?;
+        if job.optimizer == Optimizer::Muon {
+            model.graph.use_muon();
+        }
+        // A chat template may write the date. Every rank, and every resume, must use the date of rank 0's first start.
+        let mut hold_clock =
+            |clock: Option<String>| model.tokenizer.as_mut().map_or(Ok(None), |tokenizer| tokenizer.hold_clock(clock.as_deref()));
+        let clock = if group.is_main() { hold_clock(Record::read(&job.out)?.and_then(|saved| saved.clock))? } else { None };
+        let clock = hold_clock(group.broadcast(clock)?)?;
+
+        let mut data = DataLoader::read(job, group.world_size(), &model)?;
+        if model.adapter.is_some() {
+            data.mapped.extend(&MappedFiles::of(model.checkpoint.tensors.values()));
+        }
+        // The byte tokenizer would turn the trained model's text into noise.
+        if data.is_foreign {
+            (model.checkpoint.tokenizer, model.tokenizer) = (None, None);
+        }
+        if let Some(tokenizer) = &model.tokenizer {
+            tokenizer.complete(&mut model.checkpoint.generation, model.checkpoint.config.vocab);
+        }
+        let recipe = job.recipe(group.world_size(), data.seq, data.train.len(), &model, options);
+        ensure!(recipe.warmup <= recipe.steps, "`Job::warmup` is {}, but the run has {} steps", recipe.warmup, recipe.steps);
+        let record = Record {
+            version: VERSION,
+            step: 0,
+            model: Identity::of_model(&model.checkpoint, job.new),
+            config: model.checkpoint.settings()?.0,
+            tokenizer: Identity::of_tokenizer(&model),
+            clock,
+            adapter,
+            data: data.train_files.clone(),
+            val: data.val_files.clone(),
+            recipe,
+            micro_batch: MicroBatch::whole(job.batch),
+            tiling: device.tiling(),
+            kernels: None,
+            state_hash: None,
+        };
+        Ok((model, data, record))
+    }
+
+    pub fn check_ranks_agree(&self, record: &Record) -> Result<()> {
+        let records = self.group.all_gather(record.clone())?;
+        records.iter().enumerate().skip(1).try_for_each(|(rank, other)| {
+            records[0].check_same(other).with_context(|| format!("from rank 0 to rank {rank}, the run is not the same"))
+        })
+    }
+
+    /// Rank 0 locks the output folder, and every rank brings `record` up to the folder's last save.
+    ///
+    /// Returns rank 0's metrics file, and the micro-batches to choose from. A resumed run must keep the saved one.
+    pub fn open_folder(&self, record: &mut Record) -> Result<(Option<Metrics>, Vec<MicroBatch>)> {
+        let (metrics, saved) = self.group.is_main().then(|| lock(self.job, record)).transpose()?.unzip();
+        let Some(saved) = self.group.broadcast(saved.flatten())? else {
+            return Ok((metrics, MicroBatch::choices(self.job.batch).collect()));
+        };
+        (record.step, record.tiling) = (saved.step, saved.tiling.or(record.tiling));
+        (record.kernels, record.state_hash) = (saved.kernels, saved.state_hash);
+        Ok((metrics, vec![saved.micro_batch]))
+    }
+
+    /// The device with the record's kernel variants and tile sizes, since others would round differently.
+    ///
+    /// `Options::kernels` overrules the saved variants, and a GPU that lacks them keeps its own.
+    pub fn pin_kernels(&self, device: &Device, model: &Model, record: &mut Record) -> Result<Device> {
+        let mut device = device.clone();
+        if let (Kernels::Auto, Some(Ok(Kernels::Only(saved)))) =
+            (&self.options.kernels, record.kernels.as_deref().map(str::parse))
+        {
+            device = device.with_variants(&saved).unwrap_or(device);
+        }
+        if let Some(tiling) = record.tiling {
+            device = device.with_tiling(tiling)?;
+        }
+        // The record must name the kernels that will run, which are those that pass their check.
+        let device =
+            device.checked(&model.graph.differentiate(&model.graph.trainable(), Recompute::Cheap)?, self.options.math)?;
+        record.kernels = device.variants().map(|variants| Kernels::Only(variants.clone()).to_string()).or(record.kernels.take());
+        Ok(device)
+    }
+
+    /// On rank 0, loads the saved state into `stepper`, or else writes a new run's first record.
+    pub fn restore(&self, stepper: &mut Stepper, model: &Model, record: &Record) -> Result<()> {
+        let out = &self.job.out;
+        check_room(self.job, record, state::save_size(stepper.graph(), model.checkpoint.config.vocab))?;
+        match record.step {
+            0 => folder::commit(out, |staging| record.write(staging)),
+            _ => state::restore(out, stepper, record, |entries| unhashed::check(out, entries, model, record)),
+        }
+    }
+}
+
+/// Finds a full disk before any step is wasted. After a resume, the earlier save already has its room on the disk.
+fn check_room(job: &Job, Record { step, recipe, .. }: &Record, size: u64) -> Result<()> {
+    let Some(free) = folder::free_space(&job.out).filter(|_| *step < recipe.steps) else { return Ok(()) };
+    let saves_again = job.save_every.map_or(recipe.steps > 1, |every| (1..recipe.steps).contains(&every));
+    folder::check_room(&job.out, free, size, *step == 0 && saves_again)
+}
+
+/// Locks the folder for the run in `record`, and finds the record of its last save.
+fn lock(Job { out, resume, .. }: &Job, record: &Record) -> Result<(Metrics, Option<Record>)> {
+    let metrics = Metrics::open(out)?;
+    // Another run may have come and gone while the data was read.
+    folder::check(out, *resume)?;
+    folder::recover(out).with_context(|| format!("cannot finish the last save in {}", out.display()))?;
+    let Some(saved) = Record::read(out)?.filter(|saved| saved.step > 0) else { return Ok((metrics, None)) };
+    if let Err(change) = saved.check_same(record) {
+        let (name, place) = (out.display(), if saved.recipe.lora.is_some() { "`Options::adapter`" } else { "the model" });
+        bail!(
+            "cannot resume {name}: {change:#}. For a changed run, name another `Job::out`, and to train {name} further, give it as {place}"
+        );
+    }
+    Ok((metrics, Some(saved)))
+}
