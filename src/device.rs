@@ -12,6 +12,7 @@ use std::{convert::Infallible, str::FromStr};
 
 /// Which device to use.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum DeviceChoice {
     /// The best hardware GPU, else the CPU; never a software adapter.
     #[default]
@@ -20,7 +21,7 @@ pub enum DeviceChoice {
     Gpu,
     /// The SIMD back end, with no driver involved.
     Cpu,
-    /// An index in [`Adapter::list`], or part of an adapter's name.
+    /// An index in the list that `shadelm devices` prints, or part of an adapter's name.
     Adapter(String),
 }
 
@@ -39,6 +40,7 @@ impl FromStr for DeviceChoice {
 
 /// An open device.
 #[derive(Clone)]
+#[non_exhaustive]
 pub enum Device {
     /// On wgpu.
     Gpu {
@@ -148,7 +150,7 @@ impl Device {
     }
 
     /// Measures the hardware's limits, in under a second.
-    pub fn peaks(&self) -> Result<Peaks> {
+    pub(crate) fn peaks(&self) -> Result<Peaks> {
         match self {
             Self::Gpu { device, .. } => device.peaks(),
             Self::Cpu { .. } => Cpu::peaks(),
@@ -166,8 +168,8 @@ impl Device {
         })
     }
 
-    /// Loads a graph from [`Graph::differentiate`]. If it would not fit, the error is a [`crate::graph::TooLarge`].
-    pub fn learner(&self, graph: &Graph, lesson: &Lesson) -> Result<Box<dyn Learner>> {
+    /// Loads a graph from [`Graph::differentiate`]. If it would not fit, the error is a `TooLarge`.
+    pub(crate) fn learner(&self, graph: &Graph, lesson: &Lesson) -> Result<Box<dyn Learner>> {
         Ok(match self.checked(graph, lesson.math)? {
             Self::Gpu { device, variants, .. } => Box::new(GpuLearner::new(&device, &variants, graph, lesson)?),
             Self::Cpu { .. } => Box::new(CpuLearner::new(graph, lesson)?),

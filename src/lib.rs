@@ -18,7 +18,7 @@ mod data;
 mod device;
 mod ffi;
 mod format;
-pub mod generate;
+mod generate;
 pub mod gpu;
 pub mod graph;
 mod hub;
@@ -37,7 +37,7 @@ mod verify;
 
 pub use anyhow::{Error, Result};
 pub use device::{Device, DeviceChoice};
-pub use generate::{Engine, Failure, Feed, Finish, Output, Prediction, Request, RequestId, Usage};
+pub use generate::{Engine, Failure, Feed, Finish, Generating, Output, Prediction, Request, RequestId, Usage};
 pub use graph::{Choice, Math, Sampling};
 pub use load::{Model, Options};
 pub use tensor::DType;

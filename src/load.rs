@@ -130,7 +130,7 @@ impl Model {
         })
     }
 
-    /// Fails with the `-z` that the model most likely needs, if it has none.
+    /// The model's tokenizer. If it has none, the error names the one that it most likely needs.
     pub fn tokenizer(&self) -> Result<&Tokenizer> {
         self.tokenizer.as_ref().ok_or_else(|| missing_tokenizer(&self.checkpoint))
     }

@@ -9,6 +9,7 @@ use super::{
 use crate::{
     Device, Model,
     graph::Recompute,
+    model::Checkpoint,
     train::{Event, Job, Metric, MicroBatch, ProcessGroup, Recipe, Summary, Trainer},
 };
 use anyhow::Result;

@@ -68,7 +68,7 @@ pub fn check_output<'a>(path: &Path, inputs: impl IntoIterator<Item = &'a Path>,
     // Opening a pipe would wait for its writer.
     let is_input = inputs.into_iter().any(|input| input.is_file() && same_file::is_same_file(path, input).unwrap_or(false));
     ensure!(!is_input, "{name} is an input of this command; name another output");
-    ensure!(force || metadata.len() == 0, "{name} exists; --force replaces it");
+    ensure!(force || metadata.len() == 0, "{name} exists; `Conversion::force` replaces it");
     Ok(())
 }
 

@@ -77,6 +77,7 @@ pub struct Failure {
 /// Why an answer ended. It serializes as OpenAI's `finish_reason`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Finish {
     /// An end token, a stop string, or the end of the JSON that a schema asks for.
     Stop,

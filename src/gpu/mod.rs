@@ -35,13 +35,12 @@ mod tune;
 mod unroll;
 mod variant;
 
-pub use adapter::Adapter;
-pub use device::Device;
+pub(crate) use adapter::Adapter;
+pub(crate) use device::Device;
 pub(crate) use error::DeviceError;
 pub(crate) use executor::Gpu;
-pub(crate) use tiling::Workload;
-pub use tiling::{Knob, Tiling};
+pub use tiling::Tiling;
+pub(crate) use tiling::{Knob, Workload};
 pub(crate) use train::GpuLearner;
-pub(crate) use tune::Failure;
-pub use tune::{Tuning, Verdict};
+pub(crate) use tune::{Failure, Tuning, Verdict};
 pub use variant::{Kernels, Variant, Variants};

@@ -6,6 +6,7 @@ use std::{collections::BTreeSet, fmt, str::FromStr};
 
 /// Kernels that replace some of the baseline's on a device where they prove right and faster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
 pub enum Variant {
     /// Reductions on subgroup instructions.
     Subgroup,
@@ -63,6 +64,7 @@ impl Variant {
 
 /// Which variants to use.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Kernels {
     /// Those that prove right and faster on this device.
     #[default]

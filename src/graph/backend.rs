@@ -44,6 +44,7 @@ pub trait Backend: Send {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Math {
     /// 16-bit activations and a 16-bit KV cache, wherever each is faster
     #[default]

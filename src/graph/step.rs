@@ -57,6 +57,7 @@ pub struct Pick {
 
 /// How a pick gets its token.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub enum Rule {
     /// Draw it on the device, where a later [`Token::Picked`] finds it.
     Sample(Draw),

@@ -23,6 +23,7 @@ use std::{
 /// The formats that are written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+#[non_exhaustive]
 pub enum Format {
     /// A Hugging Face folder: f32, f16 or bf16
     #[cfg_attr(feature = "cli", value(name = "hf"))]
@@ -88,7 +89,7 @@ impl Checkpoint {
             file::check_output(out, inputs.paths(), force)?;
         } else if out.exists() {
             ensure!(out.is_dir(), "it is not a folder");
-            ensure!(force || fs::read_dir(out)?.next().is_none(), "it exists; --force replaces it");
+            ensure!(force || fs::read_dir(out)?.next().is_none(), "it exists; `Conversion::force` replaces it");
         }
         let parent = if out.is_dir() { out } else { file::folder_of(out) };
         fs::create_dir_all(parent)?;

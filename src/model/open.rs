@@ -44,7 +44,7 @@ impl Checkpoint {
             // `transformers` would apply it, but the weights beside it may have it merged in.
             ensure!(
                 !Adapter::is_in(Path::new(&self.name)),
-                "{0} holds both a model and an adapter; add --adapter {0} to apply it, or name {1} for the model alone",
+                "{0} holds both a model and an adapter; add `Options::adapter = {0}` to apply it, or name {1} for the model alone",
                 self.name,
                 Path::new(&self.name).join(CONFIG).display()
             );
@@ -66,7 +66,11 @@ pub(super) fn read(path: &Path) -> Result<Checkpoint> {
     }
     if path.is_dir() {
         let is_adapter = Adapter::is_in(path) && weight_files(path).is_err();
-        ensure!(!is_adapter, "{0} is an adapter and no whole model; name its model, and add --adapter {0}", path.display());
+        ensure!(
+            !is_adapter,
+            "{0} is an adapter and no whole model; name its model, and add `Options::adapter = {0}`",
+            path.display()
+        );
         return huggingface::read(path, None);
     }
     if path.ends_with(CONFIG) || path.ends_with(INDEX) {

@@ -27,9 +27,9 @@ impl Tokenizer {
         let Some(source) = named.as_ref().or(checkpoint.tokenizer.as_ref()) else { return Ok(None) };
         let name = path_or_hub_id.map_or_else(|| source.to_string(), String::from);
         let tokenizer = Self::read(source)?.for_model(checkpoint.config.vocab, checkpoint.generation.start_token);
-        tokenizer
-            .map(Some)
-            .with_context(|| format!("{name} is not the tokenizer of {}; name the right one with -z", checkpoint.name))
+        tokenizer.map(Some).with_context(|| {
+            format!("{name} is not the tokenizer of {}; name the right one with `Options::tokenizer`", checkpoint.name)
+        })
     }
 
     /// A model's tokenizer, or the one at `path_or_hub_id`, with the size of the vocabulary. It downloads no repository's weights.

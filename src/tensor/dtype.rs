@@ -7,6 +7,7 @@ use std::{fmt, str::FromStr};
 
 /// How weights are stored. All are little-endian.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum DType {
     /// IEEE single precision.
     F32,

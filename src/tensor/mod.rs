@@ -10,7 +10,7 @@ mod tests;
 
 pub use bytes::Bytes;
 pub use dtype::DType;
-pub use mapped::MappedFiles;
+pub(crate) use mapped::MappedFiles;
 pub(crate) use quant::{Block, Quant};
 
 use anyhow::{Result, ensure};

@@ -17,8 +17,8 @@ mod tokenizer;
 pub(crate) mod tokenizer_files;
 mod vocabulary;
 
-pub use crate::format::file::clean;
-pub use answers::Exchange;
+pub(crate) use crate::format::file::clean;
+pub(crate) use answers::Exchange;
 pub use generation::Generation;
 pub use message::Message;
 pub(crate) use probe::check_same_ids;

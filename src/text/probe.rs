@@ -32,7 +32,7 @@ pub(crate) fn check_same_ids(
     let time = before.hold_clock(None)?;
     after.hold_clock(time.as_deref())?;
     let fault = "the format cannot hold all of the tokenizer's rules";
-    let advice = "A Hugging Face folder holds them all, or name another tokenizer with -z";
+    let advice = "A Hugging Face folder holds them all, or name another tokenizer with `Options::tokenizer`";
     let size = before.vocabulary.size().min(vocab);
     // A model may lack an added token that it never sees. llama2.c's file never finds a special token in a text.
     let added = before.added.iter().chain(after.added.iter()).filter(|(id, _)| (*id as usize) < size);

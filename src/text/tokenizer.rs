@@ -14,17 +14,21 @@ use std::{
 };
 
 /// The error for text that meets a model with no tokenizer.
-pub(crate) const NO_TOKENIZER: &str = "the model has no tokenizer; name one with -z, or work on token ids";
+pub(crate) const NO_TOKENIZER: &str = "the model has no tokenizer; name one with `Options::tokenizer`, or work on token ids";
 
-/// As [`NO_TOKENIZER`], with the `-z` that a model of `vocab` tokens most likely needs.
+/// As [`NO_TOKENIZER`], with the tokenizer that a model of `vocab` tokens most likely needs.
 pub(crate) fn no_tokenizer(vocab: usize) -> String {
+    let hint = |name: &str| format!("`Options::tokenizer = {name}`");
     let likely = match vocab {
-        32_000 => "-z tokenizer.bin, with Llama 2's file from the llama2.c repository,",
-        49_152 => "-z HuggingFaceTB/SmolLM2-135M-Instruct",
-        50_257..=50_304 => "-z openai-community/gpt2",
-        128_256 => "-z meta-llama/Llama-3.2-1B-Instruct",
-        151_936 | 152_064 => "-z Qwen/Qwen2.5-0.5B-Instruct or -z Qwen/Qwen3-0.6B",
-        _ => return format!("{NO_TOKENIZER}; it needs one of {vocab} tokens, as in -z tokenizer.json or -z tok{vocab}.bin"),
+        32_000 => hint("tokenizer.bin") + ", with Llama 2's file from the llama2.c repository,",
+        49_152 => hint("HuggingFaceTB/SmolLM2-135M-Instruct"),
+        50_257..=50_304 => hint("openai-community/gpt2"),
+        128_256 => hint("meta-llama/Llama-3.2-1B-Instruct"),
+        151_936 | 152_064 => ["Qwen/Qwen2.5-0.5B-Instruct", "Qwen/Qwen3-0.6B"].map(hint).join(" or "),
+        _ => {
+            let examples = ["tokenizer.json", &format!("tok{vocab}.bin")].map(hint).join(" or ");
+            return format!("{NO_TOKENIZER}; it needs one of {vocab} tokens, as in {examples}");
+        }
     };
     format!("{NO_TOKENIZER}; {likely} fits its {vocab} tokens")
 }

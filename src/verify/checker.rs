@@ -52,7 +52,10 @@ impl Checker<'_> {
             self.tuning.forget_failures();
             bail!(Unusable { device, reason });
         }
-        bail!("`{}` kernels failed their check on {device}: {reason}; leave out --kernels", Kernels::Only(variants.clone()))
+        bail!(
+            "`{}` kernels failed their check on {device}: {reason}; leave out `Options::kernels`",
+            Kernels::Only(variants.clone())
+        )
     }
 
     /// Why the first of `probes` to fail did so. An error is no fault of the kernels.

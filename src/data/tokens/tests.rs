@@ -77,7 +77,10 @@ fn bad_files_are_named_with_the_cause() {
     for (name, bytes, cause) in cases {
         assert_refused(read(name, bytes, 100), &[name, cause]);
     }
-    assert_refused(read_tokens(&Path::new(env!("CARGO_MANIFEST_DIR")).join("LICENSE"), None, 300), &["no tokenizer", "-z"]);
+    assert_refused(
+        read_tokens(&Path::new(env!("CARGO_MANIFEST_DIR")).join("LICENSE"), None, 300),
+        &["no tokenizer", "`Options::tokenizer`"],
+    );
 }
 
 #[test]

@@ -28,7 +28,7 @@ const CHANCE_COSINE: f32 = 0.32;
 const F16_FLOOR: f32 = 1.0 / (1 << 24) as f32;
 /// What a block of tiny weights may lose, since its f16 scale is off by half that spacing and is multiplied by up to 2¹².
 const BLOCK_FLOOR: f32 = F16_FLOOR * 2048.0;
-const FORCE: &str = "name the model that it was trained on, or add --force-adapter";
+const FORCE: &str = "name the model that it was trained on, or add `Options::force_adapter`";
 
 #[derive(Serialize)]
 struct Lineage {
@@ -114,7 +114,7 @@ pub fn check(folder: &Path, base: &Checkpoint, adapter: &Adapter) -> Result<()> 
     let (drift, change) = (difference(&found, &expected), difference(&merged, &found));
     let (along, size) = (dot(&drift, &change), length(&change));
     let is_merged = along > 0.5 * size * size && along > CHANCE_COSINE * size * length(&drift);
-    ensure!(!is_merged, "the model has it merged in already, and would get it twice; leave out --adapter");
+    ensure!(!is_merged, "the model has it merged in already, and would get it twice; leave out `Options::adapter`");
     ensure!(
         dot(&found, &expected) >= MIN_COSINE * length(&found) * length(&expected),
         "it was trained on another model of the same shape: `{}` does not have the weights in {FILE}; {FORCE}",

@@ -122,8 +122,10 @@ fn a_fused_tensors_parts_keep_their_own_types() {
 
 #[test]
 fn llmcs_other_files_are_not_taken_for_models() {
-    assert_refused(open(&fixture("hf-gpt2/tokens.bin")), &["tokens.bin", "token shard", "--data"]);
-    for (magic, what) in [(20_240_328u32, "after -z"), (20_240_327, "debug state"), (20_240_527, "optimizer state")] {
+    assert_refused(open(&fixture("hf-gpt2/tokens.bin")), &["tokens.bin", "token shard", "`Job::data`"]);
+    for (magic, what) in
+        [(20_240_328u32, "in `Options::tokenizer`"), (20_240_327, "debug state"), (20_240_527, "optimizer state")]
+    {
         assert_refused(open_bytes(&patched(vec![0; 1024], 0, &magic.to_le_bytes())), &["odd.file", what]);
     }
 }

@@ -86,7 +86,8 @@ impl Template {
 
     /// As [`Self::render`], but fails if the last message makes no difference to the text.
     pub fn render_checked(&self, messages: &[Message], asking: bool) -> Result<String> {
-        const ADVICE: &str = "put a Jinja template in chat_template.jinja in the model's folder, or name a tokenizer with -z";
+        const ADVICE: &str = "put a Jinja template in chat_template.jinja in the model's folder, or name a tokenizer \
+            with `Options::tokenizer`";
         let is_name = !self.source.contains('{') && self.source.len() < 64;
         ensure!(!is_name, "the chat template is only the name `{}`; {ADVICE}", self.source.trim());
         let (text, mut marked) = (self.render(messages, asking)?, messages.to_vec());

@@ -95,7 +95,7 @@ fn a_tokenizer_that_a_format_cannot_hold_is_named() {
     let mut bytes = fs::read(file).unwrap();
     let at = bytes.windows(5).position(|window| window == b"gpt-2").unwrap();
     bytes[at..at + 5].copy_from_slice(b"bloom");
-    assert_refused(load(&[("a.gguf", &bytes)]), &["a.gguf", "tokenizer.ggml.pre", "bloom", "-z"]);
+    assert_refused(load(&[("a.gguf", &bytes)]), &["a.gguf", "tokenizer.ggml.pre", "bloom", "`Options::tokenizer`"]);
 }
 
 #[test]
@@ -121,8 +121,8 @@ fn a_gguf_file_that_names_no_bos_or_eos_is_read_as_llama_cpp_reads_it() {
 
 #[test]
 fn a_missing_tokenizers_error_gives_the_flag() {
-    for (vocab, flag) in [(50_257, "-z openai-community/gpt2"), (32_000, "-z tokenizer.bin"), (512, "-z tok512.bin")] {
-        assert!(no_tokenizer(vocab).contains(flag));
+    for (vocab, hint) in [(50_257, "= openai-community/gpt2`"), (32_000, "= tokenizer.bin`"), (512, "= tok512.bin`")] {
+        assert!(no_tokenizer(vocab).contains(hint));
     }
 }
 

@@ -169,7 +169,7 @@ fn a_model_takes_only_a_tokenizer_that_fits() {
     let folder = TempDir::new().unwrap();
     for (name, bytes, size) in [("tokenizer.bin", tokenizer_bin(), "270"), ("tokenizer.json", byte_level_json(), "257")] {
         fs::write(folder.path().join(name), bytes).unwrap();
-        assert_refused(Tokenizer::open(&small, folder.path().to_str()), &[size, "203", "-z"]);
+        assert_refused(Tokenizer::open(&small, folder.path().to_str()), &[size, "203", "`Options::tokenizer`"]);
     }
     let padded = Checkpoint::open("shape:stories260k").unwrap();
     assert_eq!(Tokenizer::open(&padded, folder.path().to_str()).unwrap().unwrap().encode(" a").unwrap(), [256]);

@@ -43,7 +43,10 @@ pub(super) fn read(bytes: &Bytes) -> Result<Lexicon> {
         "gpt2" => Method::Merges { split: read_split(&keys)?, merges: keys.require(MERGES)? },
         "llama" => Method::Scores { scores: keys.require(SCORES)?, prefix: read_prefix(&keys)? },
         other => {
-            bail!("`{MODEL}` is `{other}`, which is not supported; shadelm has `gpt2` and `llama`, or name a tokenizer with -z")
+            bail!(
+                "`{MODEL}` is `{other}`, which is not supported; shadelm has `gpt2` and `llama`, or name a tokenizer \
+                 with `Options::tokenizer`"
+            )
         }
     };
     let texts: Vec<String> = keys.require(TOKENS)?;
@@ -91,7 +94,9 @@ fn read_split(keys: &Json) -> Result<Split> {
     let name = keys.get::<String>(SPLIT)?.unwrap_or(implied.into());
     SPLITS.iter().find(|split| split.0 == name).map(|split| split.1).with_context(|| {
         let known = SPLITS.map(|split| split.0).join(", ");
-        format!("`{SPLIT}` is `{name}`, which is not supported; shadelm has {known}, or name a tokenizer with -z")
+        format!(
+            "`{SPLIT}` is `{name}`, which is not supported; shadelm has {known}, or name a tokenizer with `Options::tokenizer`"
+        )
     })
 }
 

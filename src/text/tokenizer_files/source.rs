@@ -24,7 +24,7 @@ pub(crate) fn check_replaced(old: &Path, new: &Path) -> Result<()> {
     let stale = Vec::from_iter(read.into_iter().filter(|name| old.join(name).exists() && !new.join(name).exists()));
     ensure!(
         stale.is_empty(),
-        "its {} would be read as part of this model's tokenizer; move that away, or name the tokenizer with -z",
+        "its {} would be read as part of this model's tokenizer; move that away, or name the tokenizer with `Options::tokenizer`",
         stale.join(" and ")
     );
     Ok(())
@@ -35,13 +35,15 @@ pub(crate) fn check_unread(folder: &Path) -> Result<()> {
     let Some(path) = UNREAD.iter().map(|name| folder.join(name)).find(|path| path.is_file()) else { return Ok(()) };
     bail!(
         "{} is not a kind of tokenizer file that shadelm reads, and there is no {TOKENIZER} beside it; make one with \
-         AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER) in transformers, or name a tokenizer with -z",
+         AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER) in transformers, or name a tokenizer \
+         with `Options::tokenizer`",
         path.display()
     )
 }
 
 /// Where a model's tokenizer is.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum TokenizerSource {
     /// A `tokenizer.json`, a GGUF file, or the tokenizer file of llama2.c or llm.c.
     File(PathBuf),

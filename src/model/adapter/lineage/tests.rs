@@ -72,6 +72,6 @@ fn another_fine_tune_is_refused() {
         (&base, as_type(&fine_tuned(&base, Role::Matrix, 0.05), DType::Q8)),
         (&base, as_type(&fine_tuned(&base, Role::Gain, 0.02), DType::Q4)),
     ] {
-        assert_refused(check_pair(trained_on, &applied_to), &["another fine-tune", "--force-adapter"]);
+        assert_refused(check_pair(trained_on, &applied_to), &["another fine-tune", "`Options::force_adapter`"]);
     }
 }

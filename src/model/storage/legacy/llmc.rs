@@ -20,8 +20,8 @@ const ORDER: &str = "token_embd position_embd attn_norm attn_qkv attn_output ffn
 /// What a file that llm.c leaves beside its checkpoints is, and what to do with it.
 pub fn other_file(magic: u32) -> Option<&'static str> {
     Some(match magic {
-        tokenizer_files::llmc::MAGIC => "llm.c's tokenizer, which goes after -z",
-        20_240_520 | 20_240_801 => "a token shard, which goes after --data",
+        tokenizer_files::llmc::MAGIC => "llm.c's tokenizer, which belongs in `Options::tokenizer`",
+        20_240_520 | 20_240_801 => "a token shard, which belongs in `Job::data`",
         20_240_327 => "llm.c's debug state; name the checkpoint beside it",
         20_240_527 => "llm.c's optimizer state, which shadelm does not read; name the model_*.bin beside it",
         _ => return None,
