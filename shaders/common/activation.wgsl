@@ -1,21 +1,19 @@
-// The activation functions and their derivatives.
-const GELU_LINEAR = 1.5957691216;
-const GELU_CUBIC = 0.044715 * GELU_LINEAR;
+// An activation is x * sigmoid(f.x * x + f.y * x³), for a row `f` of the table in src/graph/activation.rs.
+// With zeros for `f`, there is none.
 
 fn sigmoid(x: vec4f) -> vec4f { return 1.0 / (1.0 + exp(min(-x, vec4(80.0)))); }
 
-fn silu(x: vec4f) -> vec4f { return x * sigmoid(x); }
-fn silu_slope(x: vec4f) -> vec4f { return sigmoid(x) * (1.0 + x * sigmoid(-x)); }
+// Past this the sigmoid is flat, and the cube could overflow.
+fn bounded(x: vec4f) -> vec4f { return clamp(x, vec4(-100.0), vec4(100.0)); }
 
-// ½(1 + tanh z) is the sigmoid of 2z. That form does not cancel for negative z, and Metal's tanh overflows.
-fn gelu_gate(x: vec4f) -> vec4f {
-    let near = clamp(x, vec4(-10.0), vec4(10.0));
-    return sigmoid(near * (GELU_LINEAR + GELU_CUBIC * near * near));
+fn activate(x: vec4f, f: vec2f) -> vec4f {
+    if f.x == 0.0 { return x; }
+    let near = bounded(x);
+    return x * sigmoid(near * (f.x + f.y * near * near));
 }
 
-fn gelu(x: vec4f) -> vec4f { return x * gelu_gate(x); }
-
-fn gelu_slope(x: vec4f) -> vec4f {
-    let near = clamp(x, vec4(-10.0), vec4(10.0));
-    return gelu_gate(x) * (1.0 + near * gelu_gate(-x) * (GELU_LINEAR + 3.0 * GELU_CUBIC * near * near));
+fn activation_slope(x: vec4f, f: vec2f) -> vec4f {
+    let near = bounded(x);
+    let u = near * (f.x + f.y * near * near);
+    return sigmoid(u) * (1.0 + sigmoid(-u) * near * (f.x + 3.0 * f.y * near * near));
 }

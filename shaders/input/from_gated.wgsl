@@ -1,7 +1,9 @@
-// The input is silu(gate) * up.
+// The input is activation(gate) * up.
+override IN_ACTIVATION: vec2f;
+
 @group(0) @binding(1) var<storage> gate: array<vec4f>; // [rows, IN_QUADS]
 @group(0) @binding(9) var<storage> up: array<vec4f>;
 
 fn source(row: u32, quad: u32) -> vec4f {
-    return silu(gate[row * IN_QUADS + quad]) * up[row * IN_QUADS + quad];
+    return activate(gate[row * IN_QUADS + quad], IN_ACTIVATION) * up[row * IN_QUADS + quad];
 }

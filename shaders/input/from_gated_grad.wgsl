@@ -1,5 +1,6 @@
-// The input is the gradient of silu(gate) * up for `gate`. If it is twice as wide, the gradient for `up` follows.
+// The input is the gradient of activation(gate) * up for `gate`. If it is twice as wide, the gradient for `up` follows.
 override GATE_QUADS: u32;
+override IN_ACTIVATION: vec2f;
 
 @group(0) @binding(1) var<storage> dy: array<vec4f>; // [rows, GATE_QUADS]
 @group(0) @binding(9) var<storage> gate: array<vec4f>;
@@ -7,6 +8,6 @@ override GATE_QUADS: u32;
 
 fn source(row: u32, quad: u32) -> vec4f {
     let at = row * GATE_QUADS + quad % GATE_QUADS;
-    if quad < GATE_QUADS { return dy[at] * up[at] * silu_slope(gate[at]); }
-    return dy[at] * silu(gate[at]);
+    if quad < GATE_QUADS { return dy[at] * up[at] * activation_slope(gate[at], IN_ACTIVATION); }
+    return dy[at] * activate(gate[at], IN_ACTIVATION);
 }

@@ -1,10 +1,9 @@
 // The input is one value, after either of these.
 override IN_FACTOR: f32;
-override IN_GELU: bool;
+override IN_ACTIVATION: vec2f;
 
 @group(0) @binding(1) var<storage> x: array<vec4f>; // [rows, IN_QUADS]
 
 fn source(row: u32, quad: u32) -> vec4f {
-    if IN_GELU { return gelu(x[row * IN_QUADS + quad]); }
-    return x[row * IN_QUADS + quad] * IN_FACTOR;
+    return activate(x[row * IN_QUADS + quad] * IN_FACTOR, IN_ACTIVATION);
 }

@@ -1,10 +1,11 @@
-// y = silu(gate) * up, from channels that alternate gate, up.
+// y = activation(gate) * up, from channels that alternate gate, up.
 override OUT_QUADS: u32;
+override ACTIVATION: vec2f;
 
 @group(0) @binding(5) var<storage, read_write> y: array<vec2f>; // [rows, 2 * OUT_QUADS]
 
 fn emit(row: u32, quad: u32, value: vec4f) {
-    y[row * 2u * OUT_QUADS + quad] = silu(value).xz * value.yw;
+    y[row * 2u * OUT_QUADS + quad] = activate(value, ACTIVATION).xz * value.yw;
 }
 
 fn stored(row: u32, quad: u32) -> vec4f {

@@ -1,8 +1,8 @@
 // Stores the value, after any of these.
 override OUT_QUADS: u32;
 override FACTOR: f32;
-override GELU: bool;
-override GELU_SLOPE: bool; // times gelu′(other)
+override ACTIVATION: vec2f;
+override SLOPE: vec2f;     // times the slope of this activation at `other`
 override RESIDUAL: bool;   // plus other
 override ADD_TO_Y: bool;
 
@@ -11,9 +11,8 @@ override ADD_TO_Y: bool;
 
 fn emit(row: u32, quad: u32, value: vec4f) {
     let at = row * OUT_QUADS + quad;
-    var result = value * FACTOR;
-    if GELU { result = gelu(result); }
-    if GELU_SLOPE { result *= gelu_slope(other[at]); }
+    var result = activate(value * FACTOR, ACTIVATION);
+    if SLOPE.x != 0.0 { result *= activation_slope(other[at], SLOPE); }
     if RESIDUAL { result += other[at]; }
     if ADD_TO_Y { result += y[at]; }
     y[at] = result;

@@ -193,7 +193,8 @@ impl Bench {
     fn report(&self, test: &'static str, run: TimedRun, graph: &Graph, device: &str, [before, after]: [Stats; 2]) -> Result<()> {
         let (mut bytes, mut flops, trainable) = (0.0, 0.0, graph.trainable());
         for node in graph.nodes() {
-            if let Op::Linear { weight, .. } = node.op {
+            let Op::Linear { weight, lora, .. } = node.op else { continue };
+            for weight in [weight].into_iter().chain(lora.into_iter().flat_map(|lora| [lora.a, lora.b])) {
                 let rows = if node.rows == Rows::Picks { run.picks } else { run.tokens };
                 // The backward pass has a product for the input's gradient, and one for a trained weight's.
                 let products = if test == "train" { 2 + usize::from(trainable.contains(&weight)) } else { 1 };

@@ -3,7 +3,9 @@
 use super::{
     Workers, buffer::Buffer, linear::Linear, plan::Plan, pool::Pool, rowwise::Rowwise, sequences::locate, weights::Weights,
 };
-use crate::graph::{Cost, Graph, Lane, Lookup, Node, Norm, Op, Rope, Rows, Settings, Stats, Step, Term, Timing, Value, Weight};
+use crate::graph::{
+    Cost, Graph, Lane, Lookup, Lora, Node, Norm, Op, Rope, Rows, Settings, Stats, Step, Term, Timing, Value, Weight,
+};
 use anyhow::{Result, bail};
 use fearless_simd::Level;
 use std::time::Instant;
@@ -18,6 +20,8 @@ pub struct Machine {
     pub workers: Workers,
     pub values: Values,
     pub staging: Buffer,
+    /// The two products of a linear op's LoRA.
+    lora: Buffer,
     /// The latest step's token for each row.
     pub ids: Vec<u32>,
     /// The turns of `turned` for each row, which layers share.
@@ -60,6 +64,7 @@ impl Machine {
                 buffers: plan.buffers.iter().map(|&bytes| Buffer::new(bytes).map(Some)).collect::<Result<_>>()?,
             },
             staging: Buffer::new(plan.staging)?,
+            lora: Buffer::new(plan.lora)?,
             ids: Vec::with_capacity(settings.rows),
             turns: Vec::with_capacity(plan.turns / size_of::<[f32; 2]>()),
             turned: None,
@@ -107,9 +112,20 @@ impl Machine {
                     table.dtype.decode(table.slice(index..index + 1).bytes, y);
                 }
             }
-            Op::Linear { x, weight, bias } => {
-                let linear = Linear { x: input(x), weight: self.weights.matrix(weight), bias: bias.map(vector) };
-                linear.run(workers, self.settings.math, self.staging.get_mut(), y);
+            Op::Linear { x, weight, bias, lora } => {
+                let mut linear = |x: &[f32], weight: Weight, bias: Option<Weight>, y: &mut [f32]| {
+                    let linear = Linear { x, weight: self.weights.matrix(weight), bias: bias.map(vector) };
+                    linear.run(workers, self.settings.math, self.staging.get_mut(), y);
+                };
+                linear(input(x), weight, bias, y);
+                if let Some(Lora { a, b, scale }) = lora {
+                    let (change, rest) = self.lora.get_mut().split_at_mut(y.len());
+                    let thin = &mut rest[..y.len() / width * self.weights.matrix(a).rows];
+                    linear(input(x), a, None, thin);
+                    thin.iter_mut().for_each(|thin| *thin *= scale);
+                    linear(thin, b, None, change);
+                    y.iter_mut().zip(change).for_each(|(y, change)| *y += *change);
+                }
             }
             Op::Norm { x, norm: Norm { gain, bias, eps } } => {
                 Rowwise::Norm { x: input(x), gain: vector(gain), bias: bias.map(vector), eps }.run(workers, y, width);
@@ -122,8 +138,10 @@ impl Machine {
                 }
                 Rowwise::Rope { x: input(x), rope, turns: &self.turns }.run(workers, y, width);
             }
-            Op::Gelu { x } => Rowwise::Gelu { x: input(x) }.run(workers, y, width),
-            Op::GatedSilu { gate, up } => Rowwise::GatedSilu { gate: input(gate), up: input(up) }.run(workers, y, width),
+            Op::Activate { x, activation } => Rowwise::Activate { x: input(x), activation }.run(workers, y, width),
+            Op::Gated { gate, up, activation } => {
+                Rowwise::Gated { gate: input(gate), up: input(up), activation }.run(workers, y, width)
+            }
             Op::Add { a, b } => Rowwise::Add { a: input(a), b: input(b) }.run(workers, y, width),
             Op::Scale { x, factor } => y.iter_mut().zip(input(x)).for_each(|(y, x)| *y = x * factor),
             Op::SelectRows { x } => {

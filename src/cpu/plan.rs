@@ -12,6 +12,7 @@ pub struct Plan {
     /// Each attention op's heads, and its bytes for one token.
     pub caches: Vec<(Heads, usize)>,
     pub staging: usize,
+    pub lora: usize,
     pub turns: usize,
 }
 
@@ -21,7 +22,7 @@ impl Plan {
         for (value, node) in graph.values() {
             node.op.inputs().into_iter().for_each(|input| last_use[input.0] = value);
         }
-        let mut plan = Self { homes: Vec::new(), buffers: Vec::new(), caches: Vec::new(), staging: 0, turns: 0 };
+        let mut plan = Self { homes: Vec::new(), buffers: Vec::new(), caches: Vec::new(), staging: 0, lora: 0, turns: 0 };
         let mut free = HashMap::<usize, Vec<usize>>::new();
         for (value, node) in graph.values() {
             let rows = most_rows(node, settings);
@@ -40,7 +41,10 @@ impl Plan {
                 free.entry(plan.buffers[home]).or_default().push(home);
             }
             match node.op {
-                Op::Linear { x, .. } => plan.staging = plan.staging.max(Linear::staging_bytes(rows, graph[x].width)),
+                Op::Linear { lora, .. } => {
+                    plan.staging = plan.staging.max(Linear::staging_bytes(rows, widest_input(graph, &node.op)));
+                    plan.lora = plan.lora.max(lora.map_or(0, |lora| bytes + 4 * rows * graph[lora.a].rows()));
+                }
                 Op::Rope { ref rope, .. } => plan.turns = plan.turns.max(4 * rows * rope.head_size()),
                 Op::Attention { heads, .. } => plan.caches.push(match settings.math {
                     Math::Fast => (heads, Cache::cell_bytes::<i16>(heads)),
@@ -55,7 +59,7 @@ impl Plan {
     /// What each thread needs with a cache of `cells`.
     pub fn scratch(graph: &Graph, cells: usize) -> usize {
         let ops = graph.nodes().iter().map(|node| match node.op {
-            Op::Linear { x, .. } => Linear::scratch_bytes(graph[x].width),
+            Op::Linear { .. } => Linear::scratch_bytes(widest_input(graph, &node.op)),
             Op::Attention { heads, .. } => Attention::scratch_bytes(heads, cells),
             _ => 0,
         });
@@ -64,7 +68,7 @@ impl Plan {
 
     /// All but the caches and the threads' scratch memory.
     pub fn bytes(&self) -> usize {
-        self.buffers.iter().sum::<usize>() + self.staging + self.turns
+        self.buffers.iter().sum::<usize>() + self.staging + self.lora + self.turns
     }
 
     pub fn footprint(&self, graph: &Graph, threads: usize) -> Footprint {
@@ -82,4 +86,10 @@ fn most_rows(node: &Node, settings: &Settings) -> usize {
         Rows::Tokens => settings.rows,
         Rows::Picks => settings.picks,
     }
+}
+
+/// A LoRA's rank may be more than the width of the linear op's own input.
+fn widest_input(graph: &Graph, linear: &Op) -> usize {
+    let Op::Linear { x, lora, .. } = *linear else { return 0 };
+    graph[x].width.max(lora.map_or(0, |lora| graph[lora.a].rows()))
 }

@@ -4,9 +4,8 @@ use super::{
     Workers,
     simd::{dispatch, exp, sum, update},
 };
-use crate::graph::{Pairing, Rope};
+use crate::graph::{Activation, Formula, Pairing, Rope};
 use fearless_simd::{f32x16, prelude::*};
-use std::f32::consts::{FRAC_2_SQRT_PI, SQRT_2};
 
 /// Elements that are worth handing to another thread.
 const TASK: usize = 8192;
@@ -26,12 +25,14 @@ pub enum Rowwise<'a> {
         rope: &'a Rope,
         turns: &'a [[f32; 2]],
     },
-    Gelu {
+    Activate {
         x: &'a [f32],
+        activation: Activation,
     },
-    GatedSilu {
+    Gated {
         gate: &'a [f32],
         up: &'a [f32],
+        activation: Activation,
     },
     Add {
         a: &'a [f32],
@@ -52,14 +53,16 @@ pub enum Rowwise<'a> {
         centred: bool,
         eps: f32,
     },
-    GeluGrad {
+    ActivateGrad {
         dy: &'a [f32],
         x: &'a [f32],
+        activation: Activation,
     },
     GateGrad {
         dy: &'a [f32],
         gate: &'a [f32],
         up: &'a [f32],
+        activation: Activation,
     },
     /// Its inputs are `size` times as wide as its result.
     HeadDots {
@@ -91,19 +94,19 @@ impl Rowwise<'_> {
                 let pairs = rope.frequencies.len();
                 turn(&x[at], rope.pairing, &turns[row * pairs..][..pairs], y);
             }
-            Self::Gelu { x } => update(
+            Self::Activate { x, activation } => update(
                 simd,
                 y,
                 [&x[at]],
                 #[inline(always)]
-                |_, [x]| x * gelu_gate(x),
+                |_, [x]| x * gate_of(x, activation),
             ),
-            Self::GatedSilu { gate, up } => update(
+            Self::Gated { gate, up, activation } => update(
                 simd,
                 y,
                 [&gate[at.clone()], &up[at]],
                 #[inline(always)]
-                |_, [gate, up]| gate * sigmoid(gate) * up,
+                |_, [gate, up]| gate * gate_of(gate, activation) * up,
             ),
             Self::Add { a, b } => {
                 for ((y, a), b) in y.iter_mut().zip(&a[at.clone()]).zip(&b[at]) {
@@ -123,19 +126,19 @@ impl Rowwise<'_> {
                     }
                 }
             }
-            Self::GeluGrad { dy, x } => update(
+            Self::ActivateGrad { dy, x, activation } => update(
                 simd,
                 y,
                 [&dy[at.clone()], &x[at]],
                 #[inline(always)]
-                |_, [dy, x]| dy * gelu_slope(x),
+                |_, [dy, x]| dy * slope(x, activation),
             ),
-            Self::GateGrad { dy, gate, up } => update(
+            Self::GateGrad { dy, gate, up, activation } => update(
                 simd,
                 y,
                 [&dy[at.clone()], &gate[at.clone()], &up[at]],
                 #[inline(always)]
-                |_, [dy, gate, up]| dy * gated_slope(sigmoid(gate), gate) * up,
+                |_, [dy, gate, up]| dy * slope(gate, activation) * up,
             ),
             Self::HeadDots { a, b, size } => {
                 for (head, y) in at.zip(y) {
@@ -215,23 +218,18 @@ fn turn(x: &[f32], pairing: Pairing, turns: &[[f32; 2]], y: &mut [f32]) {
     }
 }
 
-/// `½(1 + tanh z)` is `sigmoid(2z)`, and `2z` has these coefficients of x and x³.
-const GELU: [f32; 2] = [FRAC_2_SQRT_PI * SQRT_2, FRAC_2_SQRT_PI * SQRT_2 * 0.044715];
-
+/// What an activation multiplies `x` by.
 #[inline(always)]
-fn gelu_gate<S: Simd>(x: f32x16<S>) -> f32x16<S> {
-    sigmoid(x * (x * x).mul_add(GELU[1], GELU[0]))
+fn gate_of<S: Simd>(x: f32x16<S>, activation: Activation) -> f32x16<S> {
+    let Formula { linear, cubic, .. } = activation.formula();
+    sigmoid(x * (x * cubic).mul_add(x, linear))
 }
 
+/// The derivative of `x · sigmoid(u)` is `sigmoid(u) + sigmoid′(u) · x u′`.
 #[inline(always)]
-fn gelu_slope<S: Simd>(x: f32x16<S>) -> f32x16<S> {
-    gated_slope(gelu_gate(x), x * (x * x).mul_add(3.0 * GELU[1], GELU[0]))
-}
-
-/// The derivative of `x · sigmoid(u)`, from that sigmoid and `x u′`.
-#[inline(always)]
-fn gated_slope<S: Simd>(gate: f32x16<S>, rise: f32x16<S>) -> f32x16<S> {
-    (gate - gate * gate).mul_add(rise, gate)
+fn slope<S: Simd>(x: f32x16<S>, activation: Activation) -> f32x16<S> {
+    let (Formula { linear, cubic, .. }, gate) = (activation.formula(), gate_of(x, activation));
+    (gate - gate * gate).mul_add(x * (x * (3.0 * cubic)).mul_add(x, linear), gate)
 }
 
 #[inline(always)]

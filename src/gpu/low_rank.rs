@@ -1,54 +1,54 @@
-//! An adapter at inference. Its branches would keep their matrices from fusing, so they become the matrices' biases.
+//! LoRA at inference: the changes to the segments of a joined matrix become two thin products, which give its bias.
 
 use super::{
-    fuse::{self, Fusion, Task, Work},
+    fuse::{Task, Work},
     matrix::{Matrix, Segment},
 };
 use crate::{
-    graph::{Branch, Graph, Value, Weight},
+    graph::{Graph, Lora, Op, Weight},
     tensor::Tensor,
 };
 use std::collections::BTreeMap;
 
-/// The branches of a joined matrix as one: `b · (scale · a · x)`.
-pub struct Change {
+/// `b · (scale · a · x)` for all of a matrix.
+pub struct JoinedLora {
     pub a: Matrix,
     /// It has the matrix's channels and its bias.
     pub b: Matrix,
     pub scale: f32,
 }
 
-/// The tasks of inference. It adds the weights of their changes to `graph`.
-pub fn fused_tasks(graph: &mut Graph) -> Vec<Task> {
-    let branches = graph.cut_branches();
-    let unread = branches.values().flat_map(|branch| branch.product.0..branch.sum.0).map(Value).collect();
-    let mut tasks = fuse::tasks(graph, Fusion::Inference, &unread);
-    for task in &mut tasks {
-        if let Work::Project { matrix, change, .. } = &mut task.work {
-            *change = join(graph, matrix, &branches);
+/// Gives each product its LoRA, and adds the joined weights to `graph`.
+pub fn join_loras(graph: &mut Graph, tasks: &mut [Task]) {
+    let loras = BTreeMap::from_iter(graph.nodes().iter().filter_map(|node| match node.op {
+        Op::Linear { weight, lora, .. } => Some((weight, lora?)),
+        _ => None,
+    }));
+    for task in tasks {
+        if let Work::Project { matrix, lora, .. } = &mut task.work {
+            *lora = join(graph, matrix, &loras);
         }
     }
-    tasks
 }
 
 /// Stacks the As, and gives each B zeros in the columns of the others.
-fn join(graph: &mut Graph, matrix: &Matrix, branches: &BTreeMap<Weight, Branch>) -> Option<Change> {
-    let own = Vec::from_iter(matrix.segments.iter().filter_map(|segment| branches.get(&segment.weight)));
+fn join(graph: &mut Graph, matrix: &Matrix, loras: &BTreeMap<Weight, Lora>) -> Option<JoinedLora> {
+    let own = Vec::from_iter(matrix.segments.iter().filter_map(|segment| loras.get(&segment.weight)));
     let scale = own.first()?.scale;
-    let mut factors = Vec::from_iter(own.iter().map(|branch| branch.a));
+    let mut factors = Vec::from_iter(own.iter().map(|lora| lora.a));
     // The parts of a fused matrix share theirs.
     factors.dedup();
     let a = Tensor::stack(factors.iter().map(|&a| graph[a].clone()).collect());
     let widen = |&Segment { weight, bias }: &Segment| {
-        let b = match branches.get(&weight) {
-            Some(branch) => {
-                let before = factors.iter().take_while(|&&a| a != branch.a).map(|&a| graph[a].rows()).sum();
-                graph[branch.b].padded(before, a.rows())
+        let b = match loras.get(&weight) {
+            Some(lora) => {
+                let before = factors.iter().take_while(|&&a| a != lora.a).map(|&a| graph[a].rows()).sum();
+                graph[lora.b].padded(before, a.rows())
             }
             None => Tensor::constant(graph[weight].rows(), a.rows(), 0.0),
         };
         Segment { weight: graph.weight("joined B", b), bias }
     };
     let b = Matrix { segments: matrix.segments.iter().map(widen).collect(), order: matrix.order };
-    Some(Change { a: Matrix::of(graph.weight("joined A", a)), b, scale })
+    Some(JoinedLora { a: Matrix::of(graph.weight("joined A", a)), b, scale })
 }

@@ -22,9 +22,9 @@ pub struct Pipelines {
     compiled: Mutex<HashMap<Shader, Arc<Pipeline>>>,
     /// Keep wgpu's bounds checks, loop counters and zeroing, which cost time in every dispatch.
     pub checked: bool,
-    /// Replaces text in every shader, to show that checks catch a faulty kernel.
+    /// Rewrites every shader, to plant a fault or to emulate what the adapter lacks.
     #[cfg(test)]
-    pub planted: Option<(&'static str, &'static str)>,
+    pub rewrite: Option<Box<dyn Fn(String) -> String + Send + Sync>>,
 }
 
 impl Pipelines {
@@ -54,7 +54,7 @@ impl Device {
     fn compile(&self, shader: &Shader) -> Pipeline {
         let source = shader.source();
         #[cfg(test)]
-        let source = self.pipelines.planted.map_or(source.clone(), |(right, wrong)| source.replace(right, wrong));
+        let source = self.pipelines.rewrite.iter().fold(source, |source, rewrite| rewrite(source));
         let checked = self.pipelines.checked;
         let checks = if checked { wgpu::ShaderRuntimeChecks::checked() } else { wgpu::ShaderRuntimeChecks::unchecked() };
         let descriptor = wgpu::ShaderModuleDescriptor { label: None, source: wgpu::ShaderSource::Wgsl(source.into()) };

@@ -50,7 +50,8 @@ impl Program {
             ensure!(*count > 0, "a row of {} channels is past the GPU's binding limit", node.width);
         }
         let mut graph = graph.clone();
-        let tasks = if fuse { low_rank::fused_tasks(&mut graph) } else { fuse::tasks(&graph, Fusion::None, &[].into()) };
+        let mut tasks = fuse::tasks(&graph, if fuse { Fusion::Inference } else { Fusion::None });
+        low_rank::join_loras(&mut graph, &mut tasks);
         Ok(Self { tasks, chooser: Chooser { graph, target, rows, picks, training: None } })
     }
 

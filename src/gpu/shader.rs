@@ -1,7 +1,7 @@
 //! Assembles a shader from the files in `shaders/`.
 
 use super::{runner::FOLD, table, train::table as training, unroll::unroll};
-use crate::graph::PAGE;
+use crate::graph::{Activation, Formula, PAGE};
 use std::collections::BTreeMap;
 
 /// One file of `shaders/`, built into the binary.
@@ -55,6 +55,13 @@ impl From<bool> for Constant {
 impl From<f32> for Constant {
     fn from(value: f32) -> Self {
         Self(format!("{value:e}"))
+    }
+}
+
+impl From<Option<Activation>> for Constant {
+    fn from(activation: Option<Activation>) -> Self {
+        let formula = activation.map(Activation::formula);
+        Self(formula.map_or("vec2f()".into(), |Formula { linear, cubic, .. }| format!("vec2f({linear:e}, {cubic:e})")))
     }
 }
 

@@ -1,6 +1,6 @@
 //! Turns a model's graph into one that also computes its loss and gradients.
 
-use super::{Graph, Node, Op, Qkv, Rope, Rows, Term, Value, Weight};
+use super::{Graph, Lora, Node, Op, Qkv, Rope, Rows, Term, Value, Weight};
 use crate::tensor::DType;
 use anyhow::{Result, bail};
 use std::collections::{BTreeSet, HashMap};
@@ -20,20 +20,31 @@ impl Graph {
     ///
     /// Only the `trained` weights get gradients, and they become f32. Weights keep their indices.
     pub fn differentiate(&self, trained: &BTreeSet<Weight>, recompute: Recompute) -> Result<Self> {
-        let Op::Linear { x, weight: head, bias: None } = self[self.logits()].op else {
-            bail!("a trained model ends in a linear head with no bias")
+        let Op::Linear { x, weight: head, bias: None, lora: None } = self[self.logits()].op else {
+            bail!("a trained model ends in a linear head with no bias or LoRA")
         };
         let mut graph = Self { weights: self.weights.clone(), trained: trained.clone(), muon: self.muon, ..Self::default() };
         for &weight in trained {
             graph.weights[weight.0].tensor = self[weight].convert(DType::F32);
         }
 
-        // Every row has a target, so none is selected.
-        let mut renamed: Vec<Value> = Vec::new();
+        let (mut renamed, mut thin) = (Vec::<Value>::new(), HashMap::new());
         for node in &self.nodes[..self.logits().0] {
-            renamed.push(match node.op {
-                Op::SelectRows { x } => renamed[x.0],
-                ref op => graph.append(op.with_inputs(|input| renamed[input.0]), node.width, node.layer),
+            graph.layer = node.layer;
+            renamed.push(match node.op.with_inputs(|input| renamed[input.0]) {
+                // Every row has a target, so none is selected.
+                Op::SelectRows { x } => x,
+                // The gradients of A and B read `scale · a · x`, so it is a value here.
+                Op::Linear { x, weight, bias, lora: Some(Lora { a, b, scale }) } => {
+                    let product = graph.linear(x, weight, bias);
+                    let thin = *thin.entry((a, x)).or_insert_with(|| {
+                        let unscaled = graph.linear(x, a, None);
+                        graph.scale(unscaled, scale)
+                    });
+                    let change = graph.linear(thin, b, None);
+                    graph.add(product, change)
+                }
+                op => graph.append(op, node.width, node.layer),
             });
         }
         let (x, forward) = (renamed[x.0], graph.nodes.len());
@@ -74,7 +85,7 @@ impl Backward {
         self.layer = self.graph[y].layer;
         match self.graph[y].op.clone() {
             Op::Embed { table, by } => self.accumulate(Some(table), |_| Term::Scatter { dy, by }),
-            Op::Linear { x, weight, bias } => {
+            Op::Linear { x, weight, bias, lora: None } => {
                 self.accumulate(Some(weight), |pass| Term::Outer { dy, x: pass.saved(x) });
                 self.accumulate(bias, |_| Term::Sum { dy });
                 self.flow(x, |_| Op::LinearGrad { dy, weight });
@@ -95,10 +106,10 @@ impl Backward {
                     self.flow(x, |_| Op::AttentionGrad { of, dy, dots, qkv, y, heads });
                 }
             }
-            Op::Gelu { x } => self.flow(x, |pass| Op::GeluGrad { dy, x: pass.saved(x) }),
-            Op::GatedSilu { gate, up } => {
-                self.flow(gate, |pass| Op::GateGrad { dy, gate: pass.saved(gate), up: pass.saved(up) });
-                self.flow(up, |pass| Op::GatedSilu { gate: pass.saved(gate), up: dy });
+            Op::Activate { x, activation } => self.flow(x, |pass| Op::ActivateGrad { dy, x: pass.saved(x), activation }),
+            Op::Gated { gate, up, activation } => {
+                self.flow(gate, |pass| Op::GateGrad { dy, gate: pass.saved(gate), up: pass.saved(up), activation });
+                self.flow(up, |pass| Op::Gated { gate: pass.saved(gate), up: dy, activation });
             }
             Op::Add { a, b } => [a, b].into_iter().for_each(|x| self.add_gradient(x, dy)),
             Op::Scale { x, factor } => self.flow(x, |_| Op::Scale { x: dy, factor }),
@@ -133,7 +144,7 @@ impl Backward {
     /// A forward value for the backward pass to read: the first one, or a second computed here.
     fn saved(&mut self, value: Value) -> Value {
         let Node { op, width, layer, .. } = self.graph[value].clone();
-        let cheap = matches!(op, Op::Norm { .. } | Op::Gelu { .. } | Op::GatedSilu { .. });
+        let cheap = matches!(op, Op::Norm { .. } | Op::Activate { .. } | Op::Gated { .. });
         if !cheap && (self.recompute == Recompute::Cheap || layer.is_none() || layer != self.layer) {
             return value;
         }

@@ -1,5 +1,6 @@
 //! A model as a flat list of ops, and the contract of the back ends that run it.
 
+mod activation;
 mod autodiff;
 mod backend;
 mod learner;
@@ -9,21 +10,19 @@ mod op;
 mod step;
 mod update;
 
+pub use activation::Activation;
+pub(crate) use activation::Formula;
 pub use autodiff::Recompute;
 pub use backend::{Backend, Capacity, Cost, Footprint, Lane, Math, Peaks, Settings, Stats, Timing};
 pub use learner::{AdamW, Batch, Learner, Lesson, Outcome, Pass, State, TooLarge};
 pub(crate) use limits::Limits;
-pub(crate) use low_rank::Branch;
 pub use low_rank::LowRank;
-pub use op::{Heads, Lookup, Norm, Op, Pairing, Qkv, Rope, Term, Value, Weight};
+pub use op::{Heads, Lookup, Lora, Norm, Op, Pairing, Qkv, Rope, Term, Value, Weight};
 pub use step::{Choice, Draw, MOST_TOP, PAGE, Pick, Rule, Sampling, Span, Steer, Step, Token};
 pub use update::{GradientGroup, Method, Muon};
 
 use crate::tensor::{DType, Tensor};
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    ops::Index,
-};
+use std::{collections::BTreeSet, ops::Index};
 
 /// Ops in the order that they run. The last one gives the logits.
 ///
@@ -36,8 +35,6 @@ pub struct Graph {
     weights: Vec<NamedTensor>,
     trained: BTreeSet<Weight>,
     muon: bool,
-    /// An adapter's, by the matrix that each changes.
-    branches: BTreeMap<Weight, Branch>,
     layer: Option<usize>,
 }
 
@@ -150,7 +147,7 @@ impl Graph {
         let width = self[weight].rows();
         assert_eq!(self[weight].cols(), self[x].width, "the input of {}", self.weights[weight.0].name);
         self.check_vectors(bias, width);
-        self.push(Op::Linear { x, weight, bias }, width, self[x].rows)
+        self.push(Op::Linear { x, weight, bias, lora: None }, width, self[x].rows)
     }
 
     /// Centres and scales each row. `gain` and `bias` are one row as wide as `x`.
@@ -184,14 +181,29 @@ impl Graph {
         self.push(Op::Attention { q, k, v, heads }, self[q].width, Rows::Tokens)
     }
 
-    /// The tanh form, as GPT-2 has it.
-    pub fn gelu(&mut self, x: Value) -> Value {
-        self.elementwise(Op::Gelu { x })
+    /// `activation(x)`
+    pub fn activate(&mut self, x: Value, activation: Activation) -> Value {
+        self.elementwise(Op::Activate { x, activation })
     }
 
-    /// `silu(gate) · up`, for two values of one shape.
+    /// `activation(gate) · up`, for two values of one shape.
+    pub fn gated(&mut self, gate: Value, up: Value, activation: Activation) -> Value {
+        self.elementwise(Op::Gated { gate, up, activation })
+    }
+
+    /// The tanh form, as GPT-2 has it.
+    pub fn gelu(&mut self, x: Value) -> Value {
+        self.activate(x, Activation::Gelu)
+    }
+
+    /// `silu(gate) · up`, as Llama has it.
     pub fn gated_silu(&mut self, gate: Value, up: Value) -> Value {
-        self.elementwise(Op::GatedSilu { gate, up })
+        self.gated(gate, up, Activation::Silu)
+    }
+
+    /// `x · factor`
+    pub fn scale(&mut self, x: Value, factor: f32) -> Value {
+        self.elementwise(Op::Scale { x, factor })
     }
 
     /// The sum of two values of one shape.

@@ -1,5 +1,6 @@
 //! The ops. Activations are f32 `[rows, width]`, and a row is a token.
 
+use super::Activation;
 use std::sync::Arc;
 
 /// The result of an op: its index in [`super::Graph::nodes`].
@@ -16,8 +17,8 @@ pub struct Weight(pub usize);
 pub enum Op {
     /// Row `by` of `table`.
     Embed { table: Weight, by: Lookup },
-    /// `weight · x + bias`
-    Linear { x: Value, weight: Weight, bias: Option<Weight> },
+    /// `weight · x + bias`, plus `b · (scale · a · x)` with a `lora`.
+    Linear { x: Value, weight: Weight, bias: Option<Weight>, lora: Option<Lora> },
     /// Layer norm or RMS norm of each row of `x`.
     Norm { x: Value, norm: Norm },
     /// Turns each head of `x` by its row's position.
@@ -25,10 +26,10 @@ pub enum Op {
     /// Stores each row's `k` and `v` in the cache, then mixes the values at and before the row's position by
     /// `softmax(q·k / √size)`. In training there is no cache, and a row reads its own sequence's earlier rows.
     Attention { q: Value, k: Value, v: Value, heads: Heads },
-    /// `½x(1 + tanh(√(2/π)(x + 0.044715x³)))`
-    Gelu { x: Value },
-    /// `gate / (1 + e^−gate) · up`
-    GatedSilu { gate: Value, up: Value },
+    /// `activation(x)`
+    Activate { x: Value, activation: Activation },
+    /// `activation(gate) · up`
+    Gated { gate: Value, up: Value, activation: Activation },
     /// `a + b`
     Add { a: Value, b: Value },
     /// `x · factor`
@@ -44,10 +45,10 @@ pub enum Op {
     LinearGrad { dy: Value, weight: Weight },
     /// The gradient for the `x` of an [`Op::Norm`].
     NormGrad { dy: Value, x: Value, norm: Norm },
-    /// `dy · gelu′(x)`
-    GeluGrad { dy: Value, x: Value },
-    /// `dy · silu′(gate) · up`
-    GateGrad { dy: Value, gate: Value, up: Value },
+    /// `dy · activation′(x)`
+    ActivateGrad { dy: Value, x: Value, activation: Activation },
+    /// `dy · activation′(gate) · up`
+    GateGrad { dy: Value, gate: Value, up: Value, activation: Activation },
     /// `a · b` within each head. The result's width is the number of heads.
     HeadDots { a: Value, b: Value },
     /// The gradient for one input of the attention op `y`, which read `qkv`. With `p` its softmax and
@@ -55,6 +56,17 @@ pub enum Op {
     AttentionGrad { of: Qkv, dy: Value, dots: Value, qkv: [Value; 3], y: Value, heads: Heads },
     /// Adds a sum over the rows to a weight's gradient. Its result has no width.
     Accumulate { weight: Weight, term: Term },
+}
+
+/// A low-rank change to the matrix of a linear op.
+#[derive(Clone, Copy, Debug)]
+pub struct Lora {
+    /// `[rank, in]`. The parts of a fused matrix share one.
+    pub a: Weight,
+    /// `[out, rank]`
+    pub b: Weight,
+    /// What multiplies their product.
+    pub scale: f32,
 }
 
 /// One of attention's three inputs.
@@ -92,15 +104,15 @@ impl Op {
             Self::Norm { .. } => "rms_norm",
             Self::Rope { .. } => "rope",
             Self::Attention { .. } => "attention",
-            Self::Gelu { .. } => "gelu",
-            Self::GatedSilu { .. } => "gated_silu",
+            Self::Activate { activation, .. } => activation.formula().names[0],
+            Self::Gated { activation, .. } => activation.formula().names[1],
             Self::Add { .. } => "add",
             Self::Scale { .. } => "scale",
             Self::SelectRows { .. } => "select_rows",
             Self::Classify { .. } => "classify",
             Self::LinearGrad { .. } => "linear_grad",
             Self::NormGrad { .. } => "norm_grad",
-            Self::GeluGrad { .. } => "gelu_grad",
+            Self::ActivateGrad { activation, .. } => activation.formula().names[2],
             Self::GateGrad { .. } => "gate_grad",
             Self::HeadDots { .. } => "head_dots",
             Self::AttentionGrad { .. } => "attention_grad",
@@ -129,7 +141,9 @@ impl Op {
             Self::Embed { table: weight, .. } | Self::Classify { head: weight, .. } | Self::LinearGrad { weight, .. } => {
                 vec![weight]
             }
-            Self::Linear { weight, bias, .. } => [weight].into_iter().chain(bias).collect(),
+            Self::Linear { weight, bias, lora, .. } => {
+                [weight].into_iter().chain(bias).chain(lora.into_iter().flat_map(|lora| [lora.a, lora.b])).collect()
+            }
             Self::Norm { norm, .. } | Self::NormGrad { norm, .. } => [norm.gain].into_iter().chain(norm.bias).collect(),
             _ => Vec::new(),
         }
@@ -141,17 +155,17 @@ impl Op {
             Self::Linear { x, .. }
             | Self::Norm { x, .. }
             | Self::Rope { x, .. }
-            | Self::Gelu { x }
+            | Self::Activate { x, .. }
             | Self::Scale { x, .. }
             | Self::SelectRows { x }
             | Self::Classify { x, .. } => vec![x],
-            Self::GatedSilu { gate: a, up: b } | Self::Add { a, b } | Self::HeadDots { a, b } => vec![a, b],
+            Self::Gated { gate: a, up: b, .. } | Self::Add { a, b } | Self::HeadDots { a, b } => vec![a, b],
             Self::Attention { q, k, v, .. } => vec![q, k, v],
             Self::LinearGrad { dy, .. } | Self::Accumulate { term: Term::Sum { dy } | Term::Scatter { dy, .. }, .. } => vec![dy],
             Self::NormGrad { dy, x, .. }
-            | Self::GeluGrad { dy, x }
+            | Self::ActivateGrad { dy, x, .. }
             | Self::Accumulate { term: Term::Outer { dy, x } | Term::Gain { dy, x, .. }, .. } => vec![dy, x],
-            Self::GateGrad { dy, gate, up } => vec![dy, gate, up],
+            Self::GateGrad { dy, gate, up, .. } => vec![dy, gate, up],
             Self::AttentionGrad { dy, dots, qkv: [q, k, v], y, .. } => vec![dy, dots, q, k, v, y],
         }
     }

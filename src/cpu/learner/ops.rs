@@ -53,9 +53,11 @@ impl Ops<'_> {
                 Rowwise::NormGrad { dy: input(dy), x: input(x), gain: weights.vector(gain), centred: bias.is_some(), eps }
                     .run(workers, y, *width);
             }
-            Op::GeluGrad { dy, x } => Rowwise::GeluGrad { dy: input(dy), x: input(x) }.run(workers, y, *width),
-            Op::GateGrad { dy, gate, up } => {
-                Rowwise::GateGrad { dy: input(dy), gate: input(gate), up: input(up) }.run(workers, y, *width);
+            Op::ActivateGrad { dy, x, activation } => {
+                Rowwise::ActivateGrad { dy: input(dy), x: input(x), activation }.run(workers, y, *width)
+            }
+            Op::GateGrad { dy, gate, up, activation } => {
+                Rowwise::GateGrad { dy: input(dy), gate: input(gate), up: input(up), activation }.run(workers, y, *width);
             }
             Op::HeadDots { a, b } => {
                 Rowwise::HeadDots { a: input(a), b: input(b), size: nodes[a.0].width / width }.run(workers, y, *width);

@@ -131,6 +131,6 @@ impl Fuser<'_> {
         let pairing = pairing_of(rope.as_ref());
         let (input, matrix) = self.linears(&linears, Order::Heads { size: heads.size, pairing })?;
         [q, k, turned[0], turned[1]].into_iter().for_each(|value| self.absorbed[value.0] = true);
-        Some(Work::Project { input, matrix, change: None, output: Output::Heads { heads, norms, rope } })
+        Some(Work::Project { input, matrix, lora: None, output: Output::Heads { heads, norms, rope } })
     }
 }

@@ -6,11 +6,10 @@ mod training;
 pub use training::training_tasks;
 
 use super::{
-    low_rank::Change,
+    low_rank::JoinedLora,
     matrix::{Matrix, Order, Segment},
 };
-use crate::graph::{Graph, Heads, Lookup, Norm, Op, Rope, Term, Value, Weight};
-use std::collections::BTreeSet;
+use crate::graph::{Activation, Graph, Heads, Lookup, Norm, Op, Rope, Term, Value, Weight};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Fusion {
@@ -35,7 +34,7 @@ pub enum Work {
     Project {
         input: Input,
         matrix: Matrix,
-        change: Option<Change>,
+        lora: Option<JoinedLora>,
         output: Output,
     },
     /// A prologue and an epilogue with nothing between them.
@@ -83,13 +82,13 @@ pub struct Input {
 pub enum Source {
     Plain,
     Scaled(f32),
-    Gelu,
-    /// `silu(gate) · up`
-    Gated,
+    Activated(Activation),
+    /// `activation(gate) · up`
+    Gated(Activation),
     /// From `dy`, `gate` and `up`: the gradient for `gate`.
-    GatedGrad,
+    GatedGrad(Activation),
     /// The same, and beside it the gradient for `up`.
-    GatedGrads,
+    GatedGrads(Activation),
     /// The values side by side.
     Joined,
 }
@@ -97,7 +96,7 @@ pub enum Source {
 /// An epilogue.
 pub enum Output {
     Store(Finish),
-    Gated,
+    Gated(Activation),
     /// Each segment of the matrix makes one of these values.
     Split(Vec<Value>),
     /// `norms` are those of the query heads and of the key heads.
@@ -112,9 +111,9 @@ pub enum Output {
 #[derive(Clone, Copy)]
 pub enum Finish<T = Value> {
     Nothing,
-    Gelu,
-    /// Times GELU's slope at this.
-    GeluSlope(T),
+    Activate(Activation),
+    /// Times the activation's slope at this value.
+    Slope(Activation, T),
     Plus(T),
     Times(f32),
 }
@@ -144,9 +143,9 @@ impl Output {
     pub const PLAIN: Self = Self::Store(Finish::Nothing);
 }
 
-/// The tasks in the order that they run. The `unread` ops get none.
-pub fn tasks(graph: &Graph, fusion: Fusion, unread: &BTreeSet<Value>) -> Vec<Task> {
-    Fuser::new(graph, fusion, unread, &[]).tasks()
+/// The tasks in the order that they run.
+pub fn tasks(graph: &Graph, fusion: Fusion) -> Vec<Task> {
+    Fuser::new(graph, fusion, &[]).tasks()
 }
 
 struct Fuser<'a> {
@@ -159,12 +158,9 @@ struct Fuser<'a> {
 }
 
 impl<'a> Fuser<'a> {
-    fn new(graph: &'a Graph, fusion: Fusion, unread: &BTreeSet<Value>, joined: &'a [Matrix]) -> Self {
-        let absorbed = Vec::from_iter(graph.values().map(|(value, _)| unread.contains(&value)));
-        let mut uses = vec![0; absorbed.len()];
-        for (_, node) in graph.values().filter(|(value, _)| !absorbed[value.0]) {
-            node.op.inputs().into_iter().for_each(|input| uses[input.0] += 1);
-        }
+    fn new(graph: &'a Graph, fusion: Fusion, joined: &'a [Matrix]) -> Self {
+        let (mut uses, absorbed) = (vec![0; graph.nodes().len()], vec![false; graph.nodes().len()]);
+        graph.nodes().iter().flat_map(|node| node.op.inputs()).for_each(|input| uses[input.0] += 1);
         Self { graph, fusion, joined, uses, absorbed }
     }
 
@@ -179,8 +175,7 @@ impl<'a> Fuser<'a> {
                 // This one runs at its first op, since the readers of that may come before the next.
                 if values.iter().all(|&other| value <= other) {
                     let (input, matrix) = (self.input(x, values.len()), matrix.clone());
-                    tasks
-                        .push(Task { value, work: Work::Project { input, matrix, change: None, output: Output::Split(values) } });
+                    tasks.push(Task { value, work: Work::Project { input, matrix, lora: None, output: Output::Split(values) } });
                 }
                 continue;
             }
@@ -197,15 +192,15 @@ impl<'a> Fuser<'a> {
         match *op {
             Op::Norm { norm, .. } => alone(Input { norm: Some(norm), ..Input::of(value, Source::Plain, op) }),
             Op::SelectRows { .. } => alone(Input { select: true, ..Input::of(value, Source::Plain, op) }),
-            Op::GateGrad { .. } => alone(Input::of(value, Source::GatedGrad, op)),
-            Op::Gelu { x } => self.finish(x, Finish::Gelu),
+            Op::GateGrad { activation, .. } => alone(Input::of(value, Source::GatedGrad(activation), op)),
+            Op::Activate { x, activation } => self.finish(x, Finish::Activate(activation)),
             Op::Scale { x, factor } => self.finish(x, Finish::Times(factor)),
-            Op::GeluGrad { dy, x } => self.finish(dy, Finish::GeluSlope(x)),
+            Op::ActivateGrad { dy, x, activation } => self.finish(dy, Finish::Slope(activation, x)),
             // The later one is the update, and the earlier the stream that it is added to.
             Op::Add { a, b } => self.summed_input_grads(value).unwrap_or_else(|| self.finish(a.max(b), Finish::Plus(a.min(b)))),
-            Op::GatedSilu { gate, up } => match self.linears(&[gate, up], Order::Alternating) {
-                Some((input, matrix)) => Work::Project { input, matrix, change: None, output: Output::Gated },
-                None => alone(Input::of(value, Source::Gated, op)),
+            Op::Gated { gate, up, activation } => match self.linears(&[gate, up], Order::Alternating) {
+                Some((input, matrix)) => Work::Project { input, matrix, lora: None, output: Output::Gated(activation) },
+                None => alone(Input::of(value, Source::Gated(activation), op)),
             },
             Op::Accumulate { term: Term::Outer { .. } | Term::Sum { .. }, .. } => self.weight_grad(value).unwrap_or(Work::Alone),
             _ => self.ending_in(value, Output::PLAIN).unwrap_or(Work::Alone),
@@ -221,9 +216,9 @@ impl<'a> Fuser<'a> {
     fn ending_in(&mut self, value: Value, output: Output) -> Option<Work> {
         Some(match self.graph[value].op {
             Op::Embed { table, by } => Work::Embed { table, by, output },
-            Op::Linear { x, weight, bias } if self.joined_linears(value).is_none() => {
+            Op::Linear { x, weight, bias, .. } if self.joined_linears(value).is_none() => {
                 let matrix = Matrix { segments: vec![Segment { weight, bias }], order: Order::Alternating };
-                Work::Project { input: self.input(x, 1), matrix, change: None, output }
+                Work::Project { input: self.input(x, 1), matrix, lora: None, output }
             }
             Op::LinearGrad { dy, weight } => Work::InputGrad { terms: vec![(self.input(dy, 1), Matrix::of(weight))], output },
             Op::NormGrad { dy, x, norm } => Work::NormGrad { dy, x, norm, affine: self.affine_grads(value, dy, norm), output },
@@ -242,7 +237,7 @@ impl<'a> Fuser<'a> {
     fn linears(&mut self, values: &[Value], order: Order) -> Option<(Input, Matrix)> {
         let linear = |&value: &Value| match *self.private(value, 1)? {
             // Alternating rows must have one type. Heads come one segment after another, so they can be split by type.
-            Op::Linear { x, weight, bias } => {
+            Op::Linear { x, weight, bias, .. } => {
                 Some(((x, (order == Order::Alternating).then(|| self.graph[weight].dtype())), Segment { weight, bias }))
             }
             _ => None,

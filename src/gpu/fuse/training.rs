@@ -17,7 +17,7 @@ const MAX_SEGMENTS: usize = 3;
 pub fn training_tasks(graph: &Graph, binding_limit: u64) -> (Vec<Task>, Vec<Matrix>) {
     let mut joined = siblings(graph, binding_limit);
     loop {
-        let tasks = Fuser::new(graph, Fusion::Training, &BTreeSet::new(), &joined).tasks();
+        let tasks = Fuser::new(graph, Fusion::Training, &joined).tasks();
         // A weight has one place in memory, so its matrix is joined in every product or in none.
         let matrices = tasks.iter().flat_map(|task| task.work.matrices());
         let alone =
@@ -34,7 +34,7 @@ fn siblings(graph: &Graph, binding_limit: u64) -> Vec<Matrix> {
     let read = Vec::from_iter(forward.iter().flat_map(|node| node.op.weights()));
     let mut groups: Vec<(_, Vec<Segment>)> = Vec::new();
     for node in forward {
-        let Op::Linear { x, weight, bias } = node.op else { continue };
+        let Op::Linear { x, weight, bias, .. } = node.op else { continue };
         let trained = graph.trained().contains(&weight);
         let is_own =
             |own: &Weight| graph.trained().contains(own) == trained && read.iter().filter(|&other| other == own).count() == 1;
@@ -155,9 +155,9 @@ impl<'a> Fuser<'a> {
             Op::Norm { x, norm } if self.graph[norm.gain].cols() == self.graph[x].width => {
                 Input { norm: Some(norm), ..Input::of(value, Source::Plain, op) }
             }
-            Op::Gelu { .. } => Input::of(value, Source::Gelu, op),
-            Op::GatedSilu { .. } => Input::of(value, Source::Gated, op),
-            Op::GateGrad { .. } => Input::of(value, Source::GatedGrad, op),
+            Op::Activate { activation, .. } => Input::of(value, Source::Activated(activation), op),
+            Op::Gated { activation, .. } => Input::of(value, Source::Gated(activation), op),
+            Op::GateGrad { activation, .. } => Input::of(value, Source::GatedGrad(activation), op),
             // A joined matrix takes no epilogue.
             Op::Scale { x, factor } if self.joined_linears(x).is_some() => Input::of(value, Source::Scaled(factor), op),
             _ => return Input::plain(value),
@@ -172,11 +172,11 @@ impl<'a> Fuser<'a> {
             return self.input(dy, 1);
         }
         if let [of_gate, of_up] = *dys
-            && let op @ &Op::GateGrad { dy, gate, .. } = &self.graph[of_gate].op
-            && matches!(self.graph[of_up].op, Op::GatedSilu { gate: same, up } if (same, up) == (gate, dy))
+            && let op @ &Op::GateGrad { dy, gate, activation, .. } = &self.graph[of_gate].op
+            && matches!(self.graph[of_up].op, Op::Gated { gate: same, up, activation: alike } if (same, up, alike) == (gate, dy, activation))
         {
             dys.iter().for_each(|&dy| self.bypass(dy, 1));
-            return Input::of(of_gate, Source::GatedGrads, op);
+            return Input::of(of_gate, Source::GatedGrads(activation), op);
         }
         Input { source: Source::Joined, reads: dys.to_vec(), ..Input::plain(dys[0]) }
     }

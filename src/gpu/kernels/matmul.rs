@@ -11,7 +11,7 @@ use crate::{
         Tiling, Variant,
         buffer::{Buffer, Weights},
         fuse::{Finish, Input, Output},
-        low_rank::Change,
+        low_rank::JoinedLora,
         matrix::{CHUNK, Matrix},
         shader::part,
     },
@@ -37,13 +37,13 @@ impl Chooser {
         value: Value,
         input: &Input,
         matrix: &Matrix,
-        change: Option<&Change>,
+        lora: Option<&JoinedLora>,
         output: &Output,
         class: usize,
     ) -> Vec<Launch> {
         let input = self.input(input);
-        let linear = |output: Epilogue| match change {
-            Some(change) => self.changed_linear(value, &input, matrix, change, output, class),
+        let linear = |output: Epilogue| match lora {
+            Some(lora) => self.linear_with_lora(value, &input, matrix, lora, output, class),
             None => self.linear(&input, matrix, output, class),
         };
         let Output::Heads { norms: Some(norms), .. } = output else {
@@ -63,12 +63,12 @@ impl Chooser {
     }
 
     /// As [`Self::linear`], where two thin products first make a bias for each row. A matmul can bind no more buffers.
-    fn changed_linear(
+    fn linear_with_lora(
         &self,
         value: Value,
         input: &Operand,
         matrix: &Matrix,
-        Change { a, b, scale }: &Change,
+        JoinedLora { a, b, scale }: &JoinedLora,
         output: Epilogue,
         class: usize,
     ) -> Vec<Launch> {

@@ -105,8 +105,8 @@ impl Chooser {
         let value = task.value;
         match task.work {
             Work::Embed { table, by, ref output } => self.embed(value, table, by, output),
-            Work::Project { ref input, ref matrix, ref change, ref output } => {
-                self.project(value, input, matrix, change.as_ref(), output, class)
+            Work::Project { ref input, ref matrix, ref lora, ref output } => {
+                self.project(value, input, matrix, lora.as_ref(), output, class)
             }
             Work::Rows { ref input, ref output } => vec![self.rows(value, input, output)],
             Work::Attention(ref work) => self.attention(value, work, class),

@@ -8,7 +8,7 @@ use crate::{
         shader::part,
         table::Count,
     },
-    graph::{Norm, Value},
+    graph::{Activation, Norm, Value},
 };
 
 #[derive(Clone)]
@@ -66,16 +66,15 @@ impl Operand {
     pub fn attach(&self, launch: Launch, batch: usize) -> Launch {
         let quads = |index: usize| self.reads[index].1.div_ceil(4);
         let (launch, names): (_, &[_]) = match self.source {
-            Source::Plain | Source::Scaled(_) | Source::Gelu => {
-                let factor = if let Source::Scaled(factor) = self.source { factor } else { 1.0 };
-                (
-                    launch.with(part!("input/from_value")).set("IN_FACTOR", factor).set("IN_GELU", self.source == Source::Gelu),
-                    &["x"],
-                )
+            Source::Plain => from_value(launch, 1.0, None),
+            Source::Scaled(factor) => from_value(launch, factor, None),
+            Source::Activated(activation) => from_value(launch, 1.0, Some(activation)),
+            Source::Gated(activation) => {
+                (launch.with(part!("input/from_gated")).set("IN_ACTIVATION", Some(activation)), &["gate", "up"])
             }
-            Source::Gated => (launch.with(part!("input/from_gated")), &["gate", "up"]),
-            Source::GatedGrad | Source::GatedGrads => {
-                (launch.with(part!("input/from_gated_grad")).set("GATE_QUADS", quads(0)), &["dy", "gate", "up"])
+            Source::GatedGrad(activation) | Source::GatedGrads(activation) => {
+                let launch = launch.with(part!("input/from_gated_grad")).set("GATE_QUADS", quads(0));
+                (launch.set("IN_ACTIVATION", Some(activation)), &["dy", "gate", "up"])
             }
             Source::Joined => {
                 let launch = launch.with(part!("input/from_joined")).set("FIRST_QUADS", quads(0)).set("SECOND_QUADS", quads(1));
@@ -101,7 +100,7 @@ impl Chooser {
         let Input { value, source, ref reads, select, norm } = *input;
         let width = match source {
             Source::Joined => reads.iter().map(|&read| self.graph[read].width).sum(),
-            Source::GatedGrads => 2 * self.graph[value].width,
+            Source::GatedGrads(_) => 2 * self.graph[value].width,
             _ => self.graph[value].width,
         };
         // A prologue that the backward pass computes again then has the forward one's name, and its rows are kept.
@@ -128,6 +127,10 @@ impl Chooser {
         let affine = self.weights(affine(norm));
         launch.with(part!("input/norm")).set("RMS_NORM", norm.bias.is_none()).set("EPS", norm.eps).bind("affine", affine)
     }
+}
+
+fn from_value(launch: Launch, factor: f32, activation: Option<Activation>) -> (Launch, &'static [&'static str]) {
+    (launch.with(part!("input/from_value")).set("IN_FACTOR", factor).set("IN_ACTIVATION", activation), &["x"])
 }
 
 /// A norm's gain and bias, which are bound as one.

@@ -40,15 +40,14 @@ impl Destination {
     }
 
     pub fn attach(&self, launch: Launch) -> Launch {
-        let other =
-            if let Finish::GeluSlope(other) | Finish::Plus(other) = &self.finish { other.clone() } else { Buffer::Unused };
+        let other = if let Finish::Slope(_, other) | Finish::Plus(other) = &self.finish { other.clone() } else { Buffer::Unused };
         let passes = 1 + usize::from(other != Buffer::Unused) + usize::from(self.adds);
         launch
             .moves(Per::Count, passes * 4 * self.width)
             .with(part!("output/store"))
             .set("OUT_QUADS", self.width.div_ceil(4))
-            .set("GELU", matches!(self.finish, Finish::Gelu))
-            .set("GELU_SLOPE", matches!(self.finish, Finish::GeluSlope(_)))
+            .set("ACTIVATION", if let Finish::Activate(activation) = self.finish { Some(activation) } else { None })
+            .set("SLOPE", if let Finish::Slope(activation, _) = self.finish { Some(activation) } else { None })
             .set("RESIDUAL", matches!(self.finish, Finish::Plus(_)))
             .set("FACTOR", if let Finish::Times(factor) = self.finish { factor } else { 1.0 })
             .set("ADD_TO_Y", self.adds)
@@ -60,8 +59,8 @@ impl Destination {
 impl Chooser {
     pub(super) fn destination(&self, value: Value, output: &Output) -> Destination {
         let finish = match *output {
-            Output::Store(Finish::Gelu) => Finish::Gelu,
-            Output::Store(Finish::GeluSlope(x)) => Finish::GeluSlope(self.result(x)),
+            Output::Store(Finish::Activate(activation)) => Finish::Activate(activation),
+            Output::Store(Finish::Slope(activation, x)) => Finish::Slope(activation, self.result(x)),
             Output::Store(Finish::Plus(x)) => Finish::Plus(self.result(x)),
             Output::Store(Finish::Times(factor)) => Finish::Times(factor),
             _ => Finish::Nothing,
@@ -112,9 +111,10 @@ impl Chooser {
     pub(super) fn with_output(&self, launch: Launch, value: Value, output: &Output) -> Launch {
         match *output {
             Output::Store(_) => self.destination(value, output).attach(launch),
-            Output::Gated => launch
+            Output::Gated(activation) => launch
                 .moves(Per::Count, 4 * self.graph[value].width)
                 .with(part!("output/gated"))
+                .set("ACTIVATION", Some(activation))
                 .set("OUT_QUADS", self.graph[value].width.div_ceil(4))
                 .bind("y", self.result(value)),
             Output::Split(ref values) => {

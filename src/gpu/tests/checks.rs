@@ -100,7 +100,10 @@ fn a_model_is_checked_on_its_own_weight_types_and_heads() {
 #[test]
 fn a_gradient_that_is_one_percent_off_fails_only_the_check_for_training() {
     let faulty = |variants: &Variants| {
-        open(variants, Some(("result *= gelu_slope(other[at]);", "result *= 1.01 * gelu_slope(other[at]);")))
+        open(
+            variants,
+            Some(("result *= activation_slope(other[at], SLOPE);", "result *= 1.01 * activation_slope(other[at], SLOPE);")),
+        )
     };
     let (mut tuning, gpu) = (Tuning::open_in(&ADAPTER, None), device(DeviceChoice::Gpu, Kernels::Auto, &[]));
     let probe = |training| [Probe { subject: Subject::Attention { size: 8, group: 2 }, math: Math::Fast, training }];

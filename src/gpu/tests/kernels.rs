@@ -183,8 +183,10 @@ fn activations_are_right_at_plus_and_minus_ten_thousand() {
     for spread in [12.0, 100.0, 1e4] {
         let mut b = Builder::default();
         let [x, up] = [spread, 1.0].map(|spread| b.embed(VOCAB, 50, spread));
-        b.g.gelu(x);
-        b.g.gated_silu(x, up);
+        for activation in [Activation::Gelu, Activation::Silu] {
+            b.g.activate(x, activation);
+            b.g.gated(x, up, activation);
+        }
         assert_agrees(&Setup::baseline(), &b.g, &steps(&[5]));
     }
 }

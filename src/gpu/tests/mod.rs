@@ -4,6 +4,7 @@ mod attention;
 mod checks;
 mod compilers;
 mod dispatches;
+mod emulation;
 mod failures;
 mod kernels;
 mod limits;
@@ -20,7 +21,7 @@ use super::{
     Adapter, Device, Gpu, Tiling, Variant, Variants, adapter::MatrixUnits, kernels::Target, pipeline::Pipelines, program::Program,
 };
 use crate::{
-    graph::{Backend, Choice, Graph, Heads, Lookup, Math, Pairing, Rope, Settings, Step, Token, Value, Weight},
+    graph::{Activation, Backend, Choice, Graph, Heads, Lookup, Math, Pairing, Rope, Settings, Step, Token, Value, Weight},
     tensor::{DType, Tensor},
 };
 use std::sync::{Arc, LazyLock};
@@ -37,6 +38,8 @@ struct Setup {
     checked: bool,
     /// Loads matrices as on Metal.
     scalar_pointers: bool,
+    /// Emulates 16×16 matrices on subgroups of this many lanes.
+    emulated: Option<usize>,
     binding_limit: Option<u64>,
     tiling: Tiling,
     planted: Option<(&'static str, &'static str)>,
@@ -50,6 +53,7 @@ impl Setup {
             fuse: true,
             checked: false,
             scalar_pointers: false,
+            emulated: None,
             binding_limit: None,
             tiling: Tiling { dot4_work: 0, ..Tiling::default() },
             planted: None,
@@ -91,13 +95,21 @@ impl Setup {
     fn device(&self) -> Device {
         let mut device = Device::open(&ADAPTER, &self.variants).unwrap();
         let mut pipelines = Pipelines::default();
-        (pipelines.checked, pipelines.planted) = (self.checked, self.planted);
+        let Self { planted, emulated, .. } = *self;
+        pipelines.checked = self.checked;
+        pipelines.rewrite = Some(Box::new(move |source| {
+            let source = planted.iter().fold(source, |source, (right, wrong)| source.replace(right, wrong));
+            emulated.iter().fold(source, |source, &lanes| emulation::emulate_matrices(&source, lanes))
+        }));
         device.pipelines = Arc::new(pipelines);
         device
     }
 
     fn target(&self) -> Target {
-        let target = Target::new(&ADAPTER, &self.variants, self.math);
+        let mut target = Target::new(&ADAPTER, &self.variants, self.math);
+        if let Some(lanes) = self.emulated {
+            target.matrix_units = Some(MatrixUnits { side: 16, lanes, scalar_pointers: false });
+        }
         // Lavapipe's own shapes are covered by the command line's tests.
         Target {
             binding_limit: self.binding_limit.unwrap_or(target.binding_limit),

@@ -45,16 +45,9 @@ pub fn workgroup_variables(source: &str) -> Vec<(String, u32)> {
 fn no_array_in_registers_is_indexed_at_run_time() {
     shaders().par_iter().for_each(|shader| {
         let parts = Vec::from_iter(shader.parts.iter().map(|part| part.name));
-        if parts.iter().any(|part| PENDING.contains(part)) {
-            return;
-        }
         assert_eq!(run_time_indexing(&shader.source()), [""; 0], "{parts:?}");
     });
 }
-
-/// Kernels that do not keep the rules yet.
-const PENDING: &[&str] =
-    &["sample/draw", "sample/gather", "sample/pick", "sample/rank", "sample/scan", "sample/steer", "sample/top"];
 
 #[test]
 fn run_time_indexing_is_found_until_the_loop_is_unrolled() {
@@ -71,7 +64,7 @@ fn run_time_indexing_is_found_until_the_loop_is_unrolled() {
 /// NVIDIA's driver packs workgroup variables, and a matrix that is loaded from a misaligned array is NaN.
 #[test]
 fn every_workgroup_variable_is_a_multiple_of_16_bytes() {
-    shaders().par_iter().filter(|shader| !shader.parts.iter().any(|part| PENDING.contains(&part.name))).for_each(|shader| {
+    shaders().par_iter().for_each(|shader| {
         for (name, bytes) in workgroup_variables(&shader.source()) {
             assert_eq!(bytes % 16, 0, "`{name}` in {:?}", Vec::from_iter(shader.parts.iter().map(|part| part.name)));
         }

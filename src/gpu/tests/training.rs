@@ -131,8 +131,11 @@ fn seeded_sets_of_trained_weights_agree() {
 fn activations_have_gradients_at_plus_and_minus_ten_thousand() {
     let mut b = Builder::default();
     let [x, up] = [1e4, 1.0].map(|spread| b.embed(VOCAB, 50, spread));
-    let (gelu, gated) = (b.g.gelu(x), b.g.gated_silu(x, up));
-    let sum = b.g.add(gelu, gated);
+    let [gelu, silu] = [Activation::Gelu, Activation::Silu].map(|activation| {
+        let (alone, gated) = (b.g.activate(x, activation), b.g.gated(x, up, activation));
+        b.g.add(alone, gated)
+    });
+    let sum = b.g.add(gelu, silu);
     let normed = b.norm(sum, false);
     b.linear(normed, VOCAB, DType::F32, false);
     assert_gradients_agree(&Setup::baseline(), &backward(&b.g), &batch(&[20], 0.05));

@@ -30,11 +30,8 @@ pub fn stages(graph: &Graph, lesson: &Lesson, target: Target, fuse: bool) -> Res
     let slice_rows = ((SLICE_BYTES.min(target.binding_limit) / logits) as usize / Layout::ROW_STEP).max(1) * Layout::ROW_STEP;
     let layout = Layout { rows, slice_rows: slice_rows.min(rows) };
 
-    let (tasks, joined) = if fuse {
-        fuse::training_tasks(graph, target.binding_limit)
-    } else {
-        (fuse::tasks(graph, Fusion::None, &[].into()), Vec::new())
-    };
+    let (tasks, joined) =
+        if fuse { fuse::training_tasks(graph, target.binding_limit) } else { (fuse::tasks(graph, Fusion::None), Vec::new()) };
     let mut backward = graph.nodes().iter().skip_while(|node| !matches!(node.op, Op::Classify { .. }));
     let recomputes_layers = backward.any(|node| matches!(node.op, Op::Linear { .. }));
     let in_f16 = target.product_units().is_some();

@@ -73,7 +73,7 @@ impl Adapter {
         merged
     }
 
-    /// The graph of its model, with each change as a branch of its own that can be trained.
+    /// The graph of its model, with each change as the LoRA of a linear op, which can be trained.
     pub fn attach(&self, graph: &Graph) -> Graph {
         graph.with_low_rank(&self.changes, self.scale)
     }
