@@ -53,6 +53,13 @@ impl Json {
         self
     }
 
+    /// Adds the keys of `defaults` that are absent. As in `transformers`, a key that is null stays null.
+    pub fn with_defaults(&self, defaults: Value) -> Self {
+        let mut json = self.clone();
+        json.0.extend(Self::from(defaults).0.into_iter().filter(|(key, _)| !self.0.contains_key(key)));
+        json
+    }
+
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         self.0.get(key).map_or(Ok(None), |value| Option::deserialize(value).with_context(|| format!("`{key}` is not valid")))
     }
@@ -107,13 +114,17 @@ impl Json {
         }
     }
 
-    /// Fails if any of these settings is switched on: anything but false, zero, or an empty list or object.
+    /// Whether a setting is switched on: anything but false, zero, or an empty list or object.
+    pub fn is_set(&self, key: &str) -> bool {
+        let value = self.0.get(key).unwrap_or(&Value::Null);
+        let empty = value.as_array().is_some_and(Vec::is_empty) || value.as_object().is_some_and(Map::is_empty);
+        !(value.is_null() || *value == false || *value == 0.0 || empty)
+    }
+
+    /// Fails if any of these settings [is set](Self::is_set).
     pub fn refuse(&self, keys: &[&str]) -> Result<()> {
         for key in keys {
-            let value = self.0.get(*key).unwrap_or(&Value::Null);
-            let empty = value.as_array().is_some_and(Vec::is_empty) || value.as_object().is_some_and(Map::is_empty);
-            let off = value.is_null() || *value == false || *value == 0.0 || empty;
-            ensure!(off, "`{key}` is set, which is not supported");
+            ensure!(!self.is_set(key), "`{key}` is set, which is not supported");
         }
         Ok(())
     }

@@ -1,9 +1,9 @@
 //! A model's config and its named tensors, the same for every format.
 
-use super::{Config, Family, HEAD, Slot};
+use super::{Config, HEAD, Slot};
 use crate::{
     format::json::Json,
-    graph::Pairing,
+    graph::{Graph, Pairing},
     tensor::{DType, Tensor},
     text::{Generation, TokenizerSource},
 };
@@ -48,29 +48,21 @@ impl Checkpoint {
     /// The same model, with the rows of q and k in the order that `pairing` needs.
     pub fn with_pairing(&self, pairing: Pairing) -> Result<Self> {
         let mut model = self.clone();
-        let Some(rotary) = model.config.rotary.as_mut().filter(|rotary| rotary.pairing != pairing) else { return Ok(model) };
-        ensure!(self.config.family == Family::Llama, "only a llama model's rows can be reordered for another RoPE pairing");
-        rotary.pairing = pairing;
+        if pairing == self.config.pairing {
+            return Ok(model);
+        }
+        // Elsewhere, biases or norms on q and k would have to follow the rows.
+        let family = self.config.family;
+        ensure!(
+            family.gguf_pairing == Pairing::Interleaved,
+            "a {} model's rows cannot be reordered for another RoPE pairing",
+            family.name()
+        );
+        model.config.pairing = pairing;
         for (slot, tensor) in self.slots() {
-            model.tensors.insert(slot.name.clone(), self.for_pairing(&slot, tensor, self.pairing(), pairing)?);
+            model.tensors.insert(slot.name.clone(), slot.for_pairing(tensor, self.config.pairing, pairing));
         }
         Ok(model)
-    }
-
-    /// The pairing that the rows of q and k are stored for. With no RoPE, that is Hugging Face's.
-    pub(super) fn pairing(&self) -> Pairing {
-        self.config.rotary.as_ref().map_or(Pairing::HalfSplit, |rotary| rotary.pairing)
-    }
-
-    /// A tensor with a row for each of the `slot`'s, reordered for another pairing.
-    pub(super) fn for_pairing(&self, slot: &Slot, tensor: &Tensor, from: Pairing, to: Pairing) -> Result<Tensor> {
-        let (Some(layer), "attn_q" | "attn_k", true) = (slot.layer, slot.kind, from != to) else { return Ok(tensor.clone()) };
-        let size = self.config.rope(self.config.layers[layer].heads.size)?.head_size();
-        let source = |row| match to {
-            Pairing::Interleaved => row / 2 + row % 2 * (size / 2),
-            Pairing::HalfSplit => row % (size / 2) * 2 + row / (size / 2),
-        };
-        Ok(tensor.reorder((0..size).map(source).collect()))
     }
 
     /// Fails unless the tensors are exactly those of [`Config::layout`].
@@ -90,4 +82,13 @@ impl Checkpoint {
         }
         Ok(())
     }
+}
+
+/// The graph from tokens to the logits of the picked rows. Building it reads no matrix.
+///
+/// Each weight has the name of its tensor in the checkpoint. The parts of a fused tensor share its name: joined in the
+/// order of [`Graph::weights`], they give it back.
+pub fn build(checkpoint: &Checkpoint) -> Result<Graph> {
+    checkpoint.check()?;
+    checkpoint.config.module().into_graph(&checkpoint.tensors)
 }

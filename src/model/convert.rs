@@ -1,7 +1,7 @@
 //! Writes a model in another format. Nothing takes the output's name until all of it is written and has been read back.
 
 use super::{
-    Checkpoint, Family,
+    Checkpoint, Config,
     open::read,
     storage::{
         gguf,
@@ -60,14 +60,14 @@ pub struct Converted {
 }
 
 impl Format {
-    fn of(out: &Path, family: Family) -> Result<Self> {
-        Ok(match (out.extension().unwrap_or_default().to_ascii_lowercase().to_str(), family) {
-            (Some("gguf"), _) => Self::Gguf,
-            (Some("bin"), Family::Llama) => Self::Llama2c,
-            (Some("bin"), Family::Gpt2) => Self::Llmc,
-            (Some("bin"), Family::OpenElm) => Self::OpenElm,
-            (Some("bin"), _) => bail!("no .bin format holds a {} model; name a .gguf file or a folder", family.name()),
-            (Some("safetensors"), _) => bail!("a safetensors file needs its config.json beside it, so name a folder"),
+    fn of(out: &Path, config: &Config) -> Result<Self> {
+        Ok(match out.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
+            Some("gguf") => Self::Gguf,
+            Some("bin") if llama2c::settings(config).is_ok() => Self::Llama2c,
+            Some("bin") if llmc::settings(config).is_ok() => Self::Llmc,
+            Some("bin") if openelm::settings(config).is_ok() => Self::OpenElm,
+            Some("bin") => bail!("no .bin format holds a {} model; name a .gguf file or a folder", config.family.name()),
+            Some("safetensors") => bail!("a safetensors file needs its config.json beside it, so name a folder"),
             _ => Self::HuggingFace,
         })
     }
@@ -82,7 +82,7 @@ impl Checkpoint {
 
     fn convert_checked(&self, out: &Path, &Conversion { format, weights, force }: &Conversion) -> Result<Converted> {
         weights.map_or(Ok(()), DType::check_writable)?;
-        let format = format.map_or_else(|| Format::of(out, self.config.family), Ok)?;
+        let format = format.map_or_else(|| Format::of(out, &self.config), Ok)?;
         let is_folder = format == Format::HuggingFace;
         let inputs = MappedFiles::of(self.tensors.values());
         if !is_folder {

@@ -33,10 +33,10 @@ impl Checkpoint {
             (shape.config, Generation::default(), None, None)
         };
         // A saved model then has its rows where they were trained.
-        config.rotary.iter_mut().for_each(|rotary| rotary.pairing = Pairing::HalfSplit);
+        config.pairing = Pairing::HalfSplit;
 
         let (deviation, mut seeds) = (deviation.unwrap_or(DEVIATION), fastrand::Rng::with_seed(seed));
-        let residual = deviation / (2.0 * config.layers.len() as f32).sqrt();
+        let residual = deviation / (2.0 * config.module().layer_sizes().len() as f32).sqrt();
         let tensors = config.layout().into_iter().map(|slot| {
             let tensor = match (slot.role, slot.kind) {
                 (Role::Gain, _) => Tensor::constant(1, slot.cols, 1.0),

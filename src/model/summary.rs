@@ -1,6 +1,6 @@
 //! A model's shape and size, from its headers alone.
 
-use super::{Checkpoint, Layer};
+use super::{Checkpoint, architecture::Layer};
 use crate::{graph::Math, text::TokenizerSource};
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -52,18 +52,19 @@ impl Checkpoint {
         for tensor in self.tensors.values() {
             *types.entry(tensor.dtype().name()).or_default() += tensor.size() as u64;
         }
-        let each = |field: fn(&Layer) -> usize| config.layers.iter().map(field).collect::<Vec<_>>();
+        let layers = config.module().layer_sizes();
+        let each = |field: fn(&Layer) -> usize| layers.iter().map(field).collect::<Vec<_>>();
         let cached = each(|layer| 2 * layer.heads.kv * layer.heads.size).into_iter().sum::<usize>() as u64;
         let (weight_bytes, cache_bytes_per_token) = (types.values().sum(), cached * if math == Math::Exact { 4 } else { 2 });
         Summary {
             format: self.format.clone(),
             family: config.family.name(),
-            layers: config.layers.len(),
+            layers: layers.len(),
             width: config.width,
             heads: each(|layer| layer.heads.query),
             kv_heads: each(|layer| layer.heads.kv),
             ffn: each(|layer| layer.ffn),
-            head_size: config.layers[0].heads.size,
+            head_size: layers[0].heads.size,
             vocab: config.vocab,
             context: config.context,
             tied: config.tied,

@@ -244,10 +244,9 @@ fn real_tokenizers_give_the_reference_ids_in_every_format() {
     let resized = |case: &str, vocab: usize| {
         let folder = copy_of(case);
         let mut config = read_json(path(&folder, "config.json"));
-        config["vocab_size"] = vocab.into();
+        (config["vocab_size"], config["rope_theta"], config["rope_scaling"]) = (vocab.into(), 1e4.into(), Value::Null);
         fs::write(path(&folder, "config.json"), config.to_string()).unwrap();
-        let mut model = shadelm::model::Checkpoint::initial(&path(&folder, "config.json"), 1).unwrap();
-        model.config.rotary.iter_mut().for_each(|rotary| (rotary.theta, rotary.scaling) = (1e4, shadelm::model::Scaling::None));
+        let model = shadelm::model::Checkpoint::initial(&path(&folder, "config.json"), 1).unwrap();
         model.write_huggingface(folder.path()).unwrap();
         folder
     };

@@ -50,7 +50,7 @@ impl Sample {
     fn of(base: &Checkpoint, slot: &Slot) -> Result<Self> {
         let stored = base.tensors.get(&slot.name).with_context(|| format!("the model has no `{}`", slot.name))?;
         let bits = stored.dtype().quant().map(|quant| quant.bits).or(stored.int8_parts().map(|_| 8));
-        let tensor = base.for_pairing(slot, stored, base.pairing(), Pairing::HalfSplit)?;
+        let tensor = slot.for_pairing(stored, base.config.pairing, Pairing::HalfSplit);
         let mut weights = tensor.slice(0..COUNT.div_ceil(slot.cols).min(slot.rows)).to_f32();
         // Half a step of the coarsest block in these rows.
         let largest = weights.iter().fold(0.0, |largest, weight| weight.abs().max(largest));
@@ -82,7 +82,7 @@ impl Sample {
 
 /// The matrices and gains of the middle and the last layer. Quantization spares the gains, so they show even a slight fine-tune.
 fn sampled_slots(base: &Checkpoint) -> impl Iterator<Item = Slot> {
-    let layers = base.config.layers.len();
+    let layers = base.config.module().layer_sizes().len();
     // What GGUF stores as several tensors may have several types.
     let is_sampled = |slot: &Slot| matches!(slot.role, Role::Matrix | Role::Gain) && !slot.kind.contains('+');
     let slots = base.config.layout().into_iter().filter(is_sampled);

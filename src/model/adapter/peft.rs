@@ -82,7 +82,7 @@ impl Adapter {
             "lora_alpha": if self.alpha.fract() == 0.0 { json!(self.alpha as i64) } else { json!(real(self.alpha)) },
             "lora_dropout": 0.0,
             "bias": "none",
-            "fan_in_fan_out": base.config.family.spec().transposed,
+            "fan_in_fan_out": base.config.family.transposed,
         });
         Json::from(config).with(Some(self.settings.clone())).write(&folder.join(CONFIG))?;
         lineage::write(folder, base, self)?;
@@ -93,7 +93,7 @@ impl Adapter {
         let mut tensors = Vec::new();
         for slot in linears(base) {
             let Some(LowRank { a, b }) = self.changes.get(&slot.name) else { continue };
-            let b = base.for_pairing(&slot, b, base.pairing(), Pairing::HalfSplit)?;
+            let b = slot.for_pairing(b, base.config.pairing, Pairing::HalfSplit);
             tensors.extend(stored_names(&slot.name).into_iter().zip([a, &b].map(|factor| factor.convert(DType::F32))));
         }
         file::write_atomically(&folder.join(WEIGHTS), |out| {
@@ -120,7 +120,7 @@ impl Adapter {
                 "at rank {rank}, the shape of `{}` needs an A of {rank}×{cols} and a B of {rows}×{rank}, not {a:?} and {b:?}",
                 module(&slot),
             );
-            let b = base.for_pairing(&slot, &b, Pairing::HalfSplit, base.pairing())?;
+            let b = slot.for_pairing(&b, Pairing::HalfSplit, base.config.pairing);
             self.changes.insert(slot.name, LowRank { a, b });
         }
         match tensors.keys().next() {

@@ -1,114 +1,117 @@
-//! What Llama stores.
+//! Llama: RMS norms, rotary positions, grouped heads and a gated feed-forward network. SmolLM2 and llama2.c's models are Llamas.
+//!
+//! Several families differ from it only in their attention, and wrap it.
 
-use super::{Family, Layout, Spec};
 use crate::{
     format::json::{Json, real},
-    graph::{Heads, Pairing},
-    model::{Config, Layer, Rotary, Scaling, config::head_size},
+    graph::{Activation, Heads, Pairing, Value},
+    model::architecture::{Architecture, Family, GgufReader, GgufWriter, Layer, Module, RMS_NORM_EPS, Rotary, Sizes, head_size},
 };
-use anyhow::{Context, Result, bail, ensure};
-use serde_json::{Value, json};
+use anyhow::{Result, bail};
+use serde_json::json;
 
-pub(super) const SPEC: Spec = Spec {
-    model_type: "llama",
-    architecture: "LlamaForCausalLM",
-    prefix: "model.",
-    layers: "layers",
-    embedding: "model.embed_tokens.weight",
-    transposed: false,
-    buffers: &[".rotary_emb.inv_freq"],
-    read,
-    write,
-    layout,
-};
-
-pub(super) fn read(json: &Json) -> Result<Config> {
-    json.allow("hidden_act", &["silu", "swish"])?;
-    json.refuse(&["attention_bias", "mlp_bias", "use_sliding_window", "rope_interleaved"])?;
-    let kinds: Vec<String> = json.get("layer_types")?.unwrap_or_default();
-    if let Some(kind) = kinds.iter().find(|kind| *kind != "full_attention") {
-        bail!("`layer_types` has `{kind}`, which is not supported");
-    }
-    let (width, query) = (json.size("hidden_size")?, json.size("num_attention_heads")?);
-    let heads = Heads {
-        query,
-        kv: json.optional_size("num_key_value_heads")?.unwrap_or(query),
-        size: json.optional_size("head_dim")?.map_or_else(|| head_size(width, query), Ok)?,
-    };
-    Ok(Config {
-        family: Family::Llama,
-        vocab: json.size("vocab_size")?,
-        context: json.size("max_position_embeddings")?,
-        width,
-        layers: Layer { heads, ffn: json.size("intermediate_size")? }.repeat(json.size("num_hidden_layers")?)?,
-        norm_eps: json.positive("rms_norm_eps")?.unwrap_or(1e-6),
-        rotary: Some(rotary(json)?),
-        tied: json.get("tie_word_embeddings")?.unwrap_or(false),
-    })
+#[derive(Clone, Debug, PartialEq)]
+pub struct Llama {
+    /// Only a GGUF file can give them different sizes.
+    pub layers: Vec<Layer>,
+    pub norm_eps: f32,
+    pub rotary: Rotary,
 }
 
-/// Older files have `rope_theta` beside `rope_scaling`; newer ones have everything in `rope_parameters`.
-fn rotary(json: &Json) -> Result<Rotary> {
-    let json = json.clone().with(json.get("rope_parameters")?).with(json.get("rope_scaling")?);
-    json.allow("partial_rotary_factor", &[1.0])?;
-    let scaling = match json.get::<String>("rope_type")?.or(json.get("type")?).as_deref() {
-        None | Some("default") => Scaling::None,
-        Some("llama3") => {
-            let real = |key| json.positive(key)?.with_context(|| format!("llama3 RoPE scaling needs `{key}`"));
-            let (factor, low, high) = (real("factor")?, real("low_freq_factor")?, real("high_freq_factor")?);
-            ensure!(low < high, "`low_freq_factor` must be below `high_freq_factor`");
-            Scaling::Llama3 { factor, low, high, original_context: json.size("original_max_position_embeddings")? }
+impl Llama {
+    /// Builds the model around `attention`, which gets a layer's index, its sizes and its normed input, and mixes the heads.
+    pub fn build_with(&self, m: &mut Module, attention: impl Fn(&mut Module, usize, Layer, Value) -> Value) {
+        let width = m.sizes.width;
+        let x = m.embed_tokens("embed_tokens");
+        let x = m.layers("layers", self.layers.len(), x, |m, index, x| {
+            let layer = self.layers[index];
+            let h = m.rms_norm("input_layernorm", x, self.norm_eps);
+            let h = attention(m, index, layer, h); // [rows, heads.query * heads.size]
+            let h = m.linear("self_attn.o_proj", h, width);
+            let x = m.add(x, h);
+
+            let h = m.rms_norm("post_attention_layernorm", x, self.norm_eps);
+            let gate = m.linear("mlp.gate_proj", h, layer.ffn);
+            let up = m.linear("mlp.up_proj", h, layer.ffn);
+            let h = m.gated(gate, up, Activation::Silu);
+            let h = m.linear("mlp.down_proj", h, width);
+            m.add(x, h)
+        });
+        let x = m.select_rows(x);
+        let x = m.rms_norm("norm", x, self.norm_eps);
+        m.lm_head(x);
+    }
+}
+
+/// The queries, keys and values of `x`, each made by `linear`.
+pub fn qkv(m: &mut Module, layer: Layer, x: Value, linear: fn(&mut Module, &str, Value, usize) -> Value) -> [Value; 3] {
+    let [q, k, v] = layer.qkv_widths();
+    [linear(m, "self_attn.q_proj", x, q), linear(m, "self_attn.k_proj", x, k), linear(m, "self_attn.v_proj", x, v)]
+}
+
+impl Architecture for Llama {
+    fn family() -> Family {
+        Family { gguf_pairing: Pairing::Interleaved, ..Family::new("llama", "LlamaForCausalLM") }
+    }
+
+    fn build(&self, m: &mut Module) {
+        self.build_with(m, |m, _, layer, x| {
+            let [q, k, v] = qkv(m, layer, x, Module::linear);
+            let (q, k) = m.rope(q, k, &self.rotary);
+            m.attention(q, k, v, layer.heads)
+        });
+    }
+
+    fn from_json(json: &Json) -> Result<(Sizes, Self)> {
+        json.allow("hidden_act", &["silu", "swish"])?;
+        json.refuse(&["attention_bias", "mlp_bias", "use_sliding_window", "rope_interleaved"])?;
+        let kinds: Vec<String> = json.get("layer_types")?.unwrap_or_default();
+        if let Some(kind) = kinds.iter().find(|kind| *kind != "full_attention") {
+            bail!("`layer_types` has `{kind}`, which is not supported");
         }
-        Some(other) => bail!("the RoPE type `{other}` is not supported; shadelm has `default` and `llama3`"),
-    };
-    Ok(Rotary { theta: json.positive("rope_theta")?.unwrap_or(10_000.0), scaling, pairing: Pairing::HalfSplit })
-}
-
-fn write(config: &Config) -> Result<Value> {
-    let Layer { heads, ffn } = config.uniform_layer()?;
-    let rotary = config.rotary.as_ref().context("the config has no RoPE settings")?;
-    let scaling = match rotary.scaling {
-        Scaling::None => Value::Null,
-        Scaling::Llama3 { factor, low, high, original_context } => json!({
-            "rope_type": "llama3",
-            "factor": real(factor),
-            "low_freq_factor": real(low),
-            "high_freq_factor": real(high),
-            "original_max_position_embeddings": original_context,
-        }),
-        Scaling::Divisors(_) => bail!("a config.json cannot hold this model's `rope_freqs`, which are not Llama 3's"),
-    };
-    // Every version of `transformers` reads the older spelling of RoPE.
-    Ok(json!({
-        "hidden_size": config.width,
-        "num_hidden_layers": config.layers.len(),
-        "num_attention_heads": heads.query,
-        "num_key_value_heads": heads.kv,
-        "head_dim": heads.size,
-        "intermediate_size": ffn,
-        "max_position_embeddings": config.context,
-        "hidden_act": "silu",
-        "rms_norm_eps": real(config.norm_eps),
-        "rope_theta": real(rotary.theta),
-        "rope_scaling": scaling,
-        "tie_word_embeddings": config.tied,
-    }))
-}
-
-pub(super) fn layout(config: &Config, layout: &mut Layout) {
-    let width = config.width;
-    for (index, &Layer { heads, ffn }) in config.layers.iter().enumerate() {
-        layout.layer = Some(index);
-        layout.gain(("input_layernorm", "attn_norm"), width);
-        layout.matrix(("self_attn.q_proj", "attn_q"), heads.query * heads.size, width);
-        layout.matrix(("self_attn.k_proj", "attn_k"), heads.kv * heads.size, width);
-        layout.matrix(("self_attn.v_proj", "attn_v"), heads.kv * heads.size, width);
-        layout.matrix(("self_attn.o_proj", "attn_output"), width, heads.query * heads.size);
-        layout.gain(("post_attention_layernorm", "ffn_norm"), width);
-        layout.matrix(("mlp.gate_proj", "ffn_gate"), ffn, width);
-        layout.matrix(("mlp.up_proj", "ffn_up"), ffn, width);
-        layout.matrix(("mlp.down_proj", "ffn_down"), width, ffn);
+        let (width, query) = (json.size("hidden_size")?, json.size("num_attention_heads")?);
+        let heads = Heads {
+            query,
+            kv: json.optional_size("num_key_value_heads")?.unwrap_or(query),
+            size: json.optional_size("head_dim")?.map_or_else(|| head_size(width, query), Ok)?,
+        };
+        let (vocab, context) = (json.size("vocab_size")?, json.size("max_position_embeddings")?);
+        let llama = Self {
+            layers: Layer { heads, ffn: json.size("intermediate_size")? }.repeat(json.size("num_hidden_layers")?)?,
+            norm_eps: json.positive("rms_norm_eps")?.unwrap_or(1e-6),
+            rotary: Rotary::from_json(json, heads.size)?,
+        };
+        Ok((Sizes { vocab, context, width, tied: json.get("tie_word_embeddings")?.unwrap_or(false) }, llama))
     }
-    layout.layer = None;
-    layout.gain(("norm", "output_norm"), width);
+
+    fn to_json(&self, sizes: Sizes) -> Result<Json> {
+        let Layer { heads, ffn } = Layer::uniform(&self.layers)?;
+        let keys = json!({
+            "hidden_size": sizes.width,
+            "num_hidden_layers": self.layers.len(),
+            "num_attention_heads": heads.query,
+            "num_key_value_heads": heads.kv,
+            "head_dim": heads.size,
+            "intermediate_size": ffn,
+            "max_position_embeddings": sizes.context,
+            "hidden_act": "silu",
+            "rms_norm_eps": real(self.norm_eps),
+            "rope_theta": real(self.rotary.theta),
+            "rope_scaling": self.rotary.scaling_json()?,
+            "tie_word_embeddings": sizes.tied,
+        });
+        // `with` leaves out a null `rope_scaling`.
+        Ok(Json::default().with(Some(keys.into())))
+    }
+
+    fn from_gguf(gguf: &mut GgufReader) -> Result<Self> {
+        let layers = gguf.layers()?;
+        Ok(Self { rotary: gguf.rotary(layers[0].heads.size)?, norm_eps: gguf.positive(RMS_NORM_EPS)?, layers })
+    }
+
+    fn to_gguf(&self, gguf: &mut GgufWriter) -> Result<()> {
+        gguf.layers(&self.layers);
+        gguf.key(RMS_NORM_EPS, self.norm_eps);
+        gguf.rotary(&self.rotary)
+    }
 }

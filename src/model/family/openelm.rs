@@ -1,29 +1,138 @@
-//! What OpenELM stores. Each layer has its own head counts and feed-forward width.
+//! OpenELM: Llama's block with fused projections and a norm on each head of q and k. Every layer has its own sizes.
 
-use super::{Family, Layout, Spec};
+use super::llama::Llama;
 use crate::{
     format::json::{Json, MAX_SIZE, real},
-    graph::{Heads, Pairing},
-    model::{Config, Layer, Rotary, Scaling},
+    graph::{Activation, Heads},
+    model::architecture::{Architecture, Family, GgufReader, GgufWriter, Layer, Module, Rotary, Sizes},
 };
 use anyhow::{Context, Result, ensure};
-use serde_json::{Value, json};
+use serde_json::json;
 
-pub(super) const SPEC: Spec = Spec {
-    model_type: "openelm",
-    architecture: "OpenELMForCausalLM",
-    prefix: "transformer.",
-    layers: "layers",
-    embedding: "transformer.token_embeddings.weight",
-    transposed: false,
-    buffers: &[".inv_freq", ".causal_mask"],
-    read,
-    write,
-    layout,
-};
+/// No `config.json` states it.
+const NORM_EPS: f32 = 1e-6;
 
-/// No file of the family states it.
-pub const NORM_EPS: f32 = 1e-6;
+/// It has Llama's settings, and its own modules.
+#[derive(Debug, PartialEq)]
+pub struct OpenElm(pub Llama);
+
+impl Architecture for OpenElm {
+    fn family() -> Family {
+        Family {
+            prefix: "transformer.",
+            buffers: &[".inv_freq", ".causal_mask"],
+            gguf_names: &[
+                ("token_embeddings", "token_embd"),
+                ("attn_norm", "attn_norm"),
+                ("attn.qkv_proj", "attn_qkv"),
+                ("attn.q_norm", "attn_q_norm"),
+                ("attn.k_norm", "attn_k_norm"),
+                ("attn.out_proj", "attn_output"),
+                ("ffn_norm", "ffn_norm"),
+                ("ffn.proj_1", "ffn_gate+ffn_up"),
+                ("ffn.proj_2", "ffn_down"),
+            ],
+            ..Family::new("openelm", "OpenELMForCausalLM")
+        }
+    }
+
+    fn build(&self, m: &mut Module) {
+        let (&Llama { ref layers, norm_eps, ref rotary }, width) = (&self.0, m.sizes.width);
+        let x = m.embed_tokens("token_embeddings");
+        let x = m.layers("layers", layers.len(), x, |m, index, x| {
+            let layer = layers[index];
+            let h = m.rms_norm("attn_norm", x, norm_eps);
+            let [q, k, v] = m.fused_linear("attn.qkv_proj", h, layer.qkv_widths(), false);
+            let q = m.head_norm("attn.q_norm", q, layer.heads.size, norm_eps);
+            let k = m.head_norm("attn.k_norm", k, layer.heads.size, norm_eps);
+            let (q, k) = m.rope(q, k, rotary);
+            let h = m.attention(q, k, v, layer.heads);
+            let h = m.linear("attn.out_proj", h, width);
+            let x = m.add(x, h);
+
+            let h = m.rms_norm("ffn_norm", x, norm_eps);
+            let [gate, up] = m.fused_linear("ffn.proj_1", h, [layer.ffn; 2], false);
+            let h = m.gated(gate, up, Activation::Silu);
+            let h = m.linear("ffn.proj_2", h, width);
+            m.add(x, h)
+        });
+        let x = m.select_rows(x);
+        let x = m.rms_norm("norm", x, norm_eps);
+        m.lm_head(x);
+    }
+
+    fn from_json(json: &Json) -> Result<(Sizes, Self)> {
+        json.allow("activation_fn_name", &["swish", "silu"])?;
+        json.allow("normalization_layer_name", &["rms_norm"])?;
+        json.allow("ffn_with_glu", &[true])?;
+        // The family's own default is false.
+        ensure!(json.get("normalize_qk_projections")? == Some(true), "`normalize_qk_projections` must be true");
+        let (width, size, count) = (json.size("model_dim")?, json.size("head_dim")?, json.size("num_transformer_layers")?);
+        let divisor = json.optional_size("ffn_dim_divisor")?.unwrap_or(256);
+        let (query, kv) = (json.sizes("num_query_heads", count)?, json.sizes("num_kv_heads", count)?);
+        let layers = multipliers(json, count)?.into_iter().enumerate().map(|(index, multiplier)| Layer {
+            heads: Heads { query: query[index], kv: kv[index], size },
+            ffn: ffn(multiplier * width as f64, divisor),
+        });
+        let theta = json.positive("rope_freq_constant")?.unwrap_or(10_000.0);
+        let (vocab, context) = (json.size("vocab_size")?, json.size("max_context_length")?);
+        let sizes = Sizes { vocab, context, width, tied: json.get("share_input_output_layers")?.unwrap_or(false) };
+        Ok((sizes, Self::new(layers.map(Layer::checked).collect::<Result<_>>()?, theta)?))
+    }
+
+    fn to_json(&self, sizes: Sizes) -> Result<Json> {
+        let (divisor, multipliers, theta) = self.stored_settings(sizes.width)?;
+        let heads = Vec::from_iter(self.0.layers.iter().map(|layer| layer.heads));
+        Ok(Json::from(json!({
+            "model_dim": sizes.width,
+            "num_transformer_layers": heads.len(),
+            "head_dim": heads[0].size,
+            "num_gqa_groups": heads[0].group(),
+            "num_query_heads": Vec::from_iter(heads.iter().map(|heads| heads.query)),
+            "num_kv_heads": Vec::from_iter(heads.iter().map(|heads| heads.kv)),
+            "qkv_multipliers": self.qkv_multipliers(sizes.width).map(real),
+            "ffn_dim_divisor": divisor,
+            "ffn_multipliers": multipliers,
+            "ffn_with_glu": true,
+            "activation_fn_name": "swish",
+            "normalization_layer_name": "rms_norm",
+            "normalize_qk_projections": true,
+            "max_context_length": sizes.context,
+            "rope_max_length": 2 * sizes.context,
+            "rope_freq_constant": theta,
+            "share_input_output_layers": sizes.tied,
+        })))
+    }
+
+    fn from_gguf(gguf: &mut GgufReader) -> Result<Self> {
+        Llama::from_gguf(gguf).map(Self)
+    }
+
+    fn to_gguf(&self, gguf: &mut GgufWriter) -> Result<()> {
+        self.0.to_gguf(gguf)
+    }
+}
+
+impl OpenElm {
+    pub fn new(layers: Vec<Layer>, theta: f32) -> Result<Self> {
+        Ok(Self(Llama { rotary: Rotary::new(layers[0].heads.size, theta)?, norm_eps: NORM_EPS, layers }))
+    }
+
+    /// A divisor and multipliers that give the layers' widths with no rounding, and θ as a whole number.
+    pub fn stored_settings(&self, width: usize) -> Result<(usize, Vec<f64>, i32)> {
+        let Llama { layers, norm_eps, rotary } = &self.0;
+        let theta = rotary.plain_theta().context("OpenELM's files hold no RoPE scaling")?;
+        ensure!(theta as i32 as f32 == theta, "OpenELM's files hold a whole RoPE θ, not {theta}");
+        ensure!(*norm_eps == NORM_EPS, "OpenELM's files imply a norm ε of {NORM_EPS:e}, not {norm_eps:e}");
+        let divisor = (1..=256).rfind(|&divisor| layers.iter().all(|layer| layer.ffn.is_multiple_of(divisor))).unwrap_or(1);
+        Ok((divisor, layers.iter().map(|layer| layer.ffn as f64 / width as f64).collect(), theta as i32))
+    }
+
+    /// The channels of q over the width, in the first and the last layer. Files state them, and nothing here reads them.
+    pub fn qkv_multipliers(&self, width: usize) -> [f32; 2] {
+        [0, self.0.layers.len() - 1].map(|index| self.0.layers[index].qkv_widths()[0] as f32 / width as f32)
+    }
+}
 
 /// The multiple of `divisor` that is nearest to `wanted`.
 pub fn round_ffn(wanted: f64, divisor: usize) -> usize {
@@ -36,48 +145,6 @@ pub fn ffn(wanted: f64, divisor: usize) -> usize {
     if (rounded as f64) < 0.9 * wanted { rounded + divisor } else { rounded }
 }
 
-/// A divisor and multipliers that give the layers' widths with no rounding, and the whole number that is θ.
-pub fn settings(config: &Config) -> Result<(usize, Vec<f64>, i32)> {
-    let theta = config.plain_theta().context("OpenELM's files hold no RoPE scaling")?;
-    ensure!(theta as i32 as f32 == theta, "OpenELM's files hold a whole RoPE θ, not {theta}");
-    ensure!(config.norm_eps == NORM_EPS, "OpenELM's files imply a norm ε of {NORM_EPS:e}, not {:e}", config.norm_eps);
-    let divides = |&divisor: &usize| config.layers.iter().all(|layer| layer.ffn.is_multiple_of(divisor));
-    let divisor = (1..=256).rfind(divides).unwrap_or(1);
-    Ok((divisor, config.layers.iter().map(|layer| layer.ffn as f64 / config.width as f64).collect(), theta as i32))
-}
-
-/// The channels of q over the width, in the first and the last layer. Files state them, and nothing here reads them.
-pub fn qkv_multipliers(config: &Config) -> [f32; 2] {
-    let heads = [0, config.layers.len() - 1].map(|index| config.layers[index].heads);
-    heads.map(|heads| (heads.query * heads.size) as f32 / config.width as f32)
-}
-
-fn read(json: &Json) -> Result<Config> {
-    json.allow("activation_fn_name", &["swish", "silu"])?;
-    json.allow("normalization_layer_name", &["rms_norm"])?;
-    json.allow("ffn_with_glu", &[true])?;
-    // The family's own default is false.
-    ensure!(json.get("normalize_qk_projections")? == Some(true), "`normalize_qk_projections` must be true");
-    let (width, size, count) = (json.size("model_dim")?, json.size("head_dim")?, json.size("num_transformer_layers")?);
-    let divisor = json.optional_size("ffn_dim_divisor")?.unwrap_or(256);
-    let (query, kv) = (json.sizes("num_query_heads", count)?, json.sizes("num_kv_heads", count)?);
-    let layers = multipliers(json, count)?.into_iter().enumerate().map(|(index, multiplier)| Layer {
-        heads: Heads { query: query[index], kv: kv[index], size },
-        ffn: ffn(multiplier * width as f64, divisor),
-    });
-    let theta = json.positive("rope_freq_constant")?.unwrap_or(10_000.0);
-    Ok(Config {
-        family: Family::OpenElm,
-        vocab: json.size("vocab_size")?,
-        context: json.size("max_context_length")?,
-        width,
-        layers: layers.map(Layer::checked).collect::<Result<_>>()?,
-        norm_eps: NORM_EPS,
-        rotary: Some(Rotary { theta, scaling: Scaling::None, pairing: Pairing::HalfSplit }),
-        tied: json.get("share_input_output_layers")?.unwrap_or(false),
-    })
-}
-
 /// Two multipliers stand for an even ramp between them, rounded to two decimals.
 fn multipliers(json: &Json, count: usize) -> Result<Vec<f64>> {
     const KEY: &str = "ffn_multipliers";
@@ -88,45 +155,4 @@ fn multipliers(json: &Json, count: usize) -> Result<Vec<f64>> {
         }
         _ => json.per_layer(KEY, count),
     }
-}
-
-fn write(config: &Config) -> Result<Value> {
-    let (divisor, multipliers, theta) = settings(config)?;
-    let heads: Vec<_> = config.layers.iter().map(|layer| layer.heads).collect();
-    Ok(json!({
-        "model_dim": config.width,
-        "num_transformer_layers": heads.len(),
-        "head_dim": heads[0].size,
-        "num_gqa_groups": heads[0].group(),
-        "num_query_heads": Vec::from_iter(heads.iter().map(|heads| heads.query)),
-        "num_kv_heads": Vec::from_iter(heads.iter().map(|heads| heads.kv)),
-        "qkv_multipliers": qkv_multipliers(config).map(real),
-        "ffn_dim_divisor": divisor,
-        "ffn_multipliers": multipliers,
-        "ffn_with_glu": true,
-        "activation_fn_name": "swish",
-        "normalization_layer_name": "rms_norm",
-        "normalize_qk_projections": true,
-        "max_context_length": config.context,
-        "rope_max_length": 2 * config.context,
-        "rope_freq_constant": theta,
-        "share_input_output_layers": config.tied,
-    }))
-}
-
-fn layout(config: &Config, layout: &mut Layout) {
-    let width = config.width;
-    for (index, &Layer { heads, ffn }) in config.layers.iter().enumerate() {
-        layout.layer = Some(index);
-        layout.gain(("attn_norm", "attn_norm"), width);
-        layout.matrix(("attn.qkv_proj", "attn_qkv"), (heads.query + 2 * heads.kv) * heads.size, width);
-        layout.gain(("attn.q_norm", "attn_q_norm"), heads.size);
-        layout.gain(("attn.k_norm", "attn_k_norm"), heads.size);
-        layout.matrix(("attn.out_proj", "attn_output"), width, heads.query * heads.size);
-        layout.gain(("ffn_norm", "ffn_norm"), width);
-        layout.matrix(("ffn.proj_1", "ffn_gate+ffn_up"), 2 * ffn, width);
-        layout.matrix(("ffn.proj_2", "ffn_down"), width, ffn);
-    }
-    layout.layer = None;
-    layout.gain(("norm", "output_norm"), width);
 }

@@ -52,7 +52,7 @@ fn gguf_with(more: impl FnOnce(&mut Writer)) -> Result<Checkpoint> {
 
 #[test]
 fn what_we_lack_in_a_gguf_file_is_refused_by_name() {
-    assert_eq!(gguf_with(|writer| writer.key("llama.rope.scaling.type", "none")).unwrap().config.layers[0].heads.kv, 2);
+    assert_eq!(gguf_with(|writer| writer.key("llama.rope.scaling.type", "none")).unwrap().summary(Math::Exact).kv_heads, [2]);
     assert_refused(gguf_with(|writer| writer.key("llama.rope.scaling.type", "yarn")), &["rope.scaling.type", "yarn"]);
     assert_refused(gguf_with(|writer| writer.key("llama.rope.scaling.factor", 4f32)), &["rope.scaling.factor"]);
     assert_refused(gguf_with(|writer| writer.key("llama.rope.dimension_count", 2u32)), &["rope.dimension_count"]);
@@ -98,7 +98,7 @@ fn rope_freqs_divide_and_need_not_be_llama_3s() {
         gguf_with(|writer| writer.tensor("rope_freqs.weight".into(), &Tensor::from_f32(values.len(), values).unwrap(), true))
     };
     let model = with(&[4.0, 2.0]).unwrap();
-    assert_eq!(*model.config.rope(4).unwrap().frequencies, [0.25, 0.005]);
+    assert_eq!(Vec::from_iter(llama2c::settings(&model.config).unwrap().rotary.frequencies()), [0.25, 0.005]);
     assert_refused(model.write_huggingface(TempDir::new().unwrap().path()), &["rope_freqs"]);
     assert_refused(with(&[1.0; 3]), &["rope_freqs", "1×3"]);
     assert_refused(with(&[1.0, 0.0]), &["rope_freqs", "above 0"]);
@@ -149,9 +149,9 @@ fn an_openelm_file_may_round_its_widths_with_or_without_the_ten_percent_step() {
 
 #[test]
 fn two_multipliers_are_the_ends_of_a_ramp() {
-    let shape = Checkpoint::open("shape:openelm-270m").unwrap().config;
-    let json = shape.to_json().unwrap().with(Some(json!({"ffn_multipliers": [0.5, 4.0], "ffn_dim_divisor": 256}).into()));
-    assert_eq!(Config::from_json(&json).unwrap(), shape);
+    // The shape has Apple's `[0.5, 4.0]`.
+    let widths = [3, 4, 5, 6, 7, 8, 10, 11, 12, 13, 14, 15, 17, 18, 19, 20].map(|multiple| 256 * multiple);
+    assert_eq!(Checkpoint::open("shape:openelm-270m").unwrap().summary(Math::Exact).ffn, widths);
 }
 
 #[test]
@@ -168,7 +168,7 @@ fn llama2c_gets_groups_that_span_no_rows_and_its_rope_tables() {
     let spanning = open(&fixture("llama2c-v2-spanning/model.bin")).unwrap();
     let mut bytes = Vec::new();
     llama2c::write(&spanning, Some(DType::Q8), &mut bytes).unwrap();
-    let (group, ffn) = (usize::from(bytes[37]), spanning.config.layers[0].ffn);
+    let (group, ffn) = (usize::from(bytes[37]), spanning.summary(Math::Exact).ffn[0]);
     assert!(ffn.is_multiple_of(group) && !ffn.is_multiple_of(2 * group), "{group} for {ffn}");
 
     // The tables are PyTorch's, whose sines differ in the last bit.

@@ -50,6 +50,31 @@ fn logits_match_the_original_implementations() {
     }
 }
 
+/// The order decides the bytes of a written file and the seed of each random tensor.
+#[test]
+fn the_order_of_the_layout_is_fixed() {
+    let kinds = |case| Vec::from_iter(open((case, "")).config.layout().into_iter().map(|slot| slot.kind)).join(" ");
+    assert!(kinds("hf-gpt2").starts_with("token_embd position_embd attn_norm attn_norm ffn_norm ffn_norm attn_qkv attn_qkv"));
+    assert!(kinds("hf-qwen2").ends_with("ffn_down output_norm attn_q attn_k attn_v attn_q attn_k attn_v"));
+    assert!(kinds("hf-qwen3").ends_with("ffn_down output_norm attn_q_norm attn_k_norm attn_q_norm attn_k_norm"));
+}
+
+#[test]
+fn smollm3_takes_the_defaults_of_transformers_and_keeps_its_layers_without_rope() {
+    let copy = Copy::of("hf-smollm3");
+    let mut json = read_json(&copy.path("config.json"));
+    for key in ["no_rope_layers", "no_rope_layer_interval", "rope_parameters", "tie_word_embeddings"] {
+        json.as_object_mut().unwrap().remove(key).unwrap();
+    }
+    let copy = copy.write("config.json", json.to_string());
+    copy.assert_is("hf-smollm3");
+
+    let copy = copy.set("config.json", json!({"no_rope_layer_interval": 2}));
+    let model = copy.open().unwrap();
+    assert_eq!(model.config.to_json().unwrap().0["no_rope_layers"], json!([1, 0, 1, 0, 1]));
+    assert_refused(model.convert(&copy.path("a.gguf"), &Conversion::default()), &["no_rope_layers"]);
+}
+
 #[test]
 fn a_shapes_activations_neither_blow_up_nor_die_out() {
     for name in ["shape:gpt2-124m", "shape:smollm2-135m"] {

@@ -5,7 +5,7 @@ mod initial;
 use super::*;
 use crate::{
     format::{file, huggingface::INDEX},
-    graph::Sampling,
+    graph::{Math, Sampling},
     model,
     tensor::DType,
     testing::{assert_refused, fixture, read_json, seeded},
@@ -137,6 +137,10 @@ fn settings_that_we_lack_or_that_make_no_sense_are_named() {
         (llama(), json!({"rms_norm_eps": -1}), "rms_norm_eps"),
         (Copy::of("hf-qwen2"), json!({"use_sliding_window": true}), "use_sliding_window"),
         (Copy::of("hf-qwen3"), json!({"layer_types": ["full_attention", "sliding_attention"]}), "sliding_attention"),
+        (Copy::of("hf-smollm3"), json!({"no_rope_layers": [1, 0]}), "`no_rope_layers` has 2 entries"),
+        (llama(), json!({"model_type": "mistral", "layer_types": ["full_attention"]}), "layer_types"),
+        (llama(), json!({"head_dim": 7}), "a head has 7"),
+        (llama(), json!({"head_dim": 1 << 20}), "limit"),
         (Copy::of("hf-openelm"), json!({"num_kv_heads": [1, 2]}), "`num_kv_heads` has 2 entries"),
         (Copy::of("hf-openelm"), json!({"ffn_with_glu": false}), "ffn_with_glu"),
         (Copy::of("hf-openelm"), json!({"normalize_qk_projections": null}), "normalize_qk_projections"),
@@ -212,7 +216,7 @@ fn head_dim_wins_over_the_width() {
             }
         }
     };
-    assert_eq!(llama().edit(narrow).set("config.json", keys(json!(10))).open().unwrap().config.layers[1].heads.size, 10);
+    assert_eq!(llama().edit(narrow).set("config.json", keys(json!(10))).open().unwrap().summary(Math::Exact).head_size, 10);
     assert_refused(llama().edit(narrow).set("config.json", keys(Value::Null)).open(), &["q_proj", "20×48", "48×48"]);
 }
 
@@ -224,7 +228,7 @@ fn head_dim_survives_conversion_or_is_refused() {
     let through =
         |model: &Checkpoint, name| model.convert(&copy.path(name), &Conversion::default()).and_then(|_| open(&copy.path(name)));
     let back = through(&through(&original, "a.gguf").unwrap(), "b").unwrap();
-    assert_eq!((back.config.layers[0].heads.size, &back.config), (10, &original.config));
+    assert_eq!((back.summary(Math::Exact).head_size, &back.config), (10, &original.config));
     assert!(original.tensors.iter().all(|(name, tensor)| back.tensors[name].to_f32() == tensor.to_f32()));
     assert_refused(through(&original, "a.bin"), &["`head_dim` of 10"]);
 }

@@ -1,9 +1,13 @@
-//! GGUF, llama.cpp's format: what its keys and tensor names mean for a model.
+//! Reads a model from GGUF's keys and tensor names.
 
 use crate::{
     format::{cursor::Truncated, gguf, json::Json},
-    graph::{Heads, Pairing, Sampling},
-    model::{Checkpoint, Config, Family, Layer, Role, Rotary, Scaling, Slot, config::head_size},
+    graph::Sampling,
+    model::{
+        Checkpoint, Config, Role, Slot,
+        architecture::{GgufReader, Sizes},
+        family::Entry,
+    },
     tensor::{Bytes, Tensor},
     text::{
         Generation, TokenizerSource,
@@ -13,15 +17,15 @@ use crate::{
 use anyhow::{Context, Result, bail, ensure};
 use std::{collections::BTreeMap, path::Path};
 
-pub(super) const ROPE_DIVISORS: &str = "rope_freqs.weight";
 /// Every end token, in order. llama.cpp has room for only the three of [`END_KEYS`].
 pub(super) const ALL_ENDS: &str = "tokenizer.ggml.eos_token_ids";
 pub(super) const END_KEYS: [&str; 3] = [tokenizer_files::gguf::EOS, "tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id"];
 
-/// Settings that change what a model computes, after `{architecture}.`
-const SETTINGS_WE_LACK: [&str; 7] = [
+/// Keys that change what a model computes. They are refused unless the family takes them.
+const UNSUPPORTED: [&str; 8] = [
     "expert_count",
     "attention.sliding_window",
+    "attention.sliding_window_pattern",
     "attention.scale",
     "attention.clamp_kqv",
     "attention.max_alibi_bias",
@@ -41,7 +45,7 @@ pub fn check_header(start: &Bytes) -> Result<bool> {
     }
 }
 
-/// These are the better errors: only the first part of a split file has an architecture, and another architecture may have
+/// Runs before the tensors are read, to give the better error: only the first part of a split file has an architecture, and another architecture may have
 /// tensors that cannot be read.
 fn check_kind(keys: &Json) -> Result<()> {
     let (part, parts) =
@@ -51,12 +55,12 @@ fn check_kind(keys: &Json) -> Result<()> {
         "it is part {part} of a split file (`split.count` is {parts}), which is not supported; join the parts with \
          `llama-gguf-split --merge FIRST_PART WHOLE.gguf`"
     );
-    Family::read(keys, "general.architecture").map(drop)
+    Entry::of_gguf(keys).map(drop)
 }
 
 fn read_model(path: &Path, bytes: &Bytes, header_only: bool) -> Result<Checkpoint> {
-    let (keys, mut stored) = gguf::read(bytes, header_only, check_kind)?;
-    let config = read_config(&keys, &mut stored)?;
+    let (mut keys, mut stored) = gguf::read(bytes, header_only, check_kind)?;
+    let config = read_config(&mut keys, &mut stored)?;
     let mut tensors = BTreeMap::new();
     for slot in config.layout() {
         let count = names(&slot).count();
@@ -93,85 +97,20 @@ pub(super) fn names(slot: &Slot) -> impl Iterator<Item = String> {
     slot.kind.split('+').map(move |kind| format!("{scope}{kind}.{}", if slot.role == Role::Bias { "bias" } else { "weight" }))
 }
 
-pub(super) fn pairing(family: Family) -> Pairing {
-    if family == Family::Llama { Pairing::Interleaved } else { Pairing::HalfSplit }
-}
-
-pub(super) fn norm_eps_key(family: Family) -> &'static str {
-    if family == Family::Gpt2 { "attention.layer_norm_epsilon" } else { "attention.layer_norm_rms_epsilon" }
-}
-
-fn read_config(keys: &Json, tensors: &mut BTreeMap<String, Tensor>) -> Result<Config> {
-    let family = Family::read(keys, "general.architecture")?;
-    let key = |name: &str| format!("{}.{name}", family.name());
-    SETTINGS_WE_LACK.iter().try_for_each(|name| keys.refuse(&[&key(name)]))?;
-    keys.allow(&key("attention.causal"), &[true])?;
-
-    let (width, count) = (keys.size(&key("embedding_length"))?, keys.size(&key("block_count"))?);
-    let (ffn, query) = (keys.sizes(&key("feed_forward_length"), count)?, keys.sizes(&key("attention.head_count"), count)?);
-    let kv = key("attention.head_count_kv");
-    let kv = if keys.0.contains_key(&kv) { keys.sizes(&kv, count)? } else { query.clone() };
-    let size = keys.optional_size(&key("attention.key_length"))?.map_or_else(|| head_size(width, query[0]), Ok)?;
-    ["attention.value_length", "rope.dimension_count"].iter().try_for_each(|name| keys.allow(&key(name), &[size]))?;
-    let layers =
-        (0..count).map(|index| Layer { heads: Heads { query: query[index], kv: kv[index], size }, ffn: ffn[index] }.checked());
-    let layers = layers.collect::<Result<Vec<_>>>()?;
-
-    let rotary = if family == Family::Gpt2 {
-        let fills = |layer: &Layer| layer.heads.kv == layer.heads.query && layer.heads.query * size == width;
-        ensure!(layers.iter().all(fills), "GPT-2's heads must fill its width");
-        None
-    } else {
-        keys.allow(&key("rope.scaling.type"), &["none"])?;
-        // With no type, a factor means linear scaling.
-        if !keys.0.contains_key(&key("rope.scaling.type")) {
-            ["rope.scaling.factor", "rope.scale_linear"].iter().try_for_each(|name| keys.allow(&key(name), &[0.0, 1.0]))?;
-        }
-        let theta = keys.positive(&key("rope.freq_base"))?.unwrap_or(10_000.0);
-        let plain = Rotary { theta, scaling: Scaling::None, pairing: pairing(family) };
-        Some(match tensors.remove(ROPE_DIVISORS) {
-            Some(divisors) => scaled(plain, &divisors, size)?,
-            None => plain,
-        })
-    };
-    let eps = key(norm_eps_key(family));
-    Ok(Config {
-        family,
+fn read_config(keys: &mut Json, tensors: &mut BTreeMap<String, Tensor>) -> Result<Config> {
+    let entry = Entry::of_gguf(keys)?;
+    let family = (entry.family)();
+    let sizes = Sizes {
+        width: keys.size(&family.gguf_key("embedding_length"))?,
+        context: keys.size(&family.gguf_key("context_length"))?,
         vocab: tensors.get("token_embd.weight").context("the tensor `token_embd.weight` is missing")?.rows(),
-        context: keys.size(&key("context_length"))?,
-        width,
-        layers,
-        norm_eps: keys.positive(&eps)?.with_context(|| format!("`{eps}` is missing"))?,
-        rotary,
         tied: !tensors.contains_key("output.weight"),
-    })
-}
-
-/// What each of RoPE's frequencies is divided by.
-pub(super) fn divisors(rotary: &Rotary, head_size: usize) -> Result<Vec<f32>> {
-    if let Scaling::Divisors(divisors) = &rotary.scaling {
-        return Ok(divisors.clone());
-    }
-    let (plain, scaled) = (Rotary { scaling: Scaling::None, ..*rotary }.rope(head_size)?, rotary.rope(head_size)?);
-    Ok(plain.frequencies.iter().zip(&*scaled.frequencies).map(|(plain, scaled)| plain / scaled).collect())
-}
-
-/// Finds Llama 3's settings again where they explain the divisors, since a `config.json` can hold only those.
-fn scaled(plain: Rotary, stored: &Tensor, head_size: usize) -> Result<Rotary> {
-    ensure!(
-        (stored.rows(), 2 * stored.cols()) == (1, head_size),
-        "`{ROPE_DIVISORS}` is {stored:?}, but a head has {head_size} channels"
-    );
-    let stored = stored.to_f32();
-    ensure!(stored.iter().all(|divisor| divisor.is_normal() && *divisor > 0.0), "`{ROPE_DIVISORS}` must be finite and above 0");
-    let factor = stored.iter().copied().fold(1.0, f32::max);
-    let explains = |rotary: &Rotary| {
-        divisors(rotary, head_size)
-            .is_ok_and(|found| found.iter().zip(&stored).all(|(found, stored)| (found / stored - 1.0).abs() < 1e-5))
     };
-    let mut candidates = (0..24).map(|power| Scaling::Llama3 { factor, low: 1.0, high: 4.0, original_context: 1 << power });
-    let found = candidates.find(|scaling| explains(&Rotary { scaling: scaling.clone(), ..plain }));
-    Ok(Rotary { scaling: found.unwrap_or(Scaling::Divisors(stored)), ..plain })
+    let mut config = (entry.from_gguf)(sizes, &mut GgufReader { family, width: sizes.width, keys, tensors })?;
+    UNSUPPORTED.iter().try_for_each(|name| keys.refuse(&[&family.gguf_key(name)]))?;
+    keys.allow(&family.gguf_key("attention.causal"), &[true])?;
+    config.pairing = family.gguf_pairing;
+    Ok(config)
 }
 
 /// The keys after `general.sampling.`, with their names in `generation_config.json`.

@@ -1,18 +1,18 @@
 //! Writes a file that llama.cpp loads.
 
-use super::read::{ALL_ENDS, END_KEYS, ROPE_DIVISORS, SAMPLING, divisors, names, norm_eps_key, pairing};
+use super::read::{ALL_ENDS, END_KEYS, SAMPLING, names};
 use crate::{
     format::gguf::Writer,
     graph::Sampling,
-    model::{Checkpoint, Config, Layer, Scaling},
-    tensor::{DType, Tensor},
+    model::{Checkpoint, Config, architecture::GgufWriter},
+    tensor::DType,
     text::{Generation, tokenizer_files},
 };
 use anyhow::Result;
 use std::io::Write;
 
 pub fn write(model: &Checkpoint, weights: Option<DType>, out: &mut impl Write) -> Result<()> {
-    let model = model.with_pairing(pairing(model.config.family))?;
+    let model = model.with_pairing(model.config.family.gguf_pairing)?;
     let mut writer = Writer::default();
     write_config(&model.config, &mut writer)?;
     let lexicon = model.tokenizer.as_ref().map(|source| source.lexicon()).transpose()?;
@@ -36,34 +36,12 @@ pub fn write(model: &Checkpoint, weights: Option<DType>, out: &mut impl Write) -
 }
 
 fn write_config(config: &Config, writer: &mut Writer) -> Result<()> {
-    let key = |name: &str| format!("{}.{name}", config.family.name());
-    let size = config.layers[0].heads.size;
-    writer.key("general.architecture", config.family.name());
-    let sizes = [
-        ("vocab_size", config.vocab),
-        ("context_length", config.context),
-        ("embedding_length", config.width),
-        ("block_count", config.layers.len()),
-        ("attention.key_length", size),
-        ("attention.value_length", size),
-    ];
-    sizes.into_iter().for_each(|(name, size)| writer.key(&key(name), size as u32));
-    let mut per_layer = |name, field: fn(&Layer) -> usize| match config.uniform_layer() {
-        Ok(layer) => writer.key(&key(name), field(&layer) as u32),
-        Err(_) => writer.key(&key(name), Vec::from_iter(config.layers.iter().map(|layer| field(layer) as i32))),
-    };
-    per_layer("feed_forward_length", |layer| layer.ffn);
-    per_layer("attention.head_count", |layer| layer.heads.query);
-    per_layer("attention.head_count_kv", |layer| layer.heads.kv);
-    writer.key(&key(norm_eps_key(config.family)), config.norm_eps);
-    if let Some(rotary) = &config.rotary {
-        writer.key(&key("rope.dimension_count"), size as u32);
-        writer.key(&key("rope.freq_base"), rotary.theta);
-        if rotary.scaling != Scaling::None {
-            writer.tensor(ROPE_DIVISORS.into(), &Tensor::from_f32(size / 2, &divisors(rotary, size)?)?, true);
-        }
-    }
-    Ok(())
+    writer.key("general.architecture", config.family.gguf_architecture);
+    let mut gguf = GgufWriter { family: config.family, writer };
+    gguf.size("vocab_size", config.vocab);
+    gguf.size("context_length", config.context);
+    gguf.size("embedding_length", config.width);
+    config.architecture.to_gguf(&mut gguf)
 }
 
 /// The tokenizer's own `bos` and `eos` come first, as they are what a chat template writes.

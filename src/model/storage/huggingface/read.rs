@@ -7,7 +7,7 @@ use crate::{
         json::Json,
         safetensors::read_safetensors,
     },
-    model::{Checkpoint, Config, HEAD, family::Spec},
+    model::{Checkpoint, Config, Family, HEAD},
     tensor::{Bytes, DType, Tensor},
     text::{Generation, TokenizerSource},
 };
@@ -17,22 +17,22 @@ use std::{collections::BTreeMap, path::Path};
 /// `weights` is a file to read instead of the folder's usual ones.
 pub fn read(folder: &Path, weights: Option<&Path>) -> Result<Checkpoint> {
     let (mut config, generation) = read_settings(folder)?;
-    let spec = config.family.spec();
     let mut tensors = BTreeMap::new();
     let files = match weights {
         Some(path) => vec![path.to_owned()],
         None => weight_files(folder)?.iter().map(|name| folder.join(name)).collect(),
     };
     for path in files {
-        read_tensors(&file::map(&path)?, spec, &mut tensors).with_context(|| path.display().to_string())?;
+        read_tensors(&file::map(&path)?, config.family, &mut tensors).with_context(|| path.display().to_string())?;
     }
     // A tied matrix may be stored under either of its names, or under both.
     if config.tied
         && let Some(head) = tensors.remove(HEAD)
     {
+        let name = config.layout().into_iter().find(|slot| slot.kind == "token_embd").context("the model has no embedding")?.name;
         // A merge that trained the head often keeps the config. As in `transformers`, the head then stands on its own.
-        config.tied = tensors.get(spec.embedding).is_none_or(|embedding| are_equal(embedding, &head));
-        tensors.entry(if config.tied { spec.embedding } else { HEAD }.into()).or_insert(head);
+        config.tied = tensors.get(&name).is_none_or(|embedding| are_equal(embedding, &head));
+        tensors.entry(if config.tied { name } else { HEAD.into() }).or_insert(head);
     }
     let (name, tokenizer) = (folder.display().to_string(), TokenizerSource::in_folder(folder));
     Ok(Checkpoint { name, format: "Hugging Face".into(), config, tensors, generation, tokenizer })
@@ -50,12 +50,12 @@ pub fn read_settings(folder: &Path) -> Result<(Config, Generation)> {
     Ok((config, Generation::read(folder)?))
 }
 
-fn read_tensors(bytes: &Bytes, spec: &Spec, tensors: &mut BTreeMap<String, Tensor>) -> Result<()> {
+fn read_tensors(bytes: &Bytes, family: Family, tensors: &mut BTreeMap<String, Tensor>) -> Result<()> {
     let place = |name: String| {
-        let is_buffer = spec.buffers.iter().any(|ending| name.ends_with(ending));
-        let is_whole = name.starts_with(spec.prefix) || name.starts_with("lm_head.");
+        let is_buffer = family.buffers.iter().any(|ending| name.ends_with(ending));
+        let is_whole = name.starts_with(family.prefix) || name.starts_with("lm_head.");
         let in_layer = name.split('.').any(|part| part.parse::<usize>().is_ok());
-        (!is_buffer).then(|| (if is_whole { name } else { format!("{}{name}", spec.prefix) }, spec.transposed && in_layer))
+        (!is_buffer).then(|| (if is_whole { name } else { format!("{}{name}", family.prefix) }, family.transposed && in_layer))
     };
     for (name, tensor) in read_safetensors(bytes, place)? {
         ensure!(tensors.insert(name.clone(), tensor).is_none(), "the tensor `{name}` is stored twice");

@@ -39,7 +39,7 @@ impl Checkpoint {
         }
         config.write(&folder.join(CONFIG))?;
         model.generation.to_json().write(&folder.join(GENERATION))?;
-        file::write_atomically(&folder.join(WEIGHTS), |out| write_weights(&tensors, model.config.family.spec().transposed, out))
+        file::write_atomically(&folder.join(WEIGHTS), |out| write_weights(&tensors, model.config.family.transposed, out))
     }
 }
 

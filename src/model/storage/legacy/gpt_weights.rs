@@ -2,7 +2,7 @@
 
 use crate::{
     format::{file, json::checked_size},
-    model::{Checkpoint, Slot, family::gpt2},
+    model::{Checkpoint, Config, Slot, architecture::Sizes, family::gpt2::Gpt2},
     tensor::{DType, Tensor},
     text::{Generation, TokenizerSource},
 };
@@ -24,10 +24,10 @@ pub fn read(folder: &Path) -> Result<Checkpoint> {
     let heads = rows("ln_f.weight.bin", HEAD_SIZE)?;
     let width = heads * HEAD_SIZE;
     let (vocab, context) = (rows(EMBEDDING, width)?, rows("wpe.weight.bin", width)?);
-    let config = count_layers(folder).and_then(|layers| gpt2::standard(vocab, context, width, heads, layers));
-    let mut config = config.with_context(|| folder.display().to_string())?;
-    let ffn = rows("h.0.mlp.c_fc.bias.bin", 1)?;
-    config.layers.iter_mut().for_each(|layer| layer.ffn = ffn);
+    let in_folder = || folder.display().to_string();
+    let (layers, ffn) = (count_layers(folder).with_context(in_folder)?, rows("h.0.mlp.c_fc.bias.bin", 1)?);
+    let gpt2 = Gpt2::new(width, heads, Some(ffn), layers).with_context(in_folder)?;
+    let config = Config::new(Sizes { vocab, context, width, tied: true }, gpt2);
 
     let tensors = config.layout().into_iter().map(|slot| Ok((slot.name.clone(), read_tensor(folder, &slot)?)));
     let tokenizer = TokenizerSource::in_folder(folder);

@@ -7,8 +7,12 @@ use crate::{
         int8,
         json::checked_size,
     },
-    graph::{Heads, Pairing},
-    model::{Checkpoint, Config, Family, Layer, Rotary, Scaling, Slot, config::head_size},
+    graph::{Heads, Pairing, Rope},
+    model::{
+        Checkpoint, Config, Slot,
+        architecture::{Layer, Rotary, Sizes, head_size},
+        family::llama::Llama,
+    },
     tensor::{Bytes, DType, Tensor},
     text::{Generation, TokenizerSource},
 };
@@ -65,7 +69,7 @@ pub fn read(path: &Path, bytes: &Bytes) -> Result<Checkpoint> {
         };
         if version == 0 && slot.kind == "output_norm" {
             // RoPE's cosines and sines, which follow from the config.
-            cursor.tensor(config.context, config.layers[0].heads.size, DType::F32)?;
+            cursor.tensor(config.context, settings(&config)?.rotary.head_size(), DType::F32)?;
         }
         tensors.insert(slot.name, tensor);
     }
@@ -86,24 +90,27 @@ fn read_config(sizes: [i32; 7], tied: bool) -> Result<Config> {
     let [width, ffn, layers, query, kv, vocab, context] = std::array::from_fn(|at| checked_size(names[at], sizes[at].into()));
     let (width, query) = (width?, query?);
     let heads = Heads { query, kv: kv?, size: head_size(width, query)? };
-    Ok(Config {
-        family: Family::Llama,
-        vocab: vocab?,
-        context: context?,
-        width,
+    let llama = Llama {
         layers: Layer { heads, ffn: ffn? }.repeat(layers?)?,
         norm_eps: NORM_EPS,
-        rotary: Some(Rotary { theta: THETA, scaling: Scaling::None, pairing: Pairing::Interleaved }),
-        tied,
-    })
+        rotary: Rotary::new(heads.size, THETA)?,
+    };
+    let mut config = Config::new(Sizes { vocab: vocab?, context: context?, width, tied }, llama);
+    config.pairing = Pairing::Interleaved;
+    Ok(config)
+}
+
+/// Fails unless the model is of the one family that the format holds.
+pub fn settings(config: &Config) -> Result<&Llama> {
+    config.downcast().with_context(|| format!("llama2.c's files hold llama models, not {}", config.family.name()))
 }
 
 /// Version 0, which `run.c` reads, or with int8 weights version 2, which `runq.c` reads.
 pub fn write(model: &Checkpoint, weights: Option<DType>, out: &mut impl Write) -> Result<()> {
-    let Config { family, vocab, context, width, norm_eps, tied, .. } = model.config;
-    ensure!(family == Family::Llama, "llama2.c's files hold llama models, not {}", family.name());
-    let Layer { heads, ffn } = model.config.uniform_layer()?;
-    let theta = model.config.plain_theta().context("llama2.c's files hold no RoPE scaling")?;
+    let Sizes { vocab, context, width, tied } = model.config.sizes();
+    let &Llama { ref layers, norm_eps, ref rotary } = settings(&model.config)?;
+    let Layer { heads, ffn } = Layer::uniform(layers)?;
+    let theta = rotary.plain_theta().context("llama2.c's files hold no RoPE scaling")?;
     ensure!(theta == THETA, "llama2.c's files imply a RoPE θ of {THETA}, not {theta}");
     ensure!(norm_eps == NORM_EPS, "llama2.c's files imply a norm ε of {NORM_EPS:e}, not {norm_eps:e}");
     ensure!(
@@ -111,7 +118,7 @@ pub fn write(model: &Checkpoint, weights: Option<DType>, out: &mut impl Write) -
         "llama2.c's files imply heads that fill the width, not a `head_dim` of {}",
         heads.size
     );
-    let mut sizes = [width, ffn, model.config.layers.len(), heads.query, heads.kv, vocab, context].map(|size| size as i32);
+    let mut sizes = [width, ffn, layers.len(), heads.query, heads.kv, vocab, context].map(|size| size as i32);
 
     let group = match weights {
         // `runq.c` is wrong where a group spans rows.
@@ -142,7 +149,7 @@ pub fn write(model: &Checkpoint, weights: Option<DType>, out: &mut impl Write) -
             None => file::write_tensor(out, &tensor.convert(DType::F32))?,
         }
         if group.is_none() && slot.kind == "output_norm" {
-            let rope = model.config.rope(heads.size)?;
+            let rope = Rope { frequencies: rotary.frequencies().collect(), pairing: Pairing::Interleaved };
             for cos_or_sin in [0, 1] {
                 let mut turns = (0..context).flat_map(|position| rope.turns(position));
                 turns.try_for_each(|turn| out.write_all(&turn[cos_or_sin].to_le_bytes()))?;

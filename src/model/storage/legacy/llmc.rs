@@ -2,14 +2,14 @@
 
 use crate::{
     format::{cursor::Cursor, file, json::checked_size},
-    model::{Checkpoint, Config, Family, Layer, family::gpt2},
+    model::{Checkpoint, Config, architecture::Sizes, family::gpt2::Gpt2},
     tensor::{Bytes, DType, Tensor},
     text::{
         Generation, TokenizerSource,
         tokenizer_files::{self, TOKENIZER, llmc::HEADER},
     },
 };
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use std::{collections::BTreeMap, io::Write, path::Path};
 
 pub const MAGIC: u32 = 20_240_326;
@@ -40,7 +40,8 @@ pub fn read(path: &Path, bytes: &Bytes) -> Result<Checkpoint> {
     let (vocab, padded) = (checked_size("vocab_size", vocab)?, checked_size("padded_vocab_size", padded)?);
     ensure!(padded >= vocab, "a vocabulary of {vocab} cannot be padded to {padded}");
     let (width, heads) = (checked_size("channels", width)?, checked_size("num_heads", heads)?);
-    let config = gpt2::standard(vocab, checked_size("max_seq_len", context)?, width, heads, checked_size("num_layers", layers)?)?;
+    let sizes = Sizes { vocab, context: checked_size("max_seq_len", context)?, width, tied: true };
+    let config = Config::new(sizes, Gpt2::new(width, heads, None, checked_size("num_layers", layers)?)?);
 
     cursor.at = HEADER;
     let mut tensors = BTreeMap::new();
@@ -61,13 +62,17 @@ pub fn read(path: &Path, bytes: &Bytes) -> Result<Checkpoint> {
     })
 }
 
+/// Fails unless the model is of the one family that the format holds.
+pub fn settings(config: &Config) -> Result<&Gpt2> {
+    config.downcast().with_context(|| format!("llm.c's files hold gpt2 models, not {}", config.family.name()))
+}
+
 /// Version 3, or with bf16 weights version 5.
 pub fn write(model: &Checkpoint, weights: Option<DType>, out: &mut impl Write) -> Result<()> {
-    let Config { family, vocab, context, width, ref layers, .. } = model.config;
-    ensure!(family == Family::Gpt2, "llm.c's files hold gpt2 models, not {}", family.name());
-    let Layer { heads, .. } = layers[0];
+    let (Sizes { vocab, context, width, tied }, gpt2) = (model.config.sizes(), settings(&model.config)?);
+    let (layers, heads) = (&gpt2.layers, gpt2.layers[0].heads);
     ensure!(
-        model.config == gpt2::standard(vocab, context, width, heads.query, layers.len())?,
+        tied && *gpt2 == Gpt2::new(width, heads.query, None, layers.len())?,
         "llm.c's files imply a tied head, a norm ε of 1e-5, and feed-forward networks of four times the width"
     );
     let all_bf16 = model.tensors.values().all(|tensor| tensor.dtype() == DType::Bf16);

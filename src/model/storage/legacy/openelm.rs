@@ -6,10 +6,11 @@ use crate::{
         file, int8,
         json::{checked_size, real},
     },
-    graph::{Heads, Pairing},
+    graph::Heads,
     model::{
-        Checkpoint, Config, Family, Layer, Role, Rotary, Scaling, Slot,
-        family::openelm::{self, NORM_EPS},
+        Checkpoint, Config, Role, Slot,
+        architecture::{Layer, Sizes},
+        family::openelm::{self, OpenElm},
     },
     tensor::{Bytes, DType, Tensor},
     text::{Generation, TokenizerSource, tokenizer_files::TOKENIZER},
@@ -74,21 +75,14 @@ impl Header {
             Layer { heads: Heads { query, kv, size: size("head_dim", self.head_dim)? }, ffn }.checked()
         };
         ensure!(self.rope_freq_constant > 0, "`rope_freq_constant` is {}, but must be above 0", self.rope_freq_constant);
-        Ok(Config {
-            family: Family::OpenElm,
-            vocab: size("vocab_size", self.vocab_size)?,
-            context: size("max_context_length", self.max_context_length)?,
-            width,
-            layers: (0..count).map(layer).collect::<Result<_>>()?,
-            norm_eps: NORM_EPS,
-            rotary: Some(Rotary { theta: self.rope_freq_constant as f32, scaling: Scaling::None, pairing: Pairing::HalfSplit }),
-            tied: true,
-        })
+        let (vocab, context) = (size("vocab_size", self.vocab_size)?, size("max_context_length", self.max_context_length)?);
+        let model = OpenElm::new((0..count).map(layer).collect::<Result<_>>()?, self.rope_freq_constant as f32)?;
+        Ok(Config::new(Sizes { vocab, context, width, tied: true }, model))
     }
 
-    fn of(config: &Config) -> Result<Self> {
-        let (divisor, multipliers, theta) = openelm::settings(config)?;
-        let (layers, first) = (&config.layers, config.layers[0].heads);
+    fn of(config: &Config, model: &OpenElm) -> Result<Self> {
+        let (divisor, multipliers, theta) = model.stored_settings(config.width)?;
+        let (layers, first) = (&model.0.layers, model.0.layers[0].heads);
         ensure!(layers.len() <= MOST_LAYERS, "the OpenELM file holds {MOST_LAYERS} layers at most, not {}", layers.len());
         ensure!(config.tied, "the OpenELM file implies a tied head");
         let each = |field: fn(&Layer) -> usize| from_fn(|index| layers.get(index).map_or(0, field) as i32);
@@ -104,11 +98,11 @@ impl Header {
             num_kv_heads: each(|layer| layer.heads.kv),
             num_query_heads: each(|layer| layer.heads.query),
             num_transformer_layers: layers.len() as i32,
-            qkv_multipliers: openelm::qkv_multipliers(config),
+            qkv_multipliers: model.qkv_multipliers(config.width),
             rope_freq_constant: theta,
             rope_max_length: 2 * config.context as i32,
             vocab_size: config.vocab as i32,
-            largest_qkv: largest(|Layer { heads, .. }| (heads.query + 2 * heads.kv) * heads.size),
+            largest_qkv: largest(|layer| layer.qkv_widths().iter().sum()),
             largest_ffn: largest(|layer| layer.ffn),
         })
     }
@@ -146,11 +140,16 @@ fn read_tensors(config: &Config, mut cursor: Cursor) -> Result<BTreeMap<String, 
     cursor.finish().map(|()| tensors)
 }
 
+/// Fails unless the model is of the one family that the format holds.
+pub fn settings(config: &Config) -> Result<&OpenElm> {
+    config.downcast().with_context(|| format!("the OpenELM file holds openelm models, not {}", config.family.name()))
+}
+
 pub fn write(model: &Checkpoint, weights: Option<DType>, out: &mut impl Write) -> Result<()> {
-    ensure!(model.config.family == Family::OpenElm, "the OpenELM file holds openelm models, not {}", model.config.family.name());
+    let settings = settings(&model.config)?;
     let dtype = weights.unwrap_or(DType::Q8);
     ensure!(dtype == DType::Q8, "the OpenELM file holds q8 weights, not {dtype}");
-    out.write_all(bytemuck::bytes_of(&Header::of(&model.config)?))?;
+    out.write_all(bytemuck::bytes_of(&Header::of(&model.config, settings)?))?;
     for record in model.config.layout_in(ORDER).chunk_by(|a, b| a.kind == b.kind) {
         for count in counts(record) {
             out.write_all(&i32::try_from(count).context("the model is too large for the OpenELM file")?.to_le_bytes())?;

@@ -1,0 +1,186 @@
+//! The graph that a family builds, with the weights that it asks for by their modules' names.
+
+use super::{Family, HEAD, Layer, Role, Rotary, Sizes, Slot};
+use crate::{
+    graph::{Graph, Heads, Lookup, Op, Pairing, Rope, Value, Weight},
+    tensor::Tensor,
+};
+use anyhow::Result;
+use std::{
+    collections::BTreeMap,
+    ops::{Deref, DerefMut},
+};
+
+/// A [`Graph`] whose ops declare their own weights. An op with no weights, such as `add`, is the graph's own method.
+///
+/// Inside [`Self::layers`], a module's name is relative to its layer.
+pub struct Module {
+    pub sizes: Sizes,
+    /// The tensors that have been asked for.
+    pub layout: Vec<Slot>,
+    /// Until [`Self::into_graph`], its weights are placeholders that take no memory.
+    graph: Graph,
+    family: Family,
+    pairing: Pairing,
+    /// What the names of the next tensors start with.
+    scope: String,
+    layer: Option<usize>,
+    embedding: Option<Weight>,
+}
+
+impl Module {
+    pub(super) fn new(family: Family, sizes: Sizes, pairing: Pairing) -> Self {
+        let (layout, graph, layer, embedding) = Default::default();
+        Self { sizes, layout, graph, family, pairing, scope: family.prefix.into(), layer, embedding }
+    }
+
+    pub fn embed_tokens(&mut self, module: &str) -> Value {
+        let table = self.parameter(module, Role::Table, self.sizes.vocab, self.sizes.width);
+        self.embedding = Some(table);
+        self.graph.embed(table, Lookup::Token)
+    }
+
+    pub fn embed_positions(&mut self, module: &str) -> Value {
+        let table = self.parameter(module, Role::Table, self.sizes.context, self.sizes.width);
+        self.graph.embed(table, Lookup::Position)
+    }
+
+    /// Passes `x` through `block` for each of `count` layers, which are called `module.0`, `module.1` and so on.
+    pub fn layers(
+        &mut self,
+        module: &str,
+        count: usize,
+        mut x: Value,
+        block: impl Fn(&mut Self, usize, Value) -> Value,
+    ) -> Value {
+        for index in 0..count {
+            let (first_node, first_slot) = (self.graph.nodes().len(), self.layout.len());
+            self.enter(format!("{}{module}.{index}.", self.family.prefix), Some(index));
+            x = block(self, index, x);
+            let head_size = self.heads(first_node).next().map(|heads| heads.size);
+            self.layout[first_slot..].iter_mut().for_each(|slot| slot.head_size = head_size);
+        }
+        self.enter(self.family.prefix.into(), None);
+        x
+    }
+
+    /// A linear layer with `width` outputs and no bias.
+    pub fn linear(&mut self, module: &str, x: Value, width: usize) -> Value {
+        self.fused_linear(module, x, [width], false)[0]
+    }
+
+    pub fn linear_with_bias(&mut self, module: &str, x: Value, width: usize) -> Value {
+        self.fused_linear(module, x, [width], true)[0]
+    }
+
+    /// Linear layers that are stored as one, with outputs of these widths.
+    pub fn fused_linear<const N: usize>(&mut self, module: &str, x: Value, widths: [usize; N], bias: bool) -> [Value; N] {
+        let (rows, cols) = (widths.iter().sum(), self.graph[x].width);
+        let matrix = self.declare(module, Role::Matrix, rows, cols);
+        let bias = bias.then(|| self.declare(module, Role::Bias, 1, rows));
+        widths.map(|width| {
+            let matrix = self.placeholder(&matrix, width, cols);
+            let bias = bias.as_ref().map(|bias| self.placeholder(bias, 1, width));
+            self.graph.linear(x, matrix, bias)
+        })
+    }
+
+    pub fn rms_norm(&mut self, module: &str, x: Value, eps: f32) -> Value {
+        self.head_norm(module, x, self.graph[x].width, eps)
+    }
+
+    /// An RMS norm of each head of `size` channels. The heads share one gain.
+    pub fn head_norm(&mut self, module: &str, x: Value, size: usize, eps: f32) -> Value {
+        let gain = self.parameter(module, Role::Gain, 1, size);
+        self.graph.rms_norm(x, gain, eps)
+    }
+
+    pub fn layer_norm(&mut self, module: &str, x: Value, eps: f32) -> Value {
+        let [gain, bias] = [Role::Gain, Role::Bias].map(|role| self.parameter(module, role, 1, self.graph[x].width));
+        self.graph.layer_norm(x, gain, bias, eps)
+    }
+
+    /// Rotates `q` and `k` by their positions.
+    pub fn rope(&mut self, q: Value, k: Value, rotary: &Rotary) -> (Value, Value) {
+        let rope = Rope { frequencies: rotary.frequencies().collect(), pairing: self.pairing };
+        (self.graph.rope(q, &rope), self.graph.rope(k, &rope))
+    }
+
+    /// Ends the model with its logits. The matrix is the embedding if the two are tied.
+    pub fn lm_head(&mut self, x: Value) {
+        let (tied, Sizes { vocab, width, .. }) = (self.embedding.filter(|_| self.sizes.tied), self.sizes);
+        self.scope.clear();
+        let matrix = tied.unwrap_or_else(|| self.parameter(HEAD.trim_end_matches(".weight"), Role::Matrix, vocab, width));
+        self.graph.linear(x, matrix, None);
+    }
+
+    /// The sizes of each layer, as its ops show them.
+    pub fn layer_sizes(&self) -> Vec<Layer> {
+        let ffn = self.layout.iter().filter(|slot| slot.kind == "ffn_down" && slot.role == Role::Matrix);
+        self.heads(0).zip(ffn).map(|(heads, down)| Layer { heads, ffn: down.cols }).collect()
+    }
+
+    /// The graph with `tensors` as its weights. They must be those of the layout.
+    pub fn into_graph(self, tensors: &BTreeMap<String, Tensor>) -> Result<Graph> {
+        // The parts of a fused tensor share its name, and follow each other in it.
+        let (mut graph, mut taken) = (self.graph.clone(), BTreeMap::<&str, usize>::new());
+        for (weight, placeholder) in self.graph.all_weights().into_iter().zip(self.graph.weights()) {
+            let (stored, rows, cols) = (&tensors[&placeholder.name], placeholder.tensor.rows(), placeholder.tensor.cols());
+            let mut take = |count| {
+                let end = taken.entry(&placeholder.name).or_default();
+                *end += count;
+                *end - count..*end
+            };
+            let part = match (stored.rows() == rows, stored.cols() == cols) {
+                (true, true) => stored.clone(),
+                (true, false) => Tensor::from_f32(cols, &stored.to_f32()[take(cols)])?,
+                (false, _) => stored.part(take(rows)),
+            };
+            graph.set_weight(weight, part);
+        }
+        Ok(graph)
+    }
+
+    /// The heads of each attention op from this node on.
+    fn heads(&self, first_node: usize) -> impl Iterator<Item = Heads> {
+        self.graph.nodes()[first_node..]
+            .iter()
+            .filter_map(|node| if let Op::Attention { heads, .. } = node.op { Some(heads) } else { None })
+    }
+
+    fn enter(&mut self, scope: String, layer: Option<usize>) {
+        (self.scope, self.layer) = (scope, layer);
+        self.graph.set_layer(layer);
+    }
+
+    fn parameter(&mut self, module: &str, role: Role, rows: usize, cols: usize) -> Weight {
+        let name = self.declare(module, role, rows, cols);
+        self.placeholder(&name, rows, cols)
+    }
+
+    /// Adds a tensor to the layout, and returns its name.
+    fn declare(&mut self, module: &str, role: Role, rows: usize, cols: usize) -> String {
+        let name = format!("{}{module}.{}", self.scope, if role == Role::Bias { "bias" } else { "weight" });
+        let kind = self.family.gguf_name(module);
+        self.layout.push(Slot { name: name.clone(), kind, layer: self.layer, rows, cols, role, head_size: None });
+        name
+    }
+
+    fn placeholder(&mut self, name: &str, rows: usize, cols: usize) -> Weight {
+        self.graph.weight(name, Tensor::constant(rows, cols, 0.0))
+    }
+}
+
+impl Deref for Module {
+    type Target = Graph;
+
+    fn deref(&self) -> &Graph {
+        &self.graph
+    }
+}
+
+impl DerefMut for Module {
+    fn deref_mut(&mut self) -> &mut Graph {
+        &mut self.graph
+    }
+}

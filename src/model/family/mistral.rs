@@ -1,0 +1,63 @@
+//! Mistral: Llama whose attention may look back only through a sliding window.
+
+use super::llama::{Llama, qkv};
+use crate::{
+    format::json::Json,
+    model::architecture::{Architecture, Family, GgufReader, GgufWriter, Module, Sizes},
+};
+use anyhow::{Result, ensure};
+use serde_json::json;
+
+const GGUF_WINDOW: &str = "attention.sliding_window";
+
+#[derive(Debug, PartialEq)]
+pub struct Mistral {
+    llama: Llama,
+    /// How many positions a token sees, its own included. `None` is all of them.
+    window: Option<usize>,
+}
+
+impl Architecture for Mistral {
+    /// llama.cpp calls it `llama`. Without a window, it is one.
+    fn family() -> Family {
+        Family { model_type: "mistral", class: "MistralForCausalLM", gguf_marker: Some(GGUF_WINDOW), ..Llama::family() }
+    }
+
+    fn build(&self, m: &mut Module) {
+        self.llama.build_with(m, |m, _, layer, x| {
+            let [q, k, v] = qkv(m, layer, x, Module::linear);
+            let (q, k) = m.rope(q, k, &self.llama.rotary);
+            m.attention(q, k, v, layer.heads)
+        });
+    }
+
+    fn from_json(json: &Json) -> Result<(Sizes, Self)> {
+        // With `layer_types`, `transformers` takes the model for another family.
+        json.refuse(&["layer_types"])?;
+        let json = json.with_defaults(json!({"num_key_value_heads": 8, "sliding_window": 4096}));
+        let (sizes, llama) = Llama::from_json(&json)?;
+        let window = json.optional_size("sliding_window")?;
+        ensure!(
+            window.is_none_or(|window| window >= sizes.context),
+            "`sliding_window` is shorter than the context, which is not supported"
+        );
+        Ok((sizes, Self { llama, window }))
+    }
+
+    fn to_json(&self, sizes: Sizes) -> Result<Json> {
+        Ok(self.llama.to_json(sizes)?.with_defaults(json!({"sliding_window": self.window})))
+    }
+
+    fn from_gguf(gguf: &mut GgufReader) -> Result<Self> {
+        let (window, context) = (gguf.take_size(GGUF_WINDOW)?, gguf.take_size("context_length")?);
+        ensure!(window >= context, "`llama.{GGUF_WINDOW}` is shorter than the context, which is not supported");
+        Ok(Self { llama: Llama::from_gguf(gguf)?, window: Some(window) })
+    }
+
+    fn to_gguf(&self, gguf: &mut GgufWriter) -> Result<()> {
+        if let Some(window) = self.window {
+            gguf.size(GGUF_WINDOW, window);
+        }
+        self.llama.to_gguf(gguf)
+    }
+}

@@ -1,0 +1,49 @@
+//! Qwen3: Llama with a norm on each head of q and k.
+
+use super::llama::{Llama, qkv};
+use crate::{
+    format::json::Json,
+    model::architecture::{Architecture, Family, GgufReader, GgufWriter, HEAD, Module, Sizes, Slot},
+};
+use anyhow::Result;
+use serde_json::json;
+
+#[derive(Debug, PartialEq)]
+pub struct Qwen3(Llama);
+
+impl Architecture for Qwen3 {
+    fn family() -> Family {
+        Family::new("qwen3", "Qwen3ForCausalLM")
+    }
+
+    fn build(&self, m: &mut Module) {
+        self.0.build_with(m, |m, _, layer, x| {
+            let [q, k, v] = qkv(m, layer, x, Module::linear);
+            let q = m.head_norm("self_attn.q_norm", q, layer.heads.size, self.0.norm_eps);
+            let k = m.head_norm("self_attn.k_norm", k, layer.heads.size, self.0.norm_eps);
+            let (q, k) = m.rope(q, k, &self.0.rotary);
+            m.attention(q, k, v, layer.heads)
+        });
+    }
+
+    fn sort(&self, layout: &mut [Slot]) {
+        layout.sort_by_key(|slot| (slot.name == HEAD, matches!(slot.kind, "attn_q_norm" | "attn_k_norm")));
+    }
+
+    fn from_json(json: &Json) -> Result<(Sizes, Self)> {
+        let json = Json::from(json!({"head_dim": 128})).with(Some(json.clone()));
+        Llama::from_json(&json).map(|(sizes, llama)| (sizes, Self(llama)))
+    }
+
+    fn to_json(&self, sizes: Sizes) -> Result<Json> {
+        self.0.to_json(sizes)
+    }
+
+    fn from_gguf(gguf: &mut GgufReader) -> Result<Self> {
+        Llama::from_gguf(gguf).map(Self)
+    }
+
+    fn to_gguf(&self, gguf: &mut GgufWriter) -> Result<()> {
+        self.0.to_gguf(gguf)
+    }
+}
