@@ -114,13 +114,13 @@ impl Batch {
     }
 
     /// Checks the batch's ids and lengths, since kernels trust them as indices.
-    pub fn check(&self, lesson: &Lesson, vocab: usize) -> Result<()> {
+    pub fn check(&self, settings: &Lesson, vocab: usize) -> Result<()> {
         let rows = self.tokens.len();
-        ensure!((1..=lesson.rows).contains(&rows), "a batch has 1 to {} rows, not {rows}", lesson.rows);
+        ensure!((1..=settings.rows).contains(&rows), "a batch has 1 to {} rows, not {rows}", settings.rows);
         ensure!(
-            self.lengths.iter().all(|length| (1..=lesson.longest).contains(length)),
+            self.lengths.iter().all(|length| (1..=settings.longest).contains(length)),
             "a sequence has 1 to {} tokens",
-            lesson.longest
+            settings.longest
         );
         ensure!(
             [self.targets.len(), self.weights.len(), self.lengths.iter().sum()] == [rows; 3],

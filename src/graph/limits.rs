@@ -48,8 +48,8 @@ impl Limits {
     }
 
     /// The arguments of [`super::Batch::check`]: the settings, limited to the graph's positions, and the vocabulary's size.
-    pub fn for_lesson(graph: &Graph, lesson: &Lesson) -> Result<(Lesson, usize)> {
-        let Lesson { rows, longest, .. } = *lesson;
+    pub fn for_lesson(graph: &Graph, settings: &Lesson) -> Result<(Lesson, usize)> {
+        let Lesson { rows, longest, .. } = *settings;
         ensure!(
             (1..=i32::MAX as usize).contains(&rows) && longest > 0,
             "a batch cannot have {rows} rows in sequences of {longest}"
@@ -59,7 +59,7 @@ impl Limits {
             .iter()
             .filter_map(|node| if let Op::Classify { head, .. } = node.op { Some(graph[head].rows()) } else { None });
         let longest = longest.min(entries(graph, Lookup::Position));
-        Ok((Lesson { longest, ..*lesson }, heads.fold(entries(graph, Lookup::Token), usize::min)))
+        Ok((Lesson { longest, ..*settings }, heads.fold(entries(graph, Lookup::Token), usize::min)))
     }
 
     pub fn check(&self, step: &Step) -> Result<()> {

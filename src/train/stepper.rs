@@ -70,8 +70,8 @@ impl Stepper {
         let mut too_large = None;
         for micro_batch in choices {
             let graph = graph.differentiate(&trained, micro_batch.recompute)?;
-            let lesson = Lesson { math, rows: micro_batch.batch * seq, longest: seq, memory, keep_values: false, profile };
-            let learner = match device.learner(&graph, &lesson) {
+            let settings = Lesson { math, rows: micro_batch.batch * seq, longest: seq, memory, keep_values: false, profile };
+            let learner = match device.learner(&graph, &settings) {
                 Ok(learner) => Ok(learner),
                 Err(error) => Err(error.downcast::<TooLarge>()?),
             };
@@ -79,7 +79,7 @@ impl Stepper {
             too_large = refusals.into_iter().enumerate().find_map(|(rank, error)| Some((micro_batch.batch, rank, error?)));
             if let (Ok(learner), None) = (learner, too_large) {
                 let (group, in_flight, finished) = (group.clone(), VecDeque::new(), Vec::new());
-                return Ok(Self { group, learner, graph, micro_batch, rows: lesson.rows, in_flight, loss: 0.0, finished });
+                return Ok(Self { group, learner, graph, micro_batch, rows: settings.rows, in_flight, loss: 0.0, finished });
             }
         }
         let (batch, rank, error) = too_large.context("there is no micro-batch to try")?;

@@ -164,13 +164,13 @@ fn a_failed_save_leaves_the_folder_as_it_was() {
 fn verify_names_the_gradient_that_differs_or_is_not_finite() {
     let graph = model().graph;
     let graph = graph.differentiate(&graph.all_weights(), Recompute::Cheap).unwrap();
-    let lesson = Lesson { math: Math::Exact, rows: 5, longest: 5, memory: None, keep_values: true, profile: false };
+    let settings = Lesson { math: Math::Exact, rows: 5, longest: 5, memory: None, keep_values: true, profile: false };
     let name = "transformer.h.1.mlp.c_fc.weight";
     let weight = Weight(graph.weights().iter().position(|weight| weight.name == name).unwrap());
     for (stray, says) in [(0.0, None), (1.0, Some("differs by")), (f32::NAN, Some("is not finite"))] {
-        let mut learner = CpuLearner::new(&graph, &lesson).unwrap();
+        let mut learner = CpuLearner::new(&graph, &settings).unwrap();
         learner.write_state(weight, State::Gradient, &vec![stray; graph[weight].size() / 4]).unwrap();
-        let report = verify_backward(&mut learner, &graph, &lesson, &Batch::predicting(&[3, 1, 4, 1, 5, 9])).unwrap();
+        let report = verify_backward(&mut learner, &graph, &settings, &Batch::predicting(&[3, 1, 4, 1, 5, 9])).unwrap();
         assert!(report.compared > graph.weights().len());
         match (report.first_difference.map(|difference| difference.to_string()), says) {
             (Some(found), Some(says)) => assert!(found.contains(name) && found.contains(says), "{found}"),
