@@ -6,8 +6,8 @@
 //!
 //! The Cargo features `hub`, `serve`, `train` and `cli` are on by default. Without them, only the engine is built.
 
-// The command line uses every part of the crate, so a build with it is the one that finds dead code.
-#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
+// Only the default features use every part of the crate, so only that build reports dead code.
+#![cfg_attr(not(all(feature = "cli", feature = "hub")), allow(dead_code, unused_imports))]
 
 #[cfg(feature = "cli")]
 #[doc(hidden)]

@@ -105,7 +105,7 @@ impl Model {
     }
 
     /// The model with `adapter` as its only [trainable](Graph::trainable) weights, in place of any that it had.
-    pub fn adapted(self, mut adapter: Adapter, options: &Options) -> Result<Self> {
+    pub(crate) fn adapted(self, mut adapter: Adapter, options: &Options) -> Result<Self> {
         if options.tokenizer.is_some() {
             adapter.tokenizer = self.checkpoint.tokenizer.clone();
         }

@@ -10,7 +10,7 @@ use crate::{
     Device, Model,
     graph::Recompute,
     model::Checkpoint,
-    train::{Event, Job, Metric, MicroBatch, ProcessGroup, Recipe, Summary, Trainer},
+    train::{Event, Job, Metric, MicroBatch, ProcessGroup, Recipe, RunSummary, Trainer},
 };
 use anyhow::Result;
 use clap::error::ErrorKind;
@@ -142,7 +142,8 @@ impl Train {
 
 fn describe(trainer: &Trainer) -> Result<()> {
     let &Recipe { steps, batch, seq, lora, .. } = trainer.recipe();
-    let (Summary { train, val, divided, example, parameters, .. }, per_step) = (trainer.summary()?, trainer.recipe().per_step());
+    let (RunSummary { train, val, divided, example, parameters, .. }, per_step) =
+        (trainer.summary()?, trainer.recipe().per_step());
     if let Some(rank) = lora {
         note(format_args!("adapter: rank {rank}, {parameters} parameters"));
     }

@@ -19,7 +19,7 @@ impl Graph {
     /// The forward ops, then one [`Op::Classify`] in place of the head, then the backward ops.
     ///
     /// Only the `trained` weights get gradients, and they become f32. Weights keep their indices.
-    pub fn differentiate(&self, trained: &BTreeSet<Weight>, recompute: Recompute) -> Result<Self> {
+    pub(crate) fn differentiate(&self, trained: &BTreeSet<Weight>, recompute: Recompute) -> Result<Self> {
         let Op::Linear { x, weight: head, bias: None, lora: None } = self[self.logits()].op else {
             bail!("a trained model ends in a linear head with no bias or LoRA")
         };

@@ -127,7 +127,7 @@ pub struct Timing {
     pub start: Instant,
     /// Wall time.
     pub duration: Duration,
-    /// The work that it had to do, to set against [`Peaks`].
+    /// The work that it had to do, to set against `Peaks`.
     pub cost: Cost,
 }
 

@@ -24,7 +24,7 @@ impl Graph {
     /// Turns `W·x` into `W·x + B·(scale·A·x)` for each matrix that `changes` names.
     ///
     /// The parts of a fused matrix share its A, and each has its own rows of B.
-    pub fn with_low_rank(&self, changes: &BTreeMap<String, LowRank>, scale: f32) -> Self {
+    pub(crate) fn with_low_rank(&self, changes: &BTreeMap<String, LowRank>, scale: f32) -> Self {
         let mut graph = self.clone();
         // For each changed matrix: A, and the rows of B that its parts have taken.
         let mut begun = HashMap::<&str, (Weight, usize)>::new();
@@ -41,7 +41,7 @@ impl Graph {
     }
 
     /// The weights that training changes: those from [`Self::with_low_rank`] if there are any, else all.
-    pub fn trainable(&self) -> BTreeSet<Weight> {
+    pub(crate) fn trainable(&self) -> BTreeSet<Weight> {
         let loras = self.nodes.iter().filter_map(|node| if let Op::Linear { lora, .. } = node.op { lora } else { None });
         Some(BTreeSet::from_iter(loras.flat_map(|lora| [lora.a, lora.b])))
             .filter(|found| !found.is_empty())

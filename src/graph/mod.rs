@@ -12,14 +12,16 @@ mod update;
 
 pub use activation::Activation;
 pub(crate) use activation::Formula;
-pub use autodiff::Recompute;
-pub use backend::{Backend, Capacity, Cost, Footprint, Lane, Math, Peaks, Settings, Stats, Timing};
-pub use learner::{AdamW, Batch, Learner, Lesson, Outcome, Pass, State, TooLarge};
+pub(crate) use autodiff::Recompute;
+pub use backend::{Backend, Capacity, Cost, Lane, Math, Settings, Stats, Timing};
+pub(crate) use backend::{Footprint, Peaks};
+pub(crate) use learner::{AdamW, Batch, Learner, Lesson, Outcome, Pass, State, TooLarge};
 pub(crate) use limits::Limits;
-pub use low_rank::LowRank;
-pub use op::{Heads, Lookup, Lora, Norm, Op, Pairing, Qkv, Rope, Term, Value, Weight};
+pub(crate) use low_rank::LowRank;
+pub use op::{Heads, Lookup, Norm, Op, Pairing, Rope, Value, Weight};
+pub(crate) use op::{Lora, Qkv, Term};
 pub use step::{Choice, Draw, MOST_TOP, PAGE, Pick, Rule, Sampling, Span, Steer, Step, Token};
-pub use update::{GradientGroup, Method, Muon};
+pub(crate) use update::{GradientGroup, Method, Muon};
 
 use crate::tensor::{DType, Tensor};
 use std::{collections::BTreeSet, ops::Index};
@@ -53,6 +55,7 @@ pub struct Node {
 
 /// What a value has one row for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Rows {
     /// Each token of the step.
     Tokens,
@@ -81,17 +84,17 @@ impl Graph {
     }
 
     /// What [`Self::differentiate`] takes for full training.
-    pub fn all_weights(&self) -> BTreeSet<Weight> {
+    pub(crate) fn all_weights(&self) -> BTreeSet<Weight> {
         (0..self.weights.len()).map(Weight).collect()
     }
 
     /// The weights that get gradients. There are none until [`Self::differentiate`].
-    pub fn trained(&self) -> &BTreeSet<Weight> {
+    pub(crate) fn trained(&self) -> &BTreeSet<Weight> {
         &self.trained
     }
 
     /// Whether weight decay applies: to matrices and embeddings, and not to gains or biases.
-    pub fn decays(&self, weight: Weight) -> bool {
+    pub(crate) fn decays(&self, weight: Weight) -> bool {
         self.nodes.iter().any(|node| match node.op {
             Op::Embed { table: matrix, .. } | Op::Linear { weight: matrix, .. } | Op::Classify { head: matrix, .. } => {
                 matrix == weight

@@ -11,9 +11,10 @@ pub struct Value(pub usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Weight(pub usize);
 
-/// What a node computes. Those from [`Self::Classify`] on come only from [`super::Graph::differentiate`].
+/// What a node computes. Those from [`Self::Classify`] on come only from automatic differentiation.
 #[derive(Clone, Debug)]
 #[expect(missing_docs, reason = "each variant's formula names its fields")]
+#[non_exhaustive]
 pub enum Op {
     /// Row `by` of `table`.
     Embed { table: Weight, by: Lookup },
@@ -82,7 +83,6 @@ pub enum Qkv {
 
 /// What one row adds to a weight's gradient.
 #[derive(Clone, Copy, Debug)]
-#[expect(missing_docs, reason = "each variant's formula names its fields")]
 pub enum Term {
     /// `dy xᵀ`, for a linear's matrix.
     Outer { dy: Value, x: Value },
@@ -173,6 +173,7 @@ impl Op {
 
 /// What an embedding is indexed by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Lookup {
     /// The row's token id.
     Token,

@@ -60,12 +60,12 @@ pub struct GradientGroup {
 
 impl Graph {
     /// Chooses [`Muon`] for the hidden matrices: those of linear ops, except the head and the embeddings.
-    pub fn use_muon(&mut self) {
+    pub(crate) fn use_muon(&mut self) {
         self.muon = true;
     }
 
     /// How a weight is updated, in a graph from [`Self::differentiate`].
-    pub fn method(&self, weight: Weight) -> Method {
+    pub(crate) fn method(&self, weight: Weight) -> Method {
         let is_table = |op: &Op| matches!(*op, Op::Embed { table, .. } | Op::Classify { head: table, .. } if table == weight);
         match self.decays(weight) {
             false => Method::Adam,
@@ -75,7 +75,7 @@ impl Graph {
     }
 
     /// The gradient groups, in the order that the backward pass completes them. Only `last` depends on [`super::Recompute`].
-    pub fn gradient_groups(&self) -> Vec<GradientGroup> {
+    pub(crate) fn gradient_groups(&self) -> Vec<GradientGroup> {
         let mut seen = BTreeSet::new();
         let mut ends = Vec::from_iter(self.values().rev().filter_map(|(value, node)| match node.op {
             Op::Accumulate { weight, .. } | Op::Classify { head: weight, .. } => {

@@ -23,7 +23,7 @@ enum Owner {
 }
 
 impl Bytes {
-    /// Maps a whole file. [`MappedFiles::check`] tells whether it has changed since.
+    /// Maps a whole file. `MappedFiles::check` tells whether it has changed since.
     pub fn map(path: &Path) -> Result<Self> {
         let map = |file: File| Self::map_file(&file, MappedFiles::register(std::path::absolute(path)?, &file.metadata()?));
         File::open(path).and_then(map).with_context(|| format!("cannot read {}", path.display()))

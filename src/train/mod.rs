@@ -38,4 +38,4 @@ pub use job::{Job, Optimizer, Recipe, Schedule};
 pub use lora::Lora;
 pub use metrics::Metric;
 pub(crate) use stepper::{MicroBatch, Stepper};
-pub use trainer::{Event, Summary, Trainer};
+pub use trainer::{Event, RunSummary, Trainer};

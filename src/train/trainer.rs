@@ -57,7 +57,7 @@ pub enum Event {
 /// What a run trains on.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct Summary {
+pub struct RunSummary {
     /// The size of one epoch.
     pub train: Counts,
     /// The size of all validation data. A validation may read only the start of it.
@@ -158,11 +158,11 @@ impl Trainer {
     }
 
     /// Counts the data and the parameters. It reads the loss mask of every example, so it is slow on large data.
-    pub fn summary(&self) -> Result<Summary> {
+    pub fn summary(&self) -> Result<RunSummary> {
         let (DataLoader { train, val, divided, .. }, graph) = (&self.data, self.stepper.graph());
         let example = train.first_example().map(|example| example.runs(self.model.tokenizer()?)).transpose()?;
         let parameters = graph.trained().iter().map(|&weight| graph[weight].rows() * graph[weight].cols()).sum();
-        Ok(Summary { train: train.counts(), val: val.counts(), divided: *divided, example, parameters })
+        Ok(RunSummary { train: train.counts(), val: val.counts(), divided: *divided, example, parameters })
     }
 
     /// The kernel timings since the last call, if [`Options::profile`] is set.
