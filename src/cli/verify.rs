@@ -76,7 +76,10 @@ impl Verify {
             let difference = first_difference.as_ref().map(ToString::to_string);
             say(json!({"ok": difference.is_none(), "max_error": max_error, "first_difference": difference, "device": name}))?;
         } else if first_difference.is_none() {
-            say(format_args!("ok: {compared} values agree, with a largest error of {max_error:.1e} (limit {tolerance:.0e})"))?;
+            let more = if max_error > tolerance { ", and more for attention with large scores" } else { "" };
+            say(format_args!(
+                "ok: {compared} values agree, with a largest error of {max_error:.1e} (limit {tolerance:.0e}{more})"
+            ))?;
         }
         profile::report(&self.flags, &timings)?;
         match first_difference {

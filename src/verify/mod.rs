@@ -9,8 +9,8 @@ pub(crate) use probe::{Probe, Subject, matrix, rms_norm};
 use crate::{
     cpu::{Cpu, CpuLearner},
     graph::{
-        Backend, Batch, Choice, Graph, Learner, Lesson, Math, Node, Op, PAGE, Pass, Pick, Rule, Settings, State, Step, Term,
-        Token, Value,
+        Backend, Batch, Choice, Graph, Learner, Lesson, Math, Op, PAGE, Pass, Pick, Rule, Settings, State, Step, Term, Token,
+        Value,
     },
 };
 use anyhow::{Result, ensure};
@@ -23,9 +23,11 @@ use std::{
 const CHUNK_ROWS: usize = 256;
 /// The last tokens go one at a time, through the kernels that decode.
 const DECODED: usize = 2;
-/// Rounding activations has moved no op's results by more than 0.2%, and a kernel that is 1% off must fail.
+/// Rounding activations moves a product's results by up to 0.2%, and a kernel that is 1% off must fail.
 pub(crate) const FAST_TOLERANCE: f32 = 5e-3;
 const EXACT_TOLERANCE: f32 = 1e-3;
+/// The most that rounding to f16 changes a number, as a share of it.
+const F16_ROUNDING: f32 = 1.0 / 2048.0;
 
 /// What [`verify`] found. An error is a row's largest difference over its largest magnitude.
 #[derive(Clone, Debug)]
@@ -34,7 +36,8 @@ pub struct Report {
     pub compared: usize,
     /// Infinite if either side had a value that is not finite.
     pub max_error: f32,
-    /// The largest error that counts as agreement: 1e-3 with exact math, else 5e-3.
+    /// The largest error that counts as agreement: 1e-3 with exact math, else 5e-3. With fast math, attention gets more where
+    /// its scores are large.
     pub tolerance: f32,
     /// `None` if the GPU passed.
     pub first_difference: Option<Difference>,
@@ -91,15 +94,13 @@ fn sequence<'a>(chunks: impl Iterator<Item = &'a [u32]>, rule: Rule) -> Vec<Step
 /// As [`verify`], for any steps.
 pub(crate) fn verify_steps(gpu: &mut dyn Backend, graph: &Graph, settings: &Settings, steps: &[Step]) -> Result<Report> {
     let mut cpu = Cpu::new(graph, &Settings { math: Math::Exact, keep_values: false, memory: None, ..*settings })?;
-    let (mut report, mut ours, mut theirs) = (Report::new(settings.math), Vec::new(), Vec::new());
+    let (mut follower, mut ours, mut theirs) = (Follower::new(graph, settings.math), Vec::new(), Vec::new());
     for step in steps {
         let rows = step.tokens.len();
         gpu.submit(step)?;
         gpu.collect(&mut theirs)?;
-        let mut fused = Vec::new();
         cpu.run_with(step, &mut |value: Value, expected| {
-            let node = &graph[value];
-            report.follow(node, gpu.read(value)?, expected, node.width, &mut fused, rows);
+            follower.follow(value, gpu.read(value)?, expected, graph[value].width, rows);
             Ok(())
         })?;
         cpu.collect(&mut ours)?;
@@ -107,12 +108,13 @@ pub(crate) fn verify_steps(gpu: &mut dyn Backend, graph: &Graph, settings: &Sett
             if ours.token == theirs.token { largest_error(&[theirs.logprob.exp()], &[ours.logprob.exp()], 1) } else { 1.0 }
         };
         let error = ours.iter().zip(&theirs).map(error).fold(0.0, f32::max);
-        report.note(Difference { op: "sample", layer: None, weight: None, fused, rows, error });
+        let Follower { report, fused, .. } = &mut follower;
+        report.note(Difference { op: "sample", layer: None, weight: None, fused: std::mem::take(fused), rows, error });
         if report.first_difference.is_some() {
             break;
         }
     }
-    Ok(report)
+    Ok(follower.report)
 }
 
 /// Runs one pass over `batch` on `gpu`, which has just loaded `graph` from [`Graph::differentiate`] and keeps its values.
@@ -120,19 +122,18 @@ pub(crate) fn verify_steps(gpu: &mut dyn Backend, graph: &Graph, settings: &Sett
 /// As in [`verify`], the CPU carries on from each of the GPU's results. The loss and each weight's gradient come last.
 pub fn verify_backward(gpu: &mut dyn Learner, graph: &Graph, lesson: &Lesson, batch: &Batch) -> Result<Report> {
     let mut cpu = CpuLearner::new(graph, &Lesson { math: Math::Exact, keep_values: false, memory: None, ..*lesson })?;
-    let (mut report, rows) = (Report::new(lesson.math), batch.tokens.len());
+    let (mut follower, rows) = (Follower::new(graph, lesson.math), batch.tokens.len());
     gpu.submit(batch, Pass::Accumulate)?;
     let loss = gpu.collect()?.loss;
 
-    let (mut fused, mut peaks) = (Vec::new(), HashMap::new());
     cpu.run_with(batch, Pass::Accumulate, &mut |value: Value, expected| {
         // Some rows of a gradient are zero but for rounding, so the scale is the whole value's.
         if graph[value].width > 0 {
-            report.follow(&graph[value], gpu.read(value)?, expected, expected.len(), &mut fused, rows);
-            peaks.insert(value, peak(expected));
+            follower.follow(value, gpu.read(value)?, expected, expected.len(), rows);
         }
         Ok(())
     })?;
+    let Follower { mut report, peaks, .. } = follower;
     let error = largest_error(&[loss], &[cpu.collect()?.loss], 1);
     report.note(Difference { op: "loss", layer: None, weight: None, fused: Vec::new(), rows, error });
 
@@ -178,28 +179,56 @@ impl Report {
         }
     }
 
-    /// Compares an op's results in runs of `width`, and puts the GPU's in place of the CPU's. One that it did not keep is `fused`.
-    fn follow(
-        &mut self,
-        node: &Node,
-        found: Option<Vec<f32>>,
-        expected: &mut [f32],
-        width: usize,
-        fused: &mut Vec<&'static str>,
-        rows: usize,
-    ) {
-        let op = node.op.name();
-        let Some(found) = found else { return fused.push(op) };
-        let error = largest_error(&found, expected, width);
-        self.note(Difference { op, layer: node.layer, weight: None, fused: std::mem::take(fused), rows, error });
+    fn note(&mut self, difference: Difference) {
+        self.note_within(self.tolerance, difference);
+    }
+
+    fn note_within(&mut self, tolerance: f32, difference: Difference) {
+        self.compared += 1;
+        self.max_error = self.max_error.max(difference.error);
+        if difference.error > tolerance {
+            self.first_difference.get_or_insert(difference);
+        }
+    }
+}
+
+/// Keeps the CPU on the GPU's results, and reports how far apart they were.
+struct Follower<'a> {
+    graph: &'a Graph,
+    math: Math,
+    report: Report,
+    /// The ops since the last result that the GPU kept.
+    fused: Vec<&'static str>,
+    /// The largest magnitude that each value has had.
+    peaks: HashMap<Value, f32>,
+}
+
+impl<'a> Follower<'a> {
+    fn new(graph: &'a Graph, math: Math) -> Self {
+        Self { graph, math, report: Report::new(math), fused: Vec::new(), peaks: HashMap::new() }
+    }
+
+    /// Compares an op's results in runs of `width`, and puts the GPU's in place of the CPU's.
+    fn follow(&mut self, value: Value, found: Option<Vec<f32>>, expected: &mut [f32], width: usize, rows: usize) {
+        let (node, largest) = (&self.graph[value], self.peaks.entry(value).or_default());
+        *largest = largest.max(peak(expected));
+        let Some(found) = found else { return self.fused.push(node.op.name()) };
+        let (error, fused) = (largest_error(&found, expected, width), std::mem::take(&mut self.fused));
+        let difference = Difference { op: node.op.name(), layer: node.layer, weight: None, fused, rows, error };
+        self.report.note_within(self.tolerance(&node.op), difference);
         expected.copy_from_slice(&found);
     }
 
-    fn note(&mut self, difference: Difference) {
-        self.compared += 1;
-        self.max_error = self.max_error.max(difference.error);
-        if difference.error > self.tolerance {
-            self.first_difference.get_or_insert(difference);
+    /// The softmax turns a score's absolute error into a relative one, and trained models have large scores: rounding
+    /// SmolLM2's queries and keys to f16 moves its attention by up to 0.6%.
+    fn tolerance(&self, op: &Op) -> f32 {
+        match *op {
+            Op::Attention { q, k, heads, .. } | Op::AttentionGrad { qkv: [q, k, _], heads, .. } if self.math == Math::Fast => {
+                let largest_term = self.peaks[&q] * self.peaks[&k] / (heads.size as f32).sqrt();
+                // However large the scores, a result that is half wrong or not finite is a fault.
+                (F16_ROUNDING * largest_term).clamp(self.report.tolerance, 0.5)
+            }
+            _ => self.report.tolerance,
         }
     }
 }

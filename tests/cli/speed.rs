@@ -41,7 +41,7 @@ fn a_run_that_is_resumed_after_tuning_gives_the_same_bits() {
     let train = |name: &str, split_terms: usize, stops: bool| {
         let device = device.with_tiling(Tiling { split_terms, ..Tiling::default() }).unwrap();
         let (data, out) = (vec![fixture("hf-gpt2/tokens.bin").into()], folder.path().join(name));
-        let job = Job { data, out, resume: true, batch: 4, seq: Some(64), steps: Some(6), lr: Some(0.01), ..Job::default() };
+        let job = Job { data, out, resume: true, batch: 8, seq: Some(64), steps: Some(6), lr: Some(0.01), ..Job::default() };
         let mut trainer = Trainer::new(Model::open(&fixture("hf-gpt2"), &options).unwrap(), &device, &options, &job).unwrap();
         let stop = AtomicBool::new(false);
         let watch = |event| stop.store(stops && !matches!(event, Event::Measured { metric, .. } if metric.step() == 0), Relaxed);

@@ -6,7 +6,7 @@ use crate::{
     gpu::{Kernels, Knob, Tuning, Verdict},
     sweep::{self, Cases, Setting, Sweep, first_use_with},
     testing::assert_refused,
-    verify::{Probe, Subject},
+    verify::{self, Probe, Subject},
 };
 use std::{
     cell::Cell,
@@ -109,6 +109,24 @@ fn a_gradient_that_is_one_percent_off_fails_only_the_check_for_training() {
     let probe = |training| [Probe { subject: Subject::Attention { size: 8, group: 2 }, math: Math::Fast, training }];
     gpu.checked_with(&probe(false), &mut tuning, &faulty).unwrap();
     assert_refused(gpu.checked_with(&probe(true), &mut tuning, &faulty), &["gelu_grad", "training on heads of 8"]);
+}
+
+#[test]
+fn attention_is_allowed_the_rounding_that_large_scores_magnify_and_no_more() {
+    let verify = |key_bias: f32, planted| {
+        let mut b = Builder::default();
+        let keys = b.g.weight("keys", Tensor::random(VOCAB, 8, key_bias - 1.0..key_bias + 1.0, 9));
+        let (q, k, v) = (b.embed(VOCAB, 8, 3.0), b.g.embed(keys, Lookup::Token), b.embed(VOCAB, 8, 1.0));
+        let mixed = b.g.attention(q, k, v, Heads { query: 1, kv: 1, size: 8 });
+        b.g.select_rows(mixed);
+        let settings = verify::settings(Math::Fast, 40);
+        let mut gpu = Setup { planted, ..Setup::new(Math::Fast, &[]) }.load(&b.g, &settings);
+        verify::verify(&mut gpu, &b.g, &settings, &Vec::from_iter(0..40)).unwrap()
+    };
+    let large = verify(300.0, None);
+    assert!(large.max_error > large.tolerance && large.first_difference.is_none(), "{large:?}");
+    let cache_1_percent = ("return vec4f(integers) *", "return 1.01 * vec4f(integers) *");
+    assert_eq!(verify(0.0, Some(cache_1_percent)).first_difference.unwrap().op, "attention");
 }
 
 #[test]
