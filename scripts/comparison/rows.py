@@ -37,16 +37,17 @@ class Rows:
 
     def on_gpu(self) -> list[Row]:
         return [
-            *(self.decode(shape, "q8", 2) for shape in SMALL),
-            *(self.prefill(shape, 1.5) for shape in SMALL),
-            self.train(4, 64, ["fp32", "tf32", "bf16"], 2),
-            *(self.decode(MEDIUM, weights, 1.5) for weights in ["q8", "q4"]),
-            *(row for shape in [SMALL[0], MEDIUM] for row in [self.decode(shape, "q8", 1.5, depth=4096), self.batch(shape)]),
-            *(self.train(16, 1024, [precision], target) for precision, target in [("fp32", 2), ("tf32", 1), ("bf16", None)]),
+            *(self.decode(shape, "q8", 2.5) for shape in SMALL),
+            *(self.prefill(shape, 3) for shape in SMALL),
+            self.prefill(MEDIUM, 1.5),
+            self.train(4, 64, ["fp32", "tf32", "bf16"], 3),
+            *(self.decode(MEDIUM, weights, 2) for weights in ["q8", "q4"]),
+            *(row for shape in [SMALL[0], MEDIUM] for row in [self.decode(shape, "q8", 2, depth=4096), self.batch(shape)]),
+            *(self.train(16, 1024, [precision], target) for precision, target in [("fp32", 2), ("tf32", 1.25), ("bf16", None)]),
             self.start(),
             *self.own(),
-            *(self.decode(LARGE, weights, 1.2, bandwidth=0.8) for weights in ["q8", "q4"]),
-            self.prefill(LARGE, 1),
+            *(self.decode(LARGE, weights, target) for weights, target in [("q8", 1.5), ("q4", 1.75)]),
+            self.prefill(LARGE, 1.5),
         ]
 
     def on_cpu(self) -> list[Row]:
@@ -99,7 +100,7 @@ class Rows:
         return Row(
             f"Decode 128 in a batch of 32, `{shape}` q8",
             "llama.cpp",
-            1.5,
+            2,
             lambda: self.shadelm.bench(file(), "--prefill", 0, "--decode", count, "--depth", 16, "--batch", batch),
             lambda: self.llama.batch(file(), batch, 16, count),
         )
