@@ -114,7 +114,7 @@ class Checks:
         vocab = {letter: index for index, letter in enumerate([*map(chr, range(33, 127)), "Ċ", "Ġ", "ab"])}
         bpe = {"type": "BPE", "vocab": vocab, "merges": ["a b"]}
         tokenizer.write_text(json.dumps({"pre_tokenizer": byte_level, "decoder": byte_level, "model": bpe}))
-        for case in ["hf-gpt2", "hf-llama3", "hf-openelm", "hf-qwen2", "hf-qwen3", "llama2c-v1"]:
+        for case in ["hf-gpt2", "hf-llama3", "hf-openelm", "hf-qwen2", "hf-qwen3", "hf-smollm3", "llama2c-v1"]:
             model, expected = fixture(case)
             with self.serve(self.convert(model, "tiny.gguf", "-z", tokenizer)) as server:
                 ids = server.greedy(expected["prompt_ids"], len(expected["ids"]))
@@ -122,7 +122,7 @@ class Checks:
             self.report(ids != [] and ids == expected["ids"][: len(ids)], f"{case} as GGUF: {len(ids)} expected ids in llama.cpp")
 
     def fixtures_in_transformers(self) -> None:
-        for case in ["gguf-kquants", "gpt_weights", "hf-llama3", "hf-qwen2", "hf-qwen3", "llama2c-v2", "llmc-v5"]:
+        for case in ["gguf-kquants", "gpt_weights", "hf-llama3", "hf-qwen2", "hf-qwen3", "hf-smollm3", "llama2c-v2", "llmc-v5"]:
             model, expected = fixture(case)
             error = distance(logits(load(self.convert(model, case)), expected["prompt_ids"])[-1], expected["last_logits"])
             self.report(error < 1e-3, f"{case} as a folder: logits in transformers are off by {error:.1e}")

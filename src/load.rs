@@ -76,11 +76,11 @@ impl Default for Options {
 /// A model that is open but on no device yet. None of its weights have been read.
 #[derive(Clone)]
 pub struct Model {
-    /// As it was stored, without the adapter.
+    /// The model as it was stored, without the adapter.
     pub checkpoint: Checkpoint,
-    /// The one that [`Options::adapter`] named, or that is being trained.
+    /// The adapter that [`Options::adapter`] named, or that is being trained.
     pub adapter: Option<Adapter>,
-    /// With the adapter.
+    /// The model's ops and weights, with the adapter applied.
     pub graph: Graph,
     /// `None` for a model that works only on token ids.
     pub tokenizer: Option<Tokenizer>,

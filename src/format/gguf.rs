@@ -13,10 +13,10 @@ use std::{collections::BTreeMap, io::Write};
 pub const MAGIC: u32 = u32::from_le_bytes(*b"GGUF");
 const ALIGNMENT: usize = 32;
 /// The most values that all keys together may hold. The largest vocabularies need about a million.
-const MOST_VALUES: u64 = 1 << 21;
-const MOST_TENSORS: u64 = 1 << 17;
+const MAX_VALUES: u64 = 1 << 21;
+const MAX_TENSORS: u64 = 1 << 17;
 
-/// Each type with its id, and the `general.file_type` of a file that is mostly of it.
+/// Each weight type with its GGUF id, and the `general.file_type` of a file that is mostly of it.
 const TYPES: [(DType, u32, u32); 11] = [
     (DType::F32, 0, 0),
     (DType::F16, 1, 1),
@@ -82,7 +82,7 @@ impl<'a> Reader<'a> {
         ensure!(!matches!(version.swap_bytes(), 1..=3), "big-endian GGUF files are not supported");
         ensure!(matches!(version, 2 | 3), "GGUF version {version} is not supported; shadelm reads 2 and 3");
         let [tensors, count] = cursor.read::<[u64; 2]>().context("the GGUF header")?;
-        ensure!(tensors <= MOST_TENSORS, "{tensors} tensors are more than the limit of {MOST_TENSORS}");
+        ensure!(tensors <= MAX_TENSORS, "{tensors} tensors are more than the limit of {MAX_TENSORS}");
         let (mut reader, mut keys) = (Self { cursor, tensors, values: 0 }, Json::default());
         for index in 0..reader.reserve(count)? {
             let key = reader.name().with_context(|| format!("key {index}"))?;
@@ -94,7 +94,7 @@ impl<'a> Reader<'a> {
 
     fn reserve(&mut self, count: u64) -> Result<u64> {
         self.values = self.values.saturating_add(count);
-        ensure!(self.values <= MOST_VALUES, "the header is damaged, or holds more than the limit of {MOST_VALUES} values");
+        ensure!(self.values <= MAX_VALUES, "the header is damaged, or holds more than the limit of {MAX_VALUES} values");
         Ok(count)
     }
 
@@ -199,7 +199,7 @@ impl<T: Field> Field for Vec<T> {
 pub struct Writer {
     keys: Vec<u8>,
     count: u64,
-    /// Each with whether it is a vector.
+    /// Each tensor's name, its values, and whether it is a vector.
     tensors: Vec<(String, Tensor, bool)>,
 }
 

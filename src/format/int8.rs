@@ -26,7 +26,7 @@ pub fn write_integers(out: &mut impl Write, tensor: &Tensor, group: usize) -> Re
 
 /// Divides and rounds halves to even, as llama2.c's exporter does. GGUF's rule differs in both. A NaN reaches the scale.
 fn round(weights: &[f32], integers: &mut [u8]) -> f32 {
-    let scale = f32::from_bits(weights.iter().fold(0, |peak, weight| peak.max(weight.abs().to_bits()))) / 127.0;
+    let scale = f32::from_bits(weights.iter().fold(0, |max, weight| max.max(weight.abs().to_bits()))) / 127.0;
     for (integer, weight) in integers.iter_mut().zip(weights) {
         *integer = ((weight / scale).round_ties_even() as i8).cast_unsigned();
     }

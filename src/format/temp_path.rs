@@ -26,7 +26,7 @@ fn unfinished() -> MutexGuard<'static, Vec<PathBuf>> {
 pub fn abandon_writes() -> impl Sized {
     let paths = unfinished();
     for path in paths.iter() {
-        // Its writer may add a file while the folder is emptied.
+        // A folder's writer may add a file while the folder is emptied.
         let _ = remove(path).or_else(|_| remove(path));
     }
     paths

@@ -1,6 +1,6 @@
 //! A model's config and its named tensors, the same for every format.
 
-use super::{Config, HEAD, Slot};
+use super::{Config, HEAD, Param};
 use crate::{
     format::json::Json,
     graph::{Graph, Pairing},
@@ -13,17 +13,17 @@ use std::collections::{BTreeMap, BTreeSet};
 /// A model as it was stored. Opening one reads no weights.
 #[derive(Clone, Debug)]
 pub struct Checkpoint {
-    /// What [`Self::open`] was given.
+    /// The name that [`Self::open`] was given.
     pub name: String,
-    /// How it was stored, in words.
+    /// The format that the model was stored in, in words.
     pub format: String,
     /// The family and its sizes, which decide what `tensors` must hold.
     pub config: Config,
-    /// Under their full Hugging Face names, with matrices as `[out, in]`, whatever the format. A tied head is left out.
+    /// The tensors under their full Hugging Face names, with matrices as `[out, in]`, whatever the format. A tied head is left out.
     pub tensors: BTreeMap<String, Tensor>,
     /// Its default sampling, and its start and end tokens.
     pub generation: Generation,
-    /// Found beside or inside the model, and not read yet.
+    /// The tokenizer that was found beside or inside the model. It has not been read yet.
     pub tokenizer: Option<TokenizerSource>,
 }
 
@@ -33,15 +33,15 @@ impl Checkpoint {
         Ok(self.config.to_json()?.with(Some(self.generation.to_json())))
     }
 
-    /// Each tensor that has a place in [`Config::layout`], in that order.
-    pub fn slots(&self) -> impl Iterator<Item = (Slot, &Tensor)> {
-        self.config.layout().into_iter().filter_map(|slot| self.tensors.get(&slot.name).map(|tensor| (slot, tensor)))
+    /// Each tensor that has a place in the config's layout, in that order.
+    pub(crate) fn params(&self) -> impl Iterator<Item = (Param, &Tensor)> {
+        self.config.layout().into_iter().filter_map(|param| self.tensors.get(&param.name).map(|tensor| (param, tensor)))
     }
 
     /// Converts every matrix that multiplies or embeds tokens, as `--weights` does.
     pub fn convert_matrices(&mut self, dtype: DType) {
-        for slot in self.config.layout().into_iter().filter(Slot::is_matrix) {
-            self.tensors.entry(slot.name).and_modify(|tensor| *tensor = tensor.convert(dtype));
+        for param in self.config.layout().into_iter().filter(Param::is_matrix) {
+            self.tensors.entry(param.name).and_modify(|tensor| *tensor = tensor.convert(dtype));
         }
     }
 
@@ -59,16 +59,16 @@ impl Checkpoint {
             family.name()
         );
         model.config.pairing = pairing;
-        for (slot, tensor) in self.slots() {
-            model.tensors.insert(slot.name.clone(), slot.for_pairing(tensor, self.config.pairing, pairing));
+        for (param, tensor) in self.params() {
+            model.tensors.insert(param.name.clone(), param.for_pairing(tensor, self.config.pairing, pairing));
         }
         Ok(model)
     }
 
-    /// Fails unless the tensors are exactly those of [`Config::layout`].
+    /// Fails unless the tensors are exactly those that the config describes.
     pub fn check(&self) -> Result<()> {
         let layout = self.config.layout();
-        for Slot { name, rows, cols, .. } in &layout {
+        for Param { name, rows, cols, .. } in &layout {
             let Some(tensor) = self.tensors.get(name) else {
                 let reason = if name == HEAD { ", and the config does not tie the head to the embedding" } else { "" };
                 bail!("{}: the tensor `{name}` is missing{reason}", self.name);
@@ -76,7 +76,7 @@ impl Checkpoint {
             let found = (tensor.rows(), tensor.cols());
             ensure!(found == (*rows, *cols), "{}: `{name}` is {tensor:?}, but the config makes it {rows}×{cols}", self.name);
         }
-        let used: BTreeSet<_> = layout.iter().map(|slot| &slot.name).collect();
+        let used: BTreeSet<_> = layout.iter().map(|param| &param.name).collect();
         if let Some(name) = self.tensors.keys().find(|name| !used.contains(name)) {
             bail!("{}: the tensor `{name}` has no place in this {} model", self.name, self.config.family.name());
         }

@@ -53,7 +53,7 @@ pub struct Conversion {
 /// What a conversion wrote.
 #[derive(Debug)]
 pub struct Converted {
-    /// Their final paths, in the order of their names.
+    /// The final paths of the files, in the order of their names.
     pub files: Vec<PathBuf>,
     /// Why the tokenizer is not among them, if the model has one that is not read, or that the format's own tokenizer file cannot hold.
     pub tokenizer_left_out: Option<anyhow::Error>,

@@ -37,14 +37,14 @@ impl Checkpoint {
 
         let (deviation, mut seeds) = (deviation.unwrap_or(DEVIATION), fastrand::Rng::with_seed(seed));
         let residual = deviation / (2.0 * config.module().layer_sizes().len() as f32).sqrt();
-        let tensors = config.layout().into_iter().map(|slot| {
-            let tensor = match (slot.role, slot.kind) {
-                (Role::Gain, _) => Tensor::constant(1, slot.cols, 1.0),
-                (Role::Bias, _) => Tensor::constant(1, slot.cols, 0.0),
-                (_, "attn_output" | "ffn_down") => Tensor::normal(slot.rows, slot.cols, residual, seeds.u64(..)),
-                _ => Tensor::normal(slot.rows, slot.cols, deviation, seeds.u64(..)),
+        let tensors = config.layout().into_iter().map(|param| {
+            let tensor = match (param.role, param.kind) {
+                (Role::Gain, _) => Tensor::constant(1, param.cols, 1.0),
+                (Role::Bias, _) => Tensor::constant(1, param.cols, 0.0),
+                (_, "attn_output" | "ffn_down") => Tensor::normal(param.rows, param.cols, residual, seeds.u64(..)),
+                _ => Tensor::normal(param.rows, param.cols, deviation, seeds.u64(..)),
             };
-            (slot.name, tensor)
+            (param.name, tensor)
         });
         let tokenizer = tokenizer.or((config.vocab >= 256).then_some(TokenizerSource::Bytes));
         Ok(Self { name: name.into(), format: "new weights".into(), tensors: tensors.collect(), config, generation, tokenizer })

@@ -15,8 +15,10 @@ mod summary;
 mod tests;
 mod tokenizer;
 
-pub use adapter::{Adapter, MAX_RANK};
-pub use architecture::{Config, Family, HEAD, Role, Slot};
+pub use adapter::Adapter;
+pub(crate) use adapter::MAX_RANK;
+pub use architecture::{Config, Family};
+use architecture::{HEAD, Param, Role};
 pub use checkpoint::{Checkpoint, build};
 pub use convert::{Conversion, Converted, Format};
 pub use statistics::{Statistics, TensorStatistics};

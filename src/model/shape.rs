@@ -1,6 +1,6 @@
 //! `shape:NAME`: a published model's sizes with seeded random weights, for timing and checking with no download.
 
-use super::{Checkpoint, Config, Role, Slot};
+use super::{Checkpoint, Config, Param, Role};
 use crate::{
     format::json::Json,
     graph::Pairing,
@@ -20,9 +20,9 @@ pub(super) fn open(name: &str) -> Result<Checkpoint> {
     if shape.starts_with("stories") {
         config.pairing = Pairing::Interleaved;
     }
-    let tensors = config.layout().into_iter().zip(0..).map(|(slot, seed)| {
-        let tensor = random(&slot, seed).convert(dtype);
-        (slot.name, tensor)
+    let tensors = config.layout().into_iter().zip(0..).map(|(param, seed)| {
+        let tensor = random(&param, seed).convert(dtype);
+        (param.name, tensor)
     });
     Ok(Checkpoint {
         name: format!("shape:{name}"),
@@ -80,12 +80,12 @@ fn llama([width, ffn, layers, query, kv, vocab, context]: [usize; 7], keys: Valu
 }
 
 /// A matrix keeps the variance of its input, so every activation and logit stays near 1 at any width.
-fn random(slot: &Slot, seed: u64) -> Tensor {
-    let bound = (3.0 / slot.cols as f32).sqrt();
-    let range = match slot.role {
+fn random(param: &Param, seed: u64) -> Tensor {
+    let bound = (3.0 / param.cols as f32).sqrt();
+    let range = match param.role {
         Role::Table | Role::Matrix => -bound..bound,
         Role::Gain => 0.9..1.1,
         Role::Bias => -0.02..0.02,
     };
-    Tensor::random(slot.rows, slot.cols, range, seed)
+    Tensor::random(param.rows, param.cols, range, seed)
 }

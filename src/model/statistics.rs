@@ -1,4 +1,4 @@
-//! What a model's weights are like.
+//! Statistics of a model's weights.
 
 use super::Checkpoint;
 use crate::{format::file, tensor::Tensor};
@@ -42,7 +42,7 @@ impl Checkpoint {
     /// Reads every weight, a few megabytes at a time.
     pub fn statistics(&self) -> Result<Statistics> {
         self.check()?;
-        Ok(Statistics(self.slots().map(|(slot, tensor)| measure(slot.name, tensor)).collect()))
+        Ok(Statistics(self.params().map(|(param, tensor)| measure(param.name, tensor)).collect()))
     }
 }
 

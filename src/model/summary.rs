@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 /// What `inspect` says of a whole model.
 #[derive(Clone, Debug, Serialize)]
 pub struct Summary {
-    /// How it was stored, in words.
+    /// The format that the model was stored in, in words.
     pub format: String,
     /// The `model_type` of its `config.json`.
     pub family: &'static str,
@@ -16,9 +16,9 @@ pub struct Summary {
     pub layers: usize,
     /// Channels between layers.
     pub width: usize,
-    /// For each layer, as are `kv_heads` and `ffn`.
+    /// The query heads of each layer.
     pub heads: Vec<usize>,
-    /// Heads of keys and values.
+    /// The key/value heads of each layer.
     pub kv_heads: Vec<usize>,
     /// Channels inside the feed-forward network.
     pub ffn: Vec<usize>,
@@ -30,7 +30,7 @@ pub struct Summary {
     pub context: usize,
     /// Whether the head is the embedding.
     pub tied: bool,
-    /// Its file, or `bytes`.
+    /// The tokenizer's file, or `bytes`.
     pub tokenizer: Option<String>,
     /// A tied head counts once.
     pub parameters: usize,

@@ -5,17 +5,17 @@ use crate::text::Tokenizer;
 use anyhow::{Context, Result, ensure};
 use std::{iter, ops::RangeInclusive};
 
-/// With no more answers than this left, the chat is written out again for each.
-const FEW_ANSWERS: usize = 8;
+/// When no more answers than this are left, the whole chat is rendered again for each of them.
+const MAX_ANSWERS_RENDERED_EACH: usize = 8;
 
-/// One answer, with what stands between it and the one before.
+/// One answer, with the tokens between the previous answer and this one.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Exchange {
     /// The template has rewritten earlier turns, so `prompt` is the whole chat so far and starts a new sequence.
     pub restarts: bool,
     /// The ids that ask for the answer.
     pub prompt: Vec<u32>,
-    /// With the token that ends its turn.
+    /// The answer's ids, including the token that ends its turn.
     pub answer: Vec<u32>,
 }
 
@@ -49,7 +49,7 @@ impl Tokenizer {
 struct Runs<'a, F> {
     /// Gives the prompt and the answer for a chat of these messages alone.
     encode: F,
-    /// Those that are left.
+    /// The indices of the answers that are still to be encoded.
     answers: &'a [usize],
     /// The ids since the last restart.
     sequence: Vec<u32>,
@@ -64,7 +64,7 @@ impl<F: Fn(RangeInclusive<usize>) -> Result<[Vec<u32>; 2]>> Runs<'_, F> {
         let prompt = whole[if restarts { 0 } else { self.sequence.len() }..].to_vec();
         self.sequence = [&whole[..], &answer].concat();
         let mut run = vec![Exchange { restarts, prompt, answer }];
-        if self.can_append && self.answers.len() > FEW_ANSWERS {
+        if self.can_append && self.answers.len() > MAX_ANSWERS_RENDERED_EACH {
             let more = Vec::from_iter(self.answers.windows(2).map_while(|pair| self.append(pair[0], pair[1])));
             let added = more.iter().flat_map(|exchange| [&exchange.prompt, &exchange.answer]).flatten();
             let sum = Vec::from_iter(self.sequence.iter().chain(added).copied());
@@ -78,7 +78,7 @@ impl<F: Fn(RangeInclusive<usize>) -> Result<[Vec<u32>; 2]>> Runs<'_, F> {
         Ok(run)
     }
 
-    /// What the answer at `index` adds to a chat that has only the exchange before it, unless it rewrites that.
+    /// The ids that the answer at `index` adds after the exchange before it, or `None` if the template then rewrites that exchange.
     fn append(&self, previous: usize, index: usize) -> Option<Exchange> {
         let before = (self.encode)(previous - 1..=previous).ok()?.concat();
         let [prompt, answer] = (self.encode)(previous - 1..=index).ok()?;

@@ -25,8 +25,8 @@ impl Chat {
         let mut ids = Vec::new();
         match self {
             Self::Template(template) => {
-                let (hidden, disguises) = template.hide(messages)?;
-                template.encode(vocabulary, &template.render_checked(&hidden, true)?, &disguises, &mut ids)?
+                let (escaped, escapes) = template.escape(messages)?;
+                template.encode(vocabulary, &template.render_checked(&escaped, true)?, &escapes, &mut ids)?
             }
             Self::Llama2 => encode_llama2(vocabulary, messages, &mut ids)?,
         }
@@ -43,15 +43,15 @@ impl Chat {
             encode_llama2_answer(vocabulary, &messages[last].content, &mut answer)?;
             return Ok([self.encode(vocabulary, &messages[..last])?, answer]);
         };
-        let asking = template.render_checked(&messages[..last], true)?;
-        let (rest, after) = answer_text(template, messages, &asking)?;
+        let prompt_text = template.render_checked(&messages[..last], true)?;
+        let (rest, after) = answer_text(template, messages, &prompt_text)?;
         let written = template.end_of_turn(&rest[after..]);
         let length = after + written.unwrap_or(rest[after..].len() - rest[after..].trim_start().len());
 
         let encode = |text: &str, ids: &mut Vec<u32>| template.encode(vocabulary, text, &[], ids);
-        encode(&asking, &mut prompt)?;
+        encode(&prompt_text, &mut prompt)?;
         let mut whole = Vec::new();
-        encode(&(asking + &rest[..length]), &mut whole)?;
+        encode(&(prompt_text + &rest[..length]), &mut whole)?;
         // Where a token spans the start of the answer, the prompt's ids count: they are what the model gets at inference.
         let mut answer = match whole.strip_prefix(&prompt[..]) {
             Some(answer) => answer.to_vec(),
@@ -62,14 +62,14 @@ impl Chat {
     }
 }
 
-/// What follows `asking` when the last of `messages` answers it, and where in that text the answer's own ends.
-fn answer_text(template: &Template, messages: &[Message], asking: &str) -> Result<(String, usize)> {
+/// The text that follows `prompt_text` when the last of `messages` answers it, and the offset where the answer's content ends.
+fn answer_text(template: &Template, messages: &[Message], prompt_text: &str) -> Result<(String, usize)> {
     let (last, open, close) = (messages.len() - 1, "<think>", "</think>");
     let (whole, content) = (template.render_checked(messages, false)?, messages[last].content.trim());
-    let rest = if let Some(rest) = whole.strip_prefix(asking) {
+    let rest = if let Some(rest) = whole.strip_prefix(prompt_text) {
         rest.to_owned()
-    } else if asking.trim_end().ends_with(open) {
-        // DeepSeek-R1's opens the reasoning in a prompt, and leaves it out of a finished chat.
+    } else if prompt_text.trim_end().ends_with(open) {
+        // DeepSeek-R1's template opens the reasoning in a prompt, and leaves it out of a finished chat.
         ensure!(
             content.contains(close),
             "the chat template starts each answer with {open}, so an answer needs {close} as plain text"
@@ -77,7 +77,7 @@ fn answer_text(template: &Template, messages: &[Message], asking: &str) -> Resul
         let answer = content.strip_prefix(open).unwrap_or(content).trim_start();
         return Ok((answer.to_owned() + &template.render_after(last, messages, false)?, answer.len()));
     } else {
-        // Mistral's writes the earlier turns in another way once an answer follows them.
+        // Mistral's template writes the earlier turns in another way once an answer follows them.
         let (closing, ending) =
             (template.render_after(last - 1, &messages[..last], true)?, template.render_after(last - 1, messages, false)?);
         ending

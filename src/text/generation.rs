@@ -1,4 +1,4 @@
-//! How a model's makers meant it to generate.
+//! A model's generation config: its default sampling, and its start and end tokens.
 
 use super::{TokenizerSource, tokenizer_files::llmc};
 use crate::{
@@ -14,10 +14,10 @@ use serde_json::json;
 use std::path::Path;
 
 /// Keys of `generation_config.json` that change the output unless they are 1.
-const FACTORS_WE_LACK: [&str; 4] = ["num_beams", "typical_p", "encoder_repetition_penalty", "guidance_scale"];
+const UNSUPPORTED_FACTORS: [&str; 4] = ["num_beams", "typical_p", "encoder_repetition_penalty", "guidance_scale"];
 
 /// Keys that change the output if they are set.
-const SWITCHES_WE_LACK: [&str; 20] = [
+const UNSUPPORTED_SWITCHES: [&str; 20] = [
     "bad_words_ids",
     "begin_suppress_tokens",
     "constraints",
@@ -46,17 +46,17 @@ const TRANSFORMERS: Sampling = Sampling { temperature: 1.0, top_k: 50, ..Samplin
 /// How a model's makers meant it to generate.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Generation {
-    /// What a request starts with, as are the next three.
+    /// A request's default sampling. The penalties and stop strings are its defaults too.
     pub sampling: Sampling,
     /// Subtracted from the logit of each token that was generated.
     pub presence_penalty: f32,
-    /// Subtracted for each time that it was.
+    /// Subtracted from a token's logit once for each time that the token was generated.
     pub frequency_penalty: f32,
-    /// The text ends before any of these.
+    /// The text ends before any of these strings.
     pub stop: Vec<String>,
-    /// Any of these ends the text.
+    /// Any of these tokens ends the text.
     pub end_tokens: Vec<u32>,
-    /// What a text with no prompt starts from, if the tokenizer names no BOS.
+    /// The token that a text with no prompt starts from, if the tokenizer names no BOS.
     pub start_token: Option<u32>,
 }
 
@@ -71,7 +71,7 @@ impl Generation {
         Self { end_tokens: end.into_iter().collect(), start_token: end, ..Self::default() }
     }
 
-    /// From a Hugging Face folder. As in `transformers`, `config.json` gives the sampling only if it is alone.
+    /// Reads a Hugging Face folder. As in `transformers`, `config.json` gives the sampling only without a `generation_config.json`.
     pub(crate) fn read(folder: &Path) -> Result<Self> {
         let mut generation = Self::read_all_tokens(folder)?;
         let path = Some(folder.join(GENERATION)).filter(|path| path.exists()).unwrap_or(folder.join(CONFIG));
@@ -130,13 +130,13 @@ impl Generation {
 
     /// Takes the sampling settings under the keys of `generation_config.json`, and the rest from `default`.
     pub(crate) fn read_sampling(&mut self, json: &Json, default: Sampling) -> Result<()> {
-        let supported = FACTORS_WE_LACK.iter().try_for_each(|key| json.allow(key, &[1.0]));
+        let supported = UNSUPPORTED_FACTORS.iter().try_for_each(|key| json.allow(key, &[1.0]));
         supported
-            .and_then(|()| json.refuse(&SWITCHES_WE_LACK))
+            .and_then(|()| json.refuse(&UNSUPPORTED_SWITCHES))
             .map_err(|error| anyhow!("{error}; remove it to run without it"))?;
-        let real = |key, default, least: f32, most: f32| {
+        let real = |key, default, min: f32, max: f32| {
             let value = json.get(key)?.unwrap_or(default);
-            ensure!((least..=most).contains(&value), "`{key}` is {value}, which is out of range");
+            ensure!((min..=max).contains(&value), "`{key}` is {value}, which is out of range");
             Ok(value)
         };
         let greedy = json.get("do_sample")? == Some(false);

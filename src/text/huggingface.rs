@@ -19,7 +19,7 @@ struct Pipeline {
 /// How the vocabulary writes the bytes of a token. The library decodes only to whole strings, which a stream cannot use.
 #[derive(Clone, Copy)]
 enum Spelling {
-    /// GPT-2's: one printable character for each byte.
+    /// GPT-2's spelling: one printable character for each byte.
     ByteLevel,
     /// `▁` for a space and `<0x0A>` for a byte.
     SentencePiece { drops_first_space: bool },

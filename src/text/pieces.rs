@@ -48,7 +48,7 @@ impl<'a> PieceEncoder<'a> {
         sink(self.after_overlap(&self.encode(&self.text)?)?)
     }
 
-    /// Whether it found a place to cut near the end of the text.
+    /// Tries to cut near the end of the text, and returns whether it found a place.
     fn cut(&mut self, sink: &mut impl FnMut(&[u32]) -> Result<()>) -> Result<bool> {
         let places_before = |end: usize| (0..end - OVERLAP).rev().filter(|&at| self.text.is_char_boundary(at)).take(TRIES);
         // What follows a run of spaces decides how all of it is split, so the run at a cut must end within the text.

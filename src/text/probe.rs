@@ -6,7 +6,7 @@ use super::{
 };
 use anyhow::{Result, bail};
 
-/// Between them, they meet each rule by which tokenizers split and normalize text.
+/// Together these texts meet each rule by which tokenizers split and normalize text.
 const TEXTS: [&str; 8] = [
     "Hello, world! It's what they'LL say.",
     " one space first",
@@ -83,7 +83,7 @@ fn chat_difference(before: &Tokenizer, after: &Tokenizer) -> Option<String> {
     [&chat[1..2], &chat[1..], &chat].into_iter().find_map(|chat| difference(before.encode_chat(chat), after.encode_chat(chat)))
 }
 
-/// What the source refuses has no ids to keep.
+/// Describes how the ids differ. A text that the source tokenizer refuses has no ids to keep.
 fn difference(before: Result<Vec<u32>>, after: Result<Vec<u32>>) -> Option<String> {
     match (before.ok()?, after) {
         (before, Ok(after)) => (before != after).then(|| format!("is {before:?}, and would become {after:?}")),

@@ -15,17 +15,17 @@ use std::{
 };
 
 /// Distinct words whose ids are remembered while one text is encoded.
-const REMEMBERED_WORDS: usize = 1 << 18;
+const MAX_CACHED_WORDS: usize = 1 << 18;
 
 struct Pieces {
-    /// What each id decodes to.
+    /// The bytes that each id decodes to.
     bytes: Vec<Box<[u8]>>,
     by_text: HashMap<Box<[u8]>, Piece>,
     /// Whether any piece has this pair of bytes side by side. No merge crosses any other pair.
     joins: Vec<bool>,
     /// The id that spells each byte, or else the unknown token.
     byte_ids: [Option<u32>; 256],
-    /// The tokens that are matched whole, and what finds them. llama2.c has none.
+    /// The tokens that are matched whole, which an Aho-Corasick automaton finds. llama2.c has none.
     whole: Vec<(u32, Kind)>,
     finder: AhoCorasick,
     specials: Vec<u32>,
@@ -37,7 +37,7 @@ struct Pieces {
 #[derive(Clone, Copy)]
 struct Piece {
     id: u32,
-    /// Orders as the score does.
+    /// An integer that sorts as the score does.
     rank: i32,
 }
 
@@ -155,7 +155,7 @@ impl Pieces {
                 continue;
             }
             self.merge(word, ids)?;
-            if seen.len() < REMEMBERED_WORDS {
+            if seen.len() < MAX_CACHED_WORDS {
                 seen.insert(word, first..ids.len());
             }
         }

@@ -39,7 +39,7 @@ pub struct Tokenizer {
     pub(super) vocabulary: Arc<dyn Vocabulary>,
     pub(super) bos: Option<u32>,
     pub(super) eos: Option<u32>,
-    /// What every prompt starts with.
+    /// The ids that every prompt starts with, such as BOS.
     pub(super) prefix: Arc<[u32]>,
     /// The tokens that are found whole in a text, by rising id.
     pub(super) added: Arc<[(u32, String)]>,
@@ -48,7 +48,7 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    /// One with no BOS or EOS yet.
+    /// A tokenizer with no BOS or EOS yet.
     pub(super) fn of(vocabulary: impl Vocabulary + 'static, mut added: Vec<(u32, String)>, conventions: Conventions) -> Self {
         let mut specials = vocabulary.specials();
         specials.sort_unstable();

@@ -13,7 +13,7 @@ pub(super) trait Vocabulary: Send + Sync {
     /// One more than the largest id.
     fn size(&self) -> usize;
 
-    /// The ids that are marks, such as the end of a turn, and no text.
+    /// The ids of the special tokens, such as the end of a turn.
     fn specials(&self) -> Vec<u32> {
         Vec::new()
     }

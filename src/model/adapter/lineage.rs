@@ -1,7 +1,7 @@
 //! Tells an adapter's model from another of the same shape, from another fine-tune of it, and from one that has the adapter
 //! merged in, by a few of its weights.
 //!
-//! They are compared and not hashed, so that the model may be quantized or converted.
+//! The weights are compared and not hashed, so that the model may be quantized or converted.
 
 #[cfg(test)]
 mod tests;
@@ -10,7 +10,7 @@ use super::{Adapter, linears};
 use crate::{
     format::{file, json::Json},
     graph::Pairing,
-    model::{Checkpoint, Role, Slot},
+    model::{Checkpoint, Param, Role},
     tensor::DType,
 };
 use anyhow::{Context, Result, ensure};
@@ -47,11 +47,11 @@ struct Sample {
 }
 
 impl Sample {
-    fn of(base: &Checkpoint, slot: &Slot) -> Result<Self> {
-        let stored = base.tensors.get(&slot.name).with_context(|| format!("the model has no `{}`", slot.name))?;
+    fn of(base: &Checkpoint, param: &Param) -> Result<Self> {
+        let stored = base.tensors.get(&param.name).with_context(|| format!("the model has no `{}`", param.name))?;
         let bits = stored.dtype().quant().map(|quant| quant.bits).or(stored.int8_parts().map(|_| 8));
-        let tensor = slot.for_pairing(stored, base.config.pairing, Pairing::HalfSplit);
-        let mut weights = tensor.slice(0..COUNT.div_ceil(slot.cols).min(slot.rows)).to_f32();
+        let tensor = param.for_pairing(stored, base.config.pairing, Pairing::HalfSplit);
+        let mut weights = tensor.slice(0..COUNT.div_ceil(param.cols).min(param.rows)).to_f32();
         // Half a step of the coarsest block in these rows.
         let largest = weights.iter().fold(0.0, |largest, weight| weight.abs().max(largest));
         weights.truncate(COUNT);
@@ -81,23 +81,26 @@ impl Sample {
 }
 
 /// The matrices and gains of the middle and the last layer. Quantization spares the gains, so they show even a slight fine-tune.
-fn sampled_slots(base: &Checkpoint) -> impl Iterator<Item = Slot> {
+fn sampled_params(base: &Checkpoint) -> impl Iterator<Item = Param> {
     let layers = base.config.module().layer_sizes().len();
     // What GGUF stores as several tensors may have several types.
-    let is_sampled = |slot: &Slot| matches!(slot.role, Role::Matrix | Role::Gain) && !slot.kind.contains('+');
-    let slots = base.config.layout().into_iter().filter(is_sampled);
-    slots.filter(move |slot| slot.layer.is_some_and(|layer| layer == (layers - 1) / 2 || layer == layers - 1))
+    let is_sampled = |param: &Param| matches!(param.role, Role::Matrix | Role::Gain) && !param.kind.contains('+');
+    let params = base.config.layout().into_iter().filter(is_sampled);
+    params.filter(move |param| param.layer.is_some_and(|layer| layer == (layers - 1) / 2 || layer == layers - 1))
 }
 
-fn last_changed(base: &Checkpoint, adapter: &Adapter) -> Result<Slot> {
-    linears(base).filter(|slot| adapter.changes.contains_key(&slot.name)).last().context("it changes no matrix")
+fn last_changed(base: &Checkpoint, adapter: &Adapter) -> Result<Param> {
+    linears(base).filter(|param| adapter.changes.contains_key(&param.name)).last().context("it changes no matrix")
 }
 
 pub fn write(folder: &Path, base: &Checkpoint, adapter: &Adapter) -> Result<()> {
-    let slot = last_changed(base, adapter)?;
-    let samples = sampled_slots(base).map(|slot| Sample::of(base, &slot).map(|sample| (slot.name, sample)));
-    let lineage =
-        Lineage { first_weights: Sample::of(base, &slot)?.weights, tensor: slot.name, samples: samples.collect::<Result<_>>()? };
+    let param = last_changed(base, adapter)?;
+    let samples = sampled_params(base).map(|param| Sample::of(base, &param).map(|sample| (param.name, sample)));
+    let lineage = Lineage {
+        first_weights: Sample::of(base, &param)?.weights,
+        tensor: param.name,
+        samples: samples.collect::<Result<_>>()?,
+    };
     file::write_atomically(&folder.join(FILE), |out| Ok(serde_json::to_writer(out, &lineage)?))
 }
 
@@ -105,12 +108,12 @@ pub fn write(folder: &Path, base: &Checkpoint, adapter: &Adapter) -> Result<()> 
 pub fn check(folder: &Path, base: &Checkpoint, adapter: &Adapter) -> Result<()> {
     let path = folder.join(FILE);
     let (json, in_file) = (Json::read_optional(&path)?, || path.display().to_string());
-    let slot = last_changed(base, adapter)?;
+    let param = last_changed(base, adapter)?;
     let Some(expected) = json.get::<Vec<f32>>("first_weights").with_context(in_file)? else { return Ok(()) };
-    let found = Sample::of(base, &slot)?.weights;
+    let found = Sample::of(base, &param)?.weights;
     ensure!(expected.len() == found.len(), "{} should have {} `first_weights`", path.display(), found.len());
 
-    let merged = Sample::of(&adapter.merge(base, Some(DType::F32)), &slot)?.weights;
+    let merged = Sample::of(&adapter.merge(base, Some(DType::F32)), &param)?.weights;
     let (drift, change) = (difference(&found, &expected), difference(&merged, &found));
     let (along, size) = (dot(&drift, &change), length(&change));
     let is_merged = along > 0.5 * size * size && along > CHANCE_COSINE * size * length(&drift);
@@ -118,12 +121,12 @@ pub fn check(folder: &Path, base: &Checkpoint, adapter: &Adapter) -> Result<()> 
     ensure!(
         dot(&found, &expected) >= MIN_COSINE * length(&found) * length(&expected),
         "it was trained on another model of the same shape: `{}` does not have the weights in {FILE}; {FORCE}",
-        slot.name
+        param.name
     );
 
     let samples: BTreeMap<String, Sample> = json.get("samples").with_context(in_file)?.unwrap_or_default();
-    for slot in sampled_slots(base) {
-        let (name, found) = (&slot.name, Sample::of(base, &slot)?);
+    for param in sampled_params(base) {
+        let (name, found) = (&param.name, Sample::of(base, &param)?);
         ensure!(
             samples.get(name).is_none_or(|expected| expected.matches(&found)),
             "it was trained on another fine-tune of this model: `{name}` differs from {FILE} by more than rounding; {FORCE}"

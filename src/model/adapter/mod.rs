@@ -5,7 +5,7 @@ mod peft;
 #[cfg(test)]
 mod tests;
 
-use super::{Checkpoint, Role, Slot};
+use super::{Checkpoint, Param, Role};
 use crate::{
     format::json::Json,
     graph::{Graph, LowRank},
@@ -21,15 +21,15 @@ pub const MAX_RANK: usize = 1024;
 /// Low-rank changes to one model's matrices.
 #[derive(Clone, Debug)]
 pub struct Adapter {
-    /// By the name of the model's matrix. B's rows are in the order of that matrix's own.
+    /// A and B, by the name of the matrix that they change. B's rows are in the same order as that matrix's.
     pub changes: BTreeMap<String, LowRank>,
     /// The rows of each A, and the columns of each B.
     pub rank: usize,
     /// PEFT's `lora_alpha`. The scale is this over the rank, or over its root with `use_rslora`.
     pub alpha: f32,
-    /// What multiplies B·A.
+    /// The factor that multiplies B·A.
     pub scale: f32,
-    /// The one that it is trained with, if that is not its model's own. It is saved with the adapter.
+    /// The tokenizer that the adapter is trained with, if that is not its model's own. It is saved with the adapter.
     pub tokenizer: Option<TokenizerSource>,
     /// The keys of `adapter_config.json` that say which modules have a change, and how it is scaled.
     settings: Json,
@@ -39,21 +39,21 @@ impl Adapter {
     /// An adapter that changes nothing yet, on the modules whose names end in one of `targets`, or on every linear of the layers.
     pub fn initial(base: &Checkpoint, rank: usize, alpha: f32, targets: &[String], seed: u64) -> Result<Self> {
         ensure!((1..=MAX_RANK).contains(&rank), "the rank is {rank}, but must be from 1 to {MAX_RANK}");
-        let mut all = Vec::from_iter(linears(base).filter_map(|slot| module(&slot).rsplit('.').next().map(str::to_owned)));
+        let mut all = Vec::from_iter(linears(base).filter_map(|param| module(&param).rsplit('.').next().map(str::to_owned)));
         all.sort();
         all.dedup();
         let targets = if targets.is_empty() { &all } else { targets };
         for target in targets {
-            let is_known = linears(base).any(|slot| is_target(&slot, target));
+            let is_known = linears(base).any(|param| is_target(&param, target));
             ensure!(is_known, "no linear layer of {} is called `{target}`; it has {}", base.name, all.join(", "));
         }
         let mut random = fastrand::Rng::with_seed(seed);
-        let change = |slot: Slot| {
-            let bound = (slot.cols as f32).sqrt().recip();
-            let a = Tensor::random(rank, slot.cols, -bound..bound, random.u64(..));
-            (slot.name, LowRank { a, b: Tensor::constant(slot.rows, rank, 0.0) })
+        let change = |param: Param| {
+            let bound = (param.cols as f32).sqrt().recip();
+            let a = Tensor::random(rank, param.cols, -bound..bound, random.u64(..));
+            (param.name, LowRank { a, b: Tensor::constant(param.rows, rank, 0.0) })
         };
-        let changes = linears(base).filter(|slot| targets.iter().any(|target| is_target(slot, target))).map(change).collect();
+        let changes = linears(base).filter(|param| targets.iter().any(|target| is_target(param, target))).map(change).collect();
         let settings = serde_json::json!({"target_modules": targets}).into();
         Ok(Self { changes, rank, alpha, scale: alpha / rank as f32, tokenizer: None, settings })
     }
@@ -68,7 +68,7 @@ impl Adapter {
                 *tensor = tensor.plus_product(b, a, self.scale);
             }
         }
-        let stored = base.slots().filter(|(slot, _)| slot.is_matrix()).map(|(_, tensor)| tensor.dtype());
+        let stored = base.params().filter(|(param, _)| param.is_matrix()).map(|(_, tensor)| tensor.dtype());
         merged.convert_matrices(dtype.unwrap_or(keeping_type(stored)));
         merged
     }
@@ -109,15 +109,15 @@ fn keeping_type(stored: impl IntoIterator<Item = DType>) -> DType {
 }
 
 /// The matrices that an adapter may change.
-fn linears(base: &Checkpoint) -> impl Iterator<Item = Slot> {
-    base.config.layout().into_iter().filter(|slot| slot.role == Role::Matrix && slot.layer.is_some())
+fn linears(base: &Checkpoint) -> impl Iterator<Item = Param> {
+    base.config.layout().into_iter().filter(|param| param.role == Role::Matrix && param.layer.is_some())
 }
 
-fn module(slot: &Slot) -> &str {
-    slot.name.trim_end_matches(".weight")
+fn module(param: &Param) -> &str {
+    param.name.trim_end_matches(".weight")
 }
 
 /// As in PEFT, a target is the last words of a module's name.
-fn is_target(slot: &Slot, target: &str) -> bool {
-    module(slot).strip_suffix(target).is_some_and(|start| start.is_empty() || start.ends_with('.'))
+fn is_target(param: &Param, target: &str) -> bool {
+    module(param).strip_suffix(target).is_some_and(|start| start.is_empty() || start.ends_with('.'))
 }

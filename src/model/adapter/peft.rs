@@ -91,10 +91,10 @@ impl Adapter {
         }
 
         let mut tensors = Vec::new();
-        for slot in linears(base) {
-            let Some(LowRank { a, b }) = self.changes.get(&slot.name) else { continue };
-            let b = slot.for_pairing(b, base.config.pairing, Pairing::HalfSplit);
-            tensors.extend(stored_names(&slot.name).into_iter().zip([a, &b].map(|factor| factor.convert(DType::F32))));
+        for param in linears(base) {
+            let Some(LowRank { a, b }) = self.changes.get(&param.name) else { continue };
+            let b = param.for_pairing(b, base.config.pairing, Pairing::HalfSplit);
+            tensors.extend(stored_names(&param.name).into_iter().zip([a, &b].map(|factor| factor.convert(DType::F32))));
         }
         file::write_atomically(&folder.join(WEIGHTS), |out| {
             let entries = tensors.iter().map(|(name, tensor)| (name.clone(), Dtype::F32, vec![tensor.rows(), tensor.cols()]));
@@ -108,20 +108,20 @@ impl Adapter {
         let is_whole =
             self.settings.refuse(&["exclude_modules"]).is_ok() && self.settings.get::<Value>("layers_to_transform")?.is_none();
         let targets: Vec<String> = self.settings.get("target_modules").ok().flatten().filter(|_| is_whole).unwrap_or_default();
-        for slot in linears(base) {
-            let [a, b] = match stored_names(&slot.name).map(|name| tensors.remove(&name)) {
+        for param in linears(base) {
+            let [a, b] = match stored_names(&param.name).map(|name| tensors.remove(&name)) {
                 [Some(a), Some(b)] => [a, b],
-                [None, None] if !targets.iter().any(|target| is_target(&slot, target)) => continue,
-                _ => bail!("it lacks a tensor for `{}`", module(&slot)),
+                [None, None] if !targets.iter().any(|target| is_target(&param, target)) => continue,
+                _ => bail!("it lacks a tensor for `{}`", module(&param)),
             };
-            let (rank, rows, cols) = (self.rank, slot.rows, slot.cols);
+            let (rank, rows, cols) = (self.rank, param.rows, param.cols);
             ensure!(
                 [a.rows(), a.cols(), b.rows(), b.cols()] == [rank, cols, rows, rank],
                 "at rank {rank}, the shape of `{}` needs an A of {rank}×{cols} and a B of {rows}×{rank}, not {a:?} and {b:?}",
-                module(&slot),
+                module(&param),
             );
-            let b = slot.for_pairing(&b, Pairing::HalfSplit, base.config.pairing);
-            self.changes.insert(slot.name, LowRank { a, b });
+            let b = param.for_pairing(&b, Pairing::HalfSplit, base.config.pairing);
+            self.changes.insert(param.name, LowRank { a, b });
         }
         match tensors.keys().next() {
             Some(name) => bail!("`{name}` belongs to none of the linear layers in the model's blocks"),

@@ -90,7 +90,11 @@ fn a_merge_is_written_in_a_type_that_keeps_the_change() {
     for (stored, written) in [(DType::F32, DType::F32), (DType::Bf16, DType::F16), (DType::Q4, DType::F16)] {
         base.convert_matrices(stored);
         assert!(
-            adapter.merge(&base, None).slots().filter(|(slot, _)| slot.is_matrix()).all(|(_, tensor)| tensor.dtype() == written)
+            adapter
+                .merge(&base, None)
+                .params()
+                .filter(|(param, _)| param.is_matrix())
+                .all(|(_, tensor)| tensor.dtype() == written)
         );
     }
 }

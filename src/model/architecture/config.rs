@@ -1,6 +1,6 @@
 //! A model's settings, whatever file they came from: the few that every model has, and its family's own.
 
-use super::{Family, GgufReader, GgufWriter, Module, Role, Sizes, Slot};
+use super::{Family, GgufReader, GgufWriter, Module, Param, Role, Sizes};
 use crate::{format::json::Json, graph::Pairing};
 use anyhow::Result;
 use serde_json::json;
@@ -33,7 +33,7 @@ pub trait Architecture: DynEq + Debug + Send + Sync {
     fn build(&self, m: &mut Module);
 
     /// Sorts the tensors as files and seeded weights have them, if that is not the order in which `build` asks for them.
-    fn sort(&self, _layout: &mut [Slot]) {}
+    fn sort(&self, _layout: &mut [Param]) {}
 }
 
 /// `PartialEq` for trait objects.
@@ -110,16 +110,16 @@ impl Config {
     }
 
     /// Every tensor of the model.
-    pub fn layout(&self) -> Vec<Slot> {
+    pub(crate) fn layout(&self) -> Vec<Param> {
         let mut layout = self.module().layout;
         self.architecture.sort(&mut layout);
         layout
     }
 
     /// Every tensor, by the place of its kind among the words of `kinds`. Of each kind come all weights, then all biases.
-    pub(crate) fn layout_in(&self, kinds: &str) -> Vec<Slot> {
-        let mut slots = self.layout();
-        slots.sort_by_key(|slot| (kinds.split(' ').position(|kind| kind == slot.kind), slot.role == Role::Bias));
-        slots
+    pub(crate) fn layout_in(&self, kinds: &str) -> Vec<Param> {
+        let mut params = self.layout();
+        params.sort_by_key(|param| (kinds.split(' ').position(|kind| kind == param.kind), param.role == Role::Bias));
+        params
     }
 }

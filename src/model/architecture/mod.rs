@@ -5,13 +5,13 @@ mod gguf;
 mod layer;
 mod module;
 mod names;
+mod param;
 mod rope;
-mod slot;
 
 pub use config::{Architecture, Config};
 pub use gguf::{GgufReader, GgufWriter, LAYER_NORM_EPS, RMS_NORM_EPS};
 pub use layer::{Layer, Sizes, head_size};
 pub use module::Module;
 pub use names::Family;
+pub use param::{HEAD, Param, Role};
 pub use rope::Rotary;
-pub use slot::{HEAD, Role, Slot};

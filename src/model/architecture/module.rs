@@ -1,6 +1,6 @@
 //! The graph that a family builds, with the weights that it asks for by their modules' names.
 
-use super::{Family, HEAD, Layer, Role, Rotary, Sizes, Slot};
+use super::{Family, HEAD, Layer, Param, Role, Rotary, Sizes};
 use crate::{
     graph::{Graph, Heads, Lookup, Op, Pairing, Rope, Value, Weight},
     tensor::Tensor,
@@ -17,7 +17,7 @@ use std::{
 pub struct Module {
     pub sizes: Sizes,
     /// The tensors that have been asked for.
-    pub layout: Vec<Slot>,
+    pub layout: Vec<Param>,
     /// Until [`Self::into_graph`], its weights are placeholders that take no memory.
     graph: Graph,
     family: Family,
@@ -54,11 +54,11 @@ impl Module {
         block: impl Fn(&mut Self, usize, Value) -> Value,
     ) -> Value {
         for index in 0..count {
-            let (first_node, first_slot) = (self.graph.nodes().len(), self.layout.len());
+            let (first_node, first_param) = (self.graph.nodes().len(), self.layout.len());
             self.enter(format!("{}{module}.{index}.", self.family.prefix), Some(index));
             x = block(self, index, x);
             let head_size = self.heads(first_node).next().map(|heads| heads.size);
-            self.layout[first_slot..].iter_mut().for_each(|slot| slot.head_size = head_size);
+            self.layout[first_param..].iter_mut().for_each(|param| param.head_size = head_size);
         }
         self.enter(self.family.prefix.into(), None);
         x
@@ -116,7 +116,7 @@ impl Module {
 
     /// The sizes of each layer, as its ops show them.
     pub fn layer_sizes(&self) -> Vec<Layer> {
-        let ffn = self.layout.iter().filter(|slot| slot.kind == "ffn_down" && slot.role == Role::Matrix);
+        let ffn = self.layout.iter().filter(|param| param.kind == "ffn_down" && param.role == Role::Matrix);
         self.heads(0).zip(ffn).map(|(heads, down)| Layer { heads, ffn: down.cols }).collect()
     }
 
@@ -162,7 +162,7 @@ impl Module {
     fn declare(&mut self, module: &str, role: Role, rows: usize, cols: usize) -> String {
         let name = format!("{}{module}.{}", self.scope, if role == Role::Bias { "bias" } else { "weight" });
         let kind = self.family.gguf_name(module);
-        self.layout.push(Slot { name: name.clone(), kind, layer: self.layer, rows, cols, role, head_size: None });
+        self.layout.push(Param { name: name.clone(), kind, layer: self.layer, rows, cols, role, head_size: None });
         name
     }
 

@@ -3,7 +3,7 @@
 use crate::{
     format::json::{Json, real},
     graph::{Activation, Heads},
-    model::architecture::{Architecture, Family, GgufReader, GgufWriter, LAYER_NORM_EPS, Layer, Module, Sizes, Slot, head_size},
+    model::architecture::{Architecture, Family, GgufReader, GgufWriter, LAYER_NORM_EPS, Layer, Module, Param, Sizes, head_size},
 };
 use anyhow::{Result, ensure};
 use serde_json::json;
@@ -66,8 +66,8 @@ impl Architecture for Gpt2 {
         m.lm_head(x);
     }
 
-    fn sort(&self, layout: &mut [Slot]) {
-        layout.chunk_by_mut(|a, b| a.layer == b.layer).for_each(|layer| layer.sort_by_key(|slot| !slot.kind.ends_with("norm")));
+    fn sort(&self, layout: &mut [Param]) {
+        layout.chunk_by_mut(|a, b| a.layer == b.layer).for_each(|layer| layer.sort_by_key(|param| !param.kind.ends_with("norm")));
     }
 
     fn from_json(json: &Json) -> Result<(Sizes, Self)> {

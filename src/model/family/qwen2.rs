@@ -3,7 +3,7 @@
 use super::llama::{Llama, qkv};
 use crate::{
     format::json::Json,
-    model::architecture::{Architecture, Family, GgufReader, GgufWriter, HEAD, Module, Role, Sizes, Slot},
+    model::architecture::{Architecture, Family, GgufReader, GgufWriter, HEAD, Module, Param, Role, Sizes},
 };
 use anyhow::Result;
 
@@ -23,8 +23,8 @@ impl Architecture for Qwen2 {
         });
     }
 
-    fn sort(&self, layout: &mut [Slot]) {
-        layout.sort_by_key(|slot| (slot.name == HEAD, slot.role == Role::Bias));
+    fn sort(&self, layout: &mut [Param]) {
+        layout.sort_by_key(|param| (param.name == HEAD, param.role == Role::Bias));
     }
 
     fn from_json(json: &Json) -> Result<(Sizes, Self)> {

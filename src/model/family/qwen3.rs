@@ -3,7 +3,7 @@
 use super::llama::{Llama, qkv};
 use crate::{
     format::json::Json,
-    model::architecture::{Architecture, Family, GgufReader, GgufWriter, HEAD, Module, Sizes, Slot},
+    model::architecture::{Architecture, Family, GgufReader, GgufWriter, HEAD, Module, Param, Sizes},
 };
 use anyhow::Result;
 use serde_json::json;
@@ -26,8 +26,8 @@ impl Architecture for Qwen3 {
         });
     }
 
-    fn sort(&self, layout: &mut [Slot]) {
-        layout.sort_by_key(|slot| (slot.name == HEAD, matches!(slot.kind, "attn_q_norm" | "attn_k_norm")));
+    fn sort(&self, layout: &mut [Param]) {
+        layout.sort_by_key(|param| (param.name == HEAD, matches!(param.kind, "attn_q_norm" | "attn_k_norm")));
     }
 
     fn from_json(json: &Json) -> Result<(Sizes, Self)> {

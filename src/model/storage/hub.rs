@@ -110,7 +110,7 @@ impl Folder<'_> {
             bail!("{repo} has no {CONFIG} with safetensors weights; it holds: {files}. {READABLE}; name one file as {repo}:FILE");
         }
         if part == Part::Tokenizer {
-            // These name the end tokens.
+            // These two files name the end tokens.
             self.get_present(&[CONFIG, GENERATION])?;
             self.get_tokenizer()?;
             return Ok(self.path());

@@ -53,7 +53,7 @@ fn logits_match_the_original_implementations() {
 /// The order decides the bytes of a written file and the seed of each random tensor.
 #[test]
 fn the_order_of_the_layout_is_fixed() {
-    let kinds = |case| Vec::from_iter(open((case, "")).config.layout().into_iter().map(|slot| slot.kind)).join(" ");
+    let kinds = |case| Vec::from_iter(open((case, "")).config.layout().into_iter().map(|param| param.kind)).join(" ");
     assert!(kinds("hf-gpt2").starts_with("token_embd position_embd attn_norm attn_norm ffn_norm ffn_norm attn_qkv attn_qkv"));
     assert!(kinds("hf-qwen2").ends_with("ffn_down output_norm attn_q attn_k attn_v attn_q attn_k attn_v"));
     assert!(kinds("hf-qwen3").ends_with("ffn_down output_norm attn_q_norm attn_k_norm attn_q_norm attn_k_norm"));

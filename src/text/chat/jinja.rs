@@ -15,7 +15,7 @@ const FUEL: u64 = 20_000_000;
 const MAX_DEPTH: usize = 128;
 const MAX_INDENT: usize = 1024;
 
-/// `time` stands in for now.
+/// If there is a `time`, templates see it in place of the clock's.
 pub fn environment(time: Option<ZonedDateTime>) -> Result<Environment<'static>, Error> {
     let mut jinja = Environment::new();
     jinja.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
@@ -26,7 +26,7 @@ pub fn environment(time: Option<ZonedDateTime>) -> Result<Environment<'static>, 
         let time = time.clone().unwrap_or_else(ZonedDateTime::now);
         jiff::fmt::strtime::format(format, &time).map_err(|error| invalid(error.to_string()))
     });
-    // Templates ask this of `tools`, and in Python `None` is not.
+    // Templates test whether `tools` is iterable, and in Python `None` is not.
     jinja.add_test("iterable", |value: &Value| !value.is_none() && minijinja::tests::is_iterable(value));
     jinja.add_filter("tojson", tojson);
     Ok(jinja)

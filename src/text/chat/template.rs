@@ -14,11 +14,11 @@ use std::{
 };
 
 const NAME: &str = "chat_template";
-/// Marks a place in a message. No disguise is this character.
+/// Marks a place in a message. No escape uses this character.
 const MARK: char = char::MAX;
 
-/// Each special token that a chat spells, with the private-use character that stands in for it.
-pub type Disguises<'a> = [(&'a str, String)];
+/// Each special token whose text is in a message, with the private-use character that stands in for it.
+pub type Escapes<'a> = [(&'a str, String)];
 
 #[derive(Clone)]
 pub struct Template {
@@ -27,9 +27,9 @@ pub struct Template {
     variables: BTreeMap<String, String>,
     /// The text of each special token.
     specials: Vec<String>,
-    /// Those of `specials` that give a chat its structure.
+    /// The special tokens that give a chat its structure.
     control_tokens: OnceLock<Vec<String>>,
-    /// What it takes for now, in place of the real time.
+    /// The time that the template sees in place of the clock's.
     time: Option<ZonedDateTime>,
     /// Compiled at its first use, so that a model with a bad template still continues plain text.
     jinja: OnceLock<Result<Environment<'static>, String>>,
@@ -47,7 +47,7 @@ impl Template {
         self.source.contains(jinja::CLOCK).then(|| Self { time: Some(time), jinja: OnceLock::new(), ..self.clone() })
     }
 
-    /// The special tokens that the template may write, and those that end a turn. With one, a message could forge another.
+    /// The special tokens that the template may write, and those that end a turn. A message with one could forge a turn.
     fn control_tokens(&self) -> &[String] {
         self.control_tokens.get_or_init(|| {
             // A template may put a token together from a role, as in `'<|' + role + '|>'`.
@@ -61,64 +61,69 @@ impl Template {
         })
     }
 
-    /// Control tokens in the messages pass through the template in disguise. Only those that it writes itself remain.
-    pub fn hide(&self, messages: &[Message]) -> Result<(Vec<Message>, Box<Disguises<'_>>)> {
+    /// Escapes the control tokens in the messages, so that only those that the template itself writes become tokens.
+    pub fn escape(&self, messages: &[Message]) -> Result<(Vec<Message>, Box<Escapes<'_>>)> {
         let texts = || messages.iter().flat_map(|message| [&message.role, &message.content]);
         let taken: HashSet<char> =
             texts().chain([&self.source]).flat_map(|text| text.chars()).filter(|&c| c >= '\u{f0000}').collect();
-        let mut masks = ('\u{f0000}'..).filter(|mask| !taken.contains(mask)).take_while(|&mask| mask < MARK);
+        let mut stand_ins = ('\u{f0000}'..).filter(|stand_in| !taken.contains(stand_in)).take_while(|&stand_in| stand_in < MARK);
         let spelled = self.control_tokens().iter().filter(|special| texts().any(|text| text.contains(*special)));
-        let disguises = spelled.map(|special| Some((special.as_str(), masks.next()?.into())));
-        let disguises: Box<Disguises> = disguises.collect::<Option<_>>().context("too many private-use characters")?;
-        let hide = |text: &String| disguises.iter().fold(text.clone(), |text, (special, mask)| text.replace(special, mask));
-        Ok((messages.iter().map(|m| Message { role: hide(&m.role), content: hide(&m.content) }).collect(), disguises))
+        let escapes = spelled.map(|special| Some((special.as_str(), stand_ins.next()?.into())));
+        let escapes: Box<Escapes> = escapes.collect::<Option<_>>().context("too many private-use characters")?;
+        let escape =
+            |text: &String| escapes.iter().fold(text.clone(), |text, (special, stand_in)| text.replace(special, stand_in));
+        Ok((messages.iter().map(|m| Message { role: escape(&m.role), content: escape(&m.content) }).collect(), escapes))
     }
 
-    /// With `asking`, the text ends where the assistant's next answer starts.
-    pub fn render(&self, messages: &[Message], asking: bool) -> Result<String> {
+    /// With `add_generation_prompt`, the text ends where the assistant's next answer starts.
+    pub fn render(&self, messages: &[Message], add_generation_prompt: bool) -> Result<String> {
         let jinja = self.jinja.get_or_init(|| self.compile().map_err(|error| error.to_string()));
         let jinja = jinja.as_ref().map_err(|error| anyhow!("the chat template failed: {error}"))?;
         let none = Value::from(());
-        let inputs =
-            context! { messages => Serde(messages), add_generation_prompt => asking, tools => none.clone(), documents => none };
+        let inputs = context! { messages => Serde(messages), add_generation_prompt, tools => none.clone(), documents => none };
         jinja.get_template(NAME)?.render(inputs).context("the chat template failed")
     }
 
     /// As [`Self::render`], but fails if the last message makes no difference to the text.
-    pub fn render_checked(&self, messages: &[Message], asking: bool) -> Result<String> {
+    pub fn render_checked(&self, messages: &[Message], add_generation_prompt: bool) -> Result<String> {
         const ADVICE: &str = "put a Jinja template in chat_template.jinja in the model's folder, or name a tokenizer \
             with `Options::tokenizer`";
         let is_name = !self.source.contains('{') && self.source.len() < 64;
         ensure!(!is_name, "the chat template is only the name `{}`; {ADVICE}", self.source.trim());
-        let (text, mut marked) = (self.render(messages, asking)?, messages.to_vec());
+        let (text, mut marked) = (self.render(messages, add_generation_prompt)?, messages.to_vec());
         let last = marked.last_mut().context("a chat needs at least one message")?;
         last.content.push(MARK);
         let role = last.role.clone();
         ensure!(
-            self.render(&marked, asking).ok().is_none_or(|other| other != text),
+            self.render(&marked, add_generation_prompt).ok().is_none_or(|other| other != text),
             "the chat template leaves out the last message, whose role is `{role}`; use a role that it knows, or {ADVICE}"
         );
         Ok(text)
     }
 
     /// As [`Self::render`], from the end of the content of message number `index`.
-    pub fn render_after(&self, index: usize, messages: &[Message], asking: bool) -> Result<String> {
+    pub fn render_after(&self, index: usize, messages: &[Message], add_generation_prompt: bool) -> Result<String> {
         let mut marked = messages.to_vec();
         marked[index].content = MARK.into();
-        Ok(self.render(&marked, asking)?.rsplit_once(MARK).context("the chat template leaves a message out")?.1.to_owned())
+        Ok(self
+            .render(&marked, add_generation_prompt)?
+            .rsplit_once(MARK)
+            .context("the chat template leaves a message out")?
+            .1
+            .to_owned())
     }
 
-    /// Appends the ids of a rendered text, in which each disguise is plain text again.
-    pub fn encode(&self, vocabulary: &dyn Vocabulary, text: &str, disguises: &Disguises, ids: &mut Vec<u32>) -> Result<()> {
+    /// Appends the ids of a rendered text, in which each escaped token is encoded as plain text.
+    pub fn encode(&self, vocabulary: &dyn Vocabulary, text: &str, escapes: &Escapes, ids: &mut Vec<u32>) -> Result<()> {
         // Text is encoded whole wherever it can be, as a tokenizer may treat its start differently.
-        if disguises.is_empty() {
+        if escapes.is_empty() {
             return vocabulary.encode(text, false, ids);
         }
         let (mut done, mut from) = (0, 0);
         for (start, end) in self.find_specials(text).into_iter().chain([(text.len(), text.len())]) {
             let between = text.get(from..start).unwrap_or_default();
-            if disguises.iter().any(|(_, mask)| between.contains(mask)) {
-                let shown = disguises.iter().fold(between.to_owned(), |text, (special, mask)| text.replace(mask, special));
+            if escapes.iter().any(|(_, stand_in)| between.contains(stand_in)) {
+                let shown = escapes.iter().fold(between.to_owned(), |text, (special, stand_in)| text.replace(stand_in, special));
                 vocabulary.encode(&text[done..from], false, ids)?;
                 vocabulary.encode(&shown, true, ids)?;
                 done = start;

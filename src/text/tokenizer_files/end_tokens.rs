@@ -6,7 +6,7 @@ const END_OF_TURN: &str = "<|eot_id|> <|eom_id|> <|im_end|> <|end|> <|return|> <
 /// Padding, and the marks between the files of a code model's training text.
 const END_OF_FILE: &str =
     "<|fim_pad|> <fim-pad> <fim_pad> <PAD> [PAD] <|fim_repo|> <|repo_name|> <fim-repo> <REPO> <reponame> <|file_sep|>";
-/// Each of these ends nothing in a vocabulary that has the second.
+/// The first token of each pair ends nothing in a vocabulary that also has the second.
 const EXCEPTIONS: [(&str, &str); 3] = [("<|end|>", "<|return|>"), ("<|end|>", "<|flush|>"), ("</s>", "<|tool_response>")];
 
 /// Whether a token with this text ends a turn or a text in some model.
@@ -14,7 +14,7 @@ pub fn ends_turn(text: &str) -> bool {
     text.starts_with(['<', '[', '_']) && END_OF_TURN.split(' ').any(|known| known == text)
 }
 
-/// Those of a vocabulary's added tokens that end generation.
+/// The ids of the added tokens that end generation.
 pub fn by_text(added: &[(u32, String)]) -> impl Iterator<Item = u32> {
     let is_exception =
         |text: &str| EXCEPTIONS.iter().any(|&(end, other)| end == text && added.iter().any(|token| token.1 == other));

@@ -19,7 +19,7 @@ const KINDS: &str = "tokenizer.ggml.token_type";
 const MERGES: &str = "tokenizer.ggml.merges";
 const SCORES: &str = "tokenizer.ggml.scores";
 const LEADING_SPACE: &str = "tokenizer.ggml.add_space_prefix";
-/// Ours, for the rules of `tokenizer.json` that `add_space_prefix` cannot state.
+/// Only shadelm reads this key. It holds the rules of `tokenizer.json` that `add_space_prefix` cannot state.
 const PREPEND_SCHEME: &str = "tokenizer.ggml.prepend_scheme";
 const ADD_BOS: &str = "tokenizer.ggml.add_bos_token";
 const TEMPLATE: &str = "tokenizer.chat_template";

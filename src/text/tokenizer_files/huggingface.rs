@@ -71,7 +71,8 @@ pub(super) fn to_lexicon(json: Json, conventions: Conventions) -> Result<Lexicon
         }
         Method::Scores { scores, prefix: normalizers.iter().chain(&splitters).find_map(prefix).unwrap_or(SpacePrefix::Never) }
     } else {
-        let is_it = |split: &Split| steps(&pre_tokenizer(*split)).iter().map(essence).eq(splitters.iter().map(essence));
+        let is_it =
+            |split: &Split| steps(&pre_tokenizer(*split)).iter().map(split_settings).eq(splitters.iter().map(split_settings));
         let Some(split) = [Split::Gpt2, Split::SmolLm, Split::Llama3, Split::Qwen2].into_iter().find(is_it) else {
             bail!("its `pre_tokenizer` is not that of GPT-2, SmolLM, Llama 3 or Qwen");
         };
@@ -113,8 +114,8 @@ fn steps(stage: &Value) -> Vec<&Value> {
     }
 }
 
-/// What decides where a pre-tokenizer cuts, with its defaults filled in.
-fn essence(step: &&Value) -> Value {
+/// The settings that decide where a pre-tokenizer cuts, with its defaults filled in.
+fn split_settings(step: &&Value) -> Value {
     let flags =
         [step["use_regex"] != false, step["add_prefix_space"] == true, step["individual_digits"] == true, step["invert"] == true];
     json!([step["type"], step["pattern"], step["behavior"], flags])

@@ -4,14 +4,14 @@ use anyhow::{Result, ensure};
 use std::{collections::HashMap, sync::LazyLock};
 
 /// The longest token that merges are worked out for.
-const LONGEST: usize = 1024;
+const MAX_TOKEN_BYTES: usize = 1024;
 
 pub const BYTE_TEMPLATE: &str = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:";
 
 /// A vocabulary, the way that text is cut into it, and its conventions for prompts and chat.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Lexicon {
-    /// By id, each spelled as its method does.
+    /// The tokens by id, spelled as `method` spells them.
     pub tokens: Vec<(String, Kind)>,
     pub method: Method,
     pub bos: Option<u32>,
@@ -27,7 +27,7 @@ pub enum Kind {
     Unknown = 2,
     /// A special token: plain text, matched whole.
     Control = 3,
-    /// As a special token, but a chat message may hold it.
+    /// Matched whole as a special token is, but a chat message may hold it.
     Added = 4,
     /// Pads the vocabulary.
     Unused = 5,
@@ -36,7 +36,7 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// Whether it is found in a text before the rest is cut up.
+    /// Whether such a token is matched in a text before the rest is cut up.
     pub fn is_whole(self) -> bool {
         matches!(self, Self::Unknown | Self::Control | Self::Added)
     }
@@ -44,9 +44,9 @@ impl Kind {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Method {
-    /// GPT-2's: tokens spell each byte as a printable character. Merges are `left right`, best first.
+    /// GPT-2's byte-level BPE: tokens spell each byte as a printable character. Merges are `left right`, best first.
     Merges { merges: Vec<String>, split: Split },
-    /// SentencePiece's: tokens spell a space as `▁`, and neighbours join into the token with the best score.
+    /// SentencePiece's BPE: tokens spell a space as `▁`, and neighbours join into the token with the best score.
     Scores { scores: Vec<f32>, prefix: SpacePrefix },
 }
 
@@ -56,14 +56,14 @@ pub enum SpacePrefix {
     Never,
     /// Every one, as in SentencePiece and llama.cpp.
     Always,
-    /// Those that do not start with a space: `Metaspace` with the scheme `always`.
+    /// The stretches that do not start with a space: `Metaspace` with the scheme `always`.
     UnlessPresent,
-    /// As `UnlessPresent`, for the one that starts the text: `Metaspace` with the scheme `first`.
+    /// As `UnlessPresent`, but only for the stretch that starts the text: `Metaspace` with the scheme `first`.
     FirstOnly,
 }
 
 impl SpacePrefix {
-    /// The `prepend_scheme` of `Metaspace` for each.
+    /// Each `prepend_scheme` of `Metaspace`, with the rule that it stands for.
     pub const SCHEMES: [(&str, Self); 2] = [("always", Self::UnlessPresent), ("first", Self::FirstOnly)];
 
     pub fn scheme(self) -> Option<&'static str> {
@@ -128,7 +128,7 @@ pub fn merges_by_score(tokens: &[(String, Kind)], score: impl Fn(usize) -> f32) 
     let ids: HashMap<_, _> = normal().collect();
     let mut merges = Vec::new();
     for (token, id) in normal() {
-        ensure!(token.len() <= LONGEST, "token {id} is longer than the limit of {LONGEST} bytes");
+        ensure!(token.len() <= MAX_TOKEN_BYTES, "token {id} is longer than the limit of {MAX_TOKEN_BYTES} bytes");
         // Tokens grow from the left when their scores tie, so the longer left part comes first.
         for (left, right) in token.char_indices().rev().map(|(at, _)| token.split_at(at)) {
             if !left.is_empty() && ids.contains_key(left) && ids.contains_key(right) {

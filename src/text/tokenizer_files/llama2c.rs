@@ -28,7 +28,6 @@ pub fn name(vocab: usize) -> String {
     if vocab == 32_000 { "tokenizer.bin".into() } else { format!("tok{vocab}.bin") }
 }
 
-/// The file for `vocab` tokens that lies beside `model`, or else the one with Llama 2's name.
 /// A token as the file holds it and as llama2.c prints it.
 pub fn stored(text: &str, id: usize) -> String {
     if matches!(id as u32, BOS | EOS) { format!("\n{text}\n") } else { text.replace('▁', " ") }

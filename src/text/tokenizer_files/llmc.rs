@@ -41,7 +41,7 @@ pub(super) fn read(bytes: &Bytes) -> Result<Lexicon> {
     Ok(Lexicon { tokens, method, bos: Some(end), eos: Some(end), add_bos: false, template: None })
 }
 
-/// Version 2.
+/// Writes version 2 of the file.
 pub fn to_bytes(lexicon: &Lexicon) -> Result<Vec<u8>> {
     const LIMITS: &str = "llm.c's file holds only tokenizers like GPT-2's, with end-of-text as their one special token";
     let Lexicon { tokens, method: Method::Merges { merges, split: Split::Gpt2 }, add_bos: false, .. } = lexicon else {

@@ -7,5 +7,5 @@ pub const NAMED_TEMPLATE: &str = "additional_chat_templates/default.jinja";
 pub const PROCESSOR_TEMPLATE: &str = "chat_template.json";
 pub const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 pub const ADDED_TOKENS: &str = "added_tokens.json";
-/// What is read beside a `tokenizer.json`.
+/// The files that are read beside a `tokenizer.json`.
 pub const COMPANIONS: [&str; 6] = [SETTINGS, SPECIAL_TOKENS, ADDED_TOKENS, PROCESSOR_TEMPLATE, TEMPLATE, NAMED_TEMPLATE];

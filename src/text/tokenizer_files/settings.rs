@@ -98,7 +98,7 @@ impl Class {
 
 /// Brings the `json` from `path` up to date with the files in `folder`, and returns what else they say.
 ///
-/// What they leave out is `inherited`.
+/// Whatever those files leave out is taken from `inherited`.
 pub(super) fn resolve(json: &mut Json, path: &Path, folder: &Path, inherited: Conventions) -> Result<Conventions> {
     let (mut settings, class, decoder) = read(folder, SETTINGS, |settings| {
         settings.refuse(&["split_special_tokens", "fast_tokenizer_files"])?;

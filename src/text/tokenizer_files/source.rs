@@ -11,9 +11,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
-/// llama2.c's own file, kept beside the `tokenizer.json` that was made from it. Merges cannot tie, as its scores can.
+/// llama2.c's own file, kept beside the `tokenizer.json` that was made from it. Its scores can tie, which merges cannot express.
 const ORIGINAL: &str = "llama2c_tokenizer.bin";
-/// What a tokenizer is called in a folder, best first.
+/// The names that a tokenizer's file may have in a folder, best first.
 const NAMES: [&str; 4] = [ORIGINAL, TOKENIZER, "tokenizer.bin", llmc::NAME];
 /// Vocabularies that `transformers` reads and we do not.
 const UNREAD: [&str; 4] = ["tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model"];
@@ -49,9 +49,9 @@ pub enum TokenizerSource {
     File(PathBuf),
     /// A folder's tokenizer files, such as an adapter's, laid over another tokenizer, which supplies what they leave out.
     Layered {
-        /// As in [`Self::File`].
+        /// The file of the tokenizer underneath.
         base: PathBuf,
-        /// It holds a `tokenizer.json`, settings, a chat template, or several of them.
+        /// The folder holds a `tokenizer.json`, settings, a chat template, or several of them.
         folder: PathBuf,
     },
     /// Each byte of a text is its own id.
@@ -71,7 +71,7 @@ impl fmt::Display for TokenizerSource {
 /// What a tokenizer's file holds.
 pub(crate) enum Contents {
     Json(Json, Conventions),
-    /// Its special tokens are never matched in text, and chat is Llama 2's.
+    /// llama2.c's file. Its special tokens are never matched in text, and its chat format is Llama 2's.
     Llama2c(Lexicon),
     Lexicon(Lexicon),
 }
@@ -83,7 +83,7 @@ impl Contents {
         let contents = match file::magic(&bytes) {
             Some(MAGIC) => gguf::read(&bytes).map(Self::Lexicon),
             Some(llmc::MAGIC) => llmc::read(&bytes).map(Self::Lexicon),
-            // The length of the longest piece.
+            // llama2.c's file has no magic number, and starts with the length of its longest piece.
             Some(..=0xffff) => llama2c::read(&bytes).map(Self::Llama2c),
             _ => {
                 let json = Json::read(path).with_context(|| {
@@ -172,7 +172,7 @@ impl TokenizerSource {
         names.iter().map(|name| path.with_file_name(name)).find(|path| path.is_file()).map(Self::File)
     }
 
-    /// llama2.c's tokenizer file beside a `model` of `vocab` tokens.
+    /// llama2.c's file for `vocab` tokens that lies beside `model`, or else the one with Llama 2's name.
     pub(crate) fn beside_llama2c(model: &Path, vocab: usize) -> Option<Self> {
         Self::beside(model, &[&format!("tok{vocab}.bin"), "tokenizer.bin"])
     }

@@ -19,9 +19,9 @@ fn check_pair(trained_on: &Checkpoint, applied_to: &Checkpoint) -> Result<()> {
 /// Moves each weight of the tensors with this role by about `share` of itself.
 fn fine_tuned(base: &Checkpoint, role: Role, share: f32) -> Checkpoint {
     let (mut tuned, mut random) = (base.clone(), fastrand::Rng::with_seed(1));
-    for (slot, tensor) in base.slots().filter(|(slot, _)| slot.role == role) {
+    for (param, tensor) in base.params().filter(|(param, _)| param.role == role) {
         let weights = Vec::from_iter(tensor.to_f32().iter().map(|weight| weight * (1.0 + share * (2.0 * random.f32() - 1.0))));
-        tuned.tensors.insert(slot.name, Tensor::from_f32(slot.cols, &weights).unwrap().convert(tensor.dtype()));
+        tuned.tensors.insert(param.name, Tensor::from_f32(param.cols, &weights).unwrap().convert(tensor.dtype()));
     }
     tuned
 }
@@ -53,8 +53,8 @@ fn every_copy_of_a_model_takes_the_adapters_of_every_other() {
     }
     // Trained models have rows that are all but zero, and quantizing makes them zero.
     let mut faint = open(&fixture("hf-llama3"));
-    let slot = sampled_slots(&faint).find(|slot| slot.role == Role::Matrix).unwrap();
-    faint.tensors.insert(slot.name, Tensor::normal(slot.rows, slot.cols, 1e-6, 1));
+    let param = sampled_params(&faint).find(|param| param.role == Role::Matrix).unwrap();
+    faint.tensors.insert(param.name, Tensor::normal(param.rows, param.cols, 1e-6, 1));
     check_pair(&faint, &as_type(&faint, DType::Q8)).unwrap();
     for case in ["gguf-kquants/model.gguf", "llama2c-v2/model.bin"] {
         let quantized = open(&fixture(case));

@@ -4,7 +4,7 @@ use crate::{
     format::{cursor::Truncated, gguf, json::Json},
     graph::Sampling,
     model::{
-        Checkpoint, Config, Role, Slot,
+        Checkpoint, Config, Param, Role,
         architecture::{GgufReader, Sizes},
         family::Entry,
     },
@@ -62,17 +62,17 @@ fn read_model(path: &Path, bytes: &Bytes, header_only: bool) -> Result<Checkpoin
     let (mut keys, mut stored) = gguf::read(bytes, header_only, check_kind)?;
     let config = read_config(&mut keys, &mut stored)?;
     let mut tensors = BTreeMap::new();
-    for slot in config.layout() {
-        let count = names(&slot).count();
-        let parts = names(&slot).map(|name| {
+    for param in config.layout() {
+        let count = names(&param).count();
+        let parts = names(&param).map(|name| {
             let (tensor, rows) =
-                (stored.remove(&name).with_context(|| format!("the tensor `{name}` is missing"))?, slot.rows / count);
-            let fits = (tensor.rows(), tensor.cols()) == (rows, slot.cols);
-            ensure!(fits, "`{name}` is {tensor:?}, but the keys make it {rows}×{}", slot.cols);
+                (stored.remove(&name).with_context(|| format!("the tensor `{name}` is missing"))?, param.rows / count);
+            let fits = (tensor.rows(), tensor.cols()) == (rows, param.cols);
+            ensure!(fits, "`{name}` is {tensor:?}, but the keys make it {rows}×{}", param.cols);
             Ok(tensor)
         });
         let mut parts = parts.collect::<Result<Vec<_>>>()?;
-        tensors.insert(slot.name, if count == 1 { parts.remove(0) } else { Tensor::stack(parts) });
+        tensors.insert(param.name, if count == 1 { parts.remove(0) } else { Tensor::stack(parts) });
     }
     if let Some(name) = stored.keys().next() {
         bail!("the tensor `{name}` has no place in this {} model", config.family.name());
@@ -92,9 +92,9 @@ fn read_model(path: &Path, bytes: &Bytes, header_only: bool) -> Result<Checkpoin
 }
 
 /// The names that a tensor is stored under: two where the family fuses what GGUF keeps apart.
-pub(super) fn names(slot: &Slot) -> impl Iterator<Item = String> {
-    let scope = slot.layer.map(|index| format!("blk.{index}.")).unwrap_or_default();
-    slot.kind.split('+').map(move |kind| format!("{scope}{kind}.{}", if slot.role == Role::Bias { "bias" } else { "weight" }))
+pub(super) fn names(param: &Param) -> impl Iterator<Item = String> {
+    let scope = param.layer.map(|index| format!("blk.{index}.")).unwrap_or_default();
+    param.kind.split('+').map(move |kind| format!("{scope}{kind}.{}", if param.role == Role::Bias { "bias" } else { "weight" }))
 }
 
 fn read_config(keys: &mut Json, tensors: &mut BTreeMap<String, Tensor>) -> Result<Config> {

@@ -22,14 +22,14 @@ pub fn write(model: &Checkpoint, weights: Option<DType>, out: &mut impl Write) -
     let [bos, eos] = [bos, eos].map(|id| id.filter(|&id| (id as usize) < model.config.vocab));
     write_generation(&model.generation, bos, eos, &mut writer);
 
-    for (slot, tensor) in model.slots() {
-        let rows = slot.rows / names(&slot).count();
-        for (name, index) in names(&slot).zip(0..) {
+    for (param, tensor) in model.params() {
+        let rows = param.rows / names(&param).count();
+        for (name, index) in names(&param).zip(0..) {
             let part = tensor.part(index * rows..(index + 1) * rows);
-            let wanted = if slot.is_matrix() { weights.unwrap_or(part.dtype()) } else { DType::F32 };
+            let wanted = if param.is_matrix() { weights.unwrap_or(part.dtype()) } else { DType::F32 };
             // A block may not span rows, and a row may not be padded.
-            let dtype = if slot.cols.is_multiple_of(wanted.block()) { wanted } else { DType::F16 };
-            writer.tensor(name, &part.convert(dtype), slot.is_vector());
+            let dtype = if param.cols.is_multiple_of(wanted.block()) { wanted } else { DType::F16 };
+            writer.tensor(name, &part.convert(dtype), param.is_vector());
         }
     }
     writer.finish(out)

@@ -29,7 +29,8 @@ pub fn read(folder: &Path, weights: Option<&Path>) -> Result<Checkpoint> {
     if config.tied
         && let Some(head) = tensors.remove(HEAD)
     {
-        let name = config.layout().into_iter().find(|slot| slot.kind == "token_embd").context("the model has no embedding")?.name;
+        let name =
+            config.layout().into_iter().find(|param| param.kind == "token_embd").context("the model has no embedding")?.name;
         // A merge that trained the head often keeps the config. As in `transformers`, the head then stands on its own.
         config.tied = tensors.get(&name).is_none_or(|embedding| are_equal(embedding, &head));
         tensors.entry(if config.tied { name } else { HEAD.into() }).or_insert(head);

@@ -7,7 +7,7 @@ use crate::{
         safetensors::write_safetensors_header,
     },
     graph::Pairing,
-    model::{Checkpoint, Slot},
+    model::{Checkpoint, Param},
     tensor::{DType, Tensor},
 };
 use anyhow::Result;
@@ -23,11 +23,11 @@ impl Checkpoint {
         self.check()?;
         let model = self.with_pairing(Pairing::HalfSplit)?;
         let widen = |tensor: &Tensor| if tensor.dtype().is_float() { tensor.clone() } else { tensor.convert(DType::F32) };
-        let mut tensors: Vec<_> = model.slots().map(|(slot, tensor)| (slot, widen(tensor))).collect();
+        let mut tensors: Vec<_> = model.params().map(|(param, tensor)| (param, widen(tensor))).collect();
         // With the widest type first, every tensor is aligned.
         tensors.sort_by_key(|(_, tensor)| Reverse(tensor.dtype().row_bytes(1)));
 
-        let matrices = || tensors.iter().filter(|(slot, _)| slot.is_matrix()).map(|(_, tensor)| tensor.dtype());
+        let matrices = || tensors.iter().filter(|(param, _)| param.is_matrix()).map(|(_, tensor)| tensor.dtype());
         let names = [(DType::F16, "float16"), (DType::Bf16, "bfloat16")];
         let dtype = names.iter().find(|(dtype, _)| matrices().all(|other| other == *dtype)).map_or("float32", |pair| pair.1);
         let mut config = model.config.to_json()?;
@@ -43,25 +43,25 @@ impl Checkpoint {
     }
 }
 
-fn write_weights(tensors: &[(Slot, Tensor)], transposed: bool, out: &mut impl Write) -> Result<()> {
-    let is_transposed = |slot: &Slot| transposed && slot.layer.is_some() && !slot.is_vector();
-    let entries = tensors.iter().map(|(slot, tensor)| {
+fn write_weights(tensors: &[(Param, Tensor)], transposed: bool, out: &mut impl Write) -> Result<()> {
+    let is_transposed = |param: &Param| transposed && param.layer.is_some() && !param.is_vector();
+    let entries = tensors.iter().map(|(param, tensor)| {
         let dtype = match tensor.dtype() {
             DType::F16 => Dtype::F16,
             DType::Bf16 => Dtype::BF16,
             _ => Dtype::F32,
         };
-        let shape = match slot {
-            _ if slot.is_vector() => vec![slot.cols],
-            _ if is_transposed(slot) => vec![slot.cols, slot.rows],
-            _ => vec![slot.rows, slot.cols],
+        let shape = match param {
+            _ if param.is_vector() => vec![param.cols],
+            _ if is_transposed(param) => vec![param.cols, param.rows],
+            _ => vec![param.rows, param.cols],
         };
-        (slot.name.clone(), dtype, shape)
+        (param.name.clone(), dtype, shape)
     });
     write_safetensors_header(out, entries)?;
-    for (slot, tensor) in tensors {
-        if is_transposed(slot) {
-            file::write_tensor(out, &Tensor::transposed(slot.cols, slot.rows, tensor.dtype(), tensor.bytes())?)?;
+    for (param, tensor) in tensors {
+        if is_transposed(param) {
+            file::write_tensor(out, &Tensor::transposed(param.cols, param.rows, tensor.dtype(), tensor.bytes())?)?;
         } else {
             file::write_tensor(out, tensor)?;
         }

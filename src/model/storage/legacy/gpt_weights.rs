@@ -2,7 +2,7 @@
 
 use crate::{
     format::{file, json::checked_size},
-    model::{Checkpoint, Config, Slot, architecture::Sizes, family::gpt2::Gpt2},
+    model::{Checkpoint, Config, Param, architecture::Sizes, family::gpt2::Gpt2},
     tensor::{DType, Tensor},
     text::{Generation, TokenizerSource},
 };
@@ -29,7 +29,7 @@ pub fn read(folder: &Path) -> Result<Checkpoint> {
     let gpt2 = Gpt2::new(width, heads, Some(ffn), layers).with_context(in_folder)?;
     let config = Config::new(Sizes { vocab, context, width, tied: true }, gpt2);
 
-    let tensors = config.layout().into_iter().map(|slot| Ok((slot.name.clone(), read_tensor(folder, &slot)?)));
+    let tensors = config.layout().into_iter().map(|param| Ok((param.name.clone(), read_tensor(folder, &param)?)));
     let tokenizer = TokenizerSource::in_folder(folder);
     Ok(Checkpoint {
         name: folder.display().to_string(),
@@ -48,16 +48,16 @@ fn count_layers(folder: &Path) -> Result<usize> {
     Ok(highest.context("it has no file of a layer, such as h.0.ln_1.weight.bin")? as usize + 1)
 }
 
-fn read_tensor(folder: &Path, slot: &Slot) -> Result<Tensor> {
+fn read_tensor(folder: &Path, param: &Param) -> Result<Tensor> {
     let read = |ending: &str, rows: usize, cols: usize| {
-        let path = folder.join(format!("{}{ending}.bin", slot.name.trim_start_matches("transformer.")));
-        let make = if slot.layer.is_some() && !slot.is_vector() { Tensor::transposed } else { Tensor::new };
+        let path = folder.join(format!("{}{ending}.bin", param.name.trim_start_matches("transformer.")));
+        let make = if param.layer.is_some() && !param.is_vector() { Tensor::transposed } else { Tensor::new };
         make(rows, cols, DType::F32, file::map(&path)?).with_context(|| path.display().to_string())
     };
-    if slot.kind != "attn_qkv" {
-        return read("", slot.rows, slot.cols);
+    if param.kind != "attn_qkv" {
+        return read("", param.rows, param.cols);
     }
-    let (rows, cols) = if slot.is_vector() { (1, slot.cols / 3) } else { (slot.rows / 3, slot.cols) };
+    let (rows, cols) = if param.is_vector() { (1, param.cols / 3) } else { (param.rows / 3, param.cols) };
     let joined = Tensor::stack([".q", ".k", ".v"].into_iter().map(|ending| read(ending, rows, cols)).collect::<Result<_>>()?);
-    if slot.is_vector() { Tensor::from_f32(slot.cols, &joined.to_f32()) } else { Ok(joined) }
+    if param.is_vector() { Tensor::from_f32(param.cols, &joined.to_f32()) } else { Ok(joined) }
 }

@@ -9,7 +9,7 @@ use crate::{
     },
     graph::{Heads, Pairing, Rope},
     model::{
-        Checkpoint, Config, Slot,
+        Checkpoint, Config, Param,
         architecture::{Layer, Rotary, Sizes, head_size},
         family::llama::Llama,
     },
@@ -52,9 +52,9 @@ pub fn read(path: &Path, bytes: &Bytes) -> Result<Checkpoint> {
     };
 
     let mut tensors = BTreeMap::new();
-    for slot in config.layout_in(if version == 0 { ORDER_V0 } else { ORDER }) {
-        let Slot { rows, cols, .. } = slot;
-        let tensor = match group.filter(|_| slot.is_matrix()) {
+    for param in config.layout_in(if version == 0 { ORDER_V0 } else { ORDER }) {
+        let Param { rows, cols, .. } = param;
+        let tensor = match group.filter(|_| param.is_matrix()) {
             Some(group) => {
                 ensure!(config.width.is_multiple_of(group), "groups of {group} do not divide the width of {}", config.width);
                 Tensor::int8(
@@ -67,17 +67,17 @@ pub fn read(path: &Path, bytes: &Bytes) -> Result<Checkpoint> {
             }
             None => cursor.tensor(rows, cols, DType::F32)?,
         };
-        if version == 0 && slot.kind == "output_norm" {
+        if version == 0 && param.kind == "output_norm" {
             // RoPE's cosines and sines, which follow from the config.
             cursor.tensor(config.context, settings(&config)?.rotary.head_size(), DType::F32)?;
         }
-        tensors.insert(slot.name, tensor);
+        tensors.insert(param.name, tensor);
     }
     cursor.finish()?;
     Ok(Checkpoint {
         name: path.display().to_string(),
         format: format!("llama2.c version {version}"),
-        // Its stories are parted by BOS alone.
+        // llama2.c's training data separates stories with BOS alone, so BOS also ends a text.
         generation: Generation { end_tokens: vec![1, 2], start_token: Some(1), ..Generation::default() },
         tokenizer: TokenizerSource::beside_llama2c(path, config.vocab),
         config,
@@ -142,13 +142,13 @@ pub fn write(model: &Checkpoint, weights: Option<DType>, out: &mut impl Write) -
     }
 
     let model = model.with_pairing(Pairing::Interleaved)?;
-    for slot in model.config.layout_in(if group.is_some() { ORDER } else { ORDER_V0 }) {
-        let tensor = &model.tensors[&slot.name];
-        match group.filter(|_| slot.is_matrix()) {
+    for param in model.config.layout_in(if group.is_some() { ORDER } else { ORDER_V0 }) {
+        let tensor = &model.tensors[&param.name];
+        match group.filter(|_| param.is_matrix()) {
             Some(group) => int8::write_integers(out, tensor, group).and_then(|scales| Ok(out.write_all(&scales)?))?,
             None => file::write_tensor(out, &tensor.convert(DType::F32))?,
         }
-        if group.is_none() && slot.kind == "output_norm" {
+        if group.is_none() && param.kind == "output_norm" {
             let rope = Rope { frequencies: rotary.frequencies().collect(), pairing: Pairing::Interleaved };
             for cos_or_sin in [0, 1] {
                 let mut turns = (0..context).flat_map(|position| rope.turns(position));
@@ -161,6 +161,6 @@ pub fn write(model: &Checkpoint, weights: Option<DType>, out: &mut impl Write) -
 
 /// The size of group that every matrix is stored in, if there is one.
 fn stored_group(model: &Checkpoint) -> Option<usize> {
-    let mut groups = model.slots().filter(|(slot, _)| slot.is_matrix()).map(|(_, tensor)| Some(tensor.int8_parts()?.0));
+    let mut groups = model.params().filter(|(param, _)| param.is_matrix()).map(|(_, tensor)| Some(tensor.int8_parts()?.0));
     groups.next()?.filter(|&first| groups.all(|group| group == Some(first)))
 }

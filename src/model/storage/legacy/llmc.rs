@@ -45,9 +45,9 @@ pub fn read(path: &Path, bytes: &Bytes) -> Result<Checkpoint> {
 
     cursor.at = HEADER;
     let mut tensors = BTreeMap::new();
-    for slot in config.layout_in(ORDER) {
-        let rows = if slot.kind == "token_embd" { padded } else { slot.rows };
-        tensors.insert(slot.name, cursor.tensor(rows, slot.cols, dtype)?.slice(0..slot.rows));
+    for param in config.layout_in(ORDER) {
+        let rows = if param.kind == "token_embd" { padded } else { param.rows };
+        tensors.insert(param.name, cursor.tensor(rows, param.cols, dtype)?.slice(0..param.rows));
     }
     cursor.finish()?;
     let tokenizer = TokenizerSource::beside(path, &[tokenizer_files::llmc::NAME, TOKENIZER]);
@@ -85,9 +85,9 @@ pub fn write(model: &Checkpoint, weights: Option<DType>, out: &mut impl Write) -
     let padded = vocab.next_multiple_of(128);
     let header = [MAGIC as usize, version, context, vocab, layers.len(), heads.query, width, padded].map(|field| field as u32);
     file::write_padded(out, bytemuck::cast_slice(&header), HEADER)?;
-    for slot in model.config.layout_in(ORDER) {
-        file::write_tensor(out, &model.tensors[&slot.name].convert(dtype))?;
-        if slot.kind == "token_embd" {
+    for param in model.config.layout_in(ORDER) {
+        file::write_tensor(out, &model.tensors[&param.name].convert(dtype))?;
+        if param.kind == "token_embd" {
             file::write_tensor(out, &Tensor::constant(padded - vocab, width, 0.0).convert(dtype))?;
         }
     }

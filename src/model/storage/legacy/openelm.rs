@@ -8,7 +8,7 @@ use crate::{
     },
     graph::Heads,
     model::{
-        Checkpoint, Config, Role, Slot,
+        Checkpoint, Config, Param, Role,
         architecture::{Layer, Sizes},
         family::openelm::{self, OpenElm},
     },
@@ -20,7 +20,7 @@ use bytemuck::{Pod, Zeroable};
 use std::{array::from_fn, collections::BTreeMap, io::Write, path::Path};
 
 pub const MAGIC: u32 = 20_240_426;
-const MOST_LAYERS: usize = 16;
+const MAX_LAYERS: usize = 16;
 const ORDER: &str =
     "token_embd attn_norm attn_qkv attn_q_norm attn_k_norm attn_output ffn_norm ffn_gate+ffn_up ffn_down output_norm";
 
@@ -29,13 +29,13 @@ const ORDER: &str =
 struct Header {
     magic: u32,
     ffn_dim_divisor: i32,
-    ffn_multipliers: [f32; MOST_LAYERS],
+    ffn_multipliers: [f32; MAX_LAYERS],
     head_dim: i32,
     max_context_length: i32,
     model_dim: i32,
     num_gqa_groups: i32,
-    num_kv_heads: [i32; MOST_LAYERS],
-    num_query_heads: [i32; MOST_LAYERS],
+    num_kv_heads: [i32; MAX_LAYERS],
+    num_query_heads: [i32; MAX_LAYERS],
     num_transformer_layers: i32,
     qkv_multipliers: [f32; 2],
     rope_freq_constant: i32,
@@ -67,7 +67,7 @@ impl Header {
     fn config(&self, ffn: fn(f64, usize) -> usize) -> Result<Config> {
         let size = |name, value: i32| checked_size(name, value.into());
         let (width, count) = (size("model_dim", self.model_dim)?, size("num_transformer_layers", self.num_transformer_layers)?);
-        ensure!(count <= MOST_LAYERS, "{count} layers are more than the {MOST_LAYERS} that the header holds");
+        ensure!(count <= MAX_LAYERS, "{count} layers are more than the {MAX_LAYERS} that the header holds");
         let layer = |index: usize| {
             let (query, kv) =
                 (size("num_query_heads", self.num_query_heads[index])?, size("num_kv_heads", self.num_kv_heads[index])?);
@@ -83,7 +83,7 @@ impl Header {
     fn of(config: &Config, model: &OpenElm) -> Result<Self> {
         let (divisor, multipliers, theta) = model.stored_settings(config.width)?;
         let (layers, first) = (&model.0.layers, model.0.layers[0].heads);
-        ensure!(layers.len() <= MOST_LAYERS, "the OpenELM file holds {MOST_LAYERS} layers at most, not {}", layers.len());
+        ensure!(layers.len() <= MAX_LAYERS, "the OpenELM file holds {MAX_LAYERS} layers at most, not {}", layers.len());
         ensure!(config.tied, "the OpenELM file implies a tied head");
         let each = |field: fn(&Layer) -> usize| from_fn(|index| layers.get(index).map_or(0, field) as i32);
         let largest = |field| each(field).into_iter().fold(0, i32::max);
@@ -108,10 +108,10 @@ impl Header {
     }
 }
 
-/// What starts a record: its weights, and for int8 its scales, of which each row has one.
-fn counts(record: &[Slot]) -> Vec<usize> {
-    let weights = record.iter().map(|slot| slot.rows * slot.cols).sum();
-    let scales = (record[0].role == Role::Matrix).then(|| record.iter().map(|slot| slot.rows).sum());
+/// The counts that start a record: of its weights, and for int8 of its scales, of which each row has one.
+fn counts(record: &[Param]) -> Vec<usize> {
+    let weights = record.iter().map(|param| param.rows * param.cols).sum();
+    let scales = (record[0].role == Role::Matrix).then(|| record.iter().map(|param| param.rows).sum());
     [weights].into_iter().chain(scales).collect()
 }
 
@@ -126,14 +126,14 @@ fn read_tensors(config: &Config, mut cursor: Cursor) -> Result<BTreeMap<String, 
             );
         }
         if record[0].role == Role::Matrix {
-            let integers: Vec<_> = record.iter().map(|slot| cursor.share(slot.rows * slot.cols)).collect::<Result<_>>()?;
-            for (slot, integers) in record.iter().zip(integers) {
-                let scales = cursor.share(slot.rows * size_of::<f32>())?;
-                tensors.insert(slot.name.clone(), Tensor::int8(slot.rows, slot.cols, slot.cols, integers, scales)?);
+            let integers: Vec<_> = record.iter().map(|param| cursor.share(param.rows * param.cols)).collect::<Result<_>>()?;
+            for (param, integers) in record.iter().zip(integers) {
+                let scales = cursor.share(param.rows * size_of::<f32>())?;
+                tensors.insert(param.name.clone(), Tensor::int8(param.rows, param.cols, param.cols, integers, scales)?);
             }
         } else {
-            for slot in record {
-                tensors.insert(slot.name.clone(), cursor.tensor(slot.rows, slot.cols, DType::F32)?);
+            for param in record {
+                tensors.insert(param.name.clone(), cursor.tensor(param.rows, param.cols, DType::F32)?);
             }
         }
     }
@@ -155,10 +155,10 @@ pub fn write(model: &Checkpoint, weights: Option<DType>, out: &mut impl Write) -
             out.write_all(&i32::try_from(count).context("the model is too large for the OpenELM file")?.to_le_bytes())?;
         }
         let mut scales = Vec::new();
-        for slot in record {
-            match slot.role {
-                Role::Matrix => scales.extend(int8::write_integers(out, &model.tensors[&slot.name], slot.cols)?),
-                _ => file::write_tensor(out, &model.tensors[&slot.name].convert(DType::F32))?,
+        for param in record {
+            match param.role {
+                Role::Matrix => scales.extend(int8::write_integers(out, &model.tensors[&param.name], param.cols)?),
+                _ => file::write_tensor(out, &model.tensors[&param.name].convert(DType::F32))?,
             }
         }
         out.write_all(&scales)?;

@@ -7,10 +7,10 @@ pub const HEAD: &str = "lm_head.weight";
 
 /// A tensor that a model must have.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Slot {
+pub struct Param {
     /// Its Hugging Face name.
     pub name: String,
-    /// What its module does, in GGUF's words, which are the same for every family: `attn_q`, `ffn_down` and so on.
+    /// GGUF's name for its module, which is the same in every family: `attn_q`, `ffn_down` and so on.
     /// A `+` joins two that the family fuses.
     pub kind: &'static str,
     /// `None` for the embeddings, the last norm and the head.
@@ -25,7 +25,7 @@ pub struct Slot {
     pub(crate) head_size: Option<usize>,
 }
 
-/// What kind of tensor a [`Slot`] holds.
+/// What kind of tensor a [`Param`] holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     /// A row for each token or position.
@@ -38,7 +38,7 @@ pub enum Role {
     Bias,
 }
 
-impl Slot {
+impl Param {
     /// Whether it is a gain or a bias, which files store with one dimension.
     pub fn is_vector(&self) -> bool {
         matches!(self.role, Role::Gain | Role::Bias)
