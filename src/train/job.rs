@@ -28,6 +28,9 @@ pub struct Job {
     /// Go on from the last save in --out; the data and the settings must be the same
     #[arg(long)]
     pub resume: bool,
+    /// With --resume, keep the saved weights, optimizer state and step, though the data now gives other tokens
+    #[arg(long, requires = "resume")]
+    pub allow_data_change: bool,
     /// With no rank, and no adapter on the model, every weight is trained
     #[command(flatten)]
     pub lora: Lora,
@@ -101,6 +104,7 @@ impl Default for Job {
             out: PathBuf::new(),
             new: false,
             resume: false,
+            allow_data_change: false,
             lora: Lora::default(),
             batch: 4,
             seq: None,

@@ -107,6 +107,32 @@ impl Record {
         file::write_atomically(&folder.join(RECORD), |out| Ok(serde_json::to_writer_pretty(out, self)?))
     }
 
+    /// Whether shadelm 0.2.0 made the last save. It read some data and some tokenizers' files by other rules.
+    pub fn is_from_0_2(&self) -> bool {
+        self.step > 0 && self.state_hash.is_none()
+    }
+
+    /// This run with the data of `now`, and with the settings whose defaults follow from the data.
+    pub fn with_data_of(&self, now: &Self) -> Self {
+        let Recipe { seq, epochs, steps, warmup, val_every, .. } = now.recipe;
+        let recipe = Recipe { seq, epochs, steps, warmup, val_every, ..self.recipe.clone() };
+        let mut run = Self { data: now.data.clone(), val: now.val.clone(), recipe, ..self.clone() };
+        // The same files may now give more added tokens, another template, or other start and end tokens.
+        if self.is_from_0_2() && self.tokenizer.is_some() && now.tokenizer.is_some() {
+            run.tokenizer = now.tokenizer.clone();
+            for key in ["bos_token_id", "eos_token_id"] {
+                run.config.insert(key.into(), now.config.get(key).cloned().unwrap_or_default());
+            }
+        }
+        run
+    }
+
+    /// Whether `now` reads the same tokens from its files, with the same tokenizer.
+    pub fn has_same_tokens(&self, now: &Self) -> bool {
+        let [was, is] = [self, now].map(|run| run.tokenizer.iter().chain(&run.data).chain(&run.val).map(|file| &file.hash));
+        was.eq(is)
+    }
+
     /// Fails, naming what has changed, unless `now` is the same run.
     pub fn check_same(&self, now: &Self) -> Result<()> {
         let [was, is] = [self, now].map(|run| run.recipe.ranks);

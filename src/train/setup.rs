@@ -18,7 +18,9 @@ use crate::{
     load::{Model, Options},
     tensor::MappedFiles,
 };
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+
+const GO_ON: &str = "add `Job::allow_data_change` to go on from the saved weights and optimizer state";
 
 pub struct Setup<'a> {
     pub group: &'a ProcessGroup,
@@ -51,13 +53,18 @@ impl Setup<'_> {
         if job.optimizer == Optimizer::Muon {
             model.graph.use_muon();
         }
+        let saved = if group.is_main() { Record::read(&job.out)? } else { None };
+        let is_from_0_2 = saved.as_ref().is_some_and(Record::is_from_0_2);
         // A chat template may write the date. Every rank, and every resume, must use the date of rank 0's first start.
         let mut hold_clock =
             |clock: Option<String>| model.tokenizer.as_mut().map_or(Ok(None), |tokenizer| tokenizer.hold_clock(clock.as_deref()));
-        let clock = if group.is_main() { hold_clock(Record::read(&job.out)?.and_then(|saved| saved.clock))? } else { None };
+        let clock = if group.is_main() { hold_clock(saved.and_then(|saved| saved.clock))? } else { None };
         let clock = hold_clock(group.broadcast(clock)?)?;
 
-        let mut data = DataLoader::read(job, group.world_size(), &model)?;
+        let mut data = DataLoader::read(job, group.world_size(), &model).map_err(|error| {
+            let hint = "shadelm 0.2.0 saved this run, and accepted some data that is now refused. Once the data is corrected";
+            if is_from_0_2 && !job.allow_data_change { anyhow!("{error:#}. {hint}, {GO_ON}") } else { error }
+        })?;
         if model.adapter.is_some() {
             data.mapped.extend(&MappedFiles::of(model.checkpoint.tensors.values()));
         }
@@ -98,7 +105,8 @@ impl Setup<'_> {
 
     /// Rank 0 locks the output folder, and every rank brings `record` up to the folder's last save.
     ///
-    /// Returns rank 0's metrics file, and the micro-batches to choose from. A resumed run must keep the saved one.
+    /// Returns rank 0's metrics file, and the micro-batches to choose from. A resumed run keeps the saved one,
+    /// unless changed data has made its sequences longer.
     pub fn open_folder(&self, record: &mut Record) -> Result<(Option<Metrics>, Vec<MicroBatch>)> {
         let (metrics, saved) = self.group.is_main().then(|| lock(self.job, record)).transpose()?.unzip();
         let Some(saved) = self.group.broadcast(saved.flatten())? else {
@@ -106,7 +114,8 @@ impl Setup<'_> {
         };
         (record.step, record.tiling) = (saved.step, saved.tiling.or(record.tiling));
         (record.kernels, record.state_hash) = (saved.kernels, saved.state_hash);
-        Ok((metrics, vec![saved.micro_batch]))
+        let is_longer = record.recipe.seq > saved.recipe.seq;
+        Ok((metrics, if is_longer { MicroBatch::choices(self.job.batch).collect() } else { vec![saved.micro_batch] }))
     }
 
     /// The device with the record's kernel variants and tile sizes, since others would round differently.
@@ -148,17 +157,37 @@ fn check_room(job: &Job, Record { step, recipe, .. }: &Record, size: u64) -> Res
 }
 
 /// Locks the folder for the run in `record`, and finds the record of its last save.
-fn lock(Job { out, resume, .. }: &Job, record: &Record) -> Result<(Metrics, Option<Record>)> {
+fn lock(job @ Job { out, resume, .. }: &Job, record: &Record) -> Result<(Metrics, Option<Record>)> {
     let metrics = Metrics::open(out)?;
     // Another run may have come and gone while the data was read.
     folder::check(out, *resume)?;
     folder::recover(out).with_context(|| format!("cannot finish the last save in {}", out.display()))?;
     let Some(saved) = Record::read(out)?.filter(|saved| saved.step > 0) else { return Ok((metrics, None)) };
-    if let Err(change) = saved.check_same(record) {
-        let (name, place) = (out.display(), if saved.recipe.lora.is_some() { "`Options::adapter`" } else { "the model" });
+    check_resumable(job, &saved, record)?;
+    Ok((metrics, Some(saved)))
+}
+
+/// Fails, with a way to go on, unless `now` is the `saved` run or differs from it only by data that the job allows to change.
+fn check_resumable(job: &Job, saved: &Record, now: &Record) -> Result<()> {
+    let Err(change) = saved.check_same(now) else { return Ok(()) };
+    let (name, place) = (job.out.display(), if saved.recipe.lora.is_some() { "`Options::adapter`" } else { "the model" });
+    let expected = if saved.has_same_tokens(now) { saved.clone() } else { saved.with_data_of(now) };
+    if let Err(change) = expected.check_same(now) {
         bail!(
             "cannot resume {name}: {change:#}. For a changed run, name another `Job::out`, and to train {name} further, give it as {place}"
         );
     }
-    Ok((metrics, Some(saved)))
+    let cause = if saved.is_from_0_2() {
+        "shadelm 0.2.0 saved this run, and read special tokens in answers, added tokens and CR line ends differently, so the \
+         files may be unchanged. To use the data as it is read now"
+    } else {
+        "Restore the data, or to use it as it is now"
+    };
+    ensure!(job.allow_data_change, "cannot resume {name}: {change:#}. {cause}, {GO_ON}");
+    let (step, steps) = (saved.step, now.recipe.steps);
+    ensure!(
+        step < steps,
+        "cannot resume {name}: it has taken {step} steps, and the changed data gives {steps}; raise `Job::epochs` or `Job::steps`"
+    );
+    Ok(())
 }

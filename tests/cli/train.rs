@@ -270,10 +270,13 @@ fn a_step_that_is_not_finite_is_named_and_never_saved() {
 
 /// Resumes a copy of `run-v1`, which was stopped within its second epoch.
 fn resume_v1(run: &Path, device: &str) -> Command {
+    resume_v1_on(run, &fixture("hf-gpt2/tokens.bin"), device)
+}
+
+fn resume_v1_on(run: &Path, data: &str, device: &str) -> Command {
     let flags = "train --resume --math exact --batch 2 --accumulate 2 --seq 16 --epochs 3 --lr 0.01 --schedule cosine \
                  --warmup 2 --beta1 0.9 --beta2 0.95 --weight-decay 0.1 --clip 1 -s 1 --val-every 10 --val-batches 10 --new";
-    let (config, tokens) = (fixture("run-v1/config.json"), fixture("hf-gpt2/tokens.bin"));
-    shadelm(flags, &[&config, "--data", &tokens, "--out", run.to_str().unwrap(), "--device", device])
+    shadelm(flags, &[&fixture("run-v1/config.json"), "--data", data, "--out", run.to_str().unwrap(), "--device", device])
 }
 
 /// `unbroken.jsonl` is the metrics of the same run left alone.
@@ -290,6 +293,37 @@ fn a_run_saved_in_format_1_resumes() {
 
     fs::write(run.path().join("training.json"), r#"{"version": 2}"#).unwrap();
     assert_fails(&mut resume_v1(run.path(), "cpu"), 1, &["training.json", "version 2"]);
+}
+
+/// The run's data is swapped for files that 0.2.0 would have read as other tokens, or that are now refused.
+#[test]
+fn a_run_goes_on_with_changed_data_only_when_allowed() {
+    let (run, files) = (copy_of("run-v1"), Out::new());
+    let resume = |name: &str, bytes: &[u8], flags: &str| {
+        fs::write(files.beside(name), bytes).unwrap();
+        let mut command = resume_v1_on(run.path(), &files.beside(name), "cpu");
+        command.args(flags.split_whitespace());
+        command
+    };
+    // The last token belongs to the validation data, so the steps must be those of the unbroken run.
+    let mut tokens = fs::read(fixture("hf-gpt2/tokens.bin")).unwrap();
+    let last = tokens.len() - 2;
+    tokens[last] ^= 1;
+    let flag = "--allow-data-change";
+    assert_fails(&mut resume("a.csv", b"prompt,completion\na,b", ""), 1, &["a table", "0.2.0", flag]);
+    assert_fails(&mut resume("a.bin", &tokens, ""), 1, &["--data has changed", "0.2.0", flag]);
+    assert_fails(&mut resume("a.bin", &tokens, &format!("{flag} --no-shuffle")), 1, &["--no-shuffle was false"]);
+    let mut short = tokens[..1024 + 2 * 200].to_vec();
+    short[8..12].copy_from_slice(&200u32.to_le_bytes());
+    assert_fails(&mut resume("a.bin", &short, flag), 1, &["has taken 21 steps", "--epochs"]);
+
+    let lines = stdout(resume("a.bin", &tokens, &format!("{flag} --json")).assert());
+    assert_eq!(column(&lines, "step")[0], 22);
+    let [found, expected] = ["metrics.jsonl", "unbroken.jsonl"].map(|name| fs::read_to_string(run.path().join(name)).unwrap());
+    assert_close(&column(&found, "loss"), &column(&expected, "loss"), 1e-3);
+    // The save now describes the new data.
+    resume("a.bin", &tokens, "").assert().success();
+    assert_fails(&mut resume_v1(run.path(), "cpu"), 1, &["--data has changed", "Restore the data", flag]);
 }
 
 #[test]
