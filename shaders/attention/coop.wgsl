@@ -84,7 +84,8 @@ fn main(
         if p_sum > PEAK { atomicStore(&shared_state.overflow, index); }
         workgroupBarrier();
 
-        // All threads agree on this, and it holds for the first block.
+        // All threads agree on this, and it holds for the first block. If a line's window starts after that block, its
+        // maximum stays LOWEST. Its first key then overflows, and the rescale by zero drops what it had summed.
         if atomicLoad(&shared_state.overflow) == index || new_v_scale != v_scale {
             var maxima = vec4(row_max);
             for (var quad = 0u; quad < BLOCK / 4u; quad++) { maxima = max(maxima, masked_scores(tile, block, score_scale, me, quad)); }

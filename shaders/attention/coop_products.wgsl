@@ -45,7 +45,7 @@ fn put_weights(me: Worker, quad: u32, value: vec4f) {
     put(WEIGHTS_AT + me.line * WEIGHTS_PITCH + quad, vec4<f16>(value));
 }
 
-// The causal mask of a quad of the thread's line.
+// The mask of a quad of the thread's line.
 fn mask_of(tile: Tile, block: Block, me: Worker, quad: u32) -> vec4<bool> {
     return visible(tile, vec4(position_at(tile, me.line)), block.start + 4u * quad + LANES);
 }

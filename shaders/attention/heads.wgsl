@@ -2,6 +2,7 @@
 override QUERY_HEADS: u32;
 override KV_HEADS: u32;
 override HEAD_SIZE: u32;
+override SCALE: f32; // of q·k
 
 const HEAD_QUADS = (HEAD_SIZE + 3u) / 4u;
 const GROUP = QUERY_HEADS / KV_HEADS;
@@ -10,7 +11,8 @@ const OUT_PITCH = (QUERY_HEADS * HEAD_SIZE + 3u) / 4u * 4u;
 const KV_PITCH = (KV_HEADS * HEAD_SIZE + 3u) / 4u * 4u;
 
 // Queries are stored times this, so that softmax is a plain exp2 of q·k. Maxima and log-sum-exps are in base 2 too.
-const QUERY_SCALE = 1.442695041 * inverseSqrt(f32(HEAD_SIZE));
+const QUERY_SCALE = LOG2_E * SCALE;
+const LOG2_E = 1.442695041;
 
 // The paged cache is [pages, quads, PAGE], so that threads with neighbouring keys read neighbouring words.
 // In training it is [rows, quads].

@@ -1,14 +1,19 @@
-// Joins the splits of row.wgsl. One workgroup per lone row and head, a thread per channel. An empty split has no weight.
+// Joins the splits of row.wgsl. PIECES workgroups per lone row and head, a thread per channel. An empty split has no weight.
+override PIECES: u32;
+
 @group(0) @binding(3) var<storage> partials: array<f32>;      // [lone rows, QUERY_HEADS, splits, (row_max, row_sum, HEAD_SIZE)]
 @group(0) @binding(5) var<storage, read_write> y: array<f32>; // [rows, OUT_PITCH]
 
+const THREADS = (HEAD_SIZE + PIECES - 1u) / PIECES;
 const PARTIAL = HEAD_SIZE + 2u;
 const BATCH = 8u; // splits that are loaded at once, since each trip to memory delays the whole step
 
-@compute @workgroup_size(HEAD_SIZE)
-fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) channel: u32) {
-    let lone = flat_group(group) / QUERY_HEADS;
-    if lone >= table.lone_rows { return; }
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let head = flat_group(group) / PIECES; // counts through the heads of all lone rows
+    let channel = flat_group(group) % PIECES * THREADS + thread;
+    let lone = head / QUERY_HEADS;
+    if lone >= table.lone_rows || channel >= HEAD_SIZE { return; }
     let row = lone_row(lone);
 
     var row_max = LOWEST;
@@ -17,7 +22,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) ch
         var loaded: array<vec3f, BATCH>;
         var new_max = row_max;
         /* unroll */ for (var i = 0u; i < BATCH; i++) {
-            let at = (flat_group(group) * table.splits + min(first + i, table.splits - 1u)) * PARTIAL;
+            let at = (head * table.splits + min(first + i, table.splits - 1u)) * PARTIAL;
             loaded[i] = vec3(select(LOWEST, partials[at], first + i < table.splits), partials[at + 1u], partials[at + 2u + channel]);
             new_max = max(new_max, loaded[i].x);
         }
@@ -25,5 +30,5 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) ch
         row_max = new_max;
         /* unroll */ for (var i = 0u; i < BATCH; i++) { sums += loaded[i].yz * exp2(loaded[i].x - row_max); }
     }
-    y[row * OUT_PITCH + flat_group(group) % QUERY_HEADS * HEAD_SIZE + channel] = sums.y / sums.x;
+    y[row * OUT_PITCH + head % QUERY_HEADS * HEAD_SIZE + channel] = sums.y / sums.x;
 }

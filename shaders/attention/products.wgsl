@@ -22,7 +22,7 @@ fn column_of(c: u32, thread: u32) -> u32 {
     return c * ACROSS + thread % ACROSS;
 }
 
-// The causal mask of the thread's lines against its column c.
+// The mask of the thread's lines against its column c.
 fn mask_of(tile: Tile, block: Block, c: u32, thread: u32) -> vec4<bool> {
     let positions = min(position_at(tile, 0u) + lines_of(thread), vec4(tile.place.position));
     return visible(tile, positions, vec4(block.start + column_of(c, thread)));

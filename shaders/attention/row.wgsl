@@ -1,6 +1,7 @@
 // Flash attention for decoding. A workgroup takes one row, up to four query heads that share their keys, and one split of
 // those keys. For each block, PARTS threads score each key. Then a thread takes a few quads of the values in one column
 // of the block's pages. Each column has its own online softmax, so the threads need no reduction until the end.
+// Needs window.wgsl.
 override THREADS: u32;
 override HEADS: u32; // query heads in a workgroup, one in each lane
 override PARTS: u32;
@@ -12,7 +13,9 @@ const SLICES = THREADS / PAGE;
 const KEY_QUADS = (HEAD_QUADS + PARTS - 1u) / PARTS;
 const VALUE_QUADS = (HEAD_QUADS + SLICES - 1u) / SLICES;
 const QUERY_PITCH = PARTS * KEY_QUADS;
-const_assert HEADS * QUERY_PITCH <= THREADS && HEAD_SIZE <= THREADS;
+const PIECES = (HEAD_SIZE + THREADS - 1u) / THREADS; // of a head, each with a thread for every channel
+const PIECE_QUADS = min(HEAD_QUADS, THREADS / 4u);
+const_assert HEADS * QUERY_PITCH <= THREADS;
 
 @group(0) @binding(1) var<storage> queries: array<vec4f>; // [rows, QUERY_HEADS, HEAD_QUADS]
 @group(0) @binding(2) var<storage> cache: array<Cached>;
@@ -22,7 +25,7 @@ const_assert HEADS * QUERY_PITCH <= THREADS && HEAD_SIZE <= THREADS;
 var<workgroup> query: array<vec4f, HEADS * QUERY_PITCH>;
 var<workgroup> scores: array<vec4f, THREADS>; // [PARTS, BLOCK]
 var<workgroup> column_stats: array<vec2f, PAGE>;
-var<workgroup> column_outs: array<vec4f, HEAD_QUADS * (PAGE + 1u)>; // the padding avoids bank conflicts
+var<workgroup> column_outs: array<vec4f, PIECE_QUADS * (PAGE + 1u)>; // the padding avoids bank conflicts
 
 // Quads past the head's end repeat its last. Keys past the end do too, since a stale cell could hold NaN.
 fn fetch(place: Row, position: u32, end: u32, head_at: u32, quad: u32) -> Cached {
@@ -48,14 +51,15 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         query_quad = queries[(row * QUERY_HEADS + first_head + thread / QUERY_PITCH) * HEAD_QUADS + thread % QUERY_PITCH];
     }
 
-    let keys_in_split = (place.position / (table.splits * BLOCK) + 1u) * BLOCK;
-    let end = min(place.position + 1u, (split + 1u) * keys_in_split);
+    let keys_in_split = ((place.position - window_start(place.position)) / (table.splits * BLOCK) + 1u) * BLOCK;
+    let start = window_start(place.position) + split * keys_in_split;
+    let end = min(place.position + 1u, start + keys_in_split);
     let first_quad = thread / BLOCK * KEY_QUADS;
     let column = thread % PAGE;
     var row_max = vec4(LOWEST);
     var row_sum = vec4f();
     var out: array<vec4f, HEADS * VALUE_QUADS>;
-    for (var first = split * keys_in_split; first < end; first += BLOCK) {
+    for (var first = start; first < end; first += BLOCK) {
         // All of the block's loads start before anything waits, even for the query.
         var keys: array<Cached, KEY_QUADS>;
         var values: array<Cached, PAGES * VALUE_QUADS>;
@@ -98,15 +102,20 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         }
     }
 
-    /* unroll */ for (var h = 0u; h < HEADS; h++) {
-        if h > 0u { workgroupBarrier(); }
+    /* unroll */ for (var turn = 0u; turn < HEADS * PIECES; turn++) {
+        let h = turn / PIECES;
+        let piece = turn % PIECES;
+        if turn > 0u { workgroupBarrier(); }
         if thread < PAGE { column_stats[column] = vec2(row_max[h], row_sum[h]); }
         /* unroll */ for (var i = 0u; i < VALUE_QUADS; i++) {
             let quad = i * SLICES + thread / PAGE;
-            if quad < HEAD_QUADS { column_outs[quad * (PAGE + 1u) + column] = out[h * VALUE_QUADS + i]; }
+            if i * SLICES / (THREADS / 4u) == piece && quad < HEAD_QUADS {
+                column_outs[quad % (THREADS / 4u) * (PAGE + 1u) + column] = out[turn / PIECES * VALUE_QUADS + i];
+            }
         }
         workgroupBarrier();
-        if h < heads && thread < HEAD_SIZE { merge_columns(lone, row, first_head + h, split, thread); }
+        let channel = piece * THREADS + thread;
+        if h < heads && channel < HEAD_SIZE { merge_columns(lone, row, first_head + h, split, channel); }
     }
 }
 
@@ -116,7 +125,7 @@ fn merge_columns(lone: u32, row: u32, head: u32, split: u32, channel: u32) {
     /* unroll */ for (var column = 0u; column < PAGE; column++) { row_max = max(row_max, column_stats[column].x); }
     var sums = vec2f(); // of p, and of the channel
     /* unroll */ for (var column = 0u; column < PAGE; column++) {
-        let out = column_outs[channel / 4u * (PAGE + 1u) + column][channel % 4u];
+        let out = column_outs[channel % THREADS / 4u * (PAGE + 1u) + column][channel % 4u];
         sums += vec2(column_stats[column].y, out) * exp2(column_stats[column].x - row_max);
     }
     if table.splits == 1u {

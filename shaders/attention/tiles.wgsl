@@ -1,6 +1,7 @@
 // Flash attention's tiling. A workgroup owns one head of a tile, which is up to ROWS consecutive rows of a sequence, and
 // it alone writes their results. It walks the keys that those queries see, BLOCK at a time, so no T×T buffer exists.
-// For dk and dv the tile's rows are keys, and the blocks are of the queries that see them. Needs tensors.wgsl.
+// For dk and dv the tile's rows are keys, and the blocks are of the queries that see them. Needs tensors.wgsl
+// and window.wgsl.
 override ROWS: u32;
 override THREADS: u32;
 override KEY_TILES: bool;
@@ -27,14 +28,15 @@ fn tile_of(group: u32) -> Tile {
     let first = table.words[at];
     let last = table.words[at + 1u];
     let place = row_of(last);
-    var span = vec2(0u, place.position);
+    var span = vec2(window_start(place.position - (last - first)), place.position);
     if KEY_TILES { span = vec2(first, last_row_of_sequence(first)) - place.pages_at; }
+    if KEY_TILES && WINDOW > 0u { span.y = min(span.y, place.position + WINDOW - 1u); }
     return Tile(group % TILE_HEADS, first, last, place, span.x, span.y, (span.y - span.x) / BLOCK + 1u);
 }
 
 // An index past the end gives a block that is safe to fetch.
 fn block_of(tile: Tile, index: u32) -> Block {
-    if !KEY_TILES { return Block(tile.head / GROUP, index * BLOCK); }
+    if !KEY_TILES { return Block(tile.head / GROUP, tile.start + index * BLOCK); }
     return Block(tile.head * GROUP + index % GROUP, tile.start + index / GROUP * BLOCK);
 }
 
@@ -52,10 +54,14 @@ fn cell_at(tile: Tile, block: Block, column: u32) -> u32 {
     return cell_of(tile.place, min(block.start + column, tile.end));
 }
 
-// The causal mask, for four pairs of a line's position and a column's.
+// The causal mask and the window's, for four pairs of a line's position and a column's.
 fn visible(tile: Tile, lines: vec4u, columns: vec4u) -> vec4<bool> {
-    if KEY_TILES { return (lines <= columns) & (columns <= vec4(tile.end)); }
-    return columns <= lines;
+    let queries = select(lines, columns, KEY_TILES);
+    let keys = select(columns, lines, KEY_TILES);
+    var mask = keys <= queries;
+    if KEY_TILES { mask &= queries <= vec4(tile.end); }
+    if WINDOW > 0u { mask &= queries < keys + WINDOW; }
+    return mask;
 }
 
 // Stores two channels of a result, unless they are padding. The kernel has `finish_pair` and `store`.

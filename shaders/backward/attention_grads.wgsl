@@ -1,5 +1,5 @@
 // What the kernels of attention's gradients share. With p = exp2(q·k − lse), dp = dy·v and ds = p (dp − delta):
-//   dq = Σ ds k / √size      dk = Σ ds q / √size      dv = Σ p dy
+//   dq = SCALE Σ ds k      dk = SCALE Σ ds q      dv = Σ p dy
 // Tiles of queries make dq. Tiles of keys make dk and dv, from the transposes of p, dp and ds. Needs attention/tiles.wgsl.
 override WITH_DQK: bool; // dq or dk is wanted
 override WITH_DV: bool;
@@ -10,7 +10,7 @@ const TILE_QK = select(Q, K, KEY_TILES);
 const BLOCK_QK = select(K, Q, KEY_TILES);
 const TILE_DP = select(DY, V, KEY_TILES);
 const BLOCK_DP = select(V, DY, KEY_TILES);
-const DQK_SCALE = inverseSqrt(f32(HEAD_SIZE)) / select(1.0, QUERY_SCALE, KEY_TILES);
+const DQK_SCALE = select(SCALE, 1.0 / LOG2_E, KEY_TILES); // the stored queries are scaled already
 
 @group(0) @binding(4) var<storage> stats: array<vec2f>;         // [rows, QUERY_HEADS]: lse, delta
 @group(0) @binding(5) var<storage, read_write> dqk: array<f32>; // [rows, OUT_PITCH or KV_PITCH]

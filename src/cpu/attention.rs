@@ -10,13 +10,13 @@ use super::{
     pool::Tile,
     simd::{LANES, STRIP, bounds, dispatch, exp, multiply, prefetch},
 };
-use crate::graph::{Heads, PAGE, Step};
+use crate::graph::{AttentionSpec, Heads, PAGE, Step};
 use fearless_simd::{f32x16, prelude::*};
 use std::ops::Range;
 
 pub struct Attention<'a> {
     pub step: &'a Step,
-    pub heads: Heads,
+    pub spec: AttentionSpec,
     pub q: &'a [f32],
     pub k: &'a [f32],
     pub v: &'a [f32],
@@ -26,8 +26,9 @@ pub struct Attention<'a> {
 struct Query {
     row: usize,
     head: usize,
-    /// The positions that it sees.
-    length: usize,
+    /// It sees the positions `start..end`.
+    start: usize,
+    end: usize,
 }
 
 impl Attention<'_> {
@@ -39,7 +40,7 @@ impl Attention<'_> {
     /// `N` is the type of the cache.
     pub fn run<N: Number>(&self, workers: &mut Workers, cache: &mut Cache, y: &mut [f32]) {
         cache.store::<N>(workers, self.step, self.k, self.v);
-        let (Workers { level, pool }, heads) = (workers, self.heads);
+        let (Workers { level, pool }, heads) = (workers, self.spec.heads);
         // A group is split only if threads would idle otherwise. No sum depends on which queries share a strip.
         let together = if self.step.tokens.len().div_ceil(STRIP) * heads.kv < pool.threads() { 1 } else { heads.group() };
         pool.tiles(y, heads.query * heads.size, [STRIP, together * heads.size], |tile, scratch| {
@@ -49,13 +50,15 @@ impl Attention<'_> {
 
     #[inline(always)]
     fn tile<S: Simd, N: Number>(&self, simd: S, cache: &Cache, mut y: Tile<f32>, scratch: &mut [u8]) {
-        let (rows, heads) = (y.rows(), y.cols().start / self.heads.size..y.cols().end / self.heads.size);
-        let cache = cache.head::<N>(heads.start / self.heads.group());
+        let size = self.spec.heads.size;
+        let (rows, heads) = (y.rows(), y.cols().start / size..y.cols().end / size);
+        let cache = cache.head::<N>(heads.start / self.spec.heads.group());
         let spans = &self.step.spans[self.step.spans.partition_point(|span| span.rows.end <= rows.start)..];
         for span in spans.iter().take_while(|span| span.rows.start < rows.end) {
             let sequence = Sequence { simd, cache, pages: &self.step.pages[span.pages.clone()] };
             let mut queries = (rows.start.max(span.rows.start)..rows.end.min(span.rows.end)).flat_map(|row| {
-                heads.clone().map(move |head| Query { row, head, length: span.position + row - span.rows.start + 1 })
+                let position = span.position + row - span.rows.start;
+                heads.clone().map(move |head| Query { row, head, start: self.spec.window_start(position), end: position + 1 })
             });
             loop {
                 let mut strip = [Query::default(); STRIP];
@@ -70,7 +73,7 @@ impl Attention<'_> {
         }
     }
 
-    /// `queries` are in the order of their lengths. The last one repeats to make `R`.
+    /// `queries` are in the order of their positions. The last one repeats to make `R`.
     #[inline(always)]
     fn strip<S: Simd, N: Number, const R: usize>(
         &self,
@@ -79,25 +82,33 @@ impl Attention<'_> {
         y: &mut Tile<f32>,
         mut scratch: &mut [u8],
     ) {
-        let (size, last) = (self.heads.size, queries.len() - 1);
-        let (shared, pages) = (queries[0].length, queries[last].length.div_ceil(PAGE));
+        let (size, last) = (self.spec.heads.size, queries.len() - 1);
+        // From here on, positions count from the first page that a query sees.
+        let skipped = queries[0].start / PAGE;
+        let sequence = Sequence { pages: &sequence.pages[skipped..], ..sequence };
+        let seen = |r: usize| queries[r].start - skipped * PAGE..queries[r].end - skipped * PAGE;
+        let (shared, pages) = (seen(last).start..seen(0).end.max(seen(last).start), seen(last).end.div_ceil(PAGE));
         let q: [_; R] = std::array::from_fn(|r| {
             let Query { row, head, .. } = queries[r.min(last)];
-            &self.q[(row * self.heads.query + head) * size..][..size]
+            &self.q[(row * self.spec.heads.query + head) * size..][..size]
         });
         let scores = carve::<[f32; PAGE]>(&mut scratch, R * pages);
-        sequence.score(q, scores);
+        sequence.score(q, self.spec.scale, scores);
         let mut totals = [0.0; R];
-        for ((query, scores), total) in queries.iter().zip(scores.chunks_mut(pages)).zip(&mut totals) {
-            *total = sequence.weigh(scores, query.length);
+        for (r, scores) in scores.chunks_mut(pages).take(queries.len()).enumerate() {
+            totals[r] = sequence.weigh(scores, seen(r));
         }
 
         let weights: [_; R] = std::array::from_fn(|r| scores[r.min(last) * pages..].as_flattened());
         for first in (0..size).step_by(LANES) {
-            let sums = sequence.mix([f32x16::splat(sequence.simd, 0.0); R], weights, 0..shared, first);
+            // A weight of zero would not hide a value that is NaN, so each query starts and finishes alone.
+            let mut sums = [f32x16::splat(sequence.simd, 0.0); R];
+            for r in 0..last {
+                [sums[r]] = sequence.mix([sums[r]], [weights[r]], seen(r).start..seen(r).end.min(shared.start), first);
+            }
+            let sums = sequence.mix(sums, weights, shared.clone(), first);
             for (r, query) in queries.iter().enumerate() {
-                // A weight of zero would not hide a later value that is NaN, so each query finishes alone.
-                let [sum] = sequence.mix([sums[r]], [weights[r]], shared..query.length, first);
+                let [sum] = sequence.mix([sums[r]], [weights[r]], shared.end..seen(r).end, first);
                 let (at, count) = (query.head * size + first - y.cols().start, LANES.min(size - first));
                 y.row(query.row)[at..][..count].copy_from_slice(&(sum / totals[r]).as_slice()[..count]);
             }
@@ -114,11 +125,10 @@ pub struct Sequence<'a, S, N> {
 }
 
 impl<S: Simd, N: Number> Sequence<'_, S, N> {
-    /// Fills `scores`, which is `[R, pages]`, with `q·k / √size`.
+    /// Fills `scores`, which is `[R, pages]`, with `q·k · scale`.
     #[inline(always)]
-    pub fn score<const R: usize>(self, q: [&[f32]; R], scores: &mut [[f32; PAGE]]) {
+    pub fn score<const R: usize>(self, q: [&[f32]; R], scale: f32, scores: &mut [[f32; PAGE]]) {
         let (size, pages) = (q[0].len(), scores.len() / R);
-        let scale = (size as f32).sqrt().recip();
         for (at, &page) in self.pages[..pages].iter().enumerate() {
             let (keys, values) = (&self.cache.keys(page)[..size], self.cache.values(page, 0).as_ptr());
             let sums = multiply(
@@ -139,12 +149,13 @@ impl<S: Simd, N: Number> Sequence<'_, S, N> {
         }
     }
 
-    /// Turns the first `length` scores into the weights of the stored values, and returns what to divide their mix by.
+    /// Turns the scores at `seen` into the weights of the stored values, and returns what to divide their mix by.
     #[inline(always)]
-    fn weigh(self, scores: &mut [[f32; PAGE]], length: usize) -> f32 {
-        let scores = &mut scores[..length.div_ceil(PAGE)];
-        let Some((_, top)) = bounds(self.simd, &scores.as_flattened()[..length]) else { return f32::NAN };
-        scores.as_flattened_mut()[length..].fill(f32::NEG_INFINITY);
+    fn weigh(self, scores: &mut [[f32; PAGE]], seen: Range<usize>) -> f32 {
+        let scores = &mut scores[..seen.end.div_ceil(PAGE)];
+        let Some((_, top)) = bounds(self.simd, &scores.as_flattened()[seen.clone()]) else { return f32::NAN };
+        scores.as_flattened_mut()[..seen.start].fill(f32::NEG_INFINITY);
+        scores.as_flattened_mut()[seen.end..].fill(f32::NEG_INFINITY);
         let mut total = f32x16::splat(self.simd, 0.0);
         for (scores, &page) in scores.iter_mut().zip(self.pages) {
             let weights = exp(f32::widen(self.simd, scores) - top);

@@ -115,9 +115,9 @@ impl Cpu {
         let mut caches = self.caches.iter_mut();
         for value in (0..machine.nodes.len()).map(Value) {
             machine.compute(value, after, |machine, y| {
-                let Op::Attention { q, k, v, heads } = machine.nodes[value.0].op else { return machine.forward(value, step, y) };
+                let Op::Attention { q, k, v, spec } = machine.nodes[value.0].op else { return machine.forward(value, step, y) };
                 let [q, k, v] = [q, k, v].map(|x| machine.values.get(x));
-                let (attention, cache) = (Attention { step, heads, q, k, v }, caches.next().expect("the plan has its cache"));
+                let (attention, cache) = (Attention { step, spec, q, k, v }, caches.next().expect("the plan has its cache"));
                 match machine.settings.math {
                     Math::Fast => attention.run::<i16>(&mut machine.workers, cache, y),
                     Math::Exact => attention.run::<f32>(&mut machine.workers, cache, y),

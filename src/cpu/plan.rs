@@ -1,7 +1,7 @@
 //! The memory that a graph needs, worked out before any is taken.
 
 use super::{attention::Attention, cache::Cache, linear::Linear, sample, sequences::Sequences};
-use crate::graph::{Footprint, Graph, Heads, Math, Node, Op, Rows, Settings};
+use crate::graph::{AttentionSpec, Footprint, Graph, Heads, Math, Node, Op, Rows, Settings};
 use std::collections::HashMap;
 
 /// Sizes are in bytes.
@@ -46,7 +46,7 @@ impl Plan {
                     plan.lora = plan.lora.max(lora.map_or(0, |lora| bytes + 4 * rows * graph[lora.a].rows()));
                 }
                 Op::Rope { ref rope, .. } => plan.turns = plan.turns.max(4 * rows * rope.head_size()),
-                Op::Attention { heads, .. } => plan.caches.push(match settings.math {
+                Op::Attention { spec: AttentionSpec { heads, .. }, .. } => plan.caches.push(match settings.math {
                     Math::Fast => (heads, Cache::cell_bytes::<i16>(heads)),
                     Math::Exact => (heads, Cache::cell_bytes::<f32>(heads)),
                 }),
@@ -60,7 +60,7 @@ impl Plan {
     pub fn scratch(graph: &Graph, cells: usize) -> usize {
         let ops = graph.nodes().iter().map(|node| match node.op {
             Op::Linear { .. } => Linear::scratch_bytes(widest_input(graph, &node.op)),
-            Op::Attention { heads, .. } => Attention::scratch_bytes(heads, cells),
+            Op::Attention { spec, .. } => Attention::scratch_bytes(spec.heads, cells),
             _ => 0,
         });
         ops.fold(sample::scratch_bytes(graph[graph.logits()].width), usize::max)

@@ -96,8 +96,9 @@ impl Program {
 pub fn check_support(graph: &Graph) -> Result<()> {
     for node in graph.nodes() {
         match node.op {
-            Op::Attention { heads, .. } => {
-                ensure!(heads.size <= LARGEST_HEAD, "a head size of {} is past the GPU's limit of {LARGEST_HEAD}", heads.size);
+            Op::Attention { spec, .. } => {
+                let size = spec.heads.size;
+                ensure!(size <= LARGEST_HEAD, "a head size of {size} is past the GPU's limit of {LARGEST_HEAD}");
             }
             Op::Norm { norm, .. } => {
                 let size = graph[norm.gain].cols();

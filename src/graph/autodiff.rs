@@ -99,11 +99,11 @@ impl Backward {
                 let frequencies = rope.frequencies.iter().map(|frequency| -frequency).collect();
                 self.flow(x, |_| Op::Rope { x: dy, rope: Rope { frequencies, ..rope } });
             }
-            Op::Attention { q, k, v, heads } => {
+            Op::Attention { q, k, v, spec } => {
                 let (qkv, y) = ([q, k, v].map(|x| self.saved(x)), self.saved(y));
-                let dots = self.graph.append(Op::HeadDots { a: dy, b: y }, heads.query, self.layer);
+                let dots = self.graph.append(Op::HeadDots { a: dy, b: y }, spec.heads.query, self.layer);
                 for (x, of) in [(q, Qkv::Query), (k, Qkv::Key), (v, Qkv::Value)] {
-                    self.flow(x, |_| Op::AttentionGrad { of, dy, dots, qkv, y, heads });
+                    self.flow(x, |_| Op::AttentionGrad { of, dy, dots, qkv, y, spec });
                 }
             }
             Op::Activate { x, activation } => self.flow(x, |pass| Op::ActivateGrad { dy, x: pass.saved(x), activation }),

@@ -18,7 +18,7 @@ pub(crate) use backend::{Footprint, Peaks};
 pub(crate) use learner::{AdamW, Batch, Learner, Lesson, Outcome, Pass, State, TooLarge};
 pub(crate) use limits::Limits;
 pub(crate) use low_rank::LowRank;
-pub use op::{Heads, Lookup, Norm, Op, Pairing, Rope, Value, Weight};
+pub use op::{AttentionSpec, Heads, Lookup, Norm, Op, Pairing, Rope, Value, Weight};
 pub(crate) use op::{Lora, Qkv, Term};
 pub use step::{Choice, Draw, MOST_TOP, PAGE, Pick, Rule, Sampling, Span, Steer, Step, Token};
 pub(crate) use update::{GradientGroup, Method, Muon};
@@ -177,11 +177,18 @@ impl Graph {
 
     /// Causal and scaled by 1/√size, with a cache of its own. The result is as wide as `q`.
     pub fn attention(&mut self, q: Value, k: Value, v: Value, heads: Heads) -> Value {
+        self.attention_with(q, k, v, AttentionSpec::new(heads))
+    }
+
+    /// [`Self::attention`] with a sliding window or another scale.
+    pub fn attention_with(&mut self, q: Value, k: Value, v: Value, spec: AttentionSpec) -> Value {
+        let AttentionSpec { heads, scale, .. } = spec;
         assert!(heads.query.is_multiple_of(heads.kv), "{heads:?} do not form groups");
+        assert!(scale.is_finite(), "attention's scale is {scale}");
         for (x, count) in [(q, heads.query), (k, heads.kv), (v, heads.kv)] {
             assert_eq!((self[x].rows, self[x].width), (Rows::Tokens, count.saturating_mul(heads.size)), "an input of attention");
         }
-        self.push(Op::Attention { q, k, v, heads }, self[q].width, Rows::Tokens)
+        self.push(Op::Attention { q, k, v, spec }, self[q].width, Rows::Tokens)
     }
 
     /// `activation(x)`

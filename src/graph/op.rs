@@ -1,7 +1,7 @@
 //! The ops. Activations are f32 `[rows, width]`, and a row is a token.
 
 use super::Activation;
-use std::sync::Arc;
+use std::{num::NonZeroUsize, sync::Arc};
 
 /// The result of an op: its index in [`super::Graph::nodes`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -25,8 +25,8 @@ pub enum Op {
     /// Turns each head of `x` by its row's position.
     Rope { x: Value, rope: Rope },
     /// Stores each row's `k` and `v` in the cache, then mixes the values at and before the row's position by
-    /// `softmax(q·k / √size)`. In training there is no cache, and a row reads its own sequence's earlier rows.
-    Attention { q: Value, k: Value, v: Value, heads: Heads },
+    /// `softmax(q·k · scale)`. In training there is no cache, and a row reads its own sequence's earlier rows.
+    Attention { q: Value, k: Value, v: Value, spec: AttentionSpec },
     /// `activation(x)`
     Activate { x: Value, activation: Activation },
     /// `activation(gate) · up`
@@ -53,8 +53,8 @@ pub enum Op {
     /// `a · b` within each head. The result's width is the number of heads.
     HeadDots { a: Value, b: Value },
     /// The gradient for one input of the attention op `y`, which read `qkv`. With `p` its softmax and
-    /// `ds = p (dy·v − dots) / √size`: `dq = Σ ds k`, `dk = Σ ds q`, `dv = Σ p dy`.
-    AttentionGrad { of: Qkv, dy: Value, dots: Value, qkv: [Value; 3], y: Value, heads: Heads },
+    /// `ds = p (dy·v − dots) · scale`: `dq = Σ ds k`, `dk = Σ ds q`, `dv = Σ p dy`.
+    AttentionGrad { of: Qkv, dy: Value, dots: Value, qkv: [Value; 3], y: Value, spec: AttentionSpec },
     /// Adds a sum over the rows to a weight's gradient. Its result has no width.
     Accumulate { weight: Weight, term: Term },
 }
@@ -208,6 +208,34 @@ impl Heads {
     /// Query heads that share one key/value head.
     pub fn group(self) -> usize {
         self.query / self.kv
+    }
+}
+
+/// The parameters of an [`Op::Attention`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct AttentionSpec {
+    /// The shape of q, k and v.
+    pub heads: Heads,
+    /// A row sees only this many positions, its own included, as with `sliding_window` in transformers.
+    pub window: Option<NonZeroUsize>,
+    /// The factor of `q·k` before the softmax.
+    pub scale: f32,
+}
+
+impl AttentionSpec {
+    /// With no window, and a scale of 1/√size.
+    pub fn new(heads: Heads) -> Self {
+        Self { heads, window: None, scale: (heads.size as f32).sqrt().recip() }
+    }
+
+    /// The most positions that a query sees.
+    pub(crate) fn max_keys(self) -> usize {
+        self.window.map_or(usize::MAX, NonZeroUsize::get)
+    }
+
+    /// The first position that the query at `position` sees.
+    pub(crate) fn window_start(self, position: usize) -> usize {
+        (position + 1).saturating_sub(self.max_keys())
     }
 }
 

@@ -223,8 +223,8 @@ impl<'a> Follower<'a> {
     /// SmolLM2's queries and keys to f16 moves its attention by up to 0.6%.
     fn tolerance(&self, op: &Op) -> f32 {
         match *op {
-            Op::Attention { q, k, heads, .. } | Op::AttentionGrad { qkv: [q, k, _], heads, .. } if self.math == Math::Fast => {
-                let largest_term = self.peaks[&q] * self.peaks[&k] / (heads.size as f32).sqrt();
+            Op::Attention { q, k, spec, .. } | Op::AttentionGrad { qkv: [q, k, _], spec, .. } if self.math == Math::Fast => {
+                let largest_term = self.peaks[&q] * self.peaks[&k] * spec.scale.abs();
                 // However large the scores, a result that is half wrong or not finite is a fault.
                 (F16_ROUNDING * largest_term).clamp(self.report.tolerance, 0.5)
             }

@@ -44,7 +44,7 @@ impl Probe {
                 Op::Linear { weight, .. }
                 | Op::Embed { table: weight, by: Lookup::Token }
                 | Op::Classify { head: weight, .. } => Subject::Matrices(graph[weight].dtype()),
-                Op::Attention { heads, .. } => Subject::Attention { size: heads.size, group: heads.group() },
+                Op::Attention { spec, .. } => Subject::Attention { size: spec.heads.size, group: spec.heads.group() },
                 _ => continue,
             };
             let probe = Self { subject, math, training };

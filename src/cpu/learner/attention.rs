@@ -12,7 +12,7 @@ use crate::{
         pool::Tile,
         simd::{LANES, STRIP, dispatch, exp, log_sum_exp, update},
     },
-    graph::{Heads, PAGE, Qkv, Step, Token, Value},
+    graph::{AttentionSpec, Heads, PAGE, Qkv, Step, Token, Value},
 };
 use anyhow::Result;
 use fearless_simd::{f32x16, prelude::*};
@@ -32,7 +32,7 @@ pub struct Attender {
 /// What the gradients of an attention op read.
 #[derive(Clone, Copy)]
 pub struct Inputs<'a> {
-    pub heads: Heads,
+    pub spec: AttentionSpec,
     pub qkv: [&'a [f32]; 3],
     pub dy: &'a [f32],
     pub dots: &'a [f32],
@@ -71,13 +71,13 @@ impl Attender {
     }
 
     /// The spans of `batch` are its sequences.
-    pub fn forward(&mut self, workers: &mut Workers, batch: &Step, heads: Heads, qkv: [&[f32]; 3], y: &mut [f32]) {
+    pub fn forward(&mut self, workers: &mut Workers, batch: &Step, spec: AttentionSpec, qkv: [&[f32]; 3], y: &mut [f32]) {
         self.totalled = None;
         for rows in batch.spans.iter().map(|span| &span.rows) {
-            self.enter(rows.len(), heads);
+            self.enter(rows.len(), spec.heads);
             let [q, k, v] = qkv.map(|x| &x[part(x, batch, rows)]);
             let at = part(y, batch, rows);
-            Attention { step: &self.step, heads, q, k, v }.run::<f32>(workers, &mut self.caches[0], &mut y[at]);
+            Attention { step: &self.step, spec, q, k, v }.run::<f32>(workers, &mut self.caches[0], &mut y[at]);
         }
     }
 
@@ -86,7 +86,7 @@ impl Attender {
         if self.totalled.replace(y) != Some(y) {
             self.total(workers, batch, inputs);
         }
-        let (heads, width) = (inputs.heads, dx.len() / batch.tokens.len());
+        let (spec, heads, width) = (inputs.spec, inputs.spec.heads, dx.len() / batch.tokens.len());
         for rows in batch.spans.iter().map(|span| &span.rows) {
             let [q, k, v, dy, dots] =
                 [inputs.qkv[0], inputs.qkv[1], inputs.qkv[2], inputs.dy, inputs.dots].map(|x| &x[part(x, batch, rows)]);
@@ -96,7 +96,7 @@ impl Attender {
                 cache.store::<f32>(workers, &self.step, x, x);
             }
             let totals = &self.totals.get()[rows.start * heads.query..][..dots.len()];
-            let gradient = Gradient { of, heads, own, caches: &self.caches, pages: &self.pages, totals, dots };
+            let gradient = Gradient { of, spec, own, caches: &self.caches, pages: &self.pages, totals, dots };
             let (level, at) = (workers.level, part(dx, batch, rows));
             workers.pool.tiles(&mut dx[at], width, [4 * STRIP, heads.size], |tile, scratch| {
                 dispatch!(level, simd => gradient.tile(simd, tile, scratch));
@@ -104,7 +104,8 @@ impl Attender {
         }
     }
 
-    fn total(&mut self, workers: &mut Workers, batch: &Step, Inputs { heads, qkv, .. }: Inputs) {
+    fn total(&mut self, workers: &mut Workers, batch: &Step, Inputs { spec, qkv, .. }: Inputs) {
+        let heads = spec.heads;
         for rows in batch.spans.iter().map(|span| &span.rows) {
             self.enter(rows.len(), heads);
             let [q, k, _] = qkv.map(|x| &x[part(x, batch, rows)]);
@@ -112,13 +113,15 @@ impl Attender {
             let totals = &mut self.totals.get_mut()[rows.start * heads.query..rows.end * heads.query];
             let (level, cache, pages) = (workers.level, &self.caches[0], &self.pages);
             workers.pool.tiles(totals, heads.query, [STRIP, heads.query], |mut tile, mut scratch| {
-                let (rows, seen) = (tile.rows(), tile.rows().end.div_ceil(PAGE));
+                let (rows, skipped) = (tile.rows(), spec.window_start(tile.rows().start) / PAGE);
+                let (pages, seen) = (&pages[skipped..], rows.end.div_ceil(PAGE) - skipped);
                 let scores = carve::<[f32; PAGE]>(&mut scratch, STRIP * seen);
                 dispatch!(level, simd => for head in 0..heads.query {
                     let keys = Sequence { simd, cache: cache.head::<f32>(head / heads.group()), pages };
-                    keys.score(strip(q, &rows, heads.query, head, heads.size), scores);
+                    keys.score(strip(q, &rows, heads.query, head, heads.size), spec.scale, scores);
                     for (row, scores) in rows.clone().zip(scores.chunks(seen)) {
-                        tile.row(row)[head] = log_sum_exp(simd, &scores.as_flattened()[..=row]) as f32;
+                        let visible = spec.window_start(row) - skipped * PAGE..=row - skipped * PAGE;
+                        tile.row(row)[head] = log_sum_exp(simd, &scores.as_flattened()[visible]) as f32;
                     }
                 });
             });
@@ -147,7 +150,7 @@ fn strip<'a>(x: &'a [f32], rows: &Range<usize>, count: usize, head: usize, size:
 /// One gradient of one sequence.
 struct Gradient<'a> {
     of: Qkv,
-    heads: Heads,
+    spec: AttentionSpec,
     /// `q` and `dy`, or `k` and `v`. The caches hold the other two.
     own: [&'a [f32]; 2],
     caches: &'a [Cache; 2],
@@ -159,7 +162,7 @@ struct Gradient<'a> {
 impl Gradient<'_> {
     #[inline(always)]
     fn tile<S: Simd>(&self, simd: S, mut dx: Tile<f32>, scratch: &mut [u8]) {
-        let (rows, head, group) = (dx.rows(), dx.cols().start / self.heads.size, self.heads.group());
+        let (rows, head, group) = (dx.rows(), dx.cols().start / self.spec.heads.size, self.spec.heads.group());
         rows.clone().for_each(|row| dx.row(row).fill(0.0));
         for other in if self.of == Qkv::Query { head / group..head / group + 1 } else { head * group..(head + 1) * group } {
             for top in rows.clone().step_by(STRIP) {
@@ -178,20 +181,22 @@ impl Gradient<'_> {
         dx: &mut Tile<f32>,
         mut scratch: &mut [u8],
     ) {
-        let (Heads { query, kv, size }, queries) = (self.heads, self.of == Qkv::Query);
-        let length = self.dots.len() / query;
+        let (Heads { query, kv, size }, queries) = (self.spec.heads, self.of == Qkv::Query);
+        let (length, scale) = (self.dots.len() / query, self.spec.scale);
+        let window = self.spec.max_keys().min(length);
         // A query sees the keys up to its own row, and a key is seen by the queries from its own row on.
-        let (seen, count) = if queries { (0..rows.end, query) } else { (rows.start / PAGE * PAGE..length, kv) };
+        let seen =
+            if queries { self.spec.window_start(rows.start)..rows.end } else { rows.start..length.min(rows.end - 1 + window) };
+        let (seen, count) = (seen.start / PAGE * PAGE..seen.end, if queries { query } else { kv });
         let pages = &self.pages[seen.start / PAGE..seen.end.div_ceil(PAGE)];
         let sides = [0, 1].map(|side| Sequence { simd, cache: self.caches[side].head::<f32>(other), pages });
         let [weights, slopes] = [(); 2].map(|()| carve::<[f32; PAGE]>(&mut scratch, STRIP * pages.len()));
-        sides[0].score(strip(self.own[0], &rows, count, head, size), weights);
+        sides[0].score(strip(self.own[0], &rows, count, head, size), scale, weights);
         if self.of != Qkv::Value {
-            sides[1].score(strip(self.own[1], &rows, count, head, size), slopes);
+            sides[1].score(strip(self.own[1], &rows, count, head, size), scale, slopes);
         }
 
-        // Like the scores, the slopes `dy·v` are already divided by √size.
-        let scale = (size as f32).sqrt().recip();
+        // Like the scores, the slopes `dy·v` are already scaled.
         for (page, first) in seen.clone().step_by(PAGE).enumerate() {
             let positions = f32x16::from_fn(simd, |lane| (first + lane) as f32);
             let (mut total, mut dot) = (positions, positions);
@@ -209,7 +214,8 @@ impl Gradient<'_> {
                 }
                 let p = exp(f32x16::simd_from(simd, weights[at]) - total);
                 let weight = if self.of == Qkv::Value { p } else { p * dot.mul_add(-scale, slopes[at]) };
-                let visible = if queries { positions.simd_le(row as f32) } else { positions.simd_ge(row as f32) };
+                let distances = if queries { -positions + row as f32 } else { positions - row as f32 };
+                let visible = distances.simd_ge(0.0) & distances.simd_lt(window as f32);
                 weights[at] = *visible.select(weight, f32x16::splat(simd, 0.0));
             }
         }

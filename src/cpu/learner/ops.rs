@@ -38,9 +38,9 @@ impl Ops<'_> {
         let Machine { nodes, weights, workers, values, staging, .. } = machine;
         let (Node { op, width, .. }, input) = (&nodes[value.0], |x: Value| values.get(x));
         match *op {
-            Op::Attention { q, k, v, heads } => self.attender.forward(workers, self.step, heads, [q, k, v].map(input), y),
-            Op::AttentionGrad { of, dy, dots, qkv, y: result, heads } => {
-                let inputs = Inputs { heads, qkv: qkv.map(input), dy: input(dy), dots: input(dots) };
+            Op::Attention { q, k, v, spec } => self.attender.forward(workers, self.step, spec, [q, k, v].map(input), y),
+            Op::AttentionGrad { of, dy, dots, qkv, y: result, spec } => {
+                let inputs = Inputs { spec, qkv: qkv.map(input), dy: input(dy), dots: input(dots) };
                 self.attender.backward(workers, self.step, result, of, inputs, y);
             }
             Op::Classify { x, head } => {

@@ -1,9 +1,9 @@
 use super::*;
-use crate::graph::Heads;
+use crate::graph::{AttentionSpec, Heads};
 
 /// Attention whose q, k and v are rows of tables. The token after the last has NaN in all three.
 struct Case {
-    heads: Heads,
+    spec: AttentionSpec,
     tables: [Vec<f32>; 3],
     graph: Graph,
 }
@@ -11,19 +11,21 @@ struct Case {
 const TOKENS: u32 = 50;
 
 impl Case {
-    fn new(rng: &mut Rng, heads: Heads, sizes: [f32; 3]) -> Self {
+    fn new(rng: &mut Rng, spec: AttentionSpec, sizes: [f32; 3]) -> Self {
+        let heads = spec.heads;
         let widths = [heads.query, heads.kv, heads.kv].map(|count| count * heads.size);
         let tables =
             [0, 1, 2].map(|at| [random(rng, TOKENS as usize * widths[at], sizes[at]), vec![f32::NAN; widths[at]]].concat());
         let mut graph = Graph::default();
         let [q, k, v] = [0, 1, 2].map(|at| input(&mut graph, widths[at], &tables[at]));
-        graph.attention(q, k, v, heads);
-        Self { heads, tables, graph }
+        graph.attention_with(q, k, v, spec);
+        Self { spec, tables, graph }
     }
 
     /// The result for the last of `tokens`.
     fn expected(&self, tokens: &[u32], error: f64) -> Vec<(f64, f64)> {
-        let Heads { query, kv, size } = self.heads;
+        let AttentionSpec { heads: Heads { query, kv, size }, window, scale } = self.spec;
+        let tokens = &tokens[window.map_or(0, |window| tokens.len().saturating_sub(window.get()))..];
         let at = |table: usize, heads: usize, token: u32, head: usize, channel: usize| {
             f64::from(self.tables[table][(token as usize * heads + head) * size + channel])
         };
@@ -31,7 +33,7 @@ impl Case {
         for head in 0..query {
             let (last, shared) = (tokens[tokens.len() - 1], head / (query / kv));
             let score = |token| (0..size).map(|c| at(0, query, last, head, c) * at(1, kv, token, shared, c)).sum::<f64>();
-            let scores: Vec<_> = tokens.iter().map(|&token| score(token) / (size as f64).sqrt()).collect();
+            let scores: Vec<_> = tokens.iter().map(|&token| score(token) * f64::from(scale)).collect();
             let top = scores.iter().copied().fold(f64::MIN, f64::max);
             let weights: Vec<_> = scores.iter().map(|score| (score - top).exp()).collect();
             for channel in 0..size {
@@ -51,9 +53,16 @@ fn precision(math: Math) -> f64 {
 #[test]
 fn ragged_batches_on_scattered_pages_full_of_nan() {
     let mut rng = Rng::with_seed(5);
-    for (query, kv, size) in [(1, 1, 6), (4, 2, 8), (9, 3, 12), (4, 1, 64), (5, 1, 17), (14, 2, 40), (2, 2, 128)] {
+    let plain = [(1, 1, 6), (4, 2, 8), (9, 3, 12), (4, 1, 64), (5, 1, 17), (14, 2, 40), (2, 2, 128)]
+        .map(|(query, kv, size)| AttentionSpec::new(Heads { query, kv, size }));
+    let windowed = [(1, 1), (1, 3), (2, 16), (3, 21)].map(|(query, window)| AttentionSpec {
+        heads: Heads { query, kv: 1, size: 6 },
+        window: window.try_into().ok(),
+        scale: 0.7,
+    });
+    for spec in plain.into_iter().chain(windowed) {
         let sizes = rng.choice([[3.0, 1.0, 1.0], [3e-6, 1e6, 1e7], [3e5, 1e-5, 1e-5]]).unwrap();
-        let case = Case::new(&mut rng, Heads { query, kv, size }, sizes);
+        let case = Case::new(&mut rng, spec, sizes);
         let mut pages = Vec::from_iter(0..32);
         rng.shuffle(&mut pages);
 
@@ -81,7 +90,7 @@ fn ragged_batches_on_scattered_pages_full_of_nan() {
                 assert_close(
                     &run(&mut cpu, &case.graph, step).0,
                     &expected,
-                    &format!("{:?}, {math:?} on {}", case.heads, cpu.device()),
+                    &format!("{:?}, {math:?} on {}", case.spec, cpu.device()),
                 );
             }
         }
@@ -91,7 +100,7 @@ fn ragged_batches_on_scattered_pages_full_of_nan() {
 #[test]
 fn a_long_sequence_hides_its_future() {
     let mut rng = Rng::with_seed(6);
-    let case = Case::new(&mut rng, Heads { query: 2, kv: 1, size: 24 }, [3.0, 1.0, 1.0]);
+    let case = Case::new(&mut rng, AttentionSpec::new(Heads { query: 2, kv: 1, size: 24 }), [3.0, 1.0, 1.0]);
     let mut tokens = Vec::from_iter((0..1001).map(|_| rng.u32(..TOKENS)));
     tokens.push(TOKENS);
     for (math, mut cpu) in MATHS.into_iter().flat_map(|math| cpus(&case.graph, math).map(move |cpu| (math, cpu))) {
@@ -103,5 +112,17 @@ fn a_long_sequence_hides_its_future() {
         }
         assert_close(&y[1000 * 48..1001 * 48], &case.expected(&tokens[..1001], precision(math)), cpu.device());
         assert!(y[1001 * 48..].iter().all(|y| y.is_nan()));
+    }
+}
+
+#[test]
+fn a_window_hides_a_nan_that_has_left_it() {
+    let spec = AttentionSpec { window: 5.try_into().ok(), ..AttentionSpec::new(Heads { query: 1, kv: 1, size: 4 }) };
+    let case = Case::new(&mut Rng::with_seed(7), spec, [1.0; 3]);
+    let mut step = Step::default();
+    step.push((0..30).map(|at| Token::Id(if at == 14 { TOKENS } else { at })), 0, &[0, 1]);
+    for mut cpu in MATHS.into_iter().flat_map(|math| cpus(&case.graph, math)) {
+        let y = run(&mut cpu, &case.graph, &step).0;
+        assert_eq!(Vec::from_iter((0..30).filter(|row| y[4 * row].is_nan())), [14, 15, 16, 17, 18]);
     }
 }

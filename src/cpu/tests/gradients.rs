@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     cpu::CpuLearner,
-    graph::{Batch, Heads, Learner, Lesson, Norm, Op, Pass, Recompute, State},
+    graph::{AttentionSpec, Batch, Heads, Learner, Lesson, Norm, Op, Pass, Recompute, State},
 };
 
 type Rows = Vec<Vec<f64>>;
@@ -33,11 +33,11 @@ fn loss(graph: &Graph, weights: &[Vec<f64>], batch: &Batch) -> f64 {
                     x.iter().zip(&weights[gain.0]).map(move |(x, gain)| x / size * gain)
                 }))
             }
-            Op::Attention { q, k, v, heads } => {
+            Op::Attention { q, k, v, spec: AttentionSpec { heads, window, scale } } => {
+                let first = (first..=row).find(|key| window.is_none_or(|window| row - key < window.get())).unwrap();
                 Vec::from_iter(values[q.0][row].chunks(heads.size).enumerate().flat_map(|(head, q)| {
                     let (at, values) = (head / heads.group() * heads.size, &values);
-                    let p =
-                        softmax(values[k.0][first..=row].iter().map(|k| dot(q, &k[at..]) / (q.len() as f64).sqrt()).collect());
+                    let p = softmax(values[k.0][first..=row].iter().map(|k| dot(q, &k[at..]) * f64::from(scale)).collect());
                     (at..at + heads.size)
                         .map(move |channel| p.iter().zip(&values[v.0][first..]).map(|(p, v)| p * v[channel]).sum())
                 }))
@@ -100,6 +100,19 @@ fn attention_with_normed_heads_that_differ_by_layer() {
     g.set_layer(None);
     linear(g, &mut rng, x, 20);
     check(&graph, &trainable(&graph, Recompute::Layers), &batch(6, 20, &[53, 1, 16, 7]), "attention");
+}
+
+#[test]
+fn attention_with_windows_and_scales() {
+    let (mut rng, mut graph) = (Rng::with_seed(16), Graph::default());
+    let (g, heads) = (&mut graph, Heads { query: 2, kv: 1, size: 6 });
+    let mut x = input(g, 10, &random(&mut rng, 20 * 10, 1.0));
+    for (window, scale) in [(2, 1.0), (16, 0.7), (21, 0.2), (usize::MAX, 0.5)] {
+        let [q, k, v] = [2, 1, 1].map(|count| linear(g, &mut rng, x, count * heads.size));
+        x = g.attention_with(q, k, v, AttentionSpec { heads, window: window.try_into().ok(), scale });
+    }
+    linear(g, &mut rng, x, 20);
+    check(&graph, &trainable(&graph, Recompute::Cheap), &batch(9, 20, &[61, 1, 17]), "windows");
 }
 
 #[test]

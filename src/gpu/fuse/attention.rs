@@ -3,7 +3,7 @@
 use super::{Fuser, Fusion, Output, Work};
 use crate::{
     gpu::matrix::Order,
-    graph::{Heads, Op, Pairing, Qkv, Rope, Value},
+    graph::{AttentionSpec, Heads, Op, Pairing, Qkv, Rope, Value},
 };
 
 pub enum Attention {
@@ -46,7 +46,7 @@ impl Fuser<'_> {
     /// The work that ends in `value`, in order, if that is attention's.
     pub(super) fn attention(&mut self, value: Value) -> Option<Vec<Work>> {
         Some(match self.graph[value].op {
-            Op::Attention { q, k, v, heads } => {
+            Op::Attention { q, k, v, spec: AttentionSpec { heads, .. } } => {
                 let prepare = self.qkv(value, [q, k, v], heads).unwrap_or_else(|| self.prepare(value, [q, k, v], heads));
                 vec![prepare, Work::Attention(Attention::Forward { heads })]
             }
@@ -59,10 +59,10 @@ impl Fuser<'_> {
 
     /// The q and k of the attention op `y` before their RoPE, if they share one that can be fused.
     fn before_rope(&self, y: Value) -> ([Value; 2], Option<Rope>) {
-        let Op::Attention { q, k, heads, .. } = self.graph[y].op else { unreachable!("only attention has a q and a k") };
+        let Op::Attention { q, k, spec, .. } = self.graph[y].op else { unreachable!("only attention has a q and a k") };
         match (&self.graph[q].op, &self.graph[k].op) {
             (Op::Rope { x: q, rope }, Op::Rope { x: k, rope: same })
-                if self.fusion != Fusion::None && rope == same && rope.head_size() == heads.size =>
+                if self.fusion != Fusion::None && rope == same && rope.head_size() == spec.heads.size =>
             {
                 ([*q, *k], Some(rope.clone()))
             }
@@ -86,7 +86,7 @@ impl Fuser<'_> {
     }
 
     fn backward(&self, delta: Value, dy: Value, y: Value) -> Backward {
-        let Op::Attention { heads, .. } = self.graph[y].op else { unreachable!("delta is that of an attention op") };
+        let Op::Attention { spec, .. } = self.graph[y].op else { unreachable!("delta is that of an attention op") };
         let mut gradients = [None, None, None];
         for (value, op) in self.gradients_of(y) {
             if let Op::AttentionGrad { of, dots, .. } = *op
@@ -95,7 +95,7 @@ impl Fuser<'_> {
                 gradients[of as usize] = Some(self.rope_of_gradient(value).unwrap_or(Gradient { value, rope: None }));
             }
         }
-        Backward { y, dy, heads, pairing: pairing_of(self.before_rope(y).1.as_ref()), gradients }
+        Backward { y, dy, heads: spec.heads, pairing: pairing_of(self.before_rope(y).1.as_ref()), gradients }
     }
 
     /// The `Rope` op that alone reads `gradient`, if that is the dq or dk of an attention op whose RoPE is fused.

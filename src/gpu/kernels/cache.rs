@@ -7,7 +7,7 @@ use crate::{
         fuse::Output,
         shader::part,
     },
-    graph::{Heads, Math, Norm, Pairing, Rope, Value},
+    graph::{AttentionSpec, Heads, Math, Norm, Op, Pairing, Rope, Value},
 };
 
 impl Chooser {
@@ -51,10 +51,16 @@ impl Chooser {
             Some(_) => self.temporary(value, "cache", bytes),
             None => Buffer::Cells { contents: Contents::Cache(value), bytes: bytes as u64 },
         };
-        with_heads(launch, heads)
+        with_heads(launch, self.spec(value))
             .with(format)
             .bind("queries", self.temporary(value, "queries", 4 * heads.query * size))
             .bind("cache", cache)
+    }
+
+    /// The parameters of the attention op `value`.
+    pub(super) fn spec(&self, value: Value) -> AttentionSpec {
+        let Op::Attention { spec, .. } = self.graph[value].op else { unreachable!("{value:?} is not attention") };
+        spec
     }
 
     /// One token's keys and values.
@@ -67,8 +73,13 @@ impl Chooser {
     }
 }
 
-pub fn with_heads(launch: Launch, heads: Heads) -> Launch {
-    launch.with(part!("attention/heads")).set("QUERY_HEADS", heads.query).set("KV_HEADS", heads.kv).set("HEAD_SIZE", heads.size)
+pub fn with_heads(launch: Launch, AttentionSpec { heads, scale, .. }: AttentionSpec) -> Launch {
+    launch
+        .with(part!("attention/heads"))
+        .set("QUERY_HEADS", heads.query)
+        .set("KV_HEADS", heads.kv)
+        .set("HEAD_SIZE", heads.size)
+        .set("SCALE", scale)
 }
 
 /// `pairing` is that of the graph's q and k, where RoPE is fused.

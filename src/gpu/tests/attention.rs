@@ -7,30 +7,71 @@ use super::{
 };
 use crate::{
     gpu::{
+        kernels::LARGEST_HEAD,
         table::{Count, Table},
         train::stages::stages,
     },
-    graph::{Pass, Recompute, State},
+    graph::{AttentionSpec, Pass, Recompute, State},
 };
+use std::collections::HashSet;
 
-fn attention(heads: Heads) -> Graph {
-    let mut b = Builder::default();
+fn attention(spec: AttentionSpec) -> Graph {
+    let (mut b, heads) = (Builder::default(), spec.heads);
     let [q, k, v] = [heads.query, heads.kv, heads.kv].map(|count| b.embed(VOCAB, count * heads.size, 2.0));
-    b.g.attention(q, k, v, heads);
+    b.g.attention_with(q, k, v, spec);
     b.g
+}
+
+fn plain((query, kv, size): (usize, usize, usize)) -> AttentionSpec {
+    AttentionSpec::new(Heads { query, kv, size })
+}
+
+fn windowed(window: usize) -> AttentionSpec {
+    AttentionSpec { window: window.try_into().ok(), scale: 0.2, ..plain((4, 2, 10)) }
 }
 
 #[test]
 fn attention_takes_ragged_batches_on_scattered_pages() {
-    assert_attention_agrees(&[(6, 2, 6)]);
+    assert_attention_agrees(&[plain((6, 2, 6))]);
 }
 
 #[test]
 fn wide_heads_and_large_groups_agree() {
-    assert_attention_agrees(&[(5, 1, 64), (1, 1, 100), (2, 1, 250)]);
+    assert_attention_agrees(&[(5, 1, 64), (1, 1, 100), (2, 1, 250)].map(plain));
 }
 
-fn assert_attention_agrees(shapes: &[(usize, usize, usize)]) {
+#[test]
+fn the_widest_heads_agree() {
+    assert_attention_agrees(&[plain((3, 1, 509))]);
+}
+
+#[test]
+fn windows_agree() {
+    assert_attention_agrees(&[3, 150].map(windowed));
+}
+
+/// Only 16×16 matrices make a tile taller than a block, so that some of its rows see none of the first block.
+#[test]
+#[ignore = "needs matrix units"]
+fn a_window_may_start_after_the_first_block_of_its_tile() {
+    let setup = Setup { emulated: Some(32), variants: [Variant::CoopAttention].into(), ..Setup::coop() };
+    assert_agrees(&setup, &attention(windowed(3)), &steps(&[70]));
+}
+
+#[test]
+fn the_widest_heads_fit_in_32_kib_of_workgroup_memory() {
+    let model = trainable(plain((4, 1, LARGEST_HEAD)), None);
+    for math in [Math::Fast, Math::Exact] {
+        let target = translation::target(&[], None, math, Tiling::default());
+        let shaders = HashSet::<_>::from_iter(translation::shaders_of(&model, &target, true));
+        let of_attention = shaders.iter().filter(|shader| shader.constants.contains_key("WINDOW"));
+        let bytes = of_attention
+            .map(|shader| registers::workgroup_variables(&shader.source()).iter().map(|(_, bytes)| bytes).sum::<u32>());
+        assert!(bytes.max().unwrap() <= 32 << 10);
+    }
+}
+
+fn assert_attention_agrees(specs: &[AttentionSpec]) {
     let mut long = pages(24);
     fastrand::Rng::with_seed(3).shuffle(&mut long);
     let (short, other) = ([25, 24], [28, 26, 27]);
@@ -41,10 +82,10 @@ fn assert_attention_agrees(shapes: &[(usize, usize, usize)]) {
         step_of(&[(3, 1, &short), (34, 9, &other), (270, 2, &long)], VOCAB),
     ];
     for setup in Setup::all() {
-        for &(query, kv, size) in shapes {
+        for &spec in specs {
             // The first step's four lone rows have a workgroup for each head, and the last step's share them.
-            let setup = Setup { tiling: Tiling { attention_groups: 4 * query, ..setup.tiling }, ..setup.clone() };
-            assert_agrees(&setup, &attention(Heads { query, kv, size }), &steps);
+            let setup = Setup { tiling: Tiling { attention_groups: 4 * spec.heads.query, ..setup.tiling }, ..setup.clone() };
+            assert_agrees(&setup, &attention(spec), &steps);
         }
     }
 }
@@ -149,15 +190,15 @@ fn a_deep_row_s_keys_are_split_beside_a_long_prompt() {
 }
 
 /// One layer of attention under a head. Its first three weights are the tables of q, k and v.
-fn trainable(heads: Heads, pairing: Option<Pairing>) -> Graph {
-    let mut b = Builder::default();
+fn trainable(spec: AttentionSpec, pairing: Option<Pairing>) -> Graph {
+    let (mut b, heads) = (Builder::default(), spec.heads);
     b.g.set_layer(Some(0));
     let [mut q, mut k, v] = [heads.query, heads.kv, heads.kv].map(|count| b.embed(VOCAB, count * heads.size, 1.5));
     if let Some(pairing) = pairing {
         let rope = Rope { frequencies: (0..heads.size / 2).map(|pair| 0.7f32.powi(pair as i32)).collect(), pairing };
         [q, k] = [q, k].map(|x| b.g.rope(x, &rope));
     }
-    let y = b.g.attention(q, k, v, heads);
+    let y = b.g.attention_with(q, k, v, spec);
     b.g.set_layer(None);
     b.linear(y, VOCAB, DType::F32, false);
     b.g
@@ -173,7 +214,7 @@ fn attention_setups() -> impl Iterator<Item = Setup> {
 
 #[test]
 fn attention_gradients_stay_in_bounds_through_rope() {
-    let graph = backward(&trainable(Heads { query: 4, kv: 2, size: 10 }, Some(Pairing::HalfSplit)));
+    let graph = backward(&trainable(plain((4, 2, 10)), Some(Pairing::HalfSplit)));
     // The batch fills its buffers, so its last tiles and blocks reach past them.
     attention_setups().for_each(|setup| {
         assert_gradients_agree(&Setup { checked: true, scalar_pointers: true, ..setup }, &graph, &batch(&[70, 1, 57], 1.0))
@@ -181,14 +222,23 @@ fn attention_gradients_stay_in_bounds_through_rope() {
 }
 
 #[test]
-fn wide_heads_have_their_gradients() {
+fn windows_have_their_gradients() {
     for setup in attention_setups() {
-        for (size, pairing) in [(102, Some(Pairing::Interleaved)), (255, None)] {
+        for window in [2, 34] {
             assert_gradients_agree(
                 &setup,
-                &backward(&trainable(Heads { query: 2, kv: 1, size }, pairing)),
-                &batch(&[35, 3], 1.0),
+                &backward(&trainable(windowed(window), Some(Pairing::HalfSplit))),
+                &batch(&[101, 9], 1.0),
             );
+        }
+    }
+}
+
+#[test]
+fn wide_heads_have_their_gradients() {
+    for setup in attention_setups() {
+        for (size, pairing) in [(102, Some(Pairing::Interleaved)), (511, None)] {
+            assert_gradients_agree(&setup, &backward(&trainable(plain((2, 1, size)), pairing)), &batch(&[35, 3], 1.0));
         }
     }
 }
@@ -201,7 +251,8 @@ fn seeded_shapes_have_whichever_gradients_are_wanted() {
             let kv = random.usize(1..=3);
             let heads = Heads { query: kv * random.usize(1..=3), kv, size: 2 * random.usize(1..=20) };
             let trained = wanted.iter().copied().map(Weight).collect();
-            let graph = trainable(heads, Some(Pairing::HalfSplit)).differentiate(&trained, Recompute::Cheap).unwrap();
+            let graph =
+                trainable(AttentionSpec::new(heads), Some(Pairing::HalfSplit)).differentiate(&trained, Recompute::Cheap).unwrap();
             let setup = Setup { tiling: Tiling { attention_threads, ..setup.tiling }, ..setup.clone() };
             assert_gradients_agree(&setup, &graph, &batch(&[(); 3].map(|()| random.usize(1..70)), 1.0));
         }
@@ -210,8 +261,7 @@ fn seeded_shapes_have_whichever_gradients_are_wanted() {
 
 #[test]
 fn recomputed_attention_gives_the_same_bits() {
-    let (model, setup) =
-        (trainable(Heads { query: 4, kv: 2, size: 10 }, Some(Pairing::HalfSplit)), attention_setups().last().unwrap());
+    let (model, setup) = (trainable(plain((4, 2, 10)), Some(Pairing::HalfSplit)), attention_setups().last().unwrap());
     let [cheap, layers] = [Recompute::Cheap, Recompute::Layers].map(|recompute| {
         let graph = model.differentiate(&[0, 1, 2].map(Weight).into(), recompute).unwrap();
         let mut gpu = learner(&setup, &graph, &lesson(setup.math, 80));
@@ -223,7 +273,7 @@ fn recomputed_attention_gives_the_same_bits() {
 
 #[test]
 fn training_takes_two_dispatches_forward_and_three_backward_with_rope_in_them() {
-    let graph = backward(&trainable(Heads { query: 4, kv: 2, size: 64 }, Some(Pairing::HalfSplit)));
+    let graph = backward(&trainable(plain((4, 2, 64)), Some(Pairing::HalfSplit)));
     let units = Some(MatrixUnits { side: 16, lanes: 32, scalar_pointers: false });
     for variants in [&[][..], &[Variant::CoopAttention]] {
         let target = translation::target(variants, units, Math::Fast, Tiling::default());

@@ -145,7 +145,7 @@ impl Module {
     fn heads(&self, first_node: usize) -> impl Iterator<Item = Heads> {
         self.graph.nodes()[first_node..]
             .iter()
-            .filter_map(|node| if let Op::Attention { heads, .. } = node.op { Some(heads) } else { None })
+            .filter_map(|node| if let Op::Attention { spec, .. } = node.op { Some(spec.heads) } else { None })
     }
 
     fn enter(&mut self, scope: String, layer: Option<usize>) {

@@ -29,7 +29,7 @@ impl Chooser {
 
     fn attention_delta(&self, value: Value, &Backward { y, dy, heads, .. }: &Backward) -> Launch {
         let narrows = self.attention_units().is_some();
-        with_narrowing(self.launch("attention delta", value), heads, heads.query, Pairing::Interleaved)
+        with_narrowing(self.launch("attention delta", value), self.spec(y), heads.query, Pairing::Interleaved)
             .with(part!("backward/attention_delta"))
             .set("NARROWS", narrows)
             .moves(Per::Count, if narrows { 10 } else { 8 } * heads.query * heads.size)

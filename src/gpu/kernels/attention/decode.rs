@@ -1,5 +1,6 @@
 //! Attention for the rows that no tile covers: a workgroup for each row, split of its keys, and head or group of heads.
 
+use super::with_window;
 use crate::{
     gpu::{
         buffer::Buffer,
@@ -12,6 +13,8 @@ use crate::{
 
 /// The bytes of a block's keys that a thread holds in registers. It holds as many of its values.
 const THREAD_BYTES: usize = 128;
+/// The most threads in a workgroup that every device allows.
+const MAX_THREADS: usize = 256;
 
 impl Chooser {
     /// A step runs one of the launches that read the cache, and the merge if its keys are split.
@@ -21,10 +24,14 @@ impl Chooser {
         // While the GPU has cores to spare, a head gains more from one of its own than from sharing its group's reads.
         let few = if heads.group() == 1 { 0 } else { self.target.tiling.attention_groups / heads.query };
         let apart = (few > 0).then(|| self.attend_splits(value, heads, Count::Splits { above: 0, up_to: few }, heads.group()));
-        let shared = self.attend_splits(value, heads, Count::Splits { above: few, up_to: usize::MAX }, heads.group().div_ceil(4));
-        let merge = with_heads(self.start("attention merge", Count::SplitRows), heads)
+        // A thread loads one quad of the queries, and a quad has a lane for each of four heads.
+        let bundles = heads.group().div_ceil(if heads.size <= MAX_THREADS { 4 } else { 2 });
+        let shared = self.attend_splits(value, heads, Count::Splits { above: few, up_to: usize::MAX }, bundles);
+        let pieces = heads.size.div_ceil(MAX_THREADS);
+        let merge = with_heads(self.start("attention merge", Count::SplitRows), self.spec(value))
             .with(part!("attention/merge"))
-            .groups(1, heads.query);
+            .set("PIECES", pieces)
+            .groups(1, heads.query * pieces);
         let launches = apart.into_iter().chain([shared, merge]);
         launches.map(|launch| launch.bind("partials", partials.clone()).bind("y", self.result(value))).collect()
     }
@@ -32,7 +39,7 @@ impl Chooser {
     /// With `bundles` workgroups for the query heads that share a key head.
     fn attend_splits(&self, value: Value, heads: Heads, count: Count, bundles: usize) -> Launch {
         let parts = (self.cell_bytes(heads) / (2 * heads.kv)).div_ceil(THREAD_BYTES).next_power_of_two();
-        self.with_cache(self.start("attention", count), value, heads)
+        self.with_cache(with_window(self.start("attention", count), self.spec(value)), value, heads)
             .with(part!("attention/row"))
             .set("THREADS", KEY_BLOCK * parts.min(2))
             .set("PARTS", parts)

@@ -17,11 +17,11 @@ use crate::{
         shader::part,
         table::{Count, SHORTEST_TILED},
     },
-    graph::{Graph, Heads, Op, Pairing, Rope, Value},
+    graph::{AttentionSpec, Graph, Heads, Op, Pairing, Rope, Value},
 };
 
-/// The widest head that decoding has a thread for each channel of.
-pub const LARGEST_HEAD: usize = 256;
+/// The widest head whose sums the kernels can keep in registers.
+pub const LARGEST_HEAD: usize = 512;
 /// The widest head for which a block's keys and values fit in 32 KiB of workgroup memory beside the scores.
 const MAX_COOP_HEAD: usize = 128;
 
@@ -32,7 +32,8 @@ pub fn tile_rows(graph: &Graph, target: &Target) -> usize {
 
 /// All of a graph's attention ops share the table's tiles, so they use the matrix units only if all can.
 fn matrix_units(graph: &Graph, target: &Target) -> Option<MatrixUnits> {
-    let fits = || graph.nodes().iter().all(|node| !matches!(node.op, Op::Attention { heads, .. } if heads.size > MAX_COOP_HEAD));
+    let fits =
+        || graph.nodes().iter().all(|node| !matches!(node.op, Op::Attention { spec, .. } if spec.heads.size > MAX_COOP_HEAD));
     target.matrix_units.filter(|_| target.uses(Variant::CoopAttention) && fits())
 }
 
@@ -55,7 +56,7 @@ impl Chooser {
     fn prepare_qkv(&self, value: Value, [q, k, v]: [Value; 3], heads: Heads, rope: Option<&Rope>) -> Launch {
         let all_heads = heads.query + 2 * heads.kv;
         let launch = if self.training.is_some() && self.attention_units().is_some() {
-            with_narrowing(self.launch("narrow qkv", value), heads, all_heads, pairing_of(rope))
+            with_narrowing(self.launch("narrow qkv", value), self.spec(value), all_heads, pairing_of(rope))
                 .with(part!("attention/narrow_qkv"))
                 .set("ROPE", rope.is_some())
                 .moves(Per::Count, 2 * all_heads * heads.size)
@@ -88,7 +89,7 @@ impl Chooser {
         let (launch, rows) = (self.start(name, Count::Tiles), tile_rows(&self.graph, &self.target));
         let cached = |launch| self.with_cache(launch, value, heads).with(part!("attention/cached"));
         let launch = match self.attention_units() {
-            Some(units) if self.training.is_some() => with_heads(on_matrix_units(launch, units), heads)
+            Some(units) if self.training.is_some() => with_heads(on_matrix_units(launch, units), self.spec(value))
                 .with(part!("attention/fetch_halves"))
                 .bind("qkv", self.f16_heads(value, heads.query + 2 * heads.kv, heads))
                 .bind("scales", self.head_scales(value, heads)),
@@ -98,7 +99,7 @@ impl Chooser {
                 .with(part!("attention/products"))
                 .set("THREADS", self.target.tiling.attention_threads.max(if heads.size > 64 { 128 } else { 64 })),
         };
-        with_tensors(launch, Pairing::Interleaved)
+        with_tensors(with_window(launch, self.spec(value)), Pairing::Interleaved)
             .with(part!("backward/links"))
             .with(part!("attention/tiles"))
             .set("ROWS", rows)
@@ -124,6 +125,12 @@ impl Chooser {
     }
 }
 
+fn with_window(launch: Launch, spec: AttentionSpec) -> Launch {
+    // No sequence is as long as a window that would overflow the shader's sums.
+    let window = if spec.max_keys() < 1 << 31 { spec.max_keys() } else { 0 };
+    launch.with(part!("attention/window")).set("WINDOW", window)
+}
+
 fn on_matrix_units(launch: Launch, units: MatrixUnits) -> Launch {
     with_matrix_units(launch, units)
         .with(if units.scalar_pointers { part!("attention/scores_scalars") } else { part!("attention/scores_quads") })
@@ -133,8 +140,8 @@ fn on_matrix_units(launch: Launch, units: MatrixUnits) -> Launch {
 }
 
 /// For a kernel that takes `count` heads of each row. A workgroup takes 16.
-fn with_narrowing(launch: Launch, heads: Heads, count: usize, pairing: Pairing) -> Launch {
-    with_tensors(with_heads(launch, heads), pairing)
+fn with_narrowing(launch: Launch, spec: AttentionSpec, count: usize, pairing: Pairing) -> Launch {
+    with_tensors(with_heads(launch, spec), pairing)
         .with(part!("attention/scales"))
         .with(part!("attention/narrow"))
         .set("HEADS", count)
