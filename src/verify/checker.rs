@@ -101,7 +101,7 @@ pub(crate) fn blame(error: anyhow::Error) -> Result<Failure> {
 impl fmt::Display for Unusable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { device, reason } = self;
-        write!(f, "{device} failed its check against the CPU: {reason}; update its driver, or use --device cpu")
+        write!(f, "{device} failed its check against the CPU: {reason}; update its driver, or use `Options::device = cpu`")
     }
 }
 

@@ -54,7 +54,7 @@ fn a_variant_that_is_one_percent_off_or_crashes_is_never_used_again() {
 #[test]
 fn a_baseline_that_is_one_percent_off_is_an_error_or_gives_way_to_the_cpu() {
     let (mut tuning, faulty) = (Tuning::open_in(&ADAPTER, None), |variants: &Variants| open(variants, Some(STORE_1_PERCENT)));
-    let words = ["failed its check against the CPU", "embed differs by 1.0e-2", "q8 weights", "--device cpu"];
+    let words = ["failed its check against the CPU", "embed differs by 1.0e-2", "q8 weights", "`Options::device = cpu`"];
     assert_refused(first_use_with(&mut tuning, &faulty), &words);
 
     let probes = inference(DType::Q8);
