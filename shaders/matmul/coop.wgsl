@@ -29,8 +29,8 @@ alias Left = vec4u;
 @group(0) @binding(1) var<storage> prepared: array<Left>; // [rows, 2 * PREPARED_PITCH]
 
 var<workgroup> tiles: array<Slot, STAGED_QUADS * SLOTS_IN_QUAD>; // each operand's slice, as it is stored
-// A matrix's elements cannot be read, so results reach the epilogue through memory.
-var<workgroup> results: array<f32, BAND * RESULTS_PITCH>;
+// A matrix's elements cannot be read, so results reach the epilogue through memory. dW's reductions use it too.
+var<workgroup> results: array<f32, max(BAND * RESULTS_PITCH, select(0u, 4u * THREADS, LEFT_ACROSS))>;
 
 fn fetch_left(row: u32, index: u32) -> Left { return prepared[row * 2u * PREPARED_PITCH + index]; }
 
@@ -71,7 +71,7 @@ fn deliver_band(tile: Tile, first_row: u32, thread: u32) {
         let quad = i % (TILE_COLS / 4u);
         let at = row * RESULTS_PITCH + 4u * quad;
         let sum = vec4(results[at], results[at + 1u], results[at + 2u], results[at + 3u]);
-        deliver(tile, first_row + row, quad, sum * result_scale(tile.row + first_row + row));
+        deliver(tile, first_row + row, quad, sum * result_scale(first_row + row));
     }
 }
 
@@ -90,7 +90,7 @@ fn main(
 
     var sums: array<array<Sums, WIDE>, TALL>;
     var next = fetch_slice(tile, tile.first, thread);
-    if LEFT_ACROSS { start_balancing(tile, thread); }
+    start_scales(tile, thread);
     for (var slice = tile.first; slice < tile.end; slice += DEPTH) {
         stage_slice(next, tile, slice, thread);
         workgroupBarrier();

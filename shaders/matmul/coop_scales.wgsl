@@ -6,7 +6,8 @@ override STAND_IN_SCALE_AT: u32; // in a row of X, in loads
 
 @group(0) @binding(2) var<storage> stand_in_scales: array<vec4u>; // the rows of X once more
 
-var<workgroup> slice_scales: array<vec2f, 16u * DEPTH>; // of each row: dY's scale, and its factor
+// For each row of a slice of dW's sum, dY's scale and its factor. Otherwise, the scale of each row of the tile.
+var<workgroup> row_scales: array<vec2f, select(TILE_ROWS, 16u * DEPTH, LEFT_ACROSS)>;
 
 var<private> largest_product: f32;
 var<private> with_bias: bool;
@@ -20,9 +21,10 @@ fn scales_of(row: u32) -> vec2f {
     return vec2(left_scale(row), bitcast<f32>(stand_in_scales[min(row, row_count() - 1u) * LOADS + STAND_IN_SCALE_AT].x));
 }
 
+// `row` counts from the top of the tile.
 fn result_scale(row: u32) -> f32 {
     if LEFT_ACROSS { return largest_product; }
-    return left_scale(row);
+    return row_scales[row].x;
 }
 
 fn fetch_scales(slice: u32, thread: u32) -> vec2f {
@@ -32,7 +34,16 @@ fn fetch_scales(slice: u32, thread: u32) -> vec2f {
 }
 
 fn stage_scales(scales: vec2f, thread: u32) {
-    if LEFT_ACROSS && thread < 16u * DEPTH { slice_scales[thread] = vec2(scales.x, scales.x * scales.y / largest_product); }
+    if LEFT_ACROSS && thread < 16u * DEPTH { row_scales[thread] = vec2(scales.x, scales.x * scales.y / largest_product); }
+}
+
+// The scales are fetched now, so that the epilogue waits for no memory.
+fn start_scales(tile: Tile, thread: u32) {
+    if LEFT_ACROSS {
+        start_balancing(tile, thread);
+    } else {
+        for (var row = thread; row < TILE_ROWS; row += THREADS) { row_scales[row].x = left_scale(tile.row + row); }
+    }
 }
 
 // A subgroup reduction would be shorter, but a driver is known to crash on one beside matrices.
@@ -51,16 +62,15 @@ fn start_balancing(tile: Tile, thread: u32) {
 
 // `quads` are from this row of the slice.
 fn balance(quads: array<vec4<f16>, 2>, row: u32) -> array<vec4<f16>, 2> {
-    let scales = slice_scales[row];
+    let scales = row_scales[row];
     if BIAS_GRAD && with_bias {
         /* unroll */ for (var q = 0u; q < 2u; q++) { bias_sums[q] += vec4f(quads[q]) * scales.x; }
     }
-    let factor = f16(scales.y);
-    return array(quads[0] * factor, quads[1] * factor);
+    // The factor itself could be too small for f16.
+    return array(vec4<f16>(vec4f(quads[0]) * scales.y), vec4<f16>(vec4f(quads[1]) * scales.y));
 }
 
 fn deliver_bias_sums(tile: Tile, thread: u32) {
-    const_assert 4u * THREADS <= BAND * RESULTS_PITCH;
     /* unroll */ for (var q = 0u; q < 2u; q++) {
         /* unroll */ for (var lane = 0u; lane < 4u; lane++) { results[4u * thread + lane] = bias_sums[q][lane]; }
         workgroupBarrier();

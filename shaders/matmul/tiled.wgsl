@@ -3,17 +3,21 @@ const BLOCKS = TILE_COLS / 64u;
 const DOWN = TILE_ROWS / 4u / BLOCKS;
 const THREADS = 16u * DOWN;
 const DEPTH = max(128u / TILE_COLS, select(LOAD_QUADS / 4u, 0u, RIGHT_ACROSS));
+// A quad of padding in each line avoids bank conflicts, where 32 KiB leave room for it.
+const PADDING = u32(DEPTH * (TILE_ROWS + TILE_COLS) < 512u);
+const LEFT_LINE = TILE_ROWS / 4u + PADDING;
+const RIGHT_LINE = TILE_COLS / 4u + PADDING;
 const LEFT_LOAD_QUADS = 2u;
 const LEFT_ROW_LOADS = (IN_QUADS + 1u) / 2u;
 
 // An operand's slice in workgroup memory: where it starts, its quads along the tile's side, and how it lies.
 struct Staged { at: u32, line: u32, across: bool }
 
-fn left_staged() -> Staged { return Staged(0u, TILE_ROWS / 4u, LEFT_ACROSS); }
-fn right_staged() -> Staged { return Staged(4u * DEPTH * TILE_ROWS, TILE_COLS / 4u, RIGHT_ACROSS); }
+fn left_staged() -> Staged { return Staged(0u, LEFT_LINE, LEFT_ACROSS); }
+fn right_staged() -> Staged { return Staged(16u * DEPTH * LEFT_LINE, RIGHT_LINE, RIGHT_ACROSS); }
 
 // Each slice is in 4×4 blocks, which hold its quads as they are stored: [4 * DEPTH, quad in block, line].
-var<workgroup> tiles: array<vec4f, 4u * DEPTH * (TILE_ROWS + TILE_COLS)>;
+var<workgroup> tiles: array<vec4f, 16u * DEPTH * (LEFT_LINE + RIGHT_LINE)>;
 
 struct Left { low: vec4f, high: vec4f, first_quad: u32 }
 
@@ -64,7 +68,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
             }
         }
         if sums_bias(tile) && thread < TILE_ROWS {
-            for (var k = 0u; k < 16u * DEPTH; k++) { bias_sum += tiles[(k * TILE_ROWS + thread) / 4u][thread % 4u]; }
+            for (var k = 0u; k < 16u * DEPTH; k++) { bias_sum += tiles[k * LEFT_LINE + thread / 4u][thread % 4u]; }
         }
         workgroupBarrier();
     }

@@ -6,11 +6,13 @@
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
     let beta = settings().beta1;
+    let halted = progress.halted != 0u;
+    let clipping = progress.clipping;
     var sum = vec4f();
     for (var i = group.x * THREADS + thread.index; i < arrayLength(&gradient); i += SHARES * THREADS) {
         var direction = vec4f();
-        if progress.halted == 0u {
-            let fresh = (1.0 - beta) * gradient[i] * progress.clipping;
+        if !halted {
+            let fresh = (1.0 - beta) * gradient[i] * clipping;
             mean[i] = beta * mean[i] + fresh;
             direction = beta * mean[i] + fresh;
         }

@@ -9,8 +9,8 @@ pub(crate) use probe::{Probe, Subject, matrix, rms_norm};
 use crate::{
     cpu::{Cpu, CpuLearner},
     graph::{
-        Backend, Batch, Choice, Graph, Learner, Lesson, Math, Op, PAGE, Pass, Pick, Rule, Settings, State, Step, Term, Token,
-        Value,
+        AdamW, Backend, Batch, Choice, Graph, Learner, Lesson, Math, Op, PAGE, Pass, Pick, Rule, Settings, State, Step, Term,
+        Token, Value,
     },
 };
 use anyhow::{Result, ensure};
@@ -46,11 +46,11 @@ pub struct Report {
 /// An op whose results are further apart than the tolerance.
 #[derive(Clone, Debug)]
 pub struct Difference {
-    /// As [`Op::name`] gives it, or `sample` or `loss`.
+    /// As [`Op::name`] gives it, or `sample`, `loss`, `clip` or `update`.
     pub op: &'static str,
     /// Counted from 0. The embedding and the head have none.
     pub layer: Option<usize>,
-    /// The weight whose gradient it is.
+    /// The weight whose gradient or update it is.
     pub weight: Option<String>,
     /// The ops before it that the GPU runs with it, and whose results it does not keep.
     pub fused: Vec<&'static str>,
@@ -119,7 +119,8 @@ pub(crate) fn verify_steps(gpu: &mut dyn Backend, graph: &Graph, settings: &Sett
 
 /// Runs one pass over `batch` on `gpu`, which has just loaded `graph` from [`Graph::differentiate`] and keeps its values.
 ///
-/// As in [`verify`], the CPU carries on from each of the GPU's results. The loss and each weight's gradient come last.
+/// As in [`verify`], the CPU carries on from each of the GPU's results. The loss and each weight's gradient come next, and
+/// an update last, which changes the GPU's weights.
 pub fn verify_backward(gpu: &mut dyn Learner, graph: &Graph, lesson: &Lesson, batch: &Batch) -> Result<Report> {
     let mut cpu = CpuLearner::new(graph, &Lesson { math: Math::Exact, keep_values: false, memory: None, ..*lesson })?;
     let (mut follower, rows) = (Follower::new(graph, lesson.math), batch.tokens.len());
@@ -144,6 +145,7 @@ pub fn verify_backward(gpu: &mut dyn Learner, graph: &Graph, lesson: &Lesson, ba
             continue;
         }
         let (mut found, mut expected) = (gpu.read_state(weight, State::Gradient)?, cpu.read_state(weight, State::Gradient)?);
+        cpu.write_state(weight, State::Gradient, &found)?;
         if let Op::Accumulate { term: Term::Sum { dy }, .. } = node.op {
             // The terms for a key's bias cancel to zero, so the largest of them counts towards the scale.
             [&mut found, &mut expected].into_iter().for_each(|values| values.push(peaks[&dy]));
@@ -151,7 +153,40 @@ pub fn verify_backward(gpu: &mut dyn Learner, graph: &Graph, lesson: &Lesson, ba
         let (weight, error) = (Some(graph.weights()[weight.0].name.clone()), largest_error(&found, &expected, expected.len()));
         report.note(Difference { op: node.op.name(), layer: node.layer, weight, fused: Vec::new(), rows, error });
     }
-    Ok(report)
+    if report.first_difference.is_some() {
+        return Ok(report);
+    }
+    Ok(report.and(verify_update(gpu, &mut cpu, graph, lesson.math, batch)?))
+}
+
+/// Compares one update from the same gradients, and then a forward pass, which on a GPU may read a copy of the weights.
+fn verify_update(gpu: &mut dyn Learner, cpu: &mut CpuLearner, graph: &Graph, math: Math, batch: &Batch) -> Result<Report> {
+    let update = AdamW { step: 1, lr: 1e-3, beta1: 0.9, beta2: 0.99, weight_decay: 0.1, clip: 1.0 };
+    let (mut follower, rows) = (Follower::new(graph, math), batch.tokens.len());
+    let difference = |op, weight, error| Difference { op, layer: None, weight, fused: Vec::new(), rows, error };
+    gpu.submit_update(update)?;
+    cpu.submit_update(update)?;
+    follower.report.note(difference("clip", None, largest_error(&[gpu.collect()?.grad_norm], &[cpu.collect()?.grad_norm], 1)));
+    for &weight in graph.trained() {
+        let before = graph[weight].to_f32();
+        // A large weight rounds its change, so a thousandth of the largest counts towards the scale.
+        let change =
+            |after: Vec<f32>| Vec::from_iter(after.iter().zip(&before).map(|(new, old)| new - old).chain([1e-3 * peak(&before)]));
+        let (found, expected) =
+            (change(gpu.read_state(weight, State::Weights)?), change(cpu.read_state(weight, State::Weights)?));
+        let name = graph.weights()[weight.0].name.clone();
+        follower.report.note(difference("update", Some(name), largest_error(&found, &expected, expected.len())));
+    }
+
+    gpu.submit(batch, Pass::Evaluate)?;
+    gpu.collect()?;
+    cpu.run_with(batch, Pass::Evaluate, &mut |value: Value, expected| {
+        if !matches!(graph[value].op, Op::Classify { .. }) {
+            follower.follow(value, gpu.read(value)?, expected, expected.len(), rows);
+        }
+        Ok(())
+    })?;
+    Ok(follower.report)
 }
 
 impl Report {

@@ -155,8 +155,9 @@ impl Chooser {
         let parts = dx.width / width;
         let floats = vectors.bytes(&self.graph) as usize / 4;
         // No more workgroups than fill the GPU, since each leaves a row to add up.
-        let groups =
-            (self.rows * parts).min(4 * self.target.tiling.small_tiles).min(self.target.binding_limit as usize / (4 * floats));
+        let groups = (self.rows * parts)
+            .min(1024 * self.target.tiling.small_tiles / row_threads(width).next_power_of_two())
+            .min(self.target.binding_limit as usize / (4 * floats));
         let bytes = if trained.is_empty() { 0 } else { 4 * groups * floats };
         let partials = Buffer::Temporary { owner: value, role: "affine partials".into(), bytes: bytes as u64 };
         let launch = self

@@ -71,7 +71,7 @@ impl CoopLayout {
         let fit = layouts.iter().find_map(|&[down, subgroups_across, depth]| {
             let terms = depth * CHUNK;
             let slice = |side: usize, across: bool| if across { 2 * terms * (side + 8) } else { 2 * side * (terms + 8) };
-            let staged = slice(tile.rows, across[0]) + slice(tile.cols, across[1]) + 8 * terms;
+            let staged = slice(tile.rows, across[0]) + slice(tile.cols, across[1]) + 8 * terms.max(tile.rows);
             // A core with 8×8 matrices has little workgroup memory, and needs several workgroups to hide its waits.
             let room = if units.side == 8 { staged / 2 } else { workgroup_bytes.checked_sub(staged)?.min(staged) };
             let mut bands = [64, 32, 16, 8].into_iter().filter(|band| (units.side..=tile.rows).contains(band));

@@ -163,3 +163,14 @@ fn steps_that_would_index_out_of_bounds_are_refused() {
     }
     assert!(run(&mut gpu, &step_of(&[(0, 2, &[0])], VOCAB)).is_empty());
 }
+
+#[test]
+fn verify_finds_an_update_that_is_one_percent_off() {
+    let (graph, batch) = (training::backward(&training::feed_forward(1.0, 50, DType::F32)), training::batch(&[20], 0.05));
+    let settings = crate::graph::Lesson { keep_values: true, ..training::lesson(Math::Exact, 20) };
+    let found = [None, Some(("w - s.lr *", "w - 1.01 * s.lr *"))].map(|planted| {
+        let mut gpu = training::learner(&Setup { planted, ..Setup::baseline() }, &graph, &settings);
+        verify::verify_backward(&mut gpu, &graph, &settings, &batch).unwrap().first_difference.map(|found| found.op)
+    });
+    assert_eq!(found, [None, Some("update")]);
+}

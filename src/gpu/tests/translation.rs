@@ -120,18 +120,20 @@ fn every_shader_translates_to_spirv_msl_and_hlsl() {
     shaders.par_iter().for_each(translate);
 }
 
-/// Lavapipe runs neither 16×16 matrices nor 64 lanes, which take the most.
+/// Lavapipe has neither 16×16 matrices nor more than 32 KiB. These are the least of any GPU, NVIDIA's and AMD's.
 #[test]
-fn the_largest_matrix_kernels_fit_in_32_kib_of_workgroup_memory() {
-    let units = Some(MatrixUnits { side: 16, lanes: 64, scalar_pointers: false });
-    let tiling = Tiling { large_tiles: 16, ..Tiling::default() };
-    let target = target(&[Variant::Coop, Variant::CoopAttention], units, Math::Fast, tiling);
-    let shaders = shaders_of(&transformer(DType::F32, Heads { query: 4, kv: 1, size: 128 }, None), &target, true);
-    let sources = HashSet::<String>::from_iter(shaders.iter().map(Shader::source));
-    let bytes = sources
-        .par_iter()
-        .filter(|source| source.contains("coopLoad"))
-        .map(|source| registers::workgroup_variables(source).iter().map(|(_, bytes)| bytes).sum::<u32>());
-    let most = bytes.max().unwrap();
-    assert!((16 << 10..=32 << 10).contains(&most), "{most}");
+fn the_largest_matrix_kernels_are_valid_and_fit_in_workgroup_memory() {
+    for (lanes, kib, least) in [(64, 32, 16), (32, 48, 44), (64, 64, 52)] {
+        let units = Some(MatrixUnits { side: 16, lanes, scalar_pointers: false });
+        let tiling = Tiling { large_tiles: 4, ..Tiling::default() };
+        let target =
+            Target { workgroup_bytes: kib << 10, ..target(&[Variant::Coop, Variant::CoopAttention], units, Math::Fast, tiling) };
+        let shaders = shaders_of(&transformer(DType::F32, Heads { query: 4, kv: 1, size: 128 }, None), &target, true);
+        let sources = HashSet::<Shader>::from_iter(shaders).into_par_iter().map(|shader| shader.source());
+        let bytes = sources
+            .filter(|source| source.contains("coopLoad"))
+            .map(|source| registers::workgroup_variables(&source).iter().map(|&(_, bytes)| bytes as usize).sum::<usize>());
+        let most = bytes.max().unwrap();
+        assert!((least << 10..=kib << 10).contains(&most), "{most} bytes in {kib} KiB");
+    }
 }

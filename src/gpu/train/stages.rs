@@ -11,7 +11,7 @@ use crate::{
 };
 use anyhow::{Context, Result};
 
-/// The most bytes of logits at a time: enough rows to fill a large GPU.
+/// The bytes of logits at a time: enough rows to fill a large GPU.
 const SLICE_BYTES: u64 = 256 << 20;
 
 /// Launches whose temporaries all live at once.
@@ -25,9 +25,12 @@ pub struct Stage {
 pub fn stages(graph: &Graph, lesson: &Lesson, target: Target, fuse: bool) -> Result<(Chooser, Vec<Stage>)> {
     check_support(graph)?;
     let head = graph.nodes().iter().find_map(|node| if let Op::Classify { head, .. } = node.op { Some(head) } else { None });
-    let logits = 4 * graph[head.context("only a differentiated graph can be trained")?].rows().next_multiple_of(32) as u64;
+    let head = head.context("only a differentiated graph can be trained")?;
+    let logits = 4 * graph[head].rows().next_multiple_of(32) as u64;
+    // Each slice reads and writes all of a trained head's gradient, so a large vocabulary must not make them short.
+    let slice_bytes = SLICE_BYTES.max(if graph.trained().contains(&head) { 1024 * logits } else { 0 });
     let rows = lesson.rows.next_multiple_of(Layout::ROW_STEP);
-    let slice_rows = ((SLICE_BYTES.min(target.binding_limit) / logits) as usize / Layout::ROW_STEP).max(1) * Layout::ROW_STEP;
+    let slice_rows = ((slice_bytes.min(target.binding_limit) / logits) as usize / Layout::ROW_STEP).max(1) * Layout::ROW_STEP;
     let layout = Layout { rows, slice_rows: slice_rows.min(rows) };
 
     let (tasks, joined) =

@@ -24,7 +24,11 @@ struct Kernel {
 
 /// The distinct kernels of every model on one kind of GPU. `SHADELM_TEST_KERNELS` has words that their labels must contain.
 fn kernels(matrix_units: Option<MatrixUnits>, lanes: usize) -> Vec<Kernel> {
-    let target = Target { binding_limit: i32::MAX as u64, ..target(&Variant::ALL, matrix_units, Math::Fast, Tiling::default()) };
+    let target = Target {
+        binding_limit: i32::MAX as u64,
+        workgroup_bytes: 64 << 10,
+        ..target(&Variant::ALL, matrix_units, Math::Fast, Tiling::default())
+    };
     let gpu = format!("units={} lanes={lanes}", if matrix_units.is_some() { "16x16" } else { "none" });
     let words = std::env::var("SHADELM_TEST_KERNELS").unwrap_or_default();
     let open = |name: &str| Model::open(&format!("shape:{name}"), &Default::default()).unwrap().graph;
