@@ -23,6 +23,9 @@ pub struct Convert {
     /// What to write [default: gguf for .gguf, the family's own file for .bin, else hf]
     #[arg(long, value_enum, ignore_case = true, help_heading = "Output")]
     format: Option<Format>,
+    /// Write the tokenizer even if it then gives other ids, in shadelm or in llama.cpp
+    #[arg(long, help_heading = "Output")]
+    allow_tokenizer_change: bool,
 }
 
 /// Rewords the help of the shared flags to say what each does to the output.
@@ -43,8 +46,8 @@ impl Convert {
         let model = Model::open(&self.flags.model, &self.flags.options())?;
         // Each format has its own quantization blocks, so only its writer may round the merged weights.
         let checkpoint = model.merged(self.flags.weights.and(Some(DType::F32)));
-        let converted = checkpoint
-            .convert(&self.out, &Conversion { format: self.format, weights: self.flags.weights, force: self.flags.force })?;
+        let Self { format, allow_tokenizer_change, flags: ModelFlags { weights, force, .. }, .. } = self;
+        let converted = checkpoint.convert(&self.out, &Conversion { format, weights, force, allow_tokenizer_change })?;
         for path in &converted.files {
             note(format_args!("wrote {} ({})", path.display(), ByteSize(path.metadata()?.len())));
         }

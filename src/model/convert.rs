@@ -48,6 +48,8 @@ pub struct Conversion {
     pub weights: Option<DType>,
     /// Replace what is there.
     pub force: bool,
+    /// Write the tokenizer even if it then gives other ids, in shadelm or in llama.cpp.
+    pub allow_tokenizer_change: bool,
 }
 
 /// What a conversion wrote.
@@ -80,7 +82,8 @@ impl Checkpoint {
         self.convert_checked(out, conversion).with_context(|| format!("cannot convert {} to {}", self.name, out.display()))
     }
 
-    fn convert_checked(&self, out: &Path, &Conversion { format, weights, force }: &Conversion) -> Result<Converted> {
+    fn convert_checked(&self, out: &Path, conversion: &Conversion) -> Result<Converted> {
+        let Conversion { format, weights, force, allow_tokenizer_change } = *conversion;
         weights.map_or(Ok(()), DType::check_writable)?;
         let format = format.map_or_else(|| Format::of(out, &self.config), Ok)?;
         let is_folder = format == Format::HuggingFace;
@@ -112,7 +115,7 @@ impl Checkpoint {
         let result = Self { name: "the result".into(), ..read(&model)? };
         // A weight may have been too large for a narrower type.
         result.statistics()?.check_finite()?;
-        if let Err(difference) = self.check_same_ids(&result, format) {
+        if !allow_tokenizer_change && let Err(difference) = self.check_same_ids(&result, format) {
             let Ok(Some((name, _))) = &tokenizer_file else { return Err(difference) };
             fs::remove_file(stage.join(name))?;
             tokenizer_file = Err(difference);

@@ -32,7 +32,8 @@ pub(crate) fn check_same_ids(
     let time = before.hold_clock(None)?;
     after.hold_clock(time.as_deref())?;
     let fault = "the format cannot hold all of the tokenizer's rules";
-    let advice = "A Hugging Face folder holds them all, or name another tokenizer with `Options::tokenizer`";
+    let advice = "A Hugging Face folder holds them all. Or name another tokenizer with `Options::tokenizer`, or accept the \
+                  difference with `Conversion::allow_tokenizer_change`";
     let size = before.vocabulary.size().min(vocab);
     // A model may lack an added token that it never sees. llama2.c's file never finds a special token in a text.
     let added = before.added.iter().chain(after.added.iter()).filter(|(id, _)| (*id as usize) < size);
@@ -59,9 +60,9 @@ pub(crate) fn check_same_ids(
         && let Some(difference) = as_in_llama_cpp(gguf, time.as_deref())?.and_then(|theirs| chat_difference(&before, &theirs))
     {
         bail!(
-            "llama.cpp puts a space after each special token, and this tokenizer does not: a chat {difference}. A Hugging Face \
-             folder keeps the ids. If the model was trained with those spaces, set \"tokenizer_class\": \"LlamaTokenizer\" and \
-             \"legacy\": true in its tokenizer_config.json"
+            "llama.cpp puts a space after each special token, and this tokenizer does not: a chat {difference} there. Add \
+             `Conversion::allow_tokenizer_change` to write the file all the same: shadelm will read it with the source's ids, and \
+             llama.cpp with those spaces, as it reads its own converter's file"
         );
     }
     Ok(())

@@ -178,8 +178,8 @@ fn check_resumable(job: &Job, saved: &Record, now: &Record) -> Result<()> {
         );
     }
     let cause = if saved.is_from_0_2() {
-        "shadelm 0.2.0 saved this run, and read special tokens in answers, added tokens and CR line ends differently, so the \
-         files may be unchanged. To use the data as it is read now"
+        "shadelm 0.2.0 saved this run, and read special tokens in answers, added tokens, BOS and CR line ends differently, so \
+         the files may be unchanged. To use the data as it is read now"
     } else {
         "Restore the data, or to use it as it is now"
     };

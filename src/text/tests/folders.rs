@@ -3,13 +3,12 @@
 use super::*;
 use crate::model::Conversion;
 
-/// The cases whose rules a GGUF file cannot hold.
-const NOT_IN_GGUF: [&str; 7] = [
+/// The cases that give other ids as a GGUF file, in shadelm or in llama.cpp.
+const NOT_IN_GGUF: [&str; 6] = [
     "flags only in the decoder",
     "flags only in tokenizer.json",
     "flags only in the map",
     "a template with another named token",
-    "add_prefix_space, by class",
     "Llama's class",
     "Llama's default tokens",
 ];
@@ -57,7 +56,16 @@ fn every_folder_gives_the_ids_of_transformers_before_and_after_conversion() {
         let model = model_in(folder.path());
         let mut copies = vec![convert(&model, &folder.path().join("copy")).unwrap()];
         match convert(&model, &folder.path().join("a.gguf")) {
-            refused if NOT_IN_GGUF.contains(&name) => assert_refused(refused, &["tokenizer"]),
+            // GGUF has no key for a space before byte-level text, so there is no tokenizer to write.
+            refused if name == "add_prefix_space, by class" => assert_refused(refused, &["pre_tokenizer"]),
+            refused if NOT_IN_GGUF.contains(&name) => {
+                assert_refused(refused, &["`Conversion::allow_tokenizer_change`"]);
+                let (out, conversion) =
+                    (folder.path().join("a.gguf"), Conversion { allow_tokenizer_change: true, ..Conversion::default() });
+                model.convert(&out, &conversion).unwrap();
+                // Only llama.cpp reads these with other ids.
+                copies.extend(name.starts_with("Llama's").then(|| Checkpoint::open(out.to_str().unwrap()).unwrap()));
+            }
             gguf => copies.extend([convert(gguf.as_ref().unwrap(), &folder.path().join("back")).unwrap(), gguf.unwrap()]),
         }
         for model in copies.iter().chain([&model]) {
