@@ -7,10 +7,10 @@ pub use forward::{Feed, Prediction};
 
 use super::{
     Failure, Output, Policy, Request, RequestId, Usage,
-    answer::Answer,
+    request_state::RequestState,
     scheduler::Scheduler,
     schema::{Guide, Schemas},
-    sequence::{Goal, Owner, Sequence},
+    sequence::{PickOwner, Sequence, Task},
 };
 use crate::{
     graph::{Backend, Choice, Graph, PAGE, Stats, Step, Timing, Value},
@@ -24,9 +24,9 @@ pub struct Engine {
     backend: Box<dyn Backend>,
     tokenizer: Option<Tokenizer>,
     generation: Generation,
-    /// Made for the first request that has a schema.
+    /// The schema compiler, which is made for the first request that has a schema.
     schemas: Option<Schemas>,
-    /// The text of the latest schema, and its start. Requests that come together mostly have the same one.
+    /// The latest schema's text and its compiled guide. Requests that come together mostly have the same schema.
     latest_schema: Option<(String, Guide)>,
     logits: Value,
     vocab: usize,
@@ -35,13 +35,14 @@ pub struct Engine {
     scheduler: Scheduler,
     /// The pages that the back end has taken memory for.
     reserved: usize,
-    answers: HashMap<RequestId, Answer>,
+    states: HashMap<RequestId, RequestState>,
     next_id: u64,
     step: Step,
     steps: u64,
-    /// For each step in flight, the owner of each pick.
-    flying: VecDeque<Vec<Owner>>,
-    spare_owners: Vec<Vec<Owner>>,
+    /// For each step in flight, the owner of each pick (a row that gets logits).
+    in_flight: VecDeque<Vec<PickOwner>>,
+    /// Emptied lists for `in_flight`, so that a step allocates nothing.
+    spare_owners: Vec<Vec<PickOwner>>,
     choices: Vec<Choice>,
     outputs: VecDeque<Result<Output, Failure>>,
 }
@@ -71,22 +72,22 @@ impl Engine {
             logits: graph.logits(),
             vocab: graph[graph.logits()].width,
             context,
-            answers: HashMap::new(),
+            states: HashMap::new(),
             next_id: 0,
             step: Step::default(),
-            flying: VecDeque::new(),
+            in_flight: VecDeque::new(),
             spare_owners: Vec::new(),
             choices: Vec::new(),
             outputs: VecDeque::new(),
         }
     }
 
-    /// Only before the first request.
+    /// Replaces the scheduler, so it must be called before the first request.
     pub(crate) fn with_policy(self, policy: Policy) -> Self {
         Self { scheduler: Scheduler::new(self.backend.capacity(), policy), ..self }
     }
 
-    /// The device, in words.
+    /// The device's name.
     pub fn device(&self) -> &str {
         self.backend.device()
     }
@@ -101,7 +102,7 @@ impl Engine {
         self.vocab
     }
 
-    /// Any of these ends an answer.
+    /// The end-of-sequence tokens. Any of them ends an answer.
     pub fn end_tokens(&self) -> &[u32] {
         &self.generation.end_tokens
     }
@@ -111,7 +112,7 @@ impl Engine {
         self.backend.capacity().rows
     }
 
-    /// Fails if the model has none, and so works only on ids.
+    /// Fails if the model has no tokenizer, and so works only on ids.
     pub fn tokenizer(&self) -> Result<&Tokenizer> {
         self.tokenizer.as_ref().context(crate::text::NO_TOKENIZER)
     }
@@ -135,7 +136,7 @@ impl Engine {
     pub fn usage(&self) -> Usage {
         let usage = self.scheduler.usage();
         // The scheduler is done with a text to be scored while its last picks are still in flight.
-        Usage { running: self.answers.len() - usage.waiting, ..usage }
+        Usage { running: self.states.len() - usage.waiting, ..usage }
     }
 
     /// What profiling has gathered since the last call.
@@ -151,7 +152,7 @@ impl Engine {
 
     /// Frees a request's pages at once. It gives no more outputs.
     pub fn cancel(&mut self, id: RequestId) {
-        self.retire(id);
+        self.remove_request(id);
         self.outputs.retain(|output| output.as_ref().map_or_else(|failure| failure.request, |output| output.request) != id);
     }
 
@@ -159,10 +160,10 @@ impl Engine {
     ///
     /// An error ends every request in progress. [`Self::step`] lets the others go on.
     pub fn next_output(&mut self) -> Result<Option<Output>> {
-        while self.outputs.is_empty() && !self.answers.is_empty() {
+        while self.outputs.is_empty() && !self.states.is_empty() {
             self.advance()?;
         }
-        self.outputs.pop_front().transpose().map_err(|failure| failure.error).inspect_err(|_| self.abandon())
+        self.outputs.pop_front().transpose().map_err(|failure| failure.error).inspect_err(|_| self.abort_all())
     }
 
     /// Waits for at most one step of the device, and returns what came of it, which may be nothing. Requests may be
@@ -170,7 +171,7 @@ impl Engine {
     ///
     /// A [`Failure`] ends its own request. An error means that the device has failed, and ends them all.
     pub fn step(&mut self) -> Result<Vec<Result<Output, Failure>>> {
-        if self.outputs.is_empty() && !self.answers.is_empty() {
+        if self.outputs.is_empty() && !self.states.is_empty() {
             self.advance()?;
         }
         Ok(self.outputs.drain(..).collect())
@@ -178,58 +179,58 @@ impl Engine {
 
     /// Whether every request has ended, and all their outputs were taken.
     fn is_idle(&self) -> bool {
-        self.answers.is_empty() && self.outputs.is_empty()
+        self.states.is_empty() && self.outputs.is_empty()
     }
 
     fn advance(&mut self) -> Result<()> {
         self.submit_steps().and_then(|()| self.collect_step()).inspect_err(|_| {
-            self.abandon();
-            self.scheduler.distrust_cache();
+            self.abort_all();
+            self.scheduler.reset_prefix_cache();
         })
     }
 
-    /// `sequence` has the id `next_id`.
-    fn start(&mut self, sequence: Sequence, answer: Answer) -> RequestId {
+    /// Queues a sequence, whose id must be `next_id`.
+    fn start(&mut self, sequence: Sequence, state: RequestState) -> RequestId {
         let id = sequence.id;
         self.next_id += 1;
         self.scheduler.add(sequence);
-        self.answers.insert(id, answer);
+        self.states.insert(id, state);
         id
     }
 
-    fn retire(&mut self, id: RequestId) {
+    fn remove_request(&mut self, id: RequestId) {
         self.scheduler.remove(id);
-        self.answers.remove(&id);
+        self.states.remove(&id);
     }
 
-    fn abandon(&mut self) {
-        self.answers.drain().for_each(|(id, _)| self.scheduler.remove(id));
+    fn abort_all(&mut self) {
+        self.states.drain().for_each(|(id, _)| self.scheduler.remove(id));
         self.outputs.clear();
     }
 
-    fn wants_logits(&self, owners: &[Owner]) -> bool {
-        owners.iter().any(|owner| self.answers.get(&owner.request).is_some_and(|answer| answer.wants_logits))
+    fn wants_logits(&self, owners: &[PickOwner]) -> bool {
+        owners.iter().any(|owner| self.states.get(&owner.request).is_some_and(|state| state.wants_logits))
     }
 
     fn submit_steps(&mut self) -> Result<()> {
         // A later step would overwrite logits that are still to be read.
-        while self.flying.len() < self.backend.capacity().steps
-            && !self.flying.back().is_some_and(|owners| self.wants_logits(owners))
+        while self.in_flight.len() < self.backend.capacity().steps
+            && !self.in_flight.back().is_some_and(|owners| self.wants_logits(owners))
         {
             self.reserve_pages()?;
             let mut owners = self.spare_owners.pop().unwrap_or_default();
-            if !self.scheduler.next_step(&mut self.step, &mut owners) {
+            if !self.scheduler.schedule(&mut self.step, &mut owners) {
                 self.spare_owners.push(owners);
                 break;
             }
             self.backend.submit(&self.step)?;
-            self.flying.push_back(owners);
+            self.in_flight.push_back(owners);
             self.steps += 1;
         }
         Ok(())
     }
 
-    /// A cache that cannot grow is a full cache.
+    /// Takes device memory for the next step's pages. If the device refuses, the scheduler treats the cache as full.
     fn reserve_pages(&mut self) -> Result<()> {
         let wanted = self.scheduler.pages_wanted();
         if wanted > self.reserved {
@@ -242,45 +243,46 @@ impl Engine {
     }
 
     fn collect_step(&mut self) -> Result<()> {
-        if !self.scheduler.dropped.is_empty() {
-            for request in std::mem::take(&mut self.scheduler.dropped) {
+        if !self.scheduler.aborted.is_empty() {
+            for request in std::mem::take(&mut self.scheduler.aborted) {
                 let error = anyhow!(
                     "the device is out of memory: its cache holds {} tokens, too few for this prompt; \
                      shorten it, or close other programs that use the device",
                     self.reserved * PAGE
                 );
-                self.retire(request);
+                self.remove_request(request);
                 self.outputs.push_back(Err(Failure { request, error }));
             }
             return Ok(());
         }
-        let owners = self.flying.pop_front().context("an earlier step failed")?;
+        let owners = self.in_flight.pop_front().context("an earlier step failed")?;
         self.backend.collect(&mut self.choices)?;
         let logits = if self.wants_logits(&owners) { self.backend.read(self.logits)? } else { None };
         for (pick, &owner) in owners.iter().enumerate() {
             let (request, choice) = (owner.request, self.choices[pick]);
-            // The steps that were in flight when a request ended have picks that nobody wants.
-            let Some(answer) = self.answers.get_mut(&request) else { continue };
-            if !self.scheduler.tell(owner, choice.token) {
+            // A request that has ended may still have picks in the steps that were in flight.
+            let Some(state) = self.states.get_mut(&request) else { continue };
+            if !self.scheduler.postprocess(owner, choice.token) {
                 continue;
             }
             if self.scheduler.is_out_of_room(owner) {
-                answer.remaining = 1;
+                state.remaining = 1;
             }
             let top = self.choices.len() / owners.len() - 1;
-            let mut output = answer.take(owner, choice, &self.choices[owners.len() + pick * top..], &self.generation.end_tokens);
-            if let (Ok(output), true) = (&mut output, std::mem::take(&mut answer.wants_logits)) {
+            let mut output =
+                state.process_token(owner, choice, &self.choices[owners.len() + pick * top..], &self.generation.end_tokens);
+            if let (Ok(output), true) = (&mut output, std::mem::take(&mut state.wants_logits)) {
                 output.logits = logits.as_ref().map(|logits| logits[pick * self.vocab..][..self.vocab].to_vec());
             }
-            if let Some(mask) = answer.mask.take() {
+            if let Some(mask) = state.mask.take() {
                 self.scheduler.set_mask(request, mask);
             }
             if !output.as_ref().is_ok_and(|output| output.finish.is_none()) {
-                self.retire(request);
+                self.remove_request(request);
             }
             // A GPU's tiles can carry a NaN to earlier positions, whose pages other prompts could match.
             if !choice.logprob.is_finite() {
-                self.scheduler.distrust_cache();
+                self.scheduler.reset_prefix_cache();
             }
             self.outputs.push_back(output.map_err(|error| Failure { request, error }));
         }

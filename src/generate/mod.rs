@@ -1,13 +1,13 @@
-//! Turns requests into steps and choices into text. It sees a `Backend`, never a device.
+//! Text generation: requests become steps for a `Backend`, and the sampled tokens become text.
 
-mod answer;
-mod coins;
-mod drafts;
+mod block_manager;
 mod engine;
-mod pages;
 mod policy;
-mod prefixes;
+mod prefix_cache;
+mod prompt_lookup;
 mod request;
+mod request_state;
+mod rng;
 mod scheduler;
 mod schema;
 mod sequence;
@@ -17,7 +17,5 @@ mod tests;
 
 pub use engine::{Engine, Feed, Generating, Prediction};
 pub(crate) use policy::Policy;
-pub use request::{Failure, Finish, Output, Request};
-pub use scheduler::Usage;
+pub use request::{Failure, Finish, Output, Request, RequestId, Usage};
 pub(crate) use schema::{Guide, Schemas};
-pub use sequence::RequestId;

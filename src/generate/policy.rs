@@ -1,11 +1,11 @@
-//! What the scheduler may do to save work or waiting.
+//! The scheduler's settings.
 
-use super::drafts::LONGEST_DRAFT;
+use super::prompt_lookup::MAX_DRAFT_TOKENS;
 
-/// The most sequences in a step that has drafts. With more, a row costs nearly as much as a step saves.
-pub const MOST_DRAFTING: usize = 4;
+/// A step with more sequences than this has no drafts: an extra row would cost nearly as much as the step that it saves.
+pub const MAX_DRAFTING_SEQUENCES: usize = 4;
 
-/// The parts of [`crate::Options`] with the same names.
+/// Each field is the one of `Options` with the same name.
 #[derive(Clone, Copy, Debug)]
 pub struct Policy {
     pub batch: usize,
@@ -15,8 +15,8 @@ pub struct Policy {
 }
 
 impl Policy {
-    /// The picks that a step needs for this.
+    /// The most rows of one step that need logits: one for each sequence, and one for each draft token.
     pub fn picks(&self) -> usize {
-        self.batch.max(if self.speculate { self.batch.min(MOST_DRAFTING) * (1 + LONGEST_DRAFT) } else { 0 })
+        self.batch.max(if self.speculate { self.batch.min(MAX_DRAFTING_SEQUENCES) * (1 + MAX_DRAFT_TOKENS) } else { 0 })
     }
 }

@@ -1,9 +1,12 @@
 //! What is asked of an engine, and what comes back.
 
-use super::RequestId;
 use crate::graph::{Choice, Sampling};
 use anyhow::Error;
 use serde::Serialize;
+
+/// Names a request to an engine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RequestId(pub(super) u64);
 
 /// A prompt to continue. [`super::Engine::request`] makes one with the model's own defaults.
 #[derive(Clone, Debug)]
@@ -13,7 +16,7 @@ pub struct Request {
     pub prompt: Vec<u32>,
     /// The most new tokens. With `None`, only the context limits them.
     pub max_tokens: Option<usize>,
-    /// At first, that of the model's `generation_config.json`.
+    /// The default comes from the model's `generation_config.json`.
     pub sampling: Sampling,
     /// 0 takes a fresh seed.
     pub seed: u64,
@@ -46,11 +49,11 @@ impl Request {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Output {
-    /// As [`super::Engine::add`] returned it.
+    /// The id that [`super::Engine::add`] returned.
     pub request: RequestId,
     /// An end token is an output too.
     pub token: u32,
-    /// Before any penalty, bias, schema or temperature.
+    /// The token's log-probability, before any penalty, bias, schema or temperature.
     pub logprob: f32,
     /// The text that this token completes. It is empty for an end token, for part of a character or of a stop string,
     /// and without a tokenizer.
@@ -68,7 +71,7 @@ pub struct Output {
 /// Why one request ended early. The others go on.
 #[derive(Debug)]
 pub struct Failure {
-    /// It gives no more outputs, and its pages are free.
+    /// The request gives no more outputs, and its pages are free.
     pub request: RequestId,
     /// Logits that are not finite, a schema that no token can continue, or a prompt that the device has no memory for.
     pub error: Error,
@@ -83,4 +86,19 @@ pub enum Finish {
     Stop,
     /// The token limit or a full context.
     Length,
+}
+
+/// How busy an engine is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Usage {
+    /// Requests that have been admitted to the batch.
+    pub running: usize,
+    /// Requests that wait for room in the KV cache or in the batch.
+    pub waiting: usize,
+    /// Pages of 16 tokens that requests, and the sequences of `forward`, hold.
+    pub held_pages: usize,
+    /// Pages that only the prefix cache keeps, in case a later prompt starts the same way.
+    pub cached_pages: usize,
+    /// All the pages that the cache can have.
+    pub pages: usize,
 }

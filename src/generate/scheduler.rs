@@ -1,10 +1,14 @@
-//! Chooses each step's work. It sees no tensor and no text: its caller removes a sequence that is done.
+//! Continuous batching with chunked prefill: [`Scheduler::schedule`] fills a step, and [`Scheduler::postprocess`] takes
+//! its tokens back. A row is one token of a step, and a pick is a row that gets logits.
+//!
+//! The scheduler sees no tensor and no text, so the engine decides when a sequence has ended, and removes it.
 
 use super::{
-    drafts::{Drafts, LONGEST_DRAFT},
-    pages::{Lease, Pages},
-    policy::{MOST_DRAFTING, Policy},
-    sequence::{Goal, Owner, RequestId, Sequence},
+    RequestId, Usage,
+    block_manager::{BlockManager, BlockTable},
+    policy::{MAX_DRAFTING_SEQUENCES, Policy},
+    prompt_lookup::{MAX_DRAFT_TOKENS, PromptLookup},
+    sequence::{PickOwner, Sequence, Task},
 };
 use crate::graph::{Capacity, PAGE, Step};
 use std::{
@@ -12,270 +16,155 @@ use std::{
     sync::Arc,
 };
 
-/// The most query-key pairs in one span. Deep in a context, chunks shrink to stay under the driver's watchdog.
-const MOST_PAIRS: usize = 512 * 8192;
-
-/// How busy an engine is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Usage {
-    /// Requests that have their part of the cache.
-    pub running: usize,
-    /// Requests that wait for the cache, or for a place in the batch.
-    pub waiting: usize,
-    /// Pages of 16 tokens that requests, and the sequences of `forward`, hold.
-    pub held_pages: usize,
-    /// Pages that are kept only in case a later prompt starts the same way.
-    pub cached_pages: usize,
-    /// All the pages that the cache can have.
-    pub pages: usize,
-}
-
-/// A sequence that keeps its pages while it has no work.
-#[derive(Default)]
-struct Held {
-    lease: Lease,
-    length: usize,
-}
-
-/// What is left of a step for those who want more than one row.
-struct Spare {
-    prompt_rows: usize,
-    draft_rows: usize,
-}
+/// The most query-key pairs in one prefill chunk. Deep in a context, chunks shrink to stay under the GPU driver's watchdog.
+const MAX_ATTENTION_PAIRS: usize = 512 * 8192;
 
 pub struct Scheduler {
     capacity: Capacity,
     policy: Policy,
-    pages: Pages,
+    blocks: BlockManager,
     waiting: VecDeque<Sequence>,
-    /// Oldest first.
+    /// The oldest sequence comes first.
     running: Vec<Sequence>,
-    held: HashMap<usize, Held>,
-    /// Steps take turns between the oldest prompt and the shortest, so that neither can keep the other waiting.
+    parked: HashMap<usize, Parked>,
+    /// Steps alternate between the oldest prompt and the shortest, so that neither can starve the other.
     shortest_first: bool,
-    /// The sequences that were dropped because the cache could not grow to hold them.
-    pub dropped: Vec<RequestId>,
+    /// The sequences that the cache could not grow to hold. The engine reports them as failed.
+    pub aborted: Vec<RequestId>,
+}
+
+/// A sequence of `Engine::forward`, which keeps its pages between calls.
+#[derive(Default)]
+struct Parked {
+    block_table: BlockTable,
+    length: usize,
+}
+
+/// The rows that a step can still give to prefill and to drafts.
+struct TokenBudget {
+    prefill: usize,
+    draft: usize,
 }
 
 impl Scheduler {
     pub fn new(capacity: Capacity, policy: Policy) -> Self {
-        let (pages, policy) = (Pages::new(capacity.pages), Policy { batch: policy.batch.min(capacity.picks), ..policy });
         Self {
             capacity,
-            policy,
-            pages,
+            policy: Policy { batch: policy.batch.min(capacity.picks), ..policy },
+            blocks: BlockManager::new(capacity.pages),
             waiting: VecDeque::new(),
             running: Vec::new(),
-            held: HashMap::new(),
+            parked: HashMap::new(),
             shortest_first: false,
-            dropped: Vec::new(),
+            aborted: Vec::new(),
         }
     }
 
-    /// It must have at least one position, and fit in [`Self::room`].
+    /// The sequence's final length must be from 1 to [`Self::free_slots`].
     pub fn add(&mut self, mut sequence: Sequence) {
-        self.lift_limit();
+        self.lift_page_limit();
         if self.policy.speculate && sequence.generates() && !sequence.is_masked() {
-            sequence.drafts = Some(Drafts::new(self.capacity.steps > 1));
+            sequence.lookup = Some(PromptLookup::new(self.capacity.steps > 1));
         }
-        let Goal::Extend { name, position } = sequence.goal else { return self.waiting.push_back(sequence) };
-        let Held { mut lease, .. } = self.held.remove(&name).unwrap_or_default();
-        assert!(self.pages.grow(&mut lease, sequence.positions()), "a feed is checked against the room");
-        (sequence.lease, sequence.fed) = (lease, position);
+        let Task::Extend { name, position } = sequence.task else { return self.waiting.push_back(sequence) };
+        sequence.block_table = self.parked.remove(&name).unwrap_or_default().block_table;
+        sequence.computed = position;
+        let length = sequence.final_length();
+        assert!(self.blocks.reserve(&mut sequence.block_table, length), "`forward` checks that its feeds fit");
         self.running.push(sequence);
     }
 
-    /// The positions that the held sequences leave for others, in whole pages.
-    pub fn room(&self) -> usize {
-        (self.capacity.pages - self.held.values().map(|held| held.lease.pages.len()).sum::<usize>()) * PAGE
-    }
-
-    /// The most pages that the next step can need memory for.
-    pub fn pages_wanted(&mut self) -> usize {
-        self.lift_limit();
-        let sequences = self.running.iter().chain(self.waiting.iter().take(self.policy.batch));
-        let rows = |sequence: &Sequence| (sequence.needed() - sequence.fed + LONGEST_DRAFT).div_ceil(PAGE);
-        let (count, pages) = sequences.fold((0, 0), |(count, pages), sequence| (count + 1, pages + rows(sequence)));
-        self.pages.used_after(pages.min(self.capacity.rows / PAGE + count))
-    }
-
-    /// For when the device has no memory for more than `pages`: the sequences take turns in those.
-    pub fn limit_pages(&mut self, pages: usize) {
-        self.running.iter_mut().for_each(|sequence| self.pages.withdraw(&mut sequence.lease));
-        self.pages.set_limit(pages);
-    }
-
-    /// Memory may have come free since it was refused, so it is asked for again once nothing runs.
-    fn lift_limit(&mut self) {
-        if self.running.is_empty() {
-            self.pages.set_limit(self.capacity.pages);
+    pub fn remove(&mut self, id: RequestId) {
+        match self.running.iter().position(|sequence| sequence.id == id) {
+            Some(index) => self.blocks.deallocate(&mut self.running.remove(index).block_table),
+            None => self.waiting.retain(|sequence| sequence.id != id),
         }
     }
 
-    /// Whether the cache could never hold the token that was generated at this pick.
-    pub fn is_out_of_room(&self, owner: Owner) -> bool {
-        owner.position + 1 >= self.pages.limit() * PAGE
-            && self.running.iter().any(|sequence| sequence.id == owner.request && sequence.generates())
-    }
-
-    pub fn usage(&self) -> Usage {
-        let (running, waiting, pages) = (self.running.len(), self.waiting.len(), self.pages.limit());
-        Usage { running, waiting, held_pages: self.pages.held(), cached_pages: self.pages.idle(), pages }
-    }
-
-    /// The length of a held sequence.
-    pub fn held(&self, name: usize) -> usize {
-        self.held.get(&name).map_or(0, |held| held.length)
-    }
-
-    /// Cuts a held sequence down to `length`, if it is longer.
-    pub fn rewind(&mut self, name: usize, length: usize) {
-        let Some(mut held) = self.held.remove(&name) else { return };
-        held.length = held.length.min(length);
-        self.pages.shrink(&mut held.lease, held.length);
-        if held.length > 0 {
-            self.held.insert(name, held);
+    /// Fills `step`, and `owners` with an entry for each pick. Returns false if there is no work until more picks come back.
+    pub fn schedule(&mut self, step: &mut Step, owners: &mut Vec<PickOwner>) -> bool {
+        step.clear();
+        owners.clear();
+        if self.reserve_or_preempt() {
+            self.admit_waiting();
         }
+        let order = self.priority_order();
+        let mut budget = self.token_budget(&order);
+        for index in order {
+            let rows = self.rows_for(index, step, &mut budget);
+            let sequence = &mut self.running[index];
+            let length = sequence.computed + rows;
+            if rows > 0 && step.pages.len() + length.div_ceil(PAGE) <= self.capacity.listed_pages() {
+                self.blocks.allocate(&mut sequence.block_table, length);
+                sequence.add_to_step(rows, step, owners);
+                share_prefix(self.policy, sequence, &mut self.blocks);
+            }
+        }
+        // A generating sequence stays until its last tokens come back, so that their pages can enter the prefix cache.
+        for mut done in self.running.extract_if(.., |sequence| sequence.is_fully_scheduled() && !sequence.generates()) {
+            if let Task::Extend { name, .. } = done.task {
+                self.parked.insert(name, Parked { block_table: done.block_table, length: done.computed });
+            } else {
+                self.blocks.deallocate(&mut done.block_table);
+            }
+        }
+        !step.tokens.is_empty()
     }
 
-    /// Takes a pick that has come back. Returns false if it followed a wrong guess, and so means nothing.
-    /// All of a step's picks must be told before the next step is planned.
-    pub fn tell(&mut self, owner: Owner, token: u32) -> bool {
+    /// Takes the token of a pick. Returns false if its row followed a rejected draft token, so that it means nothing.
+    /// All the picks of a step must be given before the next call of [`Self::schedule`].
+    pub fn postprocess(&mut self, owner: PickOwner, token: u32) -> bool {
         let Some(sequence) = self.running.iter_mut().find(|sequence| sequence.id == owner.request) else { return true };
-        let counts = sequence.tell(owner.position, token);
-        share(self.policy, sequence, &mut self.pages);
-        counts
+        let accepted = sequence.append_token(owner.position, token);
+        share_prefix(self.policy, sequence, &mut self.blocks);
+        accepted
     }
 
-    /// Gives a masked sequence the mask for the token after the one that it was just told.
+    /// Gives a sequence its grammar's mask for the next token.
     pub fn set_mask(&mut self, id: RequestId, mask: Arc<[u32]>) {
         if let Some(sequence) = self.running.iter_mut().find(|sequence| sequence.id == id) {
             sequence.set_mask(mask);
         }
     }
 
-    pub fn remove(&mut self, id: RequestId) {
-        match self.running.iter().position(|sequence| sequence.id == id) {
-            Some(index) => self.pages.release(&mut self.running.remove(index).lease),
-            None => self.waiting.retain(|sequence| sequence.id != id),
-        }
-    }
-
-    /// For when a step has gone wrong: no later request reuses what the cache holds now.
-    pub fn distrust_cache(&mut self) {
-        self.pages.forget_tokens();
-    }
-
-    /// Fills `step`, and `owners` for its picks. Returns false if there is no work until more picks come back.
-    pub fn next_step(&mut self, step: &mut Step, owners: &mut Vec<Owner>) -> bool {
-        self.admit();
-        step.clear();
-        owners.clear();
-        let order = self.order();
-        let mut spare = self.spare(&order);
-        for index in order {
-            let rows = self.rows_for(index, step, &mut spare);
-            let sequence = &mut self.running[index];
-            let end = sequence.fed + rows;
-            if rows > 0 && step.pages.len() + end.div_ceil(PAGE) <= self.capacity.listed_pages() {
-                self.pages.extend(&mut sequence.lease, end);
-                sequence.feed(rows, step, owners);
-                share(self.policy, sequence, &mut self.pages);
+    /// Reserves the next KV slots of each running sequence, the oldest first. While none can get them, the youngest is
+    /// preempted. Returns whether all that still run have their slots.
+    fn reserve_or_preempt(&mut self) -> bool {
+        loop {
+            let mut stalled = 0;
+            for sequence in &mut self.running {
+                let length = sequence.needed_length();
+                stalled += usize::from(!self.blocks.reserve(&mut sequence.block_table, length));
             }
-        }
-        // One that generates stays until its last tokens are known, so that their pages can be kept.
-        for mut done in self.running.extract_if(.., |sequence| sequence.is_fed() && !sequence.generates()) {
-            match done.goal {
-                Goal::Extend { name, .. } => drop(self.held.insert(name, Held { lease: done.lease, length: done.fed })),
-                _ => self.pages.release(&mut done.lease),
+            if stalled == 0 || stalled < self.running.len() {
+                return stalled == 0;
             }
-        }
-        !step.tokens.is_empty()
-    }
-
-    /// The running sequences that have rows to come: first those that are decoding, then the prompts.
-    fn order(&mut self) -> Vec<usize> {
-        let shortest_first = self.policy.responsive && self.shortest_first;
-        self.shortest_first = !shortest_first;
-        let mut order: Vec<_> = (0..self.running.len()).filter(|&index| !self.running[index].is_fed()).collect();
-        order.sort_by_key(|&index| match &self.running[index] {
-            sequence if sequence.is_decoding() => 0,
-            sequence if shortest_first && sequence.generates() => sequence.known() - sequence.fed,
-            _ => 1,
-        });
-        order
-    }
-
-    fn spare(&self, order: &[usize]) -> Spare {
-        let Capacity { rows, picks, steps, joining_rows, .. } = self.capacity;
-        let anyone_decodes = order.first().is_some_and(|&first| self.running[first].is_decoding());
-        // While others keep steps in flight, a sequence that waits for its draft would sit out most of them.
-        let most_drafting = if steps > 1 { 1 } else { MOST_DRAFTING };
-        Spare {
-            prompt_rows: if self.policy.responsive && anyone_decodes { joining_rows } else { rows },
-            draft_rows: if order.len() <= most_drafting { picks.min(rows).saturating_sub(order.len()) } else { 0 },
-        }
-    }
-
-    /// The rows that a running sequence gets in `step`. Its lease is promised their positions.
-    fn rows_for(&mut self, index: usize, step: &Step, spare: &mut Spare) -> usize {
-        let (rows, picks) = (self.capacity.rows - step.tokens.len(), self.capacity.picks - step.picks.len());
-        let sequence = &mut self.running[index];
-        if rows == 0 || picks == 0 || sequence.is_blocked() {
-            return 0;
-        }
-        share(self.policy, sequence, &mut self.pages);
-        let (fed, known) = (sequence.fed, sequence.known());
-        if !sequence.is_decoding() {
-            if !self.pages.grow(&mut sequence.lease, known) {
-                return 0;
-            }
-            let rows = if matches!(sequence.goal, Goal::Score) { rows.min(picks) } else { rows };
-            let rows = (known - fed).min(rows).min(spare.prompt_rows).min((MOST_PAIRS / (fed + 1)).max(1));
-            spare.prompt_rows -= rows;
-            return rows;
-        }
-        let draft = sequence.draft_length();
-        if (1..=spare.draft_rows).contains(&draft) && draft < rows.min(picks) {
-            // A draft starts from a token that the host has seen.
-            if sequence.has_picks_in_flight() {
-                return 0;
-            }
-            if self.pages.grow(&mut sequence.lease, fed + 1 + draft) {
-                spare.draft_rows -= draft;
-                return 1 + draft;
-            }
-        }
-        usize::from(self.pages.grow(&mut sequence.lease, fed + 1))
-    }
-
-    /// First come, first served: a long request is not passed by shorter ones. A request is promised only the pages of
-    /// its prompt, since most answers are far shorter than their limit.
-    fn admit(&mut self) {
-        let mut stalled = self.grow_running();
-        // When nobody can go on, the youngest gives up its pages, and later runs again the tokens that the cache has lost.
-        while stalled > 0
-            && stalled == self.running.len()
-            && let Some(mut youngest) = self.running.pop_if(|youngest| !(youngest.generates() && youngest.has_picks_in_flight()))
-        {
-            youngest.start_over(&mut self.pages);
-            // Nobody can make room for the last one, and only a sequence that generates can run its tokens again.
+            // A sequence is recomputed from its tokens, so they must all have come back first.
+            let can_preempt = |sequence: &mut Sequence| !(sequence.generates() && sequence.has_picks_in_flight());
+            let Some(mut youngest) = self.running.pop_if(can_preempt) else { return false };
+            youngest.preempt(&mut self.blocks);
+            // Nothing can make room for the last sequence, and only a generating sequence can be recomputed.
             if self.running.is_empty() || !youngest.generates() {
-                self.dropped.push(youngest.id);
+                self.aborted.push(youngest.id);
             } else {
                 self.waiting.push_front(youngest);
             }
-            stalled = self.grow_running();
         }
-        let active = self.running.iter().filter(|sequence| !sequence.is_fed()).count();
-        for _ in (active..self.policy.batch).take_while(|_| stalled == 0) {
-            let Some(next) = self.waiting.front_mut() else { break };
-            share(self.policy, next, &mut self.pages);
-            let known = next.known();
-            if !self.pages.grow(&mut next.lease, known) {
-                next.start_over(&mut self.pages);
+    }
+
+    /// First come, first served: short requests do not overtake a long one. A request reserves only the pages of its
+    /// prompt, since most answers are far shorter than their limit.
+    fn admit_waiting(&mut self) {
+        let active = self.running.iter().filter(|sequence| !sequence.is_fully_scheduled()).count();
+        for _ in active..self.policy.batch {
+            let Some(next) = self.waiting.front_mut() else { return };
+            share_prefix(self.policy, next, &mut self.blocks);
+            let length = next.known_length();
+            if !self.blocks.reserve(&mut next.block_table, length) {
+                // It must not hold cached pages while it waits.
+                next.preempt(&mut self.blocks);
                 if self.running.is_empty() {
-                    self.dropped.extend(self.waiting.pop_front().map(|next| next.id));
+                    self.aborted.extend(self.waiting.pop_front().map(|next| next.id));
                 }
                 return;
             }
@@ -283,19 +172,128 @@ impl Scheduler {
         }
     }
 
-    /// Promises each sequence its next position, the oldest first. Returns how many must wait.
-    fn grow_running(&mut self) -> usize {
-        let mut grow = |sequence: &mut Sequence| {
-            let needed = sequence.needed();
-            self.pages.grow(&mut sequence.lease, needed)
-        };
-        self.running.iter_mut().map(|sequence| usize::from(!grow(sequence))).sum()
+    /// The indices of the running sequences that have rows left: decoding first, then prefill.
+    fn priority_order(&mut self) -> Vec<usize> {
+        let shortest_first = self.policy.responsive && self.shortest_first;
+        self.shortest_first = !shortest_first;
+        let mut order: Vec<_> = (0..self.running.len()).filter(|&index| !self.running[index].is_fully_scheduled()).collect();
+        order.sort_by_key(|&index| match &self.running[index] {
+            sequence if sequence.is_decoding() => 0,
+            sequence if shortest_first && sequence.generates() => sequence.known_length() - sequence.computed,
+            _ => 1,
+        });
+        order
+    }
+
+    fn token_budget(&self, order: &[usize]) -> TokenBudget {
+        let Capacity { rows, picks, steps, joining_rows, .. } = self.capacity;
+        let any_decoding = order.first().is_some_and(|&first| self.running[first].is_decoding());
+        // With several steps in flight, a sequence that waits for its draft would miss most of the others' steps.
+        let max_drafting = if steps > 1 { 1 } else { MAX_DRAFTING_SEQUENCES };
+        TokenBudget {
+            prefill: if self.policy.responsive && any_decoding { joining_rows } else { rows },
+            draft: if order.len() <= max_drafting { picks.min(rows).saturating_sub(order.len()) } else { 0 },
+        }
+    }
+
+    /// Decides how many rows a running sequence gets in `step`, and reserves their KV slots.
+    fn rows_for(&mut self, index: usize, step: &Step, budget: &mut TokenBudget) -> usize {
+        let (rows_left, picks_left) = (self.capacity.rows - step.tokens.len(), self.capacity.picks - step.picks.len());
+        let sequence = &mut self.running[index];
+        if rows_left == 0 || picks_left == 0 || sequence.is_blocked() {
+            return 0;
+        }
+        // An earlier sequence of this very step may have computed the same prefix.
+        share_prefix(self.policy, sequence, &mut self.blocks);
+        let (computed, known) = (sequence.computed, sequence.known_length());
+        if !sequence.is_decoding() {
+            if !self.blocks.reserve(&mut sequence.block_table, known) {
+                return 0;
+            }
+            // In scoring, every row is a pick.
+            let room = if matches!(sequence.task, Task::Score) { rows_left.min(picks_left) } else { rows_left };
+            let chunk = (known - computed).min(room).min(budget.prefill).min((MAX_ATTENTION_PAIRS / (computed + 1)).max(1));
+            budget.prefill -= chunk;
+            return chunk;
+        }
+        let draft = sequence.draft_length();
+        if (1..=budget.draft).contains(&draft) && draft < rows_left.min(picks_left) {
+            // A draft must start from a token that the host has seen.
+            if sequence.has_picks_in_flight() {
+                return 0;
+            }
+            if self.blocks.reserve(&mut sequence.block_table, computed + 1 + draft) {
+                budget.draft -= draft;
+                return 1 + draft;
+            }
+        }
+        usize::from(self.blocks.reserve(&mut sequence.block_table, computed + 1))
     }
 }
 
-/// Scoring needs the logits of every row, and a held sequence can be overwritten, so neither shares its pages.
-fn share(policy: Policy, sequence: &mut Sequence, pages: &mut Pages) {
+/// The size of the cache, and the parked sequences.
+impl Scheduler {
+    pub fn usage(&self) -> Usage {
+        let (running, waiting, pages) = (self.running.len(), self.waiting.len(), self.blocks.limit());
+        Usage { running, waiting, held_pages: self.blocks.held(), cached_pages: self.blocks.cached(), pages }
+    }
+
+    /// The number of KV slots outside the parked sequences' pages.
+    pub fn free_slots(&self) -> usize {
+        (self.capacity.pages - self.parked.values().map(|parked| parked.block_table.pages.len()).sum::<usize>()) * PAGE
+    }
+
+    /// An upper bound on the pages that must have device memory before the next step.
+    pub fn pages_wanted(&mut self) -> usize {
+        self.lift_page_limit();
+        let sequences = self.running.iter().chain(self.waiting.iter().take(self.policy.batch));
+        let new_pages = |sequence: &Sequence| (sequence.needed_length() - sequence.computed + MAX_DRAFT_TOKENS).div_ceil(PAGE);
+        let one_step = self.capacity.rows / PAGE + sequences.clone().count();
+        self.blocks.used_after(sequences.map(new_pages).sum::<usize>().min(one_step))
+    }
+
+    /// Treats the cache as full at `pages`, because the device has refused more memory.
+    pub fn limit_pages(&mut self, pages: usize) {
+        self.running.iter_mut().for_each(|sequence| self.blocks.cancel_reservation(&mut sequence.block_table));
+        self.blocks.set_limit(pages);
+    }
+
+    /// Device memory may have come free since it was refused, so the limit ends once nothing runs.
+    fn lift_page_limit(&mut self) {
+        if self.running.is_empty() {
+            self.blocks.set_limit(self.capacity.pages);
+        }
+    }
+
+    /// Whether the token that this pick generated would not fit, even if its sequence had the whole cache.
+    pub fn is_out_of_room(&self, owner: PickOwner) -> bool {
+        owner.position + 1 >= self.blocks.limit() * PAGE
+            && self.running.iter().any(|sequence| sequence.id == owner.request && sequence.generates())
+    }
+
+    /// After a step has gone wrong, this keeps later requests from reusing any page that exists now.
+    pub fn reset_prefix_cache(&mut self) {
+        self.blocks.reset_prefix_cache();
+    }
+
+    pub fn parked_length(&self, name: usize) -> usize {
+        self.parked.get(&name).map_or(0, |parked| parked.length)
+    }
+
+    /// Cuts a parked sequence down to `length`, if it is longer.
+    pub fn rewind(&mut self, name: usize, length: usize) {
+        let Some(mut parked) = self.parked.remove(&name) else { return };
+        parked.length = parked.length.min(length);
+        self.blocks.truncate(&mut parked.block_table, parked.length);
+        if parked.length > 0 {
+            self.parked.insert(name, parked);
+        }
+    }
+}
+
+/// Only generating sequences share pages: scoring needs the logits of every row, and a parked sequence can be overwritten.
+fn share_prefix(policy: Policy, sequence: &mut Sequence, blocks: &mut BlockManager) {
     if policy.reuse_prefixes && sequence.generates() {
-        sequence.share(pages);
+        sequence.share_prefix(blocks);
     }
 }

@@ -1,192 +1,200 @@
-//! One request as the scheduler sees it: its tokens, how many have been fed, and the rows and picks that come next.
+//! One request as the scheduler sees it: its tokens, its block table, and how far it has been computed.
+//!
+//! A *pick* is a row of a step that gets logits and yields a token. Tokens are sampled on the device, and several steps
+//! may be in flight, so a sequence can be scheduled past the last token that the host has seen.
 
 use super::{
-    coins::Coins,
-    drafts::Drafts,
-    pages::{Lease, Pages},
+    RequestId,
+    block_manager::{BlockManager, BlockTable},
+    prompt_lookup::PromptLookup,
+    rng::Xorshift,
 };
 use crate::graph::{Draw, Pick, Rule, Sampling, Steer, Step, Token};
 use std::{collections::VecDeque, sync::Arc};
 
-/// Names a request to an engine.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct RequestId(pub(super) u64);
-
-/// Whose a pick is.
+/// The request that a pick belongs to.
 #[derive(Clone, Copy, Debug)]
-pub struct Owner {
+pub struct PickOwner {
     pub request: RequestId,
-    /// Of the row that picks.
+    /// The position of the pick's row. The token that it yields has the next position.
     pub position: usize,
-    /// The tokens of the prompt that were found in the cache.
+    /// The number of prompt tokens that were found in the prefix cache.
     pub cached: usize,
 }
 
 pub struct Sequence {
     pub id: RequestId,
-    /// Those that the host knows: the prompt, and then the picks that have come back.
+    pub task: Task,
+    /// The tokens that the host knows: the prompt, then the sampled tokens that have come back.
     tokens: Vec<u32>,
-    prompt: usize,
-    pub goal: Goal,
-    pub lease: Lease,
-    /// It shares pages only with sequences that have the same one.
+    prompt_length: usize,
+    /// The number of positions that are in the KV cache, or in a step that is in flight.
+    pub computed: usize,
+    pub block_table: BlockTable,
+    /// Only sequences with the same salt share pages.
     pub cache_salt: u64,
-    /// Positions that are in the cache or in a step.
-    pub fed: usize,
+    /// The number of prompt tokens that were found in the prefix cache.
     cached: usize,
-    pub drafts: Option<Drafts>,
-    /// The guesses that were fed after `tokens`, until their picks come back.
+    /// Proposes drafts, if speculation is on.
+    pub lookup: Option<PromptLookup>,
+    /// The draft tokens that were scheduled after `tokens`, and are not verified yet.
     draft: VecDeque<u32>,
 }
 
-pub enum Goal {
-    Generate(Choosing),
-    /// Score every token but the first.
+pub enum Task {
+    Generate(SamplingParams),
+    /// Gives the log-probability of every token but the first.
     Score,
-    /// Put the tokens after the first `position` of the held sequence `name`, and pick the likeliest next one.
+    /// For `Engine::forward`: writes the tokens at `position` of the parked sequence `name`, and picks the likeliest next token.
     Extend {
         name: usize,
         position: usize,
     },
 }
 
-/// How a sequence's new tokens are chosen.
-pub struct Choosing {
+pub struct SamplingParams {
+    /// The most tokens to generate.
     pub count: usize,
     pub sampling: Sampling,
-    /// From that of the first token that the host does not know. A position's coin does not depend on the steps.
-    pub coins: Coins,
-    /// Its mask is for that token alone.
+    /// Its next number samples the first token that the host does not know. Each position has its own number, so the
+    /// text does not depend on how steps fall.
+    pub rng: Xorshift,
+    /// Its mask, if any, is valid only for the first token that the host does not know.
     pub steer: Steer,
+    /// How many of the likeliest tokens each pick reports.
     pub top: usize,
 }
 
 impl Sequence {
-    pub fn new(id: RequestId, tokens: Vec<u32>, goal: Goal) -> Self {
-        let (prompt, lease, draft) = (tokens.len(), Lease::default(), VecDeque::new());
-        Self { id, tokens, prompt, goal, lease, cache_salt: 0, fed: 0, cached: 0, drafts: None, draft }
+    pub fn new(id: RequestId, tokens: Vec<u32>, task: Task) -> Self {
+        let (prompt_length, block_table, draft) = (tokens.len(), BlockTable::default(), VecDeque::new());
+        Self { id, task, tokens, prompt_length, computed: 0, block_table, cache_salt: 0, cached: 0, lookup: None, draft }
     }
 
     pub fn generates(&self) -> bool {
-        matches!(self.goal, Goal::Generate(_))
+        matches!(self.task, Task::Generate(_))
     }
 
+    /// Whether a grammar masks its logits.
     pub fn is_masked(&self) -> bool {
-        matches!(&self.goal, Goal::Generate(choosing) if choosing.steer.mask.is_some())
+        matches!(&self.task, Task::Generate(params) if params.steer.mask.is_some())
     }
 
-    /// The position of the first of `tokens`.
+    /// The position of `tokens[0]`.
     fn start(&self) -> usize {
-        if let Goal::Extend { position, .. } = self.goal { position } else { 0 }
+        if let Task::Extend { position, .. } = self.task { position } else { 0 }
     }
 
-    /// All that it will feed. The last token that is picked or scored is never fed.
-    pub fn positions(&self) -> usize {
-        match &self.goal {
-            Goal::Generate(choosing) => self.prompt + choosing.count - 1,
-            Goal::Score => self.prompt - 1,
-            Goal::Extend { position, .. } => position + self.prompt,
+    /// The value of `computed` at the end. The last token that is generated or scored never enters the model.
+    pub fn final_length(&self) -> usize {
+        match &self.task {
+            Task::Generate(params) => self.prompt_length + params.count - 1,
+            Task::Score => self.prompt_length - 1,
+            Task::Extend { position, .. } => position + self.prompt_length,
         }
     }
 
-    /// The positions that it could feed without another pick.
-    pub fn known(&self) -> usize {
-        (self.start() + self.tokens.len()).min(self.positions())
+    /// How far it can be computed from the tokens that the host knows.
+    pub fn known_length(&self) -> usize {
+        (self.start() + self.tokens.len()).min(self.final_length())
     }
 
-    /// The positions that it must be promised to go on.
-    pub fn needed(&self) -> usize {
-        self.positions().min(self.fed + 1).max(self.known())
+    /// The length that it must reserve to make progress: its whole prompt in prefill, and one more token in decoding.
+    pub fn needed_length(&self) -> usize {
+        self.final_length().min(self.computed + 1).max(self.known_length())
     }
 
-    /// Whether it will feed nothing more.
-    pub fn is_fed(&self) -> bool {
-        self.fed == self.positions() && self.draft.is_empty()
+    /// Whether all its rows have been scheduled, and no rejected draft can undo that.
+    pub fn is_fully_scheduled(&self) -> bool {
+        self.computed == self.final_length() && self.draft.is_empty()
     }
 
     pub fn is_decoding(&self) -> bool {
-        self.generates() && self.fed + 1 >= self.tokens.len()
+        self.generates() && self.computed + 1 >= self.tokens.len()
     }
 
     pub fn has_picks_in_flight(&self) -> bool {
-        self.fed >= self.tokens.len()
+        self.computed >= self.tokens.len()
     }
 
-    /// Whether its next row depends on what the host makes of a pick in flight.
+    /// Whether the host must see a pick first, to compute the next mask or to verify a draft.
     pub fn is_blocked(&self) -> bool {
         self.has_picks_in_flight() && (self.is_masked() || !self.draft.is_empty())
     }
 
-    /// The length of the draft that it would like to have checked, or 0.
+    /// The length of the draft that it proposes now, or 0.
     pub fn draft_length(&self) -> usize {
-        self.drafts.as_ref().map(Drafts::length).filter(|length| self.fed + length < self.positions()).unwrap_or(0)
+        self.lookup.as_ref().map(PromptLookup::length).filter(|length| self.computed + length < self.final_length()).unwrap_or(0)
     }
 
-    /// Skips the pages that the cache has, and offers those that it has filled.
-    pub fn share(&mut self, pages: &mut Pages) {
-        // The last token's row must run for its logits, and leaves its pick in its page.
-        let shared = pages.share(&mut self.lease, self.cache_salt, &self.tokens[..self.tokens.len() - 1], self.fed);
-        if self.tokens.len() == self.prompt {
-            self.cached += shared.saturating_sub(self.fed);
+    /// Skips the pages that the prefix cache has, and adds to that cache the pages that this sequence has filled.
+    pub fn share_prefix(&mut self, blocks: &mut BlockManager) {
+        // The last token must run for its logits, and its pick is stored in its page, so that page is never shared.
+        let shareable = &self.tokens[..self.tokens.len() - 1];
+        let shared = blocks.share_prefix(&mut self.block_table, self.cache_salt, shareable, self.computed);
+        if self.tokens.len() == self.prompt_length {
+            self.cached += shared.saturating_sub(self.computed);
         }
-        self.fed = self.fed.max(shared);
+        self.computed = self.computed.max(shared);
     }
 
-    /// Gives up its pages, to run its tokens again later.
-    pub fn start_over(&mut self, pages: &mut Pages) {
-        pages.release(&mut self.lease);
-        self.fed = 0;
-        if self.tokens.len() == self.prompt {
+    /// Frees its pages. Its tokens stay, to be computed again later.
+    pub fn preempt(&mut self, blocks: &mut BlockManager) {
+        blocks.deallocate(&mut self.block_table);
+        self.computed = 0;
+        if self.tokens.len() == self.prompt_length {
             self.cached = 0;
         }
     }
 
-    /// Adds its next `rows` to `step`. When it is decoding, all but the first are a draft.
-    pub fn feed(&mut self, rows: usize, step: &mut Step, owners: &mut Vec<Owner>) {
-        if let Some(drafts) = self.drafts.as_ref().filter(|_| self.is_decoding()) {
-            self.draft.extend(drafts.guesses(&self.tokens).take(rows - 1));
+    /// Adds its next `rows` to `step`, and an owner for each pick. In decoding, every row after the first is a draft token.
+    pub fn add_to_step(&mut self, rows: usize, step: &mut Step, owners: &mut Vec<PickOwner>) {
+        if let Some(lookup) = self.lookup.as_ref().filter(|_| self.is_decoding()) {
+            self.draft.extend(lookup.guesses(&self.tokens).take(rows - 1));
         }
-        let (start, given, positions) = (self.start(), self.start() + self.tokens.len(), self.fed..self.fed + rows);
-        let token = |position: usize| self.tokens.get(position - start).or_else(|| self.draft.get(position - given));
+        let (start, known_end) = (self.start(), self.start() + self.tokens.len());
+        let positions = self.computed..self.computed + rows;
+        let token = |position: usize| self.tokens.get(position - start).or_else(|| self.draft.get(position - known_end));
         let tokens = positions.clone().map(|position| token(position).map_or(Token::Picked, |&id| Token::Id(id)));
-        for (row, position) in step.push(tokens, self.fed, &self.lease.pages).zip(positions) {
-            let rule = match &self.goal {
-                Goal::Score => Rule::Score(self.tokens[position + 1]),
-                _ if position + 1 < given => continue,
-                Goal::Extend { .. } => Rule::GREEDY,
-                Goal::Generate(Choosing { sampling, coins, steer, top, .. }) => {
+        for (row, position) in step.push(tokens, self.computed, &self.block_table.pages).zip(positions) {
+            let rule = match &self.task {
+                Task::Score => Rule::Score(self.tokens[position + 1]),
+                // The next token is known already, so this row needs no logits.
+                _ if position + 1 < known_end => continue,
+                Task::Extend { .. } => Rule::GREEDY,
+                Task::Generate(SamplingParams { sampling, rng, steer, top, .. }) => {
                     step.steers.extend(steer.is_on().then(|| (step.picks.len(), steer.clone())));
                     step.top = step.top.max(*top);
-                    Rule::Sample(Draw { sampling: *sampling, coin: coins.peek(position + 1 - given) })
+                    Rule::Sample(Draw { sampling: *sampling, coin: rng.peek(position + 1 - known_end) })
                 }
             };
             step.picks.push(Pick { row, rule });
-            owners.push(Owner { request: self.id, position, cached: self.cached });
+            owners.push(PickOwner { request: self.id, position, cached: self.cached });
         }
-        self.fed += rows;
+        self.computed += rows;
     }
 
-    /// Takes the token that was picked at `position`. Returns false if that row followed a wrong guess.
-    pub fn tell(&mut self, position: usize, token: u32) -> bool {
-        let Goal::Generate(choosing) = &mut self.goal else { return true };
-        if position >= self.fed {
+    /// Appends the token that was sampled at `position`, unless that row followed a rejected draft token: that returns false.
+    pub fn append_token(&mut self, position: usize, token: u32) -> bool {
+        let Task::Generate(params) = &mut self.task else { return true };
+        if position >= self.computed {
             return false;
         }
-        choosing.coins.toss();
+        params.rng.next_uniform();
         self.tokens.push(token);
         if self.draft.pop_front().is_some_and(|guess| guess != token) {
             self.draft.clear();
-            self.fed = position + 1;
+            self.computed = position + 1;
         }
-        if let Some(drafts) = &mut self.drafts {
-            drafts.observe(&self.tokens);
+        if let Some(lookup) = &mut self.lookup {
+            lookup.observe(&self.tokens);
         }
         true
     }
 
     pub fn set_mask(&mut self, mask: Arc<[u32]>) {
-        if let Goal::Generate(choosing) = &mut self.goal {
-            choosing.steer.mask = Some(mask);
+        if let Task::Generate(params) = &mut self.task {
+            params.steer.mask = Some(mask);
         }
     }
 }

@@ -1,12 +1,12 @@
 //! Ends a stream of text just before the first stop string, however the pieces cut it.
 
-pub struct Stops {
+pub struct StopStrings {
     stops: Vec<String>,
     /// The end of the text so far, while it could still be the start of a stop.
     held: String,
 }
 
-impl Stops {
+impl StopStrings {
     pub fn new(stops: Vec<String>) -> Self {
         Self { stops, held: String::new() }
     }

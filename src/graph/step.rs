@@ -1,10 +1,10 @@
-//! The work of one pass through the graph: which tokens go in, and which rows choose one.
+//! A step is one forward pass over a ragged batch: which tokens go in, where their KV slots are, and which rows are sampled.
 
 use super::Rows;
 use anyhow::{Result, ensure};
 use std::{ops::Range, sync::Arc};
 
-/// Tokens in one page of the KV cache.
+/// The tokens in one page of the KV cache: vLLM's block size.
 pub const PAGE: usize = 16;
 /// The largest [`Step::top`].
 pub const MOST_TOP: usize = 20;
@@ -12,15 +12,15 @@ pub const MOST_TOP: usize = 20;
 /// Decoding, chunked prefill, ragged batches and scoring are all steps.
 #[derive(Clone, Debug, Default)]
 pub struct Step {
-    /// One for each row.
+    /// The input token of each row.
     pub tokens: Vec<Token>,
-    /// They cover the rows in order.
+    /// The sequences of the batch. They cover the rows in order.
     pub spans: Vec<Span>,
-    /// The spans' page lists, one after another. Spans may share a page that no two of them write.
+    /// The spans' block tables, one after another. Spans may share a page, if at most one of them writes to it.
     pub pages: Vec<u32>,
     /// Only these rows get logits. Their choices come back in this order.
     pub picks: Vec<Pick>,
-    /// For the picks that have one, in their order: the pick's index, and what changes its logits.
+    /// The logits processors, each with the index of its pick, in the order of the picks. A pick may have none.
     pub steers: Vec<(usize, Steer)>,
     /// How many of its likeliest tokens each pick also reports.
     pub top: usize,
@@ -29,7 +29,7 @@ pub struct Step {
 /// What a row feeds to the model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Token {
-    /// One that the host knows. It must be within the vocabulary.
+    /// A token that the host knows. It must be within the vocabulary.
     Id(u32),
     /// Whatever an earlier step picked at the position before this one. The host need not have seen it yet.
     Picked,
@@ -38,11 +38,11 @@ pub enum Token {
 /// Consecutive tokens of one sequence. All its earlier positions are in the cache, or in an earlier span of the step.
 #[derive(Clone, Debug)]
 pub struct Span {
-    /// Its part of [`Step::tokens`].
+    /// The span's part of [`Step::tokens`].
     pub rows: Range<usize>,
     /// The position of the first row.
     pub position: usize,
-    /// The part of [`Step::pages`] that holds the sequence, from position 0 to the last row.
+    /// The span's block table: the part of [`Step::pages`] that holds its sequence, from position 0 to the last row.
     pub pages: Range<usize>,
 }
 
@@ -51,7 +51,7 @@ pub struct Span {
 pub struct Pick {
     /// An index into [`Step::tokens`].
     pub row: usize,
-    /// Each pick of a step may have a different one.
+    /// Each pick of a step may have a different rule.
     pub rule: Rule,
 }
 
@@ -59,7 +59,7 @@ pub struct Pick {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Rule {
-    /// Draw it on the device, where a later [`Token::Picked`] finds it.
+    /// Sample the token on the device, where a later [`Token::Picked`] finds it.
     Sample(Draw),
     /// Take this token, to learn its log-probability.
     Score(u32),
@@ -75,7 +75,7 @@ impl Rule {
 pub struct Draw {
     /// It must pass [`Sampling::check`].
     pub sampling: Sampling,
-    /// In `[0, 1)`. The host tosses it, so that a seed means the same on every back end.
+    /// A uniform random number in `[0, 1)`. The host draws it, so that a seed means the same on every back end.
     pub coin: f32,
 }
 
@@ -115,7 +115,7 @@ impl Sampling {
         Ok(())
     }
 
-    /// A temperature above this acts as this. It is as flat as any, and leaves a masked token no chance.
+    /// Higher temperatures are clamped to this. Its distribution is already flat, and a masked token still has no chance.
     pub(crate) const HOTTEST: f32 = 1e20;
 
     pub(crate) fn uses_top_p(&self) -> bool {
@@ -134,14 +134,14 @@ impl Default for Sampling {
     }
 }
 
-/// Changes to the logits of a draw, after its repeat penalty.
+/// Changes a pick's logits before sampling, and after the repeat penalty: two more penalties, biases, and a grammar's mask.
 #[derive(Clone, Debug, Default)]
 pub struct Steer {
     /// The position of the first token that the two penalties count.
     pub generated: usize,
     /// Subtracted from the logit of each token that occurs from there on.
     pub presence_penalty: f32,
-    /// Subtracted for each time that it occurs.
+    /// Subtracted from a token's logit for each time that it occurs from there on.
     pub frequency_penalty: f32,
     /// Added to the logits of these tokens, which are in rising order.
     pub bias: Arc<[(u32, f32)]>,
@@ -185,12 +185,12 @@ impl Steer {
 pub struct Choice {
     /// An id within the vocabulary.
     pub token: u32,
-    /// Before any penalty, bias, mask or temperature. NaN if any logit of the row is not finite.
+    /// The log-probability before any penalty, bias, mask or temperature. It is NaN if any logit of the row is not finite.
     pub logprob: f32,
 }
 
 impl Step {
-    /// Empties it and keeps its memory, to be filled again.
+    /// Empties the step, and keeps its memory for the next one.
     pub fn clear(&mut self) {
         self.tokens.clear();
         self.spans.clear();
@@ -224,17 +224,17 @@ impl Step {
         }
     }
 
-    /// Where in the cache a position of the span's sequence lives.
+    /// The KV slot of a position of the span's sequence. A slot holds one token's keys and values.
     pub fn cell(&self, span: &Span, position: usize) -> usize {
         self.pages[span.pages.start + position / PAGE] as usize * PAGE + position % PAGE
     }
 
-    /// The cells that a cache must have to run this step.
+    /// The number of KV slots that a cache must have to run this step.
     pub fn cells_needed(&self) -> usize {
         self.pages.iter().max().map_or(0, |&page| (page as usize + 1) * PAGE)
     }
 
-    /// The pairs of a query and a key that attention takes.
+    /// The number of query-key pairs that causal attention computes.
     pub(crate) fn pairs(&self) -> usize {
         self.spans.iter().map(|span| span.rows.len() * (span.position + span.end() + 1) / 2).sum()
     }

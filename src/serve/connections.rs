@@ -1,6 +1,6 @@
 //! Accepts connections, and gives up on those that stall.
 
-use super::worker::Desk;
+use super::queue::RequestQueue;
 use axum::{Router, serve::Listener};
 use hyper::server::conn::http1;
 use hyper_util::{
@@ -17,10 +17,10 @@ use tokio::{
 };
 use tokio_io_timeout::TimeoutStream;
 
-/// Later ones wait in the system's backlog.
-const MOST_CONNECTIONS: usize = 1024;
-const MOST_HEADER_BYTES: usize = 64 << 10;
-/// The silence after which a client has no more to send.
+/// Further connections wait in the system's backlog.
+const MAX_CONNECTIONS: usize = 1024;
+const MAX_HEADER_BYTES: usize = 64 << 10;
+/// When a connection closes, a client that is silent for this long has no more to send.
 const LINGER: Duration = Duration::from_millis(250);
 
 /// Returns once `stopping` is true and the answers in flight are delivered.
@@ -29,36 +29,36 @@ pub async fn serve(
     router: Router,
     patience: Duration,
     mut stopping: watch::Receiver<bool>,
-    desk: &Desk,
+    queue: &RequestQueue,
 ) -> io::Result<()> {
     listener.set_nonblocking(true)?;
     let (mut listener, mut connections) = (TcpListener::from_std(listener)?, JoinSet::new());
     loop {
         select! {
-            (stream, _) = Listener::accept(&mut listener), if connections.len() < MOST_CONNECTIONS => {
-                connections.spawn(converse(stream, router.clone(), patience, stopping.clone()));
+            (stream, _) = Listener::accept(&mut listener), if connections.len() < MAX_CONNECTIONS => {
+                connections.spawn(serve_connection(stream, router.clone(), patience, stopping.clone()));
             }
             Some(_) = connections.join_next() => {}
             () = stopped(&mut stopping) => break,
         }
     }
     drop(listener);
-    // A client that reads a byte now and then never stalls, so there is a last call too.
+    // A client that reads a byte now and then never times out, so the wait also ends once the engine has been idle that long.
     select! {
         _ = connections.join_all() => {}
-        () = desk.idle_for(patience) => {}
+        () = queue.idle_for(patience) => {}
     }
     Ok(())
 }
 
-async fn converse(stream: TcpStream, router: Router, patience: Duration, mut stopping: watch::Receiver<bool>) {
+async fn serve_connection(stream: TcpStream, router: Router, patience: Duration, mut stopping: watch::Receiver<bool>) {
     // Each token leaves at once. If the socket is dead already, the first read says so.
     let _ = stream.set_nodelay(true);
     let mut stream = pin!(TimeoutStream::new(stream));
     stream.as_mut().set_write_timeout_pinned(Some(patience));
     {
         let mut http = http1::Builder::new();
-        http.timer(TokioTimer::new()).header_read_timeout(patience).max_buf_size(MOST_HEADER_BYTES);
+        http.timer(TokioTimer::new()).header_read_timeout(patience).max_buf_size(MAX_HEADER_BYTES);
         let mut connection = pin!(http.serve_connection(TokioIo::new(stream.as_mut()), TowerToHyperService::new(router)));
         select! {
             _ = connection.as_mut() => {}

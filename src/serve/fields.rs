@@ -6,9 +6,9 @@ use serde_json::{Map, Value};
 use std::{fmt::Display, ops::RangeInclusive};
 
 pub struct Fields {
-    /// The way to this object from the body, as in `messages[2].`
+    /// The path to this object from the body, as in `messages[2].`
     prefix: String,
-    /// A key whose value is null is as good as absent.
+    /// The keys that are not taken yet. A null value counts as absent.
     left: Map<String, Value>,
 }
 
@@ -65,7 +65,7 @@ impl Fields {
         self.value(key).map(|value| self.inner(key, value)).transpose()
     }
 
-    /// Refuses any key that is left, unless `changes_nothing` says so of it.
+    /// Refuses any key that was not taken, unless `changes_nothing` says that it can be ignored.
     pub fn finish(self, changes_nothing: impl Fn(&str, &Value) -> bool) -> ApiResult<()> {
         match self.left.iter().find(|(key, value)| !value.is_null() && !changes_nothing(key, value)) {
             Some((key, _)) => Err(self.invalid(key, "this server does not support it").coded("unsupported_parameter")),

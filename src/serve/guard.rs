@@ -1,4 +1,4 @@
-//! Keeps out web pages from elsewhere, and clients without a key.
+//! Access control: refuses cross-origin calls, DNS rebinding, and clients without an API key.
 
 use super::error::{ApiError, ApiResult};
 use axum::http::{HeaderMap, StatusCode, header, uri::Authority};
@@ -12,7 +12,7 @@ pub struct Guard {
 impl Guard {
     /// A browser names the page behind a call in `Origin`, and the name that the page used for us in `Host`.
     ///
-    /// A page that has pointed its own name at this machine has both alike, so the name must be one that nobody can own.
+    /// After DNS rebinding both match, so `Host` must be a loopback name, which no attacker can own.
     /// With a key any name will do, since such a page does not have the key.
     pub fn check_site(&self, headers: &HeaderMap) -> ApiResult<()> {
         let forbid = |message| Err(ApiError::new(StatusCode::FORBIDDEN, message));
@@ -30,7 +30,7 @@ impl Guard {
         Ok(())
     }
 
-    /// Returns which key the client has, or 0 if the server has none.
+    /// Returns the index of the client's key, or 0 if the server has no keys.
     pub fn check_key(&self, headers: &HeaderMap) -> ApiResult<usize> {
         if self.keys.is_empty() {
             return Ok(0);

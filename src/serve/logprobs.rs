@@ -1,6 +1,6 @@
 //! Log-probabilities, in the shapes of the two endpoints.
 
-use super::order::Endpoint;
+use super::api_request::Endpoint;
 use crate::{Output, graph::Choice, text::Tokenizer};
 use serde::Serialize;
 use std::{collections::BTreeMap, iter};
@@ -37,7 +37,7 @@ struct Token {
     bytes: Vec<u8>,
 }
 
-/// Where a choice's text has got to.
+/// The end of a choice's text so far: its last token, and its length in characters.
 #[derive(Clone, Copy)]
 pub struct Position {
     pub previous: Option<u32>,
@@ -57,7 +57,7 @@ impl Logprobs {
         }
     }
 
-    /// Adds the token that follows `position`, and moves that past it.
+    /// Adds the token that follows `position`, and advances `position` past it.
     pub fn push(&mut self, output: &Output, position: &mut Position, tokenizer: &Tokenizer) {
         let Position { previous, characters } = *position;
         let spell = |&Choice { token, logprob }: &Choice| {

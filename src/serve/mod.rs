@@ -12,34 +12,35 @@
 //! # anyhow::Ok(())
 //! ```
 
+mod api_request;
 mod compiler;
 mod connections;
 mod error;
 mod fields;
 mod guard;
 mod logprobs;
-mod order;
+mod queue;
 mod reply;
 mod routes;
+mod served_model;
 #[cfg(test)]
 mod tests;
-mod worker;
 
-use crate::{Engine, Request, text::Tokenizer};
+use crate::Engine;
 use anyhow::{Context, Result, ensure};
+use served_model::ServedModel;
 use std::{
-    hash::RandomState,
     net::{SocketAddr, TcpListener, ToSocketAddrs},
     sync::Arc,
     thread,
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 use tokio::sync::watch;
 
 /// Threads that parse and tokenize. Each may need many times the size of a body.
-const READERS: usize = 4;
+const TOKENIZER_THREADS: usize = 4;
 
-/// Whom a server answers, and how many at once.
+/// Who may call a server, and its limits.
 #[derive(Clone)]
 pub struct ServerSettings {
     /// What answers and `/v1/models` call the model.
@@ -47,7 +48,7 @@ pub struct ServerSettings {
     /// Clients must send one of these as a bearer token, and share no cached prompt with those of another. Without any,
     /// only a loopback address can be served.
     pub api_keys: Vec<String>,
-    /// The most answers that may be running, waiting or on their way out. One more gets 429.
+    /// The concurrency limit: the most answers that may be running, waiting or being sent. One more gets status 429.
     pub places: usize,
     /// How long a client may take over its headers, over its body, or to accept more of an answer.
     pub patience: Duration,
@@ -59,44 +60,15 @@ impl Default for ServerSettings {
     }
 }
 
-/// A port that is taken. Clients that come before [`Self::run`] wait for it.
+/// A server that is bound to its port. Clients that connect before [`Self::run`] wait for it.
 pub struct Server {
     listener: TcpListener,
     settings: ServerSettings,
     stopping: watch::Sender<bool>,
 }
 
-/// What requests need to know of the model, away from the engine's thread.
-struct Served {
-    name: String,
-    created: u64,
-    tokenizer: Tokenizer,
-    /// A request with no prompt, and the model's own settings.
-    defaults: Request,
-    end_tokens: Vec<u32>,
-    context: usize,
-    vocab: usize,
-    /// Makes cache salts. Its keys are secret, so no client can choose a name whose salt is another's.
-    salts: RandomState,
-}
-
-impl Served {
-    fn new(name: String, engine: &Engine) -> Result<Self> {
-        Ok(Self {
-            name,
-            created: unix_time(),
-            tokenizer: engine.tokenizer()?.clone(),
-            defaults: engine.request(Vec::new()),
-            end_tokens: engine.end_tokens().to_vec(),
-            context: engine.context(),
-            vocab: engine.vocab(),
-            salts: RandomState::new(),
-        })
-    }
-}
-
 impl Server {
-    /// Port 0 takes a free one.
+    /// Binds the address. Port 0 takes any free port.
     pub fn bind(address: impl ToSocketAddrs, settings: ServerSettings) -> Result<Self> {
         let addresses = Vec::from_iter(address.to_socket_addrs()?);
         ensure!(
@@ -110,7 +82,7 @@ impl Server {
         Ok(Self { listener: TcpListener::bind(&addresses[..])?, settings, stopping: watch::Sender::new(false) })
     }
 
-    /// It has the port that was taken, if 0 was asked for.
+    /// The bound address, which has the real port if 0 was asked for.
     pub fn address(&self) -> Result<SocketAddr> {
         Ok(self.listener.local_addr()?)
     }
@@ -123,22 +95,19 @@ impl Server {
 
     /// Serves until it is stopped.
     ///
-    /// If the engine dies, `report` hears of it at once. Requests and `/health` then fail, and in the end so does this call.
+    /// If the engine fails, `report` is called at once. Requests and `/health` then fail, and in the end so does this call.
     pub fn run(self, engine: &mut Engine, report: impl FnOnce(&anyhow::Error)) -> Result<()> {
         let Self { listener, settings, stopping } = self;
-        let served = Served::new(settings.name.clone(), engine)?;
-        let runtime = tokio::runtime::Builder::new_current_thread().max_blocking_threads(READERS).enable_all().build()?;
-        let (desk, worker) = worker::pair(engine.usage(), settings.places);
-        let router = routes::router(Arc::new(served), desk.clone(), &settings);
+        let served = ServedModel::new(settings.name.clone(), engine)?;
+        let runtime =
+            tokio::runtime::Builder::new_current_thread().max_blocking_threads(TOKENIZER_THREADS).enable_all().build()?;
+        let (queue, worker) = queue::pair(engine.usage(), settings.places);
+        let router = routes::router(Arc::new(served), queue.clone(), &settings);
         let network = thread::Builder::new().name("shadelm-http".into()).spawn(move || {
-            runtime.block_on(connections::serve(listener, router, settings.patience, stopping.subscribe(), &desk))
+            runtime.block_on(connections::serve(listener, router, settings.patience, stopping.subscribe(), &queue))
         })?;
         let worked = worker.run(engine).inspect_err(report);
         network.join().ok().context("the server's network thread panicked")??;
         worked
     }
-}
-
-fn unix_time() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }

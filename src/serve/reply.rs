@@ -1,12 +1,12 @@
 //! From the engine's tokens to OpenAI's replies, whole or streamed.
 
 use super::{
-    Served,
+    api_request::{ApiRequest, Endpoint},
     error::ApiResult,
     logprobs::{Logprobs, Position},
-    order::{Endpoint, Order},
-    unix_time,
-    worker::Answers,
+    queue::OutputStream,
+    served_model::ServedModel,
+    served_model::unix_time,
 };
 use crate::{Finish, Output};
 use axum::{
@@ -23,19 +23,19 @@ use std::sync::Arc;
 
 /// The state of one call's reply.
 pub struct Reply {
-    served: Arc<Served>,
+    served: Arc<ServedModel>,
     endpoint: Endpoint,
     id: String,
     created: u64,
     streamed: bool,
     logprobs: bool,
     include_usage: bool,
-    /// Choices of one prompt.
+    /// The number of choices for each prompt.
     n: usize,
     positions: Vec<Position>,
     prompt_tokens: usize,
     completion_tokens: usize,
-    /// Of each prompt, as its first choice found it.
+    /// For each prompt, the tokens that its first choice found in the prefix cache.
     cached_tokens: Vec<usize>,
 }
 
@@ -84,8 +84,8 @@ enum Content {
 }
 
 impl Reply {
-    pub fn new(endpoint: Endpoint, order: &Order, served: Arc<Served>) -> Self {
-        let Order { ref requests, n, logprobs, stream, include_usage, .. } = *order;
+    pub fn new(endpoint: Endpoint, api_request: &ApiRequest, served: Arc<ServedModel>) -> Self {
+        let ApiRequest { ref requests, n, logprobs, stream, include_usage, .. } = *api_request;
         let kind = if endpoint == Endpoint::Chat { "chatcmpl" } else { "cmpl" };
         Self {
             served,
@@ -103,26 +103,26 @@ impl Reply {
         }
     }
 
-    pub async fn whole(mut self, mut answers: Answers) -> ApiResult<Response> {
+    pub async fn whole(mut self, mut outputs: OutputStream) -> ApiResult<Response> {
         let mut parts = Vec::from_iter((0..self.positions.len()).map(|index| self.part(index)));
-        while let Some((index, output)) = answers.next().await? {
+        while let Some((index, output)) = outputs.next().await? {
             self.add(&mut parts[index], output);
         }
         let choices = parts.into_iter().map(|part| self.choice(part)).collect();
         Ok(Json(self.envelope(choices, Some(self.usage()))).into_response())
     }
 
-    /// Server-sent events. A failure half way is the last of them.
-    pub fn stream(self, answers: Answers) -> Response {
+    /// Replies with server-sent events. If the request fails half way, the error is the last event.
+    pub fn stream(self, outputs: OutputStream) -> Response {
         let opening = (0..self.positions.len()).filter(|_| self.endpoint == Endpoint::Chat).map(|index| {
             let content = Content::Delta { role: Some("assistant"), content: String::new() };
             self.event(Choice { index, content, logprobs: None, finish_reason: None })
         });
         let opening = stream::iter(Vec::from_iter(opening));
-        let rest = stream::unfold(Some((self, answers)), |state| async {
-            let (mut reply, mut answers) = state?;
-            Some(match answers.next().await {
-                Ok(Some((index, output))) => (Vec::from_iter(reply.token_event(index, output)), Some((reply, answers))),
+        let rest = stream::unfold(Some((self, outputs)), |state| async {
+            let (mut reply, mut outputs) = state?;
+            Some(match outputs.next().await {
+                Ok(Some((index, output))) => (Vec::from_iter(reply.token_event(index, output)), Some((reply, outputs))),
                 Ok(None) => (reply.closing_events(), None),
                 Err(error) => (vec![Event::default().json_data(error.body())], None),
             })

@@ -1,13 +1,14 @@
-//! What each path answers.
+//! The HTTP routes and their handlers.
 
 use super::{
-    Served, ServerSettings,
+    ServerSettings,
+    api_request::{ApiRequest, Endpoint},
     compiler::SchemaCompiler,
     error::{ApiError, ApiResult},
     guard::Guard,
-    order::{Endpoint, Order},
+    queue::RequestQueue,
     reply::Reply,
-    worker::Desk,
+    served_model::ServedModel,
 };
 use axum::{
     Json, Router,
@@ -22,7 +23,7 @@ use serde_json::{Value, json};
 use std::{sync::Arc, time::Duration};
 use tokio::{task::spawn_blocking, time::timeout};
 
-const MOST_BODY_BYTES: usize = 4 << 20;
+const MAX_BODY_BYTES: usize = 4 << 20;
 
 /// The page's files: path, type and text.
 const ASSETS: [(&str, &str, &str); 4] = [
@@ -33,15 +34,15 @@ const ASSETS: [(&str, &str, &str); 4] = [
 ];
 
 /// The page loads only its own files, cannot be framed, and cannot turn a string into markup.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
+const CSP: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
     base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
 
 const ON_EVERY_RESPONSE: [(HeaderName, &str); 3] =
-    [(header::CONTENT_SECURITY_POLICY, POLICY), (header::X_CONTENT_TYPE_OPTIONS, "nosniff"), (header::CACHE_CONTROL, "no-store")];
+    [(header::CONTENT_SECURITY_POLICY, CSP), (header::X_CONTENT_TYPE_OPTIONS, "nosniff"), (header::CACHE_CONTROL, "no-store")];
 
 struct App {
-    served: Arc<Served>,
-    desk: Desk,
+    served: Arc<ServedModel>,
+    queue: RequestQueue,
     guard: Guard,
     compiler: SchemaCompiler,
     patience: Duration,
@@ -49,10 +50,10 @@ struct App {
 
 type Shared = State<Arc<App>>;
 
-pub fn router(served: Arc<Served>, desk: Desk, settings: &ServerSettings) -> Router {
+pub fn router(served: Arc<ServedModel>, queue: RequestQueue, settings: &ServerSettings) -> Router {
     let (guard, compiler) =
         (Guard { keys: settings.api_keys.clone() }, SchemaCompiler::new(served.clone(), settings.api_keys.len()));
-    let app = Arc::new(App { served, desk, guard, compiler, patience: settings.patience });
+    let app = Arc::new(App { served, queue, guard, compiler, patience: settings.patience });
     let api = Router::new()
         .route("/v1/chat/completions", post(|app, call| complete(app, call, Endpoint::Chat)))
         .route("/v1/completions", post(|app, call| complete(app, call, Endpoint::Completions)))
@@ -65,7 +66,7 @@ pub fn router(served: Arc<Served>, desk: Desk, settings: &ServerSettings) -> Rou
         .route("/health", get(health))
         .fallback(not_found)
         .method_not_allowed_fallback(async || ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "this path takes another method"))
-        .layer(DefaultBodyLimit::max(MOST_BODY_BYTES))
+        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .layer(middleware::from_fn_with_state(app.clone(), require_own_site))
         .with_state(app)
 }
@@ -88,19 +89,19 @@ async fn require_key(app: Shared, call: Request, next: Next) -> ApiResult<Respon
 async fn complete(app: Shared, call: Request, endpoint: Endpoint) -> ApiResult<Response> {
     let key = app.guard.check_key(call.headers())?;
     let body = read_body(call, app.patience).await?;
-    let (served, place) = (app.served.clone(), app.desk.enter()?);
-    // The place goes along, since the work goes on if the client leaves.
-    let reading = spawn_blocking(move || Order::read(endpoint, &body, key, &served).map(|order| (order, place)));
-    let (order, place) = reading.await.map_err(ApiError::internal)??;
-    let reply = Reply::new(endpoint, &order, app.served.clone());
-    let guides = app.compiler.compile(&order, key).await?;
-    let answers = app.desk.submit(order.requests, guides, place).await?;
-    if order.stream { Ok(reply.stream(answers)) } else { reply.whole(answers).await }
+    let (served, permit) = (app.served.clone(), app.queue.acquire_permit()?);
+    // The permit moves into the task, since tokenizing goes on even if the client hangs up.
+    let reading = spawn_blocking(move || ApiRequest::parse(endpoint, &body, key, &served).map(|parsed| (parsed, permit)));
+    let (parsed, permit) = reading.await.map_err(ApiError::internal)??;
+    let reply = Reply::new(endpoint, &parsed, app.served.clone());
+    let guides = app.compiler.compile(&parsed, key).await?;
+    let outputs = app.queue.submit(parsed.requests, guides, permit).await?;
+    if parsed.stream { Ok(reply.stream(outputs)) } else { reply.whole(outputs).await }
 }
 
 async fn read_body(call: Request, patience: Duration) -> ApiResult<Bytes> {
-    let too_large = || ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body has more than {MOST_BODY_BYTES} bytes"));
-    if call.body().size_hint().lower() > MOST_BODY_BYTES as u64 {
+    let too_large = || ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body has more than {MAX_BODY_BYTES} bytes"));
+    if call.body().size_hint().lower() > MAX_BODY_BYTES as u64 {
         return Err(too_large());
     }
     match timeout(patience, Bytes::from_request(call, &())).await {
@@ -111,7 +112,7 @@ async fn read_body(call: Request, patience: Duration) -> ApiResult<Bytes> {
     }
 }
 
-fn describe(Served { name, created, context, .. }: &Served) -> Value {
+fn describe(ServedModel { name, created, context, .. }: &ServedModel) -> Value {
     json!({"id": name, "object": "model", "created": created, "owned_by": "shadelm", "context_length": context})
 }
 
@@ -127,9 +128,9 @@ async fn model(app: Shared, name: Result<Path<String>, PathRejection>) -> ApiRes
     Ok(Json(describe(&app.served)))
 }
 
-/// A probe needs no key, but then learns nothing of the load.
+/// A health check needs no key, but without one it learns nothing of the load.
 async fn health(app: Shared, headers: HeaderMap) -> ApiResult<Json<Value>> {
-    let usage = app.desk.status()?;
+    let usage = app.queue.status()?;
     if app.guard.check_key(&headers).is_err() {
         return Ok(Json(json!({"status": "ok"})));
     }

@@ -1,25 +1,25 @@
 use super::{
-    Served,
-    order::{Endpoint, Order},
+    api_request::{ApiRequest, Endpoint},
+    served_model::ServedModel,
 };
 use crate::{Engine, Options, Sampling, testing::seeded, text::Generation};
 use proptest::{collection::vec, prelude::*, sample::select};
 use serde_json::{Value, json};
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 /// The byte tokenizer, a context of 512, and sampling settings of its own.
-static SERVED: LazyLock<Served> = LazyLock::new(|| {
+pub static SERVED: LazyLock<Arc<ServedModel>> = LazyLock::new(|| {
     let engine = Engine::load("shape:stories260k", &Options { device: "cpu".parse().unwrap(), ..Options::default() }).unwrap();
     let generation = Generation { sampling: OWN, presence_penalty: 1.5, stop: vec!["own".into()], ..Generation::default() };
     let tokenizer = engine.tokenizer().unwrap().clone();
-    Served::new("tiny".into(), &engine.with_text(Some(tokenizer), generation)).unwrap()
+    ServedModel::new("tiny".into(), &engine.with_text(Some(tokenizer), generation)).unwrap().into()
 });
 
 const OWN: Sampling = Sampling { temperature: 0.7, top_k: 20, top_p: 0.8, min_p: 0.0, repeat_penalty: 1.1 };
 
-fn order(mut body: Value) -> Order {
+pub fn api_request(mut body: Value) -> ApiRequest {
     body["prompt"] = "a".into();
-    Order::read(Endpoint::Completions, body.to_string().as_bytes(), 0, &SERVED).unwrap()
+    ApiRequest::parse(Endpoint::Completions, body.to_string().as_bytes(), 0, &SERVED).unwrap()
 }
 
 #[test]
@@ -34,19 +34,19 @@ fn sampling_starts_from_the_model_s_own() {
         (json!({"top_p": 0}), Sampling { top_p: 0.0, top_k: 1, ..OWN }),
         (all, Sampling { temperature: 1.5, top_k: 3, top_p: 0.5, min_p: 0.25, repeat_penalty: 2.0 }),
     ] {
-        assert_eq!(order(body).requests[0].sampling, expected);
+        assert_eq!(api_request(body).requests[0].sampling, expected);
     }
 }
 
 #[test]
 fn penalties_biases_and_schemas_reach_the_request() {
     let body = json!({"presence_penalty": 0.5, "frequency_penalty": -1, "logit_bias": {"7": -100, "12": 1.5}, "logprobs": 3});
-    let request = &order(body).requests[0];
+    let request = &api_request(body).requests[0];
     assert_eq!((request.presence_penalty, request.frequency_penalty, request.top_logprobs), (0.5, -1.0, 3));
     assert_eq!((&request.logit_bias[..], request.max_tokens), (&[(7, -100.0), (12, 1.5)][..], Some(16)));
 
     assert_eq!(request.stop, ["own"]);
-    let request = &order(json!({"stop": []})).requests[0];
+    let request = &api_request(json!({"stop": []})).requests[0];
     assert_eq!((request.presence_penalty, request.stop.len()), (1.5, 0));
 
     let schema = json!({"enum": [null, 1]});
@@ -56,7 +56,7 @@ fn penalties_biases_and_schemas_reach_the_request() {
         (json!({"type": "json_schema", "json_schema": {"name": "a"}}), Some(json!({"type": "object"}))),
         (json!({"type": "json_schema", "json_schema": {"name": "a", "strict": true, "schema": schema}}), Some(schema)),
     ] {
-        assert_eq!(order(json!({"response_format": format})).schema, expected);
+        assert_eq!(api_request(json!({"response_format": format})).schema, expected);
     }
 }
 
@@ -84,8 +84,8 @@ proptest! {
             false => (Endpoint::Completions, json!({"prompt": "a"})),
         };
         changes.into_iter().for_each(|(key, value)| body[key] = value);
-        match Order::read(endpoint, body.to_string().as_bytes(), 0, &SERVED) {
-            Ok(Order { requests, n, .. }) => {
+        match ApiRequest::parse(endpoint, body.to_string().as_bytes(), 0, &SERVED) {
+            Ok(ApiRequest { requests, n, .. }) => {
                 prop_assert!((1..=128).contains(&requests.len()) && requests.len().is_multiple_of(n));
                 prop_assert!(requests.iter().all(|request| request.sampling.check().is_ok() && request.max_tokens != Some(0)));
             }

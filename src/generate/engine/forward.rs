@@ -1,6 +1,6 @@
 //! The forward pass by itself, for callers that choose their own tokens or look inside the model.
 
-use super::{Answer, Engine, Goal, RequestId, Sequence};
+use super::{Engine, RequestId, RequestState, Sequence, Task};
 use crate::graph::{PAGE, Value};
 use anyhow::{Context, Result, ensure};
 use std::collections::HashSet;
@@ -42,9 +42,9 @@ impl Engine {
         feeds.iter().for_each(|feed| self.scheduler.rewind(feed.sequence, feed.position));
         let first = self.next_id;
         for feed in feeds {
-            let goal = Goal::Extend { name: feed.sequence, position: feed.position };
-            let sequence = Sequence::new(RequestId(self.next_id), feed.tokens.to_vec(), goal);
-            self.start(sequence, Answer { wants_logits: true, ..Answer::ids(1) });
+            let task = Task::Extend { name: feed.sequence, position: feed.position };
+            let sequence = Sequence::new(RequestId(self.next_id), feed.tokens.to_vec(), task);
+            self.start(sequence, RequestState { wants_logits: true, ..RequestState::ids(1) });
         }
 
         let mut predictions = vec![Prediction::default(); feeds.len()];
@@ -64,7 +64,7 @@ impl Engine {
 
     /// The tokens that the cache holds of one of [`Self::forward`]'s sequences.
     pub fn length(&self, sequence: usize) -> usize {
-        self.scheduler.held(sequence)
+        self.scheduler.parked_length(sequence)
     }
 
     /// Empties one of [`Self::forward`]'s sequences, and frees its part of the cache.
@@ -84,7 +84,7 @@ impl Engine {
 
     fn check_feeds(&self, feeds: &[Feed]) -> Result<()> {
         ensure!(self.is_idle(), "requests are in progress; finish or cancel them first");
-        let (mut seen, mut needed, mut room) = (HashSet::new(), 0, self.scheduler.room());
+        let (mut seen, mut needed, mut room) = (HashSet::new(), 0, self.scheduler.free_slots());
         for feed @ &Feed { sequence, position, tokens } in feeds {
             let length = self.length(sequence);
             ensure!(seen.insert(sequence), "sequence {sequence} is fed twice in one batch");

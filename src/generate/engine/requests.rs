@@ -4,11 +4,11 @@ use super::Engine;
 use crate::{
     generate::{
         Request, RequestId,
-        answer::Answer,
-        coins::Coins,
+        request_state::RequestState,
+        rng::Xorshift,
         schema::{Guide, Schemas, check_size},
-        sequence::{Choosing, Goal, Sequence},
-        stops::Stops,
+        sequence::{SamplingParams, Sequence, Task},
+        stops::StopStrings,
     },
     graph::{MOST_TOP, Steer},
     text::{Generation, Message},
@@ -52,7 +52,7 @@ impl Engine {
         self.add_guided(request, guide)
     }
 
-    /// As [`Self::add`], with a schema that was compiled elsewhere in place of the request's own.
+    /// As [`Self::add`], but `guide` is a schema that is compiled already, and the request's own schema is ignored.
     pub(crate) fn add_guided(&mut self, request: Request, mut guide: Option<Guide>) -> Result<RequestId> {
         let Request {
             prompt,
@@ -88,10 +88,18 @@ impl Engine {
         let count = (self.context - prompt.len()).max(1).min(max_tokens.unwrap_or(usize::MAX));
         let (top, stream) = (top_logprobs.min(self.vocab), self.tokenizer.as_ref().map(|tokenizer| tokenizer.stream(&prompt)));
         // The model's own stop strings would cut the JSON short.
-        let stops = Stops::new(if guide.is_some() && stop == self.generation.stop { Vec::new() } else { stop });
-        let answer = Answer { ends_at_eos: !ignore_eos, wants_logits: logits, top, stream, stops, guide, ..Answer::ids(count) };
-        let goal = Goal::Generate(Choosing { count, sampling, coins: Coins::new(seed), steer, top });
-        self.enqueue(prompt, goal, cache_salt, answer)
+        let stops = StopStrings::new(if guide.is_some() && stop == self.generation.stop { Vec::new() } else { stop });
+        let state = RequestState {
+            ends_at_eos: !ignore_eos,
+            wants_logits: logits,
+            top,
+            stream,
+            stops,
+            guide,
+            ..RequestState::ids(count)
+        };
+        let task = Task::Generate(SamplingParams { count, sampling, rng: Xorshift::new(seed), steer, top });
+        self.enqueue(prompt, task, cache_salt, state)
     }
 
     /// Queues a text to be scored. Each token but the first comes back as an output, with its log-probability.
@@ -99,7 +107,7 @@ impl Engine {
         ensure!(tokens.len() >= 2, "scoring needs at least two tokens");
         let remaining = tokens.len() - 1;
         self.check_tokens(&tokens, remaining)?;
-        self.enqueue(tokens, Goal::Score, 0, Answer::ids(remaining))
+        self.enqueue(tokens, Task::Score, 0, RequestState::ids(remaining))
     }
 
     /// Fails on a prompt that is empty, is longer than the context or has an id past the vocabulary.
@@ -136,14 +144,14 @@ impl Engine {
         }
     }
 
-    fn enqueue(&mut self, tokens: Vec<u32>, goal: Goal, cache_salt: u64, answer: Answer) -> Result<RequestId> {
-        let mut sequence = Sequence::new(RequestId(self.next_id), tokens, goal);
+    fn enqueue(&mut self, tokens: Vec<u32>, task: Task, cache_salt: u64, state: RequestState) -> Result<RequestId> {
+        let mut sequence = Sequence::new(RequestId(self.next_id), tokens, task);
         sequence.cache_salt = cache_salt;
-        let (needed, room) = (sequence.positions(), self.scheduler.room());
+        let (needed, room) = (sequence.final_length(), self.scheduler.free_slots());
         ensure!(
             needed <= room,
             "the request needs {needed} tokens of the cache, and the sequences that `forward` holds leave {room}; forget some"
         );
-        Ok(self.start(sequence, answer))
+        Ok(self.start(sequence, state))
     }
 }

@@ -1,19 +1,35 @@
 //! The tokens that may come next: those that the grammar allows and that break none of the scanner's rules.
 
-use super::{Vocabulary, reword, scanner::Scanner};
+use super::scanner::Scanner;
 use anyhow::{Error, Result, anyhow};
-use llguidance::{Matcher, toktrie::SimpleVob};
+use llguidance::{
+    Matcher,
+    toktrie::{SimpleVob, TokEnv, TokTrie},
+};
 use std::{collections::HashMap, sync::Arc};
 
-/// How many continuations the grammar is asked about for one mask. Every other request waits meanwhile.
+/// The most continuations that the grammar is asked about for one mask. Every other request waits meanwhile.
 const MAX_PROBES: usize = 4096;
+
+pub struct Vocabulary {
+    pub tokens: TokEnv,
+    pub end_tokens: Vec<u32>,
+    /// The few tokens that the scanner has to try at every step.
+    pub scanned: Vec<u32>,
+}
+
+impl Vocabulary {
+    fn trie(&self) -> &TokTrie {
+        self.tokens.tok_trie()
+    }
+}
 
 /// Follows one text through its schema.
 pub struct Guide {
     matcher: Matcher,
     scanner: Scanner,
     vocabulary: Arc<Vocabulary>,
-    /// Only `patternProperties` can leave an object so few keys that one which begins like an earlier key must become it.
+    /// Whether the schema has `patternProperties`. Only then can the start of a key have no ending but an earlier key.
     has_key_patterns: bool,
     /// Whether an end token may end a text that is complete but could go on, as a bare number can.
     ends_at_eos: bool,
@@ -24,7 +40,7 @@ impl Guide {
         Self { matcher, scanner: Scanner::default(), vocabulary, has_key_patterns, ends_at_eos: true }
     }
 
-    /// A copy for one request.
+    /// Copies the guide for one request.
     pub fn fork(&self, ends_at_eos: bool) -> Self {
         let (matcher, scanner, vocabulary) = (self.matcher.deep_clone(), self.scanner.clone(), self.vocabulary.clone());
         Self { matcher, scanner, vocabulary, ends_at_eos, ..*self }
@@ -57,17 +73,17 @@ impl Guide {
         let all =
             (scanner.is_in_key_escape() || *has_key_patterns && scanner.may_repeat_key().is_some()).then(|| allowed.to_list());
         for &token in all.as_ref().unwrap_or(&vocabulary.scanned) {
-            let mut has_way_on = |scanner: &mut Scanner| {
+            let mut can_continue = |scanner: &mut Scanner| {
                 let Some((object, key)) = scanner.may_repeat_key().filter(|_| *has_key_patterns) else { return true };
-                // What could not be explored may well lead somewhere.
+                // If the probes run out, the token stays allowed.
                 let verdict = verdicts.entry((object, key.to_vec()));
                 *verdict.or_insert_with(|| probe.after(token, |probe| probe.finds_new_key(scanner)) || probe.left == 0)
             };
-            if allowed.is_allowed(token) && !scanner.trial(vocabulary.trie().token(token), &mut has_way_on) {
+            if allowed.is_allowed(token) && !scanner.trial(vocabulary.trie().token(token), &mut can_continue) {
                 allowed.disallow_token(token);
             }
         }
-        // A number at its limit that is not yet within its bounds, or a multiple, gets the fewest digits that make it so.
+        // A number that has reached its digit limit, but does not fit the schema yet, gets the fewest digits that make it fit.
         if let Some(by_grammar) = by_grammar.filter(|_| allowed.is_zero() && !may_end) {
             match (0..MAX_PROBES.ilog10() + 1).find_map(|more| probe.digit_that_ends_number(more)) {
                 Some(digit) => allowed.allow_token(digit),
@@ -81,7 +97,7 @@ impl Guide {
 struct Probe<'a> {
     matcher: &'a mut Matcher,
     vocabulary: &'a Vocabulary,
-    /// The tokens after the text so far.
+    /// The tokens that are being tried after the text so far.
     path: Vec<u32>,
     left: usize,
 }
@@ -109,7 +125,7 @@ impl Probe<'_> {
             })
     }
 
-    /// A digit after which `more` others can complete the number.
+    /// Finds a digit after which `more` other digits can complete the number.
     fn digit_that_ends_number(&mut self, more: u32) -> Option<u32> {
         let trie = self.vocabulary.trie();
         let ends = [b",", b"]", b"}"].map(|end| trie.token_id(end)).into_iter().flatten().chain([trie.eos_token()]);
@@ -124,4 +140,17 @@ impl Probe<'_> {
 
 fn dead_end(error: Error) -> Error {
     reword(error).context("no token can continue the text within its schema")
+}
+
+/// Rewords an error of llguidance, without its traces and its advice on settings that only it has.
+pub fn reword(error: Error) -> Error {
+    let message = error.to_string();
+    // A bad pattern's cause comes last, under a drawing of where it is.
+    if let Some(cause) =
+        message.strip_prefix("regex parse error:").and_then(|rest| rest.rsplit_once("\nerror: ")?.1.lines().next())
+    {
+        return anyhow!("in a pattern, {cause}");
+    }
+    let cause = message.lines().next().unwrap_or_default();
+    anyhow!("{}", cause.split(". Enable").next().unwrap_or(cause).replace("Unimplemented keys", "unsupported keywords"))
 }

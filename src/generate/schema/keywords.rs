@@ -1,4 +1,4 @@
-//! Refuses keywords that are mistyped, and restates the bounds and multiples that the compiler would get wrong.
+//! Refuses mistyped keywords, and rewrites the bounds and multiples that llguidance's compiler would get wrong.
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value, json};
@@ -13,19 +13,19 @@ const OTHERS: &str = "not if then else contains minContains maxContains property
 /// From here on, an f64 does not hold every integer.
 const INEXACT: f64 = (1u64 << 53) as f64;
 /// The compiler holds the whole part of a bound as an i64.
-const LARGEST_BOUND: f64 = (i64::MAX as f64).next_down();
+const MAX_BOUND: f64 = (i64::MAX as f64).next_down();
 /// The compiler's remainders are u32, so a multiple has at most this many digits, and this many decimals.
 const MAX_MULTIPLE_DIGITS: u32 = 8;
-const MAX_MULTIPLE: u64 = 10u64.pow(MAX_MULTIPLE_DIGITS);
-/// In one schema, on each side.
+pub const MAX_MULTIPLE: u64 = 10u64.pow(MAX_MULTIPLE_DIGITS);
+/// The most values that one schema's `multipleOf`s are expanded to, in each direction.
 const MAX_LISTED_MULTIPLES: usize = 1000;
 
-/// `text` is the whole schema's.
+/// Checks and rewrites `schema`, whose JSON is `text`.
 pub fn prepare(schema: &mut Value, text: &str) -> Result<()> {
     walk(schema, text, true)
 }
 
-/// Under a word that the standard lacks, as OpenAPI's `components`, an object may be a schema that a `$ref` names, or not.
+/// `is_schema` is false under an unknown keyword, such as OpenAPI's `components`, where an object need not be a schema.
 fn walk(value: &mut Value, text: &str, is_schema: bool) -> Result<()> {
     let keywords = match value {
         Value::Array(items) => return items.iter_mut().try_for_each(|item| walk(item, text, is_schema)),
@@ -66,7 +66,7 @@ fn check_unknown(word: &str, value: &Value) -> Result<()> {
     let letters = |word: &str| word.to_lowercase().replace(|letter: char| !letter.is_alphanumeric(), "");
     let written = letters(word);
     let same = |known: &&str| letters(known) == written;
-    let is_like = |known: &&str| differ_by_a_slip(letters(known).as_bytes(), written.as_bytes());
+    let is_like = |known: &&str| differ_by_one_edit(letters(known).as_bytes(), written.as_bytes());
     let starts = |known: &&str| written.len() >= 3 && letters(known).starts_with(&written);
     let constraints = || CONSTRAINTS.split(' ');
     let shortest = || constraints().filter(starts).min_by_key(|known| known.len());
@@ -82,9 +82,9 @@ fn check_unknown(word: &str, value: &Value) -> Result<()> {
 }
 
 /// Whether one letter is wrong, missing or extra, or two are swapped.
-fn differ_by_a_slip(a: &[u8], b: &[u8]) -> bool {
+fn differ_by_one_edit(a: &[u8], b: &[u8]) -> bool {
     match (a, b) {
-        ([x, a @ ..], [y, b @ ..]) | ([a @ .., x], [b @ .., y]) if x == y => differ_by_a_slip(a, b),
+        ([x, a @ ..], [y, b @ ..]) | ([a @ .., x], [b @ .., y]) if x == y => differ_by_one_edit(a, b),
         ([a, b], [c, d]) => (a, b) == (d, c),
         _ => a.len().max(b.len()) <= 1,
     }
@@ -111,7 +111,7 @@ fn restate_bound(
     let restated = if bound.abs() >= INEXACT {
         ensure!(bound < 1e18, "`{inclusive}` is {:e}, and a number cannot be made to lie beyond ±1e18", sign * bound);
         // It may have been rounded outwards when it was read.
-        bound.next_up().max(-LARGEST_BOUND)
+        bound.next_up().max(-MAX_BOUND)
     } else if is_exclusive && bound == 0.0 {
         // The compiler lets a whole exclusive bound through, if the range ends before the next whole number.
         let end = others.into_iter().filter_map(number).filter(|&end| end > 0.0).fold(1.0, f64::min);
@@ -130,19 +130,17 @@ fn restate_bound(
     Ok(())
 }
 
-/// The compiler finds a multiple's digits by multiplying by ten until it is whole. For some, as 0.57, rounding spoils that
-/// whatever f64 it is given. Their multiples are then listed, `reach` of them on each side of the least in size; further
-/// out, only those of the nearest step that it can read are allowed.
+/// The compiler finds a multiple's digits by multiplying by ten until it is whole. For some steps, such as 0.57, rounding
+/// always spoils that. Their multiples are then listed in an `enum`, `reach` of them on each side of the one nearest
+/// to zero. Further out, only the multiples of a coarser step are allowed.
 fn restate_multiple(keywords: &mut Map<String, Value>, reach: i64) -> Result<()> {
     let Some(multiple) = keywords.get("multipleOf").and_then(Value::as_f64) else { return Ok(()) };
     ensure!(multiple > 0.0, "`multipleOf` is {multiple}, and must be above 0");
     let too_long = || format!("`multipleOf` is {multiple}, which has too many digits; the limit is {MAX_MULTIPLE_DIGITS}");
-    let text = multiple.to_string();
-    let decimals = text.split_once('.').map_or(0, |(_, decimals)| decimals.len() as u32);
-    let digits = text.replace('.', "").parse::<u64>().ok().filter(|&digits| digits <= MAX_MULTIPLE);
-    let digits = digits.filter(|_| decimals <= MAX_MULTIPLE_DIGITS).with_context(too_long)?;
-    if let Some(multiple) = readable(digits, decimals) {
-        keywords.insert("multipleOf".into(), json!(multiple));
+    let Decimal { digits, decimals } = Decimal::parse(multiple).with_context(too_long)?;
+    let (step, value) = compiled_step(multiple).with_context(too_long)?;
+    if step.digits == digits {
+        keywords.insert("multipleOf".into(), json!(value));
         return Ok(());
     }
     let [low, high] = [["minimum", "exclusiveMinimum"], ["maximum", "exclusiveMaximum"]]
@@ -151,13 +149,41 @@ fn restate_multiple(keywords: &mut Map<String, Value>, reach: i64) -> Result<()>
     let listed =
         (-reach..=reach).map(|step| format!("{}e-{decimals}", (i128::from(middle) + i128::from(step)) * i128::from(digits)));
     let listed = listed.filter(|number| number.find('e') <= Some(15)).map(|number| number.parse());
-    let mut options = vec![json!({"enum": listed.collect::<Result<Vec<f64>, _>>()?})];
-    let mut coarser = (1..=decimals).map(|fives| digits * 5u64.pow(fives)).take_while(|&digits| digits <= MAX_MULTIPLE);
-    options.push(json!({"multipleOf": coarser.find_map(|digits| readable(digits, decimals)).with_context(too_long)?}));
+    let options = json!([{"enum": listed.collect::<Result<Vec<f64>, _>>()?}, {"multipleOf": value}]);
     keywords.remove("multipleOf");
     let all = keywords.entry("allOf").or_insert(json!([])).as_array_mut().context("allOf must be an array")?;
     all.push(json!({"anyOf": options}));
     Ok(())
+}
+
+/// The finest multiple of `multiple` that the compiler can read, which is mostly `multiple` itself, and the f64 to give it.
+pub fn compiled_step(multiple: f64) -> Option<(Decimal, f64)> {
+    let Decimal { digits, decimals } = Decimal::parse(multiple)?;
+    let mut steps = (0..=decimals).map(|fives| digits * 5u64.pow(fives)).take_while(|&digits| digits <= MAX_MULTIPLE);
+    steps.find_map(|digits| Some((Decimal { digits, decimals }, readable(digits, decimals)?)))
+}
+
+/// `digits / 10^decimals`, as the compiler holds a `multipleOf`.
+#[derive(Clone, Copy)]
+pub struct Decimal {
+    pub digits: u64,
+    pub decimals: u32,
+}
+
+impl Decimal {
+    fn parse(number: f64) -> Option<Self> {
+        let text = number.to_string();
+        let decimals = text.split_once('.').map_or(0, |(_, decimals)| decimals.len() as u32);
+        let digits = text.replace('.', "").parse().ok()?;
+        (digits <= MAX_MULTIPLE && decimals <= MAX_MULTIPLE_DIGITS).then_some(Self { digits, decimals })
+    }
+
+    /// Writes both numbers with the same decimals, and combines their digits.
+    pub fn combine(self, other: Self, combine: fn(u64, u64) -> u64) -> Self {
+        let decimals = self.decimals.max(other.decimals);
+        let [a, b] = [self, other].map(|number| number.digits.saturating_mul(10u64.pow(decimals - number.decimals)));
+        Self { digits: combine(a, b), decimals }
+    }
 }
 
 /// An f64 that the compiler reads as `digits / 10^decimals`: the nearest, or one of its neighbours.

@@ -1,41 +1,42 @@
-//! Refuses a schema that would take long to compile, or much memory, or whose constants the compiler would round.
+//! Refuses a schema that would take llguidance long to compile, or much memory, or whose numbers it would get wrong.
 //!
 //! The compiler merges keywords such as `allOf` and `$ref` with their neighbours by copying, so a few kilobytes of
 //! schema can grow to gigabytes. The estimate of that growth looks at every object, since a `$ref` can point anywhere.
 
-use crate::Request;
+use super::keywords::{Decimal, MAX_MULTIPLE, compiled_step};
+use crate::generate::Request;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value};
 use std::collections::HashMap;
 
-pub const MOST_BYTES: usize = Request::MOST_SCHEMA_BYTES;
-/// Objects and arrays within each other, in the schema's own JSON.
-const MOST_DEPTH: usize = 64;
-const MOST_PROPERTIES: usize = 256;
-const MOST_MERGED_VALUES: usize = 500_000;
-/// That one string must match. The cost of their intersection is exponential in their number.
-const MOST_PATTERNS: usize = 4;
+pub const MAX_BYTES: usize = Request::MOST_SCHEMA_BYTES;
+/// The deepest nesting of objects and arrays in the schema's own JSON.
+const MAX_DEPTH: usize = 64;
+const MAX_PROPERTIES: usize = 256;
+const MAX_MERGED_VALUES: usize = 500_000;
+/// The most patterns that one string must match. The cost of their intersection is exponential in their number.
+const MAX_PATTERNS: usize = 4;
 
-/// In one `patternProperties`. The compiler proves each pair of them disjoint, in time that grows with their cube.
+/// The most patterns in one `patternProperties`. The compiler proves each pair disjoint, in time cubic in their number.
 const MAX_KEY_PATTERNS: usize = 32;
 /// How many copied values take as long as one such proof.
 const PROOF_COST: usize = 200;
 
 /// The compiler holds numbers as f64, so it could write a neighbour of any larger integer.
-const LARGEST_CONSTANT: f64 = ((1u64 << 53) - 1) as f64;
+const MAX_CONSTANT: f64 = ((1u64 << 53) - 1) as f64;
 
 const MERGING: [&str; 6] = ["$ref", "allOf", "anyOf", "oneOf", "enum", "const"];
 const INERT: [&str; 7] = ["$schema", "$id", "$comment", "title", "description", "default", "examples"];
 
 /// Checks the depth and the length, and returns the schema's text.
 pub fn check_size(schema: &Value) -> Result<String> {
-    ensure!(is_within(schema, MOST_DEPTH), "the schema is nested more than {MOST_DEPTH} deep");
+    ensure!(is_within(schema, MAX_DEPTH), "the schema is nested more than {MAX_DEPTH} deep");
     let text = schema.to_string();
-    ensure!(text.len() <= MOST_BYTES, "the schema has {} bytes, and the limit is {MOST_BYTES}", text.len());
+    ensure!(text.len() <= MAX_BYTES, "the schema has {} bytes, and the limit is {MAX_BYTES}", text.len());
     Ok(text)
 }
 
-/// It recurses along references, as the compiler does.
+/// Estimates the schema's size after merging. It recurses along references, as the compiler does, so it needs a large stack.
 pub fn check_growth(root: &Value, text: &str) -> Result<()> {
     // An inner `$id`, or `id` in draft 4, changes what a pointer starts from.
     let rebased = text.matches("\"$id\":").count() > usize::from(root.get("$id").is_some())
@@ -55,7 +56,7 @@ fn is_exact(constant: &Value) -> bool {
     match constant {
         Value::Array(items) => items.iter().all(is_exact),
         Value::Object(members) => members.values().all(is_exact),
-        _ => constant.as_f64().is_none_or(|number| number.abs() <= LARGEST_CONSTANT),
+        _ => constant.as_f64().is_none_or(|number| number.abs() <= MAX_CONSTANT),
     }
 }
 
@@ -63,18 +64,24 @@ fn is_exact(constant: &Value) -> bool {
 struct Cost {
     values: usize,
     patterns: usize,
+    /// The largest `multipleOf` within, written with the most decimals that any has. Its digits are 0 if there is none.
+    step: Decimal,
 }
 
 impl Cost {
-    const ONE: Self = Self { values: 1, patterns: 0 };
+    const ONE: Self = Self { values: 1, patterns: 0, step: Decimal { digits: 0, decimals: 0 } };
 
     fn beside(self, other: Self) -> Self {
-        Self { values: self.values.saturating_add(other.values), patterns: self.patterns.max(other.patterns) }
+        Self {
+            values: self.values.saturating_add(other.values),
+            patterns: self.patterns.max(other.patterns),
+            step: self.step.combine(other.step, u64::max),
+        }
     }
 
-    /// At worst, each part of one gets a copy of the other.
+    /// The cost of an intersection: at worst, each part of one schema gets a copy of the other.
     fn merged(self, other: Self) -> Self {
-        Self { values: self.values.saturating_mul(other.values), patterns: self.patterns + other.patterns }
+        Self { values: self.values.saturating_mul(other.values), patterns: self.patterns + other.patterns, ..self.beside(other) }
     }
 }
 
@@ -84,18 +91,18 @@ struct Estimate<'a> {
 }
 
 impl<'a> Estimate<'a> {
-    /// Only what is `merged` with something takes copies of its references.
+    /// `merged` says whether `value` is intersected with another schema. Only then does the compiler copy its references.
     fn cost(&mut self, value: &'a Value, merged: bool) -> Result<Cost> {
         let cost = match value {
             Value::Object(keywords) => self.object(keywords, merged)?,
             Value::Array(items) => self.sum(items.iter(), merged)?,
-            Value::String(text) => Cost { values: 1 + text.len() / 256, patterns: 0 },
+            Value::String(text) => Cost { values: 1 + text.len() / 256, ..Cost::ONE },
             _ => Cost::ONE,
         };
-        ensure!(cost.patterns <= MOST_PATTERNS, "it may hold one string to more than {MOST_PATTERNS} of `pattern` and `format`");
+        ensure!(cost.patterns <= MAX_PATTERNS, "it may hold one string to more than {MAX_PATTERNS} of `pattern` and `format`");
         ensure!(
-            cost.values <= MOST_MERGED_VALUES,
-            "merging its `allOf`, `anyOf`, `$ref` and `patternProperties` could give over {MOST_MERGED_VALUES} values"
+            cost.values <= MAX_MERGED_VALUES,
+            "merging its `allOf`, `anyOf`, `$ref` and `patternProperties` could give over {MAX_MERGED_VALUES} values"
         );
         Ok(cost)
     }
@@ -107,9 +114,9 @@ impl<'a> Estimate<'a> {
     fn object(&mut self, keywords: &'a Map<String, Value>, merged: bool) -> Result<Cost> {
         let properties = keywords.get("properties").and_then(Value::as_object).map_or(0, Map::len);
         let required = keywords.get("required").and_then(Value::as_array).map_or(0, Vec::len);
-        ensure!(properties.max(required) <= MOST_PROPERTIES, "an object has at most {MOST_PROPERTIES} properties");
+        ensure!(properties.max(required) <= MAX_PROPERTIES, "an object has at most {MAX_PROPERTIES} properties");
         let exact = ["const", "enum"].iter().filter_map(|&keyword| keywords.get(keyword)).all(is_exact);
-        ensure!(exact, "a number in `const` or `enum` is at most {LARGEST_CONSTANT} in size; make a larger one a string");
+        ensure!(exact, "a number in `const` or `enum` is at most {MAX_CONSTANT} in size; make a larger one a string");
 
         let mut parts = Vec::new();
         for (keyword, value) in keywords {
@@ -121,12 +128,14 @@ impl<'a> Estimate<'a> {
             }
         }
         let merges = parts.len() > 1 && parts.iter().any(|(keyword, _)| MERGING.contains(keyword));
-        let (merged, unnamed) = (merged || merges, Cost { values: 1 + required, patterns: 0 });
+        // A property is also intersected with each pattern that its name matches.
+        let intersects = merges || properties > 0 && keywords.contains_key("patternProperties");
+        let (merged, unnamed) = (merged || intersects, Cost { values: 1 + required, ..Cost::ONE });
         parts.into_iter().try_fold(Cost::ONE, |total, part| {
             let cost = match part {
                 ("$ref", Value::String(reference)) if merged => self.target(reference)?,
                 ("pattern" | "format", Value::String(_)) => Cost { patterns: 1, ..self.cost(part.1, false)? },
-                // These are compiled again for each required name that has no schema of its own.
+                // This schema is compiled again for each required name that has no schema of its own.
                 ("additionalProperties", value) => self.cost(value, merged)?.merged(unnamed),
                 ("patternProperties", Value::Object(named)) => {
                     let count = named.len();
@@ -134,13 +143,26 @@ impl<'a> Estimate<'a> {
                         count <= MAX_KEY_PATTERNS,
                         "`patternProperties` has {count} patterns, and the limit is {MAX_KEY_PATTERNS}"
                     );
-                    let proofs = Cost { values: PROOF_COST * count * count.saturating_sub(1) / 2, patterns: 0 };
+                    let proofs = Cost { values: PROOF_COST * count * count.saturating_sub(1) / 2, ..Cost::ONE };
                     self.sum(named.values(), merged)?.merged(unnamed).beside(proofs)
+                }
+                ("multipleOf", Value::Number(number)) => {
+                    number.as_f64().and_then(compiled_step).map_or(Cost::ONE, |(step, _)| Cost { step, ..Cost::ONE })
                 }
                 ("properties", Value::Object(named)) => self.sum(named.values(), merged)?,
                 (_, value) => self.cost(value, merged)?,
             };
-            Ok(if merges { total.merged(cost) } else { total.beside(cost) })
+            let mut sum = if merges { total.merged(cost) } else { total.beside(cost) };
+            // The compiler finds the common multiple of two steps from their product, in a u32 that wraps around.
+            if intersects && total.step.digits > 0 && cost.step.digits > 0 {
+                sum.step = total.step.combine(cost.step, u64::saturating_mul);
+                ensure!(
+                    sum.step.digits <= MAX_MULTIPLE,
+                    "several `multipleOf`s may apply to one number, and together have too many digits; \
+                     write their least common multiple once"
+                );
+            }
+            Ok(sum)
         })
     }
 

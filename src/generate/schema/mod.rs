@@ -1,4 +1,4 @@
-//! JSON schemas as masks over the vocabulary, through llguidance.
+//! Structured output: llguidance compiles a JSON schema to a grammar, which gives a mask over the vocabulary for each token.
 
 mod guide;
 mod keywords;
@@ -9,40 +9,28 @@ pub use guide::Guide;
 pub use limits::check_size;
 
 use crate::text::Tokenizer;
-use anyhow::{Context, Error, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail};
+use guide::{Vocabulary, reword};
 use llguidance::{
     JsonCompileOptions, Matcher, ParserFactory,
     api::{GrammarInit, TopLevelGrammar},
-    toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie},
+    toktrie::{ApproximateTokEnv, TokRxInfo, TokTrie},
 };
 use scanner::Scanner;
 use serde_json::{Value, json};
 use std::{sync::Arc, thread};
 
-/// The compiler recurses along every `$ref`, so only the schema's size bounds its depth. Untouched stack costs no memory.
-const COMPILER_STACK: usize = 4096 * limits::MOST_BYTES;
-/// What may stand between two parts of the JSON. With no bound, a model can write blanks until its limit.
+/// llguidance recurses along every `$ref`, so only the schema's size bounds its depth. Untouched stack costs no memory.
+const COMPILER_STACK: usize = 4096 * limits::MAX_BYTES;
+/// The whitespace that is allowed between JSON tokens. With no bound, a model can write blanks until its token limit.
 const WHITESPACE: &str = r" |\n[ \t]{0,32}";
-/// The library's trie cannot hold a much longer one.
-const LONGEST_TOKEN: usize = 1000;
+/// llguidance's trie cannot hold a much longer token.
+const MAX_TOKEN_BYTES: usize = 1000;
 
 /// Compiles schemas for one vocabulary, on any thread.
 pub struct Schemas {
     factory: ParserFactory,
     vocabulary: Arc<Vocabulary>,
-}
-
-struct Vocabulary {
-    tokens: TokEnv,
-    end_tokens: Vec<u32>,
-    /// The few tokens that the scanner has to try at every step.
-    scanned: Vec<u32>,
-}
-
-impl Vocabulary {
-    fn trie(&self) -> &TokTrie {
-        self.tokens.tok_trie()
-    }
 }
 
 impl Schemas {
@@ -52,7 +40,7 @@ impl Schemas {
         spellings.truncate(vocab);
         spellings.resize(vocab + 1, Vec::new());
         for (id, bytes) in (0..).zip(&mut spellings) {
-            if end_tokens.contains(&id) || bytes.len() > LONGEST_TOKEN || bytes.contains(&TokTrie::SPECIAL_TOKEN_MARKER) {
+            if end_tokens.contains(&id) || bytes.len() > MAX_TOKEN_BYTES || bytes.contains(&TokTrie::SPECIAL_TOKEN_MARKER) {
                 bytes.clear();
             }
         }
@@ -68,7 +56,7 @@ impl Schemas {
         Ok(Self { factory, vocabulary: Arc::new(vocabulary) })
     }
 
-    /// The start of a text under `schema`. Between its phases, it gives up if the result `is_wanted` no more.
+    /// Returns a guide at the start of a text. Between the phases of compiling, it gives up if `is_wanted` returns false.
     pub fn compile(&self, mut schema: Value, is_wanted: impl Fn() -> bool + Send) -> Result<Guide> {
         let text = check_size(&schema)?;
         let compile = move || {
@@ -102,17 +90,4 @@ fn grammar(schema: Value) -> Result<TopLevelGrammar> {
     };
     JsonCompileOptions { whitespace_pattern: Some(WHITESPACE.into()), ..Default::default() }.apply_to(&mut schema);
     Ok(TopLevelGrammar::from_json_schema(schema))
-}
-
-/// The library's message, without its traces and its advice on settings that only it has.
-fn reword(error: Error) -> Error {
-    let message = error.to_string();
-    // A bad pattern's cause comes last, under a drawing of where it is.
-    if let Some(cause) =
-        message.strip_prefix("regex parse error:").and_then(|rest| rest.rsplit_once("\nerror: ")?.1.lines().next())
-    {
-        return anyhow!("in a pattern, {cause}");
-    }
-    let cause = message.lines().next().unwrap_or_default();
-    anyhow!("{}", cause.split(". Enable").next().unwrap_or(cause).replace("Unimplemented keys", "unsupported keywords"))
 }

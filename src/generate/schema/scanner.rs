@@ -82,7 +82,7 @@ impl Scanner {
         matches!(self.state, State::Integer { .. } | State::Fraction { .. } | State::Exponent { .. })
     }
 
-    /// If the key that comes next or is being written could still become an earlier one: its object, and its text so far.
+    /// If the current or next key could still repeat an earlier key, returns an id of its object and the key's text so far.
     pub fn may_repeat_key(&self) -> Option<(usize, &[u8])> {
         let key = match self.state {
             State::BeforeKey => &[],
@@ -92,7 +92,7 @@ impl Scanner {
         self.top.filter(|_| self.keys().any(|earlier| earlier.starts_with(key))).map(|top| (top, key))
     }
 
-    /// Those of the innermost object, with their quotes.
+    /// The keys of the innermost object so far, with their quotes.
     fn keys(&self) -> impl Iterator<Item = &[u8]> {
         self.stack().map_while(|entry| Some(&self.text[entry.key.clone()?]))
     }

@@ -44,6 +44,11 @@ fn numbers_with_no_bound_end_and_are_finite() {
         (json!({"type": "number"}), "e9", "9e99".into()),
         (json!({"items": {"type": "integer"}, "maxItems": 1}), "[7", format!("[{}", "7".repeat(20))),
         (json!({"type": "integer", "multipleOf": 1000}), "1", "1".repeat(20) + "000"),
+        (
+            json!({"type": "integer", "allOf": [{"multipleOf": 12}, {"multipleOf": 18}], "minimum": 1, "maximum": 70}),
+            "",
+            "36".into(),
+        ),
         (json!({"const": 0.30000000000000004}), "", "0.30000000000000004".into()),
     ] {
         let text = write(&mut engine, &schema, favourites, 1);

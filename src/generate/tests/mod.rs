@@ -4,7 +4,7 @@ mod requests;
 mod scheduling;
 mod schemas;
 
-use super::{Engine, Output, Policy, Request, RequestId, coins::Coins, stops::Stops};
+use super::{Engine, Output, Policy, Request, RequestId, rng::Xorshift, stops::StopStrings};
 use crate::{
     Device, Math,
     gpu::Kernels,
@@ -60,10 +60,10 @@ const _: () = {
 };
 
 #[test]
-fn coins_are_llama2c_s() {
-    let mut coins = Coins::new(42);
+fn random_numbers_are_llama2c_s() {
+    let mut rng = Xorshift::new(42);
     for draw in [1456360119u32, 3359763283, 3393612768] {
-        assert_eq!(coins.toss(), (draw >> 8) as f32 / 16777216.0);
+        assert_eq!(rng.next_uniform(), (draw >> 8) as f32 / 16777216.0);
     }
 }
 
@@ -76,7 +76,7 @@ fn text_ends_before_the_first_stop_however_it_is_cut() {
         let (stop, pieces) = (word(4), (0..6).map(|_| word(3)).collect::<Vec<_>>());
         let whole = pieces.concat();
 
-        let (mut stops, mut shown) = (Stops::new(vec![stop.clone(), "never".into()]), String::new());
+        let (mut stops, mut shown) = (StopStrings::new(vec![stop.clone(), "never".into()]), String::new());
         let stopped = pieces.iter().enumerate().any(|(index, piece)| {
             let mut piece = piece.clone();
             let stopped = stops.filter(&mut piece, index + 1 == pieces.len());
@@ -89,7 +89,7 @@ fn text_ends_before_the_first_stop_however_it_is_cut() {
 
 #[test]
 fn text_that_cannot_start_a_stop_is_not_held_back() {
-    let (mut stops, mut piece) = (Stops::new(vec!["\n\n".into()]), "why?\n".to_owned());
+    let (mut stops, mut piece) = (StopStrings::new(vec!["\n\n".into()]), "why?\n".to_owned());
     assert!(!stops.filter(&mut piece, false));
     assert_eq!(piece, "why?");
 }

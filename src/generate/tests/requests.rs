@@ -239,9 +239,9 @@ fn top_k_0_keeps_every_token() {
         let mut engine = engine(device, &graph, policy(2, false), 10);
         // Of k tokens that are equally likely, a coin takes number floor(k * coin).
         for (top_k, kept) in [(0, 4.0), (2, 2.0)] {
-            let (sampling, mut coins) = (Sampling { temperature: 1.0, top_k, ..Sampling::GREEDY }, Coins::new(42));
+            let (sampling, mut rng) = (Sampling { temperature: 1.0, top_k, ..Sampling::GREEDY }, Xorshift::new(42));
             let request = Request { sampling, seed: 42, ..greedy(&engine, vec![0], 12) };
-            assert_eq!(tokens(&run(&mut engine, &[request])[0]), [(); 12].map(|()| (coins.toss() * kept) as u32));
+            assert_eq!(tokens(&run(&mut engine, &[request])[0]), [(); 12].map(|()| (rng.next_uniform() * kept) as u32));
         }
     }
 }

@@ -3,9 +3,9 @@
 use super::*;
 use crate::{
     generate::{
-        drafts::Drafts,
+        prompt_lookup::PromptLookup,
         scheduler::Scheduler,
-        sequence::{Choosing, Goal, Owner, Sequence},
+        sequence::{PickOwner, SamplingParams, Sequence, Task},
     },
     graph::{Capacity, Rule, Sampling, Steer, Step, Token},
 };
@@ -14,8 +14,8 @@ use std::collections::{HashMap, HashSet, VecDeque};
 const ROOMY: Capacity = Capacity { rows: 512, picks: 8, pages: 4096, steps: 1, joining_rows: 64 };
 
 fn generating(id: u64, prompt: Vec<u32>, count: usize, steer: Steer) -> Sequence {
-    let choosing = Choosing { count, sampling: Sampling::default(), coins: Coins::new(id + 1), steer, top: 0 };
-    Sequence::new(RequestId(id), prompt, Goal::Generate(choosing))
+    let params = SamplingParams { count, sampling: Sampling::default(), rng: Xorshift::new(id + 1), steer, top: 0 };
+    Sequence::new(RequestId(id), prompt, Task::Generate(params))
 }
 
 fn chain(before: u64, token: u32) -> u64 {
@@ -29,7 +29,7 @@ fn model(text: &[u32], coin: f32) -> u32 {
 }
 
 #[derive(Clone, Copy)]
-struct Cell {
+struct KvSlot {
     fed: u32,
     /// As keys and values do, it depends on all the tokens up to here.
     state: u64,
@@ -38,7 +38,7 @@ struct Cell {
 
 #[derive(Default)]
 struct StandIn {
-    cells: HashMap<usize, Cell>,
+    cells: HashMap<usize, KvSlot>,
 }
 
 impl StandIn {
@@ -49,7 +49,7 @@ impl StandIn {
                 let before = position.checked_sub(1).map(|before| self.cells[&step.cell(span, before)]);
                 let fed = if let Token::Id(id) = step.tokens[row] { id } else { before.unwrap().picked.unwrap() };
                 let state = chain(before.map_or(0, |before| before.state), fed);
-                self.cells.insert(step.cell(span, position), Cell { fed, state, picked: None });
+                self.cells.insert(step.cell(span, position), KvSlot { fed, state, picked: None });
                 assert!(written.insert(step.cell(span, position)), "two rows write one cell");
             }
         }
@@ -85,12 +85,12 @@ fn random_request(random: &mut Rng, id: u64, texts: &[Vec<u32>]) -> (Sequence, E
     text.truncate(random.usize(..70));
     text.extend((0..random.usize(if text.len() < 2 { 2..40 } else { 0..9 })).map(|_| random.u32(..50)));
     if random.u8(..6) == 0 {
-        return (Sequence::new(RequestId(id), text.clone(), Goal::Score), Expected { text, known: 1, masked: false });
+        return (Sequence::new(RequestId(id), text.clone(), Task::Score), Expected { text, known: 1, masked: false });
     }
     let (known, count, masked) = (text.len(), random.usize(1..50), random.u8(..5) == 0);
     let steer = Steer { mask: masked.then(|| [known as u32].into()), ..Steer::default() };
-    let (sequence, mut coins) = (generating(id, text.clone(), count, steer), Coins::new(id + 1));
-    (0..count).for_each(|_| text.push(model(&text, coins.toss())));
+    let (sequence, mut rng) = (generating(id, text.clone(), count, steer), Xorshift::new(id + 1));
+    (0..count).for_each(|_| text.push(model(&text, rng.next_uniform())));
     (sequence, Expected { text, known, masked })
 }
 
@@ -110,7 +110,7 @@ fn every_sequence_gets_the_tokens_that_it_would_get_alone() {
         let capacity = Capacity { rows, picks: random.usize(1..12), pages, steps, joining_rows: random.usize(1..20) };
         let (mut scheduler, mut device) = (Scheduler::new(capacity, policy), StandIn::default());
         let (mut texts, mut live, mut reached) = (Vec::new(), BTreeMap::new(), HashMap::new());
-        let (mut step, mut owners, mut flying) = (Step::default(), Vec::new(), VecDeque::<Vec<(Owner, u32)>>::new());
+        let (mut step, mut owners, mut in_flight) = (Step::default(), Vec::new(), VecDeque::<Vec<(PickOwner, u32)>>::new());
         while texts.len() < 12 || !live.is_empty() {
             if texts.len() < 12 && (live.is_empty() || random.u8(..8) == 0) {
                 let (sequence, expected) = random_request(&mut random, texts.len() as u64, &texts);
@@ -118,7 +118,7 @@ fn every_sequence_gets_the_tokens_that_it_would_get_alone() {
                 live.insert(sequence.id, expected);
                 scheduler.add(sequence);
             }
-            while flying.len() < steps && scheduler.next_step(&mut step, &mut owners) {
+            while in_flight.len() < steps && scheduler.schedule(&mut step, &mut owners) {
                 assert!(step.tokens.len() <= rows && step.picks.len() <= capacity.picks && step.cells_needed() <= pages * PAGE);
                 assert!(step.pages.len() <= capacity.listed_pages());
                 for (pick, owner) in owners.iter().enumerate() {
@@ -127,11 +127,11 @@ fn every_sequence_gets_the_tokens_that_it_would_get_alone() {
                     let span = step.spans.iter().find(|span| span.rows.contains(&step.picks[pick].row)).unwrap();
                     restarts += usize::from(reached.insert(owner.request, span.position) > Some(span.position));
                 }
-                flying.push_back(owners.iter().copied().zip(device.run(&step)).collect());
+                in_flight.push_back(owners.iter().copied().zip(device.run(&step)).collect());
             }
-            for (owner, token) in flying.pop_front().expect("no request can go on") {
+            for (owner, token) in in_flight.pop_front().expect("no request can go on") {
                 let Some(Expected { text, known, masked }) = live.get_mut(&owner.request) else { continue };
-                if !scheduler.tell(owner, token) {
+                if !scheduler.postprocess(owner, token) {
                     wrong_guesses += 1;
                     continue;
                 }
@@ -151,15 +151,15 @@ fn every_sequence_gets_the_tokens_that_it_would_get_alone() {
             live.remove(&id);
             scheduler.remove(id);
             if random.u8(..200) == 0 {
-                scheduler.distrust_cache();
+                scheduler.reset_prefix_cache();
             }
         }
         let usage = scheduler.usage();
         assert_eq!((usage.running, usage.waiting, usage.held_pages), (0, 0, 0));
 
         // Only a cache with no page held or promised can take this.
-        scheduler.add(Sequence::new(RequestId(99), vec![0; pages * PAGE + 1], Goal::Score));
-        assert!(scheduler.next_step(&mut step, &mut owners));
+        scheduler.add(Sequence::new(RequestId(99), vec![0; pages * PAGE + 1], Task::Score));
+        assert!(scheduler.schedule(&mut step, &mut owners));
     }
     assert!(restarts > 20 && reused > 1000 && wrong_guesses > 100, "{restarts} {reused} {wrong_guesses}");
 }
@@ -167,8 +167,8 @@ fn every_sequence_gets_the_tokens_that_it_would_get_alone() {
 /// Plans a step whose picks all come back as 0, and returns the rows of each of its spans.
 fn spans(scheduler: &mut Scheduler) -> Vec<usize> {
     let (mut step, mut owners) = (Step::default(), Vec::new());
-    scheduler.next_step(&mut step, &mut owners);
-    owners.into_iter().for_each(|owner| assert!(scheduler.tell(owner, 0)));
+    scheduler.schedule(&mut step, &mut owners);
+    owners.into_iter().for_each(|owner| assert!(scheduler.postprocess(owner, 0)));
     step.spans.iter().map(|span| span.rows.len()).collect()
 }
 
@@ -224,7 +224,7 @@ fn idle_pages_stop_taking_memory_and_the_least_recently_used_go_first() {
 
 /// The steps that `text` takes after `prompt`, and the rows of wrong guesses.
 fn cost(prompt: &[u32], text: &[u32]) -> (usize, usize) {
-    let (mut drafts, mut known, mut steps, mut wasted) = (Drafts::new(false), prompt.to_vec(), 0, 0);
+    let (mut drafts, mut known, mut steps, mut wasted) = (PromptLookup::new(false), prompt.to_vec(), 0, 0);
     while let rest @ [_, ..] = &text[known.len() - prompt.len()..] {
         let length = drafts.length().min(rest.len() - 1);
         let right = drafts.guesses(&known).take(length).zip(rest).take_while(|(guess, token)| guess == *token).count();

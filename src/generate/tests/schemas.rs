@@ -9,6 +9,7 @@ use crate::{
     },
 };
 use serde_json::{Value, json};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// More than any of the tokenizers has, as in a model that pads its vocabulary.
 const VOCAB: usize = 288;
@@ -143,6 +144,9 @@ fn what_a_schema_cannot_have_is_refused_by_name() {
         (json!({"minimum": 1e19}), "beyond ±1e18"),
         (json!({"multipleOf": 0}), "above 0"),
         (json!({"multipleOf": 0.123456789}), "too many digits"),
+        (json!({"allOf": [{"multipleOf": 65536}, {"multipleOf": 65537}]}), "together have too many digits"),
+        (json!({"multipleOf": 1e-8, "$ref": "#/$defs/a", "$defs": {"a": {"multipleOf": 43}}}), "together"),
+        (json!({"properties": {"a": {"multipleOf": 65536}}, "patternProperties": {"a": {"multipleOf": 65537}}}), "together"),
         (json!([]), "must be a JSON object"),
         (json!({"description": "a".repeat(1 << 16)}), "the limit is 65536"),
         ((0..64).fold(json!({}), |items, _| json!({"items": items})), "more than 64 deep"),
@@ -185,6 +189,7 @@ fn small_schemas_that_would_grow_huge_are_refused_and_ordinary_merges_are_not() 
         json!({"type": "object", "anyOf": vec![object(20, json!({"type": "integer", "enum": [1, 2, 3]})); 20]}),
         object(256, json!({"type": "string"})),
         key_patterns(32),
+        json!({"type": "object", "properties": {"a": {"multipleOf": 1e-8}, "b": {"multipleOf": 1e8}}}),
         json!({"nullable": true, "deprecated": true, "x-max": 1, "example": {"type": 1}, "properties": {"max": {}}}),
         json!({"$ref": "#/components/schemas/min", "components": {"schemas": {"min": {"type": "null"}}}}),
     ] {
@@ -196,4 +201,15 @@ fn small_schemas_that_would_grow_huge_are_refused_and_ordinary_merges_are_not() 
 fn the_longest_chain_of_references_does_not_overflow_the_stack() {
     let schema = ring(1500, |next| json!({"items": {"$ref": next}}));
     writer(&DEVICES[0], &tokenizers()[0]).check_schema(schema).unwrap();
+}
+
+#[test]
+fn compiling_stops_after_the_phase_in_which_it_is_cancelled() {
+    let schemas = crate::generate::Schemas::new(&tokenizers()[0].0, VOCAB, &[]).unwrap();
+    for phases in 0..3 {
+        let asked = AtomicUsize::new(0);
+        let compiled = schemas.compile(json!({"type": "object"}), || asked.fetch_add(1, Relaxed) < phases);
+        assert_refused(compiled.map(drop), &["no longer wanted"]);
+        assert_eq!(asked.into_inner(), phases + 1);
+    }
 }

@@ -1,34 +1,35 @@
-//! A request's progress as the host has seen it: tokens become text, and the text may end.
+//! Turns a request's sampled tokens into outputs: it detokenizes, advances the grammar, and decides when the request ends.
 
-use super::{Finish, Output, schema::Guide, sequence::Owner, stops::Stops};
+use super::{Finish, Output, schema::Guide, sequence::PickOwner, stops::StopStrings};
 use crate::{graph::Choice, text::TextStream};
 use anyhow::{Result, ensure};
 use std::sync::Arc;
 
-pub struct Answer {
+pub struct RequestState {
+    /// The most tokens that are still to come.
     pub remaining: usize,
     pub ends_at_eos: bool,
     pub wants_logits: bool,
-    /// How many of the likeliest tokens it wants.
+    /// How many of the likeliest tokens each output reports.
     pub top: usize,
     pub stream: Option<TextStream>,
-    pub stops: Stops,
+    pub stops: StopStrings,
     pub guide: Option<Guide>,
-    /// What the guide allows next, until the scheduler takes it.
+    /// The mask of tokens that the guide allows next. The engine passes it on to the scheduler.
     pub mask: Option<Arc<[u32]>>,
 }
 
-impl Answer {
-    /// Exactly `count` tokens, with no text.
+impl RequestState {
+    /// The state of a request for exactly `count` token ids, with no text.
     pub fn ids(count: usize) -> Self {
-        let stops = Stops::new(Vec::new());
+        let stops = StopStrings::new(Vec::new());
         Self { remaining: count, ends_at_eos: false, wants_logits: false, top: 0, stream: None, stops, guide: None, mask: None }
     }
 
-    /// `top` has at least as many tokens as it wants.
-    pub fn take(
+    /// `top` starts with the pick's likeliest tokens, at least `self.top` of them.
+    pub fn process_token(
         &mut self,
-        owner: Owner,
+        owner: PickOwner,
         Choice { token, logprob }: Choice,
         top: &[Choice],
         end_tokens: &[u32],
@@ -54,7 +55,7 @@ impl Answer {
         }
         let stopped = self.stops.filter(&mut text, last) || ended;
         let finish = if stopped { Some(Finish::Stop) } else { last.then_some(Finish::Length) };
-        let (Owner { request, cached, .. }, top) = (owner, top[..self.top].to_vec());
+        let (PickOwner { request, cached, .. }, top) = (owner, top[..self.top].to_vec());
         Ok(Output { request, token, logprob, text, finish, logits: None, top, cached })
     }
 }

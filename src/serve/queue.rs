@@ -1,4 +1,4 @@
-//! The engine's loop, and the desk where connections hand it their work.
+//! The request queue between the connections and the engine, and the worker loop that runs the engine.
 
 use super::error::{ApiError, ApiResult};
 use crate::{
@@ -19,72 +19,72 @@ use tokio::{
 };
 
 /// How long new requests may hold up the next step.
-const ADMISSION: Duration = Duration::from_millis(5);
+const MAX_ADMISSION_TIME: Duration = Duration::from_millis(5);
 
 /// A token, and the index of the choice that it belongs to.
-pub type Piece = (usize, Output);
+pub type ChoiceOutput = (usize, Output);
 
-/// What the engine holds, or why it died.
+/// The engine's load, or the error that stopped it.
 type Status = ApiResult<Usage>;
 
-/// The room for some answers, which is free again when this is dropped.
-pub type Places = OwnedSemaphorePermit;
+/// A share of the concurrency limit, with one permit for each choice. Dropping it frees them.
+pub type Permits = OwnedSemaphorePermit;
 
-/// The engine never waits for a client. What piles up for a slow one is no more than its answers, which hold their places.
-type Outbox = mpsc::UnboundedSender<ApiResult<Piece>>;
+/// The channel is unbounded, so the engine never waits for a slow client. The permits bound how much can pile up.
+type OutputSender = mpsc::UnboundedSender<ApiResult<ChoiceOutput>>;
 
 struct Job {
     choice: usize,
     request: Request,
     guide: Option<Guide>,
     accepted: oneshot::Sender<ApiResult<()>>,
-    outbox: Outbox,
+    sender: OutputSender,
 }
 
-pub fn pair(usage: Usage, places: usize) -> (Desk, Worker) {
+pub fn pair(usage: Usage, limit: usize) -> (RequestQueue, Worker) {
     let ((jobs, inbox), status) = (mpsc::unbounded_channel(), watch::Sender::new(Ok(usage)));
-    let desk = Desk { jobs, status: status.clone(), places, free: Arc::new(Semaphore::new(places)) };
-    (desk, Worker { inbox, status, clients: HashMap::new() })
+    let queue = RequestQueue { jobs, status: status.clone(), limit, free: Arc::new(Semaphore::new(limit)) };
+    (queue, Worker { inbox, status, clients: HashMap::new() })
 }
 
 #[derive(Clone)]
-pub struct Desk {
+pub struct RequestQueue {
     jobs: mpsc::UnboundedSender<Job>,
     status: watch::Sender<Status>,
-    places: usize,
+    limit: usize,
     free: Arc<Semaphore>,
 }
 
-impl Desk {
+impl RequestQueue {
     pub fn status(&self) -> Status {
         self.status.borrow().clone()
     }
 
-    /// The place of a call's first answer.
-    pub fn enter(&self) -> ApiResult<Places> {
+    /// Takes the permit of a call's first choice, before the call is parsed. [`Self::submit`] takes the others.
+    pub fn acquire_permit(&self) -> ApiResult<Permits> {
         self.reserve(1)
     }
 
     /// Returns once the engine has accepted all of `requests`. If it refuses one, the others are cancelled.
-    /// Under a schema, each has one of the `guides`.
-    pub async fn submit(&self, requests: Vec<Request>, guides: Vec<Guide>, mut places: Places) -> ApiResult<Answers> {
+    /// `guides` has one guide for each request, or is empty if there is no schema.
+    pub async fn submit(&self, requests: Vec<Request>, guides: Vec<Guide>, mut permits: Permits) -> ApiResult<OutputStream> {
         let unfinished = requests.len();
-        if unfinished > self.places {
-            return Err(ApiError::invalid("n", format!("{unfinished} answers can never fit in {} places", self.places)));
+        if unfinished > self.limit {
+            return Err(ApiError::invalid("n", format!("{unfinished} answers exceed the server's limit of {}", self.limit)));
         }
-        places.merge(self.reserve(unfinished - 1)?);
-        let (outbox, pieces) = mpsc::unbounded_channel();
+        permits.merge(self.reserve(unfinished - 1)?);
+        let (sender, receiver) = mpsc::unbounded_channel();
         let mut guides = guides.into_iter();
-        let verdicts = requests.into_iter().enumerate().map(|(choice, request)| {
-            let (accepted, verdict) = oneshot::channel();
-            // A dead engine drops the job, which the verdict then shows.
-            let _ = self.jobs.send(Job { choice, request, guide: guides.next(), accepted, outbox: outbox.clone() });
-            verdict
+        let admissions = requests.into_iter().enumerate().map(|(choice, request)| {
+            let (accepted, admission) = oneshot::channel();
+            // A stopped engine drops the job, and waiting for its admission then fails.
+            let _ = self.jobs.send(Job { choice, request, guide: guides.next(), accepted, sender: sender.clone() });
+            admission
         });
-        for verdict in Vec::from_iter(verdicts) {
-            verdict.await.map_err(|_| self.cause_of_death())??;
+        for admission in Vec::from_iter(admissions) {
+            admission.await.map_err(|_| self.engine_error())??;
         }
-        Ok(Answers { pieces, unfinished, desk: self.clone(), _places: places })
+        Ok(OutputStream { receiver, unfinished, queue: self.clone(), _permits: permits })
     }
 
     /// Returns once the engine has had no work for this long.
@@ -96,33 +96,33 @@ impl Desk {
         }
     }
 
-    fn reserve(&self, count: usize) -> ApiResult<Places> {
+    fn reserve(&self, count: usize) -> ApiResult<Permits> {
         self.free.clone().try_acquire_many_owned(count as u32).map_err(|_| {
-            let message = format!("the queue is full: the server has room for {} answers; try again soon", self.places);
+            let message = format!("the queue is full: the server has room for {} answers; try again soon", self.limit);
             ApiError::new(StatusCode::TOO_MANY_REQUESTS, message).coded("queue_full")
         })
     }
 
-    fn cause_of_death(&self) -> ApiError {
+    fn engine_error(&self) -> ApiError {
         self.status().err().unwrap_or_else(|| ApiError::internal("the engine has stopped"))
     }
 }
 
 /// The tokens of one call. Dropping it cancels the rest.
-pub struct Answers {
-    pieces: mpsc::UnboundedReceiver<ApiResult<Piece>>,
+pub struct OutputStream {
+    receiver: mpsc::UnboundedReceiver<ApiResult<ChoiceOutput>>,
     unfinished: usize,
-    desk: Desk,
-    _places: Places,
+    queue: RequestQueue,
+    _permits: Permits,
 }
 
-impl Answers {
+impl OutputStream {
     /// `None` once every choice is finished.
-    pub async fn next(&mut self) -> ApiResult<Option<Piece>> {
+    pub async fn next(&mut self) -> ApiResult<Option<ChoiceOutput>> {
         if self.unfinished == 0 {
             return Ok(None);
         }
-        let (choice, output) = self.pieces.recv().await.ok_or_else(|| self.desk.cause_of_death())??;
+        let (choice, output) = self.receiver.recv().await.ok_or_else(|| self.queue.engine_error())??;
         self.unfinished -= usize::from(output.finish.is_some());
         Ok(Some((choice, output)))
     }
@@ -131,12 +131,12 @@ impl Answers {
 pub struct Worker {
     inbox: mpsc::UnboundedReceiver<Job>,
     status: watch::Sender<Status>,
-    /// Each request in the engine, with the choice that it is.
-    clients: HashMap<RequestId, (usize, Outbox)>,
+    /// For each request in the engine, the index of its choice and the channel to its client.
+    clients: HashMap<RequestId, (usize, OutputSender)>,
 }
 
 impl Worker {
-    /// Works until every desk is gone, or the engine dies.
+    /// Runs the engine until every [`RequestQueue`] is dropped, or the engine fails.
     pub fn run(mut self, engine: &mut Engine) -> Result<()> {
         let worked = panic::catch_unwind(AssertUnwindSafe(|| self.work(engine))).unwrap_or_else(|_| Err(anyhow!("it panicked")));
         worked.map_err(|error| error.context("the engine has stopped")).inspect_err(|error| {
@@ -147,12 +147,12 @@ impl Worker {
     fn work(&mut self, engine: &mut Engine) -> Result<()> {
         loop {
             let start = Instant::now();
-            while start.elapsed() < ADMISSION
+            while start.elapsed() < MAX_ADMISSION_TIME
                 && let Ok(job) = self.inbox.try_recv()
             {
                 self.admit(engine, job);
             }
-            self.clients.extract_if(|_, (_, outbox)| outbox.is_closed()).for_each(|(id, _)| engine.cancel(id));
+            self.clients.extract_if(|_, (_, sender)| sender.is_closed()).for_each(|(id, _)| engine.cancel(id));
             let _ = self.status.send_replace(Ok(engine.usage()));
             if self.clients.is_empty() {
                 let Some(job) = self.inbox.blocking_recv() else { return Ok(()) };
@@ -163,17 +163,17 @@ impl Worker {
         }
     }
 
-    fn admit(&mut self, engine: &mut Engine, Job { choice, request, guide, accepted, outbox }: Job) {
-        if !outbox.is_closed() {
-            let verdict = engine.add_guided(request, guide).map(|id| drop(self.clients.insert(id, (choice, outbox))));
-            let _ = accepted.send(verdict.map_err(ApiError::bad_request));
+    fn admit(&mut self, engine: &mut Engine, Job { choice, request, guide, accepted, sender }: Job) {
+        if !sender.is_closed() {
+            let admission = engine.add_guided(request, guide).map(|id| drop(self.clients.insert(id, (choice, sender))));
+            let _ = accepted.send(admission.map_err(ApiError::bad_request));
         }
     }
 
     fn deliver(&mut self, result: Result<Output, Failure>) {
         let (id, last) = result.as_ref().map_or_else(|failure| (failure.request, true), |ok| (ok.request, ok.finish.is_some()));
-        if let Some((choice, outbox)) = self.clients.get(&id) {
-            let _ = outbox.send(result.map(|output| (*choice, output)).map_err(|failure| ApiError::internal(failure.error)));
+        if let Some((choice, sender)) = self.clients.get(&id) {
+            let _ = sender.send(result.map(|output| (*choice, output)).map_err(|failure| ApiError::internal(failure.error)));
         }
         if last {
             self.clients.remove(&id);

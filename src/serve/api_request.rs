@@ -1,9 +1,9 @@
-//! From the body of a call to the engine's requests.
+//! Parses and checks the body of an OpenAI API call, and turns it into the engine's requests.
 
 use super::{
-    Served,
     error::{ApiError, ApiResult},
     fields::Fields,
+    served_model::ServedModel,
 };
 use crate::{
     Message, Request, Sampling,
@@ -13,15 +13,15 @@ use serde_json::{Number, Value, json};
 use std::{collections::BTreeMap, hash::BuildHasher};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-/// Of `n` times the number of prompts.
-const MOST_ANSWERS: usize = 128;
-const MOST_STOPS: usize = 16;
-const MOST_STOP_BYTES: usize = 256;
-const MOST_TOKENS: usize = u32::MAX as usize;
+/// The most choices in one call: `n` times the number of prompts.
+const MAX_ANSWERS: usize = 128;
+const MAX_STOPS: usize = 16;
+const MAX_STOP_BYTES: usize = 256;
+const MAX_TOKENS: usize = u32::MAX as usize;
 /// OpenAI's default for `/v1/completions`.
-const COMPLETION_TOKENS: usize = 16;
+const DEFAULT_COMPLETION_TOKENS: usize = 16;
 /// Requests share cached prompts only if they agree in all of these, and in their API key.
-const CACHE_NAMES: [&str; 4] = ["user", "safety_identifier", "prompt_cache_key", "cache_salt"];
+const CACHE_SCOPE_KEYS: [&str; 4] = ["user", "safety_identifier", "prompt_cache_key", "cache_salt"];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Endpoint {
@@ -30,10 +30,10 @@ pub enum Endpoint {
 }
 
 /// What one call asks for.
-pub struct Order {
+pub struct ApiRequest {
     /// One for each choice: `n` of the first prompt, then `n` of the second.
     pub requests: Vec<Request>,
-    /// The requests leave it out, since it is compiled before they reach the engine.
+    /// The JSON schema of all the choices. It is not in `requests`, since it is compiled before they reach the engine.
     pub schema: Option<Value>,
     pub n: usize,
     pub logprobs: bool,
@@ -48,16 +48,16 @@ enum Prompt {
     Chat(Vec<Message>),
 }
 
-impl Order {
-    /// It tokenizes, so it may take a while. `api_key` says which of the server's keys the client has.
-    pub fn read(endpoint: Endpoint, body: &[u8], api_key: usize, served: &Served) -> ApiResult<Self> {
+impl ApiRequest {
+    /// This tokenizes the prompts, so it may take a while. `api_key` is the index of the client's key.
+    pub fn parse(endpoint: Endpoint, body: &[u8], api_key: usize, served: &ServedModel) -> ApiResult<Self> {
         let (mut fields, mut request) = (Fields::of_body(body)?, served.defaults.clone());
-        let limits = [fields.within("max_completion_tokens", 1..=MOST_TOKENS)?, fields.within("max_tokens", 1..=MOST_TOKENS)?];
+        let limits = [fields.within("max_completion_tokens", 1..=MAX_TOKENS)?, fields.within("max_tokens", 1..=MAX_TOKENS)?];
         request.max_tokens = limits.into_iter().flatten().min();
         let (key, prompts, alternatives) = match endpoint {
             Endpoint::Chat => ("messages", vec![Prompt::Chat(messages(&mut fields)?)], chat_alternatives(&mut fields)?),
             Endpoint::Completions => {
-                request.max_tokens.get_or_insert(COMPLETION_TOKENS);
+                request.max_tokens.get_or_insert(DEFAULT_COMPLETION_TOKENS);
                 ("prompt", prompts(&mut fields)?, fields.within("logprobs", 0..=MOST_TOP)?)
             }
         };
@@ -68,14 +68,14 @@ impl Order {
         request.logit_bias = biases(&mut fields, served.vocab)?;
         request.stop = stops(&mut fields)?.unwrap_or(request.stop);
         let schema = schema(&mut fields)?;
-        let names = CACHE_NAMES.map(|key| fields.value(key).map(|name| name.to_string()));
+        let names = CACHE_SCOPE_KEYS.map(|key| fields.value(key).map(|name| name.to_string()));
         request.cache_salt = served.salts.hash_one((api_key, names));
         request.ignore_eos = fields.flag("ignore_eos")?;
-        let (seed, n) = (seed(&mut fields)?, fields.within("n", 1..=MOST_ANSWERS)?.unwrap_or(1));
+        let (seed, n) = (seed(&mut fields)?, fields.within("n", 1..=MAX_ANSWERS)?.unwrap_or(1));
         let (stream, include_usage) = (fields.flag("stream")?, include_usage(&mut fields)?);
         fields.finish(|key, value| changes_nothing(key, value) || key == "best_of" && value == n)?;
-        if prompts.len() * n > MOST_ANSWERS {
-            let why = format!("{} prompts with n = {n} make more than {MOST_ANSWERS} answers", prompts.len());
+        if prompts.len() * n > MAX_ANSWERS {
+            let why = format!("{} prompts with n = {n} make more than {MAX_ANSWERS} answers", prompts.len());
             return Err(ApiError::invalid(key, why));
         }
 
@@ -93,7 +93,7 @@ impl Order {
 }
 
 impl Prompt {
-    fn encode(self, key: &str, Served { tokenizer, context, .. }: &Served) -> ApiResult<Vec<u32>> {
+    fn encode(self, key: &str, ServedModel { tokenizer, context, .. }: &ServedModel) -> ApiResult<Vec<u32>> {
         let too_long = |size: String| {
             let why = format!("the prompt has {size}, but the context holds {context} tokens");
             Err(ApiError::invalid(key, why).coded("context_length_exceeded"))
@@ -175,7 +175,7 @@ fn text_part(mut fields: Fields) -> ApiResult<String> {
     Ok(text)
 }
 
-/// A text, a list of ids, or a list of those.
+/// Reads `prompt`: a text, a list of ids, or a list of those.
 fn prompts(fields: &mut Fields) -> ApiResult<Vec<Prompt>> {
     let list = match fields.require("prompt")? {
         Value::Array(list) if list.first().is_some_and(|first| !first.is_number()) => list,
@@ -243,8 +243,8 @@ fn stops(fields: &mut Fields) -> ApiResult<Option<Vec<String>>> {
         Some(Value::String(stop)) => vec![stop],
         Some(list) => fields.parse("stop", list)?,
     };
-    if stops.len() > MOST_STOPS || stops.iter().any(|stop| !(1..=MOST_STOP_BYTES).contains(&stop.len())) {
-        return Err(fields.invalid("stop", format!("it takes up to {MOST_STOPS} strings, each of 1 to {MOST_STOP_BYTES} bytes")));
+    if stops.len() > MAX_STOPS || stops.iter().any(|stop| !(1..=MAX_STOP_BYTES).contains(&stop.len())) {
+        return Err(fields.invalid("stop", format!("it takes up to {MAX_STOPS} strings, each of 1 to {MAX_STOP_BYTES} bytes")));
     }
     Ok(Some(stops))
 }
