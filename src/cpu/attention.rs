@@ -1,13 +1,12 @@
 //! Causal attention over the paged cache.
 //!
-//! Queries that share a key/value head go through it in strips, so each key and value is loaded once for all of a strip.
+//! Queries that share a key/value head are taken in strips of up to [`STRIP`], so each key and value is loaded once for a strip.
 
 use super::{
-    Workers,
-    buffer::{carve, carved},
+    buffer::{carve, carved_bytes},
     cache::{Cache, Head},
-    number::Number,
-    pool::Tile,
+    element::Element,
+    pool::{Tile, Workers},
     simd::{LANES, STRIP, bounds, dispatch, exp, multiply, prefetch},
 };
 use crate::graph::{AttentionSpec, Heads, PAGE, Step};
@@ -26,22 +25,22 @@ pub struct Attention<'a> {
 struct Query {
     row: usize,
     head: usize,
-    /// It sees the positions `start..end`.
+    /// The query attends to the positions `start..end`.
     start: usize,
     end: usize,
 }
 
 impl Attention<'_> {
-    /// What each thread needs for sequences of up to `cells` tokens.
+    /// The scratch bytes that each thread needs for sequences of up to `cells` tokens.
     pub fn scratch_bytes(heads: Heads, cells: usize) -> usize {
-        carved::<f32>(STRIP * cells.next_multiple_of(PAGE)).max(Cache::scratch_bytes(heads))
+        carved_bytes::<f32>(STRIP * cells.next_multiple_of(PAGE)).max(Cache::scratch_bytes(heads))
     }
 
-    /// `N` is the type of the cache.
-    pub fn run<N: Number>(&self, workers: &mut Workers, cache: &mut Cache, y: &mut [f32]) {
+    /// Stores the step's keys and values in the cache, whose element type is `N`, and then attends.
+    pub fn run<N: Element>(&self, workers: &mut Workers, cache: &mut Cache, y: &mut [f32]) {
         cache.store::<N>(workers, self.step, self.k, self.v);
         let (Workers { level, pool }, heads) = (workers, self.spec.heads);
-        // A group is split only if threads would idle otherwise. No sum depends on which queries share a strip.
+        // The query heads of one key/value head are split only if threads would idle otherwise. No sum depends on the split.
         let together = if self.step.tokens.len().div_ceil(STRIP) * heads.kv < pool.threads() { 1 } else { heads.group() };
         pool.tiles(y, heads.query * heads.size, [STRIP, together * heads.size], |tile, scratch| {
             dispatch!(*level, simd => self.tile::<_, N>(simd, cache, tile, scratch));
@@ -49,7 +48,7 @@ impl Attention<'_> {
     }
 
     #[inline(always)]
-    fn tile<S: Simd, N: Number>(&self, simd: S, cache: &Cache, mut y: Tile<f32>, scratch: &mut [u8]) {
+    fn tile<S: Simd, N: Element>(&self, simd: S, cache: &Cache, mut y: Tile<f32>, scratch: &mut [u8]) {
         let size = self.spec.heads.size;
         let (rows, heads) = (y.rows(), y.cols().start / size..y.cols().end / size);
         let cache = cache.head::<N>(heads.start / self.spec.heads.group());
@@ -73,9 +72,9 @@ impl Attention<'_> {
         }
     }
 
-    /// `queries` are in the order of their positions. The last one repeats to make `R`.
+    /// Attends for up to `R` queries, which are in the order of their positions. The last query repeats to fill the strip.
     #[inline(always)]
-    fn strip<S: Simd, N: Number, const R: usize>(
+    fn strip<S: Simd, N: Element, const R: usize>(
         &self,
         sequence: Sequence<S, N>,
         queries: &[Query],
@@ -87,30 +86,30 @@ impl Attention<'_> {
         let skipped = queries[0].start / PAGE;
         let sequence = Sequence { pages: &sequence.pages[skipped..], ..sequence };
         let seen = |r: usize| queries[r].start - skipped * PAGE..queries[r].end - skipped * PAGE;
-        let (shared, pages) = (seen(last).start..seen(0).end.max(seen(last).start), seen(last).end.div_ceil(PAGE));
+        let (common, pages) = (seen(last).start..seen(0).end.max(seen(last).start), seen(last).end.div_ceil(PAGE));
         let q: [_; R] = std::array::from_fn(|r| {
             let Query { row, head, .. } = queries[r.min(last)];
             &self.q[(row * self.spec.heads.query + head) * size..][..size]
         });
         let scores = carve::<[f32; PAGE]>(&mut scratch, R * pages);
         sequence.score(q, self.spec.scale, scores);
-        let mut totals = [0.0; R];
+        let mut row_sums = [0.0; R];
         for (r, scores) in scores.chunks_mut(pages).take(queries.len()).enumerate() {
-            totals[r] = sequence.weigh(scores, seen(r));
+            row_sums[r] = sequence.softmax(scores, seen(r));
         }
 
-        let weights: [_; R] = std::array::from_fn(|r| scores[r.min(last) * pages..].as_flattened());
+        let p: [_; R] = std::array::from_fn(|r| scores[r.min(last) * pages..].as_flattened());
         for first in (0..size).step_by(LANES) {
             // A weight of zero would not hide a value that is NaN, so each query starts and finishes alone.
             let mut sums = [f32x16::splat(sequence.simd, 0.0); R];
             for r in 0..last {
-                [sums[r]] = sequence.mix([sums[r]], [weights[r]], seen(r).start..seen(r).end.min(shared.start), first);
+                [sums[r]] = sequence.weighted_sum([sums[r]], [p[r]], seen(r).start..seen(r).end.min(common.start), first);
             }
-            let sums = sequence.mix(sums, weights, shared.clone(), first);
+            let sums = sequence.weighted_sum(sums, p, common.clone(), first);
             for (r, query) in queries.iter().enumerate() {
-                let [sum] = sequence.mix([sums[r]], [weights[r]], shared.end..seen(r).end, first);
+                let [sum] = sequence.weighted_sum([sums[r]], [p[r]], common.end..seen(r).end, first);
                 let (at, count) = (query.head * size + first - y.cols().start, LANES.min(size - first));
-                y.row(query.row)[at..][..count].copy_from_slice(&(sum / totals[r]).as_slice()[..count]);
+                y.row(query.row)[at..][..count].copy_from_slice(&(sum / row_sums[r]).as_slice()[..count]);
             }
         }
     }
@@ -124,7 +123,7 @@ pub struct Sequence<'a, S, N> {
     pub pages: &'a [u32],
 }
 
-impl<S: Simd, N: Number> Sequence<'_, S, N> {
+impl<S: Simd, N: Element> Sequence<'_, S, N> {
     /// Fills `scores`, which is `[R, pages]`, with `q·k · scale`.
     #[inline(always)]
     pub fn score<const R: usize>(self, q: [&[f32]; R], scale: f32, scores: &mut [[f32; PAGE]]) {
@@ -149,28 +148,28 @@ impl<S: Simd, N: Number> Sequence<'_, S, N> {
         }
     }
 
-    /// Turns the scores at `seen` into the weights of the stored values, and returns what to divide their mix by.
+    /// Replaces the scores at `seen` with `exp(score − row_max)` times each value's scale. Returns the row's sum.
     #[inline(always)]
-    fn weigh(self, scores: &mut [[f32; PAGE]], seen: Range<usize>) -> f32 {
+    fn softmax(self, scores: &mut [[f32; PAGE]], seen: Range<usize>) -> f32 {
         let scores = &mut scores[..seen.end.div_ceil(PAGE)];
-        let Some((_, top)) = bounds(self.simd, &scores.as_flattened()[seen.clone()]) else { return f32::NAN };
+        let Some((_, row_max)) = bounds(self.simd, &scores.as_flattened()[seen.clone()]) else { return f32::NAN };
         scores.as_flattened_mut()[..seen.start].fill(f32::NEG_INFINITY);
         scores.as_flattened_mut()[seen.end..].fill(f32::NEG_INFINITY);
-        let mut total = f32x16::splat(self.simd, 0.0);
+        let mut row_sum = f32x16::splat(self.simd, 0.0);
         for (scores, &page) in scores.iter_mut().zip(self.pages) {
-            let weights = exp(f32::widen(self.simd, scores) - top);
-            total += weights;
-            *scores = *(weights * f32x16::simd_from(self.simd, self.cache.value_scales(page)));
+            let p = exp(f32::widen(self.simd, scores) - row_max);
+            row_sum += p;
+            *scores = *(p * f32x16::simd_from(self.simd, self.cache.value_scales(page)));
         }
-        total.reduce_sum()
+        row_sum.reduce_sum()
     }
 
-    /// Adds the weighted values at `positions` to `sums`, for the channels from `first` on.
+    /// Adds `p · V` over `positions` to `sums`, for the [`LANES`] channels from `first` on.
     #[inline(always)]
-    pub fn mix<const R: usize>(
+    pub fn weighted_sum<const R: usize>(
         self,
         mut sums: [f32x16<S>; R],
-        weights: [&[f32]; R],
+        p: [&[f32]; R],
         mut positions: Range<usize>,
         first: usize,
     ) -> [f32x16<S>; R] {
@@ -179,7 +178,7 @@ impl<S: Simd, N: Number> Sequence<'_, S, N> {
             let values = &values[..values.len().min(positions.len())];
             sums = multiply(
                 sums,
-                std::array::from_fn(|r| &weights[r][positions.start..]),
+                std::array::from_fn(|r| &p[r][positions.start..]),
                 values.len(),
                 #[inline(always)]
                 |at| N::widen(self.simd, &values[at]),

@@ -30,14 +30,14 @@ impl Buffer {
     }
 }
 
-/// Takes `count` items off the front of some scratch memory. What is left stays aligned.
+/// A bump allocator: takes `count` items off the front of `scratch`. The rest stays aligned.
 pub fn carve<'a, T: Pod>(scratch: &mut &'a mut [u8], count: usize) -> &'a mut [T] {
-    let (front, rest) = std::mem::take(scratch).split_at_mut(carved::<T>(count));
+    let (front, rest) = std::mem::take(scratch).split_at_mut(carved_bytes::<T>(count));
     *scratch = rest;
     bytemuck::cast_slice_mut(&mut front[..count * size_of::<T>()])
 }
 
 /// The bytes that [`carve`] takes.
-pub fn carved<T>(count: usize) -> usize {
+pub fn carved_bytes<T>(count: usize) -> usize {
     (count * size_of::<T>()).next_multiple_of(64)
 }

@@ -1,9 +1,9 @@
-//! One layer's keys and values, laid out as attention multiplies them.
+//! One layer's paged KV cache, laid out as attention multiplies it.
 
 use super::{
-    Workers,
-    buffer::{Buffer, carve, carved},
-    number::Number,
+    buffer::{Buffer, carve, carved_bytes},
+    element::Element,
+    pool::Workers,
     simd::{LANES, dispatch},
 };
 use crate::graph::{Heads, PAGE, Step};
@@ -26,7 +26,7 @@ pub struct Head<'a, N> {
     keys: &'a [[N; LANES]],
     /// `[page, channel / LANES, position]`, with a channel in each lane.
     values: &'a [[N; LANES]],
-    /// `[page]`: the keys' scales and the values'.
+    /// `[page, 2, position]`: the scale of each key, then that of each value.
     scales: &'a [[[f32; PAGE]; 2]],
     /// Channels, padded to whole vectors.
     size: usize,
@@ -34,29 +34,30 @@ pub struct Head<'a, N> {
 
 impl Cache {
     pub fn cell_bytes<N>(heads: Heads) -> usize {
-        heads.kv * 2 * (heads.size.next_multiple_of(LANES) * size_of::<N>() + size_of::<f32>())
+        // Each key and each value also has a scale.
+        heads.kv_slot_bytes(LANES, size_of::<N>()) + 2 * heads.kv * size_of::<f32>()
     }
 
     pub fn scratch_bytes(heads: Heads) -> usize {
-        carved::<f32>(heads.size.next_multiple_of(LANES))
+        carved_bytes::<f32>(heads.size.next_multiple_of(LANES))
     }
 
     pub fn new(heads: Heads, pages: usize, cell_bytes: usize) -> Result<Self> {
         Ok(Self { memory: Buffer::new(pages * PAGE * cell_bytes)?, heads, pages })
     }
 
-    /// Forgets its contents to hold other heads, which take no more bytes than those that it was made for.
+    /// Reuses the memory for other heads, whose KV slots must be no larger. The contents are lost.
     pub fn reshape(&mut self, heads: Heads) {
         self.heads = heads;
     }
 
-    /// The padded head size, the bytes of one head's keys or values, and those of its whole region.
+    /// Returns the padded head size, the bytes of one head's keys (or values), and the bytes of one head's whole region.
     fn layout<N>(&self) -> (usize, usize, usize) {
         let (size, cells) = (self.heads.size.next_multiple_of(LANES), self.pages * PAGE);
         (size, cells * size * size_of::<N>(), cells * Self::cell_bytes::<N>(self.heads) / self.heads.kv)
     }
 
-    pub fn head<N: Number>(&self, head: usize) -> Head<'_, N> {
+    pub fn head<N: Element>(&self, head: usize) -> Head<'_, N> {
         let (size, part, region) = self.layout::<N>();
         let (keys, rest) = self.memory.get::<u8>()[head * region..][..region].split_at(part);
         let (values, scales) = rest.split_at(part);
@@ -64,7 +65,7 @@ impl Cache {
     }
 
     /// Stores the step's rows of `k` and `v`.
-    pub fn store<N: Number>(&mut self, Workers { level, pool }: &mut Workers, step: &Step, k: &[f32], v: &[f32]) {
+    pub fn store<N: Element>(&mut self, Workers { level, pool }: &mut Workers, step: &Step, k: &[f32], v: &[f32]) {
         let (heads, (size, part, region)) = (self.heads, self.layout::<N>());
         let heads_per_task = (2 * PAGE).div_ceil(step.tokens.len().max(1));
         pool.tiles(
@@ -81,14 +82,14 @@ impl Cache {
                     for span in &step.spans {
                         for (row, position) in span.positions() {
                             let (cell, at) = (step.cell(span, position), (row * heads.kv + head) * heads.size);
-                            let (page, slot) = (cell / PAGE, cell % PAGE);
-                            scales[page][0][slot] = N::narrow(simd, &k[at..][..heads.size], numbers);
+                            let (page, offset) = (cell / PAGE, cell % PAGE);
+                            scales[page][0][offset] = N::narrow(simd, &k[at..][..heads.size], numbers);
                             for (keys, &key) in keys[page * size..].iter_mut().zip(&*numbers) {
-                                keys[slot] = key;
+                                keys[offset] = key;
                             }
-                            scales[page][1][slot] = N::narrow(simd, &v[at..][..heads.size], numbers);
+                            scales[page][1][offset] = N::narrow(simd, &v[at..][..heads.size], numbers);
                             for (values, &piece) in values[page * size..].chunks_mut(PAGE).zip(numbers.as_chunks().0) {
-                                values[slot] = piece;
+                                values[offset] = piece;
                             }
                         }
                     }
@@ -99,13 +100,13 @@ impl Cache {
 }
 
 impl<'a, N> Head<'a, N> {
-    /// A vector for each channel.
+    /// The keys of a page: a vector for each channel, with a position in each lane.
     #[inline(always)]
     pub fn keys(&self, page: u32) -> &'a [[N; LANES]] {
         &self.keys[page as usize * self.size..][..self.size]
     }
 
-    /// A vector for each position, of the channels from `first` on, which is a multiple of [`LANES`].
+    /// The values of a page: a vector for each position, with the channels from `first` on. `first` is a multiple of [`LANES`].
     #[inline(always)]
     pub fn values(&self, page: u32, first: usize) -> &'a [[N; LANES]] {
         &self.values[page as usize * self.size + first..][..PAGE]

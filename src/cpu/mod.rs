@@ -7,19 +7,19 @@
 mod attention;
 mod buffer;
 mod cache;
+mod element;
+mod interpreter;
 mod learner;
 mod linear;
-mod machine;
-mod number;
 mod peaks;
 mod plan;
 mod pool;
 mod rowwise;
 mod sample;
-mod sequences;
 mod simd;
 #[cfg(test)]
 mod tests;
+mod token_history;
 mod weights;
 
 pub use learner::CpuLearner;
@@ -32,11 +32,11 @@ use anyhow::{Result, ensure};
 use attention::Attention;
 use cache::Cache;
 use fearless_simd::Level;
-use machine::Machine;
+use interpreter::Interpreter;
 use plan::Plan;
-use pool::Pool;
-use sequences::Sequences;
-use simd::dispatch;
+use pool::Workers;
+use simd::{describe, dispatch};
+use token_history::TokenHistory;
 
 /// Matrices multiply near their full speed from here on, and each further row keeps the decoding sequences waiting.
 const JOINING_ROWS: usize = 64;
@@ -47,20 +47,14 @@ pub struct Cpu {
     capacity: Capacity,
     limits: Limits,
     footprint: Footprint,
-    machine: Machine,
-    /// Every step reads weights straight from these.
+    interpreter: Interpreter,
+    /// The mapped files that every step reads its weights from.
     files: MappedFiles,
-    /// One for each attention op, in order.
+    /// The KV cache of each attention op, in order.
     caches: Vec<Cache>,
-    sequences: Sequences,
+    history: TokenHistory,
     choices: Vec<Choice>,
     uncollected: bool,
-}
-
-/// What every kernel runs on.
-struct Workers {
-    level: Level,
-    pool: Pool,
 }
 
 impl Cpu {
@@ -69,7 +63,7 @@ impl Cpu {
         Self::on(graph, settings, Level::new(), rayon::current_num_threads())
     }
 
-    /// This machine's processor, in words.
+    /// A description of this machine's processor.
     pub fn name() -> String {
         describe(Level::new(), rayon::current_num_threads())
     }
@@ -80,20 +74,20 @@ impl Cpu {
         let footprint = plan.footprint(graph, threads);
         let pages = footprint.pages(settings.cells, settings.memory.unwrap_or_else(Footprint::shared_budget), "the CPU")?;
         let capacity = Capacity { rows: settings.rows, picks: settings.picks, pages, steps: 1, joining_rows: JOINING_ROWS };
-        let mut machine = Machine::new(graph, settings, &plan, level, threads, Plan::scratch(graph, pages * PAGE))?;
-        machine.stats.bytes = footprint.weights + footprint.activations;
-        machine.stats.allocations += plan.caches.len() as u64;
+        let mut interpreter = Interpreter::new(graph, settings, &plan, level, threads, Plan::scratch(graph, pages * PAGE))?;
+        interpreter.stats.bytes = footprint.weights + footprint.activations;
+        interpreter.stats.allocations += plan.caches.len() as u64;
         Ok(Self {
             device: describe(level, threads),
             capacity,
             limits: Limits::new(graph, capacity),
             footprint,
-            machine,
+            interpreter,
             files: MappedFiles::of(
                 graph.weights().iter().map(|weight| &weight.tensor).filter(|tensor| tensor.stored().is_some()),
             ),
             caches: plan.caches.iter().map(|&(heads, cell)| Cache::new(heads, pages, cell)).collect::<Result<_>>()?,
-            sequences: Sequences::new(pages * PAGE)?,
+            history: TokenHistory::new(pages * PAGE)?,
             choices: Vec::with_capacity(settings.picks),
             uncollected: false,
         })
@@ -105,43 +99,45 @@ impl Cpu {
         self.limits.check(step)?;
         // A file that has become shorter would end the process within the step.
         self.files.check()?;
-        let Self { machine, sequences, choices, .. } = self;
+        let Self { interpreter, history, choices, .. } = self;
         self.uncollected = false;
-        sequences.enter(step, &mut machine.ids)?;
-        machine.begin(step);
+        history.record_inputs(step, &mut interpreter.ids)?;
+        interpreter.begin(step);
         let Footprint { weights, activations, cell } = self.footprint;
-        machine.stats.bytes = machine.stats.bytes.max(weights + activations + cell * step.cells_needed() as u64);
+        interpreter.stats.bytes = interpreter.stats.bytes.max(weights + activations + cell * step.cells_needed() as u64);
 
         let mut caches = self.caches.iter_mut();
-        for value in (0..machine.nodes.len()).map(Value) {
-            machine.compute(value, after, |machine, y| {
-                let Op::Attention { q, k, v, spec } = machine.nodes[value.0].op else { return machine.forward(value, step, y) };
-                let [q, k, v] = [q, k, v].map(|x| machine.values.get(x));
+        for value in (0..interpreter.nodes.len()).map(Value) {
+            interpreter.compute(value, after, |interpreter, y| {
+                let Op::Attention { q, k, v, spec } = interpreter.nodes[value.0].op else {
+                    return interpreter.forward(value, step, y);
+                };
+                let [q, k, v] = [q, k, v].map(|x| interpreter.values.get(x));
                 let (attention, cache) = (Attention { step, spec, q, k, v }, caches.next().expect("the plan has its cache"));
-                match machine.settings.math {
-                    Math::Fast => attention.run::<i16>(&mut machine.workers, cache, y),
-                    Math::Exact => attention.run::<f32>(&mut machine.workers, cache, y),
+                match interpreter.settings.math {
+                    Math::Fast => attention.run::<i16>(&mut interpreter.workers, cache, y),
+                    Math::Exact => attention.run::<f32>(&mut interpreter.workers, cache, y),
                 }
                 Ok(())
             })?;
         }
-        machine.timed("sample", |machine| choose(machine, sequences, step, choices));
-        sequences.note_choices(step, choices);
+        interpreter.timed("sample", |interpreter| choose(interpreter, history, step, choices));
+        history.record_choices(step, choices);
         self.files.check()?;
         self.uncollected = true;
         Ok(())
     }
 }
 
-fn choose(machine: &mut Machine, sequences: &Sequences, step: &Step, choices: &mut Vec<Choice>) {
-    let last = Value(machine.nodes.len() - 1);
-    let (logits, width) = (machine.values.get(last), machine.nodes[last.0].width);
+fn choose(interpreter: &mut Interpreter, history: &TokenHistory, step: &Step, choices: &mut Vec<Choice>) {
+    let last = Value(interpreter.nodes.len() - 1);
+    let (logits, width) = (interpreter.values.get(last), interpreter.nodes[last.0].width);
     choices.resize(step.picks.len() * (1 + step.top), Choice { token: 0, logprob: f32::NAN });
     let (choices, tops) = choices.split_at_mut(step.picks.len());
-    let (Workers { level, pool }, logits) = (&mut machine.workers, |pick: usize| &logits[pick * width..][..width]);
+    let (Workers { level, pool }, logits) = (&mut interpreter.workers, |pick: usize| &logits[pick * width..][..width]);
     pool.each(choices, |at, choice, scratch| {
         let (Pick { row, rule }, steer) = (step.picks[at], step.steer(at));
-        *choice = dispatch!(*level, simd => sample::choose(simd, logits(at), rule, steer, sequences.history(step, row), scratch));
+        *choice = dispatch!(*level, simd => sample::choose(simd, logits(at), rule, steer, history.tokens(step, row), scratch));
     });
     if !tops.is_empty() {
         pool.tiles(tops, step.top, [1, step.top], |mut tile, _| {
@@ -149,10 +145,6 @@ fn choose(machine: &mut Machine, sequences: &Sequences, step: &Step, choices: &m
             dispatch!(*level, simd => sample::likeliest(simd, logits(at), tile.row(at)));
         });
     }
-}
-
-fn describe(level: Level, threads: usize) -> String {
-    format!("CPU ({}, {threads} thread{})", simd::level_name(level), if threads == 1 { "" } else { "s" })
 }
 
 impl Backend for Cpu {
@@ -175,15 +167,15 @@ impl Backend for Cpu {
     }
 
     fn read(&mut self, value: Value) -> Result<Option<Vec<f32>>> {
-        let kept = self.machine.settings.keep_values || value.0 + 1 == self.machine.nodes.len();
-        Ok(kept.then(|| self.machine.values.get(value).to_vec()))
+        let kept = self.interpreter.settings.keep_values || value.0 + 1 == self.interpreter.nodes.len();
+        Ok(kept.then(|| self.interpreter.values.get(value).to_vec()))
     }
 
     fn stats(&self) -> Stats {
-        self.machine.stats
+        self.interpreter.stats
     }
 
     fn take_timings(&mut self) -> Vec<Timing> {
-        std::mem::take(&mut self.machine.timings)
+        std::mem::take(&mut self.interpreter.timings)
     }
 }

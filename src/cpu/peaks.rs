@@ -10,16 +10,16 @@ use anyhow::Result;
 use fearless_simd::{Level, f32x16, prelude::*};
 use std::hint::black_box;
 
-/// Several times the largest caches.
+/// The floats that are read to measure bandwidth: several times the largest processor caches.
 const FLOATS: usize = 64 << 20;
-/// What a thread reads at a time.
+/// The floats that a thread reads in one task.
 const PIECE: usize = 1 << 18;
 /// Places that a thread reads from at once, as a matrix product does. One alone keeps too few loads in flight.
 const STREAMS: usize = 4;
-const TURNS: usize = 1 << 14;
+const ITERATIONS: usize = 1 << 14;
 
 impl Cpu {
-    /// On all cores.
+    /// Measures memory bandwidth and f32 arithmetic, on all cores.
     pub fn peaks() -> Result<Peaks> {
         let (level, threads) = (Level::new(), rayon::current_num_threads());
         let mut pool = Pool::new(threads, 0)?;
@@ -34,7 +34,7 @@ impl Cpu {
         let products = rate(threads, &|_| dispatch!(level, simd => multiply(simd)))?;
         Ok(Peaks {
             gb_s: reads * (4 * FLOATS) as f64 / 1e9,
-            tflop_s: products * (2 * threads * TURNS * STRIP * LANES) as f64 / 1e12,
+            tflop_s: products * (2 * threads * ITERATIONS * STRIP * LANES) as f64 / 1e12,
             matrix_tflop_s: None,
         })
     }
@@ -57,7 +57,7 @@ fn read<S: Simd>(simd: S, piece: &[f32]) -> f32 {
 #[inline(always)]
 fn multiply<S: Simd>(simd: S) -> f32 {
     let (factor, mut chains) = black_box((f32x16::splat(simd, 0.5), [f32x16::splat(simd, 1.0); STRIP]));
-    for _ in 0..TURNS {
+    for _ in 0..ITERATIONS {
         for chain in &mut chains {
             *chain = factor.mul_add(factor, *chain);
         }

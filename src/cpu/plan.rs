@@ -1,19 +1,19 @@
 //! The memory that a graph needs, worked out before any is taken.
 
-use super::{attention::Attention, cache::Cache, linear::Linear, sample, sequences::Sequences};
+use super::{attention::Attention, cache::Cache, linear::Linear, sample, token_history::TokenHistory};
 use crate::graph::{AttentionSpec, Footprint, Graph, Heads, Math, Node, Op, Rows, Settings};
 use std::collections::HashMap;
 
 /// Sizes are in bytes.
 pub struct Plan {
     /// The buffer that each value is written to.
-    pub homes: Vec<usize>,
+    pub buffer_of: Vec<usize>,
     pub buffers: Vec<usize>,
-    /// Each attention op's heads, and its bytes for one token.
+    /// Each attention op's heads, and the size of its KV slot.
     pub caches: Vec<(Heads, usize)>,
     pub staging: usize,
     pub lora: usize,
-    pub turns: usize,
+    pub rope_table: usize,
 }
 
 impl Plan {
@@ -22,30 +22,31 @@ impl Plan {
         for (value, node) in graph.values() {
             node.op.inputs().into_iter().for_each(|input| last_use[input.0] = value);
         }
-        let mut plan = Self { homes: Vec::new(), buffers: Vec::new(), caches: Vec::new(), staging: 0, lora: 0, turns: 0 };
+        let mut plan =
+            Self { buffer_of: Vec::new(), buffers: Vec::new(), caches: Vec::new(), staging: 0, lora: 0, rope_table: 0 };
         let mut free = HashMap::<usize, Vec<usize>>::new();
         for (value, node) in graph.values() {
-            let rows = most_rows(node, settings);
+            let rows = max_rows(node, settings);
             let bytes = 4 * rows * node.width;
-            let home = free.entry(bytes).or_default().pop().unwrap_or_else(|| {
+            let index = free.entry(bytes).or_default().pop().unwrap_or_else(|| {
                 plan.buffers.push(bytes);
                 plan.buffers.len() - 1
             });
-            plan.homes.push(home);
-            // A value that nothing reads is spent at once.
+            plan.buffer_of.push(index);
+            // A value that nothing reads frees its buffer at once.
             let mut inputs = [node.op.inputs(), vec![value]].concat();
             inputs.sort();
             inputs.dedup();
             for spent in inputs.into_iter().filter(|input| !settings.keep_values && last_use[input.0] == value) {
-                let home = plan.homes[spent.0];
-                free.entry(plan.buffers[home]).or_default().push(home);
+                let index = plan.buffer_of[spent.0];
+                free.entry(plan.buffers[index]).or_default().push(index);
             }
             match node.op {
                 Op::Linear { lora, .. } => {
                     plan.staging = plan.staging.max(Linear::staging_bytes(rows, widest_input(graph, &node.op)));
                     plan.lora = plan.lora.max(lora.map_or(0, |lora| bytes + 4 * rows * graph[lora.a].rows()));
                 }
-                Op::Rope { ref rope, .. } => plan.turns = plan.turns.max(4 * rows * rope.head_size()),
+                Op::Rope { ref rope, .. } => plan.rope_table = plan.rope_table.max(4 * rows * rope.head_size()),
                 Op::Attention { spec: AttentionSpec { heads, .. }, .. } => plan.caches.push(match settings.math {
                     Math::Fast => (heads, Cache::cell_bytes::<i16>(heads)),
                     Math::Exact => (heads, Cache::cell_bytes::<f32>(heads)),
@@ -56,7 +57,7 @@ impl Plan {
         plan
     }
 
-    /// What each thread needs with a cache of `cells`.
+    /// The scratch bytes that each thread needs, with a KV cache of `cells` tokens.
     pub fn scratch(graph: &Graph, cells: usize) -> usize {
         let ops = graph.nodes().iter().map(|node| match node.op {
             Op::Linear { .. } => Linear::scratch_bytes(widest_input(graph, &node.op)),
@@ -66,9 +67,9 @@ impl Plan {
         ops.fold(sample::scratch_bytes(graph[graph.logits()].width), usize::max)
     }
 
-    /// All but the caches and the threads' scratch memory.
+    /// The total, without the KV caches and the threads' scratch memory.
     pub fn bytes(&self) -> usize {
-        self.buffers.iter().sum::<usize>() + self.staging + self.lora + self.turns
+        self.buffers.iter().sum::<usize>() + self.staging + self.lora + self.rope_table
     }
 
     pub fn footprint(&self, graph: &Graph, threads: usize) -> Footprint {
@@ -76,12 +77,12 @@ impl Plan {
         Footprint {
             weights: graph.weights().iter().map(|weight| weight.tensor.size() as u64).sum(),
             activations: activations as u64,
-            cell: (self.caches.iter().map(|(_, bytes)| bytes).sum::<usize>() + Sequences::CELL_BYTES) as u64,
+            cell: (self.caches.iter().map(|(_, bytes)| bytes).sum::<usize>() + TokenHistory::CELL_BYTES) as u64,
         }
     }
 }
 
-fn most_rows(node: &Node, settings: &Settings) -> usize {
+fn max_rows(node: &Node, settings: &Settings) -> usize {
     match node.rows {
         Rows::Tokens => settings.rows,
         Rows::Picks => settings.picks,

@@ -5,6 +5,7 @@
 
 use super::buffer::Buffer;
 use anyhow::Result;
+use fearless_simd::Level;
 use std::{
     any::Any,
     marker::PhantomData,
@@ -19,10 +20,16 @@ use std::{
 };
 
 /// How long a worker looks for work before it sleeps.
-const PATIENCE: Duration = Duration::from_micros(500);
+const SPIN_TIME: Duration = Duration::from_micros(500);
+
+/// What every kernel runs on: an instruction set, and the threads.
+pub struct Workers {
+    pub level: Level,
+    pub pool: Pool,
+}
 
 pub struct Pool {
-    board: Arc<Board>,
+    shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
     scratch: Buffer,
 }
@@ -30,8 +37,9 @@ pub struct Pool {
 /// Does one task, given its number and the thread's scratch memory.
 type Job<'a> = &'a (dyn Fn(usize, &mut [u8]) + Sync);
 
+/// The state that the caller and the workers share.
 #[derive(Default)]
-struct Board {
+struct Shared {
     /// Points to a [`Job`] while any of its tasks is unfinished.
     job: AtomicPtr<()>,
     unclaimed: AtomicUsize,
@@ -52,10 +60,10 @@ pub struct Tile<'a, T> {
 impl Pool {
     /// The caller counts as one of the `threads`. Each gets `scratch` bytes of its own.
     pub fn new(threads: usize, scratch: usize) -> Result<Self> {
-        let mut pool = Self { board: Arc::default(), workers: Vec::new(), scratch: Buffer::new(scratch)? };
+        let mut pool = Self { shared: Arc::default(), workers: Vec::new(), scratch: Buffer::new(scratch)? };
         for _ in 1..threads {
-            let (board, mut scratch) = (pool.board.clone(), Buffer::new(scratch)?);
-            pool.workers.push(thread::Builder::new().name("shadelm-cpu".into()).spawn(move || board.serve(scratch.get_mut()))?);
+            let (shared, mut scratch) = (pool.shared.clone(), Buffer::new(scratch)?);
+            pool.workers.push(thread::Builder::new().name("shadelm-cpu".into()).spawn(move || shared.serve(scratch.get_mut()))?);
         }
         Ok(pool)
     }
@@ -98,14 +106,14 @@ impl Pool {
         if tasks <= 1 {
             return (0..tasks).for_each(|task| job(task, self.scratch.get_mut()));
         }
-        let board = &*self.board;
-        board.job.store((&raw const job).cast_mut().cast(), Relaxed);
-        board.unfinished.store(tasks, Relaxed);
-        board.unclaimed.store(tasks, Release);
+        let shared = &*self.shared;
+        shared.job.store((&raw const job).cast_mut().cast(), Relaxed);
+        shared.unfinished.store(tasks, Relaxed);
+        shared.unclaimed.store(tasks, Release);
         self.workers.iter().take(tasks - 1).for_each(|worker| worker.thread().unpark());
-        board.work(self.scratch.get_mut());
-        while !spin_until(|| board.unfinished.load(Acquire) == 0) {}
-        if let Some(panic) = board.panic.lock().ok().and_then(|mut panic| panic.take()) {
+        shared.work(self.scratch.get_mut());
+        while !spin_until(|| shared.unfinished.load(Acquire) == 0) {}
+        if let Some(panic) = shared.panic.lock().ok().and_then(|mut panic| panic.take()) {
             panic::resume_unwind(panic);
         }
     }
@@ -113,7 +121,7 @@ impl Pool {
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        self.board.closed.store(true, Release);
+        self.shared.closed.store(true, Release);
         for worker in self.workers.drain(..) {
             worker.thread().unpark();
             // A task's panic has already reached the caller.
@@ -122,14 +130,14 @@ impl Drop for Pool {
     }
 }
 
-impl Board {
+impl Shared {
     fn serve(&self, scratch: &mut [u8]) {
         let mut idle_since = Instant::now();
         while !self.closed.load(Acquire) {
             if spin_until(|| self.unclaimed.load(Relaxed) > 0) {
                 self.work(scratch);
                 idle_since = Instant::now();
-            } else if idle_since.elapsed() > PATIENCE {
+            } else if idle_since.elapsed() > SPIN_TIME {
                 thread::park();
                 idle_since = Instant::now();
             }

@@ -1,13 +1,13 @@
 //! The ops that work on each row by itself.
 
 use super::{
-    Workers,
+    pool::Workers,
     simd::{dispatch, exp, sum, update},
 };
 use crate::graph::{Activation, Formula, Pairing, Rope};
 use fearless_simd::{f32x16, prelude::*};
 
-/// Elements that are worth handing to another thread.
+/// The fewest elements that are worth handing to another thread.
 const TASK: usize = 8192;
 
 /// Inputs are `[rows, width]`, like the result.
@@ -19,11 +19,11 @@ pub enum Rowwise<'a> {
         bias: Option<&'a [f32]>,
         eps: f32,
     },
-    /// `turns` has each row's [`Rope::turns`].
+    /// `rope_table` has each row's [`Rope::turns`].
     Rope {
         x: &'a [f32],
         rope: &'a Rope,
-        turns: &'a [[f32; 2]],
+        rope_table: &'a [[f32; 2]],
     },
     Activate {
         x: &'a [f32],
@@ -90,9 +90,9 @@ impl Rowwise<'_> {
                     norm(simd, x, gain, bias, eps, y);
                 }
             }
-            Self::Rope { x, rope, turns } => {
+            Self::Rope { x, rope, rope_table } => {
                 let pairs = rope.frequencies.len();
-                turn(&x[at], rope.pairing, &turns[row * pairs..][..pairs], y);
+                apply_rope(&x[at], rope.pairing, &rope_table[row * pairs..][..pairs], y);
             }
             Self::Activate { x, activation } => update(
                 simd,
@@ -149,7 +149,7 @@ impl Rowwise<'_> {
     }
 }
 
-/// What a norm subtracts from `x`, and what it then multiplies by.
+/// Returns the mean (0 unless `centred`) and the reciprocal standard deviation that a norm applies to `x`.
 #[inline(always)]
 fn moments<S: Simd>(simd: S, x: &[f32], centred: bool, eps: f32) -> (f32, f32) {
     let width = x.len() as f64;
@@ -199,19 +199,19 @@ fn norm_grad<S: Simd>(simd: S, dy: &[f32], x: &[f32], gain: &[f32], centred: boo
 }
 
 #[inline(always)]
-fn turn(x: &[f32], pairing: Pairing, turns: &[[f32; 2]], y: &mut [f32]) {
+fn apply_rope(x: &[f32], pairing: Pairing, rope_table: &[[f32; 2]], y: &mut [f32]) {
     let rotate = |[u, v]: [f32; 2], [cos, sin]: [f32; 2]| [u * cos - v * sin, u * sin + v * cos];
-    for (x, y) in x.chunks_exact(2 * turns.len()).zip(y.chunks_exact_mut(2 * turns.len())) {
+    for (x, y) in x.chunks_exact(2 * rope_table.len()).zip(y.chunks_exact_mut(2 * rope_table.len())) {
         match pairing {
             Pairing::Interleaved => {
-                for ((y, &x), &turn) in y.as_chunks_mut().0.iter_mut().zip(x.as_chunks().0).zip(turns) {
-                    *y = rotate(x, turn);
+                for ((y, &x), &cos_sin) in y.as_chunks_mut().0.iter_mut().zip(x.as_chunks().0).zip(rope_table) {
+                    *y = rotate(x, cos_sin);
                 }
             }
             Pairing::HalfSplit => {
-                let ((u, v), (new_u, new_v)) = (x.split_at(turns.len()), y.split_at_mut(turns.len()));
-                for (((new_u, new_v), (&u, &v)), &turn) in new_u.iter_mut().zip(new_v).zip(u.iter().zip(v)).zip(turns) {
-                    [*new_u, *new_v] = rotate([u, v], turn);
+                let ((u, v), (new_u, new_v)) = (x.split_at(rope_table.len()), y.split_at_mut(rope_table.len()));
+                for (((new_u, new_v), (&u, &v)), &cos_sin) in new_u.iter_mut().zip(new_v).zip(u.iter().zip(v)).zip(rope_table) {
+                    [*new_u, *new_v] = rotate([u, v], cos_sin);
                 }
             }
         }

@@ -1,7 +1,7 @@
 //! Turns a row of logits into a [`Choice`], as [`Sampling`] describes.
 
 use super::{
-    buffer::{carve, carved},
+    buffer::{carve, carved_bytes},
     simd::{bounds, exp, log_sum_exp, sum, update},
 };
 use crate::graph::{Choice, Draw, Rule, Sampling, Steer};
@@ -11,7 +11,7 @@ use std::cmp::Reverse;
 const BUCKETS: usize = 2048;
 
 pub fn scratch_bytes(vocabulary: usize) -> usize {
-    2 * carved::<f32>(vocabulary)
+    2 * carved_bytes::<f32>(vocabulary)
 }
 
 /// `history` is the tokens of the sequence so far.
@@ -24,7 +24,7 @@ pub fn choose<S: Simd>(
     history: impl Iterator<Item = u32> + Clone,
     scratch: &mut [u8],
 ) -> Choice {
-    let Some((_, top)) = bounds(simd, logits) else {
+    let Some((_, row_max)) = bounds(simd, logits) else {
         return Choice { token: if let Rule::Score(token) = rule { token } else { 0 }, logprob: f32::NAN };
     };
     let token = match rule {
@@ -36,15 +36,15 @@ pub fn choose<S: Simd>(
         logits,
         f32::NEG_INFINITY,
         #[inline(always)]
-        |logit| exp(logit - top),
+        |logit| exp(logit - row_max),
     );
-    Choice { token, logprob: (f64::from(logits[token as usize]) - f64::from(top) - total.ln()) as f32 }
+    Choice { token, logprob: (f64::from(logits[token as usize]) - f64::from(row_max) - total.ln()) as f32 }
 }
 
 /// Fills `top` with the likeliest tokens, the best first.
 #[inline(always)]
 pub fn likeliest<S: Simd>(simd: S, logits: &[f32], top: &mut [Choice]) {
-    // Until the end, they hold logits.
+    // The `logprob` fields hold logits until the last line.
     top.fill(Choice { token: 0, logprob: f32::NEG_INFINITY });
     let last = top.len() - 1;
     for (token, &logit) in (0..).zip(logits) {
@@ -102,21 +102,21 @@ fn sample<S: Simd>(
     if let Some(steer) = steer {
         apply(steer, history, spare, weights);
     }
-    let Some((least, top)) = bounds(simd, weights) else { return 0 };
+    let Some((least, row_max)) = bounds(simd, weights) else { return 0 };
     if temperature == 0.0 {
-        return weights.iter().position(|&logit| logit == top).unwrap_or(0) as u32;
+        return weights.iter().position(|&logit| logit == row_max).unwrap_or(0) as u32;
     }
-    // The best token weighs 1.
+    // A weight is an unnormalized probability, and the best token's is 1.
     update(
         simd,
         weights,
         [],
         #[inline(always)]
-        |logit, []| exp((logit - top) / temperature),
+        |logit, []| exp((logit - row_max) / temperature),
     );
     if draw.sampling.filters() {
-        let lightest = ((least - top) / temperature).max(-64.0).exp();
-        return Ranking::new(weights, lightest, spare).draw(draw);
+        let min_weight = ((least - row_max) / temperature).max(-64.0).exp();
+        return Ranking::new(weights, min_weight, spare).draw(draw);
     }
     let mut left = f64::from(coin) * sum(simd, weights, 0.0, |weight| weight);
     let winner = weights.iter().position(|&weight| {
@@ -126,7 +126,7 @@ fn sample<S: Simd>(
     winner.or_else(|| weights.iter().rposition(|&weight| weight > 0.0)).unwrap_or(0) as u32
 }
 
-/// Some tokens, such as a prefix of the ranking.
+/// The number and the total weight of some tokens, such as a prefix of the ranking.
 #[derive(Clone, Copy, Default)]
 struct Tally {
     count: u32,
@@ -149,10 +149,10 @@ struct Ranking<'a> {
 }
 
 impl<'a> Ranking<'a> {
-    /// The buckets spread from 1 down to about `lightest`.
+    /// The buckets spread from 1 down to about `min_weight`.
     #[inline(always)]
-    fn new(weights: &'a [f32], lightest: f32, members: &'a mut [u32]) -> Self {
-        let shift = (depth(lightest) / BUCKETS as u32 + 1).next_power_of_two().ilog2();
+    fn new(weights: &'a [f32], min_weight: f32, members: &'a mut [u32]) -> Self {
+        let shift = (depth(min_weight) / BUCKETS as u32 + 1).next_power_of_two().ilog2();
         let mut ranking = Self { weights, shift, buckets: [Tally::default(); BUCKETS], members };
         for &weight in weights {
             let bucket = &mut ranking.buckets[bucket(weight, shift) as usize];
@@ -168,20 +168,20 @@ impl<'a> Ranking<'a> {
             kept = self.shortest(|prefix| prefix.count >= sampling.top_k).0;
         }
         if sampling.uses_top_p() {
-            kept = self.share(kept, sampling.top_p).0;
+            kept = self.cumulative(kept, sampling.top_p).0;
         }
         if sampling.min_p > 0.0 {
             let likely = self.weights.iter().filter(|&&weight| weight >= sampling.min_p.min(1.0));
             let likely = likely.fold(Tally::default(), |likely, &weight| likely.plus(1, weight));
             kept = if likely.count < kept.count { likely } else { kept };
         }
-        self.share(kept, coin).1
+        self.cumulative(kept, coin).1
     }
 
-    /// The shortest prefix of `kept` that has more than this share of its weight.
+    /// Returns the shortest prefix of `kept` that has more than `fraction` of its weight, and that prefix's last token.
     #[inline(always)]
-    fn share(&mut self, kept: Tally, share: f32) -> (Tally, u32) {
-        self.shortest(|prefix| prefix.weight > f64::from(share) * kept.weight || prefix.count >= kept.count)
+    fn cumulative(&mut self, kept: Tally, fraction: f32) -> (Tally, u32) {
+        self.shortest(|prefix| prefix.weight > f64::from(fraction) * kept.weight || prefix.count >= kept.count)
     }
 
     /// The shortest prefix that is `enough`, and its last token.

@@ -9,7 +9,7 @@ use fearless_simd::{
 
 /// Floats in the vector that kernels work on: one register with AVX-512, two with AVX2, four with NEON.
 pub const LANES: usize = 16;
-/// Vectors of sums that a matrix product keeps in registers.
+/// The rows that a matrix product's micro-kernel takes at once, as a *strip*. Each has a vector of sums in registers.
 pub const STRIP: usize = 6;
 
 /// Runs `$work` with `$simd` set to the best instruction set of `$level`.
@@ -36,6 +36,10 @@ macro_rules! dispatch {
     };
 }
 pub(super) use dispatch;
+
+pub fn describe(level: Level, threads: usize) -> String {
+    format!("CPU ({}, {threads} thread{})", level_name(level), if threads == 1 { "" } else { "s" })
+}
 
 pub fn level_name(level: Level) -> &'static str {
     match level {
@@ -148,18 +152,18 @@ pub fn exp<S: Simd>(x: f32x16<S>) -> f32x16<S> {
 /// `ln Σ eˣ`, or NaN if any value is not finite.
 #[inline(always)]
 pub fn log_sum_exp<S: Simd>(simd: S, x: &[f32]) -> f64 {
-    let Some((_, top)) = bounds(simd, x) else { return f64::NAN };
+    let Some((_, row_max)) = bounds(simd, x) else { return f64::NAN };
     let total = sum(
         simd,
         x,
         f32::NEG_INFINITY,
         #[inline(always)]
-        |x| exp(x - top),
+        |x| exp(x - row_max),
     );
-    f64::from(top) + total.ln()
+    f64::from(row_max) + total.ln()
 }
 
-/// The heart of every float matrix product: `sums[r] += Σₖ a[r][k] · b(k)` for k below `depth`.
+/// The micro-kernel of every float matrix product: `sums[r] += Σₖ a[r][k] · b(k)` for k below `depth`.
 #[inline(always)]
 pub fn multiply<S: Simd, const R: usize>(
     mut sums: [f32x16<S>; R],
@@ -179,7 +183,7 @@ pub fn multiply<S: Simd, const R: usize>(
     sums
 }
 
-/// Turns `from`, which has rows of `cols`, over its diagonal. Both sides are multiples of 4.
+/// Transposes `from`, which has rows of `cols`. Both its sides are multiples of 4.
 #[inline(always)]
 pub fn transpose<S: Simd>(simd: S, from: &[f32], cols: usize, to: &mut [f32]) {
     let (from, to) = (from.as_chunks::<4>().0, to.as_chunks_mut::<4>().0);

@@ -14,7 +14,7 @@ pub struct Weights {
     /// Each tensor with its part of `converted`, which is empty if it is read in place.
     tensors: Vec<(Tensor, Range<usize>)>,
     converted: Buffer,
-    /// Each frozen tensor of one row, widened.
+    /// Each frozen tensor of one row, as f32.
     vectors: Vec<Option<Vec<f32>>>,
 }
 

@@ -12,14 +12,14 @@ thread_local! {
     static LAST_ERROR: RefCell<CString> = RefCell::default();
 }
 
-/// Keeps an error or a panic as this thread's last error.
+/// Runs `work`. If it fails or panics, stores the message as this thread's last error and returns `None`.
 pub fn guard<T>(work: impl FnOnce() -> Result<T>) -> Option<T> {
     // A panic poisons its model's lock, so nothing half-changed is used again.
     let result = catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
         let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
         Err(anyhow!("internal error: {}", message.unwrap_or("a panic")))
     });
-    // While a thread exits, there is nowhere to keep it.
+    // While a thread exits, its storage is gone, and the message is lost.
     result.map_err(|error| LAST_ERROR.try_with(|last| last.replace(c_string(&format!("{error:#}"))))).ok()
 }
 

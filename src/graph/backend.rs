@@ -1,20 +1,18 @@
-//! What every back end offers, and how it plans its memory.
+//! The contract of a back end for inference: the trait, what it is asked for, and what it grants.
 
-use super::{Choice, PAGE, Step, Value};
-use anyhow::{Result, ensure};
-use bytesize::ByteSize;
-use std::time::{Duration, Instant};
+use super::{Choice, Step, Timing, Value};
+use anyhow::Result;
 
 /// A graph that is loaded on a device. Steps run in the order that they are submitted.
 pub trait Backend: Send {
-    /// The device, in words.
+    /// The device's name.
     fn device(&self) -> &str;
 
-    /// It never changes, and may be less than [`Settings`] asked for.
+    /// The limits of a step. They never change, and may be lower than [`Settings`] asked for.
     fn capacity(&self) -> Capacity;
 
-    /// Takes the memory for the cache's first `pages` pages, and returns how many pages have theirs: fewer if the device
-    /// has no more to give, but never fewer than before. The cache keeps its contents either way. An error means that the
+    /// Allocates the first `pages` pages of the KV cache, and returns how many pages are allocated: fewer if the device
+    /// is out of memory, but never fewer than before. The cache keeps its contents either way. An error means that the
     /// device has failed.
     fn reserve(&mut self, pages: usize) -> Result<usize> {
         Ok(pages)
@@ -24,7 +22,7 @@ pub trait Backend: Send {
     fn submit(&mut self, step: &Step) -> Result<()>;
 
     /// Waits for the oldest step that is not yet collected, and replaces `choices` with one for each of its picks.
-    /// After those come the [`Step::top`] likeliest tokens of each pick: the best first, and the lower id on a tie.
+    /// The [`Step::top`] likeliest tokens of each pick follow: the best first, and the lower id on a tie.
     fn collect(&mut self, choices: &mut Vec<Choice>) -> Result<()>;
 
     /// A value of the latest step as `[rows, width]`, or `None` if it was not kept. The logits always are.
@@ -33,7 +31,7 @@ pub trait Backend: Send {
     /// If the graph has no such value.
     fn read(&mut self, value: Value) -> Result<Option<Vec<f32>>>;
 
-    /// Its memory and dispatches. It does not wait for the device.
+    /// The back end's memory use and dispatch counts. The call does not wait for the device.
     fn stats(&self) -> Stats;
 
     /// What [`Settings::profile`] has gathered since the last call.
@@ -56,13 +54,13 @@ pub enum Math {
 /// What a back end is asked for when it loads a graph.
 #[derive(Clone, Debug)]
 pub struct Settings {
-    /// Also decides the cache's type.
+    /// It also decides the KV cache's element type.
     pub math: Math,
-    /// The most rows that a step will have.
+    /// The most tokens that a step will have.
     pub rows: usize,
-    /// The most picks that a step will have.
+    /// The most rows of a step that will get logits.
     pub picks: usize,
-    /// Tokens that the cache should hold. A back end grants fewer if they do not fit.
+    /// The KV slots that the cache should have, one for each token. A back end grants fewer if they do not fit.
     pub cells: usize,
     /// Bytes that the back end may use; by default, what the device has.
     pub memory: Option<u64>,
@@ -75,7 +73,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// With the device's own budget, and nothing kept or timed.
+    /// Settings with the device's own memory budget, no values kept, and no profile.
     pub fn new(math: Math, rows: usize, picks: usize, cells: usize) -> Self {
         Self { math, rows, picks, cells, memory: None, keep_values: false, fuse: true, profile: false }
     }
@@ -88,11 +86,11 @@ pub struct Capacity {
     pub rows: usize,
     /// The most rows of a step that get logits.
     pub picks: usize,
-    /// Cache pages. Their memory is taken when a step first names them, so use low numbers first.
+    /// Pages of the KV cache. A page gets its memory when it is first used, so use low numbers first.
     pub pages: usize,
     /// Steps that may be submitted and not yet collected.
     pub steps: usize,
-    /// Rows of prompts that can join a step of decoding, and not hold it up for long.
+    /// The most prefill rows that can share a step with decoding, and not delay it for long.
     pub joining_rows: usize,
 }
 
@@ -112,106 +110,6 @@ pub struct Stats {
     pub allocations: u64,
     /// GPU dispatches, or CPU ops, in the latest step.
     pub dispatches: usize,
-    /// The most of those in one layer.
+    /// The most dispatches in one layer.
     pub layer_dispatches: usize,
-}
-
-/// One span of a profile.
-#[derive(Clone, Debug)]
-pub struct Timing {
-    /// The kernel, or what the host was doing.
-    pub name: String,
-    /// Who spent the time.
-    pub lane: Lane,
-    /// On the host's clock, for both lanes.
-    pub start: Instant,
-    /// Wall time.
-    pub duration: Duration,
-    /// The work that it had to do, to set against `Peaks`.
-    pub cost: Cost,
-}
-
-/// The least that a kernel has to do. Zero is what nobody has counted.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Cost {
-    /// Each operand read once, and each result written once.
-    pub bytes: u64,
-    /// Two for each multiplication in a matrix product or in attention.
-    pub flops: u64,
-}
-
-/// The most that a device was seen to do in a second.
-#[derive(Clone, Copy, Debug, serde::Serialize)]
-pub struct Peaks {
-    /// Reading far more than its caches hold.
-    pub gb_s: f64,
-    /// Multiplying and adding f32 in registers.
-    pub tflop_s: f64,
-    /// The same on f16 matrices, if it has the units.
-    pub matrix_tflop_s: Option<f64>,
-}
-
-impl Peaks {
-    /// The most rounds a second that `run` reaches. It gets enough of them to dwarf the cost of starting.
-    pub(crate) fn rate(mut run: impl FnMut(usize) -> Result<()>) -> Result<f64> {
-        let (mut rounds, mut rates) = (1, Vec::new());
-        run(rounds)?;
-        while rates.len() < 4 {
-            let start = Instant::now();
-            run(rounds)?;
-            match start.elapsed() {
-                time if time < Duration::from_millis(20) => rounds *= 2,
-                time => rates.push(rounds as f64 / time.as_secs_f64()),
-            }
-        }
-        Ok(rates.into_iter().fold(0.0, f64::max))
-    }
-}
-
-/// A row of a trace.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lane {
-    /// Recording and waiting.
-    Host,
-    /// The kernels themselves, on either back end.
-    Device,
-}
-
-/// The bytes that a graph needs on a back end, known before any is allocated.
-#[derive(Clone, Copy, Debug)]
-pub struct Footprint {
-    /// In the back end's own layout.
-    pub weights: u64,
-    /// For the largest step.
-    pub activations: u64,
-    /// Cache bytes for one token.
-    pub cell: u64,
-}
-
-impl Footprint {
-    /// The budget of a device whose memory is the machine's: it would swap long before an allocation failed.
-    pub fn shared_budget() -> u64 {
-        let memory = sysinfo::System::new().ok().map(|mut system| {
-            system.refresh_memory();
-            system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory)
-        });
-        // `ulimit` counts memory that is only reserved, as most of a long context's cache is.
-        #[cfg(unix)]
-        let memory = [rlimit::Resource::DATA, rlimit::Resource::AS].iter().flat_map(|cap| cap.get_soft()).chain(memory).min();
-        // Where the size of memory is unknown, nothing is refused.
-        memory.unwrap_or(u64::MAX) / 10 * 6
-    }
-
-    /// The pages for `cells` tokens, or as many as fit in `budget`.
-    pub fn pages(&self, cells: usize, budget: u64, device: &str) -> Result<usize> {
-        let (fixed, page) = (self.weights + self.activations, self.cell.max(1) * PAGE as u64);
-        let [needed, allowed] = super::learner::told_apart([fixed + page, budget]);
-        ensure!(
-            fixed + page <= budget,
-            "the model is too large for {device}: it needs {needed} ({} of weights), and the budget is {allowed}; \
-             `Options::weights = q8` makes it smaller, and `Options::memory` sets the budget",
-            ByteSize(self.weights),
-        );
-        Ok(cells.div_ceil(PAGE).min(((budget - fixed) / page) as usize))
-    }
 }

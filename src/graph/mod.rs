@@ -6,20 +6,24 @@ mod backend;
 mod learner;
 mod limits;
 mod low_rank;
+mod memory;
 mod op;
+mod profile;
 mod step;
 mod update;
 
 pub use activation::Activation;
 pub(crate) use activation::Formula;
 pub(crate) use autodiff::Recompute;
-pub use backend::{Backend, Capacity, Cost, Lane, Math, Settings, Stats, Timing};
-pub(crate) use backend::{Footprint, Peaks};
+pub use backend::{Backend, Capacity, Math, Settings, Stats};
 pub(crate) use learner::{AdamW, Batch, Learner, Lesson, Outcome, Pass, State, TooLarge};
 pub(crate) use limits::Limits;
 pub(crate) use low_rank::LowRank;
+pub(crate) use memory::Footprint;
 pub use op::{AttentionSpec, Heads, Lookup, Norm, Op, Pairing, Rope, Value, Weight};
 pub(crate) use op::{Lora, Qkv, Term};
+pub(crate) use profile::Peaks;
+pub use profile::{Cost, Lane, Timing};
 pub use step::{Choice, Draw, MOST_TOP, PAGE, Pick, Rule, Sampling, Span, Steer, Step, Token};
 pub(crate) use update::{GradientGroup, Method, Muon};
 

@@ -1,15 +1,15 @@
 //! Attention in training: one sequence at a time, through caches that all layers share.
 //!
-//! The three gradients are one kernel. A strip of rows scores itself against the other side, which is the keys for `dq`
-//! and the queries for `dk` and `dv`, then mixes that side's rows.
+//! With `p = softmax(q·k · scale)`, `dp = dy·v` and `ds = p (dp − delta) · scale`, as in the FlashAttention paper:
+//! `dq = ds·k`, `dk = dsᵀ·q` and `dv = pᵀ·dy`. One kernel gives all three. It scores a strip of rows against the other
+//! side, which is the keys for `dq` and the queries for `dk` and `dv`, and then takes a weighted sum of that side's rows.
 
 use crate::{
     cpu::{
-        Workers,
         attention::{Attention, Sequence},
-        buffer::{Buffer, carve, carved},
+        buffer::{Buffer, carve, carved_bytes},
         cache::Cache,
-        pool::Tile,
+        pool::{Tile, Workers},
         simd::{LANES, STRIP, dispatch, exp, log_sum_exp, update},
     },
     graph::{AttentionSpec, Heads, PAGE, Qkv, Step, Token, Value},
@@ -18,15 +18,15 @@ use anyhow::Result;
 use fearless_simd::{f32x16, prelude::*};
 use std::{iter::repeat_n, ops::Range};
 
-pub struct Attender {
-    /// One holds the keys or the queries, and the other the values or `dy`.
+pub struct TrainAttention {
+    /// The first cache holds the keys or the queries, and the second the values or `dy`.
     caches: [Cache; 2],
     /// The sequence in the caches.
     step: Step,
     pages: Vec<u32>,
-    /// `[rows, query heads]`: the logarithm of each softmax's denominator, for the attention op `totalled`.
-    totals: Buffer,
-    totalled: Option<Value>,
+    /// `[rows, query heads]`: the log-sum-exp of each query's scores, for the attention op `lse_of`.
+    lse: Buffer,
+    lse_of: Option<Value>,
 }
 
 /// What the gradients of an attention op read.
@@ -35,46 +35,47 @@ pub struct Inputs<'a> {
     pub spec: AttentionSpec,
     pub qkv: [&'a [f32]; 3],
     pub dy: &'a [f32],
+    /// `[rows, query heads]`: `delta = dy·y`.
     pub dots: &'a [f32],
 }
 
-/// The most that any attention op of a graph needs.
+/// The largest sizes that any attention op of a graph has.
 #[derive(Clone, Copy)]
-pub struct Room {
+pub struct AttentionSizes {
     /// One key/value head for each query head.
     pub heads: Heads,
     pub rows: usize,
     pub pages: usize,
 }
 
-impl Room {
+impl AttentionSizes {
     pub fn bytes(self) -> usize {
         2 * self.pages * PAGE * Cache::cell_bytes::<f32>(self.heads) + 4 * self.rows * self.heads.query
     }
 
-    /// What each thread needs.
+    /// The scratch bytes that each thread needs.
     pub fn scratch_bytes(self) -> usize {
-        2 * carved::<f32>(STRIP * self.pages * PAGE)
+        2 * carved_bytes::<f32>(STRIP * self.pages * PAGE)
     }
 }
 
-impl Attender {
-    pub fn new(Room { heads, rows, pages }: Room) -> Result<Self> {
+impl TrainAttention {
+    pub fn new(AttentionSizes { heads, rows, pages }: AttentionSizes) -> Result<Self> {
         let cache = || Cache::new(heads, pages, Cache::cell_bytes::<f32>(heads));
         Ok(Self {
             caches: [cache()?, cache()?],
             step: Step::default(),
             pages: (0..pages as u32).collect(),
-            totals: Buffer::new(4 * rows * heads.query)?,
-            totalled: None,
+            lse: Buffer::new(4 * rows * heads.query)?,
+            lse_of: None,
         })
     }
 
     /// The spans of `batch` are its sequences.
     pub fn forward(&mut self, workers: &mut Workers, batch: &Step, spec: AttentionSpec, qkv: [&[f32]; 3], y: &mut [f32]) {
-        self.totalled = None;
+        self.lse_of = None;
         for rows in batch.spans.iter().map(|span| &span.rows) {
-            self.enter(rows.len(), spec.heads);
+            self.begin_sequence(rows.len(), spec.heads);
             let [q, k, v] = qkv.map(|x| &x[part(x, batch, rows)]);
             let at = part(y, batch, rows);
             Attention { step: &self.step, spec, q, k, v }.run::<f32>(workers, &mut self.caches[0], &mut y[at]);
@@ -83,20 +84,20 @@ impl Attender {
 
     /// The gradient for one input of the op `y`.
     pub fn backward(&mut self, workers: &mut Workers, batch: &Step, y: Value, of: Qkv, inputs: Inputs, dx: &mut [f32]) {
-        if self.totalled.replace(y) != Some(y) {
-            self.total(workers, batch, inputs);
+        if self.lse_of.replace(y) != Some(y) {
+            self.compute_lse(workers, batch, inputs);
         }
         let (spec, heads, width) = (inputs.spec, inputs.spec.heads, dx.len() / batch.tokens.len());
         for rows in batch.spans.iter().map(|span| &span.rows) {
             let [q, k, v, dy, dots] =
                 [inputs.qkv[0], inputs.qkv[1], inputs.qkv[2], inputs.dy, inputs.dots].map(|x| &x[part(x, batch, rows)]);
             let (own, other) = if of == Qkv::Query { ([q, dy], [k, v]) } else { ([k, v], [q, dy]) };
-            self.enter(rows.len(), if of == Qkv::Query { heads } else { Heads { kv: heads.query, ..heads } });
+            self.begin_sequence(rows.len(), if of == Qkv::Query { heads } else { Heads { kv: heads.query, ..heads } });
             for (cache, x) in self.caches.iter_mut().zip(other) {
                 cache.store::<f32>(workers, &self.step, x, x);
             }
-            let totals = &self.totals.get()[rows.start * heads.query..][..dots.len()];
-            let gradient = Gradient { of, spec, own, caches: &self.caches, pages: &self.pages, totals, dots };
+            let lse = &self.lse.get()[rows.start * heads.query..][..dots.len()];
+            let gradient = Gradient { of, spec, own, caches: &self.caches, pages: &self.pages, lse, dots };
             let (level, at) = (workers.level, part(dx, batch, rows));
             workers.pool.tiles(&mut dx[at], width, [4 * STRIP, heads.size], |tile, scratch| {
                 dispatch!(level, simd => gradient.tile(simd, tile, scratch));
@@ -104,15 +105,15 @@ impl Attender {
         }
     }
 
-    fn total(&mut self, workers: &mut Workers, batch: &Step, Inputs { spec, qkv, .. }: Inputs) {
+    fn compute_lse(&mut self, workers: &mut Workers, batch: &Step, Inputs { spec, qkv, .. }: Inputs) {
         let heads = spec.heads;
         for rows in batch.spans.iter().map(|span| &span.rows) {
-            self.enter(rows.len(), heads);
+            self.begin_sequence(rows.len(), heads);
             let [q, k, _] = qkv.map(|x| &x[part(x, batch, rows)]);
             self.caches[0].store::<f32>(workers, &self.step, k, k);
-            let totals = &mut self.totals.get_mut()[rows.start * heads.query..rows.end * heads.query];
+            let lse = &mut self.lse.get_mut()[rows.start * heads.query..rows.end * heads.query];
             let (level, cache, pages) = (workers.level, &self.caches[0], &self.pages);
-            workers.pool.tiles(totals, heads.query, [STRIP, heads.query], |mut tile, mut scratch| {
+            workers.pool.tiles(lse, heads.query, [STRIP, heads.query], |mut tile, mut scratch| {
                 let (rows, skipped) = (tile.rows(), spec.window_start(tile.rows().start) / PAGE);
                 let (pages, seen) = (&pages[skipped..], rows.end.div_ceil(PAGE) - skipped);
                 let scores = carve::<[f32; PAGE]>(&mut scratch, STRIP * seen);
@@ -128,14 +129,14 @@ impl Attender {
         }
     }
 
-    fn enter(&mut self, length: usize, heads: Heads) {
+    fn begin_sequence(&mut self, length: usize, heads: Heads) {
         self.step.clear();
         self.step.push(repeat_n(Token::Id(0), length), 0, &self.pages);
         self.caches.iter_mut().for_each(|cache| cache.reshape(heads));
     }
 }
 
-/// Where some rows of a value lie.
+/// The range of `x` that holds `rows`.
 fn part(x: &[f32], batch: &Step, rows: &Range<usize>) -> Range<usize> {
     let width = x.len() / batch.tokens.len();
     rows.start * width..rows.end * width
@@ -155,7 +156,7 @@ struct Gradient<'a> {
     own: [&'a [f32]; 2],
     caches: &'a [Cache; 2],
     pages: &'a [u32],
-    totals: &'a [f32],
+    lse: &'a [f32],
     dots: &'a [f32],
 }
 
@@ -171,7 +172,7 @@ impl Gradient<'_> {
         }
     }
 
-    /// Adds what comes to the rows' `head` from the `other` side's.
+    /// Adds to the gradient of `head` in `rows` the contribution of the other side's head `other`.
     #[inline(always)]
     fn add_strip<S: Simd>(
         &self,
@@ -190,40 +191,38 @@ impl Gradient<'_> {
         let (seen, count) = (seen.start / PAGE * PAGE..seen.end, if queries { query } else { kv });
         let pages = &self.pages[seen.start / PAGE..seen.end.div_ceil(PAGE)];
         let sides = [0, 1].map(|side| Sequence { simd, cache: self.caches[side].head::<f32>(other), pages });
-        let [weights, slopes] = [(); 2].map(|()| carve::<[f32; PAGE]>(&mut scratch, STRIP * pages.len()));
-        sides[0].score(strip(self.own[0], &rows, count, head, size), scale, weights);
+        let [scores, dp] = [(); 2].map(|()| carve::<[f32; PAGE]>(&mut scratch, STRIP * pages.len()));
+        sides[0].score(strip(self.own[0], &rows, count, head, size), scale, scores);
         if self.of != Qkv::Value {
-            sides[1].score(strip(self.own[1], &rows, count, head, size), scale, slopes);
+            sides[1].score(strip(self.own[1], &rows, count, head, size), scale, dp);
         }
 
-        // Like the scores, the slopes `dy·v` are already scaled.
+        // Like the scores, `dp` is already scaled.
         for (page, first) in seen.clone().step_by(PAGE).enumerate() {
             let positions = f32x16::from_fn(simd, |lane| (first + lane) as f32);
-            let (mut total, mut dot) = (positions, positions);
+            let (mut lse, mut delta) = (positions, positions);
             if !queries {
                 let at = |lane: usize| (first + lane).min(length - 1) * query + other;
-                (total, dot) =
-                    (f32x16::from_fn(simd, |lane| self.totals[at(lane)]), f32x16::from_fn(simd, |lane| self.dots[at(lane)]));
+                (lse, delta) =
+                    (f32x16::from_fn(simd, |lane| self.lse[at(lane)]), f32x16::from_fn(simd, |lane| self.dots[at(lane)]));
             }
             for (row, at) in rows.clone().zip((page..).step_by(pages.len())) {
                 if queries {
-                    (total, dot) = (
-                        f32x16::splat(simd, self.totals[row * query + head]),
-                        f32x16::splat(simd, self.dots[row * query + head]),
-                    );
+                    (lse, delta) =
+                        (f32x16::splat(simd, self.lse[row * query + head]), f32x16::splat(simd, self.dots[row * query + head]));
                 }
-                let p = exp(f32x16::simd_from(simd, weights[at]) - total);
-                let weight = if self.of == Qkv::Value { p } else { p * dot.mul_add(-scale, slopes[at]) };
+                let p = exp(f32x16::simd_from(simd, scores[at]) - lse);
+                let weight = if self.of == Qkv::Value { p } else { p * delta.mul_add(-scale, dp[at]) };
                 let distances = if queries { -positions + row as f32 } else { positions - row as f32 };
                 let visible = distances.simd_ge(0.0) & distances.simd_lt(window as f32);
-                weights[at] = *visible.select(weight, f32x16::splat(simd, 0.0));
+                scores[at] = *visible.select(weight, f32x16::splat(simd, 0.0));
             }
         }
 
-        let weights: [_; STRIP] = std::array::from_fn(|r| weights[r.min(rows.len() - 1) * pages.len()..].as_flattened());
+        let scores: [_; STRIP] = std::array::from_fn(|r| scores[r.min(rows.len() - 1) * pages.len()..].as_flattened());
         let mixed = sides[usize::from(self.of == Qkv::Value)];
         for first in (0..size).step_by(LANES) {
-            let sums = mixed.mix([f32x16::splat(simd, 0.0); STRIP], weights, 0..seen.len(), first);
+            let sums = mixed.weighted_sum([f32x16::splat(simd, 0.0); STRIP], scores, 0..seen.len(), first);
             for (row, sum) in rows.clone().zip(sums) {
                 update(
                     simd,

@@ -1,10 +1,10 @@
-//! The head, the loss and their gradients, a slice of rows at a time. Masked rows cost nothing.
+//! Fused cross-entropy: the output head, the loss and their gradients, a slice of rows at a time. Masked rows cost nothing.
 
 use crate::{
     cpu::{
-        Workers,
-        buffer::{Buffer, carve, carved},
+        buffer::{Buffer, carve, carved_bytes},
         linear::{Linear, LinearGrad, MatrixGrad},
+        pool::Workers,
         simd::{dispatch, exp, log_sum_exp, update},
         weights::Matrix,
     },
@@ -21,7 +21,7 @@ pub struct Classify<'a> {
     pub batch: &'a Batch,
     /// The gradient for `x`, unless only the loss is wanted.
     pub dx: Option<&'a mut [f32]>,
-    /// The head's, if it is wanted.
+    /// The gradient for the head's weights, if they are trained.
     pub gradient: Option<&'a mut [f32]>,
 }
 
@@ -30,7 +30,7 @@ impl Classify<'_> {
     pub fn staging_bytes(rows: usize, vocabulary: usize, width: usize) -> usize {
         let rows = rows.min(SLICE);
         let products = Linear::staging_bytes(rows, width).max(MatrixGrad::staging_bytes(rows, vocabulary));
-        carved::<f32>(rows * width) + carved::<f32>(rows * vocabulary) + products
+        carved_bytes::<f32>(rows * width) + carved_bytes::<f32>(rows * vocabulary) + products
     }
 
     /// Returns the loss.
@@ -72,8 +72,8 @@ impl Classify<'_> {
 #[inline(always)]
 fn cross_entropy<S: Simd>(simd: S, logits: &mut [f32], target: usize, weight: f32) -> f64 {
     let total = log_sum_exp(simd, logits);
-    let surprise = total - f64::from(logits[target]);
-    // In two parts, the total is as exact beside large logits as beside small ones.
+    let loss = total - f64::from(logits[target]);
+    // The log-sum-exp is split into two f32s, so that it keeps its precision beside large logits.
     let (high, low) = (total as f32, (total - f64::from(total as f32)) as f32);
     update(
         simd,
@@ -82,6 +82,6 @@ fn cross_entropy<S: Simd>(simd: S, logits: &mut [f32], target: usize, weight: f3
         #[inline(always)]
         |logit, []| exp(logit - high - low) * weight,
     );
-    logits[target] = (-surprise).exp_m1() as f32 * weight;
-    surprise * f64::from(weight)
+    logits[target] = (-loss).exp_m1() as f32 * weight;
+    loss * f64::from(weight)
 }

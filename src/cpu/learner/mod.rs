@@ -7,17 +7,17 @@ mod ops;
 mod optimizer;
 
 use super::{
-    describe,
+    interpreter::{After, Interpreter},
     linear::{Linear, LinearGrad, MatrixGrad},
-    machine::{After, Machine},
     plan::Plan,
+    simd::describe,
 };
 use crate::graph::{
     AdamW, Batch, Footprint, GradientGroup, Graph, Heads, Learner, Lesson, Limits, Method, Op, Outcome, PAGE, Pass, Settings,
     State, Stats, Step, Term, Timing, Token, TooLarge, Value, Weight,
 };
 use anyhow::{Context, Result, ensure};
-use attention::{Attender, Room};
+use attention::{AttentionSizes, TrainAttention};
 use classify::Classify;
 use fearless_simd::Level;
 use ops::Ops;
@@ -31,14 +31,14 @@ pub struct CpuLearner {
     vocabulary: usize,
     /// The op that gives the loss.
     classify: Value,
-    machine: Machine,
-    attender: Attender,
+    interpreter: Interpreter,
+    attention: TrainAttention,
     optimizer: Optimizer,
     groups: Vec<GradientGroup>,
     step: Step,
-    /// Enough for the longest sequence.
+    /// A block table that is long enough for the longest sequence.
     pages: Vec<u32>,
-    /// The values that the latest pass reached.
+    /// The number of values that the latest pass computed.
     reached: usize,
     outcomes: VecDeque<Outcome>,
 }
@@ -57,23 +57,23 @@ impl CpuLearner {
 
         let pages = longest.min(rows).div_ceil(PAGE);
         let settings = Settings { memory, keep_values, profile, ..Settings::new(math, rows, 0, pages * PAGE) };
-        let (plan, room, scratch) = plan(graph, &settings);
+        let (plan, sizes, scratch) = plan(graph, &settings);
         let weights: usize = graph.weights().iter().map(|weight| weight.tensor.size()).sum();
-        let needed = (weights + Optimizer::bytes(graph) + plan.bytes() + room.bytes() + threads * scratch) as u64;
+        let needed = (weights + Optimizer::bytes(graph) + plan.bytes() + sizes.bytes() + threads * scratch) as u64;
         let budget = memory.unwrap_or_else(Footprint::shared_budget);
         if needed > budget {
             return Err(TooLarge { needed, budget }.into());
         }
 
-        let mut machine = Machine::new(graph, &settings, &plan, level, threads, scratch)?;
-        machine.stats.bytes = needed;
+        let mut interpreter = Interpreter::new(graph, &settings, &plan, level, threads, scratch)?;
+        interpreter.stats.bytes = needed;
         Ok(Self {
             device: describe(level, threads),
             lesson,
             vocabulary,
             classify,
-            machine,
-            attender: Attender::new(room)?,
+            interpreter,
+            attention: TrainAttention::new(sizes)?,
             optimizer: Optimizer::new(graph)?,
             groups: graph.gradient_groups(),
             step: Step::default(),
@@ -91,20 +91,20 @@ impl CpuLearner {
 
     fn run(&mut self, batch: &Batch, pass: Pass, after: After, mut send: Option<&mut dyn FnMut(Vec<f32>)>) -> Result<()> {
         batch.check(&self.lesson, self.vocabulary)?;
-        let Self { machine, attender, optimizer, step, .. } = self;
+        let Self { interpreter, attention, optimizer, step, .. } = self;
         step.clear();
         for rows in batch.sequences() {
             step.push(batch.tokens[rows].iter().copied().map(Token::Id), 0, &self.pages);
         }
-        machine.ids.clone_from(&batch.tokens);
-        machine.begin(step);
+        interpreter.ids.clone_from(&batch.tokens);
+        interpreter.begin(step);
 
         let backward = !matches!(pass, Pass::Evaluate);
-        let mut ops = Ops { batch, step, attender, optimizer, backward, loss: f32::NAN };
+        let mut ops = Ops { batch, step, attention, optimizer, backward, loss: f32::NAN };
         let mut groups = self.groups.iter().peekable();
         self.reached = 0;
-        for value in (0..if backward { machine.nodes.len() } else { self.classify.0 }).map(Value) {
-            machine.compute(value, after, |machine, y| ops.run(machine, value, y))?;
+        for value in (0..if backward { interpreter.nodes.len() } else { self.classify.0 }).map(Value) {
+            interpreter.compute(value, after, |interpreter, y| ops.run(interpreter, value, y))?;
             self.reached += 1;
             if let Some(send) = &mut send
                 && let Some(group) = groups.next_if(|group| group.last == value)
@@ -115,23 +115,23 @@ impl CpuLearner {
             }
         }
         if !backward {
-            machine.compute(self.classify, &mut |_, _| Ok(()), |machine, y| ops.run(machine, self.classify, y))?;
+            interpreter.compute(self.classify, &mut |_, _| Ok(()), |interpreter, y| ops.run(interpreter, self.classify, y))?;
         }
         let mut outcome = Outcome { loss: ops.loss, grad_norm: 0.0 };
         if let Pass::Update(adamw) = pass {
-            outcome.grad_norm = optimizer.update(machine, adamw);
+            outcome.grad_norm = optimizer.update(interpreter, adamw);
         }
         self.outcomes.push_back(outcome);
         Ok(())
     }
 }
 
-/// Adds the backward ops' needs to the forward ops'. The number is each thread's scratch bytes.
-fn plan(graph: &Graph, settings: &Settings) -> (Plan, Room, usize) {
+/// Plans memory for the forward and backward ops. The last result is the scratch bytes of each thread.
+fn plan(graph: &Graph, settings: &Settings) -> (Plan, AttentionSizes, usize) {
     let (mut plan, rows) = (Plan::new(graph, settings), settings.rows);
     let (query, size) = plan.caches.iter().fold((0, 0), |most, (heads, _)| (heads.query.max(most.0), heads.size.max(most.1)));
-    let room = Room { heads: Heads { query, kv: query, size }, rows, pages: settings.cells / PAGE };
-    let mut scratch = Plan::scratch(graph, settings.cells).max(room.scratch_bytes()).max(LinearGrad::scratch_bytes());
+    let sizes = AttentionSizes { heads: Heads { query, kv: query, size }, rows, pages: settings.cells / PAGE };
+    let mut scratch = Plan::scratch(graph, settings.cells).max(sizes.scratch_bytes()).max(LinearGrad::scratch_bytes());
     for node in graph.nodes() {
         plan.staging = plan.staging.max(match node.op {
             Op::Classify { head, .. } => {
@@ -146,7 +146,7 @@ fn plan(graph: &Graph, settings: &Settings) -> (Plan, Room, usize) {
     for &weight in graph.trained().iter().filter(|&&weight| graph.method(weight) == Method::Muon) {
         plan.staging = plan.staging.max(muon::staging_bytes(graph[weight].rows(), graph[weight].cols()));
     }
-    (plan, room, scratch)
+    (plan, sizes, scratch)
 }
 
 impl Learner for CpuLearner {
@@ -167,7 +167,7 @@ impl Learner for CpuLearner {
     }
 
     fn submit_update(&mut self, update: AdamW) -> Result<()> {
-        self.outcomes.push_back(Outcome { loss: 0.0, grad_norm: self.optimizer.update(&mut self.machine, update) });
+        self.outcomes.push_back(Outcome { loss: 0.0, grad_norm: self.optimizer.update(&mut self.interpreter, update) });
         Ok(())
     }
 
@@ -176,25 +176,25 @@ impl Learner for CpuLearner {
     }
 
     fn read_state(&mut self, weight: Weight, state: State) -> Result<Vec<f32>> {
-        Ok(self.optimizer.state(&mut self.machine.weights, weight, state)?.to_vec())
+        Ok(self.optimizer.state(&mut self.interpreter.weights, weight, state)?.to_vec())
     }
 
     fn write_state(&mut self, weight: Weight, state: State, values: &[f32]) -> Result<()> {
-        let state = self.optimizer.state(&mut self.machine.weights, weight, state)?;
+        let state = self.optimizer.state(&mut self.interpreter.weights, weight, state)?;
         ensure!(state.len() == values.len(), "weight {} has {} values, not {}", weight.0, state.len(), values.len());
         state.copy_from_slice(values);
         Ok(())
     }
 
     fn read(&mut self, value: Value) -> Result<Option<Vec<f32>>> {
-        Ok((self.lesson.keep_values && value.0 < self.reached).then(|| self.machine.values.get(value).to_vec()))
+        Ok((self.lesson.keep_values && value.0 < self.reached).then(|| self.interpreter.values.get(value).to_vec()))
     }
 
     fn stats(&self) -> Stats {
-        self.machine.stats
+        self.interpreter.stats
     }
 
     fn take_timings(&mut self) -> Vec<Timing> {
-        std::mem::take(&mut self.machine.timings)
+        std::mem::take(&mut self.interpreter.timings)
     }
 }

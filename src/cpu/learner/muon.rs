@@ -2,9 +2,9 @@
 
 use crate::{
     cpu::{
-        Workers,
-        buffer::{Buffer, carve, carved},
+        buffer::{Buffer, carve, carved_bytes},
         linear::{Linear, LinearGrad, MatrixGrad},
+        pool::Workers,
         weights::Matrix,
     },
     graph::{Math, Muon},
@@ -13,10 +13,10 @@ use crate::{
 /// What `staging` must hold for a matrix of this shape.
 pub fn staging_bytes(rows: usize, cols: usize) -> usize {
     let gram = if rows > cols { MatrixGrad::staging_bytes(rows, cols) } else { Linear::staging_bytes(rows, cols) };
-    carved::<f32>(rows * cols) + 2 * carved::<f32>(rows.min(cols).pow(2)) + gram
+    carved_bytes::<f32>(rows * cols) + 2 * carved_bytes::<f32>(rows.min(cols).pow(2)) + gram
 }
 
-/// `x` has rows of `cols` and a norm of at most 1. A tall one is multiplied from the right, which keeps the squares small.
+/// `x` has rows of `cols` and a norm of at most 1. A tall `x` is multiplied from the right, which keeps the Gram matrix small.
 pub fn orthogonalize(workers: &mut Workers, staging: &mut Buffer, x: &mut [f32], cols: usize) {
     let ([a, b, c], rows) = (Muon::QUINTIC, x.len() / cols);
     let (side, tall, mut staging) = (rows.min(cols), rows > cols, staging.get_mut());

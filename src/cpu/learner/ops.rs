@@ -1,15 +1,15 @@
 //! The ops that training adds to those of inference, or runs in its own way.
 
 use super::{
-    attention::{Attender, Inputs},
+    attention::{Inputs, TrainAttention},
     classify::Classify,
     optimizer::Optimizer,
 };
 use crate::{
     cpu::{
-        Workers,
+        interpreter::{Interpreter, entry},
         linear::{LinearGrad, MatrixGrad},
-        machine::{Machine, entry},
+        pool::Workers,
         rowwise::Rowwise,
         simd::dispatch,
         weights::Matrix,
@@ -26,7 +26,7 @@ pub struct Ops<'a> {
     pub batch: &'a Batch,
     /// The batch as the forward ops see it: a span for each sequence.
     pub step: &'a Step,
-    pub attender: &'a mut Attender,
+    pub attention: &'a mut TrainAttention,
     pub optimizer: &'a mut Optimizer,
     /// Whether gradients are wanted.
     pub backward: bool,
@@ -34,14 +34,14 @@ pub struct Ops<'a> {
 }
 
 impl Ops<'_> {
-    pub fn run(&mut self, machine: &mut Machine, value: Value, y: &mut [f32]) -> Result<()> {
-        let Machine { nodes, weights, workers, values, staging, .. } = machine;
+    pub fn run(&mut self, interpreter: &mut Interpreter, value: Value, y: &mut [f32]) -> Result<()> {
+        let Interpreter { nodes, weights, workers, values, staging, .. } = interpreter;
         let (Node { op, width, .. }, input) = (&nodes[value.0], |x: Value| values.get(x));
         match *op {
-            Op::Attention { q, k, v, spec } => self.attender.forward(workers, self.step, spec, [q, k, v].map(input), y),
+            Op::Attention { q, k, v, spec } => self.attention.forward(workers, self.step, spec, [q, k, v].map(input), y),
             Op::AttentionGrad { of, dy, dots, qkv, y: result, spec } => {
                 let inputs = Inputs { spec, qkv: qkv.map(input), dy: input(dy), dots: input(dots) };
-                self.attender.backward(workers, self.step, result, of, inputs, y);
+                self.attention.backward(workers, self.step, result, of, inputs, y);
             }
             Op::Classify { x, head } => {
                 let (dx, gradient) = if self.backward { (Some(y), self.optimizer.gradient(head)) } else { (None, None) };
@@ -64,15 +64,20 @@ impl Ops<'_> {
             }
             Op::Accumulate { weight, term } => {
                 let gradient = self.optimizer.gradient(weight).expect("only trained weights accumulate");
-                accumulate(machine, self.step, term, gradient);
+                accumulate(interpreter, self.step, term, gradient);
             }
-            _ => return machine.forward(value, self.step, y),
+            _ => return interpreter.forward(value, self.step, y),
         }
         Ok(())
     }
 }
 
-fn accumulate(Machine { nodes, workers, values, staging, ids, .. }: &mut Machine, step: &Step, term: Term, gradient: &mut [f32]) {
+fn accumulate(
+    Interpreter { nodes, workers, values, staging, ids, .. }: &mut Interpreter,
+    step: &Step,
+    term: Term,
+    gradient: &mut [f32],
+) {
     match term {
         Term::Outer { dy, x } => {
             let x = Matrix::of_floats(values.get(x), nodes[x.0].width);

@@ -3,9 +3,9 @@
 use super::muon::orthogonalize;
 use crate::{
     cpu::{
-        Workers,
         buffer::Buffer,
-        machine::Machine,
+        interpreter::Interpreter,
+        pool::Workers,
         simd::{LANES, dispatch, sum},
         weights::Weights,
     },
@@ -18,12 +18,12 @@ use std::{collections::BTreeMap, ops::Range};
 const TASK: usize = 1 << 16;
 
 pub struct Optimizer {
-    /// Each trained weight's part of the three buffers. Muon's come last, past the end of the variances.
+    /// Each trained weight's range in the three buffers. Muon's weights have no variance, so they come last.
     parts: BTreeMap<Weight, (Range<usize>, Method)>,
     gradients: Buffer,
     means: Buffer,
     variances: Buffer,
-    /// A norm was not finite, so nothing changes any more.
+    /// Set once a gradient norm is not finite. No weight changes after that.
     halted: bool,
 }
 
@@ -66,8 +66,8 @@ impl Optimizer {
     }
 
     /// Returns the gradients' norm.
-    pub fn update(&mut self, machine: &mut Machine, adamw: AdamW) -> f32 {
-        let norm = machine.timed("squares", |machine| norm(&mut machine.workers, self.gradients.get()));
+    pub fn update(&mut self, interpreter: &mut Interpreter, adamw: AdamW) -> f32 {
+        let norm = interpreter.timed("squares", |interpreter| norm(&mut interpreter.workers, self.gradients.get()));
         self.halted |= !norm.is_finite();
         if self.halted {
             self.gradients.get_mut().fill(0.0f32);
@@ -79,11 +79,12 @@ impl Optimizer {
             let settings = AdamW { weight_decay: if *method == Method::Adam { 0.0 } else { adamw.weight_decay }, ..adamw };
             let update = Update { weight, g, m, settings, clipping };
             match method {
-                Method::Muon => machine.timed("muon", |machine| update.muon(machine)),
+                Method::Muon => interpreter.timed("muon", |interpreter| update.muon(interpreter)),
                 _ => {
-                    machine.timed("adamw", |machine| update.adamw(machine, &mut self.variances.get_mut()[part.clone()]));
+                    interpreter
+                        .timed("adamw", |interpreter| update.adamw(interpreter, &mut self.variances.get_mut()[part.clone()]));
                     // It reads and writes four tensors.
-                    machine.count(|_| Cost { bytes: 32 * part.len() as u64, flops: 0 });
+                    interpreter.count(|_| Cost { bytes: 32 * part.len() as u64, flops: 0 });
                 }
             }
         }
@@ -91,7 +92,7 @@ impl Optimizer {
     }
 }
 
-/// Of one weight. It leaves the gradient zero.
+/// The update of one weight, from its gradient `g` and first moment `m`. It leaves the gradient zero.
 struct Update<'a> {
     weight: Weight,
     g: &'a mut [f32],
@@ -101,7 +102,7 @@ struct Update<'a> {
 }
 
 impl Update<'_> {
-    fn adamw(self, Machine { workers: Workers { level, pool }, weights, .. }: &mut Machine, v: &mut [f32]) {
+    fn adamw(self, Interpreter { workers: Workers { level, pool }, weights, .. }: &mut Interpreter, v: &mut [f32]) {
         let Self { weight, g, m, settings: AdamW { lr, beta1, beta2, weight_decay, .. }, clipping } = self;
         let corrections = self.settings.corrections();
         let [w, g, m, v] = [weights.trained_mut(weight), g, m, v].map(|values| values.chunks_mut(TASK));
@@ -116,7 +117,7 @@ impl Update<'_> {
     }
 
     /// The gradient becomes the direction in place. Beside the products, these loops cost too little to share out.
-    fn muon(self, Machine { workers, weights, staging, .. }: &mut Machine) {
+    fn muon(self, Interpreter { workers, weights, staging, .. }: &mut Interpreter) {
         let Self { weight, g: x, m, settings: AdamW { lr, beta1, weight_decay, .. }, clipping } = self;
         for (x, m) in x.iter_mut().zip(m) {
             let fresh = (1.0 - beta1) * *x * clipping;

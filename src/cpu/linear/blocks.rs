@@ -10,7 +10,7 @@ pub const PART: usize = 16;
 /// [`PART`] weights of each row: `(byte − zero) · scale + offset`.
 #[derive(Clone, Copy)]
 pub struct Part<S: Simd> {
-    /// Four weights in each lane of each.
+    /// Each lane of each vector holds four weights.
     pub bytes: [u16x32<S>; 4],
     pub scale: f32x16<S>,
     pub offset: f32x16<S>,
@@ -21,7 +21,7 @@ pub struct Part<S: Simd> {
 pub struct Layout {
     /// The parts that share a scale: 1 or 2.
     pub group: usize,
-    /// The byte that stands for 0. A format has either this or offsets.
+    /// The zero point: the byte that stands for 0. A format has either this or offsets.
     pub zero: i16,
     /// If a block stores its integers as plain signed bytes, where they start.
     pub signed: Option<usize>,
@@ -65,7 +65,7 @@ pub struct Q8;
 pub struct Int8;
 /// Q4_0, Q4_1, Q5_0 and Q5_1, which their sizes tell apart.
 pub struct Nibbles;
-/// Q4_K and Q5_K, likewise.
+/// Q4_K and Q5_K, which their sizes tell apart.
 pub struct NibbleRuns;
 pub struct Q6K;
 

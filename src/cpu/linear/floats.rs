@@ -11,7 +11,7 @@ use std::{array::from_fn, ops::Range};
 
 /// Weights that are decoded together. Rows of `x` are padded to a multiple.
 pub const GROUP: usize = 32;
-/// How many bytes ahead of their use weights are asked for.
+/// How many bytes ahead of their use weights are prefetched.
 const LOOKAHEAD: usize = 512;
 
 /// Reads [`GROUP`] weights with any alignment.

@@ -19,7 +19,7 @@ use fearless_simd::Level;
 use std::ops::Range;
 
 /// Weights in the longest block of any type.
-pub const LONGEST: usize = 256;
+pub const MAX_BLOCK: usize = 256;
 
 type Widen = fn(Level, Matrix, Range<usize>, &mut [[f32; LANES]], [usize; 2]);
 pub type Unpack = fn(Level, Matrix, Range<usize>, &mut [Unpacked]);
@@ -91,14 +91,14 @@ impl Format {
         }
     }
 
-    /// Decodes up to [`LONGEST`] columns of every row to floats. They start at a whole block. Vector v of row r goes to
+    /// Decodes up to [`MAX_BLOCK`] columns of every row to floats. They start at a whole block. Vector v of row r goes to
     /// `r · down + v · across`.
     pub fn widen(self, level: Level, weights: Matrix, cols: Range<usize>, to: &mut [[f32; LANES]], [down, across]: [usize; 2]) {
         let (unpack, layout) = match self.decoder {
             Decoder::Floats(widen, _) => return widen(level, weights, cols, to, [down, across]),
             Decoder::Blocks(unpack, layout) => (unpack, layout),
         };
-        let (mut parts, mut square) = ([Unpacked::zeroed(); LONGEST / PART], [[0.0; LANES]; PART]);
+        let (mut parts, mut square) = ([Unpacked::zeroed(); MAX_BLOCK / PART], [[0.0; LANES]; PART]);
         for first in (0..weights.rows).step_by(LANES) {
             let panel = weights.slice(first..weights.rows.min(first + LANES));
             unpack(level, panel, cols.clone(), &mut parts);

@@ -1,10 +1,9 @@
 //! The two gradients of a linear layer. Both are `y += a · b`, where a vector's lanes lie along a row of `b`.
 
-use super::format::{Format, LONGEST};
+use super::format::{Format, MAX_BLOCK};
 use crate::cpu::{
-    Workers,
-    buffer::{carve, carved},
-    pool::Tile,
+    buffer::{carve, carved_bytes},
+    pool::{Tile, Workers},
     simd::{LANES, STRIP, dispatch, multiply, prefetch, transpose, update},
     weights::Matrix,
 };
@@ -14,10 +13,10 @@ use fearless_simd::{f32x16, prelude::*};
 const DEPTH: usize = 256;
 /// Columns of `b` that are decoded at a time, unless its type's blocks are longer.
 const SPAN: usize = 128;
-/// Rows of `a` that meet one panel of `b` before the next.
+/// The rows of `a` that are multiplied by one panel of `b` before the next panel.
 const BLOCK: usize = 8 * STRIP;
 /// Columns of `dy` that are transposed at a time.
-const TURNED: usize = 1536;
+const TRANSPOSED_COLS: usize = 1536;
 
 /// `dx = dy · weight`
 pub struct LinearGrad<'a> {
@@ -32,9 +31,9 @@ pub struct MatrixGrad<'a> {
 }
 
 impl LinearGrad<'_> {
-    /// What each thread needs, for either gradient.
+    /// The scratch bytes that each thread needs, for either gradient.
     pub fn scratch_bytes() -> usize {
-        carved::<f32>(DEPTH * LONGEST)
+        carved_bytes::<f32>(DEPTH * MAX_BLOCK)
     }
 
     pub fn run(&self, workers: &mut Workers, dx: &mut [f32]) {
@@ -46,35 +45,35 @@ impl LinearGrad<'_> {
 impl MatrixGrad<'_> {
     /// What `staging` must hold for a `dy` of this shape.
     pub fn staging_bytes(rows: usize, width: usize) -> usize {
-        4 * rows * width.min(TURNED)
+        4 * rows * width.min(TRANSPOSED_COLS)
     }
 
     pub fn run(&self, workers: &mut Workers, staging: &mut [f32], gradient: &mut [f32]) {
         let Matrix { rows, cols, .. } = self.x;
         let width = self.dy.len() / rows;
-        for (first, gradient) in (0..).step_by(TURNED).zip(gradient.chunks_mut(TURNED * cols)) {
-            let (turned, level) = (&mut staging[..gradient.len() / cols * rows], workers.level);
-            workers.pool.tiles(turned, rows, [8 * LANES, DEPTH], |tile, _| {
-                dispatch!(level, simd => turn(simd, &self.dy[first..], width, tile));
+        for (first, gradient) in (0..).step_by(TRANSPOSED_COLS).zip(gradient.chunks_mut(TRANSPOSED_COLS * cols)) {
+            let (transposed, level) = (&mut staging[..gradient.len() / cols * rows], workers.level);
+            workers.pool.tiles(transposed, rows, [8 * LANES, DEPTH], |tile, _| {
+                dispatch!(level, simd => transpose_tile(simd, &self.dy[first..], width, tile));
             });
-            add_product(workers, turned, self.x, gradient);
+            add_product(workers, transposed, self.x, gradient);
         }
     }
 }
 
 /// Fills a tile of the transpose of `from`, whose rows are `pitch` apart.
 #[inline(always)]
-fn turn<S: Simd>(simd: S, from: &[f32], pitch: usize, mut to: Tile<f32>) {
+fn transpose_tile<S: Simd>(simd: S, from: &[f32], pitch: usize, mut to: Tile<f32>) {
     let (rows, cols) = (to.rows(), to.cols());
-    let (mut square, mut turned) = ([[0.0; LANES]; LANES], [[0.0; LANES]; LANES]);
+    let (mut square, mut transposed) = ([[0.0; LANES]; LANES], [[0.0; LANES]; LANES]);
     for col in cols.clone().step_by(LANES) {
         for row in rows.clone().step_by(LANES) {
             let (down, across) = (LANES.min(rows.end - row), LANES.min(cols.end - col));
             for (at, line) in square[..across].iter_mut().enumerate() {
                 copy_lanes(&from[(col + at) * pitch + row..], line, down);
             }
-            transpose(simd, square.as_flattened(), LANES, turned.as_flattened_mut());
-            for (at, line) in turned[..down].iter().enumerate() {
+            transpose(simd, square.as_flattened(), LANES, transposed.as_flattened_mut());
+            for (at, line) in transposed[..down].iter().enumerate() {
                 copy_lanes(line, &mut to.row(row + at)[col - cols.start..], across);
             }
         }
@@ -103,7 +102,7 @@ fn add_tile<S: Simd>(simd: S, a: &[f32], b: Matrix, mut y: Tile<f32>, mut scratc
     for first in (0..b.rows).step_by(DEPTH) {
         let depth = DEPTH.min(b.rows - first);
         format.widen(simd.level(), b.slice(first..first + depth), cols.clone(), panels.as_flattened_mut(), [1, DEPTH]);
-        // A panel stays in the first cache while a block of rows goes through it.
+        // A panel stays in the L1 cache while a block of rows is multiplied by it.
         let places = rows.clone().step_by(BLOCK).flat_map(|block| (0..cols.len().div_ceil(LANES)).map(move |at| (block, at)));
         for (block, at) in places {
             let (panel, part) = (&panels[at], at * LANES..cols.len().min((at + 1) * LANES));

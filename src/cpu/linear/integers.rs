@@ -8,7 +8,7 @@ use super::{
     blocks::{BlockDecoder, Blocks, Layout, PART, Part},
 };
 use crate::cpu::{
-    number::{Number, round_to},
+    element::{Element, round_to},
     simd::{LANES, add_byte_products, add_pair_products, is_wide, prefetch, sum_lanes},
     weights::Matrix,
 };
@@ -20,20 +20,20 @@ use std::{array::from_fn, hint::black_box, ops::Range};
 pub const PAIRS: [[usize; 2]; PART / 2] = [[0, 2], [1, 3], [4, 6], [5, 7], [8, 10], [9, 11], [12, 14], [13, 15]];
 
 /// The largest activation. It is the most that two signed bytes can stand for.
-const LARGEST: i16 = 127 * 256 + 127;
-/// Weights are asked for one panel and this many bytes ahead of their use.
+const MAX_ACTIVATION: i16 = 127 * 256 + 127;
+/// Weights are prefetched one panel and this many bytes ahead of their use.
 const LOOKAHEAD: usize = 8192;
 
-/// What meets one part of the weights.
+/// The quantized activations that multiply one [`Part`] of the weights.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Activations {
     /// The numbers in [`PAIRS`]. For [`multiply_signed`] they are in order, and for products of bytes their low bytes come
     /// before their high ones, all signed.
     words: [i32; PART / 2],
-    /// The sum of its group so far, which an offset multiplies.
+    /// The sum of the group's activations so far, which the weights' offset multiplies.
     total: f32,
-    /// What makes up for the weights' zero: `−zero · total`.
+    /// The correction for the weights' zero point: `−zero · total`.
     correction: i32,
 }
 
@@ -52,7 +52,7 @@ pub fn few<S: Simd>(_: S) -> usize {
     if is_wide::<S>() { 4 } else { 2 }
 }
 
-/// Fills `parts` from one row of `x`, and returns what to multiply its products by. `numbers` is scratch memory.
+/// Quantizes one row of `x` into `parts`, and returns its scale. `numbers` is scratch memory.
 #[inline(always)]
 pub fn stage<S: Simd>(
     simd: S,
@@ -62,7 +62,7 @@ pub fn stage<S: Simd>(
     numbers: &mut [i16],
     parts: &mut [Activations],
 ) -> f32 {
-    let (scale, mut total) = (round_to(simd, x, LARGEST, numbers), 0);
+    let (scale, mut total) = (round_to(simd, x, MAX_ACTIVATION, numbers), 0);
     for (at, (part, numbers)) in parts.iter_mut().zip(numbers.as_chunks::<PART>().0).enumerate() {
         let before = if at & (layout.group - 1) == 0 { 0 } else { total };
         total = before + i16x16::load_array_ref(simd, numbers).pairwise_widening_add().reduce_sum();

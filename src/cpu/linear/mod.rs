@@ -1,6 +1,6 @@
 //! `y = weight · x + bias`, with the weights read where they lie.
 //!
-//! A few rows of `x` are multiplied straight from the stored weights. More go through
+//! A few rows of `x` are multiplied straight from the stored weights (matvec). More rows go through decoded weights in
 //! a [`panel`]. Both ways round the same sums in the same order, so a row's result does not depend on the other rows:
 //! a sequence gets the same bits alone, in any batch, and however its prompt is cut.
 
@@ -14,10 +14,9 @@ mod panel;
 pub use grad::{LinearGrad, MatrixGrad};
 
 use super::{
-    Workers,
-    buffer::{carve, carved},
-    number::Number,
-    pool::Tile,
+    buffer::{carve, carved_bytes},
+    element::Element,
+    pool::{Tile, Workers},
     simd::{LANES, STRIP, dispatch},
     weights::Matrix,
 };
@@ -25,15 +24,15 @@ use crate::graph::Math;
 use blocks::PART;
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use fearless_simd::{f32x16, prelude::*};
-use format::{Decoder, Format, LONGEST};
+use format::{Decoder, Format, MAX_BLOCK};
 use integers::Activations;
 use panel::{BAND, Floats, Integers, MAX_ROWS};
 use std::ops::Range;
 
 /// Columns that are decoded at a time. In floats, each such run is summed apart.
-const DEPTH: usize = 2 * LONGEST;
+const DEPTH: usize = 2 * MAX_BLOCK;
 /// The most rows of floats for which dot products beat a panel.
-const FEW: usize = 10;
+const MAX_MATVEC_ROWS: usize = 10;
 
 pub struct Linear<'a> {
     pub x: &'a [f32],
@@ -41,32 +40,32 @@ pub struct Linear<'a> {
     pub bias: Option<&'a [f32]>,
 }
 
-/// The rows of `x` as the kernels take them. Each is padded to whole blocks, and ends with what to multiply its products by.
+/// The rows of `x`, packed for the kernels. Each is padded to whole blocks, and followed by its scale.
 #[derive(Clone, Copy)]
 struct Staged<'a> {
     words: &'a [f32],
-    /// The words of a row's numbers, and those from one row to the next.
+    /// `length` is the words in a row's elements, and `pitch` the words from one row to the next.
     length: usize,
     pitch: usize,
 }
 
-/// A tile of `y`, with what turns products into its elements.
+/// A tile of `y`, with the scales and the bias that turn products into its elements.
 struct Output<'a> {
     tile: Tile<'a, f32>,
     x: Staged<'a>,
-    /// From the tile's first column on.
+    /// The bias, from the tile's first column on.
     bias: Option<&'a [f32]>,
 }
 
 impl Linear<'_> {
-    /// What each thread needs for rows of `cols` weights.
+    /// The scratch bytes that each thread needs, for rows of `cols` weights.
     pub fn scratch_bytes(cols: usize) -> usize {
-        panel::scratch_bytes().max(carved::<i16>(cols.next_multiple_of(LONGEST)))
+        panel::scratch_bytes().max(carved_bytes::<i16>(cols.next_multiple_of(MAX_BLOCK)))
     }
 
     /// What `staging` must hold for an `x` of this shape.
     pub fn staging_bytes(rows: usize, cols: usize) -> usize {
-        4 * rows * Staged::pitch(cols.next_multiple_of(LONGEST))
+        4 * rows * Staged::pitch(cols.next_multiple_of(MAX_BLOCK))
     }
 
     pub fn run(&self, Workers { level, pool }: &mut Workers, math: Math, staging: &mut [f32], y: &mut [f32]) {
@@ -77,7 +76,7 @@ impl Linear<'_> {
                 (Some(Integers(unpack, layout)), dispatch!(level, simd => integers::few(simd)))
             }
             Decoder::Blocks(..) => (None, 0),
-            Decoder::Floats(..) => (None, FEW),
+            Decoder::Floats(..) => (None, MAX_MATVEC_ROWS),
         };
 
         let padded = cols.next_multiple_of(format.block);
@@ -142,7 +141,7 @@ impl Output<'_> {
         self.tile.rows()
     }
 
-    /// `col` counts from the tile's first.
+    /// Stores one product. `col` counts from the tile's first column.
     #[inline(always)]
     fn put_one(&mut self, row: usize, col: usize, product: f32) {
         self.tile.row(row)[col] = product * self.x.scale(row) + self.bias.map_or(0.0, |bias| bias[col]);

@@ -1,4 +1,4 @@
-//! The matrix product for several rows of `x`: panels of weights are decoded once, and multiplied by strip after strip.
+//! GEMM for several rows of `x`. A *panel* is a block of decoded weights, which many *strips* of rows of `x` are multiplied by.
 
 use super::{
     DEPTH, Output,
@@ -8,8 +8,8 @@ use super::{
     integers::{self, Activations, Unpacked},
 };
 use crate::cpu::{
-    buffer::{carve, carved},
-    number::Number,
+    buffer::{carve, carved_bytes},
+    element::Element,
     simd::{LANES, STRIP, dispatch, is_wide, prefetch},
     weights::Matrix,
 };
@@ -17,11 +17,11 @@ use bytemuck::{Pod, Zeroable};
 use fearless_simd::{Level, f32x16, prelude::*};
 use std::{array::from_fn, ops::Range};
 
-/// The most panels that a strip of `x` goes through while it is in the first cache.
+/// The panels in a band: those that a strip of `x` is multiplied by while it is in the L1 cache.
 pub const BAND: usize = 4;
 /// The most rows of `x` in a tile.
 pub const MAX_ROWS: usize = 43 * STRIP;
-/// A float product is summed in this many parts, as a dot product is in the lanes of its vector.
+/// A float product has this many partial sums, or *ways*, as a dot product has in the lanes of its vector.
 const WAYS: usize = 8;
 
 type Vector = [f32; LANES];
@@ -47,9 +47,9 @@ impl FloatPanel {
     }
 }
 
-/// What each thread needs.
+/// The scratch bytes that each thread needs.
 pub fn scratch_bytes() -> usize {
-    carved::<[Vector; BAND]>(MAX_ROWS) + carved::<FloatPanel>(BAND + 1)
+    carved_bytes::<[Vector; BAND]>(MAX_ROWS) + carved_bytes::<FloatPanel>(BAND + 1)
 }
 
 /// A product in floats or in integers.
@@ -61,7 +61,7 @@ pub trait Kernel: Copy {
 
     fn decode(self, level: Level, weights: Matrix, cols: Range<usize>, panel: &mut Self::Panel, scratch: &mut [u8]);
 
-    /// How often [`Self::multiply`] fetches something, for this many columns.
+    /// How many prefetches [`Self::multiply`] issues for this many columns.
     fn fetches(self, cols: usize) -> usize;
 
     /// Adds the products over `cols`, which the panels hold.
@@ -143,7 +143,7 @@ impl Kernel for Floats {
         let (simd, groups) = (sums[0][0].simd, cols.len().min(DEPTH) / GROUP);
         let x: [_; R] = from_fn(|r| &x[r][cols.start..].as_chunks::<GROUP>().0[..groups]);
         let zeros = [[f32x16::splat(simd, 0.0); P]; R];
-        // The ways are added in a tree, as `reduce_sum` adds lanes. A sum of 2ⁿ of them waits at n for its sibling.
+        // The ways are added in a tree, as `reduce_sum` adds lanes. A sum of 2ⁿ ways waits at index n for its sibling.
         let mut tree = [zeros; 4];
         for (count, way) in [0, 4, 1, 5, 2, 6, 3, 7].into_iter().enumerate() {
             fetch();
@@ -180,7 +180,7 @@ fn add<S: Simd, const R: usize, const P: usize>(mut a: [[f32x16<S>; P]; R], b: &
 /// Fills the output, whose columns are the rows of `weights`.
 pub fn product<K: Kernel>(kernel: K, level: Level, weights: Matrix, y: &mut Output, mut scratch: &mut [u8]) {
     let (rows, padded) = (y.rows(), weights.cols.next_multiple_of(Format::of(weights.dtype).block));
-    // With few rows, the panels that are multiplied together stay in the first cache.
+    // With few rows, the panels that are multiplied together stay in the L1 cache.
     let together = dispatch!(level, simd => side_by_side(simd));
     let (band, strips) = (if rows.len() > 3 * STRIP { BAND } else { together }, rows.len().div_ceil(STRIP));
     let (sums, panels) = (carve::<[Vector; BAND]>(&mut scratch, rows.len()), carve::<K::Panel>(&mut scratch, band));

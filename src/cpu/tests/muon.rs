@@ -14,8 +14,8 @@ use proptest::{prelude::prop, proptest};
 type Rows = Vec<Vec<f64>>;
 
 fn times(left: &Rows, right: &Rows) -> Rows {
-    let cell = |row: &[f64], col: usize| row.iter().zip(right).map(|(left, right)| left * right[col]).sum();
-    left.iter().map(|row| (0..right[0].len()).map(|col| cell(row, col)).collect()).collect()
+    let dot = |row: &[f64], col: usize| row.iter().zip(right).map(|(left, right)| left * right[col]).sum();
+    left.iter().map(|row| (0..right[0].len()).map(|col| dot(row, col)).collect()).collect()
 }
 
 fn newton_schulz(direction: &[f64], cols: usize) -> Vec<f64> {

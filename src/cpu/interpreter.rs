@@ -1,7 +1,13 @@
-//! What inference and training share: a graph's weights and values, and the ops that read nothing else.
+//! Runs a graph one op at a time. Inference and training share it, and each supplies its own attention.
 
 use super::{
-    Workers, buffer::Buffer, linear::Linear, plan::Plan, pool::Pool, rowwise::Rowwise, sequences::locate, weights::Weights,
+    buffer::Buffer,
+    linear::Linear,
+    plan::Plan,
+    pool::{Pool, Workers},
+    rowwise::Rowwise,
+    token_history::locate,
+    weights::Weights,
 };
 use crate::graph::{
     Cost, Graph, Lane, Lookup, Lora, Node, Norm, Op, Rope, Rows, Settings, Stats, Step, Term, Timing, Value, Weight,
@@ -10,10 +16,10 @@ use anyhow::{Result, bail};
 use fearless_simd::Level;
 use std::time::Instant;
 
-/// Sees an op's result as `[rows, width]`, and may change it.
+/// A hook that sees an op's result as `[rows, width]`, and may change it.
 pub type After<'a> = &'a mut dyn FnMut(Value, &mut [f32]) -> Result<()>;
 
-pub struct Machine {
+pub struct Interpreter {
     pub settings: Settings,
     pub nodes: Vec<Node>,
     pub weights: Weights,
@@ -24,10 +30,10 @@ pub struct Machine {
     lora: Buffer,
     /// The latest step's token for each row.
     pub ids: Vec<u32>,
-    /// The turns of `turned` for each row, which layers share.
-    turns: Vec<[f32; 2]>,
-    turned: Option<Rope>,
-    /// The latest step's pairs of a query and a key.
+    /// The cosines and sines of `table_rope` at each row's position. Layers with the same RoPE share the table.
+    rope_table: Vec<[f32; 2]>,
+    table_rope: Option<Rope>,
+    /// The number of query-key pairs in the latest step, for profiles.
     pairs: usize,
     pub stats: Stats,
     pub timings: Vec<Timing>,
@@ -36,20 +42,20 @@ pub struct Machine {
 /// The ops' results for the latest step.
 pub struct Values {
     /// The buffer of each value.
-    homes: Vec<usize>,
+    buffer_of: Vec<usize>,
     /// The floats in each value.
     lengths: Vec<usize>,
-    /// One is `None` while an op writes to it.
+    /// A buffer is `None` while an op writes to it.
     buffers: Vec<Option<Buffer>>,
 }
 
 impl Values {
     pub fn get(&self, value: Value) -> &[f32] {
-        &self.buffers[self.homes[value.0]].as_ref().expect("no op writes to its own input").get()[..self.lengths[value.0]]
+        &self.buffers[self.buffer_of[value.0]].as_ref().expect("no op writes to its own input").get()[..self.lengths[value.0]]
     }
 }
 
-impl Machine {
+impl Interpreter {
     /// Each of the `threads` gets `scratch` bytes.
     pub fn new(graph: &Graph, settings: &Settings, plan: &Plan, level: Level, threads: usize, scratch: usize) -> Result<Self> {
         let layers = graph.nodes().chunk_by(|a, b| a.layer == b.layer).filter(|ops| ops[0].layer.is_some());
@@ -59,15 +65,15 @@ impl Machine {
             weights: Weights::new(graph)?,
             workers: Workers { level, pool: Pool::new(threads, scratch)? },
             values: Values {
-                homes: plan.homes.clone(),
+                buffer_of: plan.buffer_of.clone(),
                 lengths: vec![0; graph.nodes().len()],
                 buffers: plan.buffers.iter().map(|&bytes| Buffer::new(bytes).map(Some)).collect::<Result<_>>()?,
             },
             staging: Buffer::new(plan.staging)?,
             lora: Buffer::new(plan.lora)?,
             ids: Vec::with_capacity(settings.rows),
-            turns: Vec::with_capacity(plan.turns / size_of::<[f32; 2]>()),
-            turned: None,
+            rope_table: Vec::with_capacity(plan.rope_table / size_of::<[f32; 2]>()),
+            table_rope: None,
             pairs: 0,
             stats: Stats {
                 bytes: 0,
@@ -79,9 +85,9 @@ impl Machine {
         })
     }
 
-    /// Gives every value the step's rows.
+    /// Sizes every value for the step's rows.
     pub fn begin(&mut self, step: &Step) {
-        (self.turned, self.pairs) = (None, step.pairs());
+        (self.table_rope, self.pairs) = (None, step.pairs());
         for (length, node) in self.values.lengths.iter_mut().zip(&self.nodes) {
             *length = step.count(node.rows) * node.width;
         }
@@ -89,12 +95,12 @@ impl Machine {
 
     /// Lets `op` fill a value, then shows it to `after`.
     pub fn compute(&mut self, value: Value, after: After, op: impl FnOnce(&mut Self, &mut [f32]) -> Result<()>) -> Result<()> {
-        let home = self.values.homes[value.0];
-        let mut buffer = self.values.buffers[home].take().expect("an earlier step panicked");
+        let index = self.values.buffer_of[value.0];
+        let mut buffer = self.values.buffers[index].take().expect("an earlier step panicked");
         let y = &mut buffer.get_mut()[..self.values.lengths[value.0]];
-        let result = self.timed(self.nodes[value.0].op.name(), |machine| op(machine, y)).and_then(|()| after(value, y));
-        self.values.buffers[home] = Some(buffer);
-        self.count(|machine| machine.cost(value));
+        let result = self.timed(self.nodes[value.0].op.name(), |interpreter| op(interpreter, y)).and_then(|()| after(value, y));
+        self.values.buffers[index] = Some(buffer);
+        self.count(|interpreter| interpreter.cost(value));
         result
     }
 
@@ -119,24 +125,25 @@ impl Machine {
                 };
                 linear(input(x), weight, bias, y);
                 if let Some(Lora { a, b, scale }) = lora {
-                    let (change, rest) = self.lora.get_mut().split_at_mut(y.len());
-                    let thin = &mut rest[..y.len() / width * self.weights.matrix(a).rows];
-                    linear(input(x), a, None, thin);
-                    thin.iter_mut().for_each(|thin| *thin *= scale);
-                    linear(thin, b, None, change);
-                    y.iter_mut().zip(change).for_each(|(y, change)| *y += *change);
+                    let (delta, rest) = self.lora.get_mut().split_at_mut(y.len());
+                    let low_rank = &mut rest[..y.len() / width * self.weights.matrix(a).rows];
+                    linear(input(x), a, None, low_rank);
+                    low_rank.iter_mut().for_each(|low_rank| *low_rank *= scale);
+                    linear(low_rank, b, None, delta);
+                    y.iter_mut().zip(delta).for_each(|(y, delta)| *y += *delta);
                 }
             }
             Op::Norm { x, norm: Norm { gain, bias, eps } } => {
                 Rowwise::Norm { x: input(x), gain: vector(gain), bias: bias.map(vector), eps }.run(workers, y, width);
             }
             Op::Rope { x, ref rope } => {
-                if self.turned.as_ref() != Some(rope) {
-                    self.turns.clear();
-                    self.turns.extend(step.spans.iter().flat_map(|span| span.positions()).flat_map(|(_, at)| rope.turns(at)));
-                    self.turned = Some(rope.clone());
+                if self.table_rope.as_ref() != Some(rope) {
+                    self.rope_table.clear();
+                    self.rope_table
+                        .extend(step.spans.iter().flat_map(|span| span.positions()).flat_map(|(_, at)| rope.turns(at)));
+                    self.table_rope = Some(rope.clone());
                 }
-                Rowwise::Rope { x: input(x), rope, turns: &self.turns }.run(workers, y, width);
+                Rowwise::Rope { x: input(x), rope, rope_table: &self.rope_table }.run(workers, y, width);
             }
             Op::Activate { x, activation } => Rowwise::Activate { x: input(x), activation }.run(workers, y, width),
             Op::Gated { gate, up, activation } => {
@@ -167,7 +174,7 @@ impl Machine {
         result
     }
 
-    /// Notes what the work that was last timed had to do.
+    /// Sets the bytes and operations of the latest timing, if profiling is on.
     pub fn count(&mut self, cost: impl FnOnce(&Self) -> Cost) {
         if let Some(timing) = self.timings.pop() {
             self.timings.push(Timing { cost: cost(self), ..timing });
@@ -177,7 +184,7 @@ impl Machine {
     fn cost(&self, value: Value) -> Cost {
         let (op, length) = (&self.nodes[value.0].op, |x: Value| self.values.lengths[x.0]);
         let (width, size) = (|x: Value| self.nodes[x.0].width, |weight: Weight| self.weights.matrix(weight).bytes.len());
-        // What it moves besides its inputs and its result.
+        // `bytes` is what the op reads and writes besides its inputs and its result.
         let (bytes, multiplications) = match *op {
             _ if length(value) == 0 && width(value) > 0 => return Cost::default(),
             Op::SelectRows { .. } => return Cost { bytes: 8 * length(value) as u64, flops: 0 },
@@ -193,7 +200,7 @@ impl Machine {
     }
 }
 
-/// The entry of an embedding that a row reads.
+/// The row of an embedding table that a row of the step looks up.
 pub fn entry(by: Lookup, step: &Step, ids: &[u32], row: usize) -> usize {
     match by {
         Lookup::Token => ids[row] as usize,

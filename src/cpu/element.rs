@@ -1,4 +1,4 @@
-//! The two forms of a row of activations: f32 as it is, or 16-bit integers with one scale.
+//! The two element types of a row of activations: f32, or 16-bit integers with one scale for the row.
 //!
 //! The integers cannot overflow, whatever the row's size, and they keep more bits of its large values than f16 does.
 
@@ -6,14 +6,14 @@ use super::simd::{LANES, bounds};
 use bytemuck::Pod;
 use fearless_simd::{f32x16, i16x16, i32x16, prelude::*};
 
-pub trait Number: Pod + Send + Sync {
+pub trait Element: Pod + Send + Sync {
     /// Stores `row`, then zeros up to the end of `out`, which is whole vectors long. Returns what to multiply the numbers by.
     fn narrow<S: Simd>(simd: S, row: &[f32], out: &mut [Self]) -> f32;
 
     fn widen<S: Simd>(simd: S, numbers: &[Self; LANES]) -> f32x16<S>;
 }
 
-impl Number for f32 {
+impl Element for f32 {
     #[inline(always)]
     fn narrow<S: Simd>(_: S, row: &[f32], out: &mut [f32]) -> f32 {
         out[..row.len()].copy_from_slice(row);
@@ -27,7 +27,7 @@ impl Number for f32 {
     }
 }
 
-impl Number for i16 {
+impl Element for i16 {
     #[inline(always)]
     fn narrow<S: Simd>(simd: S, row: &[f32], out: &mut [i16]) -> f32 {
         round_to(simd, row, i16::MAX, out)
@@ -40,11 +40,11 @@ impl Number for i16 {
     }
 }
 
-/// As [`Number::narrow`], with the row's peak at `largest`. The scale is NaN if any value is not finite.
+/// As [`Element::narrow`], with the row's largest magnitude mapped to `largest`. The scale is NaN if any value is not finite.
 #[inline(always)]
 pub fn round_to<S: Simd>(simd: S, row: &[f32], largest: i16, out: &mut [i16]) -> f32 {
-    let peak = bounds(simd, row).map_or(f32::NAN, |(least, greatest)| greatest.max(-least).max(1e-30));
-    let inverse = f32::from(largest) / peak;
+    let abs_max = bounds(simd, row).map_or(f32::NAN, |(least, greatest)| greatest.max(-least).max(1e-30));
+    let inverse = f32::from(largest) / abs_max;
     let (whole, rest) = row.as_chunks::<LANES>();
     let mut last = [0.0; LANES];
     last[..rest.len()].copy_from_slice(rest);
@@ -53,5 +53,5 @@ pub fn round_to<S: Simd>(simd: S, row: &[f32], largest: i16, out: &mut [i16]) ->
         let (low, high) = (f32::widen(simd, values) * inverse).round_ties_even().to_int::<i32x16<S>>().split();
         *out = *low.saturating_narrow(high);
     }
-    peak / f32::from(largest)
+    abs_max / f32::from(largest)
 }

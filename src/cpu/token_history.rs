@@ -4,18 +4,18 @@ use super::buffer::Buffer;
 use crate::graph::{Choice, Span, Step, Token};
 use anyhow::{Context, Result};
 
-/// For each cell, the token that went in and one more than the token that was picked, or 0 if none was.
-pub struct Sequences(Buffer);
+/// For each KV slot: the input token, and the picked token plus one, or 0 if the row had no pick.
+pub struct TokenHistory(Buffer);
 
-impl Sequences {
+impl TokenHistory {
     pub const CELL_BYTES: usize = size_of::<[u32; 2]>();
 
     pub fn new(cells: usize) -> Result<Self> {
         Ok(Self(Buffer::new(cells * Self::CELL_BYTES)?))
     }
 
-    /// Notes the step's tokens, and replaces `ids` with one for each row.
-    pub fn enter(&mut self, step: &Step, ids: &mut Vec<u32>) -> Result<()> {
+    /// Records the step's input tokens, and replaces `ids` with the token of each row.
+    pub fn record_inputs(&mut self, step: &Step, ids: &mut Vec<u32>) -> Result<()> {
         let cells = self.0.get_mut::<[u32; 2]>();
         ids.clear();
         for span in &step.spans {
@@ -33,7 +33,7 @@ impl Sequences {
         Ok(())
     }
 
-    pub fn note_choices(&mut self, step: &Step, choices: &[Choice]) {
+    pub fn record_choices(&mut self, step: &Step, choices: &[Choice]) {
         for (pick, choice) in step.picks.iter().zip(choices) {
             let (span, position) = locate(step, pick.row);
             self.0.get_mut::<[u32; 2]>()[step.cell(span, position)][1] = choice.token + 1;
@@ -41,7 +41,7 @@ impl Sequences {
     }
 
     /// The sequence's tokens up to and including the row's.
-    pub fn history(&self, step: &Step, row: usize) -> impl Iterator<Item = u32> + Clone {
+    pub fn tokens(&self, step: &Step, row: usize) -> impl Iterator<Item = u32> + Clone {
         let (span, position) = locate(step, row);
         (0..=position).map(move |position| self.0.get::<[u32; 2]>()[step.cell(span, position)][0])
     }
