@@ -122,7 +122,8 @@ class Checks:
             self.report(ids != [] and ids == expected["ids"][: len(ids)], f"{case} as GGUF: {len(ids)} expected ids in llama.cpp")
 
     def fixtures_in_transformers(self) -> None:
-        for case in ["gguf-kquants", "gpt_weights", "hf-llama3", "hf-qwen2", "hf-qwen3", "hf-smollm3", "llama2c-v2", "llmc-v5"]:
+        folders = ["hf-llama3", "hf-mistral", "hf-qwen2", "hf-qwen3", "hf-smollm3"]
+        for case in ["gguf-kquants", "gpt_weights", "llama2c-v2", "llmc-v5", *folders]:
             model, expected = fixture(case)
             error = distance(logits(load(self.convert(model, case)), expected["prompt_ids"])[-1], expected["last_logits"])
             self.report(error < 1e-3, f"{case} as a folder: logits in transformers are off by {error:.1e}")

@@ -96,13 +96,16 @@ fn assert_steps_match_pytorch(device: &str, cases: &[&str]) {
 
 #[test]
 fn steps_on_the_cpu_match_pytorch_and_leave_the_trained_model() {
-    assert_steps_match_pytorch("cpu", &["hf-gpt2", "hf-llama3", "hf-qwen2", "hf-qwen3", "hf-openelm", "hf-smollm3"]);
+    assert_steps_match_pytorch(
+        "cpu",
+        &["hf-gpt2", "hf-llama3", "hf-qwen2", "hf-qwen3", "hf-openelm", "hf-mistral", "hf-smollm3"],
+    );
 }
 
 /// OpenELM has the head norms of Qwen 3, and a software GPU takes seconds to compile each model's kernels.
 #[test]
 fn steps_on_the_gpu_match_pytorch_and_leave_the_trained_model() {
-    assert_steps_match_pytorch("gpu", &["hf-gpt2", "hf-llama3", "hf-qwen2", "hf-openelm", "hf-smollm3"]);
+    assert_steps_match_pytorch("gpu", &["hf-gpt2", "hf-llama3", "hf-qwen2", "hf-openelm", "hf-mistral", "hf-smollm3"]);
 }
 
 #[test]

@@ -17,7 +17,7 @@ use std::{collections::BTreeMap, fs};
 pub const LESSON: Lesson =
     Lesson { math: Math::Exact, rows: 600, longest: 100, memory: Some(1 << 30), keep_values: false, profile: false };
 const ADAMW: AdamW = AdamW { step: 1, lr: 1e-3, beta1: 0.9, beta2: 0.95, weight_decay: 0.1, clip: 1.0 };
-const CASES: [&str; 6] = ["hf-gpt2", "hf-llama3", "hf-qwen2", "hf-qwen3", "hf-openelm", "hf-smollm3"];
+const CASES: [&str; 7] = ["hf-gpt2", "hf-llama3", "hf-qwen2", "hf-qwen3", "hf-openelm", "hf-mistral", "hf-smollm3"];
 
 pub fn trainable(graph: &Graph, recompute: Recompute) -> Graph {
     graph.differentiate(&(0..graph.weights().len()).map(Weight).collect(), recompute).unwrap()

@@ -3,10 +3,12 @@
 use super::llama::{Llama, qkv};
 use crate::{
     format::json::Json,
+    graph::AttentionSpec,
     model::architecture::{Architecture, Family, GgufReader, GgufWriter, Module, Sizes},
 };
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde_json::json;
+use std::num::NonZeroUsize;
 
 const GGUF_WINDOW: &str = "attention.sliding_window";
 
@@ -24,10 +26,11 @@ impl Architecture for Mistral {
     }
 
     fn build(&self, m: &mut Module) {
+        let window = self.window.and_then(NonZeroUsize::new);
         self.llama.build_with(m, |m, _, layer, x| {
             let [q, k, v] = qkv(m, layer, x, Module::linear);
             let (q, k) = m.rope(q, k, &self.llama.rotary);
-            m.attention(q, k, v, layer.heads)
+            m.attention_with(q, k, v, AttentionSpec { window, ..AttentionSpec::new(layer.heads) })
         });
     }
 
@@ -36,12 +39,7 @@ impl Architecture for Mistral {
         json.refuse(&["layer_types"])?;
         let json = json.with_defaults(json!({"num_key_value_heads": 8, "sliding_window": 4096}));
         let (sizes, llama) = Llama::from_json(&json)?;
-        let window = json.optional_size("sliding_window")?;
-        ensure!(
-            window.is_none_or(|window| window >= sizes.context),
-            "`sliding_window` is shorter than the context, which is not supported"
-        );
-        Ok((sizes, Self { llama, window }))
+        Ok((sizes, Self { llama, window: json.optional_size("sliding_window")? }))
     }
 
     fn to_json(&self, sizes: Sizes) -> Result<Json> {
@@ -49,9 +47,7 @@ impl Architecture for Mistral {
     }
 
     fn from_gguf(gguf: &mut GgufReader) -> Result<Self> {
-        let (window, context) = (gguf.take_size(GGUF_WINDOW)?, gguf.take_size("context_length")?);
-        ensure!(window >= context, "`llama.{GGUF_WINDOW}` is shorter than the context, which is not supported");
-        Ok(Self { llama: Llama::from_gguf(gguf)?, window: Some(window) })
+        Ok(Self { window: Some(gguf.take_size(GGUF_WINDOW)?), llama: Llama::from_gguf(gguf)? })
     }
 
     fn to_gguf(&self, gguf: &mut GgufWriter) -> Result<()> {

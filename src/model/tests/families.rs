@@ -76,6 +76,21 @@ fn smollm3_takes_the_defaults_of_transformers_and_keeps_its_layers_without_rope(
 }
 
 #[test]
+fn mistral_is_a_llama_in_gguf_unless_it_has_a_window() {
+    let through = |copy: Copy, name| {
+        copy.open().unwrap().convert(&copy.path(name), &Conversion::default()).unwrap();
+        let json = Checkpoint::open(copy.path(name).to_str().unwrap()).unwrap().config.to_json().unwrap().0;
+        json!([json["model_type"], json.get("sliding_window")])
+    };
+    let without_window = || Copy::of("hf-mistral").set("config.json", json!({"sliding_window": null}));
+    assert_eq!(through(Copy::of("hf-mistral"), "a.gguf"), json!(["mistral", 11]));
+    assert_eq!(through(without_window(), "a.gguf"), json!(["llama", null]));
+    // A null window must be written out, since a missing key means 4,096.
+    assert_eq!(through(without_window(), "a"), json!(["mistral", null]));
+    assert_eq!(through(llama().set("config.json", json!({"model_type": "mistral"})), "a"), json!(["mistral", 4096]));
+}
+
+#[test]
 fn a_shapes_activations_neither_blow_up_nor_die_out() {
     for name in ["shape:gpt2-124m", "shape:smollm2-135m"] {
         let graph = build(&Checkpoint::open(name).unwrap()).unwrap();
