@@ -78,14 +78,19 @@ fn store_sums(sums: Sums, me: Worker, j: u32) {
     coopStoreT(sums, &scores[at], stride);
 }
 
+// The thread's quad i of its line of a tensor. It has QUADS of them in each piece of the head.
+fn line_quad(tensor: u32, tile: Tile, me: Worker, i: u32) -> vec4f {
+    let quad = i / QUADS * BLOCK / 4u + me.quad + i % QUADS;
+    let value = load_quad(tensor, row_at(tile, me.line), tile.head, min(quad, HEAD_QUADS - 1u));
+    return select(vec4f(), value, quad < HEAD_QUADS);
+}
+
 // Loads a tensor of the tile, and returns the scale of the thread's line.
 fn load_lines(lines: ptr<function, Lines>, tensor: u32, tile: Tile, me: Worker) -> f32 {
     var quads: array<vec4f, PIECES * QUADS>;
     var bits = 0u;
     /* unroll */ for (var i = 0u; i < PIECES * QUADS; i++) {
-        let quad = i / QUADS * BLOCK / 4u + me.quad + i % QUADS;
-        let value = load_quad(tensor, row_at(tile, me.line), tile.head, min(quad, HEAD_QUADS - 1u));
-        quads[i] = select(vec4f(), value, quad < HEAD_QUADS);
+        quads[i] = line_quad(tensor, tile, me, i);
         bits = max(bits, magnitude_bits(quads[i]));
     }
     let scale = across_line(scale_for(bits), me).x;
@@ -131,14 +136,17 @@ fn staged_at(staged: u32, j: u32, d: u32) -> u32 {
     return ((staged * BLOCK + j * SIDE) * PITCH + d * SIDE / 4u) * SLOTS_IN_QUAD;
 }
 
+// sums += lines · blockᵀ, over matrix d of the head.
+fn add_dot_products(sums: ptr<function, array<Sums, WIDE>>, lines: Inputs, staged: u32, d: u32) {
+    /* unroll */ for (var j = 0u; j < WIDE; j++) {
+        (*sums)[j] = coopMultiplyAdd(lines, coopLoad<Weights>(&tiles[staged_at(staged, j, d)], PITCH * SLOTS_IN_QUAD), (*sums)[j]);
+    }
+}
+
 // scores = lines · blockᵀ
 fn dot_products(lines: ptr<function, Lines>, staged: u32, me: Worker) {
     var sums: array<Sums, WIDE>;
-    /* unroll */ for (var d = 0u; d < DEEP; d++) {
-        /* unroll */ for (var j = 0u; j < WIDE; j++) {
-            sums[j] = coopMultiplyAdd((*lines)[d], coopLoad<Weights>(&tiles[staged_at(staged, j, d)], PITCH * SLOTS_IN_QUAD), sums[j]);
-        }
-    }
+    /* unroll */ for (var d = 0u; d < DEEP; d++) { add_dot_products(&sums, (*lines)[d], staged, d); }
     /* unroll */ for (var j = 0u; j < WIDE; j++) { store_sums(sums[j], me, j); }
 }
 

@@ -1,5 +1,7 @@
 // Attention's gradients on the matrix units. Needs attention_grads.wgsl and attention/coop_products.wgsl.
 // All of a tile's blocks are staged on one scale, which is found first, so the sums are never rescaled.
+override RELOADS_DP: bool; // registers cannot hold both tensors of the tile, so dp's is loaded again for each block
+
 const QK = 0u;
 const DP = 1u;
 
@@ -30,6 +32,22 @@ fn stats_of(own: vec2f, quad: u32) -> mat2x4f {
     return transpose(mat4x2(block_stats[at], block_stats[at + 1u], block_stats[at + 2u], block_stats[at + 3u]));
 }
 
+// As dot_products for dp, but the tile's tensor comes through the weights, a piece at a time.
+fn reloaded_dp(tile: Tile, line_scale: f32, me: Worker) {
+    var sums: array<Sums, WIDE>;
+    /* unroll */ for (var d = 0u; d < DEEP; d++) {
+        if d % WIDE == 0u {
+            workgroupBarrier();
+            /* unroll */ for (var i = 0u; i < QUADS; i++) {
+                put_weights(me, me.quad + i, line_quad(TILE_DP, tile, me, d / WIDE * QUADS + i) * (1.0 / line_scale));
+            }
+            workgroupBarrier();
+        }
+        add_dot_products(&sums, load_weights(me, d % WIDE), DP, d);
+    }
+    /* unroll */ for (var j = 0u; j < WIDE; j++) { store_sums(sums[j], me, j); }
+}
+
 @compute @workgroup_size(THREADS)
 fn main(
     @builtin(workgroup_id) group: vec3u,
@@ -47,9 +65,10 @@ fn main(
     var qk_lines: Lines;
     var dp_lines: Lines;
     let score_scale = load_lines(&qk_lines, TILE_QK, tile, me) * block_scales[QK];
-    var dp_scale = 1.0;
-    if WITH_DQK { dp_scale = load_lines(&dp_lines, TILE_DP, tile, me) * block_scales[DP]; }
-    // |ds| ≤ |dp| + |delta|, and each of dp's terms is below PEAK².
+    var dp_line_scale = scale_at(TILE_DP, row_at(tile, me.line), tile.head);
+    if WITH_DQK && !RELOADS_DP { dp_line_scale = load_lines(&dp_lines, TILE_DP, tile, me); }
+    let dp_scale = dp_line_scale * block_scales[DP];
+    // |ds| ≤ |dp| + |delta|, and each of dp's terms is at most PEAK².
     let ds_scale = f32(HEAD_SIZE) * PEAK * dp_scale + select(abs(own_stats.y), found.z, KEY_TILES) / PEAK;
 
     var dqk_sums: Accumulator;
@@ -78,7 +97,7 @@ fn main(
         if WITH_DV { accumulate(&dv_sums, DP, me); }
 
         if WITH_DQK {
-            dot_products(&dp_lines, DP, me);
+            if RELOADS_DP { reloaded_dp(tile, dp_line_scale, me); } else { dot_products(&dp_lines, DP, me); }
             workgroupBarrier();
             /* unroll */ for (var i = 0u; i < QUADS; i++) {
                 let dp = line_scores(me, me.quad + i) * dp_scale;

@@ -235,6 +235,14 @@ fn windows_have_their_gradients() {
 }
 
 #[test]
+#[ignore = "needs matrix units"]
+fn wide_heads_have_their_gradients_on_64_lanes() {
+    let setup = Setup { emulated: Some(64), variants: [Variant::CoopAttention].into(), ..Setup::coop() };
+    let graph = trainable(plain((1, 1, 70)), None).differentiate(&[0, 1].map(Weight).into(), Recompute::Cheap).unwrap();
+    assert_gradients_agree(&setup, &graph, &batch(&[35], 1.0));
+}
+
+#[test]
 fn wide_heads_have_their_gradients() {
     for setup in attention_setups() {
         for (size, pairing) in [(102, Some(Pairing::Interleaved)), (511, None)] {

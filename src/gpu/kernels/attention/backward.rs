@@ -55,7 +55,11 @@ impl Chooser {
         let products = 1 + 2 * usize::from(dqk.is_some()) + usize::from(dv.is_some());
         let launch = self.over_tiles(&name, y, heads, key_tiles, products);
         let launch = match self.attention_units() {
-            Some(_) => launch.with(part!("backward/attention_coop")).bind("dy", self.f16_heads(value, heads.query, heads)),
+            // AMD's cards, which have 64 lanes, take 16 registers for an input matrix where NVIDIA's take 4.
+            Some(units) => launch
+                .with(part!("backward/attention_coop"))
+                .set("RELOADS_DP", units.lanes == 64 && heads.size > 64)
+                .bind("dy", self.f16_heads(value, heads.query, heads)),
             None => launch.with(part!("backward/attention")).bind("dy", self.result(dy)),
         };
         let rope = dqk.and_then(|gradient| gradient.rope.as_ref());

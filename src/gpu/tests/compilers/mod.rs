@@ -14,7 +14,7 @@ use std::collections::HashSet;
 const MODELS: [&str; 3] = ["smollm2-135m", "llama3.2-1b", "llama2-7b"];
 const DTYPES: [DType; 4] = [DType::Q8, DType::Q4, DType::Q4K, DType::F16];
 const ROWS: [usize; 4] = [1, 4, 32, 512];
-const TRAINED: [&str; 2] = ["gpt2-124m", "llama3.2-1b"];
+const TRAINED: [&str; 3] = ["gpt2-124m", "llama3.2-1b", "llama2-7b"];
 
 struct Kernel {
     /// Such as `llama2-7b q4 rows=512 units=16x16 lanes=32: coop q4 4096x4096`.

@@ -114,8 +114,9 @@ fn no_kernel_spills_registers() {
                 ["VGPRs", "SGPRs", "Scratch size", "LDS size", "Subgroups per SIMD", "Instructions"].map(|name| statistics[name]);
             println!("{vector:5} {scalar:5} {scratch:7} {shared:7} {waves:5} {instructions:12}  {label}");
             // Attention keeps its tile in input matrices, and this compiler gives each 16 registers where NVIDIA's gives 4.
-            // They fit with the 64 lanes that AMD's cards get.
-            let is_nvidia_s = lanes == 32 && label.contains("coop attention");
+            // So the gradients, and heads of 128, fit only with the 64 lanes that AMD's cards get.
+            let is_nvidia_s =
+                lanes == 32 && label.contains("coop attention") && (!label.ends_with("tiled") || label.contains("7b"));
             (scratch > 0 && !is_nvidia_s).then_some(label)
         }));
     }
