@@ -27,12 +27,13 @@ fn masked_scores(tile: Tile, block: Block, scale: f32, me: Worker, quad: u32) ->
 }
 
 // Makes p = exp2(scores − row_max) the weights, and returns the sum of the thread's own.
+// The sum is of the rounded weights, so that y is a true mean of the values. The gradient's dp − dy·y relies on that.
 fn put_p(tile: Tile, block: Block, scale: f32, row_max: f32, me: Worker) -> f32 {
     var sum = vec4f();
     /* unroll */ for (var i = 0u; i < QUADS; i++) {
         let p = exp2(masked_scores(tile, block, scale, me, me.quad + i) - row_max);
         put_weights(me, me.quad + i, p);
-        sum += p;
+        sum += vec4f(vec4<f16>(p));
     }
     return (sum.x + sum.y) + (sum.z + sum.w);
 }
