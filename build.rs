@@ -1,27 +1,34 @@
-//! Hashes the kernels' sources, so that what was learned about a GPU expires when they change.
+//! Lists the shaders' parts for `#import`, and hashes the kernels so that what was learned about a GPU expires with them.
 
 use std::{
-    fs,
+    env, fs,
     hash::{DefaultHasher, Hasher},
     io,
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 fn main() -> io::Result<()> {
-    let mut hasher = DefaultHasher::new();
-    for folder in ["shaders", "src/gpu/kernels"] {
-        println!("cargo::rerun-if-changed={folder}");
-        hash(Path::new(folder), &mut hasher)?;
+    let (shaders, mut hasher) = (files("shaders".as_ref())?, DefaultHasher::new());
+    for file in shaders.iter().chain(&files("src/gpu/kernels".as_ref())?) {
+        hasher.write(&fs::read(file)?);
     }
+    println!("cargo::rerun-if-changed=shaders\ncargo::rerun-if-changed=src/gpu/kernels");
     println!("cargo::rustc-env=SHADELM_KERNELS_HASH={:x}", hasher.finish());
-    Ok(())
+
+    let parts = shaders.iter().filter_map(|file| {
+        let name = file.to_str()?.replace('\\', "/");
+        Some(format!("part!({:?}),", name.strip_prefix("shaders/")?.strip_suffix(".wgsl")?))
+    });
+    let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
+    fs::write(out.join("parts.rs"), format!("&[{}]", String::from_iter(parts)))
 }
 
-fn hash(path: &Path, hasher: &mut DefaultHasher) -> io::Result<()> {
+/// Every file under `path`, in order.
+fn files(path: &Path) -> io::Result<Vec<PathBuf>> {
     if !path.is_dir() {
-        return fs::read(path).map(|bytes| hasher.write(&bytes));
+        return Ok(vec![path.to_owned()]);
     }
-    let mut children = fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
-    children.sort();
-    children.iter().try_for_each(|child| hash(child, hasher))
+    let mut found = fs::read_dir(path)?.map(|entry| files(&entry?.path())).collect::<io::Result<Vec<_>>>()?.concat();
+    found.sort();
+    Ok(found)
 }

@@ -2,7 +2,7 @@
 
 use super::{
     Device,
-    shader::{Shader, Slot},
+    shader::{Binding, Shader},
 };
 use anyhow::{Context, Result};
 use rayon::prelude::*;
@@ -14,7 +14,7 @@ use std::{
 pub struct Pipeline {
     pub raw: wgpu::ComputePipeline,
     pub layout: wgpu::BindGroupLayout,
-    pub slots: Vec<Slot>,
+    pub bindings: Vec<Binding>,
 }
 
 #[derive(Default)]
@@ -52,7 +52,7 @@ impl Device {
 
     #[expect(unsafe_code)]
     fn compile(&self, shader: &Shader) -> Pipeline {
-        let source = shader.source();
+        let (source, bindings) = shader.assemble();
         #[cfg(test)]
         let source = self.pipelines.rewrite.iter().fold(source, |source, rewrite| rewrite(source));
         let checked = self.pipelines.checked;
@@ -62,19 +62,18 @@ impl Device {
         // has been checked. The kernel tests run them with and without the checks.
         let module = unsafe { self.raw.create_shader_module_trusted(descriptor, checks) };
 
-        let slots = shader.slots();
-        let entry = |slot: &Slot| wgpu::BindGroupLayoutEntry {
-            binding: slot.binding,
+        let entry = |binding: &Binding| wgpu::BindGroupLayoutEntry {
+            binding: binding.index,
             visibility: wgpu::ShaderStages::COMPUTE,
             ty: wgpu::BindingType::Buffer {
-                ty: wgpu::BufferBindingType::Storage { read_only: !slot.writes },
+                ty: wgpu::BufferBindingType::Storage { read_only: !binding.writes },
                 has_dynamic_offset: false,
                 // A known size spares wgpu a check at every dispatch.
                 min_binding_size: wgpu::BufferSize::new(super::buffer::ALIGNMENT),
             },
             count: None,
         };
-        let entries: Vec<_> = slots.iter().map(entry).collect();
+        let entries: Vec<_> = bindings.iter().map(entry).collect();
         let layout = self.raw.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label: None, entries: &entries });
         let layouts = wgpu::PipelineLayoutDescriptor { label: None, bind_group_layouts: &[Some(&layout)], immediate_size: 0 };
         let raw = self.raw.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
@@ -85,6 +84,6 @@ impl Device {
             compilation_options: wgpu::PipelineCompilationOptions { constants: &[], zero_initialize_workgroup_memory: checked },
             cache: None,
         });
-        Pipeline { raw, layout, slots }
+        Pipeline { raw, layout, bindings }
     }
 }

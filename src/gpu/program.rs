@@ -119,11 +119,11 @@ pub fn bind(device: &Device, memory: &Memory, launches: impl IntoIterator<Item =
     device.precompile(launches.iter().map(|(_, launch)| &launch.shader))?;
     let bind = |(layer, launch): Staged| {
         let pipeline = device.pipeline(&launch.shader)?;
-        let entries = pipeline.slots.iter().map(|slot| {
+        let entries = pipeline.bindings.iter().map(|binding| {
             let buffer =
-                launch.buffers.iter().find(|(name, _)| *name == slot.name).and_then(|(_, buffer)| memory.binding(buffer));
-            let buffer = buffer.with_context(|| format!("{} has no buffer for `{}`", launch.name, slot.name))?;
-            Ok(wgpu::BindGroupEntry { binding: slot.binding, resource: wgpu::BindingResource::Buffer(buffer) })
+                launch.buffers.iter().find(|(name, _)| *name == binding.name).and_then(|(_, buffer)| memory.binding(buffer));
+            let buffer = buffer.with_context(|| format!("{} has no buffer for `{}`", launch.name, binding.name))?;
+            Ok(wgpu::BindGroupEntry { binding: binding.index, resource: wgpu::BindingResource::Buffer(buffer) })
         });
         let entries = entries.collect::<Result<Vec<_>>>()?;
         let bindings =

@@ -9,6 +9,7 @@ use super::{
     plan::BufferPlan,
     profile::Profiler,
     program::{Dispatch, Staged},
+    shader::FOLD,
     table::Count,
 };
 use crate::graph::{Graph, Stats, Timing};
@@ -17,8 +18,6 @@ use std::{collections::VecDeque, time::Instant};
 
 /// One runs, one is queued behind it, and the host records a third.
 const STEPS_IN_FLIGHT: usize = 3;
-/// Workgroups along a grid's first dimension, which holds at most 65,535. `shaders/common/step.wgsl` unfolds it.
-pub const FOLD: usize = 32768;
 /// After this many multiplications, the next layer starts a new submission. Decode steps of small models need only one.
 const LAYER_WORK: u64 = 1 << 31;
 /// After this many, the next dispatch does. A slow GPU takes a tenth of its watchdog's two seconds over them.

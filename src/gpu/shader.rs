@@ -1,8 +1,14 @@
 //! Assembles a shader from the files in `shaders/`.
+//!
+//! `#import common/step: row_count` brings that part in. A pattern, as in `#import weights/*: Load`, stands for whichever
+//! part the launch has chosen. Parts share one scope, because a body and its prologue call each other.
 
-use super::{runner::FOLD, table, train::table as training, unroll::unroll};
+use super::{table, train::table as training, unroll::Loops};
 use crate::graph::{Activation, Formula, PAGE};
 use std::collections::BTreeMap;
+
+/// Workgroups along a grid's first dimension, which holds at most 65,535. `shaders/common/step.wgsl` unfolds it.
+pub const FOLD: usize = 32768;
 
 /// One file of `shaders/`, built into the binary.
 macro_rules! part {
@@ -14,6 +20,9 @@ macro_rules! part {
     };
 }
 pub(super) use part;
+
+/// Every file of `shaders/`.
+pub const PARTS: &[Part] = include!(concat!(env!("OUT_DIR"), "/parts.rs"));
 
 #[derive(Clone, Copy, Debug)]
 pub struct Part {
@@ -90,38 +99,55 @@ pub struct Shader {
 }
 
 /// A storage buffer that a shader declares.
-pub struct Slot {
-    pub name: &'static str,
-    pub binding: u32,
+pub struct Binding {
+    pub name: String,
+    pub index: u32,
     pub writes: bool,
 }
 
 impl Shader {
-    /// The parts in one text, with marked loops unrolled. Each `override` becomes a `const`, since only those can
-    /// size an array in registers.
-    pub fn source(&self) -> String {
-        let (directives, lines): (Vec<_>, Vec<_>) = self.lines().partition(|line| line.starts_with("enable "));
-        let fill = |line: &str| match line.strip_prefix("override ").and_then(|rest| rest.split_once(';')) {
-            Some((declaration, _)) => {
-                let name = declaration.split(':').next().unwrap_or_default();
-                let value = self.constants.get(name).cloned().or_else(|| layout_constant(name));
-                format!("const {declaration} = {};\n", value.unwrap_or_else(|| panic!("no value for {name}")).0)
+    /// The parts that were chosen, and all that they import.
+    pub fn all_parts(&self) -> Vec<Part> {
+        let (mut parts, mut next) = (self.parts.clone(), 0);
+        while let Some(&Part { source, .. }) = parts.get(next) {
+            for (name, _) in source.lines().filter_map(|line| line.strip_prefix("#import ")?.split_once(':')) {
+                let new = PARTS.iter().find(|part| part.name == name && !parts.contains(part));
+                parts.extend(new);
             }
-            None => format!("{line}\n"),
-        };
-        unroll(&directives.into_iter().chain(lines).map(fill).collect::<String>())
+            next += 1;
+        }
+        parts
     }
 
-    pub fn slots(&self) -> Vec<Slot> {
-        let slot = |line: &'static str| {
-            let (binding, rest) = line.strip_prefix("@group(0) @binding(")?.split_once(')')?;
-            let (access, rest) = rest.split_once("> ")?;
-            Some(Slot { name: rest.split_once(':')?.0, binding: binding.parse().ok()?, writes: access.ends_with("read_write") })
-        };
-        self.lines().filter_map(slot).collect()
+    /// The WGSL with its marked loops unrolled, and its bindings.
+    pub fn assemble(&self) -> (String, Vec<Binding>) {
+        let lines =
+            self.all_parts().into_iter().flat_map(|part| part.source.lines()).filter(|line| !line.starts_with("#import "));
+        let (directives, lines): (Vec<_>, Vec<_>) = lines.partition(|line| line.starts_with("enable "));
+        let source = String::from_iter(directives.into_iter().chain(lines).map(|line| self.fill(line)));
+
+        let loops = Loops::find(&source);
+        let text = format!("{source}{}", loops.bounds());
+        let module = naga::front::wgsl::parse_str(&text).unwrap_or_else(|error| panic!("{}", error.emit_to_string(&text)));
+        let bindings = module.global_variables.iter().filter_map(|(_, variable)| {
+            let writes = variable.space.access().contains(naga::StorageAccess::STORE);
+            Some(Binding { name: variable.name.clone()?, index: variable.binding?.binding, writes })
+        });
+        (loops.unroll(&module), bindings.collect())
     }
 
-    fn lines(&self) -> impl Iterator<Item = &'static str> {
-        self.parts.iter().flat_map(|part| part.source.lines())
+    /// An `override` becomes a `const`, since only those can size an array in registers.
+    fn fill(&self, line: &str) -> String {
+        let Some((declaration, _)) = line.strip_prefix("override ").and_then(|rest| rest.split_once(';')) else {
+            return format!("{line}\n");
+        };
+        let name = declaration.split(':').next().unwrap_or_default();
+        let value = self.constants.get(name).cloned().or_else(|| layout_constant(name));
+        format!("const {declaration} = {};\n", value.unwrap_or_else(|| panic!("no value for {name}")).0)
+    }
+
+    #[cfg(test)]
+    pub fn source(&self) -> String {
+        self.assemble().0
     }
 }

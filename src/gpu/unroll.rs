@@ -3,7 +3,7 @@
 //! An array that is indexed at run time lives in memory, not in registers. WGSL has no unroll hint, and a constant bound
 //! does not make a driver unroll: on an H100 that cost the matrix units 95% of their speed.
 
-use naga::{Expression, Literal};
+use naga::{Expression, Literal, Module};
 use std::collections::{BTreeSet, HashMap};
 
 const MARK: &str = "/* unroll */ for (var ";
@@ -39,10 +39,35 @@ impl<'a> Loop<'a> {
     }
 }
 
-/// Each copy of a loop's body gets the counter as a `const`.
-pub fn unroll(source: &str) -> String {
-    let bounds = BTreeSet::from_iter(source.match_indices(MARK).map(|(at, _)| Loop::expect(&source[at + MARK.len()..]).bound));
-    expand(source, &evaluate(source, &bounds))
+/// A shader with marked loops.
+pub struct Loops<'a> {
+    source: &'a str,
+    bounds: BTreeSet<&'a str>,
+}
+
+impl<'a> Loops<'a> {
+    pub fn find(source: &'a str) -> Self {
+        Self {
+            source,
+            bounds: source.match_indices(MARK).map(|(at, _)| Loop::expect(&source[at + MARK.len()..]).bound).collect(),
+        }
+    }
+
+    /// A constant for each bound. Added to the shader, they have naga work the bounds out.
+    pub fn bounds(&self) -> String {
+        self.bounds.iter().enumerate().map(|(index, bound)| format!("const bound_{index}: u32 = {bound};\n")).collect()
+    }
+
+    /// Each copy of a loop's body gets the counter as a `const`. `module` is the shader with [`Self::bounds`].
+    pub fn unroll(&self, module: &Module) -> String {
+        let count = |index: usize| {
+            let (_, bound) = module.constants.iter().find(|(_, constant)| constant.name == Some(format!("bound_{index}")))?;
+            if let Expression::Literal(Literal::U32(count)) = module.global_expressions[bound.init] { Some(count) } else { None }
+        };
+        let counts =
+            self.bounds.iter().enumerate().map(|(index, &bound)| (bound, count(index).expect("naga folds every constant")));
+        expand(self.source, &counts.collect())
+    }
 }
 
 fn expand(mut text: &str, counts: &HashMap<&str, u32>) -> String {
@@ -57,44 +82,32 @@ fn expand(mut text: &str, counts: &HashMap<&str, u32>) -> String {
     expanded + text
 }
 
-/// Has naga work out each bound, in a module that holds only the shader's constants.
-fn evaluate<'a>(source: &str, bounds: &BTreeSet<&'a str>) -> HashMap<&'a str, u32> {
-    if bounds.is_empty() {
-        return HashMap::new();
-    }
-    let constants = source.lines().filter(|line| line.starts_with("enable ") || line.starts_with("const ")).map(str::to_owned);
-    let probes = bounds.iter().enumerate().map(|(index, bound)| format!("const bound_{index}: u32 = {bound};"));
-    let text = Vec::from_iter(constants.chain(probes)).join("\n");
-    let module = naga::front::wgsl::parse_str(&text).unwrap_or_else(|error| panic!("{}", error.emit_to_string(&text)));
-    let count = |index: usize| {
-        let (_, probe) = module.constants.iter().find(|(_, constant)| constant.name == Some(format!("bound_{index}")))?;
-        match module.global_expressions[probe.init] {
-            Expression::Literal(Literal::U32(count)) => Some(count),
-            _ => None,
-        }
-    };
-    bounds.iter().enumerate().map(|(index, &bound)| (bound, count(index).expect("naga folds every constant"))).collect()
-}
-
 #[cfg(test)]
 mod tests {
-    use super::unroll;
+    use crate::gpu::shader::{Part, Shader};
+
+    fn unroll(source: &'static str) -> String {
+        Shader { parts: vec![Part { name: "test", source }], ..Shader::default() }.source().split_whitespace().collect()
+    }
 
     #[test]
     fn nested_loops_are_written_out_and_unmarked_ones_stay() {
-        let source = "const N = 5u;\nconst M = N / 2u;\n\
-            /* unroll */ for (var i = 0u; i < min(M, 9u); i++) {/* unroll */ for (var j = 0u; j < 1u; j++) {if a {b}}}\
-            /* unroll */ for (var i = 0u; i < N - N; i++) {never}for (var k = 0u; k < N; k++) {c}";
-        let copy = |i| format!("{{ const i = {i}u; {{ const j = 0u; if a {{b}}}}\n}}\n");
-        assert_eq!(
-            unroll(source),
-            format!("const N = 5u;\nconst M = N / 2u;\n{}{}for (var k = 0u; k < N; k++) {{c}}", copy(0), copy(1))
+        let unrolled = unroll(
+            "const N = 5u; fn f() {
+                /* unroll */ for (var i = 0u; i < min(N / 2u, 9u); i++) {
+                    /* unroll */ for (var j = 0u; j < 1u; j++) { if i > j { _ = i; } }
+                }
+                /* unroll */ for (var i = 0u; i < N - N; i++) { _ = i; }
+                for (var k = 0u; k < N; k++) {}
+            }",
         );
+        let copy = |i| format!("{{consti={i}u;{{constj=0u;ifi>j{{_=i;}}}}}}");
+        assert_eq!(unrolled, format!("constN=5u;fnf(){{{}{}for(vark=0u;k<N;k++){{}}}}", copy(0), copy(1)));
     }
 
     #[test]
     #[should_panic = "cannot unroll"]
     fn a_loop_that_skips_a_turn_is_refused() {
-        unroll("/* unroll */ for (var i = 0u; i < 2u; i++) { if i == 0u { continue; } }");
+        unroll("fn f() { /* unroll */ for (var i = 0u; i < 2u; i++) { if i == 0u { continue; } } }");
     }
 }

@@ -6,6 +6,7 @@ mod compilers;
 mod dispatches;
 mod emulation;
 mod failures;
+mod imports;
 mod kernels;
 mod limits;
 mod lora;

@@ -1,6 +1,7 @@
 //! Rules that lavapipe cannot show to be broken, checked on naga's IR of every assembled shader.
 
 use super::translation::{parse, shaders};
+use crate::gpu::shader::{Part, Shader};
 use naga::{AddressSpace, Expression, Function, Handle, Module, TypeInner, valid::FunctionInfo};
 use rayon::prelude::*;
 
@@ -58,7 +59,7 @@ fn run_time_indexing_is_found_until_the_loop_is_unrolled() {
             /* unroll */ for (var i = 0u; i < 2u; i++) { let sum = sums[i]; let stride = 16u; coopStoreT(sum, &y[0], stride); }
         }";
     assert_eq!(run_time_indexing(source), ["main"]);
-    assert_eq!(run_time_indexing(&crate::gpu::unroll::unroll(source)), [""; 0]);
+    assert_eq!(run_time_indexing(&Shader { parts: vec![Part { name: "test", source }], ..Shader::default() }.source()), [""; 0]);
 }
 
 /// NVIDIA's driver packs workgroup variables, and a matrix that is loaded from a misaligned array is NaN.

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::{
-    gpu::{adapter::MatrixUnits, peaks, shader::Shader, train::stages::stages},
+    gpu::{adapter::MatrixUnits, breadcrumbs::Breadcrumbs, peaks, shader::Shader, train::stages::stages},
     graph::Recompute,
 };
 use naga::{
@@ -58,7 +58,7 @@ fn assemble() -> Vec<Shader> {
             variants,
             matrix_units,
             math,
-            Tiling { split_terms: if fuse { 32 } else { 0 }, dot4_work: 0, ..Tiling::default() },
+            Tiling { split_terms: if fuse { 16 } else { 0 }, dot4_work: 0, ..Tiling::default() },
         );
         for (dtype, pairing) in DType::ALL.into_iter().flat_map(|dtype| [(dtype, None), (dtype, Some(Pairing::HalfSplit))]) {
             let graph = transformer(dtype, if dtype == DType::Q4 { NORMED_HEADS } else { HEADS }, pairing);
@@ -66,7 +66,7 @@ fn assemble() -> Vec<Shader> {
         }
     }
     let matrices = [16, 8].map(|side| peaks::matrix_shader(MatrixUnits { side, lanes: 32, scalar_pointers: false }));
-    shaders.into_values().chain(peaks::plain_shaders()).chain(matrices).collect()
+    shaders.into_values().chain(peaks::plain_shaders()).chain(matrices).chain([Breadcrumbs::shader()]).collect()
 }
 
 pub fn parse(source: &str) -> (naga::Module, ModuleInfo) {
@@ -78,7 +78,7 @@ pub fn parse(source: &str) -> (naga::Module, ModuleInfo) {
 fn translate(shader: &Shader) {
     let (source, parts) = (shader.source(), shader.parts.iter().map(|part| part.name).collect::<Vec<_>>());
     let (module, info) = parse(&source);
-    assert!(shader.slots().len() <= 8, "{parts:?} binds too many buffers");
+    assert!(shader.assemble().1.len() <= 8, "{parts:?} binds too many buffers");
 
     let options = spv::Options { lang_version: (1, 6), ..Default::default() };
     spv::write_vec(&module, &info, &options, None).unwrap_or_else(|error| panic!("SPIR-V of {parts:?}: {error}"));
@@ -96,28 +96,7 @@ fn translate(shader: &Shader) {
 
 #[test]
 fn every_shader_translates_to_spirv_msl_and_hlsl() {
-    let shaders = shaders();
-    for body in [
-        "matmul/matvec",
-        "matmul/tiled",
-        "matmul/tiled_int8",
-        "matmul/coop",
-        "matmul/merge",
-        "attention/tile",
-        "attention/coop",
-        "unfused/stage",
-        "attention/head_norm",
-        "input/from_stored",
-        "input/from_joined",
-        "input/from_gated_grad",
-        "output/split",
-        "backward/loss_f16",
-        "backward/attention",
-        "update/muon_product",
-    ] {
-        assert!(shaders.iter().flat_map(|shader| &shader.parts).any(|part| part.name == body), "{body} is never assembled");
-    }
-    shaders.par_iter().for_each(translate);
+    shaders().par_iter().for_each(translate);
 }
 
 /// Lavapipe has neither 16×16 matrices nor more than 32 KiB. These are the least of any GPU, NVIDIA's and AMD's.

@@ -54,9 +54,9 @@ impl Compiler {
     /// The compiler's statistics by name.
     fn compile(&self, shader: &Shader, lanes: usize) -> HashMap<String, u64> {
         let (code, device) = (spirv(shader), &self.device);
-        let bindings = Vec::from_iter(shader.slots().iter().map(|slot| {
+        let bindings = Vec::from_iter(shader.assemble().1.iter().map(|slot| {
             vk::DescriptorSetLayoutBinding::default()
-                .binding(slot.binding)
+                .binding(slot.index)
                 .descriptor_type(vk::DescriptorType::STORAGE_BUFFER)
                 .descriptor_count(1)
                 .stage_flags(vk::ShaderStageFlags::COMPUTE)
