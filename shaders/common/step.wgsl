@@ -1,6 +1,6 @@
 // The step's table, as src/gpu/table.rs writes it, and the folded grid.
 override ON_PICKS: bool; // the kernel's values have a row for each pick, not for each token
-override TRAINING: bool; // a token's cell is its row, and src/gpu/train/table.rs writes the table
+override TRAINING: bool; // a token's cell is its row, and src/gpu/train_table.rs writes the table
 override ROW_PARTS: u32; // the kernel takes each of a row's heads as a row
 
 override PAGE: u32;

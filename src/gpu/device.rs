@@ -3,10 +3,13 @@
 use super::{
     Adapter, Tiling, Variant, Variants,
     error::{DeviceError, OutOfMemory},
-    pipeline::Pipelines,
+    pipeline::{Pipeline, Pipelines},
+    shader::Shader,
 };
 use anyhow::{Context, Result, ensure};
+use rayon::prelude::*;
 use std::{
+    collections::HashSet,
     sync::{Arc, OnceLock},
     time::Duration,
 };
@@ -205,5 +208,14 @@ impl Device {
         let ticket = self.submit(encoder)?;
         staging.map_async(wgpu::MapMode::Read, .., drop);
         Ok(Download { staging, ticket })
+    }
+
+    /// Compiles the shaders that are new, on all cores.
+    pub(super) fn precompile<'a>(&self, shaders: impl Iterator<Item = &'a Shader>) -> Result<()> {
+        shaders.collect::<HashSet<_>>().into_par_iter().try_for_each(|shader| self.pipeline(shader).map(drop))
+    }
+
+    pub(super) fn pipeline(&self, shader: &Shader) -> Result<Arc<Pipeline>> {
+        self.pipelines.get(&self.raw, shader, || self.check())
     }
 }

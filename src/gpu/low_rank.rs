@@ -2,21 +2,13 @@
 
 use super::{
     fuse::{Task, Work},
-    matrix::{Matrix, Segment},
+    matrix::{JoinedLora, Matrix, Segment},
 };
 use crate::{
     graph::{Graph, Lora, Op, Weight},
     tensor::Tensor,
 };
 use std::collections::BTreeMap;
-
-/// `b · (scale · a · x)` for all of a matrix.
-pub struct JoinedLora {
-    pub a: Matrix,
-    /// It has the matrix's channels and its bias.
-    pub b: Matrix,
-    pub scale: f32,
-}
 
 /// Gives each product its LoRA, and adds the joined weights to `graph`.
 pub fn join_loras(graph: &mut Graph, tasks: &mut [Task]) {

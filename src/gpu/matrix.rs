@@ -1,5 +1,6 @@
 //! A matrix as the kernels read it: one or more weights, their rows reordered for an epilogue and padded.
 
+pub use super::repack::CHUNK;
 use super::repack::{self, REGIONS};
 use crate::{
     graph::{Graph, Pairing, Weight},
@@ -8,8 +9,6 @@ use crate::{
 use rayon::prelude::*;
 use std::ops::Range;
 
-/// The fewest weights that share a scale. Rows and sums are measured in these.
-pub const CHUNK: usize = 16;
 /// Parts and upload slices start at multiples of this many channels, which keeps every offset aligned.
 const CHANNEL_STEP: usize = CHUNK;
 
@@ -35,6 +34,14 @@ pub enum Order {
     Stacked,
     /// Queries, keys and values, each head padded to whole quads and with RoPE's pairs side by side.
     Heads { size: usize, pairing: Pairing },
+}
+
+/// The LoRAs of all of a matrix's segments as one: `b · (scale · a · x)`.
+pub struct JoinedLora {
+    pub a: Matrix,
+    /// It has the matrix's channels and its bias.
+    pub b: Matrix,
+    pub scale: f32,
 }
 
 impl Matrix {

@@ -5,6 +5,7 @@
 //! `train` for training.
 
 mod adapter;
+mod arenas;
 mod breadcrumbs;
 mod budget;
 mod buffer;
@@ -31,6 +32,7 @@ mod table;
 pub(crate) mod tests;
 mod tiling;
 mod train;
+mod train_table;
 mod tune;
 mod unroll;
 mod variant;
@@ -39,8 +41,9 @@ pub(crate) use adapter::Adapter;
 pub(crate) use device::Device;
 pub(crate) use error::DeviceError;
 pub(crate) use executor::Gpu;
+pub(crate) use tiling::Knob;
 pub use tiling::Tiling;
-pub(crate) use tiling::{Knob, Workload};
 pub(crate) use train::GpuLearner;
 pub(crate) use tune::{Failure, Tuning, Verdict};
+pub(crate) use variant::Workload;
 pub use variant::{Kernels, Variant, Variants};

@@ -1,13 +1,9 @@
 //! Compiles shaders, each once for a device.
 
-use super::{
-    Device,
-    shader::{Binding, Shader},
-};
+use super::shader::{Binding, Shader};
 use anyhow::{Context, Result};
-use rayon::prelude::*;
 use std::{
-    collections::{HashMap, HashSet},
+    collections::HashMap,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
@@ -28,39 +24,32 @@ pub struct Pipelines {
 }
 
 impl Pipelines {
-    fn compiled(&self) -> MutexGuard<'_, HashMap<Shader, Arc<Pipeline>>> {
-        self.compiled.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-impl Device {
-    /// Compiles those that are new, on all cores.
-    pub(super) fn precompile<'a>(&self, shaders: impl Iterator<Item = &'a Shader>) -> Result<()> {
-        shaders.collect::<HashSet<_>>().into_par_iter().try_for_each(|shader| self.pipeline(shader).map(drop))
-    }
-
-    pub(super) fn pipeline(&self, shader: &Shader) -> Result<Arc<Pipeline>> {
-        if let Some(pipeline) = self.pipelines.compiled().get(shader) {
+    /// `check` fails if `device` has reported an error, as it does for a shader that it cannot compile.
+    pub fn get(&self, device: &wgpu::Device, shader: &Shader, check: impl Fn() -> Result<()>) -> Result<Arc<Pipeline>> {
+        if let Some(pipeline) = self.compiled().get(shader) {
             return Ok(pipeline.clone());
         }
-        let pipeline = Arc::new(self.compile(shader));
-        self.check()
-            .with_context(|| format!("cannot compile {:?}", shader.parts.iter().map(|part| part.name).collect::<Vec<_>>()))?;
-        self.pipelines.compiled().insert(shader.clone(), pipeline.clone());
+        let pipeline = Arc::new(self.compile(device, shader));
+        check().with_context(|| format!("cannot compile {:?}", Vec::from_iter(shader.parts.iter().map(|part| part.name))))?;
+        self.compiled().insert(shader.clone(), pipeline.clone());
         Ok(pipeline)
     }
 
+    fn compiled(&self) -> MutexGuard<'_, HashMap<Shader, Arc<Pipeline>>> {
+        self.compiled.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     #[expect(unsafe_code)]
-    fn compile(&self, shader: &Shader) -> Pipeline {
+    fn compile(&self, device: &wgpu::Device, shader: &Shader) -> Pipeline {
         let (source, bindings) = shader.assemble();
         #[cfg(test)]
-        let source = self.pipelines.rewrite.iter().fold(source, |source, rewrite| rewrite(source));
-        let checked = self.pipelines.checked;
+        let source = self.rewrite.iter().fold(source, |source, rewrite| rewrite(source));
+        let checked = self.checked;
         let checks = if checked { wgpu::ShaderRuntimeChecks::checked() } else { wgpu::ShaderRuntimeChecks::unchecked() };
         let descriptor = wgpu::ShaderModuleDescriptor { label: None, source: wgpu::ShaderSource::Wgsl(source.into()) };
         // SAFETY: the kernels' loops end, and their indices come from the graph's shapes and from a step or batch that
         // has been checked. The kernel tests run them with and without the checks.
-        let module = unsafe { self.raw.create_shader_module_trusted(descriptor, checks) };
+        let module = unsafe { device.create_shader_module_trusted(descriptor, checks) };
 
         let entry = |binding: &Binding| wgpu::BindGroupLayoutEntry {
             binding: binding.index,
@@ -74,11 +63,11 @@ impl Device {
             count: None,
         };
         let entries: Vec<_> = bindings.iter().map(entry).collect();
-        let layout = self.raw.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label: None, entries: &entries });
+        let layout = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label: None, entries: &entries });
         let layouts = wgpu::PipelineLayoutDescriptor { label: None, bind_group_layouts: &[Some(&layout)], immediate_size: 0 };
-        let raw = self.raw.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+        let raw = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
             label: None,
-            layout: Some(&self.raw.create_pipeline_layout(&layouts)),
+            layout: Some(&device.create_pipeline_layout(&layouts)),
             module: &module,
             entry_point: None,
             compilation_options: wgpu::PipelineCompilationOptions { constants: &[], zero_initialize_workgroup_memory: checked },

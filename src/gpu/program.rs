@@ -3,7 +3,7 @@
 use super::{
     Device,
     fuse::{self, Fusion, Task},
-    kernels::{BYTES_PER_LOGIT, CLASSES, Chooser, Grid, LARGEST_HEAD, Launch, Prepared, Target, class_of},
+    kernels::{BYTES_PER_LOGIT, CLASSES, Chooser, Grid, LARGEST_HEAD, Launch, Prepared, Target, class_of, fuse_preparations},
     low_rank,
     memory::Memory,
     plan::BufferPlan,
@@ -87,7 +87,7 @@ impl Program {
             // The products of one task share their prologue.
             Prepared::default().needed(self.chooser.launches(task, class))
         }));
-        self.chooser.fuse_preparations(&mut lowered);
+        fuse_preparations(&mut lowered);
         lowered
     }
 }

@@ -2,10 +2,11 @@
 //!
 //! A block's parts move to separate regions, so that its integers can be loaded a whole chunk at a time.
 
-use super::matrix::CHUNK;
 use crate::tensor::{Block, DType, Quant};
 use half::f16;
 
+/// The fewest weights that share a scale. Rows and sums are measured in these.
+pub const CHUNK: usize = 16;
 /// Floats or low bits; high bits; factors; scales.
 pub const REGIONS: usize = 4;
 

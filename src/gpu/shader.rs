@@ -3,7 +3,7 @@
 //! `#import common/step: row_count` brings that part in. A pattern, as in `#import weights/*: Load`, stands for whichever
 //! part the launch has chosen. Parts share one scope, because a body and its prologue call each other.
 
-use super::{table, train::table as training, unroll::Loops};
+use super::{table, train_table, unroll::Loops};
 use crate::graph::{Activation, Formula, PAGE};
 use std::collections::BTreeMap;
 
@@ -84,9 +84,9 @@ fn layout_constant(name: &str) -> Option<Constant> {
         "STEER_WORDS" => table::STEER_WORDS,
         "PICKED" => table::PICKED as usize,
         "NO_TOKEN" => table::NO_TOKEN as usize,
-        "LINK_WORDS" => training::LINK_WORDS,
-        "FIRST_OF_KIND" => training::FIRST_OF_KIND as usize,
-        "NO_ROW" => training::NO_ROW as usize,
+        "LINK_WORDS" => train_table::LINK_WORDS,
+        "FIRST_OF_KIND" => train_table::FIRST_OF_KIND as usize,
+        "NO_ROW" => train_table::NO_ROW as usize,
         _ => return None,
     };
     Some(value.into())

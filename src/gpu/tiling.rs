@@ -1,6 +1,6 @@
 //! Every size and threshold by which kernels are chosen, and the values that a sweep tries for each.
 
-use super::Adapter;
+use super::{Adapter, Variant, Workload};
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
@@ -33,16 +33,6 @@ pub struct Tiling {
     pub attention_threads: usize,
     /// Decoding gives each query head a workgroup of its own, while that makes no more than this many.
     pub attention_groups: usize,
-}
-
-/// A kind of step that a setting bears on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Workload {
-    Decode,
-    /// Up to a tile's height: batches and short prompts.
-    FewRows,
-    Prefill,
-    Training,
 }
 
 /// One field of a [`Tiling`].
@@ -147,5 +137,16 @@ impl Tiling {
             ensure!(values.contains(&value), "the tiling's `{name}` is {value}, and must be one of {values:?}");
         }
         Ok(self)
+    }
+}
+
+impl Variant {
+    /// The knob that decides which shapes it gets.
+    pub(crate) fn crossover(self) -> Option<Knob> {
+        match self {
+            Self::Dot4 => Some(Knob::named("dot4_work")),
+            Self::Dot4Tiled => Some(Knob::named("int8_rows")),
+            Self::Subgroup | Self::Coop | Self::CoopAttention => None,
+        }
     }
 }

@@ -1,6 +1,5 @@
 //! The fast kernel variants. Without them every op still has a baseline that needs no optional feature.
 
-use super::{Knob, Workload};
 use anyhow::Context;
 use std::{collections::BTreeSet, fmt, str::FromStr};
 
@@ -18,6 +17,16 @@ pub enum Variant {
     Dot4Tiled,
     /// The attention of prefill and training, and its gradients, on the matrix units.
     CoopAttention,
+}
+
+/// A kind of step that a variant or a setting bears on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Workload {
+    Decode,
+    /// Up to a tile's height: batches and short prompts.
+    FewRows,
+    Prefill,
+    Training,
 }
 
 /// The empty set is the baseline.
@@ -44,15 +53,6 @@ impl Variant {
             Self::Subgroup | Self::Dot4 => &[Workload::Decode, Workload::FewRows],
             Self::Coop | Self::CoopAttention => &[Workload::Prefill, Workload::Training],
             Self::Dot4Tiled => &[Workload::FewRows, Workload::Prefill],
-        }
-    }
-
-    /// The knob that decides which shapes it gets.
-    pub(crate) fn crossover(self) -> Option<Knob> {
-        match self {
-            Self::Dot4 => Some(Knob::named("dot4_work")),
-            Self::Dot4Tiled => Some(Knob::named("int8_rows")),
-            Self::Subgroup | Self::Coop | Self::CoopAttention => None,
         }
     }
 

@@ -1,6 +1,5 @@
 //! Notices when a mapped file is written to. Its map would then show the new bytes, or none.
 
-use super::{Bytes, Source, Tensor, derived::Recipe};
 use anyhow::{Result, ensure};
 use std::{
     collections::BTreeMap,
@@ -51,34 +50,8 @@ impl MappedFiles {
         all().clone()
     }
 
-    /// Those that these tensors' rows come from.
-    pub fn of<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Self {
-        let mut files = Self::default();
-        tensors.into_iter().for_each(|tensor| files.add_tensor(tensor));
-        files
-    }
-
-    fn add(&mut self, bytes: &Bytes) {
-        bytes.file().into_iter().for_each(|file| self.extend(file));
-    }
-
     pub(crate) fn extend(&mut self, other: &Self) {
         self.0.extend(other.0.clone());
-    }
-
-    fn add_tensor(&mut self, tensor: &Tensor) {
-        match &tensor.source {
-            Source::Stored(bytes) | Source::Transposed { bytes, .. } | Source::Grouped { integers: bytes, .. } => self.add(bytes),
-            Source::Converted(original) => self.add_tensor(original),
-            Source::Derived { recipe, .. } => match &**recipe {
-                Recipe::Stack(parts) => parts.iter().for_each(|part| self.add_tensor(part)),
-                Recipe::Reorder { original, .. } | Recipe::Padded { original, .. } => self.add_tensor(original),
-                Recipe::PlusProduct { original, left, right, .. } => {
-                    [original, left, right].into_iter().for_each(|part| self.add_tensor(part))
-                }
-                Recipe::Constant(_) | Recipe::Uniform { .. } | Recipe::Normal { .. } => {}
-            },
-        }
     }
 
     /// Their absolute paths.

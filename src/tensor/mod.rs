@@ -4,7 +4,9 @@ mod bytes;
 mod derived;
 mod dtype;
 mod mapped;
+mod origin;
 mod quant;
+mod rows;
 #[cfg(test)]
 mod tests;
 

@@ -5,10 +5,7 @@ mod training;
 
 pub use training::training_tasks;
 
-use super::{
-    low_rank::JoinedLora,
-    matrix::{Matrix, Order, Segment},
-};
+use super::matrix::{JoinedLora, Matrix, Order, Segment};
 use crate::graph::{Activation, Graph, Heads, Lookup, Norm, Op, Rope, Term, Value, Weight};
 
 #[derive(Clone, Copy, PartialEq, Eq)]

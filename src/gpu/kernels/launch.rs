@@ -1,6 +1,5 @@
 //! A dispatch before it is compiled and bound, and the means to put one together.
 
-use super::prepare::PreparedRows;
 use crate::{
     gpu::{
         buffer::Buffer,
@@ -20,8 +19,8 @@ pub struct Launch {
     pub phase: Phase,
     /// It only derives temporaries from a value, so in one pass the same launch need not run twice.
     pub reusable: bool,
-    /// The rows that it prepares, if that is all that it does.
-    pub prepares: Option<Box<PreparedRows>>,
+    /// If it only prepares the rows of this buffer: what the kernel that stores them needs to do that in its place.
+    pub prepares: Option<Box<(Buffer, Launch)>>,
 }
 
 /// The reusable launches of a pass so far.
@@ -101,6 +100,14 @@ impl Launch {
     /// Whether a workgroup stores whole rows, and could go on to prepare them.
     pub(super) fn ends_rows(&self) -> bool {
         self.grid.row_parts == 1 && self.shader.parts.iter().any(|part| part.name == "input/unprepared")
+    }
+
+    /// Goes on to do the work of `tail`, which has no entry point of its own.
+    pub(super) fn followed_by(mut self, tail: Launch) -> Self {
+        self.shader.parts.extend(tail.shader.parts);
+        self.shader.constants.extend(tail.shader.constants);
+        self.buffers.extend(tail.buffers);
+        Self { name: format!("{}, {}", self.name, tail.name), ..self.moves(Per::Count, tail.grid.bytes[Per::Count as usize]) }
     }
 
     /// Drops the parts whose names start with `prefix`, such as a folder of `shaders/`.

@@ -17,16 +17,18 @@ mod update;
 
 pub use attention::{LARGEST_HEAD, tile_rows};
 pub use launch::{Grid, Launch, Per, Phase, Prepared};
+pub use prepare::fuse_preparations;
 pub use sample::BYTES_PER_LOGIT;
 
 use super::{
     Adapter, Device, Tiling, Variant, Variants,
     adapter::MatrixUnits,
+    arenas::Arenas,
     buffer::Buffer,
     fuse::{Task, Work},
     shader::part,
     table::Count,
-    train::{arenas::Arenas, table::Layout},
+    train_table::Layout,
 };
 use crate::graph::{Graph, Math, Op, Rows, Value};
 

@@ -9,11 +9,11 @@ use super::{
 };
 use crate::{
     gpu::{
+        arenas::{Place, role},
         buffer::Buffer,
         matrix::CHUNK,
         shader::part,
         table::Count,
-        train::arenas::{Place, role},
     },
     graph::{Muon, State, Value, Weight},
     tensor::DType,

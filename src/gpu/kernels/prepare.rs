@@ -77,37 +77,31 @@ impl Chooser {
     /// There is no launch for rows that were stored in their prepared form.
     pub(super) fn prepare(&self, prepared: &PreparedRows) -> Option<Launch> {
         let rows = Some(&prepared.rows).filter(|rows| !rows.reads.is_empty())?;
-        let launch =
-            self.with_input(self.start(format!("prepare {}", prepared.name()), rows.count), rows, row_threads(rows.width), 1);
-        Some(Launch {
-            prepares: Some(Box::new(prepared.clone())),
-            ..prepared.with_writer(launch).with(part!("input/prepare")).reusable()
-        })
+        let name = format!("prepare {}", prepared.name());
+        let tail = rows.with_shape(Launch::new(&name, rows.count).with(part!("input/from_stored")), 1);
+        let tail = prepared.with_writer(self.with_norm(tail, rows.norm));
+        let prepares = rows.is_stored_whole().then(|| Box::new((rows.reads[0].0.clone(), tail)));
+        let launch = self.with_input(self.start(name, rows.count), rows, row_threads(rows.width), 1);
+        Some(Launch { prepares, ..prepared.with_writer(launch).with(part!("input/prepare")).reusable() })
     }
+}
 
-    /// Where the kernel that stores some rows has a workgroup for each, it prepares them too.
-    ///
-    /// It must be in the same stage or the one before, or the prepared rows would hold their memory for long.
-    pub fn fuse_preparations(&self, stages: &mut [Vec<Launch>]) {
-        let mut before: &mut [Launch] = &mut [];
-        for stage in stages.iter_mut().filter(|stage| !stage.is_empty()) {
-            for launch in std::mem::take(stage) {
-                let fused = launch.prepares.as_deref().filter(|prepared| prepared.rows.is_stored_whole()).and_then(|prepared| {
-                    let stored = ("y", prepared.rows.reads[0].0.clone());
-                    let writer = before.iter_mut().chain(stage.iter_mut()).rfind(|writer| writer.buffers.contains(&stored))?;
-                    writer.ends_rows().then(|| *writer = self.then_prepare(writer.clone(), prepared))
-                });
-                if fused.is_none() {
-                    stage.push(launch);
-                }
+/// Where the kernel that stores some rows has a workgroup for each, it prepares them too.
+///
+/// It must be in the same stage or the one before, or the prepared rows would hold their memory for long.
+pub fn fuse_preparations(stages: &mut [Vec<Launch>]) {
+    let mut before: &mut [Launch] = &mut [];
+    for stage in stages.iter_mut().filter(|stage| !stage.is_empty()) {
+        for launch in std::mem::take(stage) {
+            let fused = launch.prepares.as_deref().and_then(|(rows, tail)| {
+                let stored = ("y", rows.clone());
+                let writer = before.iter_mut().chain(stage.iter_mut()).rfind(|writer| writer.buffers.contains(&stored))?;
+                writer.ends_rows().then(|| *writer = writer.clone().without("input/unprepared").followed_by(tail.clone()))
+            });
+            if fused.is_none() {
+                stage.push(launch);
             }
-            before = stage;
         }
-    }
-
-    fn then_prepare(&self, writer: Launch, prepared: &PreparedRows) -> Launch {
-        let launch = writer.without("input/unprepared").with(part!("input/from_stored"));
-        let launch = prepared.with_writer(self.with_norm(prepared.rows.with_shape(launch, 1), prepared.rows.norm));
-        Launch { name: format!("{}, prepare {}", launch.name, prepared.name()), ..launch }
+        before = stage;
     }
 }

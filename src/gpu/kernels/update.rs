@@ -2,7 +2,7 @@
 
 use super::{Chooser, Launch, Per, Phase};
 use crate::{
-    gpu::{buffer::Buffer, shader::part, table::Count, train::arenas::role},
+    gpu::{arenas::role, buffer::Buffer, shader::part, table::Count},
     graph::{Method, Op, State},
 };
 use anyhow::{Result, bail};

@@ -1,8 +1,6 @@
 //! The GPU's learner: plans a differentiated graph once, then replays the plan for every pass.
 
-pub(super) mod arenas;
 pub(super) mod stages;
-pub(super) mod table;
 
 use super::{
     Device, Variants,
@@ -14,6 +12,7 @@ use super::{
     program::{Dispatch, bind},
     runner::Runner,
     table::Count,
+    train_table::Tables,
 };
 use crate::graph::{AdamW, Batch, Graph, Learner, Lesson, Limits, Outcome, Pass, State, Stats, Timing, TooLarge, Value, Weight};
 use anyhow::{Context, Result, ensure};
@@ -23,7 +22,6 @@ use std::{
     collections::{HashMap, VecDeque, hash_map::Entry},
     ops::{Range, RangeInclusive},
 };
-use table::Tables;
 
 /// The serial, the loss and the norm.
 const OUTCOME_BYTES: u64 = 16;

@@ -1,11 +1,12 @@
 //! A differentiated graph as launches. Nothing here touches a device.
 
-use super::{arenas::Arenas, table::Layout};
 use crate::{
     gpu::{
+        arenas::Arenas,
         fuse::{self, Fusion},
-        kernels::{Chooser, Launch, Phase, Prepared, Target, Training, class_of},
+        kernels::{Chooser, Launch, Phase, Prepared, Target, Training, class_of, fuse_preparations},
         program::{Staged, check_support},
+        train_table::Layout,
     },
     graph::{Graph, Lesson, Op, Value},
 };
@@ -44,7 +45,7 @@ pub fn stages(graph: &Graph, lesson: &Lesson, target: Target, fuse: bool) -> Res
 
     let mut prepared = Prepared::default();
     let mut lowered = Vec::from_iter(tasks.iter().map(|task| prepared.needed(chooser.launches(task, class_of(rows)))));
-    chooser.fuse_preparations(&mut lowered);
+    fuse_preparations(&mut lowered);
     let (mut phase, mut stages) = (Phase::Forward, Vec::new());
     for (task, launches) in tasks.iter().zip(lowered) {
         let node = &graph[task.value];
