@@ -260,10 +260,8 @@ impl<'a> Follower<'a> {
         match *op {
             Op::Attention { q, k, spec, .. } | Op::AttentionGrad { qkv: [q, k, _], spec, .. } if self.math == Math::Fast => {
                 let largest_term = self.peaks[&q] * self.peaks[&k] * spec.scale.abs();
-                // A gradient also rounds dy and the scores' own gradients, whose sum cancels against large keys.
-                let roundings = if matches!(op, Op::Attention { .. }) { 1.0 } else { 2.0 };
                 // However large the scores, a result that is half wrong or not finite is a fault.
-                (roundings * F16_ROUNDING * largest_term).clamp(self.report.tolerance, 0.5)
+                (F16_ROUNDING * largest_term).clamp(self.report.tolerance, 0.5)
             }
             // A GPU runs RoPE's gradient in the same kernel as attention's.
             Op::Rope { x, .. } if matches!(self.graph[x].op, Op::AttentionGrad { .. }) => self.tolerance(&self.graph[x].op),
