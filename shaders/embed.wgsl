@@ -1,6 +1,6 @@
 // y = table[token] or table[position]. One workgroup per row; it acts if that entry is in this part of the table.
 override BY_POSITION: bool;
-override PICKED: u32; // in place of a token: take what was picked at the cell in the low bits
+override PICKED: u32; // in place of a token: take what was picked at the slot in the low bits
 
 @compute @workgroup_size(64)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
@@ -11,7 +11,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     if !BY_POSITION {
         entry = place.token;
         if entry >= PICKED { entry = history[entry - PICKED].picked; }
-        if thread == 0u { history[place.cell].fed = entry; }
+        if thread == 0u { history[place.slot].fed = entry; }
     }
     if entry < FIRST_CHANNEL || entry >= FIRST_CHANNEL + CHANNELS { return; }
 

@@ -3,7 +3,7 @@
 use crate::{
     cpu::{Cpu, CpuLearner},
     gpu::{self, Adapter, Gpu, GpuLearner, Kernels, Tiling, Tuning, Variants},
-    graph::{Backend, Graph, Learner, Lesson, Limits, Math, Peaks, Settings},
+    graph::{Backend, Graph, Learner, Limits, Math, Peaks, Settings, TrainSettings},
     sweep::first_use,
     verify::{Checker, Open, Probe, Unusable},
 };
@@ -169,10 +169,10 @@ impl Device {
     }
 
     /// Loads a graph from [`Graph::differentiate`]. If it would not fit, the error is a `TooLarge`.
-    pub(crate) fn learner(&self, graph: &Graph, lesson: &Lesson) -> Result<Box<dyn Learner>> {
-        Ok(match self.checked(graph, lesson.math)? {
-            Self::Gpu { device, variants, .. } => Box::new(GpuLearner::new(&device, &variants, graph, lesson)?),
-            Self::Cpu { .. } => Box::new(CpuLearner::new(graph, lesson)?),
+    pub(crate) fn learner(&self, graph: &Graph, train_settings: &TrainSettings) -> Result<Box<dyn Learner>> {
+        Ok(match self.checked(graph, train_settings.math)? {
+            Self::Gpu { device, variants, .. } => Box::new(GpuLearner::new(&device, &variants, graph, train_settings)?),
+            Self::Cpu { .. } => Box::new(CpuLearner::new(graph, train_settings)?),
         })
     }
 }

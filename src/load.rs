@@ -181,11 +181,11 @@ impl Engine {
         let ends_in_picks = graph.nodes().last().is_some_and(|node| node.rows == Rows::Picks);
         ensure!(ends_in_picks, "the graph's last op must give the logits, after `select_rows`");
 
-        let cells = context.next_multiple_of(PAGE) * batch;
+        let slots = context.next_multiple_of(PAGE) * batch;
         // Whoever reads the values expects a row for each token, and no others.
         let [reuse_prefixes, speculate] = [options.reuse_prefixes, options.speculate].map(|wanted| wanted && !keep_values);
         let policy = Policy { batch, reuse_prefixes, speculate, responsive: options.responsive };
-        let settings = Settings::new(math, CHUNK_ROWS.min(cells), policy.picks(), cells);
+        let settings = Settings::new(math, CHUNK_ROWS.min(slots), policy.picks(), slots);
         let backend = device.load(graph, &Settings { memory, keep_values, fuse: !keep_values, profile, ..settings })?;
         MappedFiles::of(graph.weights().iter().map(|weight| &weight.tensor)).check()?;
         let granted = backend.capacity().pages * PAGE;

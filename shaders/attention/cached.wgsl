@@ -3,7 +3,7 @@
 @group(0) @binding(2) var<storage> cache: array<Cached>;
 @group(0) @binding(3) var<storage> dy: array<vec4f>;      // [rows, OUT_PITCH / 4]
 
-// The row of a key or a value is its cell.
+// The row of a key or a value is its slot.
 fn load_quad(tensor: u32, row: u32, head: u32, quad: u32) -> vec4f {
     if tensor == Q { return queries[(row * QUERY_HEADS + head) * HEAD_QUADS + quad]; }
     if tensor != DY { return from_cache(load_cached(tensor, row, head, quad)); }
@@ -12,8 +12,8 @@ fn load_quad(tensor: u32, row: u32, head: u32, quad: u32) -> vec4f {
     return select(vec4f(), vec4(dy_at(at.x), dy_at(at.y), dy_at(at.z), dy_at(at.w)), within_head(quad));
 }
 
-fn load_cached(tensor: u32, cell: u32, head: u32, quad: u32) -> Cached {
-    return cache[cache_index(cell, (tensor - K + head) * HEAD_QUADS + quad)];
+fn load_cached(tensor: u32, slot: u32, head: u32, quad: u32) -> Cached {
+    return cache[cache_index(slot, (tensor - K + head) * HEAD_QUADS + quad)];
 }
 
 fn dy_at(at: u32) -> f32 {

@@ -82,7 +82,7 @@ fn main(
         keys = fetch_block(K, tile, index + 2u, me);
         var p_sum = 0.0;
         if index > 0u { p_sum = put_p(tile, block, score_scale, row_max, me); }
-        if p_sum > PEAK { atomicStore(&shared_state.overflow, index); }
+        if p_sum > F16_LIMIT { atomicStore(&shared_state.overflow, index); }
         workgroupBarrier();
 
         // All threads agree on this, and it holds for the first block. If a line's window starts after that block, its

@@ -109,11 +109,11 @@ fn load_lines(lines: ptr<function, Lines>, tensor: u32, tile: Tile, me: Worker) 
 fn fetch_block(tensor: u32, tile: Tile, index: u32, me: Worker) -> Fetched {
     let block = block_of(tile, index);
     let loader = loader_of(me.thread, BLOCK, !TRAINING);
-    let cell = cell_at(tile, block, loader.x);
+    let slot = slot_at(tile, block, loader.x);
     var fetched: Fetched;
     /* unroll */ for (var i = 0u; i < LOADS; i++) {
         let oct = i * LOADERS + loader.y;
-        if (i + 1u) * LOADERS <= HEAD_OCTS || oct < HEAD_OCTS { fetched[i] = fetch_oct(tensor, cell, block.head, oct); }
+        if (i + 1u) * LOADERS <= HEAD_OCTS || oct < HEAD_OCTS { fetched[i] = fetch_oct(tensor, slot, block.head, oct); }
     }
     return fetched;
 }

@@ -1,9 +1,9 @@
 // In prefill, coop_products.wgsl takes its blocks from the paged cache. Needs cached.wgsl and cache_16.wgsl.
 struct Oct { low: Cached, high: Cached }
 
-fn fetch_oct(tensor: u32, cell: u32, head: u32, oct: u32) -> Oct {
-    var fetched = Oct(load_cached(tensor, cell, head, 2u * oct), Cached());
-    if HEAD_QUADS % 2u == 0u || 2u * oct + 1u < HEAD_QUADS { fetched.high = load_cached(tensor, cell, head, 2u * oct + 1u); }
+fn fetch_oct(tensor: u32, slot: u32, head: u32, oct: u32) -> Oct {
+    var fetched = Oct(load_cached(tensor, slot, head, 2u * oct), Cached());
+    if HEAD_QUADS % 2u == 0u || 2u * oct + 1u < HEAD_QUADS { fetched.high = load_cached(tensor, slot, head, 2u * oct + 1u); }
     return fetched;
 }
 

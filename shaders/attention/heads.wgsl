@@ -6,7 +6,7 @@ override SCALE: f32; // of q·k
 
 const HEAD_QUADS = (HEAD_SIZE + 3u) / 4u;
 const GROUP = QUERY_HEADS / KV_HEADS;
-const VALUES_AT = KV_HEADS * HEAD_QUADS; // a cell's quads are its keys, then its values
+const VALUES_AT = KV_HEADS * HEAD_QUADS; // a slot's quads are its keys, then its values
 const OUT_PITCH = (QUERY_HEADS * HEAD_SIZE + 3u) / 4u * 4u;
 const KV_PITCH = (KV_HEADS * HEAD_SIZE + 3u) / 4u * 4u;
 
@@ -16,9 +16,9 @@ const LOG2_E = 1.442695041;
 
 // The paged cache is [pages, quads, PAGE], so that threads with neighbouring keys read neighbouring words.
 // In training it is [rows, quads].
-fn cache_index(cell: u32, quad: u32) -> u32 {
-    if TRAINING { return cell * 2u * VALUES_AT + quad; }
-    return (cell / PAGE * 2u * VALUES_AT + quad) * PAGE + cell % PAGE;
+fn cache_index(slot: u32, quad: u32) -> u32 {
+    if TRAINING { return slot * 2u * VALUES_AT + quad; }
+    return (slot / PAGE * 2u * VALUES_AT + quad) * PAGE + slot % PAGE;
 }
 
 // RoPE on two pairs of neighbouring channels. `turn` is cos, sin, cos, sin.

@@ -45,7 +45,7 @@ fn stage(at: u32, tensor: u32, row: u32, head: u32, slice: u32, first: u32) {
 
 fn stage_block(tensor: u32, tile: Tile, block: Block, slice: u32, thread: u32) {
     let loader = loader_of(thread, BLOCK, !TRAINING);
-    stage(BLOCK_AT + loader.x * PITCH, tensor, cell_at(tile, block, loader.x), block.head, slice, loader.y);
+    stage(BLOCK_AT + loader.x * PITCH, tensor, slot_at(tile, block, loader.x), block.head, slice, loader.y);
 }
 
 // tile · blockᵀ, for a tensor of each. With `again`, the last call had the same tensor of the tile.

@@ -27,9 +27,9 @@ var<workgroup> scores: array<vec4f, THREADS>; // [PARTS, BLOCK]
 var<workgroup> column_stats: array<vec2f, PAGE>;
 var<workgroup> column_outs: array<vec4f, PIECE_QUADS * (PAGE + 1u)>; // the padding avoids bank conflicts
 
-// Quads past the head's end repeat its last. Keys past the end do too, since a stale cell could hold NaN.
+// Quads past the head's end repeat its last. Keys past the end do too, since a stale slot could hold NaN.
 fn fetch(place: Row, position: u32, end: u32, head_at: u32, quad: u32) -> Cached {
-    return cache[cache_index(cell_of(place, min(position, end - 1u)), head_at + min(quad, HEAD_QUADS - 1u))];
+    return cache[cache_index(slot_of(place, min(position, end - 1u)), head_at + min(quad, HEAD_QUADS - 1u))];
 }
 
 @compute @workgroup_size(THREADS)

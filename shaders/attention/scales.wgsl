@@ -1,11 +1,11 @@
 // For the matrix units, values are divided by a scale and rounded to f16. A scale is a power of two, so products with it
 // are exact.
-const PEAK = 32768.0;          // no value reaches this once it is divided
+const F16_LIMIT = 32768.0;          // no value reaches this once it is divided
 const MIN_SCALE = 0x1p-63f;    // the product of two scales is never zero
 const HEAD_OCTS = (HEAD_SIZE + 7u) / 8u; // an oct is two quads, which are 16 bytes of f16
 const SCALES_PITCH = DY + QUERY_HEADS;
 
 // For values whose largest magnitude has these bits. It is infinite if one of them is not finite.
 fn scale_for(bits: u32) -> f32 {
-    return max(bitcast<f32>(bits & 0x7f800000u) * (2.0 / PEAK), MIN_SCALE);
+    return max(bitcast<f32>(bits & 0x7f800000u) * (2.0 / F16_LIMIT), MIN_SCALE);
 }

@@ -49,9 +49,9 @@ fn position_at(tile: Tile, line: u32) -> u32 {
     return tile.place.position - (tile.last - row_at(tile, line));
 }
 
-// A block's columns past the end repeat the last one, since a stale cell could hold NaN.
-fn cell_at(tile: Tile, block: Block, column: u32) -> u32 {
-    return cell_of(tile.place, min(block.start + column, tile.end));
+// A block's columns past the end repeat the last one, since a stale slot could hold NaN.
+fn slot_at(tile: Tile, block: Block, column: u32) -> u32 {
+    return slot_of(tile.place, min(block.start + column, tile.end));
 }
 
 // The causal mask and the window's, for four pairs of a line's position and a column's.

@@ -15,7 +15,7 @@ fn largest_in_blocks(tile: Tile, me: Worker) -> vec3f {
     var bits = vec3u();
     for (var index = me.thread / BLOCK; index < BLOCK_HEADS * tile.blocks; index += THREADS / BLOCK) {
         let block = block_of(tile, index);
-        let row = cell_at(tile, block, me.thread % BLOCK);
+        let row = slot_at(tile, block, me.thread % BLOCK);
         let delta = stats_at(tile, block, me.line, me.thread % BLOCK).y;
         let found = vec3(scale_at(BLOCK_QK, row, block.head), scale_at(BLOCK_DP, row, block.head), abs(delta));
         bits = max(bits, bitcast<vec3u>(found));
@@ -68,8 +68,8 @@ fn main(
     var dp_line_scale = scale_at(TILE_DP, row_at(tile, me.line), tile.head);
     if WITH_DQK && !RELOADS_DP { dp_line_scale = load_lines(&dp_lines, TILE_DP, tile, me); }
     let dp_scale = dp_line_scale * block_scales[DP];
-    // |ds| ≤ |dp| + |delta|, and each of dp's terms is at most PEAK².
-    let ds_scale = f32(HEAD_SIZE) * PEAK * dp_scale + select(abs(own_stats.y), found.z, KEY_TILES) / PEAK;
+    // |ds| ≤ |dp| + |delta|, and each of dp's terms is at most F16_LIMIT².
+    let ds_scale = f32(HEAD_SIZE) * F16_LIMIT * dp_scale + select(abs(own_stats.y), found.z, KEY_TILES) / F16_LIMIT;
 
     var dqk_sums: Accumulator;
     var dv_sums: Accumulator;
@@ -89,7 +89,7 @@ fn main(
         /* unroll */ for (var i = 0u; i < QUADS; i++) {
             let quad = me.quad + i;
             p[i] = probabilities(line_scores(me, quad) * score_scale, stats_of(own_stats, quad)[0], mask_of(tile, block, me, quad));
-            if WITH_DV { put_weights(me, quad, p[i] * PEAK); }
+            if WITH_DV { put_weights(me, quad, p[i] * F16_LIMIT); }
         }
         stage(DP, fetched, block_scales[DP], me);
         fetched = fetch_block(BLOCK_QK, tile, index + 1u, me);
@@ -111,5 +111,5 @@ fn main(
     }
 
     if WITH_DQK { store_lines(&dqk_sums, ds_scale * block_scales[QK] * DQK_SCALE, TILE_QK, tile, me); }
-    if WITH_DV { store_lines(&dv_sums, block_scales[DP] / PEAK, V, tile, me); }
+    if WITH_DV { store_lines(&dv_sums, block_scales[DP] / F16_LIMIT, V, tile, me); }
 }

@@ -15,11 +15,11 @@ const DQK_SCALE = select(SCALE, 1.0 / LOG2_E, KEY_TILES); // the stored queries 
 @group(0) @binding(4) var<storage> stats: array<vec2f>;         // [rows, QUERY_HEADS]: lse, delta
 @group(0) @binding(5) var<storage, read_write> dqk: array<f32>; // [rows, OUT_PITCH or KV_PITCH]
 @group(0) @binding(6) var<storage, read_write> dv: array<f32>;  // [rows, KV_PITCH]
-@group(0) @binding(7) var<storage> turns: array<vec2f>;         // [positions, 2 * HEAD_QUADS]: cos, sin
+@group(0) @binding(7) var<storage> rope_table: array<vec2f>;         // [positions, 2 * HEAD_QUADS]: cos, sin
 
 // The lse and delta of the query in a pair of a line and a column.
 fn stats_at(tile: Tile, block: Block, line: u32, column: u32) -> vec2f {
-    if KEY_TILES { return stats[cell_at(tile, block, column) * QUERY_HEADS + block.head]; }
+    if KEY_TILES { return stats[slot_at(tile, block, column) * QUERY_HEADS + block.head]; }
     return stats[row_at(tile, line) * QUERY_HEADS + tile.head];
 }
 
@@ -30,7 +30,7 @@ fn probabilities(scores: vec4f, lse: vec4f, mask: vec4<bool>) -> vec4f {
 
 fn finish_pair(tensor: u32, position: u32, pair: u32, value: vec2f) -> vec2f {
     if !ROPE || tensor == V { return value; }
-    return rotate(value.xyxy, turns[position * 2u * HEAD_QUADS + pair].xyxy).xy;
+    return rotate(value.xyxy, rope_table[position * 2u * HEAD_QUADS + pair].xyxy).xy;
 }
 
 fn store(tensor: u32, at: u32, value: f32) {

@@ -4,4 +4,4 @@ struct Tokens {
     picked: u32,
 }
 
-@group(0) @binding(7) var<storage, read_write> history: array<Tokens>; // [cells]
+@group(0) @binding(7) var<storage, read_write> history: array<Tokens>; // [slots]

@@ -1,6 +1,6 @@
 // The step's table, as src/gpu/table.rs writes it, and the folded grid.
 override ON_PICKS: bool; // the kernel's values have a row for each pick, not for each token
-override TRAINING: bool; // a token's cell is its row, and src/gpu/train_table.rs writes the table
+override TRAINING: bool; // a token's slot is its row, and src/gpu/train_table.rs writes the table
 override ROW_PARTS: u32; // the kernel takes each of a row's heads as a row
 
 override PAGE: u32;
@@ -19,7 +19,7 @@ struct Table {
     splits: u32,
     picks_at: u32,
     tiles_at: u32,
-    words: array<u32>, // rows, picks, tiles, page lists, then steers
+    words: array<u32>, // rows, picks, tiles, page lists, then processors
 }
 
 @group(0) @binding(0) var<storage> table: Table;
@@ -27,7 +27,7 @@ struct Table {
 struct Row {
     token: u32,
     position: u32,
-    cell: u32,
+    slot: u32,
     pages_at: u32, // in training, the first row of the sequence
 }
 
@@ -41,7 +41,7 @@ fn lone_row(index: u32) -> u32 {
     return table.words[index * ROW_WORDS + 4u];
 }
 
-fn cell_of(row: Row, position: u32) -> u32 {
+fn slot_of(row: Row, position: u32) -> u32 {
     if TRAINING { return row.pages_at + position; }
     return table.words[row.pages_at + position / PAGE] * PAGE + position % PAGE;
 }

@@ -7,14 +7,14 @@ struct Rounded { digits: Digits, scale: f32 }
 
 fn round_chunk(chunk: mat4x4f) -> Rounded {
     let bits = max(max(magnitude_bits(chunk[0]), magnitude_bits(chunk[1])), max(magnitude_bits(chunk[2]), magnitude_bits(chunk[3])));
-    let peak = bitcast<f32>(bits);
+    let amax = bitcast<f32>(bits);
     var digits: Digits;
     /* unroll */ for (var q = 0u; q < 4u; q++) {
-        let unit = chunk[q] * (1.0 / max(peak, 1e-30));
+        let unit = chunk[q] * (1.0 / max(amax, 1e-30));
         digits.high[q] = pack4x8snorm(unit);
         digits.low[q] = pack4x8snorm((unit - unpack4x8snorm(digits.high[q])) * f32(BASE));
     }
-    return Rounded(digits, peak / 127.0 / f32(BASE));
+    return Rounded(digits, amax / 127.0 / f32(BASE));
 }
 
 fn dot_bytes(a: vec4u, b: vec4u) -> i32 {

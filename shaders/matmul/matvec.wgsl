@@ -7,16 +7,16 @@ override BATCHES: u32; // neighbouring workgroups take the other batches, while 
 const PASSES = (LOADS + THREADS - 1u) / THREADS; // over x
 const SUMS = ROUNDS * BATCH;
 
-// Each team's sums as [round, row], and then its sums of x².
-var<workgroup> team_sums: array<vec4f, MOST_TEAMS * (SUMS + 1u)>;
+// Each subgroup's sums as [round, row], and then its sums of x².
+var<workgroup> subgroup_sums: array<vec4f, MAX_SUBGROUPS * (SUMS + 1u)>;
 
 fn fetch_round(quad: u32, index: u32) -> array<Load, 4> {
     return array(fetch(4u * quad, index), fetch(4u * quad + 1u, index), fetch(4u * quad + 2u, index), fetch(4u * quad + 3u, index));
 }
 
-fn add_up_teams(at: u32, thread: Thread) -> vec4f {
+fn add_up_subgroups(at: u32, thread: Thread) -> vec4f {
     var sum = vec4f();
-    for (var team = 0u; team < team_count(thread); team++) { sum += team_sums[team * (SUMS + 1u) + at]; }
+    for (var subgroup = 0u; subgroup < subgroup_count(thread); subgroup++) { sum += subgroup_sums[subgroup * (SUMS + 1u) + at]; }
     return sum;
 }
 
@@ -25,7 +25,7 @@ fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
     let first_quad = flat_group(group) / BATCHES * ROUNDS;
     let first_row = flat_group(group) % BATCHES * BATCH;
     if first_quad >= CHANNELS / 4u || (BATCHES > 1u && first_row >= row_count()) { return; }
-    let own_sums = team_of(thread) * (SUMS + 1u);
+    let own_sums = subgroup_of(thread) * (SUMS + 1u);
 
     var next = fetch_round(first_quad, thread.index);
     // An RMS norm's scale is applied to the results, so that no product waits for it.
@@ -56,11 +56,11 @@ fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
                 sums[r] += vec4(product(w[0], input), product(w[1], input), product(w[2], input), product(w[3], input));
                 // With one round, the sums can stay in registers from pass to pass.
                 if ROUNDS > 1u || turn == PASSES - 1u {
-                    var sum = team_sum(sums[r], thread);
+                    var sum = subgroup_sum(sums[r], thread);
                     sums[r] = vec4f();
-                    if leads(thread) {
-                        if ROUNDS > 1u && turn > 0u { sum += team_sums[own_sums + round * BATCH + r]; }
-                        team_sums[own_sums + round * BATCH + r] = sum;
+                    if is_leader(thread) {
+                        if ROUNDS > 1u && turn > 0u { sum += subgroup_sums[own_sums + round * BATCH + r]; }
+                        subgroup_sums[own_sums + round * BATCH + r] = sum;
                     }
                 }
             }
@@ -68,13 +68,13 @@ fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
     }
 
     if RMS_NORM {
-        squares = team_sum(squares, thread);
-        if leads(thread) { team_sums[own_sums + SUMS] = squares; }
+        squares = subgroup_sum(squares, thread);
+        if is_leader(thread) { subgroup_sums[own_sums + SUMS] = squares; }
     }
     workgroupBarrier();
     if thread.index < SUMS {
-        var sum = add_up_teams(thread.index, thread);
-        if RMS_NORM { sum *= scale_of(add_up_teams(SUMS, thread))[thread.index % BATCH]; }
-        finish(first_row + thread.index % BATCH, first_quad + thread.index / BATCH, sum);
+        var sum = add_up_subgroups(thread.index, thread);
+        if RMS_NORM { sum *= scale_of(add_up_subgroups(SUMS, thread))[thread.index % BATCH]; }
+        epilogue(first_row + thread.index % BATCH, first_quad + thread.index / BATCH, sum);
     }
 }

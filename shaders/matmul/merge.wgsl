@@ -13,7 +13,7 @@ fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
     for (var quad = thread.index; quad < SUMMED_QUADS; quad += THREADS) {
         var sum = vec4f();
         /* unroll */ for (var split = 0u; split < SPLITS; split++) { sum += partials[(row * SPLITS + split) * SUMMED_QUADS + quad]; }
-        finish(row, quad, sum);
+        epilogue(row, quad, sum);
     }
     after_row(row, thread);
 }

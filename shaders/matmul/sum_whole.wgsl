@@ -1,4 +1,4 @@
 // A sum that one workgroup has to itself goes straight to the epilogue.
 fn store_sum(split: u32, row: u32, quad: u32, sum: vec4f) {
-    finish(row, quad, sum);
+    epilogue(row, quad, sum);
 }

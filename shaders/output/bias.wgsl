@@ -4,7 +4,7 @@ override BIAS_PITCH: u32; // 0, unless an adapter gives each row its own
 
 @group(0) @binding(4) var<storage> bias: array<vec4f>; // of the whole matrix
 
-fn finish(row: u32, quad_in_part: u32, sum: vec4f) {
+fn epilogue(row: u32, quad_in_part: u32, sum: vec4f) {
     if row >= row_count() || quad_in_part >= CHANNELS / 4u { return; }
     let quad = FIRST_CHANNEL / 4u + quad_in_part;
     var value = sum;

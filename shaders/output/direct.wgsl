@@ -1,4 +1,4 @@
 // Where a product with no bias ends.
-fn finish(row: u32, quad: u32, sum: vec4f) {
+fn epilogue(row: u32, quad: u32, sum: vec4f) {
     emit(row, quad, sum);
 }

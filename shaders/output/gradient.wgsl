@@ -2,7 +2,7 @@
 @group(0) @binding(5) var<storage, read_write> gradient: array<vec4f>;    // [CHANNELS, 4 * CHUNKS]
 @group(0) @binding(6) var<storage, read_write> bias_gradient: array<f32>; // of the whole matrix
 
-fn finish(channel: u32, quad: u32, sum: vec4f) {
+fn epilogue(channel: u32, quad: u32, sum: vec4f) {
     if BIAS_GRAD && quad == RESULT_QUADS {
         bias_gradient[FIRST_CHANNEL + channel] += sum.x;
     } else {

@@ -4,16 +4,16 @@ override ROPE: bool;
 
 @group(0) @binding(5) var<storage, read_write> queries: array<vec4f>; // [rows, QUERY_HEADS, HEAD_QUADS]
 @group(0) @binding(6) var<storage, read_write> cache: array<Cached>;
-@group(0) @binding(7) var<storage> turns: array<vec4f>;               // [positions, HEAD_QUADS]: cos, sin, cos, sin
+@group(0) @binding(7) var<storage> rope_table: array<vec4f>;               // [positions, HEAD_QUADS]: cos, sin, cos, sin
 
 fn emit(row: u32, quad: u32, value: vec4f) {
     const QUERY_QUADS = QUERY_HEADS * HEAD_QUADS;
     let place = row_of(row);
     var result = value;
-    if ROPE && quad < QUERY_QUADS + VALUES_AT { result = rotate(value, turns[place.position * HEAD_QUADS + quad % HEAD_QUADS]); }
+    if ROPE && quad < QUERY_QUADS + VALUES_AT { result = rotate(value, rope_table[place.position * HEAD_QUADS + quad % HEAD_QUADS]); }
     if quad < QUERY_QUADS {
         queries[row * QUERY_QUADS + quad] = result * QUERY_SCALE;
     } else {
-        cache[cache_index(place.cell, quad - QUERY_QUADS)] = to_cache(result);
+        cache[cache_index(place.slot, quad - QUERY_QUADS)] = to_cache(result);
     }
 }

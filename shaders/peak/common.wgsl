@@ -1,5 +1,5 @@
-// What the kernels that find a device's limits share. Each thread takes TURNS turns.
-override TURNS: u32;
+// What the kernels that find a device's limits share. Each thread takes ITERATIONS turns.
+override ITERATIONS: u32;
 override THREADS: u32;
 
 @group(0) @binding(0) var<storage> source: array<vec4f>;

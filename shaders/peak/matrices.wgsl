@@ -17,7 +17,7 @@ fn main(@builtin(local_invocation_index) thread: u32, @builtin(subgroup_id) subg
     var lefts: array<Inputs, 4>;
     var sums: array<Sums, 4>;
     /* unroll */ for (var i = 0u; i < 4u; i++) { lefts[i] = coopLoadT<Inputs>(&operands[i * MATRIX], SIDE); }
-    for (var turn = 0u; turn < TURNS; turn++) {
+    for (var turn = 0u; turn < ITERATIONS; turn++) {
         /* unroll */ for (var i = 0u; i < 4u; i++) { sums[i] = coopMultiplyAdd(lefts[i], right, sums[i]); }
     }
     /* unroll */ for (var i = 0u; i < 4u; i++) {

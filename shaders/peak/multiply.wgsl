@@ -3,7 +3,7 @@
 fn main(@builtin(local_invocation_index) thread: u32) {
     let term = source[thread];
     var chains = array(source[thread + 1u], source[thread + 2u], source[thread + 3u], source[thread + 4u]);
-    for (var turn = 0u; turn < TURNS; turn++) {
+    for (var turn = 0u; turn < ITERATIONS; turn++) {
         /* unroll */ for (var i = 0u; i < 16u; i++) { chains[i % 4u] = fma(chains[i % 4u], chains[i % 4u], term); }
     }
     keep(chains[0] + chains[1] + chains[2] + chains[3]);

@@ -2,6 +2,6 @@
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     var sum = vec4f();
-    /* unroll */ for (var turn = 0u; turn < TURNS; turn++) { sum += source[(group.x * TURNS + turn) * THREADS + thread]; }
+    /* unroll */ for (var turn = 0u; turn < ITERATIONS; turn++) { sum += source[(group.x * ITERATIONS + turn) * THREADS + thread]; }
     keep(sum);
 }

@@ -1,7 +1,7 @@
 // Chooses each pick's token, as graph::Sampling describes. One workgroup per pick. This is a step's last dispatch.
 const TOP_K = 0u;
 const TOP_P = 1u;
-const COIN = 2u;
+const UNIFORM = 2u;
 
 fn draw(pick: u32, rule: Pick, thread: u32) -> u32 {
     let buckets = buckets_of(pick, thread);
@@ -10,10 +10,10 @@ fn draw(pick: u32, rule: Pick, thread: u32) -> u32 {
     var whole = select(CERTAIN, f32(kept), rule.top_k > 0u);
     var found = Crossing();
     // One loop for the three searches, so that the compiler inlines `first_past` once.
-    for (var stage = select(TOP_P, TOP_K, rule.top_k > 0u); stage <= COIN; stage++) {
+    for (var stage = select(TOP_P, TOP_K, rule.top_k > 0u); stage <= UNIFORM; stage++) {
         if stage == TOP_P && rule.top_p == 0.0 { continue; }
-        if stage == COIN { kept = min(kept, min_p_mass); }
-        let mass = min(u32(select(rule.top_p * whole, rule.coin * f32(kept), stage == COIN)), kept - 1u);
+        if stage == UNIFORM { kept = min(kept, min_p_mass); }
+        let mass = min(u32(select(rule.top_p * whole, rule.uniform * f32(kept), stage == UNIFORM)), kept - 1u);
         let count = min(rule.top_k, buckets.prefix.total[BY_COUNT]) - 1u;
         found = first_past(pick, buckets, select(BY_MASS, BY_COUNT, stage == TOP_K), select(mass, count, stage == TOP_K), thread);
         kept = found.before.y + found.own.y;
@@ -36,7 +36,7 @@ fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
 
     // Steps in flight will feed this token, so it must be a valid one even when the logits are not.
     token = min(token, VOCAB - 1u);
-    history[row_of(rule.row).cell].picked = token;
-    let logprob = logits[pick * VOCAB_QUADS + token / 4u][token % 4u] - row.peak - log(row.total);
+    history[row_of(rule.row).slot].picked = token;
+    let logprob = logits[pick * VOCAB_QUADS + token / 4u][token % 4u] - row.max_logit - log(row.total);
     outcome.choices[pick] = Choice(select(token, NO_TOKEN, row.broken != 0.0), logprob);
 }

@@ -1,4 +1,4 @@
-// What the sampling kernels share. They run in the order steer, scan, histogram, sort, top, draw.
+// What the sampling kernels share. They run in the order processor, scan, histogram, sort, top, draw.
 // Plain greedy needs only scan and draw.
 override VOCAB: u32;
 override NO_TOKEN: u32;
@@ -15,16 +15,16 @@ struct Pick {
     top_p: f32,    // 0 when off, as top_k and min_p are
     min_p: f32,
     penalty: f32,
-    coin: f32,
+    uniform: f32,
     ranked: bool,  // by probability; otherwise by id
     top: u32,      // how many of the likeliest tokens to report
-    steer_at: u32, // in the table; 0 if the scores are the logits
+    processor_at: u32, // in the table; 0 if the scores are the logits
 }
 
 // Of a set of logits. A score is a logit after the penalties, the bias and the mask.
 struct Summary {
-    peak: f32,   // the largest logit
-    total: f32,  // Σ exp(logit − peak)
+    max_logit: f32,   // the largest logit
+    total: f32,  // Σ exp(logit − max_logit)
     best: f32,   // the largest score
     winner: f32, // the lowest id that has it
     worst: f32,  // the smallest score
@@ -59,22 +59,22 @@ fn pick_of(pick: u32) -> Pick {
 }
 
 fn join(a: Summary, b: Summary, coldness: f32) -> Summary {
-    let peak = max(a.peak, b.peak);
+    let max_logit = max(a.max_logit, b.max_logit);
     let best = max(a.best, b.best);
-    let sums = rebased(a, peak, best, coldness) + rebased(b, peak, best, coldness);
-    return Summary(peak, sums.x, best, min(claim(a, best), claim(b, best)), min(a.worst, b.worst), sums.y, max(a.broken, b.broken));
+    let sums = rebased(a, max_logit, best, coldness) + rebased(b, max_logit, best, coldness);
+    return Summary(max_logit, sums.x, best, min(claim(a, best), claim(b, best)), min(a.worst, b.worst), sums.y, max(a.broken, b.broken));
 }
 
 // The same over all threads' summaries.
 fn workgroup_join(own: Summary, coldness: f32, thread: Thread) -> Summary {
-    let most = workgroup_max(vec4(own.peak, own.best, own.broken, -own.worst), thread);
+    let most = workgroup_max(vec4(own.max_logit, own.best, own.broken, -own.worst), thread);
     let sums = workgroup_sum(rebased(own, most.x, most.y, coldness).xyxy, thread);
     let winner = -workgroup_max(vec4(-claim(own, most.y)), thread).x;
     return Summary(most.x, sums.x, most.y, winner, -most.w, sums.y, most.z);
 }
 
-fn rebased(summary: Summary, peak: f32, best: f32, coldness: f32) -> vec2f {
-    return vec2(summary.total * exp(summary.peak - peak), summary.mass * exp((summary.best - best) * coldness));
+fn rebased(summary: Summary, max_logit: f32, best: f32, coldness: f32) -> vec2f {
+    return vec2(summary.total * exp(summary.max_logit - max_logit), summary.mass * exp((summary.best - best) * coldness));
 }
 
 fn claim(summary: Summary, best: f32) -> f32 {

@@ -1,7 +1,7 @@
-// The scores that a token is chosen by: the logits, unless steer.wgsl has changed them.
+// The scores that a token is chosen by: the logits, unless processor.wgsl has changed them.
 @group(0) @binding(2) var<storage, read_write> scores: array<vec4f>; // [picks, VOCAB_QUADS]
 
 fn scores_of(pick: u32, quad: u32, rule: Pick) -> vec4f {
-    if rule.steer_at == 0u { return logits[pick * VOCAB_QUADS + quad]; }
+    if rule.processor_at == 0u { return logits[pick * VOCAB_QUADS + quad]; }
     return scores[pick * VOCAB_QUADS + quad];
 }

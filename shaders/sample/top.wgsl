@@ -18,9 +18,9 @@ fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
     let count = pick_of(pick).top;
     let row = summary_of_row(pick, 0.0, thread);
     // A thread touches only its own heads.
-    for (var slice = thread.index; slice < SLICES; slice += THREADS) { heads[slice] = summaries[pick * SLICES + slice].peak; }
+    for (var slice = thread.index; slice < SLICES; slice += THREADS) { heads[slice] = summaries[pick * SLICES + slice].max_logit; }
 
-    var previous_logit = row.peak;
+    var previous_logit = row.max_logit;
     var next_id = 0u; // among the tokens that tie with the previous one
     for (var rank = 0u; rank < count; rank++) {
         var own_head = LOWEST;
@@ -38,7 +38,7 @@ fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
         let id = least(ids, tied, VOCAB - 1u, thread);
         let head = largest(select(vec4(LOWEST), values, (values < vec4(logit)) | (tied & (ids > vec4(id)))), thread);
         if thread.index == slice % THREADS { heads[slice] = head; }
-        if thread.index == 0u { outcome.choices[table.picks + pick * count + rank] = Choice(id, logit - row.peak - log(row.total)); }
+        if thread.index == 0u { outcome.choices[table.picks + pick * count + rank] = Choice(id, logit - row.max_logit - log(row.total)); }
         previous_logit = logit;
         next_id = id + 1u;
     }

@@ -1,6 +1,6 @@
 // m ← β₁m + (1−β₁)g,  v ← β₂v + (1−β₂)g²,  w ← w − lr * (m̂ / (√v̂ + ε) + decay * w), over one arena. Needs weights.wgsl.
 override DECAYS: bool;
-override TURNS: u32; // quads for each thread, over which the trip for the settings is spread
+override ITERATIONS: u32; // quads for each thread, over which the trip for the settings is spread
 
 @group(0) @binding(2) var<storage, read_write> gradient: array<vec4f>;
 @group(0) @binding(4) var<storage, read_write> mean: array<vec4f>;
@@ -17,8 +17,8 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let clipping = shared_progress.x;
     let halted = shared_progress.y != 0.0;
 
-    let first = flat_group(group) * TURNS * THREADS;
-    for (var i = first + thread; i < min(first + TURNS * THREADS, arrayLength(&weights)); i += THREADS) {
+    let first = flat_group(group) * ITERATIONS * THREADS;
+    for (var i = first + thread; i < min(first + ITERATIONS * THREADS, arrayLength(&weights)); i += THREADS) {
         // All loads come before any store, so that they are in flight together.
         let g = gradient[i] * clipping;
         let m = s.beta1 * mean[i] + (1.0 - s.beta1) * g;

@@ -2,7 +2,7 @@
 @compute @workgroup_size(THREADS)
 fn main(thread: Thread) {
     var sum = 0.0;
-    for (var i = thread.index; i < ARENAS * SHARES; i += THREADS) { sum += progress.squares[i]; }
+    for (var i = thread.index; i < ARENAS * PARTIALS; i += THREADS) { sum += progress.squares[i]; }
     let squares = workgroup_sum(vec4(sum), thread);
     if thread.index != 0u { return; }
     progress.norm = sqrt(squares.x);

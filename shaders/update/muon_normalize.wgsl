@@ -2,11 +2,11 @@
 override SHORT: u32;
 override EPS: f32;
 
-const_assert SHARES == THREADS;
+const_assert PARTIALS == THREADS;
 
 @group(0) @binding(2) var<storage> gradient: array<f32>;      // [ROWS, PITCH]
 @group(0) @binding(3) var<storage, read_write> x: array<f32>; // [SHORT, LONG]
-@group(0) @binding(4) var<storage> squares: array<f32>;       // [SHARES]
+@group(0) @binding(4) var<storage> squares: array<f32>;       // [PARTIALS]
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {

@@ -1,12 +1,12 @@
 // What lasts between the kernels of an update, and from one update to the next.
 override ARENAS: u32;
-override SHARES: u32; // workgroups that share one arena's sum of squares
+override PARTIALS: u32; // workgroups that share one arena's sum of squares
 
 struct Progress {
     halted: u32, // a gradient was not finite; no later update applies, even those already in flight
     norm: f32,
     clipping: f32,
-    squares: array<f32>, // [ARENAS, SHARES]
+    squares: array<f32>, // [ARENAS, PARTIALS]
 }
 
 @group(0) @binding(1) var<storage, read_write> progress: Progress;

@@ -1,4 +1,4 @@
-// Sums the squares of one arena's gradients, in SHARES parts.
+// Sums the squares of one arena's gradients, in PARTIALS parts.
 override ARENA: u32;
 
 @group(0) @binding(2) var<storage> gradient: array<vec4f>;
@@ -6,7 +6,7 @@ override ARENA: u32;
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
     var sum = vec4f();
-    for (var i = group.x * THREADS + thread.index; i < arrayLength(&gradient); i += SHARES * THREADS) { sum += gradient[i] * gradient[i]; }
+    for (var i = group.x * THREADS + thread.index; i < arrayLength(&gradient); i += PARTIALS * THREADS) { sum += gradient[i] * gradient[i]; }
     sum = workgroup_sum(sum, thread);
-    if thread.index == 0u { progress.squares[ARENA * SHARES + group.x] = dot(sum, vec4(1.0)); }
+    if thread.index == 0u { progress.squares[ARENA * PARTIALS + group.x] = dot(sum, vec4(1.0)); }
 }

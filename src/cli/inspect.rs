@@ -51,7 +51,7 @@ fn describe(summary: &Summary) -> String {
     let Summary { format, family, layers, width, head_size, vocab, context, parameters, .. } = summary;
     let (heads, kv_heads, ffn) = (range(&summary.heads), range(&summary.kv_heads), range(&summary.ffn));
     let types: Vec<_> = summary.types.iter().map(|(name, bytes)| format!("{name} {}", ByteSize(*bytes))).collect();
-    let [weights, cell, whole] = [summary.weight_bytes, summary.cache_bytes_per_token, summary.memory_bytes].map(ByteSize);
+    let [weights, slot, whole] = [summary.weight_bytes, summary.cache_bytes_per_token, summary.memory_bytes].map(ByteSize);
     let lines = [
         ("format", format.clone()),
         ("family", (*family).into()),
@@ -62,7 +62,7 @@ fn describe(summary: &Summary) -> String {
         ("tokenizer", summary.tokenizer.clone().unwrap_or("none".into())),
         ("parameters", parameters.to_string()),
         ("weights", format!("{weights} ({})", types.join(", "))),
-        ("memory", format!("the weights and {cell} a token: {whole} with a full context")),
+        ("memory", format!("the weights and {slot} a token: {whole} with a full context")),
     ];
     lines.map(|(label, value)| format!("{label:<12}{value}")).join("\n")
 }

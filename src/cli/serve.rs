@@ -51,7 +51,7 @@ impl Serve {
         let settings = ServerSettings {
             name,
             api_keys: keys(&api_key)?,
-            places: parallel + usize::from(queue),
+            max_concurrent: parallel + usize::from(queue),
             ..ServerSettings::default()
         };
         // The port comes first, so that a taken one does not wait for a download.

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     Device, DeviceChoice,
-    graph::{Batch, Lesson, Recompute, Settings},
+    graph::{Batch, Recompute, Settings, TrainSettings},
     train::Lora,
     verify,
 };
@@ -63,11 +63,11 @@ impl Verify {
             let model = Lora::default().prepare(model, &options, 0)?;
             let graph = model.graph.differentiate(&model.graph.trainable(), Recompute::Cheap)?;
             let Settings { math, memory, profile, .. } = settings;
-            let lesson = Lesson { math, rows: count, longest: count, memory, keep_values: true, profile };
+            let train_settings = TrainSettings { math, rows: count, longest: count, memory, keep_values: true, profile };
             // The last token predicts the first.
             let batch = Batch { weights: vec![1.0 / count as f32; count], ..Batch::predicting(&[&ids, &ids[..1]].concat()) };
-            let mut gpu = device.learner(&graph, &lesson)?;
-            report = report.and(verify::verify_backward(&mut *gpu, &graph, &lesson, &batch)?);
+            let mut gpu = device.learner(&graph, &train_settings)?;
+            report = report.and(verify::verify_backward(&mut *gpu, &graph, &train_settings, &batch)?);
             timings.extend(gpu.take_timings());
         }
         let verify::Report { compared, max_error, tolerance, first_difference } = report;

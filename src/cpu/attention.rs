@@ -31,9 +31,9 @@ struct Query {
 }
 
 impl Attention<'_> {
-    /// The scratch bytes that each thread needs for sequences of up to `cells` tokens.
-    pub fn scratch_bytes(heads: Heads, cells: usize) -> usize {
-        carved_bytes::<f32>(STRIP * cells.next_multiple_of(PAGE)).max(Cache::scratch_bytes(heads))
+    /// The scratch bytes that each thread needs for sequences of up to `slots` tokens.
+    pub fn scratch_bytes(heads: Heads, slots: usize) -> usize {
+        carved_bytes::<f32>(STRIP * slots.next_multiple_of(PAGE)).max(Cache::scratch_bytes(heads))
     }
 
     /// Stores the step's keys and values in the cache, whose element type is `N`, and then attends.

@@ -33,7 +33,7 @@ pub struct Head<'a, N> {
 }
 
 impl Cache {
-    pub fn cell_bytes<N>(heads: Heads) -> usize {
+    pub fn slot_bytes<N>(heads: Heads) -> usize {
         // Each key and each value also has a scale.
         heads.kv_slot_bytes(LANES, size_of::<N>()) + 2 * heads.kv * size_of::<f32>()
     }
@@ -42,8 +42,8 @@ impl Cache {
         carved_bytes::<f32>(heads.size.next_multiple_of(LANES))
     }
 
-    pub fn new(heads: Heads, pages: usize, cell_bytes: usize) -> Result<Self> {
-        Ok(Self { memory: Buffer::new(pages * PAGE * cell_bytes)?, heads, pages })
+    pub fn new(heads: Heads, pages: usize, slot_bytes: usize) -> Result<Self> {
+        Ok(Self { memory: Buffer::new(pages * PAGE * slot_bytes)?, heads, pages })
     }
 
     /// Reuses the memory for other heads, whose KV slots must be no larger. The contents are lost.
@@ -53,8 +53,8 @@ impl Cache {
 
     /// Returns the padded head size, the bytes of one head's keys (or values), and the bytes of one head's whole region.
     fn layout<N>(&self) -> (usize, usize, usize) {
-        let (size, cells) = (self.heads.size.next_multiple_of(LANES), self.pages * PAGE);
-        (size, cells * size * size_of::<N>(), cells * Self::cell_bytes::<N>(self.heads) / self.heads.kv)
+        let (size, slots) = (self.heads.size.next_multiple_of(LANES), self.pages * PAGE);
+        (size, slots * size * size_of::<N>(), slots * Self::slot_bytes::<N>(self.heads) / self.heads.kv)
     }
 
     pub fn head<N: Element>(&self, head: usize) -> Head<'_, N> {
@@ -81,8 +81,8 @@ impl Cache {
                     let scales: &mut [[[f32; PAGE]; 2]] = cast_slice_mut(scales);
                     for span in &step.spans {
                         for (row, position) in span.positions() {
-                            let (cell, at) = (step.cell(span, position), (row * heads.kv + head) * heads.size);
-                            let (page, offset) = (cell / PAGE, cell % PAGE);
+                            let (slot, at) = (step.slot(span, position), (row * heads.kv + head) * heads.size);
+                            let (page, offset) = (slot / PAGE, slot % PAGE);
                             scales[page][0][offset] = N::narrow(simd, &k[at..][..heads.size], numbers);
                             for (keys, &key) in keys[page * size..].iter_mut().zip(&*numbers) {
                                 keys[offset] = key;

@@ -140,7 +140,7 @@ impl Interpreter {
                 if self.table_rope.as_ref() != Some(rope) {
                     self.rope_table.clear();
                     self.rope_table
-                        .extend(step.spans.iter().flat_map(|span| span.positions()).flat_map(|(_, at)| rope.turns(at)));
+                        .extend(step.spans.iter().flat_map(|span| span.positions()).flat_map(|(_, at)| rope.cos_sin(at)));
                     self.table_rope = Some(rope.clone());
                 }
                 Rowwise::Rope { x: input(x), rope, rope_table: &self.rope_table }.run(workers, y, width);
@@ -189,7 +189,7 @@ impl Interpreter {
             _ if length(value) == 0 && width(value) > 0 => return Cost::default(),
             Op::SelectRows { .. } => return Cost { bytes: 8 * length(value) as u64, flops: 0 },
             Op::Linear { x, weight, .. } | Op::LinearGrad { dy: x, weight } => (size(weight), length(x) * width(value)),
-            Op::Classify { x, head } => (4 * size(head), 3 * length(x) * self.weights.matrix(head).rows),
+            Op::CrossEntropy { x, head } => (4 * size(head), 3 * length(x) * self.weights.matrix(head).rows),
             Op::Accumulate { weight, term: Term::Outer { dy, x } } => (2 * size(weight), length(dy) * width(x)),
             Op::Attention { q, .. } => (0, 2 * self.pairs * width(q)),
             Op::AttentionGrad { dy, .. } => (0, 2 * self.pairs * width(dy)),

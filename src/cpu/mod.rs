@@ -39,7 +39,7 @@ use simd::{describe, dispatch};
 use token_history::TokenHistory;
 
 /// Matrices multiply near their full speed from here on, and each further row keeps the decoding sequences waiting.
-const JOINING_ROWS: usize = 64;
+const MIXED_PREFILL_ROWS: usize = 64;
 
 /// A graph that is ready to run on this machine's processor.
 pub struct Cpu {
@@ -72,8 +72,9 @@ impl Cpu {
         Limits::check_load(graph, settings)?;
         let plan = Plan::new(graph, settings);
         let footprint = plan.footprint(graph, threads);
-        let pages = footprint.pages(settings.cells, settings.memory.unwrap_or_else(Footprint::shared_budget), "the CPU")?;
-        let capacity = Capacity { rows: settings.rows, picks: settings.picks, pages, steps: 1, joining_rows: JOINING_ROWS };
+        let pages = footprint.pages(settings.slots, settings.memory.unwrap_or_else(Footprint::shared_budget), "the CPU")?;
+        let capacity =
+            Capacity { rows: settings.rows, picks: settings.picks, pages, steps: 1, mixed_prefill_rows: MIXED_PREFILL_ROWS };
         let mut interpreter = Interpreter::new(graph, settings, &plan, level, threads, Plan::scratch(graph, pages * PAGE))?;
         interpreter.stats.bytes = footprint.weights + footprint.activations;
         interpreter.stats.allocations += plan.caches.len() as u64;
@@ -86,7 +87,7 @@ impl Cpu {
             files: MappedFiles::of(
                 graph.weights().iter().map(|weight| &weight.tensor).filter(|tensor| tensor.stored().is_some()),
             ),
-            caches: plan.caches.iter().map(|&(heads, cell)| Cache::new(heads, pages, cell)).collect::<Result<_>>()?,
+            caches: plan.caches.iter().map(|&(heads, slot)| Cache::new(heads, pages, slot)).collect::<Result<_>>()?,
             history: TokenHistory::new(pages * PAGE)?,
             choices: Vec::with_capacity(settings.picks),
             uncollected: false,
@@ -103,8 +104,8 @@ impl Cpu {
         self.uncollected = false;
         history.record_inputs(step, &mut interpreter.ids)?;
         interpreter.begin(step);
-        let Footprint { weights, activations, cell } = self.footprint;
-        interpreter.stats.bytes = interpreter.stats.bytes.max(weights + activations + cell * step.cells_needed() as u64);
+        let Footprint { weights, activations, slot } = self.footprint;
+        interpreter.stats.bytes = interpreter.stats.bytes.max(weights + activations + slot * step.slots_needed() as u64);
 
         let mut caches = self.caches.iter_mut();
         for value in (0..interpreter.nodes.len()).map(Value) {
@@ -136,8 +137,9 @@ fn choose(interpreter: &mut Interpreter, history: &TokenHistory, step: &Step, ch
     let (choices, tops) = choices.split_at_mut(step.picks.len());
     let (Workers { level, pool }, logits) = (&mut interpreter.workers, |pick: usize| &logits[pick * width..][..width]);
     pool.each(choices, |at, choice, scratch| {
-        let (Pick { row, rule }, steer) = (step.picks[at], step.steer(at));
-        *choice = dispatch!(*level, simd => sample::choose(simd, logits(at), rule, steer, history.tokens(step, row), scratch));
+        let (Pick { row, rule }, processor) = (step.picks[at], step.processor(at));
+        *choice =
+            dispatch!(*level, simd => sample::choose(simd, logits(at), rule, processor, history.tokens(step, row), scratch));
     });
     if !tops.is_empty() {
         pool.tiles(tops, step.top, [1, step.top], |mut tile, _| {

@@ -48,8 +48,8 @@ impl Plan {
                 }
                 Op::Rope { ref rope, .. } => plan.rope_table = plan.rope_table.max(4 * rows * rope.head_size()),
                 Op::Attention { spec: AttentionSpec { heads, .. }, .. } => plan.caches.push(match settings.math {
-                    Math::Fast => (heads, Cache::cell_bytes::<i16>(heads)),
-                    Math::Exact => (heads, Cache::cell_bytes::<f32>(heads)),
+                    Math::Fast => (heads, Cache::slot_bytes::<i16>(heads)),
+                    Math::Exact => (heads, Cache::slot_bytes::<f32>(heads)),
                 }),
                 _ => {}
             }
@@ -57,11 +57,11 @@ impl Plan {
         plan
     }
 
-    /// The scratch bytes that each thread needs, with a KV cache of `cells` tokens.
-    pub fn scratch(graph: &Graph, cells: usize) -> usize {
+    /// The scratch bytes that each thread needs, with a KV cache of `slots` tokens.
+    pub fn scratch(graph: &Graph, slots: usize) -> usize {
         let ops = graph.nodes().iter().map(|node| match node.op {
             Op::Linear { .. } => Linear::scratch_bytes(widest_input(graph, &node.op)),
-            Op::Attention { spec, .. } => Attention::scratch_bytes(spec.heads, cells),
+            Op::Attention { spec, .. } => Attention::scratch_bytes(spec.heads, slots),
             _ => 0,
         });
         ops.fold(sample::scratch_bytes(graph[graph.logits()].width), usize::max)
@@ -77,7 +77,7 @@ impl Plan {
         Footprint {
             weights: graph.weights().iter().map(|weight| weight.tensor.size() as u64).sum(),
             activations: activations as u64,
-            cell: (self.caches.iter().map(|(_, bytes)| bytes).sum::<usize>() + TokenHistory::CELL_BYTES) as u64,
+            slot: (self.caches.iter().map(|(_, bytes)| bytes).sum::<usize>() + TokenHistory::SLOT_BYTES) as u64,
         }
     }
 }

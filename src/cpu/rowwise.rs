@@ -19,7 +19,7 @@ pub enum Rowwise<'a> {
         bias: Option<&'a [f32]>,
         eps: f32,
     },
-    /// `rope_table` has each row's [`Rope::turns`].
+    /// `rope_table` has each row's [`Rope::cos_sin`].
     Rope {
         x: &'a [f32],
         rope: &'a Rope,

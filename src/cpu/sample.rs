@@ -4,7 +4,7 @@ use super::{
     buffer::{carve, carved_bytes},
     simd::{bounds, exp, log_sum_exp, sum, update},
 };
-use crate::graph::{Choice, Draw, Rule, Sampling, Steer};
+use crate::graph::{Choice, Draw, LogitsProcessor, Rule, Sampling};
 use fearless_simd::prelude::*;
 use std::cmp::Reverse;
 
@@ -20,7 +20,7 @@ pub fn choose<S: Simd>(
     simd: S,
     logits: &[f32],
     rule: Rule,
-    steer: Option<&Steer>,
+    processor: Option<&LogitsProcessor>,
     history: impl Iterator<Item = u32> + Clone,
     scratch: &mut [u8],
 ) -> Choice {
@@ -29,7 +29,7 @@ pub fn choose<S: Simd>(
     };
     let token = match rule {
         Rule::Score(token) => token,
-        Rule::Sample(draw) => sample(simd, logits, draw, steer, history, scratch),
+        Rule::Sample(draw) => sample(simd, logits, draw, processor, history, scratch),
     };
     let total = sum(
         simd,
@@ -59,20 +59,20 @@ pub fn likeliest<S: Simd>(simd: S, logits: &[f32], top: &mut [Choice]) {
 }
 
 /// `counts` is scratch memory, with a number for each token.
-fn apply(steer: &Steer, history: impl Iterator<Item = u32> + Clone, counts: &mut [u32], logits: &mut [f32]) {
-    if steer.penalizes() {
+fn apply(processor: &LogitsProcessor, history: impl Iterator<Item = u32> + Clone, counts: &mut [u32], logits: &mut [f32]) {
+    if processor.penalizes() {
         let vocabulary = logits.len();
-        let generated = history.skip(steer.generated).map(|token| token as usize).filter(|&token| token < vocabulary);
+        let generated = history.skip(processor.generated).map(|token| token as usize).filter(|&token| token < vocabulary);
         counts.fill(0);
         generated.clone().for_each(|token| counts[token] += 1);
         for token in generated {
             if let count @ 1.. = std::mem::take(&mut counts[token]) {
-                logits[token] -= steer.presence_penalty + steer.frequency_penalty * count as f32;
+                logits[token] -= processor.presence_penalty + processor.frequency_penalty * count as f32;
             }
         }
     }
-    steer.bias.iter().for_each(|&(token, bias)| logits[token as usize] += bias);
-    for (logits, &bits) in logits.chunks_mut(32).zip(steer.mask.as_deref().unwrap_or_default()) {
+    processor.bias.iter().for_each(|&(token, bias)| logits[token as usize] += bias);
+    for (logits, &bits) in logits.chunks_mut(32).zip(processor.mask.as_deref().unwrap_or_default()) {
         for (bit, logit) in logits.iter_mut().enumerate() {
             *logit = if bits >> bit & 1 == 1 { *logit } else { f32::MIN };
         }
@@ -84,12 +84,12 @@ fn sample<S: Simd>(
     simd: S,
     logits: &[f32],
     draw: Draw,
-    steer: Option<&Steer>,
+    processor: Option<&LogitsProcessor>,
     history: impl Iterator<Item = u32> + Clone,
     mut scratch: &mut [u8],
 ) -> u32 {
-    let Draw { sampling: Sampling { temperature, repeat_penalty, .. }, coin } = draw;
-    let temperature = temperature.min(Sampling::HOTTEST);
+    let Draw { sampling: Sampling { temperature, repeat_penalty, .. }, uniform } = draw;
+    let temperature = temperature.min(Sampling::MAX_TEMPERATURE);
     let (weights, spare) = (carve::<f32>(&mut scratch, logits.len()), carve::<u32>(&mut scratch, logits.len()));
     weights.copy_from_slice(logits);
     if repeat_penalty != 1.0 {
@@ -99,8 +99,8 @@ fn sample<S: Simd>(
             weights[token as usize] = penalized.clamp(f32::MIN, f32::MAX);
         }
     }
-    if let Some(steer) = steer {
-        apply(steer, history, spare, weights);
+    if let Some(processor) = processor {
+        apply(processor, history, spare, weights);
     }
     let Some((least, row_max)) = bounds(simd, weights) else { return 0 };
     if temperature == 0.0 {
@@ -118,7 +118,7 @@ fn sample<S: Simd>(
         let min_weight = ((least - row_max) / temperature).max(-64.0).exp();
         return Ranking::new(weights, min_weight, spare).draw(draw);
     }
-    let mut left = f64::from(coin) * sum(simd, weights, 0.0, |weight| weight);
+    let mut left = f64::from(uniform) * sum(simd, weights, 0.0, |weight| weight);
     let winner = weights.iter().position(|&weight| {
         left -= f64::from(weight);
         left < 0.0
@@ -162,7 +162,7 @@ impl<'a> Ranking<'a> {
     }
 
     #[inline(always)]
-    fn draw(&mut self, Draw { sampling, coin }: Draw) -> u32 {
+    fn draw(&mut self, Draw { sampling, uniform }: Draw) -> u32 {
         let mut kept = self.buckets.iter().fold(Tally::default(), |all, bucket| all.plus(bucket.count, bucket.weight));
         if (1..kept.count).contains(&sampling.top_k) {
             kept = self.shortest(|prefix| prefix.count >= sampling.top_k).0;
@@ -175,7 +175,7 @@ impl<'a> Ranking<'a> {
             let likely = likely.fold(Tally::default(), |likely, &weight| likely.plus(1, weight));
             kept = if likely.count < kept.count { likely } else { kept };
         }
-        self.cumulative(kept, coin).1
+        self.cumulative(kept, uniform).1
     }
 
     /// Returns the shortest prefix of `kept` that has more than `fraction` of its weight, and that prefix's last token.

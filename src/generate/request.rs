@@ -42,7 +42,7 @@ pub struct Request {
 
 impl Request {
     /// The longest [`Self::schema`], written without spaces.
-    pub const MOST_SCHEMA_BYTES: usize = 64 << 10;
+    pub const MAX_SCHEMA_BYTES: usize = 64 << 10;
 }
 
 /// One new token.

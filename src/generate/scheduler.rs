@@ -186,12 +186,12 @@ impl Scheduler {
     }
 
     fn token_budget(&self, order: &[usize]) -> TokenBudget {
-        let Capacity { rows, picks, steps, joining_rows, .. } = self.capacity;
+        let Capacity { rows, picks, steps, mixed_prefill_rows, .. } = self.capacity;
         let any_decoding = order.first().is_some_and(|&first| self.running[first].is_decoding());
         // With several steps in flight, a sequence that waits for its draft would miss most of the others' steps.
         let max_drafting = if steps > 1 { 1 } else { MAX_DRAFTING_SEQUENCES };
         TokenBudget {
-            prefill: if self.policy.responsive && any_decoding { joining_rows } else { rows },
+            prefill: if self.policy.responsive && any_decoding { mixed_prefill_rows } else { rows },
             draft: if order.len() <= max_drafting { picks.min(rows).saturating_sub(order.len()) } else { 0 },
         }
     }

@@ -9,7 +9,7 @@ use super::{
     prompt_lookup::PromptLookup,
     rng::Xorshift,
 };
-use crate::graph::{Draw, Pick, Rule, Sampling, Steer, Step, Token};
+use crate::graph::{Draw, LogitsProcessor, Pick, Rule, Sampling, Step, Token};
 use std::{collections::VecDeque, sync::Arc};
 
 /// The request that a pick belongs to.
@@ -60,7 +60,7 @@ pub struct SamplingParams {
     /// text does not depend on how steps fall.
     pub rng: Xorshift,
     /// Its mask, if any, is valid only for the first token that the host does not know.
-    pub steer: Steer,
+    pub processor: LogitsProcessor,
     /// How many of the likeliest tokens each pick reports.
     pub top: usize,
 }
@@ -77,7 +77,7 @@ impl Sequence {
 
     /// Whether a grammar masks its logits.
     pub fn is_masked(&self) -> bool {
-        matches!(&self.task, Task::Generate(params) if params.steer.mask.is_some())
+        matches!(&self.task, Task::Generate(params) if params.processor.mask.is_some())
     }
 
     /// The position of `tokens[0]`.
@@ -162,10 +162,10 @@ impl Sequence {
                 // The next token is known already, so this row needs no logits.
                 _ if position + 1 < known_end => continue,
                 Task::Extend { .. } => Rule::GREEDY,
-                Task::Generate(SamplingParams { sampling, rng, steer, top, .. }) => {
-                    step.steers.extend(steer.is_on().then(|| (step.picks.len(), steer.clone())));
+                Task::Generate(SamplingParams { sampling, rng, processor, top, .. }) => {
+                    step.processors.extend(processor.is_on().then(|| (step.picks.len(), processor.clone())));
                     step.top = step.top.max(*top);
-                    Rule::Sample(Draw { sampling: *sampling, coin: rng.peek(position + 1 - known_end) })
+                    Rule::Sample(Draw { sampling: *sampling, uniform: rng.peek(position + 1 - known_end) })
                 }
             };
             step.picks.push(Pick { row, rule });
@@ -194,7 +194,7 @@ impl Sequence {
 
     pub fn set_mask(&mut self, mask: Arc<[u32]>) {
         if let Task::Generate(params) = &mut self.task {
-            params.steer.mask = Some(mask);
+            params.processor.mask = Some(mask);
         }
     }
 }

@@ -66,7 +66,7 @@ impl Arenas {
                 let rows = vectors.iter().map(|&vector| (vector, 0..1, vector_bytes(graph, vector) as usize / 4));
                 arenas.place(rows.collect(), Method::Adam, binding_limit);
             }
-            if let Op::Embed { table: weight, .. } | Op::Linear { weight, .. } | Op::Classify { head: weight, .. } = *op
+            if let Op::Embed { table: weight, .. } | Op::Linear { weight, .. } | Op::CrossEntropy { head: weight, .. } = *op
                 && graph.trained().contains(&weight)
             {
                 let matrix = Matrix::of(weight);

@@ -29,8 +29,8 @@ pub enum Buffer {
         bytes: u64,
     },
     Weights(Weights),
-    /// It has `bytes` for each cell of the cache, and grows with the cache.
-    Cells {
+    /// It has `bytes` for each slot of the cache, and grows with the cache.
+    KvSlots {
         contents: Contents,
         bytes: u64,
     },
@@ -58,8 +58,8 @@ pub enum Contents {
     /// The keys and values of this attention op.
     Cache(Value),
     History,
-    /// RoPE's cosines and sines for these frequencies, given as bits. A sequence has no more positions than cells.
-    Turns(Vec<u32>),
+    /// RoPE's cosines and sines for these frequencies, given as bits. A sequence has no more positions than slots.
+    RopeTable(Vec<u32>),
 }
 
 impl Buffer {

@@ -9,14 +9,14 @@ use super::{
     runner::Runner,
     table::{Count, NO_TOKEN, Table},
 };
-use crate::graph::{Backend, Capacity, Choice, Graph, Limits, MOST_TOP, PAGE, Settings, Stats, Step, Timing, Value};
+use crate::graph::{Backend, Capacity, Choice, Graph, Limits, MAX_TOP, PAGE, Settings, Stats, Step, Timing, Value};
 use anyhow::Result;
 use std::collections::{HashMap, hash_map::Entry};
 
 /// Some lavapipe releases silently end a shader's loops after 65,535 turns, which attention would reach on longer contexts.
-const SOFTWARE_CELLS: usize = 8192;
+const SOFTWARE_SLOTS: usize = 8192;
 /// Enough for the tiled kernels to fill a GPU, and half of a full step.
-const JOINING_ROWS: usize = 256;
+const MIXED_PREFILL_ROWS: usize = 256;
 
 /// A graph loaded on a GPU.
 pub struct Gpu {
@@ -39,16 +39,21 @@ impl Gpu {
     }
 
     pub(super) fn load(device: &Device, program: Program, settings: &Settings) -> Result<Self> {
-        let (graph, target) = (&program.chooser.graph, &program.chooser.target);
+        let (graph, target) = (&program.selector.graph, &program.selector.target);
         let plan = program.buffer_plan(!settings.keep_values);
-        let bindable = plan.cell_sizes().map(|bytes| (target.binding_limit / bytes) as usize / PAGE * PAGE);
-        let cells = bindable.chain(target.software.then_some(SOFTWARE_CELLS)).fold(settings.cells, usize::min);
+        let bindable = plan.slot_sizes().map(|bytes| (target.binding_limit / bytes) as usize / PAGE * PAGE);
+        let slots = bindable.chain(target.software.then_some(SOFTWARE_SLOTS)).fold(settings.slots, usize::min);
         let budget = settings.memory.unwrap_or_else(|| device.adapter.memory());
-        let pages = plan.footprint(graph).pages(cells, budget, &device.adapter.name())?;
-        let capacity =
-            Capacity { rows: program.chooser.rows, picks: program.chooser.picks, pages, steps: 1, joining_rows: JOINING_ROWS };
+        let pages = plan.footprint(graph).pages(slots, budget, &device.adapter.name())?;
+        let capacity = Capacity {
+            rows: program.selector.rows,
+            picks: program.selector.picks,
+            pages,
+            steps: 1,
+            mixed_prefill_rows: MIXED_PREFILL_ROWS,
+        };
         let table = Table::most_bytes(capacity, graph[graph.logits()].width);
-        let sizes = Sizes { table, outcome: outcome_bytes(capacity.picks, MOST_TOP), cells: pages * PAGE };
+        let sizes = Sizes { table, outcome: outcome_bytes(capacity.picks, MAX_TOP), slots: pages * PAGE };
 
         let runner = Runner::load(device, graph, &plan, sizes, &program.launches(Shape::DECODE), settings.profile)?;
         Ok(Self {
@@ -63,12 +68,12 @@ impl Gpu {
         })
     }
 
-    fn grow(&mut self, cells: usize) -> Result<()> {
-        if cells <= self.runner.memory.cells() {
+    fn grow(&mut self, slots: usize) -> Result<()> {
+        if slots <= self.runner.memory.slots() {
             return Ok(());
         }
         self.plans.clear();
-        self.runner.memory.grow(cells)
+        self.runner.memory.grow(slots)
     }
 }
 
@@ -89,13 +94,13 @@ impl Backend for Gpu {
     fn reserve(&mut self, pages: usize) -> Result<usize> {
         match self.grow(pages.min(self.capacity.pages) * PAGE) {
             Err(error) if !error.is::<OutOfMemory>() => Err(error),
-            _ => Ok(self.runner.memory.cells() / PAGE),
+            _ => Ok(self.runner.memory.slots() / PAGE),
         }
     }
 
     fn submit(&mut self, step: &Step) -> Result<()> {
         self.limits.check(step)?;
-        self.grow(step.cells_needed())?;
+        self.grow(step.slots_needed())?;
         let shape = Shape::of(step);
         if let Entry::Vacant(entry) = self.plans.entry(shape) {
             entry.insert(bind(&self.runner.device, &self.runner.memory, self.program.launches(shape))?);
@@ -122,12 +127,12 @@ impl Backend for Gpu {
     }
 
     fn read(&mut self, value: Value) -> Result<Option<Vec<f32>>> {
-        let chooser = &self.program.chooser;
-        if !self.keeps_values && value != chooser.graph.logits() {
+        let selector = &self.program.selector;
+        if !self.keeps_values && value != selector.graph.logits() {
             return Ok(None);
         }
-        let (rows, width) = (self.table.count(Count::Rows(chooser.graph[value].rows)), chooser.graph[value].width);
-        self.runner.memory.read(&chooser.result(value), rows, width, width.next_multiple_of(4))
+        let (rows, width) = (self.table.count(Count::Rows(selector.graph[value].rows)), selector.graph[value].width);
+        self.runner.memory.read(&selector.result(value), rows, width, width.next_multiple_of(4))
     }
 
     fn stats(&self) -> Stats {

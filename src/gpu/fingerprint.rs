@@ -6,7 +6,7 @@ use super::{
     program::{Program, Shape, Staged},
     train::stages::stages,
 };
-use crate::graph::{Graph, Lesson, Settings, Step};
+use crate::graph::{Graph, Settings, Step, TrainSettings};
 use anyhow::Result;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
@@ -16,8 +16,8 @@ impl Device {
         Ok(fingerprint(program.launches(Shape::of(step))))
     }
 
-    pub(crate) fn pass_fingerprint(&self, variants: &Variants, graph: &Graph, lesson: &Lesson) -> Result<u64> {
-        let (_, stages) = stages(graph, lesson, Target::on(self, variants, lesson.math), true)?;
+    pub(crate) fn pass_fingerprint(&self, variants: &Variants, graph: &Graph, train_settings: &TrainSettings) -> Result<u64> {
+        let (_, stages) = stages(graph, train_settings, Target::on(self, variants, train_settings.math), true)?;
         Ok(fingerprint(stages.into_iter().flat_map(|stage| stage.launches)))
     }
 }

@@ -1,7 +1,7 @@
 //! LoRA at inference: the changes to the segments of a joined matrix become two thin products, which give its bias.
 
 use super::{
-    fuse::{Task, Work},
+    fuse::{FusedOp, Task},
     matrix::{JoinedLora, Matrix, Segment},
 };
 use crate::{
@@ -17,7 +17,7 @@ pub fn join_loras(graph: &mut Graph, tasks: &mut [Task]) {
         _ => None,
     }));
     for task in tasks {
-        if let Work::Project { matrix, lora, .. } = &mut task.work {
+        if let FusedOp::Project { matrix, lora, .. } = &mut task.op {
             *lora = join(graph, matrix, &loras);
         }
     }

@@ -14,7 +14,7 @@ use wgpu::BufferUsages;
 /// Weights travel in slices of this size, so that the host never holds a second copy of the model.
 const SLICE_BYTES: u64 = 8 << 20;
 /// The cache starts at this size and doubles, so that a long context costs nothing until it is used.
-const FIRST_CELLS: usize = 1024;
+const FIRST_SLOTS: usize = 1024;
 
 /// What a plan leaves open.
 #[derive(Clone, Copy)]
@@ -23,14 +23,14 @@ pub struct Sizes {
     pub table: u64,
     pub outcome: u64,
     /// The most that the cache may grow to.
-    pub cells: usize,
+    pub slots: usize,
 }
 
 pub struct Memory {
     device: Device,
     buffers: HashMap<Buffer, wgpu::Buffer>,
-    cells: usize,
-    max_cells: usize,
+    slots: usize,
+    max_slots: usize,
     /// Bytes written since the last flush.
     staged: u64,
     pub bytes: u64,
@@ -39,10 +39,10 @@ pub struct Memory {
 
 impl Memory {
     pub fn new(device: &Device, graph: &Graph, plan: &BufferPlan, sizes: Sizes) -> Result<Self> {
-        let max_cells = sizes.cells;
-        let cells = max_cells.min(FIRST_CELLS);
+        let max_slots = sizes.slots;
+        let slots = max_slots.min(FIRST_SLOTS);
         let mut memory =
-            Self { device: device.clone(), buffers: HashMap::new(), cells, max_cells, staged: 0, bytes: 0, allocations: 0 };
+            Self { device: device.clone(), buffers: HashMap::new(), slots, max_slots, staged: 0, bytes: 0, allocations: 0 };
         let blocks = plan.blocks.iter().map(|&bytes| memory.allocate(bytes)).collect::<Result<Vec<_>>>()?;
         for name in &plan.buffers {
             let buffer = match name {
@@ -53,7 +53,7 @@ impl Memory {
                 Buffer::Lasting { bytes, .. } => memory.allocate(*bytes)?,
                 Buffer::View { .. } => continue,
                 Buffer::Weights(weights) => memory.upload(graph, weights)?,
-                Buffer::Cells { contents, bytes } => memory.allocate_cells(contents, cells, *bytes)?,
+                Buffer::KvSlots { contents, bytes } => memory.allocate_slots(contents, slots, *bytes)?,
             };
             memory.buffers.insert(name.clone(), buffer);
         }
@@ -94,17 +94,17 @@ impl Memory {
     }
 
     /// The tokens that the cache has room for now.
-    pub fn cells(&self) -> usize {
-        self.cells
+    pub fn slots(&self) -> usize {
+        self.slots
     }
 
-    /// Makes room for `cells`, and for up to twice as many if the device has it.
+    /// Makes room for `slots`, and for up to twice as many if the device has it.
     ///
     /// After an [`OutOfMemory`] the cache still has its contents. Buffers move even then, and must be bound again.
-    pub fn grow(&mut self, cells: usize) -> Result<()> {
-        let mut spare = cells.next_power_of_two().min(self.max_cells).saturating_sub(cells);
+    pub fn grow(&mut self, slots: usize) -> Result<()> {
+        let mut spare = slots.next_power_of_two().min(self.max_slots).saturating_sub(slots);
         loop {
-            match self.resize(cells + spare) {
+            match self.resize(slots + spare) {
                 Err(error) if error.is::<OutOfMemory>() && spare > 0 => spare = spare / 2 / PAGE * PAGE,
                 result => return result,
             }
@@ -116,32 +116,32 @@ impl Memory {
         if std::mem::take(&mut self.staged) == 0 { Ok(()) } else { self.device.flush(self.device.encoder()) }
     }
 
-    fn resize(&mut self, cells: usize) -> Result<()> {
+    fn resize(&mut self, slots: usize) -> Result<()> {
         let buffers = self.buffers.clone();
         let short = Vec::from_iter(buffers.iter().filter_map(|(name, old)| match name {
-            Buffer::Cells { contents, bytes } if old.size() < cells as u64 * bytes => Some((name, contents, *bytes, old)),
+            Buffer::KvSlots { contents, bytes } if old.size() < slots as u64 * bytes => Some((name, contents, *bytes, old)),
             _ => None,
         }));
         // Taking all the memory once first means that a refusal leaves no layer holding more than it can use.
-        let growth = short.iter().map(|&(_, _, bytes, old)| cells as u64 * bytes - old.size());
+        let growth = short.iter().map(|&(_, _, bytes, old)| slots as u64 * bytes - old.size());
         let peak = growth.chain(short.iter().map(|(.., old)| old.size()).max());
         drop(peak.map(|bytes| self.device.buffer(bytes, BufferUsages::STORAGE)).collect::<Result<Vec<_>>>()?);
 
         for (name, contents, bytes, old) in short {
             let held = self.bytes;
-            let new = self.copy_cells(old, contents, cells, bytes).inspect_err(|_| self.bytes = held)?;
+            let new = self.copy_slots(old, contents, slots, bytes).inspect_err(|_| self.bytes = held)?;
             // Freeing each one before the next grows keeps the peak at one layer above the new size.
             self.bytes -= old.size();
             old.destroy();
             self.buffers.insert(name.clone(), new);
         }
-        self.cells = self.cells.max(cells);
+        self.slots = self.slots.max(slots);
         Ok(())
     }
 
-    fn copy_cells(&mut self, old: &wgpu::Buffer, contents: &Contents, cells: usize, bytes: u64) -> Result<wgpu::Buffer> {
-        let (new, mut encoder) = (self.allocate_cells(contents, cells, bytes)?, self.device.encoder());
-        if !matches!(contents, Contents::Turns(_)) {
+    fn copy_slots(&mut self, old: &wgpu::Buffer, contents: &Contents, slots: usize, bytes: u64) -> Result<wgpu::Buffer> {
+        let (new, mut encoder) = (self.allocate_slots(contents, slots, bytes)?, self.device.encoder());
+        if !matches!(contents, Contents::RopeTable(_)) {
             encoder.copy_buffer_to_buffer(old, 0, &new, 0, old.size());
         }
         self.staged = 0;
@@ -156,13 +156,13 @@ impl Memory {
         Ok(buffer)
     }
 
-    fn allocate_cells(&mut self, contents: &Contents, cells: usize, bytes: u64) -> Result<wgpu::Buffer> {
-        let buffer = self.allocate(cells as u64 * bytes)?;
-        if let Contents::Turns(bits) = contents {
+    fn allocate_slots(&mut self, contents: &Contents, slots: usize, bytes: u64) -> Result<wgpu::Buffer> {
+        let buffer = self.allocate(slots as u64 * bytes)?;
+        if let Contents::RopeTable(bits) = contents {
             // A shader's own sin and cos are accurate only near zero.
             let rope = Rope { frequencies: bits.iter().copied().map(f32::from_bits).collect(), pairing: Pairing::Interleaved };
-            let padded = |position| rope.turns(position).chain([[0.0; 2]]).take(bytes as usize / 8);
-            self.write(&buffer, 0, bytemuck::cast_slice(&(0..cells).flat_map(padded).collect::<Vec<_>>()))?;
+            let padded = |position| rope.cos_sin(position).chain([[0.0; 2]]).take(bytes as usize / 8);
+            self.write(&buffer, 0, bytemuck::cast_slice(&(0..slots).flat_map(padded).collect::<Vec<_>>()))?;
         }
         Ok(buffer)
     }

@@ -12,8 +12,8 @@ use wgpu::{BufferUsages, Features};
 const THREADS: usize = 256;
 /// Quads that a thread reads.
 const READS: usize = 8;
-/// Turns of multiplying that a thread takes.
-const TURNS: usize = 128;
+/// RopeTable of multiplying that a thread takes.
+const ITERATIONS: usize = 128;
 
 impl Device {
     /// The matrix units are measured only if the device was opened for a variant that uses them.
@@ -28,7 +28,7 @@ impl Device {
         let units =
             self.adapter.matrix_units().filter(|_| self.raw.features().contains(Features::EXPERIMENTAL_COOPERATIVE_MATRIX));
         let tflop_s = |shader: &Shader, in_turn: usize| -> Result<f64> {
-            Ok(self.dispatch_rate(shader, &buffers, groups)? * (2 * groups * TURNS * in_turn) as f64 / 1e12)
+            Ok(self.dispatch_rate(shader, &buffers, groups)? * (2 * groups * ITERATIONS * in_turn) as f64 / 1e12)
         };
         Ok(Peaks {
             gb_s: self.dispatch_rate(&read, &buffers, readers)? * bytes as f64 / 1e9,
@@ -58,15 +58,18 @@ impl Device {
 }
 
 fn shader(body: Part, turns: usize) -> Shader {
-    Shader { parts: vec![part!("peak/common"), body], constants: [("TURNS", turns.into()), ("THREADS", THREADS.into())].into() }
+    Shader {
+        parts: vec![part!("peak/common"), body],
+        constants: [("ITERATIONS", turns.into()), ("THREADS", THREADS.into())].into(),
+    }
 }
 
 pub fn plain_shaders() -> [Shader; 2] {
-    [shader(part!("peak/read"), READS), shader(part!("peak/multiply"), TURNS)]
+    [shader(part!("peak/read"), READS), shader(part!("peak/multiply"), ITERATIONS)]
 }
 
 pub fn matrix_shader(units: MatrixUnits) -> Shader {
-    let mut shader = shader(part!("peak/matrices"), TURNS);
+    let mut shader = shader(part!("peak/matrices"), ITERATIONS);
     shader.parts.push(units.types());
     shader.constants.insert("SUBGROUPS", (THREADS / units.lanes).into());
     shader

@@ -51,11 +51,11 @@ impl BufferPlan {
             Buffer::Lasting { bytes, .. } => *bytes,
             _ => 0,
         });
-        Footprint { weights: lasting.sum(), activations: self.blocks.iter().sum(), cell: self.cell_sizes().sum() }
+        Footprint { weights: lasting.sum(), activations: self.blocks.iter().sum(), slot: self.slot_sizes().sum() }
     }
 
-    /// The bytes for one cell, in each buffer that grows with the cache.
-    pub fn cell_sizes(&self) -> impl Iterator<Item = u64> {
-        self.buffers.iter().filter_map(|buffer| if let Buffer::Cells { bytes, .. } = *buffer { Some(bytes) } else { None })
+    /// The bytes for one slot, in each buffer that grows with the cache.
+    pub fn slot_sizes(&self) -> impl Iterator<Item = u64> {
+        self.buffers.iter().filter_map(|buffer| if let Buffer::KvSlots { bytes, .. } = *buffer { Some(bytes) } else { None })
     }
 }

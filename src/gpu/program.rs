@@ -3,7 +3,9 @@
 use super::{
     Device,
     fuse::{self, Fusion, Task},
-    kernels::{BYTES_PER_LOGIT, CLASSES, Chooser, Grid, LARGEST_HEAD, Launch, Prepared, Target, class_of, fuse_preparations},
+    kernels::{
+        BYTES_PER_LOGIT, CLASSES, Grid, KernelSelector, LARGEST_HEAD, Launch, Prepared, Target, class_of, fuse_preparations,
+    },
     low_rank,
     memory::Memory,
     plan::BufferPlan,
@@ -12,7 +14,7 @@ use crate::graph::{Graph, Op, Rows, Settings, Step};
 use anyhow::{Context, Result, ensure};
 
 pub struct Program {
-    pub chooser: Chooser,
+    pub selector: KernelSelector,
     tasks: Vec<Task>,
 }
 
@@ -52,7 +54,7 @@ impl Program {
         let mut graph = graph.clone();
         let mut tasks = fuse::tasks(&graph, if fuse { Fusion::Inference } else { Fusion::None });
         low_rank::join_loras(&mut graph, &mut tasks);
-        Ok(Self { tasks, chooser: Chooser { graph, target, rows, picks, training: None } })
+        Ok(Self { tasks, selector: KernelSelector { graph, target, rows, picks, training: None } })
     }
 
     /// One plan serves steps of every shape.
@@ -62,13 +64,13 @@ impl Program {
 
     /// For each task and then for sampling, the launches of all classes.
     pub fn stages(&self) -> impl Iterator<Item = Vec<Launch>> {
-        let largest = [self.chooser.rows, self.chooser.picks].map(class_of);
+        let largest = [self.selector.rows, self.selector.picks].map(class_of);
         let mut stages = vec![Vec::new(); self.tasks.len()];
         for class in CLASSES.into_iter().filter(|&class| largest.iter().any(|&largest| class <= largest)) {
             let lowered = self.lower(Shape(largest.map(|largest| largest.min(class))));
             stages.iter_mut().zip(lowered).for_each(|(stage, launches)| stage.extend(launches));
         }
-        stages.into_iter().chain([self.chooser.sample()])
+        stages.into_iter().chain([self.selector.sample()])
     }
 
     pub fn launches(&self, shape: Shape) -> Vec<Staged> {
@@ -76,16 +78,16 @@ impl Program {
             .tasks
             .iter()
             .zip(self.lower(shape))
-            .flat_map(|(task, launches)| launches.into_iter().map(|launch| (self.chooser.graph[task.value].layer, launch)));
-        launches.chain(self.chooser.sample().into_iter().map(|launch| (None, launch))).collect()
+            .flat_map(|(task, launches)| launches.into_iter().map(|launch| (self.selector.graph[task.value].layer, launch)));
+        launches.chain(self.selector.sample().into_iter().map(|launch| (None, launch))).collect()
     }
 
     /// The launches of each task.
     fn lower(&self, shape: Shape) -> Vec<Vec<Launch>> {
         let mut lowered = Vec::from_iter(self.tasks.iter().map(|task| {
-            let class = shape.0[usize::from(self.chooser.graph[task.value].rows == Rows::Picks)];
+            let class = shape.0[usize::from(self.selector.graph[task.value].rows == Rows::Picks)];
             // The products of one task share their prologue.
-            Prepared::default().needed(self.chooser.launches(task, class))
+            Prepared::default().needed(self.selector.launches(task, class))
         }));
         fuse_preparations(&mut lowered);
         lowered

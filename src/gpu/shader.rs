@@ -81,7 +81,7 @@ fn layout_constant(name: &str) -> Option<Constant> {
         "FOLD" => FOLD,
         "ROW_WORDS" => table::ROW_WORDS,
         "PICK_WORDS" => table::PICK_WORDS,
-        "STEER_WORDS" => table::STEER_WORDS,
+        "PROCESSOR_WORDS" => table::PROCESSOR_WORDS,
         "PICKED" => table::PICKED as usize,
         "NO_TOKEN" => table::NO_TOKEN as usize,
         "LINK_WORDS" => train_table::LINK_WORDS,

@@ -1,13 +1,13 @@
 //! Writes a step as the small table that `shaders/common/step.wgsl` reads, and counts the work in it.
 
-use crate::graph::{Capacity, Draw, PAGE, Pick, Rows, Rule, Sampling, Steer, Step, Token};
+use crate::graph::{Capacity, Draw, LogitsProcessor, PAGE, Pick, Rows, Rule, Sampling, Step, Token};
 use std::ops::Range;
 
 pub const HEADER_WORDS: usize = 8;
 pub const ROW_WORDS: usize = 5;
 pub const PICK_WORDS: usize = 11;
-/// Before a steer's biases and its mask.
-pub const STEER_WORDS: usize = 5;
+/// Before a logits processor's biases and its mask.
+pub const PROCESSOR_WORDS: usize = 5;
 pub const PICKED: u32 = 1 << 31;
 pub const NO_TOKEN: u32 = u32::MAX;
 
@@ -31,8 +31,8 @@ pub enum Count {
     },
     /// The lone rows, if their keys are split.
     SplitRows,
-    /// The picks, if any has a repeat penalty or a steer.
-    Steers,
+    /// The picks, if any has a repeat penalty or a logits processor.
+    Processors,
     /// The picks, if they report their likeliest tokens.
     Tops,
     /// The picks, if any is random.
@@ -54,7 +54,7 @@ pub struct Table {
     tiles: usize,
     lone_rows: usize,
     splits: usize,
-    steers: bool,
+    processors: bool,
     tops: bool,
     draws: bool,
 }
@@ -62,7 +62,7 @@ pub struct Table {
 impl Table {
     /// The size of the largest table, for a model of `vocab` tokens.
     pub fn most_bytes(capacity: Capacity, vocab: usize) -> u64 {
-        let pick = PICK_WORDS + STEER_WORDS + 2 * Steer::MOST_BIASES.min(vocab) + vocab.div_ceil(32);
+        let pick = PICK_WORDS + PROCESSOR_WORDS + 2 * LogitsProcessor::MAX_BIASES.min(vocab) + vocab.div_ceil(32);
         4 * (HEADER_WORDS + capacity.rows * (ROW_WORDS + 2) + capacity.listed_pages() + capacity.picks * pick) as u64
     }
 
@@ -79,7 +79,7 @@ impl Table {
         (self.rows, self.picks, self.tiles) = (step.tokens.len(), step.picks.len(), tiles.clone().count());
         self.lone_rows = lone_rows.clone().count();
         self.splits = splits(short_spans.map(|span| span.end()).fold(0, usize::max), self.lone_rows);
-        (self.steers, self.tops) = (false, step.top > 0);
+        (self.processors, self.tops) = (false, step.top > 0);
         self.draws = draws().any(|sampling| sampling.temperature > 0.0);
 
         let picks_at = self.rows * ROW_WORDS;
@@ -94,21 +94,21 @@ impl Table {
             for (row, position) in span.positions() {
                 words.push(match step.tokens[row] {
                     Token::Id(id) => id,
-                    Token::Picked => PICKED | step.cell(span, position - 1) as u32,
+                    Token::Picked => PICKED | step.slot(span, position - 1) as u32,
                 });
                 let lone = lone_rows.next().unwrap_or(0);
-                words.extend([position, step.cell(span, position), pages_at + span.pages.start, lone].map(|word| word as u32));
+                words.extend([position, step.slot(span, position), pages_at + span.pages.start, lone].map(|word| word as u32));
             }
         }
         words.extend(step.picks.iter().flat_map(|pick| pick_words(pick, step.top)));
         words.extend(tiles.flatten());
         words.extend(&step.pages);
         for (index, pick) in step.picks.iter().enumerate() {
-            let steer = step.steer(index);
-            if matches!(pick.rule, Rule::Sample(draw) if steer.is_some() || draw.sampling.repeat_penalty != 1.0) {
+            let processor = step.processor(index);
+            if matches!(pick.rule, Rule::Sample(draw) if processor.is_some() || draw.sampling.repeat_penalty != 1.0) {
                 words[HEADER_WORDS + picks_at + (index + 1) * PICK_WORDS - 1] = (words.len() - HEADER_WORDS) as u32;
-                write_steer(steer.unwrap_or(&Steer::default()), words);
-                self.steers = true;
+                write_processor(processor.unwrap_or(&LogitsProcessor::default()), words);
+                self.processors = true;
             }
         }
     }
@@ -124,7 +124,7 @@ impl Table {
                 when(above < splits && splits <= up_to, splits)
             }
             Count::SplitRows => when(self.splits > 1, self.lone_rows),
-            Count::Steers => when(self.steers, self.picks),
+            Count::Processors => when(self.processors, self.picks),
             Count::Tops => when(self.tops, self.picks),
             Count::Draws => when(self.draws, self.picks),
             Count::Outcomes => self.picks.max(1),
@@ -144,25 +144,37 @@ fn splits(keys: usize, rows: usize) -> usize {
     if keys <= 2 * KEY_BLOCK { 1 } else { keys.div_ceil(KEY_BLOCK).min(MAX_SPLITS).min(MAX_PARTIALS / rows).max(1) }
 }
 
-/// The last word is left for the place of its steer.
+/// The last word is left for the place of its processor.
 fn pick_words(pick: &Pick, top: usize) -> [u32; PICK_WORDS] {
-    let (scored, Draw { sampling, coin }) = match pick.rule {
+    let (scored, Draw { sampling, uniform }) = match pick.rule {
         Rule::Sample(draw) => (NO_TOKEN, draw),
-        Rule::Score(token) => (token, Draw { sampling: Sampling::GREEDY, coin: 0.0 }),
+        Rule::Score(token) => (token, Draw { sampling: Sampling::GREEDY, uniform: 0.0 }),
     };
     // The bounds keep a score times the coldness finite, and a huge temperature apart from none.
     let coldness =
-        if sampling.temperature > 0.0 { sampling.temperature.recip().clamp(Sampling::HOTTEST.recip(), 1e7) } else { 0.0 };
+        if sampling.temperature > 0.0 { sampling.temperature.recip().clamp(Sampling::MAX_TEMPERATURE.recip(), 1e7) } else { 0.0 };
     let top_p = if sampling.uses_top_p() { sampling.top_p } else { 0.0 };
-    let [coldness, top_p, min_p, penalty, coin] =
-        [coldness, top_p, sampling.min_p, sampling.repeat_penalty, coin].map(f32::to_bits);
-    [pick.row as u32, scored, coldness, sampling.top_k, top_p, min_p, penalty, coin, u32::from(sampling.filters()), top as u32, 0]
+    let [coldness, top_p, min_p, penalty, uniform] =
+        [coldness, top_p, sampling.min_p, sampling.repeat_penalty, uniform].map(f32::to_bits);
+    [
+        pick.row as u32,
+        scored,
+        coldness,
+        sampling.top_k,
+        top_p,
+        min_p,
+        penalty,
+        uniform,
+        u32::from(sampling.filters()),
+        top as u32,
+        0,
+    ]
 }
 
-fn write_steer(steer: &Steer, words: &mut Vec<u32>) {
-    let Steer { generated, presence_penalty, frequency_penalty, bias, mask } = steer;
-    let generated = if steer.penalizes() { u32::try_from(*generated).unwrap_or(u32::MAX) } else { u32::MAX };
-    let head: [u32; STEER_WORDS] =
+fn write_processor(processor: &LogitsProcessor, words: &mut Vec<u32>) {
+    let LogitsProcessor { generated, presence_penalty, frequency_penalty, bias, mask } = processor;
+    let generated = if processor.penalizes() { u32::try_from(*generated).unwrap_or(u32::MAX) } else { u32::MAX };
+    let head: [u32; PROCESSOR_WORDS] =
         [generated, presence_penalty.to_bits(), frequency_penalty.to_bits(), bias.len() as u32, u32::from(mask.is_some())];
     words.extend(head);
     words.extend(bias.iter().flat_map(|&(token, bias)| [token, bias.to_bits()]));

@@ -16,7 +16,7 @@ pub enum Recompute {
 }
 
 impl Graph {
-    /// The forward ops, then one [`Op::Classify`] in place of the head, then the backward ops.
+    /// The forward ops, then one [`Op::CrossEntropy`] in place of the head, then the backward ops.
     ///
     /// Only the `trained` weights get gradients, and they become f32. Weights keep their indices.
     pub(crate) fn differentiate(&self, trained: &BTreeSet<Weight>, recompute: Recompute) -> Result<Self> {
@@ -54,7 +54,7 @@ impl Graph {
             let inputs_wanted = node.op.inputs().iter().any(|input| wanted[input.0]);
             wanted.push(inputs_wanted || node.op.weights().iter().any(|weight| trained.contains(weight)));
         }
-        let start = graph.append(Op::Classify { x, head }, graph[x].width, None);
+        let start = graph.append(Op::CrossEntropy { x, head }, graph[x].width, None);
         let mut pass =
             Backward { graph, recompute, wanted, gradients: HashMap::from([(x, start)]), again: HashMap::new(), layer: None };
         (0..forward).rev().try_for_each(|value| pass.visit(Value(value)))?;

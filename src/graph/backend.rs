@@ -61,7 +61,7 @@ pub struct Settings {
     /// The most rows of a step that will get logits.
     pub picks: usize,
     /// The KV slots that the cache should have, one for each token. A back end grants fewer if they do not fit.
-    pub cells: usize,
+    pub slots: usize,
     /// Bytes that the back end may use; by default, what the device has.
     pub memory: Option<u64>,
     /// Keep intermediate values for [`Backend::read`]: all of them, unless `fuse` is on too.
@@ -74,8 +74,8 @@ pub struct Settings {
 
 impl Settings {
     /// Settings with the device's own memory budget, no values kept, and no profile.
-    pub fn new(math: Math, rows: usize, picks: usize, cells: usize) -> Self {
-        Self { math, rows, picks, cells, memory: None, keep_values: false, fuse: true, profile: false }
+    pub fn new(math: Math, rows: usize, picks: usize, slots: usize) -> Self {
+        Self { math, rows, picks, slots, memory: None, keep_values: false, fuse: true, profile: false }
     }
 }
 
@@ -91,7 +91,7 @@ pub struct Capacity {
     /// Steps that may be submitted and not yet collected.
     pub steps: usize,
     /// The most prefill rows that can share a step with decoding, and not delay it for long.
-    pub joining_rows: usize,
+    pub mixed_prefill_rows: usize,
 }
 
 impl Capacity {

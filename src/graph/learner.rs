@@ -15,7 +15,7 @@ pub trait Learner: Send {
     /// How many passes may be submitted before one must be collected.
     fn passes_in_flight(&self) -> usize;
 
-    /// Starts a pass over a batch of at most [`Lesson::rows`] rows. It need not wait for the pass to finish.
+    /// Starts a pass over a batch of at most [`TrainSettings::rows`] rows. It need not wait for the pass to finish.
     fn submit(&mut self, batch: &Batch, pass: Pass) -> Result<()>;
 
     /// Starts a [`Pass::Accumulate`], and calls `send` for each of [`super::Graph::gradient_groups`] once it is complete,
@@ -40,13 +40,13 @@ pub trait Learner: Send {
     /// The counters since the graph was loaded.
     fn stats(&self) -> Stats;
 
-    /// The kernel timings since the last call, if [`Lesson::profile`] is set.
+    /// The kernel timings since the last call, if [`TrainSettings::profile`] is set.
     fn take_timings(&mut self) -> Vec<Timing>;
 }
 
 /// The settings with which a learner loads a graph.
 #[derive(Clone, Copy, Debug)]
-pub struct Lesson {
+pub struct TrainSettings {
     /// The precision of activations. Weights, gradients and moments are always f32.
     pub math: Math,
     /// The most rows in a batch.
@@ -114,7 +114,7 @@ impl Batch {
     }
 
     /// Checks the batch's ids and lengths, since kernels trust them as indices.
-    pub fn check(&self, settings: &Lesson, vocab: usize) -> Result<()> {
+    pub fn check(&self, settings: &TrainSettings, vocab: usize) -> Result<()> {
         let rows = self.tokens.len();
         ensure!((1..=settings.rows).contains(&rows), "a batch has 1 to {} rows, not {rows}", settings.rows);
         ensure!(

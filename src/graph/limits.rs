@@ -1,6 +1,6 @@
 //! Checks a graph before it loads and a step before it runs, since kernels trust their numbers as indices.
 
-use super::{Capacity, Graph, Lesson, Lookup, MOST_TOP, NamedTensor, Op, PAGE, Rows, Rule, Settings, Step, Token};
+use super::{Capacity, Graph, Lookup, MAX_TOP, NamedTensor, Op, PAGE, Rows, Rule, Settings, Step, Token, TrainSettings};
 use crate::tensor::DType;
 use anyhow::{Result, ensure};
 
@@ -24,7 +24,7 @@ impl Limits {
         ensure!((1..=MAX_ROWS).contains(&rows), "a step has 1 to {MAX_ROWS} rows, not {rows}");
         ensure!(picks <= MAX_ROWS, "a step has at most {MAX_ROWS} picks, not {picks}");
         ensure!(!graph.nodes().is_empty(), "the graph has no ops");
-        let trains = graph.nodes().iter().any(|node| matches!(node.op, Op::Classify { .. }));
+        let trains = graph.nodes().iter().any(|node| matches!(node.op, Op::CrossEntropy { .. }));
         ensure!(!trains, "the graph has been differentiated, so it runs only in training");
         for NamedTensor { name, tensor } in graph.weights() {
             let sized = [tensor.rows(), tensor.cols()].iter().all(|size| (1..1 << 30).contains(size));
@@ -48,8 +48,8 @@ impl Limits {
     }
 
     /// The arguments of [`super::Batch::check`]: the settings, limited to the graph's positions, and the vocabulary's size.
-    pub fn for_lesson(graph: &Graph, settings: &Lesson) -> Result<(Lesson, usize)> {
-        let Lesson { rows, longest, .. } = *settings;
+    pub fn for_training(graph: &Graph, settings: &TrainSettings) -> Result<(TrainSettings, usize)> {
+        let TrainSettings { rows, longest, .. } = *settings;
         ensure!(
             (1..=i32::MAX as usize).contains(&rows) && longest > 0,
             "a batch cannot have {rows} rows in sequences of {longest}"
@@ -57,16 +57,16 @@ impl Limits {
         let heads = graph
             .nodes()
             .iter()
-            .filter_map(|node| if let Op::Classify { head, .. } = node.op { Some(graph[head].rows()) } else { None });
+            .filter_map(|node| if let Op::CrossEntropy { head, .. } = node.op { Some(graph[head].rows()) } else { None });
         let longest = longest.min(entries(graph, Lookup::Position));
-        Ok((Lesson { longest, ..*settings }, heads.fold(entries(graph, Lookup::Token), usize::min)))
+        Ok((TrainSettings { longest, ..*settings }, heads.fold(entries(graph, Lookup::Token), usize::min)))
     }
 
     pub fn check(&self, step: &Step) -> Result<()> {
         let (Capacity { rows, picks, pages, .. }, count) = (self.capacity, step.tokens.len());
         ensure!((1..=rows).contains(&count), "a step has 1 to {rows} rows, not {count}");
         ensure!(step.picks.len() <= picks, "a step has at most {picks} picks, not {}", step.picks.len());
-        ensure!(step.cells_needed() <= pages * PAGE, "a step names more than the cache's {pages} pages");
+        ensure!(step.slots_needed() <= pages * PAGE, "a step names more than the cache's {pages} pages");
         let listed = self.capacity.listed_pages();
         ensure!(step.pages.len() <= listed, "a step's spans list at most {listed} pages, not {}", step.pages.len());
 
@@ -78,7 +78,7 @@ impl Limits {
             );
             ensure!(span.end() <= self.positions, "a sequence has at most {} positions, not {}", self.positions, span.end());
             ensure!(span.pages.end <= step.pages.len() && span.pages.len() * PAGE >= span.end(), "a span lacks pages");
-            ensure!(span.end() <= step.cells_needed(), "a span names a page twice");
+            ensure!(span.end() <= step.slots_needed(), "a span names a page twice");
             for (row, position) in span.positions() {
                 match step.tokens[row] {
                     Token::Id(id) => {
@@ -97,16 +97,16 @@ impl Limits {
             let token = if let Rule::Score(token) = pick.rule { token as usize } else { 0 };
             if let Rule::Sample(draw) = pick.rule {
                 draw.sampling.check()?;
-                ensure!((0.0..=1.0).contains(&draw.coin), "a coin is between 0 and 1, not {}", draw.coin);
+                ensure!((0.0..=1.0).contains(&draw.uniform), "a uniform random number is between 0 and 1, not {}", draw.uniform);
             }
             ensure!(pick.row < count, "a pick names row {} of {count}", pick.row);
             ensure!(token < self.logits, "token id {token} is past the vocabulary of {}", self.logits);
         }
-        let top = MOST_TOP.min(self.logits);
+        let top = MAX_TOP.min(self.logits);
         ensure!(step.top <= top, "a pick reports at most {top} of the likeliest tokens, not {}", step.top);
-        let steered = step.steers.iter().map(|&(pick, _)| pick).chain([step.picks.len()]);
-        ensure!(steered.is_sorted_by(|a, b| a < b), "a step's steers name its picks in order");
-        step.steers.iter().try_for_each(|(_, steer)| steer.check(self.logits))
+        let processed = step.processors.iter().map(|&(pick, _)| pick).chain([step.picks.len()]);
+        ensure!(processed.is_sorted_by(|a, b| a < b), "a step's processors name its picks in order");
+        step.processors.iter().try_for_each(|(_, processor)| processor.check(self.logits))
     }
 }
 

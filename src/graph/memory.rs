@@ -19,7 +19,7 @@ pub struct Footprint {
     /// The activations of the largest step.
     pub activations: u64,
     /// One KV slot: all that the cache holds for one token, in all layers.
-    pub cell: u64,
+    pub slot: u64,
 }
 
 impl Footprint {
@@ -36,9 +36,9 @@ impl Footprint {
         memory.unwrap_or(u64::MAX) / 10 * 6
     }
 
-    /// The number of pages for `cells` tokens, or as many as fit in `budget`.
-    pub fn pages(&self, cells: usize, budget: u64, device: &str) -> Result<usize> {
-        let (fixed, page) = (self.weights + self.activations, self.cell.max(1) * PAGE as u64);
+    /// The number of pages for `slots` tokens, or as many as fit in `budget`.
+    pub fn pages(&self, slots: usize, budget: u64, device: &str) -> Result<usize> {
+        let (fixed, page) = (self.weights + self.activations, self.slot.max(1) * PAGE as u64);
         let [needed, allowed] = super::learner::told_apart([fixed + page, budget]);
         ensure!(
             fixed + page <= budget,
@@ -46,6 +46,6 @@ impl Footprint {
              `Options::weights = q8` makes it smaller, and `Options::memory` sets the budget",
             ByteSize(self.weights),
         );
-        Ok(cells.div_ceil(PAGE).min(((budget - fixed) / page) as usize))
+        Ok(slots.div_ceil(PAGE).min(((budget - fixed) / page) as usize))
     }
 }

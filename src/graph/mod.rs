@@ -16,7 +16,7 @@ pub use activation::Activation;
 pub(crate) use activation::Formula;
 pub(crate) use autodiff::Recompute;
 pub use backend::{Backend, Capacity, Math, Settings, Stats};
-pub(crate) use learner::{AdamW, Batch, Learner, Lesson, Outcome, Pass, State, TooLarge};
+pub(crate) use learner::{AdamW, Batch, Learner, Outcome, Pass, State, TooLarge, TrainSettings};
 pub(crate) use limits::Limits;
 pub(crate) use low_rank::LowRank;
 pub(crate) use memory::Footprint;
@@ -24,7 +24,7 @@ pub use op::{AttentionSpec, Heads, Lookup, Norm, Op, Pairing, Rope, Value, Weigh
 pub(crate) use op::{Lora, Qkv, Term};
 pub(crate) use profile::Peaks;
 pub use profile::{Cost, Lane, Timing};
-pub use step::{Choice, Draw, MOST_TOP, PAGE, Pick, Rule, Sampling, Span, Steer, Step, Token};
+pub use step::{Choice, Draw, LogitsProcessor, MAX_TOP, PAGE, Pick, Rule, Sampling, Span, Step, Token};
 pub(crate) use update::{GradientGroup, Method, Muon};
 
 use crate::tensor::{DType, Tensor};
@@ -100,7 +100,7 @@ impl Graph {
     /// Whether weight decay applies: to matrices and embeddings, and not to gains or biases.
     pub(crate) fn decays(&self, weight: Weight) -> bool {
         self.nodes.iter().any(|node| match node.op {
-            Op::Embed { table: matrix, .. } | Op::Linear { weight: matrix, .. } | Op::Classify { head: matrix, .. } => {
+            Op::Embed { table: matrix, .. } | Op::Linear { weight: matrix, .. } | Op::CrossEntropy { head: matrix, .. } => {
                 matrix == weight
             }
             _ => false,

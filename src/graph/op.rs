@@ -11,7 +11,7 @@ pub struct Value(pub usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Weight(pub usize);
 
-/// What a node computes. Those from [`Self::Classify`] on come only from automatic differentiation.
+/// What a node computes. Those from [`Self::CrossEntropy`] on come only from automatic differentiation.
 #[derive(Clone, Debug)]
 #[expect(missing_docs, reason = "each variant's formula names its fields")]
 #[non_exhaustive]
@@ -41,7 +41,7 @@ pub enum Op {
     /// The head and the loss, `Σ weight · cross_entropy(head · x, target)` over the rows. The result is the loss's
     /// gradient for `x`, and a trained `head` accumulates its own. It takes a slice of rows at a time, so full logits
     /// never exist.
-    Classify { x: Value, head: Weight },
+    CrossEntropy { x: Value, head: Weight },
     /// `weightᵀ · dy`
     LinearGrad { dy: Value, weight: Weight },
     /// The gradient for the `x` of an [`Op::Norm`].
@@ -109,7 +109,7 @@ impl Op {
             Self::Add { .. } => "add",
             Self::Scale { .. } => "scale",
             Self::SelectRows { .. } => "select_rows",
-            Self::Classify { .. } => "classify",
+            Self::CrossEntropy { .. } => "cross_entropy",
             Self::LinearGrad { .. } => "linear_grad",
             Self::NormGrad { .. } => "norm_grad",
             Self::ActivateGrad { activation, .. } => activation.formula().names[2],
@@ -138,7 +138,7 @@ impl Op {
     /// The weights that it reads.
     pub fn weights(&self) -> Vec<Weight> {
         match *self {
-            Self::Embed { table: weight, .. } | Self::Classify { head: weight, .. } | Self::LinearGrad { weight, .. } => {
+            Self::Embed { table: weight, .. } | Self::CrossEntropy { head: weight, .. } | Self::LinearGrad { weight, .. } => {
                 vec![weight]
             }
             Self::Linear { weight, bias, lora, .. } => {
@@ -158,7 +158,7 @@ impl Op {
             | Self::Activate { x, .. }
             | Self::Scale { x, .. }
             | Self::SelectRows { x }
-            | Self::Classify { x, .. } => vec![x],
+            | Self::CrossEntropy { x, .. } => vec![x],
             Self::Gated { gate: a, up: b, .. } | Self::Add { a, b } | Self::HeadDots { a, b } => vec![a, b],
             Self::Attention { q, k, v, .. } => vec![q, k, v],
             Self::LinearGrad { dy, .. } | Self::Accumulate { term: Term::Sum { dy } | Term::Scatter { dy, .. }, .. } => vec![dy],
@@ -265,7 +265,7 @@ impl Rope {
     }
 
     /// `[cos, sin]` of each pair's angle.
-    pub fn turns(&self, position: usize) -> impl Iterator<Item = [f32; 2]> {
+    pub fn cos_sin(&self, position: usize) -> impl Iterator<Item = [f32; 2]> {
         self.frequencies.iter().map(move |frequency| {
             let (sin, cos) = (position as f32 * frequency).sin_cos();
             [cos, sin]

@@ -7,7 +7,7 @@ use std::{ops::Range, sync::Arc};
 /// The tokens in one page of the KV cache: vLLM's block size.
 pub const PAGE: usize = 16;
 /// The largest [`Step::top`].
-pub const MOST_TOP: usize = 20;
+pub const MAX_TOP: usize = 20;
 
 /// Decoding, chunked prefill, ragged batches and scoring are all steps.
 #[derive(Clone, Debug, Default)]
@@ -21,7 +21,7 @@ pub struct Step {
     /// Only these rows get logits. Their choices come back in this order.
     pub picks: Vec<Pick>,
     /// The logits processors, each with the index of its pick, in the order of the picks. A pick may have none.
-    pub steers: Vec<(usize, Steer)>,
+    pub processors: Vec<(usize, LogitsProcessor)>,
     /// How many of its likeliest tokens each pick also reports.
     pub top: usize,
 }
@@ -67,23 +67,23 @@ pub enum Rule {
 
 impl Rule {
     /// The largest logit, the lowest id on a tie.
-    pub const GREEDY: Self = Self::Sample(Draw { sampling: Sampling::GREEDY, coin: 0.0 });
+    pub const GREEDY: Self = Self::Sample(Draw { sampling: Sampling::GREEDY, uniform: 0.0 });
 }
 
-/// All that decides a sampled token, besides the logits and any [`Steer`].
+/// All that decides a sampled token, besides the logits and any [`LogitsProcessor`].
 #[derive(Clone, Copy, Debug)]
 pub struct Draw {
     /// It must pass [`Sampling::check`].
     pub sampling: Sampling,
     /// A uniform random number in `[0, 1)`. The host draws it, so that a seed means the same on every back end.
-    pub coin: f32,
+    pub uniform: f32,
 }
 
 /// How logits become a token.
 ///
-/// After the penalty and any [`Steer`], `p = softmax(logits / temperature)`. Tokens are ranked by falling p, the lower id first on a tie;
+/// After the penalty and any [`LogitsProcessor`], `p = softmax(logits / temperature)`. Tokens are ranked by falling p, the lower id first on a tie;
 /// each filter keeps a prefix of that ranking, and the shortest prefix counts. The token is the first whose running sum
-/// exceeds `coin` times the prefix's sum. With every filter off, the ranking is by id, as in llama2.c.
+/// exceeds `uniform` times the prefix's sum. With every filter off, the ranking is by id, as in llama2.c.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Sampling {
     /// 0 takes the largest logit, the lowest id on a tie.
@@ -116,7 +116,7 @@ impl Sampling {
     }
 
     /// Higher temperatures are clamped to this. Its distribution is already flat, and a masked token still has no chance.
-    pub(crate) const HOTTEST: f32 = 1e20;
+    pub(crate) const MAX_TEMPERATURE: f32 = 1e20;
 
     pub(crate) fn uses_top_p(&self) -> bool {
         self.top_p > 0.0 && self.top_p < 1.0
@@ -136,7 +136,7 @@ impl Default for Sampling {
 
 /// Changes a pick's logits before sampling, and after the repeat penalty: two more penalties, biases, and a grammar's mask.
 #[derive(Clone, Debug, Default)]
-pub struct Steer {
+pub struct LogitsProcessor {
     /// The position of the first token that the two penalties count.
     pub generated: usize,
     /// Subtracted from the logit of each token that occurs from there on.
@@ -149,16 +149,16 @@ pub struct Steer {
     pub mask: Option<Arc<[u32]>>,
 }
 
-impl Steer {
+impl LogitsProcessor {
     /// The most tokens with a bias.
-    pub const MOST_BIASES: usize = 1024;
+    pub const MAX_BIASES: usize = 1024;
 
     /// Fails on a setting that is out of its range, for a model of `vocab` tokens.
     pub fn check(&self, vocab: usize) -> Result<()> {
         for (name, penalty) in [("presence_penalty", self.presence_penalty), ("frequency_penalty", self.frequency_penalty)] {
             ensure!((-2.0..=2.0).contains(&penalty), "`{name}` must be between -2 and 2, not {penalty}");
         }
-        let (count, most) = (self.bias.len(), Self::MOST_BIASES);
+        let (count, most) = (self.bias.len(), Self::MAX_BIASES);
         ensure!(count <= most, "`logit_bias` has at most {most} tokens, not {count}");
         let mut previous = None;
         for &(id, bias) in &*self.bias {
@@ -196,12 +196,12 @@ impl Step {
         self.spans.clear();
         self.pages.clear();
         self.picks.clear();
-        self.steers.clear();
+        self.processors.clear();
         self.top = 0;
     }
 
-    pub(crate) fn steer(&self, pick: usize) -> Option<&Steer> {
-        self.steers.binary_search_by_key(&pick, |steer| steer.0).ok().map(|index| &self.steers[index].1)
+    pub(crate) fn processor(&self, pick: usize) -> Option<&LogitsProcessor> {
+        self.processors.binary_search_by_key(&pick, |processor| processor.0).ok().map(|index| &self.processors[index].1)
     }
 
     /// Adds a span whose first token is at `position`, and returns its rows.
@@ -225,12 +225,12 @@ impl Step {
     }
 
     /// The KV slot of a position of the span's sequence. A slot holds one token's keys and values.
-    pub fn cell(&self, span: &Span, position: usize) -> usize {
+    pub fn slot(&self, span: &Span, position: usize) -> usize {
         self.pages[span.pages.start + position / PAGE] as usize * PAGE + position % PAGE
     }
 
     /// The number of KV slots that a cache must have to run this step.
-    pub fn cells_needed(&self) -> usize {
+    pub fn slots_needed(&self) -> usize {
         self.pages.iter().max().map_or(0, |&page| (page as usize + 1) * PAGE)
     }
 

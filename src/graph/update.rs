@@ -66,7 +66,7 @@ impl Graph {
 
     /// How a weight is updated, in a graph from [`Self::differentiate`].
     pub(crate) fn method(&self, weight: Weight) -> Method {
-        let is_table = |op: &Op| matches!(*op, Op::Embed { table, .. } | Op::Classify { head: table, .. } if table == weight);
+        let is_table = |op: &Op| matches!(*op, Op::Embed { table, .. } | Op::CrossEntropy { head: table, .. } if table == weight);
         match self.decays(weight) {
             false => Method::Adam,
             true if self.muon && !self.nodes.iter().any(|node| is_table(&node.op)) => Method::Muon,
@@ -78,7 +78,7 @@ impl Graph {
     pub(crate) fn gradient_groups(&self) -> Vec<GradientGroup> {
         let mut seen = BTreeSet::new();
         let mut ends = Vec::from_iter(self.values().rev().filter_map(|(value, node)| match node.op {
-            Op::Accumulate { weight, .. } | Op::Classify { head: weight, .. } => {
+            Op::Accumulate { weight, .. } | Op::CrossEntropy { head: weight, .. } => {
                 (self.trained.contains(&weight) && seen.insert(weight)).then_some((weight, value))
             }
             _ => None,

@@ -54,7 +54,7 @@ impl Checkpoint {
         }
         let layers = config.module().layer_sizes();
         let each = |field: fn(&Layer) -> usize| layers.iter().map(field).collect::<Vec<_>>();
-        let cached = each(|layer| 2 * layer.heads.kv * layer.heads.size).into_iter().sum::<usize>() as u64;
+        let cached = each(|layer| layer.heads.kv_slot_bytes(1, 1)).into_iter().sum::<usize>() as u64;
         let (weight_bytes, cache_bytes_per_token) = (types.values().sum(), cached * if math == Math::Exact { 4 } else { 2 });
         Summary {
             format: self.format.clone(),

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     Message, Request, Sampling,
-    graph::{MOST_TOP, Steer},
+    graph::{LogitsProcessor, MAX_TOP},
 };
 use serde_json::{Number, Value, json};
 use std::{collections::BTreeMap, hash::BuildHasher};
@@ -58,7 +58,7 @@ impl ApiRequest {
             Endpoint::Chat => ("messages", vec![Prompt::Chat(messages(&mut fields)?)], chat_alternatives(&mut fields)?),
             Endpoint::Completions => {
                 request.max_tokens.get_or_insert(DEFAULT_COMPLETION_TOKENS);
-                ("prompt", prompts(&mut fields)?, fields.within("logprobs", 0..=MOST_TOP)?)
+                ("prompt", prompts(&mut fields)?, fields.within("logprobs", 0..=MAX_TOP)?)
             }
         };
         request.top_logprobs = alternatives.unwrap_or(0);
@@ -190,7 +190,7 @@ fn prompts(fields: &mut Fields) -> ApiResult<Vec<Prompt>> {
 
 /// How many of the likeliest tokens go with each log-probability, if those are wanted.
 fn chat_alternatives(fields: &mut Fields) -> ApiResult<Option<usize>> {
-    match (fields.flag("logprobs")?, fields.within("top_logprobs", 0..=MOST_TOP)?.unwrap_or(0)) {
+    match (fields.flag("logprobs")?, fields.within("top_logprobs", 0..=MAX_TOP)?.unwrap_or(0)) {
         (false, 1..) => Err(fields.invalid("top_logprobs", "it needs `logprobs` to be true")),
         (wanted, count) => Ok(wanted.then_some(count)),
     }
@@ -232,9 +232,9 @@ fn seed_of_choice(seed: u64, choice: u64) -> u64 {
 
 fn biases(fields: &mut Fields, vocab: usize) -> ApiResult<Vec<(u32, f32)>> {
     let biases: BTreeMap<u32, f32> = fields.take("logit_bias")?.unwrap_or_default();
-    let steer = Steer { bias: biases.into_iter().collect(), ..Steer::default() };
-    steer.check(vocab).map_err(|error| ApiError::bad_request(error).about("logit_bias"))?;
-    Ok(steer.bias.to_vec())
+    let processor = LogitsProcessor { bias: biases.into_iter().collect(), ..LogitsProcessor::default() };
+    processor.check(vocab).map_err(|error| ApiError::bad_request(error).about("logit_bias"))?;
+    Ok(processor.bias.to_vec())
 }
 
 fn stops(fields: &mut Fields) -> ApiResult<Option<Vec<String>>> {
@@ -260,8 +260,8 @@ fn schema(fields: &mut Fields) -> ApiResult<Option<Value>> {
             let mut wrapper = format.inner("json_schema", wrapper)?;
             let schema = wrapper.value("schema").unwrap_or_else(any_object);
             // The compiler checks this too, but a call would hold a larger one while it waited its turn.
-            if schema.to_string().len() > Request::MOST_SCHEMA_BYTES {
-                return Err(wrapper.invalid("schema", format!("it has more than {} bytes", Request::MOST_SCHEMA_BYTES)));
+            if schema.to_string().len() > Request::MAX_SCHEMA_BYTES {
+                return Err(wrapper.invalid("schema", format!("it has more than {} bytes", Request::MAX_SCHEMA_BYTES)));
             }
             wrapper.finish(|key, _| matches!(key, "name" | "description" | "strict"))?;
             Some(schema)

@@ -27,7 +27,7 @@ const LINGER: Duration = Duration::from_millis(250);
 pub async fn serve(
     listener: std::net::TcpListener,
     router: Router,
-    patience: Duration,
+    client_timeout: Duration,
     mut stopping: watch::Receiver<bool>,
     queue: &RequestQueue,
 ) -> io::Result<()> {
@@ -36,7 +36,7 @@ pub async fn serve(
     loop {
         select! {
             (stream, _) = Listener::accept(&mut listener), if connections.len() < MAX_CONNECTIONS => {
-                connections.spawn(serve_connection(stream, router.clone(), patience, stopping.clone()));
+                connections.spawn(serve_connection(stream, router.clone(), client_timeout, stopping.clone()));
             }
             Some(_) = connections.join_next() => {}
             () = stopped(&mut stopping) => break,
@@ -46,19 +46,19 @@ pub async fn serve(
     // A client that reads a byte now and then never times out, so the wait also ends once the engine has been idle that long.
     select! {
         _ = connections.join_all() => {}
-        () = queue.idle_for(patience) => {}
+        () = queue.idle_for(client_timeout) => {}
     }
     Ok(())
 }
 
-async fn serve_connection(stream: TcpStream, router: Router, patience: Duration, mut stopping: watch::Receiver<bool>) {
+async fn serve_connection(stream: TcpStream, router: Router, client_timeout: Duration, mut stopping: watch::Receiver<bool>) {
     // Each token leaves at once. If the socket is dead already, the first read says so.
     let _ = stream.set_nodelay(true);
     let mut stream = pin!(TimeoutStream::new(stream));
-    stream.as_mut().set_write_timeout_pinned(Some(patience));
+    stream.as_mut().set_write_timeout_pinned(Some(client_timeout));
     {
         let mut http = http1::Builder::new();
-        http.timer(TokioTimer::new()).header_read_timeout(patience).max_buf_size(MAX_HEADER_BYTES);
+        http.timer(TokioTimer::new()).header_read_timeout(client_timeout).max_buf_size(MAX_HEADER_BYTES);
         let mut connection = pin!(http.serve_connection(TokioIo::new(stream.as_mut()), TowerToHyperService::new(router)));
         select! {
             _ = connection.as_mut() => {}
@@ -70,7 +70,7 @@ async fn serve_connection(stream: TcpStream, router: Router, patience: Duration,
     }
     // Closing on a client that is still sending would reset the connection, and lose the error that it was given.
     stream.as_mut().set_read_timeout_pinned(Some(LINGER));
-    let _ = timeout(patience, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await;
+    let _ = timeout(client_timeout, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await;
 }
 
 async fn stopped(stopping: &mut watch::Receiver<bool>) {

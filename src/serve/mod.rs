@@ -49,14 +49,14 @@ pub struct ServerSettings {
     /// only a loopback address can be served.
     pub api_keys: Vec<String>,
     /// The concurrency limit: the most answers that may be running, waiting or being sent. One more gets status 429.
-    pub places: usize,
+    pub max_concurrent: usize,
     /// How long a client may take over its headers, over its body, or to accept more of an answer.
-    pub patience: Duration,
+    pub client_timeout: Duration,
 }
 
 impl Default for ServerSettings {
     fn default() -> Self {
-        Self { name: "shadelm".into(), api_keys: Vec::new(), places: 256, patience: Duration::from_secs(30) }
+        Self { name: "shadelm".into(), api_keys: Vec::new(), max_concurrent: 256, client_timeout: Duration::from_secs(30) }
     }
 }
 
@@ -101,10 +101,10 @@ impl Server {
         let served = ServedModel::new(settings.name.clone(), engine)?;
         let runtime =
             tokio::runtime::Builder::new_current_thread().max_blocking_threads(TOKENIZER_THREADS).enable_all().build()?;
-        let (queue, worker) = queue::pair(engine.usage(), settings.places);
+        let (queue, worker) = queue::pair(engine.usage(), settings.max_concurrent);
         let router = routes::router(Arc::new(served), queue.clone(), &settings);
         let network = thread::Builder::new().name("shadelm-http".into()).spawn(move || {
-            runtime.block_on(connections::serve(listener, router, settings.patience, stopping.subscribe(), &queue))
+            runtime.block_on(connections::serve(listener, router, settings.client_timeout, stopping.subscribe(), &queue))
         })?;
         let worked = worker.run(engine).inspect_err(report);
         network.join().ok().context("the server's network thread panicked")??;

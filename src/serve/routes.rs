@@ -45,7 +45,7 @@ struct App {
     queue: RequestQueue,
     guard: Guard,
     compiler: SchemaCompiler,
-    patience: Duration,
+    client_timeout: Duration,
 }
 
 type Shared = State<Arc<App>>;
@@ -53,7 +53,7 @@ type Shared = State<Arc<App>>;
 pub fn router(served: Arc<ServedModel>, queue: RequestQueue, settings: &ServerSettings) -> Router {
     let (guard, compiler) =
         (Guard { keys: settings.api_keys.clone() }, SchemaCompiler::new(served.clone(), settings.api_keys.len()));
-    let app = Arc::new(App { served, queue, guard, compiler, patience: settings.patience });
+    let app = Arc::new(App { served, queue, guard, compiler, client_timeout: settings.client_timeout });
     let api = Router::new()
         .route("/v1/chat/completions", post(|app, call| complete(app, call, Endpoint::Chat)))
         .route("/v1/completions", post(|app, call| complete(app, call, Endpoint::Completions)))
@@ -88,7 +88,7 @@ async fn require_key(app: Shared, call: Request, next: Next) -> ApiResult<Respon
 
 async fn complete(app: Shared, call: Request, endpoint: Endpoint) -> ApiResult<Response> {
     let key = app.guard.check_key(call.headers())?;
-    let body = read_body(call, app.patience).await?;
+    let body = read_body(call, app.client_timeout).await?;
     let (served, permit) = (app.served.clone(), app.queue.acquire_permit()?);
     // The permit moves into the task, since tokenizing goes on even if the client hangs up.
     let reading = spawn_blocking(move || ApiRequest::parse(endpoint, &body, key, &served).map(|parsed| (parsed, permit)));
@@ -99,16 +99,16 @@ async fn complete(app: Shared, call: Request, endpoint: Endpoint) -> ApiResult<R
     if parsed.stream { Ok(reply.stream(outputs)) } else { reply.whole(outputs).await }
 }
 
-async fn read_body(call: Request, patience: Duration) -> ApiResult<Bytes> {
+async fn read_body(call: Request, client_timeout: Duration) -> ApiResult<Bytes> {
     let too_large = || ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body has more than {MAX_BODY_BYTES} bytes"));
     if call.body().size_hint().lower() > MAX_BODY_BYTES as u64 {
         return Err(too_large());
     }
-    match timeout(patience, Bytes::from_request(call, &())).await {
+    match timeout(client_timeout, Bytes::from_request(call, &())).await {
         Ok(Ok(body)) => Ok(body),
         Ok(Err(refusal)) if refusal.status() == StatusCode::PAYLOAD_TOO_LARGE => Err(too_large()),
         Ok(Err(refusal)) => Err(ApiError::bad_request(refusal)),
-        Err(_) => Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body did not arrive within {patience:?}"))),
+        Err(_) => Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body did not arrive within {client_timeout:?}"))),
     }
 }
 

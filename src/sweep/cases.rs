@@ -4,7 +4,8 @@ use crate::{
     cpu::{Cpu, CpuLearner},
     gpu::{Device, Gpu, GpuLearner, Variants, Workload},
     graph::{
-        Backend, Batch, Graph, Learner, Lesson, Math, PAGE, Pass, Pick, Recompute, Rule, Settings, State, Step, Token, Weight,
+        Backend, Batch, Graph, Learner, Math, PAGE, Pass, Pick, Recompute, Rule, Settings, State, Step, Token, TrainSettings,
+        Weight,
     },
     tensor::Tensor,
     verify::{FAST_TOLERANCE, Probe, largest_error, verify_steps},
@@ -45,7 +46,7 @@ pub struct Lap {
 /// Models, with steps for them.
 pub struct Cases {
     runs: Vec<Run>,
-    lessons: Vec<Training>,
+    trainings: Vec<Training>,
     /// How long a case is repeated for.
     lap_time: Duration,
 }
@@ -67,14 +68,14 @@ struct Run {
 struct Training {
     name: String,
     graph: Graph,
-    lesson: Lesson,
+    train_settings: TrainSettings,
     batch: Batch,
     gradients: Vec<(Weight, Vec<f32>)>,
 }
 
 impl Cases {
     pub(super) fn new(lap_time: Duration) -> Self {
-        Self { runs: Vec::new(), lessons: Vec::new(), lap_time }
+        Self { runs: Vec::new(), trainings: Vec::new(), lap_time }
     }
 
     /// Adds decoding, batches and prompts of up to `longest` tokens, and runs them on the CPU.
@@ -111,16 +112,17 @@ impl Cases {
         batches.dedup();
         for [sequences, length] in batches {
             let rows = sequences * length;
-            let lesson = Lesson { math: Math::Fast, rows, longest: length, memory: None, keep_values: false, profile: false };
+            let train_settings =
+                TrainSettings { math: Math::Fast, rows, longest: length, memory: None, keep_values: false, profile: false };
             let batch = Batch { lengths: vec![length; sequences], ..Batch::predicting(&tokens(model, rows + 1, 0)) };
-            let mut cpu = CpuLearner::new(&graph, &Lesson { math: Math::Exact, ..lesson })?;
+            let mut cpu = CpuLearner::new(&graph, &TrainSettings { math: Math::Exact, ..train_settings })?;
             pass(&mut cpu, &batch, 1)?;
             // A bias's gradient can cancel to nothing but rounding, and no setting bears on it.
             let matrices = graph.trained().iter().filter(|&&weight| graph.decays(weight));
             let gradients =
                 matrices.map(|&weight| Ok((weight, cpu.read_state(weight, State::Gradient)?))).collect::<Result<_>>()?;
             let name = format!("{name} train {sequences}×{length}");
-            self.lessons.push(Training { name, graph: graph.clone(), lesson, batch, gradients });
+            self.trainings.push(Training { name, graph: graph.clone(), train_settings, batch, gradients });
         }
         Ok(())
     }
@@ -161,13 +163,15 @@ impl Cases {
                 })?;
             }
         }
-        for Training { name, graph, lesson, batch, gradients } in
-            self.lessons.iter().filter(|_| workloads.contains(&Workload::Training))
+        for Training { name, graph, train_settings, batch, gradients } in
+            self.trainings.iter().filter(|_| workloads.contains(&Workload::Training))
         {
-            lap(name, device.pass_fingerprint(variants, graph, lesson)?, &mut || {
+            lap(name, device.pass_fingerprint(variants, graph, train_settings)?, &mut || {
                 // The CPU would take minutes to follow every candidate op by op, so small models stand in for that.
-                Probe::all_for(graph, lesson.math).iter().try_for_each(|probe| probe.run(device, variants)?.agreement())?;
-                let mut gpu = GpuLearner::new(device, variants, graph, lesson)?;
+                Probe::all_for(graph, train_settings.math)
+                    .iter()
+                    .try_for_each(|probe| probe.run(device, variants)?.agreement())?;
+                let mut gpu = GpuLearner::new(device, variants, graph, train_settings)?;
                 pass(&mut gpu, batch, 1)?;
                 for (weight, expected) in gradients {
                     let error = largest_error(&gpu.read_state(*weight, State::Gradient)?, expected, expected.len());

@@ -3,7 +3,7 @@
 use super::{collectives, group::ProcessGroup};
 use crate::{
     device::Device,
-    graph::{Batch, Graph, Learner, Lesson, Outcome, Pass, Recompute, TooLarge},
+    graph::{Batch, Graph, Learner, Outcome, Pass, Recompute, TooLarge, TrainSettings},
     load::Options,
 };
 use anyhow::{Context, Result, bail, ensure};
@@ -70,7 +70,8 @@ impl Stepper {
         let mut too_large = None;
         for micro_batch in choices {
             let graph = graph.differentiate(&trained, micro_batch.recompute)?;
-            let settings = Lesson { math, rows: micro_batch.batch * seq, longest: seq, memory, keep_values: false, profile };
+            let settings =
+                TrainSettings { math, rows: micro_batch.batch * seq, longest: seq, memory, keep_values: false, profile };
             let learner = match device.learner(&graph, &settings) {
                 Ok(learner) => Ok(learner),
                 Err(error) => Err(error.downcast::<TooLarge>()?),

@@ -5,7 +5,7 @@ use crate::{
     Device, Math, Model, Options,
     cpu::CpuLearner,
     data::{shuffle::shuffled, write_shard},
-    graph::{Batch, Learner, Lesson, Recompute, State, Weight},
+    graph::{Batch, Learner, Recompute, State, TrainSettings, Weight},
     testing::{assert_refused, fixture, seeded},
     verify::verify_backward,
 };
@@ -164,7 +164,7 @@ fn a_failed_save_leaves_the_folder_as_it_was() {
 fn verify_names_the_gradient_that_differs_or_is_not_finite() {
     let graph = model().graph;
     let graph = graph.differentiate(&graph.all_weights(), Recompute::Cheap).unwrap();
-    let settings = Lesson { math: Math::Exact, rows: 5, longest: 5, memory: None, keep_values: true, profile: false };
+    let settings = TrainSettings { math: Math::Exact, rows: 5, longest: 5, memory: None, keep_values: true, profile: false };
     let name = "transformer.h.1.mlp.c_fc.weight";
     let weight = Weight(graph.weights().iter().position(|weight| weight.name == name).unwrap());
     for (stray, says) in [(0.0, None), (1.0, Some("differs by")), (f32::NAN, Some("is not finite"))] {

@@ -9,8 +9,8 @@ pub(crate) use probe::{Probe, Subject, matrix, rms_norm};
 use crate::{
     cpu::{Cpu, CpuLearner},
     graph::{
-        AdamW, Backend, Batch, Choice, Graph, Learner, Lesson, Math, Op, PAGE, Pass, Pick, Rule, Settings, State, Step, Term,
-        Token, Value,
+        AdamW, Backend, Batch, Choice, Graph, Learner, Math, Op, PAGE, Pass, Pick, Rule, Settings, State, Step, Term, Token,
+        TrainSettings, Value,
     },
 };
 use anyhow::{Result, ensure};
@@ -121,9 +121,10 @@ pub(crate) fn verify_steps(gpu: &mut dyn Backend, graph: &Graph, settings: &Sett
 ///
 /// As in [`verify`], the CPU carries on from each of the GPU's results. The loss and each weight's gradient come next, and
 /// an update last, which changes the GPU's weights.
-pub fn verify_backward(gpu: &mut dyn Learner, graph: &Graph, lesson: &Lesson, batch: &Batch) -> Result<Report> {
-    let mut cpu = CpuLearner::new(graph, &Lesson { math: Math::Exact, keep_values: false, memory: None, ..*lesson })?;
-    let (mut follower, rows) = (Follower::new(graph, lesson.math), batch.tokens.len());
+pub fn verify_backward(gpu: &mut dyn Learner, graph: &Graph, train_settings: &TrainSettings, batch: &Batch) -> Result<Report> {
+    let mut cpu =
+        CpuLearner::new(graph, &TrainSettings { math: Math::Exact, keep_values: false, memory: None, ..*train_settings })?;
+    let (mut follower, rows) = (Follower::new(graph, train_settings.math), batch.tokens.len());
     gpu.submit(batch, Pass::Accumulate)?;
     let loss = gpu.collect()?.loss;
 
@@ -140,7 +141,7 @@ pub fn verify_backward(gpu: &mut dyn Learner, graph: &Graph, lesson: &Lesson, ba
 
     let mut seen = HashSet::new();
     for node in graph.nodes() {
-        let (Op::Accumulate { weight, .. } | Op::Classify { head: weight, .. }) = node.op else { continue };
+        let (Op::Accumulate { weight, .. } | Op::CrossEntropy { head: weight, .. }) = node.op else { continue };
         if !graph.trained().contains(&weight) || !seen.insert(weight) {
             continue;
         }
@@ -156,7 +157,7 @@ pub fn verify_backward(gpu: &mut dyn Learner, graph: &Graph, lesson: &Lesson, ba
     if report.first_difference.is_some() {
         return Ok(report);
     }
-    Ok(report.and(verify_update(gpu, &mut cpu, graph, lesson.math, batch)?))
+    Ok(report.and(verify_update(gpu, &mut cpu, graph, train_settings.math, batch)?))
 }
 
 /// Compares one update from the same gradients, and then a forward pass, which on a GPU may read a copy of the weights.
@@ -181,7 +182,7 @@ fn verify_update(gpu: &mut dyn Learner, cpu: &mut CpuLearner, graph: &Graph, mat
     gpu.submit(batch, Pass::Evaluate)?;
     gpu.collect()?;
     cpu.run_with(batch, Pass::Evaluate, &mut |value: Value, expected| {
-        if !matches!(graph[value].op, Op::Classify { .. }) {
+        if !matches!(graph[value].op, Op::CrossEntropy { .. }) {
             follower.follow(value, gpu.read(value)?, expected, expected.len(), rows);
         }
         Ok(())

@@ -4,7 +4,8 @@ use super::{Report, sequence, verify_backward, verify_steps};
 use crate::{
     gpu::{Device, Gpu, GpuLearner, Variants},
     graph::{
-        Batch, Draw, Graph, Heads, Lesson, Lookup, Math, Op, Pairing, Recompute, Rope, Rule, Sampling, Settings, Value, Weight,
+        Batch, Draw, Graph, Heads, Lookup, Math, Op, Pairing, Recompute, Rope, Rule, Sampling, Settings, TrainSettings, Value,
+        Weight,
     },
     tensor::{DType, Tensor},
 };
@@ -37,13 +38,13 @@ pub(crate) enum Subject {
 impl Probe {
     /// One for each weight type and each kind of head in `graph`.
     pub fn all_for(graph: &Graph, math: Math) -> Vec<Self> {
-        let training = graph.nodes().iter().any(|node| matches!(node.op, Op::Classify { .. }));
+        let training = graph.nodes().iter().any(|node| matches!(node.op, Op::CrossEntropy { .. }));
         let mut probes = Vec::new();
         for node in graph.nodes() {
             let subject = match node.op {
                 Op::Linear { weight, .. }
                 | Op::Embed { table: weight, by: Lookup::Token }
-                | Op::Classify { head: weight, .. } => Subject::Matrices(graph[weight].dtype()),
+                | Op::CrossEntropy { head: weight, .. } => Subject::Matrices(graph[weight].dtype()),
                 Op::Attention { spec, .. } => Subject::Attention { size: spec.heads.size, group: spec.heads.group() },
                 _ => continue,
             };
@@ -72,16 +73,16 @@ impl Probe {
         let memory = Some(u64::MAX);
         if !self.training {
             let settings = Settings { keep_values: true, memory, ..Settings::new(math, steps[0], 1, rows) };
-            let draw = Rule::Sample(Draw { sampling: Sampling::default(), coin: 0.4 });
+            let draw = Rule::Sample(Draw { sampling: Sampling::default(), uniform: 0.4 });
             let steps = sequence(ids.iter().map(Vec::as_slice), draw);
             return verify_steps(&mut Gpu::new(device, variants, &model, &settings)?, &model, &settings, &steps);
         }
         // Only a frozen matrix keeps a type other than f32.
         let trained = model.all_weights().into_iter().filter(|&weight| model[weight].dtype() == DType::F32).collect();
         let graph = model.differentiate(&trained, Recompute::Cheap)?;
-        let lesson = Lesson { math, rows, longest: steps[0], memory, keep_values: true, profile: false };
+        let train_settings = TrainSettings { math, rows, longest: steps[0], memory, keep_values: true, profile: false };
         let batch = Batch { lengths: steps.to_vec(), ..Batch::predicting(&[ids.concat(), vec![0]].concat()) };
-        verify_backward(&mut GpuLearner::new(device, variants, &graph, &lesson)?, &graph, &lesson, &batch)
+        verify_backward(&mut GpuLearner::new(device, variants, &graph, &train_settings)?, &graph, &train_settings, &batch)
     }
 }
 

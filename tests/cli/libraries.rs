@@ -157,8 +157,8 @@ fn graphs_and_steps_that_no_kernel_could_run_are_refused() {
     let mut gpu = open("gpu").load(&custom_model::build().unwrap().0, &settings).unwrap();
     let mut step = Step::default();
     step.push([Token::Id(1)], 0, &[0]);
-    step.picks.push(Pick { row: 0, rule: Rule::Sample(Draw { sampling: Sampling::default(), coin: f32::NAN }) });
-    assert_refused(gpu.submit(&step), "coin");
+    step.picks.push(Pick { row: 0, rule: Rule::Sample(Draw { sampling: Sampling::default(), uniform: f32::NAN }) });
+    assert_refused(gpu.submit(&step), "uniform");
     step.spans[0].position = usize::MAX;
     assert_refused(gpu.submit(&step), "at most 16 positions");
 }

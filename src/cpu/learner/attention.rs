@@ -50,7 +50,7 @@ pub struct AttentionSizes {
 
 impl AttentionSizes {
     pub fn bytes(self) -> usize {
-        2 * self.pages * PAGE * Cache::cell_bytes::<f32>(self.heads) + 4 * self.rows * self.heads.query
+        2 * self.pages * PAGE * Cache::slot_bytes::<f32>(self.heads) + 4 * self.rows * self.heads.query
     }
 
     /// The scratch bytes that each thread needs.
@@ -61,7 +61,7 @@ impl AttentionSizes {
 
 impl TrainAttention {
     pub fn new(AttentionSizes { heads, rows, pages }: AttentionSizes) -> Result<Self> {
-        let cache = || Cache::new(heads, pages, Cache::cell_bytes::<f32>(heads));
+        let cache = || Cache::new(heads, pages, Cache::slot_bytes::<f32>(heads));
         Ok(Self {
             caches: [cache()?, cache()?],
             step: Step::default(),

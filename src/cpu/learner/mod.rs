@@ -1,7 +1,7 @@
 //! Training on the CPU.
 
 mod attention;
-mod classify;
+mod cross_entropy;
 mod muon;
 mod ops;
 mod optimizer;
@@ -13,12 +13,12 @@ use super::{
     simd::describe,
 };
 use crate::graph::{
-    AdamW, Batch, Footprint, GradientGroup, Graph, Heads, Learner, Lesson, Limits, Method, Op, Outcome, PAGE, Pass, Settings,
-    State, Stats, Step, Term, Timing, Token, TooLarge, Value, Weight,
+    AdamW, Batch, Footprint, GradientGroup, Graph, Heads, Learner, Limits, Method, Op, Outcome, PAGE, Pass, Settings, State,
+    Stats, Step, Term, Timing, Token, TooLarge, TrainSettings, Value, Weight,
 };
 use anyhow::{Context, Result, ensure};
 use attention::{AttentionSizes, TrainAttention};
-use classify::Classify;
+use cross_entropy::CrossEntropy;
 use fearless_simd::Level;
 use ops::Ops;
 use optimizer::Optimizer;
@@ -27,10 +27,10 @@ use std::collections::VecDeque;
 /// A graph that is ready to train on this machine's processor.
 pub struct CpuLearner {
     device: String,
-    lesson: Lesson,
+    train_settings: TrainSettings,
     vocabulary: usize,
     /// The op that gives the loss.
-    classify: Value,
+    cross_entropy: Value,
     interpreter: Interpreter,
     attention: TrainAttention,
     optimizer: Optimizer,
@@ -44,16 +44,16 @@ pub struct CpuLearner {
 }
 
 impl CpuLearner {
-    /// `graph` comes from [`Graph::differentiate`]. Fails with [`TooLarge`] if the lesson does not fit in memory.
-    pub fn new(graph: &Graph, lesson: &Lesson) -> Result<Self> {
-        Self::on(graph, lesson, Level::new(), rayon::current_num_threads())
+    /// `graph` comes from [`Graph::differentiate`]. Fails with [`TooLarge`] if training does not fit in memory.
+    pub fn new(graph: &Graph, train_settings: &TrainSettings) -> Result<Self> {
+        Self::on(graph, train_settings, Level::new(), rayon::current_num_threads())
     }
 
-    pub(super) fn on(graph: &Graph, lesson: &Lesson, level: Level, threads: usize) -> Result<Self> {
-        let (lesson, vocabulary) = Limits::for_lesson(graph, lesson)?;
-        let Lesson { math, rows, longest, memory, keep_values, profile } = lesson;
-        let classify = graph.values().find(|(_, node)| matches!(node.op, Op::Classify { .. }));
-        let (classify, _) = classify.context("the graph has no loss: differentiate it first")?;
+    pub(super) fn on(graph: &Graph, train_settings: &TrainSettings, level: Level, threads: usize) -> Result<Self> {
+        let (train_settings, vocabulary) = Limits::for_training(graph, train_settings)?;
+        let TrainSettings { math, rows, longest, memory, keep_values, profile } = train_settings;
+        let cross_entropy = graph.values().find(|(_, node)| matches!(node.op, Op::CrossEntropy { .. }));
+        let (cross_entropy, _) = cross_entropy.context("the graph has no loss: differentiate it first")?;
 
         let pages = longest.min(rows).div_ceil(PAGE);
         let settings = Settings { memory, keep_values, profile, ..Settings::new(math, rows, 0, pages * PAGE) };
@@ -69,9 +69,9 @@ impl CpuLearner {
         interpreter.stats.bytes = needed;
         Ok(Self {
             device: describe(level, threads),
-            lesson,
+            train_settings,
             vocabulary,
-            classify,
+            cross_entropy,
             interpreter,
             attention: TrainAttention::new(sizes)?,
             optimizer: Optimizer::new(graph)?,
@@ -90,7 +90,7 @@ impl CpuLearner {
     }
 
     fn run(&mut self, batch: &Batch, pass: Pass, after: After, mut send: Option<&mut dyn FnMut(Vec<f32>)>) -> Result<()> {
-        batch.check(&self.lesson, self.vocabulary)?;
+        batch.check(&self.train_settings, self.vocabulary)?;
         let Self { interpreter, attention, optimizer, step, .. } = self;
         step.clear();
         for rows in batch.sequences() {
@@ -103,7 +103,7 @@ impl CpuLearner {
         let mut ops = Ops { batch, step, attention, optimizer, backward, loss: f32::NAN };
         let mut groups = self.groups.iter().peekable();
         self.reached = 0;
-        for value in (0..if backward { interpreter.nodes.len() } else { self.classify.0 }).map(Value) {
+        for value in (0..if backward { interpreter.nodes.len() } else { self.cross_entropy.0 }).map(Value) {
             interpreter.compute(value, after, |interpreter, y| ops.run(interpreter, value, y))?;
             self.reached += 1;
             if let Some(send) = &mut send
@@ -115,7 +115,8 @@ impl CpuLearner {
             }
         }
         if !backward {
-            interpreter.compute(self.classify, &mut |_, _| Ok(()), |interpreter, y| ops.run(interpreter, self.classify, y))?;
+            interpreter
+                .compute(self.cross_entropy, &mut |_, _| Ok(()), |interpreter, y| ops.run(interpreter, self.cross_entropy, y))?;
         }
         let mut outcome = Outcome { loss: ops.loss, grad_norm: 0.0 };
         if let Pass::Update(adamw) = pass {
@@ -130,13 +131,13 @@ impl CpuLearner {
 fn plan(graph: &Graph, settings: &Settings) -> (Plan, AttentionSizes, usize) {
     let (mut plan, rows) = (Plan::new(graph, settings), settings.rows);
     let (query, size) = plan.caches.iter().fold((0, 0), |most, (heads, _)| (heads.query.max(most.0), heads.size.max(most.1)));
-    let sizes = AttentionSizes { heads: Heads { query, kv: query, size }, rows, pages: settings.cells / PAGE };
-    let mut scratch = Plan::scratch(graph, settings.cells).max(sizes.scratch_bytes()).max(LinearGrad::scratch_bytes());
+    let sizes = AttentionSizes { heads: Heads { query, kv: query, size }, rows, pages: settings.slots / PAGE };
+    let mut scratch = Plan::scratch(graph, settings.slots).max(sizes.scratch_bytes()).max(LinearGrad::scratch_bytes());
     for node in graph.nodes() {
         plan.staging = plan.staging.max(match node.op {
-            Op::Classify { head, .. } => {
+            Op::CrossEntropy { head, .. } => {
                 scratch = scratch.max(Linear::scratch_bytes(node.width));
-                Classify::staging_bytes(rows, graph[head].rows(), node.width)
+                CrossEntropy::staging_bytes(rows, graph[head].rows(), node.width)
             }
             Op::Accumulate { term: Term::Outer { dy, .. }, .. } => MatrixGrad::staging_bytes(rows, graph[dy].width),
             Op::Accumulate { term: Term::Gain { dy, .. }, .. } => 4 * rows * graph[dy].width,
@@ -187,7 +188,7 @@ impl Learner for CpuLearner {
     }
 
     fn read(&mut self, value: Value) -> Result<Option<Vec<f32>>> {
-        Ok((self.lesson.keep_values && value.0 < self.reached).then(|| self.interpreter.values.get(value).to_vec()))
+        Ok((self.train_settings.keep_values && value.0 < self.reached).then(|| self.interpreter.values.get(value).to_vec()))
     }
 
     fn stats(&self) -> Stats {

@@ -2,7 +2,7 @@
 
 use super::{
     attention::{Inputs, TrainAttention},
-    classify::Classify,
+    cross_entropy::CrossEntropy,
     optimizer::Optimizer,
 };
 use crate::{
@@ -43,10 +43,10 @@ impl Ops<'_> {
                 let inputs = Inputs { spec, qkv: qkv.map(input), dy: input(dy), dots: input(dots) };
                 self.attention.backward(workers, self.step, result, of, inputs, y);
             }
-            Op::Classify { x, head } => {
+            Op::CrossEntropy { x, head } => {
                 let (dx, gradient) = if self.backward { (Some(y), self.optimizer.gradient(head)) } else { (None, None) };
-                self.loss =
-                    Classify { x: input(x), head: weights.matrix(head), batch: self.batch, dx, gradient }.run(workers, staging);
+                self.loss = CrossEntropy { x: input(x), head: weights.matrix(head), batch: self.batch, dx, gradient }
+                    .run(workers, staging);
             }
             Op::LinearGrad { dy, weight } => LinearGrad { dy: input(dy), weight: weights.matrix(weight) }.run(workers, y),
             Op::NormGrad { dy, x, norm: Norm { gain, bias, eps } } => {

@@ -9,7 +9,7 @@ use crate::{
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 pub const VOCABULARY: u32 = 701;
-const GREEDY: Rule = Rule::Sample(Draw { sampling: Sampling::GREEDY, coin: 0.0 });
+const GREEDY: Rule = Rule::Sample(Draw { sampling: Sampling::GREEDY, uniform: 0.0 });
 
 pub fn model(dtype: DType) -> Graph {
     fn matrix(g: &mut Graph, rows: usize, cols: usize) -> Weight {
@@ -158,7 +158,7 @@ fn values_and_timings_are_kept_on_request() {
 #[test]
 fn memory_is_planned_and_taken_by_the_page() {
     let graph = model(DType::F32);
-    let within = |memory| Cpu::new(&graph, &Settings { cells: 1 << 40, memory: Some(memory), ..settings(Math::Fast) });
+    let within = |memory| Cpu::new(&graph, &Settings { slots: 1 << 40, memory: Some(memory), ..settings(Math::Fast) });
     assert!(within(100_000).err().unwrap().to_string().contains("too large for the CPU"));
 
     let mut cpu = within(1 << 26).unwrap();

@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     cpu::CpuLearner,
-    graph::{AttentionSpec, Batch, Heads, Learner, Lesson, Norm, Op, Pass, Recompute, State},
+    graph::{AttentionSpec, Batch, Heads, Learner, Norm, Op, Pass, Recompute, State, TrainSettings},
 };
 
 type Rows = Vec<Vec<f64>>;
@@ -66,7 +66,7 @@ fn check(graph: &Graph, differentiated: &Graph, batch: &Batch, case: &str) {
     }
     let expected = loss(graph, &weights, batch) as f32;
     for level in levels() {
-        let mut learner = CpuLearner::on(differentiated, &Lesson { longest: 300, ..LESSON }, level, 2).unwrap();
+        let mut learner = CpuLearner::on(differentiated, &TrainSettings { longest: 300, ..LESSON }, level, 2).unwrap();
         let case = format!("{case} on {}", learner.device());
         assert_near(&[pass(&mut learner, batch, Pass::Accumulate).loss], &[expected], 2e-6, &case);
         for (weight, direction, slope) in &slopes {

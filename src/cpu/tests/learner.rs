@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     cpu::CpuLearner,
-    graph::{AdamW, Batch, Learner, Lesson, Outcome, Pass, Recompute, State, TooLarge},
+    graph::{AdamW, Batch, Learner, Outcome, Pass, Recompute, State, TooLarge, TrainSettings},
     model::Checkpoint,
     tensor::DType,
     testing::{assert_refused, fixture, read_json},
@@ -14,8 +14,8 @@ use crate::{
 use safetensors::SafeTensors;
 use std::{collections::BTreeMap, fs};
 
-pub const LESSON: Lesson =
-    Lesson { math: Math::Exact, rows: 600, longest: 100, memory: Some(1 << 30), keep_values: false, profile: false };
+pub const LESSON: TrainSettings =
+    TrainSettings { math: Math::Exact, rows: 600, longest: 100, memory: Some(1 << 30), keep_values: false, profile: false };
 const ADAMW: AdamW = AdamW { step: 1, lr: 1e-3, beta1: 0.9, beta2: 0.95, weight_decay: 0.1, clip: 1.0 };
 const CASES: [&str; 7] = ["hf-gpt2", "hf-llama3", "hf-qwen2", "hf-qwen3", "hf-openelm", "hf-mistral", "hf-smollm3"];
 
@@ -113,7 +113,7 @@ fn threads_recomputing_and_buffer_reuse_change_no_bit() {
         [(1, Recompute::Cheap, true), (2, Recompute::Cheap, false), (1, Recompute::Layers, false), (7, Recompute::Layers, true)];
     let runs = cases.map(|(threads, recompute, keep_values)| {
         let graph = trainable(&model(DType::F32), recompute);
-        let mut learner = CpuLearner::on(&graph, &Lesson { keep_values, ..LESSON }, Level::new(), threads).unwrap();
+        let mut learner = CpuLearner::on(&graph, &TrainSettings { keep_values, ..LESSON }, Level::new(), threads).unwrap();
         let outcomes = [&[100, 1, 99, 17, 83, 64][..], &[3], &[16, 7]]
             .map(|lengths| pass(&mut learner, &batch(1, VOCABULARY, lengths), Pass::Update(ADAMW)));
         (outcomes, State::ALL.map(|state| states(&mut learner, &graph, state)))
@@ -177,15 +177,20 @@ fn written_state_resumes_to_the_same_bits() {
 #[test]
 fn memory_is_planned_and_grows_with_the_rows() {
     let needed = |recompute, rows| {
-        let lesson = Lesson { rows, longest: rows, memory: Some(1000), ..LESSON };
-        CpuLearner::new(&trainable(&model(DType::F32), recompute), &lesson).err().unwrap().downcast::<TooLarge>().unwrap().needed
+        let train_settings = TrainSettings { rows, longest: rows, memory: Some(1000), ..LESSON };
+        CpuLearner::new(&trainable(&model(DType::F32), recompute), &train_settings)
+            .err()
+            .unwrap()
+            .downcast::<TooLarge>()
+            .unwrap()
+            .needed
     };
     assert!(needed(Recompute::Cheap, 1 << 30) <= 2 * needed(Recompute::Cheap, 1 << 29));
     assert!(needed(Recompute::Layers, 1 << 20) < needed(Recompute::Cheap, 1 << 20));
-    let lesson = Lesson { rows: 50, longest: 50, memory: Some(needed(Recompute::Cheap, 50)), ..LESSON };
+    let train_settings = TrainSettings { rows: 50, longest: 50, memory: Some(needed(Recompute::Cheap, 50)), ..LESSON };
     assert_eq!(
-        Some(CpuLearner::new(&trainable(&model(DType::F32), Recompute::Cheap), &lesson).unwrap().stats().bytes),
-        lesson.memory
+        Some(CpuLearner::new(&trainable(&model(DType::F32), Recompute::Cheap), &train_settings).unwrap().stats().bytes),
+        train_settings.memory
     );
 }
 
@@ -201,8 +206,8 @@ fn the_backward_pass_stops_at_the_first_trained_weight() {
     let (model, batch) = (model(DType::F32), batch(9, VOCABULARY, &[12]));
     let last = model.nodes().iter().rfind(|node| node.layer == Some(1) && node.op.name() == "linear").unwrap().op.weights()[0];
     let graphs = [model.differentiate(&[last].into(), Recompute::Cheap).unwrap(), trainable(&model, Recompute::Cheap)];
-    let backward = graphs[0].nodes().iter().map(|node| node.op.name()).skip_while(|&name| name != "classify");
-    assert_eq!(Vec::from_iter(backward), ["classify", "norm_grad", "gated_silu", "gelu", "matrix_grad"]);
+    let backward = graphs[0].nodes().iter().map(|node| node.op.name()).skip_while(|&name| name != "cross_entropy");
+    assert_eq!(Vec::from_iter(backward), ["cross_entropy", "norm_grad", "gated_silu", "gelu", "matrix_grad"]);
     let [alone, among_all] = graphs.map(|graph| {
         let mut learner = CpuLearner::new(&graph, &LESSON).unwrap();
         pass(&mut learner, &batch, Pass::Accumulate);
@@ -215,7 +220,7 @@ fn the_backward_pass_stops_at_the_first_trained_weight() {
 fn misuse_is_refused() {
     assert_refused(CpuLearner::new(&model(DType::F32), &LESSON), &["no loss"]);
     let graph = model(DType::F32).differentiate(&[Weight(1)].into(), Recompute::Cheap).unwrap();
-    let mut learner = CpuLearner::new(&graph, &Lesson { longest: 200, ..LESSON }).unwrap();
+    let mut learner = CpuLearner::new(&graph, &TrainSettings { longest: 200, ..LESSON }).unwrap();
     assert_refused(learner.submit(&batch(5, VOCABULARY, &[101]), Pass::Evaluate), &["1 to 100 tokens"]);
     assert_refused(learner.submit(&batch(5, 1 << 20, &[9]), Pass::Evaluate), &["past the vocabulary"]);
     assert_refused(learner.collect(), &["no pass"]);

@@ -10,7 +10,7 @@ fn constant(logits: &[f32]) -> Graph {
 }
 
 /// The token that a full sort gives.
-fn expected(logits: &[f32], history: &[u32], sampling: Sampling, coin: f64) -> u32 {
+fn expected(logits: &[f32], history: &[u32], sampling: Sampling, uniform: f64) -> u32 {
     let Sampling { temperature, top_k, top_p, min_p, repeat_penalty } = sampling;
     let penalize = |logit: f32| if logit > 0.0 { logit / repeat_penalty } else { logit * repeat_penalty };
     let by_id =
@@ -39,7 +39,7 @@ fn expected(logits: &[f32], history: &[u32], sampling: Sampling, coin: f64) -> u
         ranking.truncate(passing(&ranking, top_p.into()) + 1);
     }
     ranking.retain(|&(_, p)| p >= f64::from(min_p));
-    ranking[passing(&ranking, coin)].0
+    ranking[passing(&ranking, uniform)].0
 }
 
 #[test]
@@ -64,11 +64,12 @@ fn choices_match_a_full_sort() {
                 min_p: rng.choice([0.0, 0.0, 0.0, 0.05, 1.0]).unwrap(),
                 repeat_penalty: rng.choice([1.0, 1.3, 0.5]).unwrap(),
             };
-            let (row, coin) = (rng.usize(..6), rng.f32());
-            // A coin on the edge between two tokens may go either way.
-            let [low, high] = [-1e-6, 1e-6].map(|nudge| expected(&logits, &history[..=row], sampling, f64::from(coin) + nudge));
+            let (row, uniform) = (rng.usize(..6), rng.f32());
+            // A uniform random number on the edge between two tokens may go either way.
+            let [low, high] =
+                [-1e-6, 1e-6].map(|nudge| expected(&logits, &history[..=row], sampling, f64::from(uniform) + nudge));
             if low == high {
-                let rule = if tokens.len() % 10 == 0 { Rule::Score(low) } else { Rule::Sample(Draw { sampling, coin }) };
+                let rule = if tokens.len() % 10 == 0 { Rule::Score(low) } else { Rule::Sample(Draw { sampling, uniform }) };
                 step.picks.push(Pick { row, rule });
                 tokens.push(low);
             }
@@ -83,13 +84,13 @@ fn choices_match_a_full_sort() {
 }
 
 #[test]
-fn extreme_coins_take_likely_tokens() {
+fn extreme_random_numbers_take_likely_tokens() {
     let graph = constant(&[-1e4, 1.0, 2.0, 0.0, -1e4]);
     let mut step = counting(1, 0);
-    for (top_k, coin) in [(0, 0.0), (0, 1f32.next_down()), (5, 0.0), (5, 1f32.next_down())] {
+    for (top_k, uniform) in [(0, 0.0), (0, 1f32.next_down()), (5, 0.0), (5, 1f32.next_down())] {
         step.picks.push(Pick {
             row: 0,
-            rule: Rule::Sample(Draw { sampling: Sampling { temperature: 1.0, top_k, ..Sampling::GREEDY }, coin }),
+            rule: Rule::Sample(Draw { sampling: Sampling { temperature: 1.0, top_k, ..Sampling::GREEDY }, uniform }),
         });
     }
     for mut cpu in cpus(&graph, Math::Fast) {
@@ -106,7 +107,7 @@ fn logprobs_count_a_long_tail() {
         let total = logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln();
         let (graph, mut step) = (constant(&logits), counting(1, 0));
         let sampling = Sampling { temperature: 0.5, repeat_penalty: 2.0, ..Sampling::default() };
-        let rules = [Rule::Score(0), Rule::Score(vocabulary as u32 - 1), Rule::Sample(Draw { sampling, coin: 0.5 })];
+        let rules = [Rule::Score(0), Rule::Score(vocabulary as u32 - 1), Rule::Sample(Draw { sampling, uniform: 0.5 })];
         step.picks.extend(rules.map(|rule| Pick { row: 0, rule }));
         for mut cpu in cpus(&graph, Math::Fast) {
             let choices = run(&mut cpu, &graph, &step).1;

@@ -10,7 +10,7 @@ use crate::{
         sequence::{SamplingParams, Sequence, Task},
         stops::StopStrings,
     },
-    graph::{MOST_TOP, Steer},
+    graph::{LogitsProcessor, MAX_TOP},
     text::{Generation, Message},
 };
 use anyhow::{Context, Result, bail, ensure};
@@ -76,13 +76,13 @@ impl Engine {
         if !stop.is_empty() {
             self.tokenizer().context("stop strings need a tokenizer")?;
         }
-        ensure!(top_logprobs <= MOST_TOP, "`top_logprobs` is at most {MOST_TOP}, not {top_logprobs}");
+        ensure!(top_logprobs <= MAX_TOP, "`top_logprobs` is at most {MAX_TOP}, not {top_logprobs}");
         logit_bias.sort_unstable_by_key(|&(id, _)| id);
-        let mut steer =
-            Steer { generated: prompt.len(), presence_penalty, frequency_penalty, bias: logit_bias.into(), mask: None };
-        steer.check(self.vocab)?;
+        let mut processor =
+            LogitsProcessor { generated: prompt.len(), presence_penalty, frequency_penalty, bias: logit_bias.into(), mask: None };
+        processor.check(self.vocab)?;
         if let Some(guide) = &mut guide {
-            steer.mask = guide.mask()?;
+            processor.mask = guide.mask()?;
         }
 
         let count = (self.context - prompt.len()).max(1).min(max_tokens.unwrap_or(usize::MAX));
@@ -98,7 +98,7 @@ impl Engine {
             guide,
             ..RequestState::ids(count)
         };
-        let task = Task::Generate(SamplingParams { count, sampling, rng: Xorshift::new(seed), steer, top });
+        let task = Task::Generate(SamplingParams { count, sampling, rng: Xorshift::new(seed), processor, top });
         self.enqueue(prompt, task, cache_salt, state)
     }
 

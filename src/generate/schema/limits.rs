@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value};
 use std::collections::HashMap;
 
-pub const MAX_BYTES: usize = Request::MOST_SCHEMA_BYTES;
+pub const MAX_BYTES: usize = Request::MAX_SCHEMA_BYTES;
 /// The deepest nesting of objects and arrays in the schema's own JSON.
 const MAX_DEPTH: usize = 64;
 const MAX_PROPERTIES: usize = 256;

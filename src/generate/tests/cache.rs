@@ -38,7 +38,7 @@ impl Backend for Cramped {
     }
 
     fn submit(&mut self, step: &Step) -> Result<()> {
-        assert!(step.cells_needed() <= self.reserved * PAGE, "a step names a page that has no memory");
+        assert!(step.slots_needed() <= self.reserved * PAGE, "a step names a page that has no memory");
         self.device.submit(step)
     }
 

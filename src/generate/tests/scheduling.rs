@@ -1,4 +1,4 @@
-//! The scheduler with no model: a stand-in plays the back end, and checks every cell that a step reads.
+//! The scheduler with no model: a stand-in plays the back end, and checks every slot that a step reads.
 
 use super::*;
 use crate::{
@@ -7,14 +7,14 @@ use crate::{
         scheduler::Scheduler,
         sequence::{PickOwner, SamplingParams, Sequence, Task},
     },
-    graph::{Capacity, Rule, Sampling, Steer, Step, Token},
+    graph::{Capacity, LogitsProcessor, Rule, Sampling, Step, Token},
 };
 use std::collections::{HashMap, HashSet, VecDeque};
 
-const ROOMY: Capacity = Capacity { rows: 512, picks: 8, pages: 4096, steps: 1, joining_rows: 64 };
+const ROOMY: Capacity = Capacity { rows: 512, picks: 8, pages: 4096, steps: 1, mixed_prefill_rows: 64 };
 
-fn generating(id: u64, prompt: Vec<u32>, count: usize, steer: Steer) -> Sequence {
-    let params = SamplingParams { count, sampling: Sampling::default(), rng: Xorshift::new(id + 1), steer, top: 0 };
+fn generating(id: u64, prompt: Vec<u32>, count: usize, processor: LogitsProcessor) -> Sequence {
+    let params = SamplingParams { count, sampling: Sampling::default(), rng: Xorshift::new(id + 1), processor, top: 0 };
     Sequence::new(RequestId(id), prompt, Task::Generate(params))
 }
 
@@ -22,9 +22,9 @@ fn chain(before: u64, token: u32) -> u64 {
     Rng::with_seed(before ^ u64::from(token)).u64(..)
 }
 
-/// Mostly repeats what came three tokens ago. Otherwise, every token so far and the coin have their say.
-fn model(text: &[u32], coin: f32) -> u32 {
-    let mixed = chain(text.iter().copied().fold(0, chain), coin.to_bits());
+/// Mostly repeats what came three tokens ago. Otherwise, every token so far and the uniform random number have their say.
+fn model(text: &[u32], uniform: f32) -> u32 {
+    let mixed = chain(text.iter().copied().fold(0, chain), uniform.to_bits());
     if text.len() < 3 || mixed.is_multiple_of(9) { (mixed >> 8) as u32 % 50 } else { text[text.len() - 3] }
 }
 
@@ -38,7 +38,7 @@ struct KvSlot {
 
 #[derive(Default)]
 struct StandIn {
-    cells: HashMap<usize, KvSlot>,
+    slots: HashMap<usize, KvSlot>,
 }
 
 impl StandIn {
@@ -46,26 +46,26 @@ impl StandIn {
         let mut written = HashSet::new();
         for span in &step.spans {
             for (row, position) in span.positions() {
-                let before = position.checked_sub(1).map(|before| self.cells[&step.cell(span, before)]);
+                let before = position.checked_sub(1).map(|before| self.slots[&step.slot(span, before)]);
                 let fed = if let Token::Id(id) = step.tokens[row] { id } else { before.unwrap().picked.unwrap() };
                 let state = chain(before.map_or(0, |before| before.state), fed);
-                self.cells.insert(step.cell(span, position), KvSlot { fed, state, picked: None });
-                assert!(written.insert(step.cell(span, position)), "two rows write one cell");
+                self.slots.insert(step.slot(span, position), KvSlot { fed, state, picked: None });
+                assert!(written.insert(step.slot(span, position)), "two rows write one slot");
             }
         }
         let choose = |pick: &crate::graph::Pick| {
             let span = step.spans.iter().find(|span| span.rows.contains(&pick.row)).unwrap();
             let position = span.position + pick.row - span.rows.start;
-            let (cells, mut state) = (Vec::from_iter((0..=position).map(|at| self.cells[&step.cell(span, at)])), 0);
-            for cell in &cells {
-                state = chain(state, cell.fed);
-                assert_eq!(cell.state, state, "a cell was made after other tokens");
+            let (slots, mut state) = (Vec::from_iter((0..=position).map(|at| self.slots[&step.slot(span, at)])), 0);
+            for slot in &slots {
+                state = chain(state, slot.fed);
+                assert_eq!(slot.state, state, "a slot was made after other tokens");
             }
             let token = match pick.rule {
                 Rule::Score(token) => token,
-                Rule::Sample(draw) => model(&Vec::from_iter(cells.iter().map(|cell| cell.fed)), draw.coin),
+                Rule::Sample(draw) => model(&Vec::from_iter(slots.iter().map(|slot| slot.fed)), draw.uniform),
             };
-            self.cells.get_mut(&step.cell(span, position)).unwrap().picked = Some(token);
+            self.slots.get_mut(&step.slot(span, position)).unwrap().picked = Some(token);
             token
         };
         step.picks.iter().map(choose).collect()
@@ -88,8 +88,8 @@ fn random_request(random: &mut Rng, id: u64, texts: &[Vec<u32>]) -> (Sequence, E
         return (Sequence::new(RequestId(id), text.clone(), Task::Score), Expected { text, known: 1, masked: false });
     }
     let (known, count, masked) = (text.len(), random.usize(1..50), random.u8(..5) == 0);
-    let steer = Steer { mask: masked.then(|| [known as u32].into()), ..Steer::default() };
-    let (sequence, mut rng) = (generating(id, text.clone(), count, steer), Xorshift::new(id + 1));
+    let processor = LogitsProcessor { mask: masked.then(|| [known as u32].into()), ..LogitsProcessor::default() };
+    let (sequence, mut rng) = (generating(id, text.clone(), count, processor), Xorshift::new(id + 1));
     (0..count).for_each(|_| text.push(model(&text, rng.next_uniform())));
     (sequence, Expected { text, known, masked })
 }
@@ -107,7 +107,7 @@ fn every_sequence_gets_the_tokens_that_it_would_get_alone() {
             responsive: random.bool(),
         };
         let (rows, pages, steps) = (random.usize(4..60), random.usize(8..16), random.usize(1..4));
-        let capacity = Capacity { rows, picks: random.usize(1..12), pages, steps, joining_rows: random.usize(1..20) };
+        let capacity = Capacity { rows, picks: random.usize(1..12), pages, steps, mixed_prefill_rows: random.usize(1..20) };
         let (mut scheduler, mut device) = (Scheduler::new(capacity, policy), StandIn::default());
         let (mut texts, mut live, mut reached) = (Vec::new(), BTreeMap::new(), HashMap::new());
         let (mut step, mut owners, mut in_flight) = (Step::default(), Vec::new(), VecDeque::<Vec<(PickOwner, u32)>>::new());
@@ -119,10 +119,10 @@ fn every_sequence_gets_the_tokens_that_it_would_get_alone() {
                 scheduler.add(sequence);
             }
             while in_flight.len() < steps && scheduler.schedule(&mut step, &mut owners) {
-                assert!(step.tokens.len() <= rows && step.picks.len() <= capacity.picks && step.cells_needed() <= pages * PAGE);
+                assert!(step.tokens.len() <= rows && step.picks.len() <= capacity.picks && step.slots_needed() <= pages * PAGE);
                 assert!(step.pages.len() <= capacity.listed_pages());
                 for (pick, owner) in owners.iter().enumerate() {
-                    let mask = step.steer(pick).map(|steer| steer.mask.as_ref().unwrap()[0] as usize);
+                    let mask = step.processor(pick).map(|processor| processor.mask.as_ref().unwrap()[0] as usize);
                     assert_eq!(mask, live[&owner.request].masked.then_some(owner.position + 1));
                     let span = step.spans.iter().find(|span| span.rows.contains(&step.picks[pick].row)).unwrap();
                     restarts += usize::from(reached.insert(owner.request, span.position) > Some(span.position));
@@ -175,7 +175,7 @@ fn spans(scheduler: &mut Scheduler) -> Vec<usize> {
 fn scheduler_with(capacity: Capacity, prompts: &[(u32, usize)], count: usize) -> Scheduler {
     let mut scheduler = Scheduler::new(capacity, Policy { speculate: false, ..policy(8, true) });
     for (id, &(token, length)) in (0..).zip(prompts) {
-        scheduler.add(generating(id, vec![token; length], count, Steer::default()));
+        scheduler.add(generating(id, vec![token; length], count, LogitsProcessor::default()));
     }
     scheduler
 }
@@ -209,7 +209,7 @@ fn samples_of_one_prompt_run_it_once_and_hold_it_once() {
 fn idle_pages_stop_taking_memory_and_the_least_recently_used_go_first() {
     let mut scheduler = scheduler_with(ROOMY, &[], 1);
     let mut rows_run = |id, token| {
-        scheduler.add(generating(id, vec![token; 321], 1, Steer::default()));
+        scheduler.add(generating(id, vec![token; 321], 1, LogitsProcessor::default()));
         let rows = spans(&mut scheduler)[0];
         scheduler.remove(RequestId(id));
         assert!(scheduler.usage().cached_pages <= 512 + 21);

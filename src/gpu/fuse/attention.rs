@@ -1,6 +1,6 @@
 //! Fuses attention with what leads to it, which is the q, k and v matrices, their norms and RoPE, and with RoPE's gradient.
 
-use super::{Fuser, Fusion, Output, Work};
+use super::{Epilogue, FusedOp, Fuser, Fusion};
 use crate::{
     gpu::matrix::Order,
     graph::{AttentionSpec, Heads, Op, Pairing, Qkv, Rope, Value},
@@ -44,13 +44,13 @@ pub fn pairing_of(rope: Option<&Rope>) -> Pairing {
 
 impl Fuser<'_> {
     /// The work that ends in `value`, in order, if that is attention's.
-    pub(super) fn attention(&mut self, value: Value) -> Option<Vec<Work>> {
+    pub(super) fn attention(&mut self, value: Value) -> Option<Vec<FusedOp>> {
         Some(match self.graph[value].op {
             Op::Attention { q, k, v, spec: AttentionSpec { heads, .. } } => {
                 let prepare = self.qkv(value, [q, k, v], heads).unwrap_or_else(|| self.prepare(value, [q, k, v], heads));
-                vec![prepare, Work::Attention(Attention::Forward { heads })]
+                vec![prepare, FusedOp::Attention(Attention::Forward { heads })]
             }
-            Op::HeadDots { a: dy, b: y } => vec![Work::Attention(Attention::Backward(self.backward(value, dy, y)))],
+            Op::HeadDots { a: dy, b: y } => vec![FusedOp::Attention(Attention::Backward(self.backward(value, dy, y)))],
             Op::AttentionGrad { .. } => Vec::new(),
             Op::Rope { x, .. } if self.rope_of_gradient(x).is_some() => Vec::new(),
             _ => return None,
@@ -70,14 +70,14 @@ impl Fuser<'_> {
         }
     }
 
-    fn prepare(&mut self, y: Value, [q, k, v]: [Value; 3], heads: Heads) -> Work {
+    fn prepare(&mut self, y: Value, [q, k, v]: [Value; 3], heads: Heads) -> FusedOp {
         let (inputs, rope) = self.before_rope(y);
         // The gradients name q and k too, but they read what is stored here.
         let readers = 1 + self.gradients_of(y).count();
         for value in [q, k].into_iter().filter(|_| rope.is_some()) {
             self.absorbed[value.0] = self.private(value, readers).is_some();
         }
-        Work::Attention(Attention::Prepare { qkv: [inputs[0], inputs[1], v], heads, rope })
+        FusedOp::Attention(Attention::Prepare { qkv: [inputs[0], inputs[1], v], heads, rope })
     }
 
     fn gradients_of(&self, of: Value) -> impl Iterator<Item = (Value, &Op)> {
@@ -109,7 +109,7 @@ impl Fuser<'_> {
     }
 
     /// One matmul for q, k and v, whose epilogue stores them for the attention op `y`.
-    fn qkv(&mut self, y: Value, [q, k, v]: [Value; 3], heads: Heads) -> Option<Work> {
+    fn qkv(&mut self, y: Value, [q, k, v]: [Value; 3], heads: Heads) -> Option<FusedOp> {
         // In training the gradients of the matrices and norms read these values.
         if self.fusion != Fusion::Inference {
             return None;
@@ -131,6 +131,6 @@ impl Fuser<'_> {
         let pairing = pairing_of(rope.as_ref());
         let (input, matrix) = self.linears(&linears, Order::Heads { size: heads.size, pairing })?;
         [q, k, turned[0], turned[1]].into_iter().for_each(|value| self.absorbed[value.0] = true);
-        Some(Work::Project { input, matrix, lora: None, output: Output::Heads { heads, norms, rope } })
+        Some(FusedOp::Project { input, matrix, lora: None, output: Epilogue::Heads { heads, norms, rope } })
     }
 }

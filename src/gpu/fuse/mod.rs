@@ -19,36 +19,36 @@ pub enum Fusion {
 pub struct Task {
     /// The last op that it covers.
     pub value: Value,
-    pub work: Work,
+    pub op: FusedOp,
 }
 
-pub enum Work {
+pub enum FusedOp {
     Embed {
         table: Weight,
         by: Lookup,
-        output: Output,
+        output: Epilogue,
     },
     Project {
-        input: Input,
+        input: Prologue,
         matrix: Matrix,
         lora: Option<JoinedLora>,
-        output: Output,
+        output: Epilogue,
     },
     /// A prologue and an epilogue with nothing between them.
     Rows {
-        input: Input,
-        output: Output,
+        input: Prologue,
+        output: Epilogue,
     },
     Attention(attention::Attention),
     /// The sum of `dy · matrix` over the terms.
     InputGrad {
-        terms: Vec<(Input, Matrix)>,
-        output: Output,
+        terms: Vec<(Prologue, Matrix)>,
+        output: Epilogue,
     },
     /// Adds to the gradients of a matrix and of the biases that it names.
     WeightGrad {
-        dy: Input,
-        x: Input,
+        dy: Prologue,
+        x: Prologue,
         matrix: Matrix,
     },
     /// The gradient for `x`, and for `affine`: the gain, the bias, both or neither.
@@ -57,7 +57,7 @@ pub enum Work {
         x: Value,
         norm: Norm,
         affine: Vec<Weight>,
-        output: Output,
+        output: Epilogue,
     },
     /// The op by itself.
     Alone,
@@ -65,7 +65,7 @@ pub enum Work {
 
 /// A prologue: `norm(select(source(reads)))`.
 #[derive(Clone)]
-pub struct Input {
+pub struct Prologue {
     /// The value that it makes, or the first of them.
     pub value: Value,
     pub source: Source,
@@ -91,8 +91,8 @@ pub enum Source {
 }
 
 /// An epilogue.
-pub enum Output {
-    Store(Finish),
+pub enum Epilogue {
+    Store(Elementwise),
     Gated(Activation),
     /// Each segment of the matrix makes one of these values.
     Split(Vec<Value>),
@@ -106,7 +106,7 @@ pub enum Output {
 
 /// What happens to a value before it is stored.
 #[derive(Clone, Copy)]
-pub enum Finish<T = Value> {
+pub enum Elementwise<T = Value> {
     Nothing,
     Activate(Activation),
     /// Times the activation's slope at this value.
@@ -115,7 +115,7 @@ pub enum Finish<T = Value> {
     Times(f32),
 }
 
-impl Work {
+impl FusedOp {
     fn matrices(&self) -> Vec<&Matrix> {
         match self {
             Self::Project { matrix, .. } | Self::WeightGrad { matrix, .. } => vec![matrix],
@@ -125,7 +125,7 @@ impl Work {
     }
 }
 
-impl Input {
+impl Prologue {
     pub fn plain(x: Value) -> Self {
         Self { value: x, source: Source::Plain, reads: vec![x], select: false, norm: None }
     }
@@ -136,8 +136,8 @@ impl Input {
     }
 }
 
-impl Output {
-    pub const PLAIN: Self = Self::Store(Finish::Nothing);
+impl Epilogue {
+    pub const PLAIN: Self = Self::Store(Elementwise::Nothing);
 }
 
 /// The tasks in the order that they run.
@@ -172,35 +172,42 @@ impl<'a> Fuser<'a> {
                 // This one runs at its first op, since the readers of that may come before the next.
                 if values.iter().all(|&other| value <= other) {
                     let (input, matrix) = (self.input(x, values.len()), matrix.clone());
-                    tasks.push(Task { value, work: Work::Project { input, matrix, lora: None, output: Output::Split(values) } });
+                    tasks.push(Task {
+                        value,
+                        op: FusedOp::Project { input, matrix, lora: None, output: Epilogue::Split(values) },
+                    });
                 }
                 continue;
             }
             let works = self.attention(value).unwrap_or_else(|| vec![self.work(value)]);
-            tasks.extend(works.into_iter().rev().map(|work| Task { value, work }));
+            tasks.extend(works.into_iter().rev().map(|op| Task { value, op }));
         }
         tasks.reverse();
         tasks
     }
 
-    fn work(&mut self, value: Value) -> Work {
+    fn work(&mut self, value: Value) -> FusedOp {
         let op = &self.graph[value].op;
-        let alone = |input| Work::Rows { input, output: Output::PLAIN };
+        let alone = |input| FusedOp::Rows { input, output: Epilogue::PLAIN };
         match *op {
-            Op::Norm { norm, .. } => alone(Input { norm: Some(norm), ..Input::of(value, Source::Plain, op) }),
-            Op::SelectRows { .. } => alone(Input { select: true, ..Input::of(value, Source::Plain, op) }),
-            Op::GateGrad { activation, .. } => alone(Input::of(value, Source::GatedGrad(activation), op)),
-            Op::Activate { x, activation } => self.finish(x, Finish::Activate(activation)),
-            Op::Scale { x, factor } => self.finish(x, Finish::Times(factor)),
-            Op::ActivateGrad { dy, x, activation } => self.finish(dy, Finish::Slope(activation, x)),
+            Op::Norm { norm, .. } => alone(Prologue { norm: Some(norm), ..Prologue::of(value, Source::Plain, op) }),
+            Op::SelectRows { .. } => alone(Prologue { select: true, ..Prologue::of(value, Source::Plain, op) }),
+            Op::GateGrad { activation, .. } => alone(Prologue::of(value, Source::GatedGrad(activation), op)),
+            Op::Activate { x, activation } => self.with_elementwise(x, Elementwise::Activate(activation)),
+            Op::Scale { x, factor } => self.with_elementwise(x, Elementwise::Times(factor)),
+            Op::ActivateGrad { dy, x, activation } => self.with_elementwise(dy, Elementwise::Slope(activation, x)),
             // The later one is the update, and the earlier the stream that it is added to.
-            Op::Add { a, b } => self.summed_input_grads(value).unwrap_or_else(|| self.finish(a.max(b), Finish::Plus(a.min(b)))),
+            Op::Add { a, b } => {
+                self.summed_input_grads(value).unwrap_or_else(|| self.with_elementwise(a.max(b), Elementwise::Plus(a.min(b))))
+            }
             Op::Gated { gate, up, activation } => match self.linears(&[gate, up], Order::Alternating) {
-                Some((input, matrix)) => Work::Project { input, matrix, lora: None, output: Output::Gated(activation) },
-                None => alone(Input::of(value, Source::Gated(activation), op)),
+                Some((input, matrix)) => FusedOp::Project { input, matrix, lora: None, output: Epilogue::Gated(activation) },
+                None => alone(Prologue::of(value, Source::Gated(activation), op)),
             },
-            Op::Accumulate { term: Term::Outer { .. } | Term::Sum { .. }, .. } => self.weight_grad(value).unwrap_or(Work::Alone),
-            _ => self.ending_in(value, Output::PLAIN).unwrap_or(Work::Alone),
+            Op::Accumulate { term: Term::Outer { .. } | Term::Sum { .. }, .. } => {
+                self.weight_grad(value).unwrap_or(FusedOp::Alone)
+            }
+            _ => self.ending_in(value, Epilogue::PLAIN).unwrap_or(FusedOp::Alone),
         }
     }
 
@@ -210,28 +217,28 @@ impl<'a> Fuser<'a> {
     }
 
     /// The work of `value`, if its op takes an epilogue.
-    fn ending_in(&mut self, value: Value, output: Output) -> Option<Work> {
+    fn ending_in(&mut self, value: Value, output: Epilogue) -> Option<FusedOp> {
         Some(match self.graph[value].op {
-            Op::Embed { table, by } => Work::Embed { table, by, output },
+            Op::Embed { table, by } => FusedOp::Embed { table, by, output },
             Op::Linear { x, weight, bias, .. } if self.joined_linears(value).is_none() => {
                 let matrix = Matrix { segments: vec![Segment { weight, bias }], order: Order::Alternating };
-                Work::Project { input: self.input(x, 1), matrix, lora: None, output }
+                FusedOp::Project { input: self.input(x, 1), matrix, lora: None, output }
             }
-            Op::LinearGrad { dy, weight } => Work::InputGrad { terms: vec![(self.input(dy, 1), Matrix::of(weight))], output },
-            Op::NormGrad { dy, x, norm } => Work::NormGrad { dy, x, norm, affine: self.affine_grads(value, dy, norm), output },
+            Op::LinearGrad { dy, weight } => FusedOp::InputGrad { terms: vec![(self.input(dy, 1), Matrix::of(weight))], output },
+            Op::NormGrad { dy, x, norm } => FusedOp::NormGrad { dy, x, norm, affine: self.affine_grads(value, dy, norm), output },
             _ => return None,
         })
     }
 
     /// Hangs an epilogue on the op that makes `x`.
-    fn finish(&mut self, x: Value, finish: Finish) -> Work {
-        let fused = self.private(x, 1).and_then(|_| self.ending_in(x, Output::Store(finish)));
+    fn with_elementwise(&mut self, x: Value, finish: Elementwise) -> FusedOp {
+        let fused = self.private(x, 1).and_then(|_| self.ending_in(x, Epilogue::Store(finish)));
         self.absorbed[x.0] = fused.is_some();
-        fused.unwrap_or(Work::Rows { input: Input::plain(x), output: Output::Store(finish) })
+        fused.unwrap_or(FusedOp::Rows { input: Prologue::plain(x), output: Epilogue::Store(finish) })
     }
 
     /// Joins linears that share their input into one matrix.
-    fn linears(&mut self, values: &[Value], order: Order) -> Option<(Input, Matrix)> {
+    fn linears(&mut self, values: &[Value], order: Order) -> Option<(Prologue, Matrix)> {
         let linear = |&value: &Value| match *self.private(value, 1)? {
             // Alternating rows must have one type. Heads come one segment after another, so they can be split by type.
             Op::Linear { x, weight, bias, .. } => {
@@ -247,22 +254,22 @@ impl<'a> Fuser<'a> {
         Some((self.input(kinds[0].0, values.len()), Matrix { segments, order }))
     }
 
-    fn input(&mut self, value: Value, readers: usize) -> Input {
+    fn input(&mut self, value: Value, readers: usize) -> Prologue {
         if self.fusion == Fusion::Training {
             return self.prologue(value, readers);
         }
         match self.private(value, readers) {
             Some(&Op::Norm { x, norm }) if self.graph[norm.gain].cols() == self.graph[x].width => {
                 self.absorbed[value.0] = true;
-                Input { value, norm: Some(norm), ..self.selection(x, 1) }
+                Prologue { value, norm: Some(norm), ..self.selection(x, 1) }
             }
             _ => self.selection(value, readers),
         }
     }
 
-    fn selection(&mut self, value: Value, readers: usize) -> Input {
-        let Some(&Op::SelectRows { x }) = self.private(value, readers) else { return Input::plain(value) };
+    fn selection(&mut self, value: Value, readers: usize) -> Prologue {
+        let Some(&Op::SelectRows { x }) = self.private(value, readers) else { return Prologue::plain(value) };
         self.absorbed[value.0] = true;
-        Input { value, select: true, ..Input::plain(x) }
+        Prologue { value, select: true, ..Prologue::plain(x) }
     }
 }

@@ -3,7 +3,7 @@
 //! Linear ops that share their input, as q, k and v do, become one joined matrix in all three products. Norms and
 //! activations become the prologues of the products that read them.
 
-use super::{Finish, Fuser, Fusion, Input, Output, Source, Task, Work};
+use super::{Elementwise, Epilogue, FusedOp, Fuser, Fusion, Prologue, Source, Task};
 use crate::{
     gpu::matrix::{Matrix, Order, Segment},
     graph::{Graph, Norm, Op, Term, Value, Weight},
@@ -19,7 +19,7 @@ pub fn training_tasks(graph: &Graph, binding_limit: u64) -> (Vec<Task>, Vec<Matr
     loop {
         let tasks = Fuser::new(graph, Fusion::Training, &joined).tasks();
         // A weight has one place in memory, so its matrix is joined in every product or in none.
-        let matrices = tasks.iter().flat_map(|task| task.work.matrices());
+        let matrices = tasks.iter().flat_map(|task| task.op.matrices());
         let alone =
             BTreeSet::from_iter(matrices.filter(|matrix| matrix.segments.len() == 1).map(|matrix| matrix.segments[0].weight));
         if joined.extract_if(.., |matrix| matrix.segments.iter().any(|segment| alone.contains(&segment.weight))).count() == 0 {
@@ -30,7 +30,7 @@ pub fn training_tasks(graph: &Graph, binding_limit: u64) -> (Vec<Task>, Vec<Matr
 
 /// The linear ops of the forward pass that have the same input, type and training, as matrices.
 fn siblings(graph: &Graph, binding_limit: u64) -> Vec<Matrix> {
-    let forward = graph.nodes().split_inclusive(|node| matches!(node.op, Op::Classify { .. })).next().unwrap_or_default();
+    let forward = graph.nodes().split_inclusive(|node| matches!(node.op, Op::CrossEntropy { .. })).next().unwrap_or_default();
     let read = Vec::from_iter(forward.iter().flat_map(|node| node.op.weights()));
     let mut groups: Vec<(_, Vec<Segment>)> = Vec::new();
     for node in forward {
@@ -66,7 +66,7 @@ impl<'a> Fuser<'a> {
     }
 
     /// The gradient of a value that several linear ops read is a chain of sums. `value` is the last of those.
-    pub(super) fn summed_input_grads(&mut self, value: Value) -> Option<Work> {
+    pub(super) fn summed_input_grads(&mut self, value: Value) -> Option<FusedOp> {
         let (mut products, mut rest) = (Vec::new(), Some(value));
         while let Some(sum) = rest.filter(|&sum| self.fusion == Fusion::Training && (sum == value || self.uses[sum.0] == 1)) {
             let (product, earlier) = if let Op::Add { a, b } = self.graph[sum].op { (b, Some(a)) } else { (sum, None) };
@@ -88,11 +88,12 @@ impl<'a> Fuser<'a> {
             }
             terms.push((self.side_by_side(&dys), matrix));
         }
-        (!terms.is_empty()).then(|| Work::InputGrad { terms, output: Output::Store(rest.map_or(Finish::Nothing, Finish::Plus)) })
+        (!terms.is_empty())
+            .then(|| FusedOp::InputGrad { terms, output: Epilogue::Store(rest.map_or(Elementwise::Nothing, Elementwise::Plus)) })
     }
 
     /// The gradient of a matrix and of its bias. `value` is the last op that adds to either.
-    pub(super) fn weight_grad(&mut self, value: Value) -> Option<Work> {
+    pub(super) fn weight_grad(&mut self, value: Value) -> Option<FusedOp> {
         let own = [value, Value(value.0 - 1)]
             .into_iter()
             .filter_map(|outer| self.outer(outer))
@@ -107,7 +108,7 @@ impl<'a> Fuser<'a> {
         let (x, order) = (own.x, if joined.is_some() { Order::Stacked } else { Order::Alternating });
         let outers = joined.unwrap_or(vec![own]);
         outers.iter().flat_map(|outer| &outer.ops).for_each(|op| self.absorbed[op.0] = true);
-        Some(Work::WeightGrad {
+        Some(FusedOp::WeightGrad {
             dy: self.side_by_side(&Vec::from_iter(outers.iter().map(|outer| outer.dy))),
             x: self.input(x, outers.len()),
             matrix: Matrix { segments: outers.iter().map(|outer| outer.segment).collect(), order },
@@ -149,25 +150,25 @@ impl<'a> Fuser<'a> {
     }
 
     /// `value` as the prologue of a product that stands for `readers` of its readers.
-    pub(super) fn prologue(&mut self, value: Value, readers: usize) -> Input {
+    pub(super) fn prologue(&mut self, value: Value, readers: usize) -> Prologue {
         let op = &self.graph[value].op;
         let input = match *op {
             Op::Norm { x, norm } if self.graph[norm.gain].cols() == self.graph[x].width => {
-                Input { norm: Some(norm), ..Input::of(value, Source::Plain, op) }
+                Prologue { norm: Some(norm), ..Prologue::of(value, Source::Plain, op) }
             }
-            Op::Activate { activation, .. } => Input::of(value, Source::Activated(activation), op),
-            Op::Gated { activation, .. } => Input::of(value, Source::Gated(activation), op),
-            Op::GateGrad { activation, .. } => Input::of(value, Source::GatedGrad(activation), op),
+            Op::Activate { activation, .. } => Prologue::of(value, Source::Activated(activation), op),
+            Op::Gated { activation, .. } => Prologue::of(value, Source::Gated(activation), op),
+            Op::GateGrad { activation, .. } => Prologue::of(value, Source::GatedGrad(activation), op),
             // A joined matrix takes no epilogue.
-            Op::Scale { x, factor } if self.joined_linears(x).is_some() => Input::of(value, Source::Scaled(factor), op),
-            _ => return Input::plain(value),
+            Op::Scale { x, factor } if self.joined_linears(x).is_some() => Prologue::of(value, Source::Scaled(factor), op),
+            _ => return Prologue::plain(value),
         };
         self.bypass(value, readers);
         input
     }
 
     /// The gradients of a matrix's segments, as one input.
-    fn side_by_side(&mut self, dys: &[Value]) -> Input {
+    fn side_by_side(&mut self, dys: &[Value]) -> Prologue {
         if let [dy] = *dys {
             return self.input(dy, 1);
         }
@@ -176,9 +177,9 @@ impl<'a> Fuser<'a> {
             && matches!(self.graph[of_up].op, Op::Gated { gate: same, up, activation: alike } if (same, up, alike) == (gate, dy, activation))
         {
             dys.iter().for_each(|&dy| self.bypass(dy, 1));
-            return Input::of(of_gate, Source::GatedGrads(activation), op);
+            return Prologue::of(of_gate, Source::GatedGrads(activation), op);
         }
-        Input { source: Source::Joined, reads: dys.to_vec(), ..Input::plain(dys[0]) }
+        Prologue { source: Source::Joined, reads: dys.to_vec(), ..Prologue::plain(dys[0]) }
     }
 
     /// Has `readers` of the readers of `value` read its inputs instead. With none left, it needs no task.

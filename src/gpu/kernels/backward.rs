@@ -1,7 +1,7 @@
 //! The kernels of the loss and of the gradients. Attention's are beside its forward ones.
 
 use super::{
-    Chooser, Launch, Per, Phase, Training, class_of,
+    KernelSelector, Launch, Per, Phase, Training, class_of,
     operand::{Operand, affine},
     parts::{Destination, row_threads},
     prepare::{Format, PreparedRows},
@@ -10,7 +10,7 @@ use super::{
 use crate::{
     gpu::{
         buffer::{Buffer, Weights},
-        fuse::Finish,
+        fuse::Elementwise,
         matrix::Matrix,
         shader::part,
         table::Count,
@@ -19,13 +19,13 @@ use crate::{
 };
 use std::ops::Range;
 
-impl Chooser {
+impl KernelSelector {
     pub fn training(&self) -> &Training {
         self.training.as_ref().expect("only a learner has backward ops")
     }
 
     /// For each slice of rows: its logits, their loss and gradient in place, and both products with that gradient.
-    pub(super) fn classify(&self, value: Value, x: Value, head: Weight) -> Vec<Launch> {
+    pub(super) fn cross_entropy(&self, value: Value, x: Value, head: Weight) -> Vec<Launch> {
         let (layout, vocab, width) = (self.training().layout, self.graph[head].rows(), self.graph[x].width);
         let (class, matrix) = (class_of(layout.slice_rows), Matrix::of(head));
         let mut launches = Vec::new();
@@ -79,7 +79,7 @@ impl Chooser {
                 let (launch, dtype) = self.with_factor(dx.attach(self.start(name, dy.count)), matrix, &channels, dx.width);
                 launches.extend(self.tiled(launch, dy, Form::InputGrad { dtype }, [dy.rows_in(class), dx.width]));
                 // Later products add their share. A slope applies to each share, and a residual only to one.
-                let finish = if let Finish::Plus(_) = dx.finish { Finish::Nothing } else { dx.finish };
+                let finish = if let Elementwise::Plus(_) = dx.finish { Elementwise::Nothing } else { dx.finish };
                 dx = Destination { adds: true, finish, ..dx };
             }
         }

@@ -1,23 +1,23 @@
 //! The queries and the KV cache, which an epilogue writes and attention reads.
 
-use super::{Chooser, Launch, Per, parts::Destination};
+use super::{KernelSelector, Launch, Per, parts::Destination};
 use crate::{
     gpu::{
         buffer::{Buffer, Contents, Weights},
-        fuse::Output,
+        fuse::Epilogue,
         shader::part,
     },
     graph::{AttentionSpec, Heads, Math, Norm, Op, Pairing, Rope, Value},
 };
 
-impl Chooser {
+impl KernelSelector {
     /// The epilogue that applies RoPE and writes the queries and the cache of the attention op `value`.
     pub(super) fn with_heads_output(&self, launch: Launch, value: Value, heads: Heads, rope: Option<&Rope>) -> Launch {
         self.with_cache(launch, value, heads)
-            .moves(Per::Count, 4 * heads.query * heads.size + self.cell_bytes(heads))
+            .moves(Per::Count, 4 * heads.query * heads.size + self.slot_bytes(heads))
             .with(part!("output/heads"))
             .set("ROPE", rope.is_some())
-            .bind("turns", rope.map_or(Buffer::Unused, turns))
+            .bind("rope_table", rope.map_or(Buffer::Unused, rope_table))
     }
 
     pub(super) fn rope(&self, value: Value, x: Value, rope: &Rope) -> Launch {
@@ -28,16 +28,16 @@ impl Chooser {
             .set("HALF_SPLIT", rope.pairing == Pairing::HalfSplit)
             .bind("x", self.result(x))
             .bind("y", self.result(value))
-            .bind("turns", turns(rope))
+            .bind("rope_table", rope_table(rope))
     }
 
     /// Norms the query and key heads in `joined`, and hands all heads to `output`.
-    pub(super) fn head_norm(&self, value: Value, joined: Destination, [query, key]: [Norm; 2], output: &Output) -> Launch {
+    pub(super) fn head_norm(&self, value: Value, joined: Destination, [query, key]: [Norm; 2], output: &Epilogue) -> Launch {
         self.with_output(self.launch("head norm", value), value, output)
             .with(part!("attention/head_norm"))
             .set("QUERY_EPS", query.eps)
             .set("KEY_EPS", key.eps)
-            .set("HALF_SPLIT", matches!(output, Output::Heads { rope: Some(rope), .. } if rope.pairing == Pairing::HalfSplit))
+            .set("HALF_SPLIT", matches!(output, Epilogue::Heads { rope: Some(rope), .. } if rope.pairing == Pairing::HalfSplit))
             .bind("x", joined.buffer)
             .bind("gains", self.weights(Weights::Vectors(vec![query.gain, key.gain])))
             .groups(1, joined.width.div_ceil(4 * 64))
@@ -46,10 +46,10 @@ impl Chooser {
     /// The queries and the cache of the attention op `value`. In training the cache holds just the batch, in f32.
     pub(super) fn with_cache(&self, launch: Launch, value: Value, heads: Heads) -> Launch {
         let format = if self.narrows_cache() { part!("attention/cache_16") } else { part!("attention/cache_f32") };
-        let (size, bytes) = (heads.size.next_multiple_of(4), self.cell_bytes(heads));
+        let (size, bytes) = (heads.size.next_multiple_of(4), self.slot_bytes(heads));
         let cache = match self.training {
             Some(_) => self.temporary(value, "cache", bytes),
-            None => Buffer::Cells { contents: Contents::Cache(value), bytes: bytes as u64 },
+            None => Buffer::KvSlots { contents: Contents::Cache(value), bytes: bytes as u64 },
         };
         with_heads(launch, self.spec(value))
             .with(format)
@@ -64,8 +64,8 @@ impl Chooser {
     }
 
     /// One token's keys and values.
-    pub(super) fn cell_bytes(&self, heads: Heads) -> usize {
-        2 * heads.kv * heads.size.next_multiple_of(4) * if self.narrows_cache() { 2 } else { 4 }
+    pub(super) fn slot_bytes(&self, heads: Heads) -> usize {
+        heads.kv_slot_bytes(4, if self.narrows_cache() { 2 } else { 4 })
     }
 
     fn narrows_cache(&self) -> bool {
@@ -87,7 +87,7 @@ pub fn with_tensors(launch: Launch, pairing: Pairing) -> Launch {
     launch.with(part!("attention/tensors")).set("HALF_SPLIT", pairing == Pairing::HalfSplit)
 }
 
-pub fn turns(rope: &Rope) -> Buffer {
-    let contents = Contents::Turns(rope.frequencies.iter().map(|frequency| frequency.to_bits()).collect());
-    Buffer::Cells { contents, bytes: 4 * rope.head_size().next_multiple_of(4) as u64 }
+pub fn rope_table(rope: &Rope) -> Buffer {
+    let contents = Contents::RopeTable(rope.frequencies.iter().map(|frequency| frequency.to_bits()).collect());
+    Buffer::KvSlots { contents, bytes: 4 * rope.head_size().next_multiple_of(4) as u64 }
 }

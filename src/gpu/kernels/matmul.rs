@@ -1,7 +1,7 @@
 //! The forward kernels that read a weight matrix: the embedding and the linear layer.
 
 use super::{
-    Chooser, Launch,
+    KernelSelector, Launch,
     operand::Operand,
     parts::{Destination, threads_for, with_bias, with_history},
     tiled::Form,
@@ -10,7 +10,7 @@ use crate::{
     gpu::{
         Tiling, Variant,
         buffer::{Buffer, Weights},
-        fuse::{Finish, Input, Output},
+        fuse::{Elementwise, Epilogue, Prologue},
         matrix::{CHUNK, JoinedLora, Matrix},
         shader::part,
     },
@@ -22,10 +22,10 @@ use crate::{
 const MAX_SUMS: usize = 8;
 
 /// Attaches what takes a product's results.
-type Epilogue<'a> = &'a dyn Fn(Launch) -> Launch;
+type AttachEpilogue<'a> = &'a dyn Fn(Launch) -> Launch;
 
-impl Chooser {
-    pub(super) fn embed(&self, value: Value, table: Weight, by: Lookup, output: &Output) -> Vec<Launch> {
+impl KernelSelector {
+    pub(super) fn embed(&self, value: Value, table: Weight, by: Lookup, output: &Epilogue) -> Vec<Launch> {
         let launch = with_history(self.launch("embed", value)).with(part!("embed")).set("BY_POSITION", by == Lookup::Position);
         let (launch, table) = (self.with_output(launch, value, output), Matrix::of(table));
         self.parts_of(&table).iter().map(|channels| self.with_weights(launch.clone(), &table, channels)).collect()
@@ -34,18 +34,18 @@ impl Chooser {
     pub(super) fn project(
         &self,
         value: Value,
-        input: &Input,
+        input: &Prologue,
         matrix: &Matrix,
         lora: Option<&JoinedLora>,
-        output: &Output,
+        output: &Epilogue,
         class: usize,
     ) -> Vec<Launch> {
         let input = self.input(input);
-        let linear = |output: Epilogue| match lora {
+        let linear = |output: AttachEpilogue| match lora {
             Some(lora) => self.linear_with_lora(value, &input, matrix, lora, output, class),
             None => self.linear(&input, matrix, output, class),
         };
-        let Output::Heads { norms: Some(norms), .. } = output else {
+        let Epilogue::Heads { norms: Some(norms), .. } = output else {
             return linear(&|launch| self.with_output(launch, value, output));
         };
         // No thread of a matmul sees a whole head, so the heads' norms take a launch of their own.
@@ -56,7 +56,7 @@ impl Chooser {
     }
 
     /// `matrix · input + bias`
-    pub(super) fn linear(&self, input: &Operand, matrix: &Matrix, output: Epilogue, class: usize) -> Vec<Launch> {
+    pub(super) fn linear(&self, input: &Operand, matrix: &Matrix, output: AttachEpilogue, class: usize) -> Vec<Launch> {
         let bias = if matrix.has_bias() { self.weights(Weights::Bias(matrix.clone())) } else { Buffer::Unused };
         self.matmul(input, matrix, &|launch| with_bias(output(launch), bias.clone(), 0), class)
     }
@@ -68,10 +68,10 @@ impl Chooser {
         input: &Operand,
         matrix: &Matrix,
         JoinedLora { a, b, scale }: &JoinedLora,
-        output: Epilogue,
+        output: AttachEpilogue,
         class: usize,
     ) -> Vec<Launch> {
-        let thin = Destination { finish: Finish::Times(*scale), ..self.scratch(value, "thin", a) };
+        let thin = Destination { finish: Elementwise::Times(*scale), ..self.scratch(value, "thin", a) };
         let thin_rows = self.operand(value).stored_in(thin.buffer.clone(), thin.width).labelled("thin");
         let biases = self.scratch(value, "biases", b);
         let biased = |launch| with_bias(output(launch), biases.buffer.clone(), biases.width);
@@ -89,7 +89,7 @@ impl Chooser {
         Destination::plain(self.temporary(value, role, 4 * channels), channels)
     }
 
-    fn matmul(&self, input: &Operand, matrix: &Matrix, output: Epilogue, class: usize) -> Vec<Launch> {
+    fn matmul(&self, input: &Operand, matrix: &Matrix, output: AttachEpilogue, class: usize) -> Vec<Launch> {
         let mut launches: Vec<Launch> = Vec::new();
         for channels in self.parts_of(matrix) {
             let dtype = matrix.dtype(&self.graph, &channels);

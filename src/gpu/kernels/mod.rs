@@ -25,7 +25,7 @@ use super::{
     adapter::MatrixUnits,
     arenas::Arenas,
     buffer::Buffer,
-    fuse::{Task, Work},
+    fuse::{FusedOp, Task},
     shader::part,
     table::Count,
     train_table::Layout,
@@ -82,9 +82,9 @@ pub fn class_of(rows: usize) -> usize {
     CLASSES.into_iter().find(|&class| rows <= class).unwrap_or(CLASSES[CLASSES.len() - 1])
 }
 
-/// Turns tasks into launches.
+/// RopeTable tasks into launches.
 #[derive(Clone)]
-pub struct Chooser {
+pub struct KernelSelector {
     pub graph: Graph,
     pub target: Target,
     /// The most rows and picks of a step.
@@ -101,28 +101,28 @@ pub struct Training {
     pub keeps_prepared_rows: bool,
 }
 
-impl Chooser {
+impl KernelSelector {
     /// `class` is that of the task's rows.
     pub fn launches(&self, task: &Task, class: usize) -> Vec<Launch> {
         let value = task.value;
-        match task.work {
-            Work::Embed { table, by, ref output } => self.embed(value, table, by, output),
-            Work::Project { ref input, ref matrix, ref lora, ref output } => {
+        match task.op {
+            FusedOp::Embed { table, by, ref output } => self.embed(value, table, by, output),
+            FusedOp::Project { ref input, ref matrix, ref lora, ref output } => {
                 self.project(value, input, matrix, lora.as_ref(), output, class)
             }
-            Work::Rows { ref input, ref output } => vec![self.rows(value, input, output)],
-            Work::Attention(ref work) => self.attention(value, work, class),
-            Work::InputGrad { ref terms, ref output } => {
+            FusedOp::Rows { ref input, ref output } => vec![self.rows(value, input, output)],
+            FusedOp::Attention(ref work) => self.attention(value, work, class),
+            FusedOp::InputGrad { ref terms, ref output } => {
                 let terms = Vec::from_iter(terms.iter().map(|(dy, matrix)| (self.input(dy), matrix)));
                 self.input_grad(&terms, self.destination(value, output), class)
             }
-            Work::WeightGrad { ref dy, ref x, ref matrix } => self.weight_grad(&self.input(dy), &self.input(x), matrix),
-            Work::NormGrad { dy, x, norm, ref affine, ref output } => {
+            FusedOp::WeightGrad { ref dy, ref x, ref matrix } => self.weight_grad(&self.input(dy), &self.input(x), matrix),
+            FusedOp::NormGrad { dy, x, norm, ref affine, ref output } => {
                 self.norm_grad(value, [dy, x], norm, affine, self.destination(value, output))
             }
-            Work::Alone => match self.graph[value].op {
+            FusedOp::Alone => match self.graph[value].op {
                 Op::Rope { x, ref rope } => vec![self.rope(value, x, rope)],
-                Op::Classify { x, head } => self.classify(value, x, head),
+                Op::CrossEntropy { x, head } => self.cross_entropy(value, x, head),
                 Op::Accumulate { weight, term } => self.accumulate(value, weight, term),
                 ref op => unreachable!("{} always has work of its own", op.name()),
             },
@@ -136,10 +136,10 @@ impl Chooser {
 
     /// A buffer with `row_bytes` for each row of `owner`.
     fn temporary(&self, owner: Value, role: &str, row_bytes: usize) -> Buffer {
-        Buffer::Temporary { owner, role: role.to_owned(), bytes: (self.most_rows(owner) * row_bytes) as u64 }
+        Buffer::Temporary { owner, role: role.to_owned(), bytes: (self.max_rows(owner) * row_bytes) as u64 }
     }
 
-    fn most_rows(&self, value: Value) -> usize {
+    fn max_rows(&self, value: Value) -> usize {
         if self.graph[value].rows == Rows::Picks { self.picks } else { self.rows }
     }
 

@@ -1,11 +1,11 @@
 //! Muon's update of one matrix: its momentum, Newton-Schulz's products on the tiled kernels, and the step.
 
 use super::{
-    Chooser, Launch,
+    KernelSelector, Launch,
     operand::Operand,
     parts::{with_bias, with_decoder},
     tiled::Form,
-    update::{SHARES, THREADS, with_weights_out},
+    update::{PARTIALS, THREADS, with_weights_out},
 };
 use crate::{
     gpu::{
@@ -23,7 +23,7 @@ use crate::{
 /// as it is, and the values of a large matrix with a norm of 1 would be subnormal there.
 const LIFT: f32 = 256.0;
 
-impl Chooser {
+impl KernelSelector {
     /// `owner` is an op that reads `weight`, and names the temporaries.
     pub(super) fn muon(&self, owner: Value, weight: Weight, place: &Place) -> Vec<Launch> {
         let (rows, cols) = (self.graph[weight].rows(), self.graph[weight].cols());
@@ -46,8 +46,8 @@ impl Chooser {
                 .set("LIFT", LIFT)
         };
 
-        let momentum = start("muon momentum", SHARES * THREADS);
-        let squares = temporary("squares", SHARES);
+        let momentum = start("muon momentum", PARTIALS * THREADS);
+        let squares = temporary("squares", PARTIALS);
         let normalize = start("muon normalize", short * long).with(part!("update/muon_normalize")).set("EPS", Muon::EPS);
         let mut launches = vec![
             bind(momentum, State::Mean).with(part!("update/muon_momentum")).bind("squares", squares.clone()),

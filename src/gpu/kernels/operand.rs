@@ -1,10 +1,10 @@
 //! The rows that a kernel reads, with the prologue that makes them.
 
-use super::{Chooser, Launch, Per, class_of};
+use super::{KernelSelector, Launch, Per, class_of};
 use crate::{
     gpu::{
         buffer::{Buffer, Weights},
-        fuse::{Input, Source},
+        fuse::{Prologue, Source},
         shader::part,
         table::Count,
     },
@@ -91,13 +91,13 @@ impl Operand {
     }
 }
 
-impl Chooser {
+impl KernelSelector {
     pub(super) fn operand(&self, x: Value) -> Operand {
-        Operand::plain(self.result(x), self.graph[x].width, Count::Rows(self.graph[x].rows), self.most_rows(x), x)
+        Operand::plain(self.result(x), self.graph[x].width, Count::Rows(self.graph[x].rows), self.max_rows(x), x)
     }
 
-    pub(super) fn input(&self, input: &Input) -> Operand {
-        let Input { value, source, ref reads, select, norm } = *input;
+    pub(super) fn input(&self, input: &Prologue) -> Operand {
+        let Prologue { value, source, ref reads, select, norm } = *input;
         let width = match source {
             Source::Joined => reads.iter().map(|&read| self.graph[read].width).sum(),
             Source::GatedGrads(_) => 2 * self.graph[value].width,

@@ -1,11 +1,11 @@
 //! The parts that kernels share: reductions, weight decoders and epilogues.
 
-use super::{Chooser, Launch, Per};
+use super::{KernelSelector, Launch, Per};
 use crate::{
     gpu::{
         Variant,
         buffer::{Buffer, Contents, Weights},
-        fuse::{Finish, Output},
+        fuse::{Elementwise, Epilogue},
         matrix::{CHUNK, Matrix},
         shader::part,
     },
@@ -29,41 +29,45 @@ pub fn threads_for(items: usize, max_threads: usize) -> usize {
 pub struct Destination {
     pub buffer: Buffer,
     pub width: usize,
-    pub finish: Finish<Buffer>,
+    pub finish: Elementwise<Buffer>,
     /// Add to what is there.
     pub adds: bool,
 }
 
 impl Destination {
     pub fn plain(buffer: Buffer, width: usize) -> Self {
-        Self { buffer, width, finish: Finish::Nothing, adds: false }
+        Self { buffer, width, finish: Elementwise::Nothing, adds: false }
     }
 
     pub fn attach(&self, launch: Launch) -> Launch {
-        let other = if let Finish::Slope(_, other) | Finish::Plus(other) = &self.finish { other.clone() } else { Buffer::Unused };
+        let other = if let Elementwise::Slope(_, other) | Elementwise::Plus(other) = &self.finish {
+            other.clone()
+        } else {
+            Buffer::Unused
+        };
         let passes = 1 + usize::from(other != Buffer::Unused) + usize::from(self.adds);
         launch
             .moves(Per::Count, passes * 4 * self.width)
             .with(part!("output/store"))
             .set("OUT_QUADS", self.width.div_ceil(4))
-            .set("ACTIVATION", if let Finish::Activate(activation) = self.finish { Some(activation) } else { None })
-            .set("SLOPE", if let Finish::Slope(activation, _) = self.finish { Some(activation) } else { None })
-            .set("RESIDUAL", matches!(self.finish, Finish::Plus(_)))
-            .set("FACTOR", if let Finish::Times(factor) = self.finish { factor } else { 1.0 })
+            .set("ACTIVATION", if let Elementwise::Activate(activation) = self.finish { Some(activation) } else { None })
+            .set("SLOPE", if let Elementwise::Slope(activation, _) = self.finish { Some(activation) } else { None })
+            .set("RESIDUAL", matches!(self.finish, Elementwise::Plus(_)))
+            .set("FACTOR", if let Elementwise::Times(factor) = self.finish { factor } else { 1.0 })
             .set("ADD_TO_Y", self.adds)
             .bind("other", other)
             .bind("y", self.buffer.clone())
     }
 }
 
-impl Chooser {
-    pub(super) fn destination(&self, value: Value, output: &Output) -> Destination {
+impl KernelSelector {
+    pub(super) fn destination(&self, value: Value, output: &Epilogue) -> Destination {
         let finish = match *output {
-            Output::Store(Finish::Activate(activation)) => Finish::Activate(activation),
-            Output::Store(Finish::Slope(activation, x)) => Finish::Slope(activation, self.result(x)),
-            Output::Store(Finish::Plus(x)) => Finish::Plus(self.result(x)),
-            Output::Store(Finish::Times(factor)) => Finish::Times(factor),
-            _ => Finish::Nothing,
+            Epilogue::Store(Elementwise::Activate(activation)) => Elementwise::Activate(activation),
+            Epilogue::Store(Elementwise::Slope(activation, x)) => Elementwise::Slope(activation, self.result(x)),
+            Epilogue::Store(Elementwise::Plus(x)) => Elementwise::Plus(self.result(x)),
+            Epilogue::Store(Elementwise::Times(factor)) => Elementwise::Times(factor),
+            _ => Elementwise::Nothing,
         };
         Destination { finish, ..Destination::plain(self.result(value), self.graph[value].width) }
     }
@@ -75,8 +79,9 @@ impl Chooser {
     }
 
     pub(super) fn with_reduce(&self, launch: Launch, threads: usize) -> Launch {
-        let team = if self.uses(Variant::Subgroup) { part!("common/team_subgroup") } else { part!("common/team_shared") };
-        launch.with(team).with(part!("common/reduce")).set("THREADS", threads)
+        let subgroup =
+            if self.uses(Variant::Subgroup) { part!("common/subgroup_native") } else { part!("common/subgroup_emulated") };
+        launch.with(subgroup).with(part!("common/reduce")).set("THREADS", threads)
     }
 
     pub(super) fn parts_of(&self, matrix: &Matrix) -> Vec<Range<usize>> {
@@ -108,16 +113,16 @@ impl Chooser {
         }
     }
 
-    pub(super) fn with_output(&self, launch: Launch, value: Value, output: &Output) -> Launch {
+    pub(super) fn with_output(&self, launch: Launch, value: Value, output: &Epilogue) -> Launch {
         match *output {
-            Output::Store(_) => self.destination(value, output).attach(launch),
-            Output::Gated(activation) => launch
+            Epilogue::Store(_) => self.destination(value, output).attach(launch),
+            Epilogue::Gated(activation) => launch
                 .moves(Per::Count, 4 * self.graph[value].width)
                 .with(part!("output/gated"))
                 .set("ACTIVATION", Some(activation))
                 .set("OUT_QUADS", self.graph[value].width.div_ceil(4))
                 .bind("y", self.result(value)),
-            Output::Split(ref values) => {
+            Epilogue::Split(ref values) => {
                 let slots = [("first_y", "FIRST_OUT_QUADS"), ("second_y", "SECOND_OUT_QUADS"), ("third_y", "THIRD_OUT_QUADS")];
                 let bytes = values.iter().map(|&value| 4 * self.graph[value].width).sum();
                 let launch = launch.moves(Per::Count, bytes).with(part!("output/split"));
@@ -125,7 +130,7 @@ impl Chooser {
                     launch.bind(y, self.result(value)).set(quads, self.graph[value].width / 4)
                 })
             }
-            Output::Heads { heads, ref rope, .. } => self.with_heads_output(launch, value, heads, rope.as_ref()),
+            Epilogue::Heads { heads, ref rope, .. } => self.with_heads_output(launch, value, heads, rope.as_ref()),
         }
     }
 }
@@ -161,5 +166,5 @@ pub fn with_bias(launch: Launch, bias: Buffer, pitch: usize) -> Launch {
 }
 
 pub fn with_history(launch: Launch) -> Launch {
-    launch.with(part!("common/history")).bind("history", Buffer::Cells { contents: Contents::History, bytes: 8 })
+    launch.with(part!("common/history")).bind("history", Buffer::KvSlots { contents: Contents::History, bytes: 8 })
 }

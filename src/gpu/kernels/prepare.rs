@@ -1,6 +1,6 @@
 //! Prepares the rows that a tiled product reads: applies their prologue once, and stores them in the type that it multiplies.
 
-use super::{Chooser, Launch, Per, operand::Operand, parts::row_threads};
+use super::{KernelSelector, Launch, Per, operand::Operand, parts::row_threads};
 use crate::gpu::{buffer::Buffer, matrix::CHUNK, shader::part};
 
 #[derive(Clone, Copy)]
@@ -73,7 +73,7 @@ impl PreparedRows {
     }
 }
 
-impl Chooser {
+impl KernelSelector {
     /// There is no launch for rows that were stored in their prepared form.
     pub(super) fn prepare(&self, prepared: &PreparedRows) -> Option<Launch> {
         let rows = Some(&prepared.rows).filter(|rows| !rows.reads.is_empty())?;

@@ -1,6 +1,6 @@
 //! The kernels that end every step: they turn logits into choices.
 
-use super::{Chooser, Launch, parts::with_history};
+use super::{KernelSelector, Launch, parts::with_history};
 use crate::{
     gpu::{buffer::Buffer, shader::part, table::Count},
     graph::Rows,
@@ -13,7 +13,7 @@ const BUCKETS: usize = 4 * THREADS;
 /// In the list of candidates, the largest buffer that a pick needs.
 pub const BYTES_PER_LOGIT: usize = 8;
 
-impl Chooser {
+impl KernelSelector {
     pub fn sample(&self) -> Vec<Launch> {
         let logits = self.graph.logits();
         let vocab = self.graph[logits].width;
@@ -40,7 +40,7 @@ impl Chooser {
         let reporting = |name, count| start(name, count).with(part!("sample/outcome")).bind("outcome", Buffer::Outcome);
         let buckets = part!("sample/buckets");
         vec![
-            with_history(scoring("sample steer", Count::Steers)).with(part!("sample/steer")),
+            with_history(scoring("sample processor", Count::Processors)).with(part!("sample/processor")),
             scoring("sample scan", Count::Rows(Rows::Picks)).with(part!("sample/scan")),
             scoring("sample histogram", Count::Draws).with(buckets).with(part!("sample/histogram")),
             start("sample sort", Count::Draws).with(buckets).with(part!("sample/sort")).groups(1, slices),

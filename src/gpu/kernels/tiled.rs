@@ -1,7 +1,7 @@
 //! Products of many rows: three bodies, each in the forms that it can take.
 
 use super::{
-    Chooser, Launch, Per,
+    KernelSelector, Launch, Per,
     operand::Operand,
     parts::row_threads,
     prepare::{Format, PreparedRows},
@@ -48,7 +48,7 @@ impl Form<'_> {
     }
 }
 
-impl Chooser {
+impl KernelSelector {
     /// Completes `launch`, whose result is at most `shape`, with the launches that prepare its operands and merge its sums.
     pub(super) fn tiled(&self, launch: Launch, left: &Operand, form: Form, shape: [usize; 2]) -> Vec<Launch> {
         // Training keeps to the bodies that have all three forms.

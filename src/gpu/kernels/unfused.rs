@@ -1,20 +1,20 @@
 //! The kernel for ops that found no matmul to join. It has a workgroup per row.
 
 use super::{
-    Chooser, Launch,
+    KernelSelector, Launch,
     operand::Operand,
     parts::{Destination, row_threads},
 };
 use crate::{
     gpu::{
-        fuse::{Input, Output},
+        fuse::{Epilogue, Prologue},
         shader::part,
     },
     graph::Value,
 };
 
-impl Chooser {
-    pub(super) fn rows(&self, value: Value, input: &Input, output: &Output) -> Launch {
+impl KernelSelector {
+    pub(super) fn rows(&self, value: Value, input: &Prologue, output: &Epilogue) -> Launch {
         let whole = self.input(input);
         // A norm of each head takes the heads as rows.
         let width = input.norm.map_or(whole.width, |norm| self.graph[norm.gain].cols());

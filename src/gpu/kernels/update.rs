@@ -1,6 +1,6 @@
 //! The kernels that end a training pass: the gradients' norm, clipping, AdamW, and the report to the host.
 
-use super::{Chooser, Launch, Per, Phase};
+use super::{KernelSelector, Launch, Per, Phase};
 use crate::{
     gpu::{arenas::role, buffer::Buffer, shader::part, table::Count},
     graph::{Method, Op, State},
@@ -11,16 +11,16 @@ use std::collections::BTreeMap;
 
 pub const THREADS: usize = 256;
 /// Workgroups that share one sum of squares.
-pub const SHARES: usize = 256;
+pub const PARTIALS: usize = 256;
 /// Quads that each thread of AdamW updates.
-const TURNS: usize = 8;
+const ITERATIONS: usize = 8;
 
-impl Chooser {
+impl KernelSelector {
     /// In stages, so that each of Muon's matrices uses the memory of the one before.
     pub fn update(&self) -> Result<Vec<Vec<Launch>>> {
         let arenas = &self.training().arenas;
         let squares = (0..arenas.arenas.len()).map(|arena| {
-            self.updating("squares", SHARES)
+            self.updating("squares", PARTIALS)
                 .with(part!("update/squares"))
                 .set("ARENA", arena)
                 .moves(Per::Dispatch, arenas.arenas[arena].bytes as usize)
@@ -29,10 +29,10 @@ impl Chooser {
         let adamw = arenas.arenas.iter().enumerate().filter(|(_, arena)| arena.method != Method::Muon).map(|(index, arena)| {
             let (bytes, copy) = (arena.bytes as usize, arenas.f16_copy(index));
             let launch = self
-                .updating("adamw", (bytes / 16).div_ceil(TURNS * THREADS))
+                .updating("adamw", (bytes / 16).div_ceil(ITERATIONS * THREADS))
                 .with(part!("update/adamw"))
                 .moves(Per::Dispatch, 8 * bytes + if copy.is_some() { bytes / 2 } else { 0 })
-                .set("TURNS", TURNS)
+                .set("ITERATIONS", ITERATIONS)
                 .set("DECAYS", arena.method == Method::AdamW);
             let launch = with_weights_out(launch, arenas.buffer(index, State::Weights), copy);
             let states = [State::Gradient, State::Mean, State::Variance];
@@ -71,8 +71,8 @@ impl Chooser {
         self.with_reduce(self.start(name, Count::Fixed(1)), THREADS)
             .with(part!("update/progress"))
             .set("ARENAS", arenas)
-            .set("SHARES", SHARES)
-            .bind("progress", Buffer::Lasting { role: "progress", index: 0, bytes: 4 * (3 + arenas * SHARES) as u64 })
+            .set("PARTIALS", PARTIALS)
+            .bind("progress", Buffer::Lasting { role: "progress", index: 0, bytes: 4 * (3 + arenas * PARTIALS) as u64 })
             .fixed_groups(groups)
     }
 }

@@ -2,7 +2,7 @@
 
 use super::{
     kernels::{pages, steps},
-    training::{assert_gradients_agree, backward, batch, learner, lesson, pass, setups, states},
+    training::{assert_gradients_agree, backward, batch, learner, pass, setups, states, train_settings},
     *,
 };
 use crate::{
@@ -160,7 +160,7 @@ fn a_nan_in_q_k_or_v_reaches_the_result() {
 }
 
 #[test]
-fn attention_ignores_stale_cells_that_hold_nan() {
+fn attention_ignores_stale_slots_that_hold_nan() {
     let (g, mixed) = attention_with_nan([true; 3]);
     let filled = |token: fn(u32) -> u32, position, rows: u32| {
         let mut step = Step::default();
@@ -272,7 +272,7 @@ fn recomputed_attention_gives_the_same_bits() {
     let (model, setup) = (trainable(plain((4, 2, 10)), Some(Pairing::HalfSplit)), attention_setups().last().unwrap());
     let [cheap, layers] = [Recompute::Cheap, Recompute::Layers].map(|recompute| {
         let graph = model.differentiate(&[0, 1, 2].map(Weight).into(), recompute).unwrap();
-        let mut gpu = learner(&setup, &graph, &lesson(setup.math, 80));
+        let mut gpu = learner(&setup, &graph, &train_settings(setup.math, 80));
         pass(&mut gpu, &batch(&[70, 9], 1.0), Pass::Accumulate);
         states(&mut gpu, &graph, State::Gradient)
     });
@@ -285,7 +285,7 @@ fn training_takes_two_dispatches_forward_and_three_backward_with_rope_in_them() 
     let units = Some(MatrixUnits { side: 16, lanes: 32, scalar_pointers: false });
     for variants in [&[][..], &[Variant::CoopAttention]] {
         let target = translation::target(variants, units, Math::Fast, Tiling::default());
-        let (_, stages) = stages(&graph, &lesson(Math::Fast, 64), target, true).unwrap();
+        let (_, stages) = stages(&graph, &train_settings(Math::Fast, 64), target, true).unwrap();
         let of_layer = stages.iter().flat_map(|stage| &stage.launches).filter(|(layer, _)| layer.is_some());
         let names = Vec::from_iter(of_layer.map(|(_, launch)| &launch.name).filter(|name| !name.contains("embed")));
         assert_eq!(names.len(), 5, "{names:?}");

@@ -1,7 +1,7 @@
 //! The dispatches that real shapes take on a large GPU. No adapter is involved.
 
 use super::{
-    training::{backward, lesson},
+    training::{backward, train_settings},
     *,
 };
 use crate::{
@@ -41,7 +41,7 @@ fn a_prefill_layer_prepares_and_merges_in_four_dispatches() {
 #[test]
 fn a_training_layer_takes_about_thirty_dispatches() {
     for (shape, rows, most) in [("gpt2-124m", 4 * 64, 29), ("gpt2-124m", 16 * 1024, 30), ("smollm2-135m", 4 * 512, 30)] {
-        let (_, stages) = stages(&backward(&open(shape, None)), &lesson(Math::Fast, rows), large_gpu(), true).unwrap();
+        let (_, stages) = stages(&backward(&open(shape, None)), &train_settings(Math::Fast, rows), large_gpu(), true).unwrap();
         let names = of_second_layer(stages.into_iter().flat_map(|stage| stage.launches));
         assert!(names.len() <= most, "{shape}: {names:#?}");
     }

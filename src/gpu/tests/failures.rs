@@ -3,7 +3,7 @@
 use super::*;
 use crate::{
     gpu::{Knob, Workload},
-    graph::{Pick, Rule, Steer},
+    graph::{LogitsProcessor, Pick, Rule},
     sweep::{self, Cases, Setting, Sweep},
     testing::assert_refused,
     verify,
@@ -150,10 +150,10 @@ fn steps_that_would_index_out_of_bounds_are_refused() {
         |step| step.picks.push(Pick { row: 2, rule: Rule::GREEDY }),
         |step| step.picks.push(Pick { row: 0, rule: Rule::Score(VOCAB as u32) }),
         |step| step.top = 21,
-        |step| step.steers.push((0, Steer::default())),
+        |step| step.processors.push((0, LogitsProcessor::default())),
         |step| {
             step.picks.push(Pick { row: 0, rule: Rule::GREEDY });
-            step.steers.push((0, Steer { mask: Some([1].into()), ..Steer::default() }));
+            step.processors.push((0, LogitsProcessor { mask: Some([1].into()), ..LogitsProcessor::default() }));
         },
     ];
     for spoil in spoilers {
@@ -167,7 +167,7 @@ fn steps_that_would_index_out_of_bounds_are_refused() {
 #[test]
 fn verify_finds_an_update_that_is_one_percent_off() {
     let (graph, batch) = (training::backward(&training::feed_forward(1.0, 50, DType::F32)), training::batch(&[20], 0.05));
-    let settings = crate::graph::Lesson { keep_values: true, ..training::lesson(Math::Exact, 20) };
+    let settings = crate::graph::TrainSettings { keep_values: true, ..training::train_settings(Math::Exact, 20) };
     let found = [None, Some(("w - s.lr *", "w - 1.01 * s.lr *"))].map(|planted| {
         let mut gpu = training::learner(&Setup { planted, ..Setup::baseline() }, &graph, &settings);
         verify::verify_backward(&mut gpu, &graph, &settings, &batch).unwrap().first_difference.map(|found| found.op)

@@ -45,7 +45,7 @@ fn a_model_past_the_budget_is_refused_with_its_size_and_the_flags() {
 #[test]
 fn a_long_step_is_submitted_in_slices_and_each_must_run() {
     let (setup, graph) = (Setup::baseline(), transformer(DType::F32, HEADS, None));
-    let sizes = Sizes { table: 1024, outcome: 256, cells: 16 };
+    let sizes = Sizes { table: 1024, outcome: 256, slots: 16 };
     let program = Program::new(&graph, &Settings::new(Math::Exact, 1, 1, 16), setup.target(), true).unwrap();
     let load = || {
         let device = setup.device();

@@ -1,10 +1,10 @@
 //! Adapters: fused at inference, and the memory that QLoRA plans for.
 
-use super::{models::prefill_and_decode, training::lesson, *};
+use super::{models::prefill_and_decode, training::train_settings, *};
 use crate::{
     Model, Options,
     gpu::GpuLearner,
-    graph::{Lesson, LowRank, Op, Recompute, TooLarge},
+    graph::{LowRank, Op, Recompute, TooLarge, TrainSettings},
     train::Lora,
 };
 
@@ -56,8 +56,8 @@ fn four_bit_models_train_on_1024_tokens_in_little_memory() {
         let lora = Lora { rank: Some(16), ..Lora::default() };
         let model = lora.prepare(Model::open(shape, &options).unwrap(), &options, 1).unwrap().graph;
         let (graph, setup) = (model.differentiate(&model.trainable(), Recompute::Layers).unwrap(), Setup::exact());
-        let lesson = Lesson { longest: 1024, memory: Some(0), ..lesson(Math::Fast, 1024) };
-        let refused = GpuLearner::new(&setup.device(), &setup.variants, &graph, &lesson).err().unwrap();
+        let train_settings = TrainSettings { longest: 1024, memory: Some(0), ..train_settings(Math::Fast, 1024) };
+        let refused = GpuLearner::new(&setup.device(), &setup.variants, &graph, &train_settings).err().unwrap();
         let needed = refused.downcast::<TooLarge>().unwrap().needed;
         assert!(needed < limit, "{shape} needs {needed}");
     }

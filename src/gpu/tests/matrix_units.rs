@@ -2,7 +2,7 @@
 
 use super::{
     kernels::{normed_linear, random_blocks, steps},
-    training::{ADAMW, assert_gradients_agree, backward, batch, feed_forward, learner, lesson, pass},
+    training::{ADAMW, assert_gradients_agree, backward, batch, feed_forward, learner, pass, train_settings},
     *,
 };
 use crate::{
@@ -59,13 +59,15 @@ fn gradients_flow_through_frozen_packed_weights() {
 #[ignore = "needs matrix units"]
 fn joined_matrices_train_on_the_f16_copy_that_the_optimizer_writes() {
     let (graph, setup, batch) = (backward(&gated_block(DType::F32)), Setup::coop(), batch(&[20], 0.05));
-    let lesson = lesson(Math::Fast, 20);
-    let (_, stages) = stages(&graph, &lesson, setup.target(), true).unwrap();
+    let train_settings = train_settings(Math::Fast, 20);
+    let (_, stages) = stages(&graph, &train_settings, setup.target(), true).unwrap();
     assert!(stages.iter().flat_map(|stage| &stage.launches).any(|(_, launch)| launch.name == "coop dx f32 16×14"));
     assert_gradients_agree(&setup, &graph, &batch);
 
-    let [found, expected] =
-        [&mut learner(&setup, &graph, &lesson) as &mut dyn Learner, &mut CpuLearner::new(&graph, &lesson).unwrap()]
-            .map(|learner| [(); 4].map(|()| pass(learner, &batch, Pass::Update(ADAMW)).loss));
+    let [found, expected] = [
+        &mut learner(&setup, &graph, &train_settings) as &mut dyn Learner,
+        &mut CpuLearner::new(&graph, &train_settings).unwrap(),
+    ]
+    .map(|learner| [(); 4].map(|()| pass(learner, &batch, Pass::Update(ADAMW)).loss));
     assert!(expected[3] < 0.98 * expected[0] && largest_error(&found, &expected, 1) < 1e-3, "{found:?} {expected:?}");
 }

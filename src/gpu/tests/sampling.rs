@@ -1,7 +1,7 @@
 //! The sampling kernels against a plain sort.
 
 use super::*;
-use crate::graph::{Draw, Pick, Rule, Sampling, Steer};
+use crate::graph::{Draw, LogitsProcessor, Pick, Rule, Sampling};
 
 const ROWS: usize = 12;
 
@@ -59,10 +59,13 @@ fn ranking(logits: &[f32], row: usize, sampling: Sampling) -> Vec<(u32, f64)> {
 }
 
 #[track_caller]
-fn assert_drawn(choice: Choice, ranking: &[(u32, f64)], coin: f32) {
+fn assert_drawn(choice: Choice, ranking: &[(u32, f64)], uniform: f32) {
     let rank = ranking.iter().position(|&(id, _)| id == choice.token).unwrap_or_else(|| panic!("{choice:?} was filtered out"));
     let before: f64 = ranking[..rank].iter().map(|(_, probability)| probability).sum();
-    assert!((before - 1e-5..before + ranking[rank].1 + 1e-5).contains(&f64::from(coin)), "rank {rank} for a coin of {coin}");
+    assert!(
+        (before - 1e-5..before + ranking[rank].1 + 1e-5).contains(&f64::from(uniform)),
+        "rank {rank} for a uniform random number of {uniform}"
+    );
 }
 
 #[track_caller]
@@ -89,12 +92,12 @@ fn every_setting_draws_the_token_that_a_sort_would() {
                     min_p: random.choice([0.0, 0.0, 0.05, 1.0]).unwrap(),
                     repeat_penalty: random.choice([1.0, 1.3, 0.2]).unwrap(),
                 },
-                coin: random.f32(),
+                uniform: random.f32(),
             };
             let draws: Vec<_> = std::iter::repeat_with(draw).take(ROWS).collect();
             let choices = run(&mut gpu, &step_with(draws.iter().copied().map(Rule::Sample)));
             for (row, ((draw, choice), logits)) in draws.iter().zip(choices).zip(logits.chunks(vocab)).enumerate() {
-                assert_drawn(choice, &ranking(logits, row, draw.sampling), draw.coin);
+                assert_drawn(choice, &ranking(logits, row, draw.sampling), draw.uniform);
                 assert_logprobs(&[choice], logits);
             }
         }
@@ -115,14 +118,14 @@ fn nearly_flat_logits_draw_the_token_that_the_cpu_does() {
     let (mut gpu, mut cpu) = (setup.load(&graph, &settings), crate::cpu::Cpu::new(&graph, &settings).unwrap());
     for (top_k, top_p) in [(0, 0.9), (0, 1.0), (777, 0.5003)] {
         let sampling = Sampling { temperature: 0.8, top_k, top_p, ..Sampling::GREEDY };
-        let step = step_with(std::iter::repeat_with(|| Rule::Sample(Draw { sampling, coin: random.f32() })));
+        let step = step_with(std::iter::repeat_with(|| Rule::Sample(Draw { sampling, uniform: random.f32() })));
         let [ours, theirs] =
             [run(&mut gpu, &step), run(&mut cpu, &step)].map(|all| Vec::from_iter(all.iter().map(|one| one.token)));
         assert_eq!(ours, theirs, "{sampling:?}");
     }
 }
 
-fn random_steer(random: &mut fastrand::Rng, vocab: usize) -> Steer {
+fn random_processor(random: &mut fastrand::Rng, vocab: usize) -> LogitsProcessor {
     let ids: std::collections::BTreeSet<_> =
         (0..random.choice([0, 3, 900]).unwrap()).map(|_| random.u32(..vocab as u32)).collect();
     let mask = random.choice([None, Some(2), Some(600), Some(vocab)]).unwrap().map(|sparseness| {
@@ -132,20 +135,20 @@ fn random_steer(random: &mut fastrand::Rng, vocab: usize) -> Steer {
     });
     let [presence_penalty, frequency_penalty] = [(); 2].map(|()| random.choice([0.0, 2.0, -0.75]).unwrap());
     let bias = ids.into_iter().map(|id| (id, f32::from(random.i8(-8..8)))).collect();
-    Steer { generated: random.usize(..320), presence_penalty, frequency_penalty, bias, mask }
+    LogitsProcessor { generated: random.usize(..320), presence_penalty, frequency_penalty, bias, mask }
 }
 
 /// The logits that a draw sees after `history`.
-fn steered(logits: &[f32], history: &[u32], repeat_penalty: f32, steer: &Steer) -> Vec<f32> {
+fn processed(logits: &[f32], history: &[u32], repeat_penalty: f32, processor: &LogitsProcessor) -> Vec<f32> {
     let mut scores = logits.to_vec();
     for id in std::collections::BTreeSet::from_iter(history) {
         let (score, count) =
-            (&mut scores[*id as usize], history.iter().skip(steer.generated).filter(|&other| other == id).count());
+            (&mut scores[*id as usize], history.iter().skip(processor.generated).filter(|&other| other == id).count());
         *score = if *score > 0.0 { *score / repeat_penalty } else { *score * repeat_penalty };
-        *score -= steer.presence_penalty * count.min(1) as f32 + steer.frequency_penalty * count as f32;
+        *score -= processor.presence_penalty * count.min(1) as f32 + processor.frequency_penalty * count as f32;
     }
-    steer.bias.iter().for_each(|&(id, bias)| scores[id as usize] += bias);
-    let masked = |id: &usize| steer.mask.as_ref().is_some_and(|mask| mask[id / 32] & 1 << (id % 32) == 0);
+    processor.bias.iter().for_each(|&(id, bias)| scores[id as usize] += bias);
+    let masked = |id: &usize| processor.mask.as_ref().is_some_and(|mask| mask[id / 32] & 1 << (id % 32) == 0);
     (0..logits.len()).filter(masked).for_each(|id| scores[id] = f32::NEG_INFINITY);
     scores
 }
@@ -177,18 +180,18 @@ fn masks_biases_penalties_and_the_likeliest_tokens_match_plain_loops_on_both_bac
                     min_p: 0.0,
                     repeat_penalty: random.choice([1.0, 2.0]).unwrap(),
                 };
-                draws.push(Draw { sampling, coin: random.f32() });
+                draws.push(Draw { sampling, uniform: random.f32() });
                 step.picks.push(Pick { row: random.choice([3, 20, 299]).unwrap(), rule: Rule::Sample(draws[pick]) });
-                step.steers.extend((pick % 4 > 0).then(|| (pick, random_steer(&mut random, vocab))));
+                step.processors.extend((pick % 4 > 0).then(|| (pick, random_processor(&mut random, vocab))));
             }
             for choices in [run(&mut gpu, &step), run(&mut cpu, &step)] {
                 assert_eq!(choices.len(), ROWS * (1 + top));
-                for (pick, Draw { sampling, coin }) in draws.iter().copied().enumerate() {
-                    let (row, steer) = (step.picks[pick].row, step.steer(pick).cloned().unwrap_or_default());
+                for (pick, Draw { sampling, uniform }) in draws.iter().copied().enumerate() {
+                    let (row, processor) = (step.picks[pick].row, step.processor(pick).cloned().unwrap_or_default());
                     let logits = &logits[history[row] as usize * vocab..][..vocab];
-                    let scores = steered(logits, &history[..=row], sampling.repeat_penalty, &steer);
+                    let scores = processed(logits, &history[..=row], sampling.repeat_penalty, &processor);
                     assert!(scores[choices[pick].token as usize].is_finite());
-                    assert_drawn(choices[pick], &ranking(&scores, 0, Sampling { repeat_penalty: 1.0, ..sampling }), coin);
+                    assert_drawn(choices[pick], &ranking(&scores, 0, Sampling { repeat_penalty: 1.0, ..sampling }), uniform);
 
                     let mut likeliest = Vec::from_iter(0..vocab as u32);
                     likeliest.sort_by(|&a, &b| logits[b as usize].total_cmp(&logits[a as usize]));
@@ -208,7 +211,7 @@ fn a_logit_that_is_not_finite_marks_only_its_own_row() {
     (logits[vocab + 1029], logits[2 * vocab], logits[3 * vocab + 7]) = (f32::NAN, f32::INFINITY, f32::NEG_INFINITY);
     for setup in Setup::all().into_iter().take(2) {
         let mut gpu = setup.load(&table_of_logits(vocab, &logits), &Settings::new(setup.math, ROWS, ROWS, 16));
-        for rule in [Rule::GREEDY, Rule::Score(77), Rule::Sample(Draw { sampling: Sampling::default(), coin: 0.5 })] {
+        for rule in [Rule::GREEDY, Rule::Score(77), Rule::Sample(Draw { sampling: Sampling::default(), uniform: 0.5 })] {
             for (row, choice) in run(&mut gpu, &step_with(std::iter::repeat(rule))).into_iter().enumerate() {
                 assert_eq!(choice.logprob.is_nan(), (1..=3).contains(&row));
                 assert!(choice.logprob.is_nan() || (choice.logprob + (vocab as f32).ln()).abs() < 1e-4);

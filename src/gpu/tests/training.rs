@@ -4,15 +4,15 @@ use super::*;
 use crate::{
     cpu::CpuLearner,
     gpu::GpuLearner,
-    graph::{AdamW, Batch, Learner, Lesson, Pass, Recompute, State, TooLarge},
+    graph::{AdamW, Batch, Learner, Pass, Recompute, State, TooLarge, TrainSettings},
     verify::largest_error,
 };
 use std::collections::BTreeSet;
 
 pub const ADAMW: AdamW = AdamW { step: 1, lr: 1e-2, beta1: 0.8, beta2: 0.9, weight_decay: 0.5, clip: 0.3 };
 
-pub fn lesson(math: Math, rows: usize) -> Lesson {
-    Lesson { math, rows, longest: rows.min(400), memory: None, keep_values: false, profile: false }
+pub fn train_settings(math: Math, rows: usize) -> TrainSettings {
+    TrainSettings { math, rows, longest: rows.min(400), memory: None, keep_values: false, profile: false }
 }
 
 /// The baseline, and the matrix units if there are any.
@@ -39,8 +39,8 @@ pub fn batch(lengths: &[usize], weight: f32) -> Batch {
     }
 }
 
-pub fn learner(setup: &Setup, graph: &Graph, lesson: &Lesson) -> GpuLearner {
-    GpuLearner::load(&setup.device(), setup.target(), graph, lesson, setup.fuse).unwrap()
+pub fn learner(setup: &Setup, graph: &Graph, train_settings: &TrainSettings) -> GpuLearner {
+    GpuLearner::load(&setup.device(), setup.target(), graph, train_settings, setup.fuse).unwrap()
 }
 
 pub fn pass(learner: &mut dyn Learner, batch: &Batch, pass: Pass) -> crate::graph::Outcome {
@@ -55,9 +55,9 @@ pub fn states(learner: &mut dyn Learner, graph: &Graph, state: State) -> Vec<Vec
 /// Compares every value, each from the same inputs, and then every gradient.
 #[track_caller]
 pub fn assert_gradients_agree(setup: &Setup, graph: &Graph, batch: &Batch) {
-    let lesson = lesson(setup.math, batch.tokens.len());
-    let mut gpu = learner(setup, graph, &Lesson { keep_values: true, ..lesson });
-    let mut cpu = CpuLearner::new(graph, &Lesson { math: Math::Exact, ..lesson }).unwrap();
+    let train_settings = train_settings(setup.math, batch.tokens.len());
+    let mut gpu = learner(setup, graph, &TrainSettings { keep_values: true, ..train_settings });
+    let mut cpu = CpuLearner::new(graph, &TrainSettings { math: Math::Exact, ..train_settings }).unwrap();
     let loss = pass(&mut gpu, batch, Pass::Accumulate).loss;
     let mut compare = |value: Value, expected: &mut [f32]| {
         if let Some(found) = gpu.read(value)? {
@@ -98,10 +98,12 @@ fn every_gradient_and_the_update_agree_with_wgpu_s_run_time_checks_on() {
     let (graph, setup) = (backward(&model), Setup { checked: true, ..Setup::exact() });
     assert_gradients_agree(&setup, &graph, &batch(&[37, 5], 0.01));
 
-    let lesson = lesson(Math::Exact, 42);
-    let [found, expected] =
-        [&mut learner(&setup, &graph, &lesson) as &mut dyn Learner, &mut CpuLearner::new(&graph, &lesson).unwrap()]
-            .map(|learner| [(); 2].map(|()| pass(learner, &batch(&[37, 5], 0.01), Pass::Update(ADAMW)).loss));
+    let train_settings = train_settings(Math::Exact, 42);
+    let [found, expected] = [
+        &mut learner(&setup, &graph, &train_settings) as &mut dyn Learner,
+        &mut CpuLearner::new(&graph, &train_settings).unwrap(),
+    ]
+    .map(|learner| [(); 2].map(|()| pass(learner, &batch(&[37, 5], 0.01), Pass::Update(ADAMW)).loss));
     assert!(found[1] < found[0] && largest_error(&found, &expected, 1) < 1e-4, "{found:?} {expected:?}");
 }
 
@@ -181,7 +183,7 @@ fn gradients_flow_through_frozen_packed_weights() {
 #[test]
 fn updates_agree_and_recomputing_gives_the_same_bits() {
     let (model, setup) = (transformer(DType::F32, HEADS, Some(Pairing::Interleaved)), Setup::exact());
-    let (device, lesson) = (setup.device(), lesson(Math::Exact, 70));
+    let (device, train_settings) = (setup.device(), train_settings(Math::Exact, 70));
     let train = |learner: &mut dyn Learner, graph: &Graph| {
         let mut outcomes = Vec::new();
         for step in 1..=2 {
@@ -196,12 +198,12 @@ fn updates_agree_and_recomputing_gives_the_same_bits() {
     };
     let [cheap, layers] = [Recompute::Cheap, Recompute::Layers].map(|recompute| {
         let graph = model.differentiate(&all_weights(&model), recompute).unwrap();
-        train(&mut GpuLearner::load(&device, setup.target(), &graph, &lesson, true).unwrap(), &graph)
+        train(&mut GpuLearner::load(&device, setup.target(), &graph, &train_settings, true).unwrap(), &graph)
     });
     assert!(cheap == layers);
 
     let graph = backward(&model);
-    let expected = train(&mut CpuLearner::new(&graph, &lesson).unwrap(), &graph);
+    let expected = train(&mut CpuLearner::new(&graph, &train_settings).unwrap(), &graph);
     assert!(largest_error(&cheap.0, &expected.0, 1) < 1e-4, "{:?} {:?}", cheap.0, expected.0);
     for ((found, expected), state) in cheap.1.iter().zip(&expected.1).zip(State::ALL) {
         assert!(largest_error(found, expected, expected.len()) < 1e-3, "{state:?}");
@@ -211,7 +213,7 @@ fn updates_agree_and_recomputing_gives_the_same_bits() {
 #[test]
 fn a_gradient_that_is_not_finite_stops_all_updates_in_flight() {
     let graph = backward(&feed_forward(1.0, 50, DType::F32));
-    let mut gpu = learner(&setups().pop().unwrap(), &graph, &lesson(Math::Fast, 20));
+    let mut gpu = learner(&setups().pop().unwrap(), &graph, &train_settings(Math::Fast, 20));
     pass(&mut gpu, &batch(&[20], 0.05), Pass::Update(ADAMW));
     let kept = |gpu: &mut GpuLearner| [State::Weights, State::Mean, State::Variance].map(|state| states(gpu, &graph, state));
     let before = kept(&mut gpu);
@@ -227,8 +229,8 @@ fn gpt2_at_4_by_1024_needs_under_4_gib_and_memory_is_linear_in_the_length() {
     let model = crate::Model::open("shape:gpt2-124m", &Default::default()).unwrap().graph;
     let (graph, setup) = (backward(&model), setups().pop().unwrap());
     let needed = [256, 512, 1024].map(|longest| {
-        let lesson = Lesson { longest, memory: Some(0), ..lesson(setup.math, 4 * longest) };
-        let refused = GpuLearner::load(&setup.device(), setup.target(), &graph, &lesson, true).err().unwrap();
+        let train_settings = TrainSettings { longest, memory: Some(0), ..train_settings(setup.math, 4 * longest) };
+        let refused = GpuLearner::load(&setup.device(), setup.target(), &graph, &train_settings, true).err().unwrap();
         refused.downcast::<TooLarge>().unwrap().needed
     });
     assert!(needed[2] < 4 << 30 && needed[2] - needed[1] <= (needed[1] - needed[0]) * 21 / 10, "{needed:?}");

@@ -31,7 +31,7 @@ pub fn shaders_of(graph: &Graph, target: &Target, fuse: bool) -> Vec<Shader> {
     let trained = (graph.weights().len() / 2..graph.weights().len()).chain([0]).map(Weight).collect();
     let mut backward = graph.differentiate(&trained, Recompute::Cheap).unwrap();
     backward.use_muon();
-    let (_, training) = stages(&backward, &training::lesson(target.math, 512), target.clone(), fuse).unwrap();
+    let (_, training) = stages(&backward, &training::train_settings(target.math, 512), target.clone(), fuse).unwrap();
     let training = training.into_iter().flat_map(|stage| stage.launches).map(|(_, launch)| launch);
     program.stages().flatten().chain(training).map(|launch| launch.shader).collect()
 }

@@ -1,7 +1,7 @@
 //! Muon, and the gradients that a learner sends to other ranks.
 
 use super::{
-    training::{ADAMW, backward, batch, feed_forward, learner, lesson, pass, setups, states},
+    training::{ADAMW, backward, batch, feed_forward, learner, pass, setups, states, train_settings},
     *,
 };
 use crate::{
@@ -25,8 +25,8 @@ fn muon_agrees_and_halts_on_a_gradient_that_is_not_finite() {
     let hidden = Vec::from_iter(graph.trained().iter().copied().filter(|&weight| graph.method(weight) == Method::Muon));
     assert_eq!(hidden.len(), 2);
     for setup in setups() {
-        let lesson = lesson(setup.math, 20);
-        let (mut gpu, mut cpu) = (learner(&setup, &graph, &lesson), CpuLearner::new(&graph, &lesson).unwrap());
+        let train_settings = train_settings(setup.math, 20);
+        let (mut gpu, mut cpu) = (learner(&setup, &graph, &train_settings), CpuLearner::new(&graph, &train_settings).unwrap());
         let [found, expected] = [&mut gpu as &mut dyn Learner, &mut cpu].map(|learner| {
             for step in 1..=2 {
                 for &weight in &hidden {
@@ -54,7 +54,7 @@ fn muon_agrees_and_halts_on_a_gradient_that_is_not_finite() {
 #[test]
 fn muon_refuses_a_matrix_past_the_binding_limit() {
     let setup = Setup { binding_limit: Some(50_000), ..Setup::baseline() };
-    let loaded = GpuLearner::load(&setup.device(), setup.target(), &with_muon(), &lesson(Math::Exact, 20), true);
+    let loaded = GpuLearner::load(&setup.device(), setup.target(), &with_muon(), &train_settings(Math::Exact, 20), true);
     assert_refused(loaded, &["Muon", "one buffer", "`Job::optimizer = adamw`"]);
 }
 
@@ -62,10 +62,10 @@ fn muon_refuses_a_matrix_past_the_binding_limit() {
 fn gradients_are_sent_complete_and_an_update_may_follow_alone() {
     // One table is both the embedding and the head, and that of the positions comes in two parts.
     let setup = Setup { binding_limit: Some(256 * 256), ..Setup::baseline() };
-    let (graph, lesson) = (backward(&transformer(DType::F32, HEADS, None)), lesson(Math::Exact, 20));
+    let (graph, train_settings) = (backward(&transformer(DType::F32, HEADS, None)), train_settings(Math::Exact, 20));
     let (groups, batch) = (graph.gradient_groups(), batch(&[13, 7], 0.05));
     assert_eq!(Vec::from_iter(groups.iter().map(|group| graph[group.last].layer)), [None, Some(1), Some(0), None]);
-    let (mut gpu, mut cpu) = (learner(&setup, &graph, &lesson), CpuLearner::new(&graph, &lesson).unwrap());
+    let (mut gpu, mut cpu) = (learner(&setup, &graph, &train_settings), CpuLearner::new(&graph, &train_settings).unwrap());
     for learner in [&mut gpu as &mut dyn Learner, &mut cpu] {
         let still = AdamW { lr: 0.0, ..ADAMW };
         let (whole, mut sent) = (pass(learner, &batch, Pass::Update(still)), Vec::new());

@@ -6,7 +6,7 @@ use super::{
     Device, Variants,
     buffer::Buffer,
     device::Download,
-    kernels::{Chooser, Phase, Target, tile_rows},
+    kernels::{KernelSelector, Phase, Target, tile_rows},
     memory::{Memory, Sizes},
     plan::BufferPlan,
     program::{Dispatch, bind},
@@ -14,7 +14,9 @@ use super::{
     table::Count,
     train_table::Tables,
 };
-use crate::graph::{AdamW, Batch, Graph, Learner, Lesson, Limits, Outcome, Pass, State, Stats, Timing, TooLarge, Value, Weight};
+use crate::graph::{
+    AdamW, Batch, Graph, Learner, Limits, Outcome, Pass, State, Stats, Timing, TooLarge, TrainSettings, Value, Weight,
+};
 use anyhow::{Context, Result, ensure};
 use half::{f16, slice::HalfFloatSliceExt};
 use stages::{Stage, stages};
@@ -29,8 +31,8 @@ const OUTCOME_BYTES: u64 = 16;
 /// A differentiated graph loaded on a GPU.
 pub struct GpuLearner {
     runner: Runner,
-    chooser: Chooser,
-    lesson: Lesson,
+    selector: KernelSelector,
+    train_settings: TrainSettings,
     vocab: usize,
     stages: Vec<Stage>,
     /// Each runs the launches of some phases, and then the report.
@@ -54,39 +56,45 @@ struct Part {
 }
 
 impl GpuLearner {
-    /// `device` must have been opened for `variants`. Fails with [`TooLarge`] if the lesson does not fit.
-    pub fn new(device: &Device, variants: &Variants, graph: &Graph, lesson: &Lesson) -> Result<Self> {
-        Self::load(device, Target::on(device, variants, lesson.math), graph, lesson, true)
+    /// `device` must have been opened for `variants`. Fails with [`TooLarge`] if training does not fit.
+    pub fn new(device: &Device, variants: &Variants, graph: &Graph, train_settings: &TrainSettings) -> Result<Self> {
+        Self::load(device, Target::on(device, variants, train_settings.math), graph, train_settings, true)
     }
 
-    pub(super) fn load(device: &Device, target: Target, graph: &Graph, lesson: &Lesson, fuse: bool) -> Result<Self> {
+    pub(super) fn load(
+        device: &Device,
+        target: Target,
+        graph: &Graph,
+        train_settings: &TrainSettings,
+        fuse: bool,
+    ) -> Result<Self> {
         let tile_rows = tile_rows(graph, &target);
-        let (ref lesson, vocab) = Limits::for_lesson(graph, lesson)?;
-        let (chooser, stages) = stages(graph, lesson, target, fuse)?;
-        let layout = chooser.training().layout;
+        let (ref train_settings, vocab) = Limits::for_training(graph, train_settings)?;
+        let (selector, stages) = stages(graph, train_settings, target, fuse)?;
+        let layout = selector.training().layout;
 
         let plan = BufferPlan::new(
             stages.iter().map(|stage| stage.launches.iter().map(|(_, launch)| launch.clone()).collect()),
-            !lesson.keep_values,
+            !train_settings.keep_values,
         );
-        let (footprint, cells) = (plan.footprint(graph), layout.rows);
+        let (footprint, slots) = (plan.footprint(graph), layout.rows);
         let whole = (
-            footprint.weights + footprint.activations + footprint.cell * cells as u64 + layout.bytes(),
-            lesson.memory.unwrap_or_else(|| device.adapter.memory()),
+            footprint.weights + footprint.activations + footprint.slot * slots as u64 + layout.bytes(),
+            train_settings.memory.unwrap_or_else(|| device.adapter.memory()),
         );
-        let largest = (plan.blocks.iter().copied().max().unwrap_or(0), chooser.target.binding_limit);
+        let largest = (plan.blocks.iter().copied().max().unwrap_or(0), selector.target.binding_limit);
         if let Some((needed, budget)) = [whole, largest].into_iter().find(|(needed, budget)| needed > budget) {
             return Err(TooLarge { needed, budget }.into());
         }
 
         let launches = Vec::from_iter(stages.iter().flat_map(|stage| stage.launches.clone()));
-        let sizes = Sizes { table: layout.bytes(), outcome: OUTCOME_BYTES, cells };
-        let mut runner = Runner::load(device, graph, &plan, sizes, &launches, lesson.profile)?;
-        runner.memory.grow(cells)?;
+        let sizes = Sizes { table: layout.bytes(), outcome: OUTCOME_BYTES, slots };
+        let mut runner = Runner::load(device, graph, &plan, sizes, &launches, train_settings.profile)?;
+        runner.memory.grow(slots)?;
         let mut learner = Self {
             runner,
-            chooser,
-            lesson: *lesson,
+            selector,
+            train_settings: *train_settings,
             vocab,
             stages,
             plans: HashMap::new(),
@@ -94,7 +102,7 @@ impl GpuLearner {
             tables: Tables::new(layout, tile_rows),
             updates: Default::default(),
         };
-        for weight in learner.chooser.training().arenas.weights().collect::<Vec<_>>() {
+        for weight in learner.selector.training().arenas.weights().collect::<Vec<_>>() {
             learner.write_state(weight, State::Weights, &graph[weight].to_f32())?;
             graph[weight].release();
         }
@@ -108,9 +116,9 @@ impl GpuLearner {
     }
 
     fn parts(&self, weight: Weight, state: State) -> Result<Vec<Part>> {
-        let (tensor, arenas) = (&self.chooser.graph[weight], &self.chooser.training().arenas);
+        let (tensor, arenas) = (&self.selector.graph[weight], &self.selector.training().arenas);
         let (cols, places) = (tensor.cols(), arenas.places(weight));
-        ensure!(!places.is_empty(), "{} is not trained", self.chooser.graph.weights()[weight.0].name);
+        ensure!(!places.is_empty(), "{} is not trained", self.selector.graph.weights()[weight.0].name);
         arenas.method(&places[0]).check_has(state)?;
         let parts = places.iter().map(|place| {
             let values = place.rows.start * cols..place.rows.end.min(tensor.rows()) * cols;
@@ -193,12 +201,12 @@ impl Learner for GpuLearner {
     }
 
     fn submit(&mut self, batch: &Batch, pass: Pass) -> Result<()> {
-        batch.check(&self.lesson, self.vocab)?;
+        batch.check(&self.train_settings, self.vocab)?;
         self.run(batch, Phase::Forward, pass, None)
     }
 
     fn submit_and_send(&mut self, batch: &Batch, send: &mut dyn FnMut(Vec<f32>)) -> Result<()> {
-        batch.check(&self.lesson, self.vocab)?;
+        batch.check(&self.train_settings, self.vocab)?;
         self.run(batch, Phase::Forward, Pass::Accumulate, Some(send))
     }
 
@@ -223,7 +231,7 @@ impl Learner for GpuLearner {
     }
 
     fn write_state(&mut self, weight: Weight, state: State, values: &[f32]) -> Result<()> {
-        let (rows, cols) = (self.chooser.graph[weight].rows(), self.chooser.graph[weight].cols());
+        let (rows, cols) = (self.selector.graph[weight].rows(), self.selector.graph[weight].cols());
         ensure!(values.len() == rows * cols, "{} values do not fill {rows}×{cols}", values.len());
         for Part { buffer, f16_copy, pitch, values: part, .. } in self.parts(weight, state)? {
             self.runner.memory.write_rows(&buffer, &values[part.clone()], cols, pitch)?;
@@ -241,10 +249,10 @@ impl Learner for GpuLearner {
     }
 
     fn read(&mut self, value: Value) -> Result<Option<Vec<f32>>> {
-        let node = &self.chooser.graph[value];
+        let node = &self.selector.graph[value];
         let (rows, width) = (self.tables.count(Count::Rows(node.rows)), node.width);
-        if self.lesson.keep_values {
-            self.runner.memory.read(&self.chooser.result(value), rows, width, width.next_multiple_of(4))
+        if self.train_settings.keep_values {
+            self.runner.memory.read(&self.selector.result(value), rows, width, width.next_multiple_of(4))
         } else {
             Ok(None)
         }

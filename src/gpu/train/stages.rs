@@ -4,11 +4,11 @@ use crate::{
     gpu::{
         arenas::Arenas,
         fuse::{self, Fusion},
-        kernels::{Chooser, Launch, Phase, Prepared, Target, Training, class_of, fuse_preparations},
+        kernels::{KernelSelector, Launch, Phase, Prepared, Target, Training, class_of, fuse_preparations},
         program::{Staged, check_support},
         train_table::Layout,
     },
-    graph::{Graph, Lesson, Op, Value},
+    graph::{Graph, Op, TrainSettings, Value},
 };
 use anyhow::{Context, Result};
 
@@ -23,40 +23,40 @@ pub struct Stage {
 }
 
 /// The launches of an update. The other passes run some of them.
-pub fn stages(graph: &Graph, lesson: &Lesson, target: Target, fuse: bool) -> Result<(Chooser, Vec<Stage>)> {
+pub fn stages(graph: &Graph, train_settings: &TrainSettings, target: Target, fuse: bool) -> Result<(KernelSelector, Vec<Stage>)> {
     check_support(graph)?;
-    let head = graph.nodes().iter().find_map(|node| if let Op::Classify { head, .. } = node.op { Some(head) } else { None });
+    let head = graph.nodes().iter().find_map(|node| if let Op::CrossEntropy { head, .. } = node.op { Some(head) } else { None });
     let head = head.context("only a differentiated graph can be trained")?;
     let logits = 4 * graph[head].rows().next_multiple_of(32) as u64;
     // Each slice reads and writes all of a trained head's gradient, so a large vocabulary must not make them short.
     let slice_bytes = SLICE_BYTES.max(if graph.trained().contains(&head) { 1024 * logits } else { 0 });
-    let rows = lesson.rows.next_multiple_of(Layout::ROW_STEP);
+    let rows = train_settings.rows.next_multiple_of(Layout::ROW_STEP);
     let slice_rows = ((slice_bytes.min(target.binding_limit) / logits) as usize / Layout::ROW_STEP).max(1) * Layout::ROW_STEP;
     let layout = Layout { rows, slice_rows: slice_rows.min(rows) };
 
     let (tasks, joined) =
         if fuse { fuse::training_tasks(graph, target.binding_limit) } else { (fuse::tasks(graph, Fusion::None), Vec::new()) };
-    let mut backward = graph.nodes().iter().skip_while(|node| !matches!(node.op, Op::Classify { .. }));
+    let mut backward = graph.nodes().iter().skip_while(|node| !matches!(node.op, Op::CrossEntropy { .. }));
     let recomputes_layers = backward.any(|node| matches!(node.op, Op::Linear { .. }));
     let in_f16 = target.product_units().is_some();
     let arenas = Arenas::new(graph, &joined, target.binding_limit, in_f16);
     let training = Training { arenas, layout, keeps_prepared_rows: in_f16 && !recomputes_layers };
-    let chooser = Chooser { graph: graph.clone(), target, rows, picks: 0, training: Some(training) };
+    let selector = KernelSelector { graph: graph.clone(), target, rows, picks: 0, training: Some(training) };
 
     let mut prepared = Prepared::default();
-    let mut lowered = Vec::from_iter(tasks.iter().map(|task| prepared.needed(chooser.launches(task, class_of(rows)))));
+    let mut lowered = Vec::from_iter(tasks.iter().map(|task| prepared.needed(selector.launches(task, class_of(rows)))));
     fuse_preparations(&mut lowered);
     let (mut phase, mut stages) = (Phase::Forward, Vec::new());
     for (task, launches) in tasks.iter().zip(lowered) {
         let node = &graph[task.value];
         let launches = launches.into_iter().map(|launch| (node.layer, Launch { phase: launch.phase.max(phase), ..launch }));
         stages.push(Stage { value: Some(task.value), launches: launches.collect() });
-        if matches!(node.op, Op::Classify { .. }) {
+        if matches!(node.op, Op::CrossEntropy { .. }) {
             phase = Phase::Backward;
         }
     }
-    for launches in chooser.update()?.into_iter().chain([vec![chooser.report()]]) {
+    for launches in selector.update()?.into_iter().chain([vec![selector.report()]]) {
         stages.push(Stage { value: None, launches: launches.into_iter().map(|launch| (None, launch)).collect() });
     }
-    Ok((chooser, stages))
+    Ok((selector, stages))
 }

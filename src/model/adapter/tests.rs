@@ -4,7 +4,7 @@ use crate::{
     data::read_tokens,
     format::file,
     gpu::Kernels,
-    graph::{Batch, Lesson, Pairing, Pass, Recompute, State},
+    graph::{Batch, Pairing, Pass, Recompute, State, TrainSettings},
     testing::{assert_refused, fixture, read_json},
     verify::largest_error,
 };
@@ -46,8 +46,9 @@ fn gradients_match_peft_on_both_back_ends() {
     let file = SafeTensors::deserialize(&file).unwrap();
     assert_eq!(graph.trained().len(), file.len());
     for choice in [DeviceChoice::Cpu, DeviceChoice::Gpu] {
-        let lesson = Lesson { math: Math::Exact, rows: 111, longest: 37, memory: None, keep_values: false, profile: false };
-        let mut learner = Device::open(&choice, &Kernels::Auto).unwrap().learner(&graph, &lesson).unwrap();
+        let train_settings =
+            TrainSettings { math: Math::Exact, rows: 111, longest: 37, memory: None, keep_values: false, profile: false };
+        let mut learner = Device::open(&choice, &Kernels::Auto).unwrap().learner(&graph, &train_settings).unwrap();
         learner.submit(&batch, Pass::Accumulate).unwrap();
         learner.collect().unwrap();
         for &weight in graph.trained() {

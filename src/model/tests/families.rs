@@ -27,8 +27,8 @@ fn the_graphs_weights_join_to_the_checkpoints_tensors() {
 /// The back end after one step over `ids`, with the last row picked.
 fn run(graph: &Graph, ids: &[u32]) -> Cpu {
     let pages: Vec<_> = (0..ids.len().div_ceil(PAGE) as u32).collect();
-    let (rows, cells) = (ids.len(), pages.len() * PAGE);
-    let settings = Settings { keep_values: true, ..Settings::new(Math::Exact, rows, 1, cells) };
+    let (rows, slots) = (ids.len(), pages.len() * PAGE);
+    let settings = Settings { keep_values: true, ..Settings::new(Math::Exact, rows, 1, slots) };
     let (mut cpu, mut step) = (Cpu::new(graph, &settings).unwrap(), Step::default());
     step.push(ids.iter().copied().map(Token::Id), 0, &pages);
     step.picks.push(Pick { row: rows - 1, rule: Rule::Score(0) });

@@ -116,8 +116,8 @@ impl Stepped {
     }
 }
 
-fn places(places: usize) -> ServerSettings {
-    ServerSettings { places, ..ServerSettings::default() }
+fn limited_to(max_concurrent: usize) -> ServerSettings {
+    ServerSettings { max_concurrent, ..ServerSettings::default() }
 }
 
 /// A request that goes on until the context is full.
@@ -130,7 +130,7 @@ fn a_client_that_leaves_frees_its_work_within_a_step() {
     // In its prompt, decoding, and queued behind another.
     for (prompt_tokens, ahead) in [(400, 0), (1, 0), (1, 1)] {
         for stream in [false, true] {
-            let (server, cue) = Stepped::start(1, places(ahead + 1));
+            let (server, cue) = Stepped::start(1, limited_to(ahead + 1));
             let mut clients = Vec::new();
             while clients.len() <= ahead {
                 clients.push(server.client.dial_post(TEXT, &long(prompt_tokens, stream)));
@@ -156,7 +156,7 @@ fn a_client_that_leaves_frees_its_work_within_a_step() {
 
 #[test]
 fn a_schema_is_compiled_while_the_engine_is_in_a_step() {
-    let (server, cue) = Stepped::start(1, places(8));
+    let (server, cue) = Stepped::start(1, limited_to(8));
     let running = server.client.dial_post(TEXT, &long(1, true));
     server.admit(1, &cue);
     let under = |schema| json!({"prompt": "a", "response_format": {"type": "json_schema", "json_schema": {"schema": schema}}});
@@ -169,7 +169,7 @@ fn a_schema_is_compiled_while_the_engine_is_in_a_step() {
 
 #[test]
 fn a_full_cache_makes_requests_wait_and_a_full_queue_refuses_them() {
-    let (server, cue) = Stepped::start(2, places(2));
+    let (server, cue) = Stepped::start(2, limited_to(2));
     let body =
         |letter: &str| json!({"prompt": letter.repeat(300), "max_tokens": 200, "temperature": 1, "seed": 1, "ignore_eos": true});
     let client = &server.client;
@@ -194,7 +194,7 @@ fn a_full_cache_makes_requests_wait_and_a_full_queue_refuses_them() {
 #[test]
 fn a_dead_engine_fails_its_requests_and_the_health_check() {
     for (death, cause) in [(Cue::Fail, "the device is lost"), (Cue::Panic, "panicked")] {
-        let (server, cue) = Stepped::start(1, places(8));
+        let (server, cue) = Stepped::start(1, limited_to(8));
         let stream = events(server.client.post(TEXT, &long(1, true)));
         thread::scope(|scope| {
             scope.spawn(|| error_of(server.client.post(TEXT, &long(1, false)), 503, cause));
@@ -211,7 +211,7 @@ fn a_dead_engine_fails_its_requests_and_the_health_check() {
 
 #[test]
 fn logits_that_are_not_finite_fail_one_call_and_the_server_goes_on() {
-    let (server, cue) = Stepped::start(1, places(8));
+    let (server, cue) = Stepped::start(1, limited_to(8));
     thread::scope(|scope| {
         scope.spawn(|| error_of(server.client.post(TEXT, &long(1, false)), 500, "not finite"));
         cue.send(Cue::Spoil).unwrap();
@@ -228,7 +228,7 @@ fn logits_that_are_not_finite_fail_one_call_and_the_server_goes_on() {
 
 #[test]
 fn stopping_closes_the_port_and_finishes_what_is_running_or_queued() {
-    let (server, cue) = Stepped::start(1, places(8));
+    let (server, cue) = Stepped::start(1, limited_to(8));
     let body = with(&long(1, true), json!({"max_tokens": CONTEXT - 1, "logprobs": 0}));
     let streams = thread::scope(|scope| {
         let running = server.client.post(TEXT, &body);
@@ -246,7 +246,7 @@ fn stopping_closes_the_port_and_finishes_what_is_running_or_queued() {
 #[test]
 fn clients_that_stall_are_dropped() {
     // Every chunk has the name, so a short answer fills the socket's buffers.
-    let settings = ServerSettings { name: "a".repeat(1 << 18), patience: Duration::from_secs(1), ..places(1) };
+    let settings = ServerSettings { name: "a".repeat(1 << 18), client_timeout: Duration::from_secs(1), ..limited_to(1) };
     let (server, cue) = Stepped::start(1, settings);
     let mut in_headers = server.client.dial("POST /v1/completions HTTP/1.1\r\nHost: local");
     let mut in_body = server.client.dial("POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{");

@@ -5,13 +5,13 @@ use crate::{
     gpu::{
         buffer::Buffer,
         fuse::attention::{Backward, Gradient},
-        kernels::{Chooser, Launch, Per, cache::turns},
+        kernels::{KernelSelector, Launch, Per, cache::rope_table},
         shader::part,
     },
     graph::{Heads, Pairing, Value},
 };
 
-impl Chooser {
+impl KernelSelector {
     /// `value` is delta, which owns the temporaries.
     pub(super) fn attention_backward(&self, value: Value, backward: &Backward) -> Vec<Launch> {
         let [dq, dk, dv] = backward.gradients.each_ref().map(Option::as_ref);
@@ -74,7 +74,7 @@ impl Chooser {
             .bind("stats", self.stats(value, heads))
             .bind("dqk", output(dqk))
             .bind("dv", output(dv))
-            .bind("turns", rope.map_or(Buffer::Unused, turns))
+            .bind("rope_table", rope.map_or(Buffer::Unused, rope_table))
     }
 
     /// The log-sum-exp and delta of each head.

@@ -4,7 +4,7 @@ use super::with_window;
 use crate::{
     gpu::{
         buffer::Buffer,
-        kernels::{Chooser, Launch, Per, cache::with_heads},
+        kernels::{KernelSelector, Launch, Per, cache::with_heads},
         shader::part,
         table::{Count, KEY_BLOCK, MAX_PARTIALS},
     },
@@ -16,7 +16,7 @@ const THREAD_BYTES: usize = 128;
 /// The most threads in a workgroup that every device allows.
 const MAX_THREADS: usize = 256;
 
-impl Chooser {
+impl KernelSelector {
     /// A step runs one of the launches that read the cache, and the merge if its keys are split.
     pub(super) fn attend_rows(&self, value: Value, heads: Heads) -> Vec<Launch> {
         let bytes = (4 * MAX_PARTIALS * heads.query * (heads.size + 2)) as u64;
@@ -38,7 +38,7 @@ impl Chooser {
 
     /// With `bundles` workgroups for the query heads that share a key head.
     fn attend_splits(&self, value: Value, heads: Heads, count: Count, bundles: usize) -> Launch {
-        let parts = (self.cell_bytes(heads) / (2 * heads.kv)).div_ceil(THREAD_BYTES).next_power_of_two();
+        let parts = (self.slot_bytes(heads) / (2 * heads.kv)).div_ceil(THREAD_BYTES).next_power_of_two();
         self.with_cache(with_window(self.start("attention", count), self.spec(value)), value, heads)
             .with(part!("attention/row"))
             .set("THREADS", KEY_BLOCK * parts.min(2))
@@ -46,6 +46,6 @@ impl Chooser {
             .set("HEADS", heads.group().div_ceil(bundles))
             .groups(1, heads.kv * bundles)
             .work(0, 2 * heads.query * heads.size)
-            .moves(Per::Pair, self.cell_bytes(heads))
+            .moves(Per::Pair, self.slot_bytes(heads))
     }
 }

@@ -4,8 +4,8 @@ mod backward;
 mod decode;
 
 use super::{
-    Chooser, Launch, Per, Target,
-    cache::{turns, with_heads, with_tensors},
+    KernelSelector, Launch, Per, Target,
+    cache::{rope_table, with_heads, with_tensors},
     tiled::with_matrix_units,
 };
 use crate::{
@@ -37,7 +37,7 @@ fn matrix_units(graph: &Graph, target: &Target) -> Option<MatrixUnits> {
     target.matrix_units.filter(|_| target.uses(Variant::CoopAttention) && fits())
 }
 
-impl Chooser {
+impl KernelSelector {
     pub(super) fn attention(&self, value: Value, work: &Attention, class: usize) -> Vec<Launch> {
         match *work {
             Attention::Prepare { qkv, heads, ref rope } => vec![self.prepare_qkv(value, qkv, heads, rope.as_ref())],
@@ -62,7 +62,7 @@ impl Chooser {
                 .moves(Per::Count, 2 * all_heads * heads.size)
                 .bind("halves", self.f16_heads(value, all_heads, heads))
                 .bind("scales", self.head_scales(value, heads))
-                .bind("turns", rope.map_or(Buffer::Unused, turns))
+                .bind("rope_table", rope.map_or(Buffer::Unused, rope_table))
         } else {
             let launch = self.with_heads_output(self.launch("cache write", value), value, heads, rope);
             with_tensors(launch, pairing_of(rope)).with(part!("unfused/stage"))
@@ -106,7 +106,7 @@ impl Chooser {
             .set("KEY_TILES", key_tiles)
             .groups(1, if key_tiles { heads.kv } else { heads.query })
             .work(0, products * heads.query * heads.size)
-            .moves(Per::Count, rows * (8 * heads.query * heads.size + self.cell_bytes(heads)))
+            .moves(Per::Count, rows * (8 * heads.query * heads.size + self.slot_bytes(heads)))
     }
 
     /// The log-sum-exp of each head of the attention op `value`.

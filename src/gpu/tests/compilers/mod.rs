@@ -55,7 +55,7 @@ fn kernels(matrix_units: Option<MatrixUnits>, lanes: usize) -> Vec<Kernel> {
     for name in TRAINED {
         for (method, model) in [("full", open(name)), ("lora", with_lora(&open(name)))] {
             let graph = model.differentiate(&model.trainable(), Recompute::Cheap).unwrap();
-            let (_, stages) = stages(&graph, &training::lesson(Math::Fast, 4096), target.clone(), true).unwrap();
+            let (_, stages) = stages(&graph, &training::train_settings(Math::Fast, 4096), target.clone(), true).unwrap();
             add(format!("{name} train {method}"), stages.into_iter().flat_map(|stage| stage.launches).collect());
         }
     }

@@ -151,7 +151,7 @@ pub fn write(model: &Checkpoint, weights: Option<DType>, out: &mut impl Write) -
         if group.is_none() && param.kind == "output_norm" {
             let rope = Rope { frequencies: rotary.frequencies().collect(), pairing: Pairing::Interleaved };
             for cos_or_sin in [0, 1] {
-                let mut turns = (0..context).flat_map(|position| rope.turns(position));
+                let mut turns = (0..context).flat_map(|position| rope.cos_sin(position));
                 turns.try_for_each(|turn| out.write_all(&turn[cos_or_sin].to_le_bytes()))?;
             }
         }

@@ -15,7 +15,7 @@ use fearless_simd::Simd;
 /// Rows whose logits exist at once: enough that reading the head takes far less time than multiplying by it.
 pub const SLICE: usize = 256;
 
-pub struct Classify<'a> {
+pub struct CrossEntropy<'a> {
     pub x: &'a [f32],
     pub head: Matrix<'a>,
     pub batch: &'a Batch,
@@ -25,7 +25,7 @@ pub struct Classify<'a> {
     pub gradient: Option<&'a mut [f32]>,
 }
 
-impl Classify<'_> {
+impl CrossEntropy<'_> {
     /// What `staging` must hold for batches of `rows`.
     pub fn staging_bytes(rows: usize, vocabulary: usize, width: usize) -> usize {
         let rows = rows.min(SLICE);
