@@ -1,4 +1,10 @@
 // y = table[token] or table[position]. One workgroup per row; it acts if that entry is in this part of the table.
+#import common/history: history
+#import common/step: flat_group, row_count, row_of
+#import output/*: OUT_QUADS, emit
+#import weights/*: LOAD_QUADS
+#import weights/matrix: CHANNELS, FIRST_CHANNEL, decode, fetch
+
 override BY_POSITION: bool;
 override PICKED: u32; // in place of a token: take what was picked at the slot in the low bits
 

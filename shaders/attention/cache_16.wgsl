@@ -1,5 +1,7 @@
 // A quad in 64 bits: four 14-bit integers that share an f32's exponent. It is as small as f16 and cannot overflow.
 // Each word is two integers above half of the exponent.
+#import common/quad: magnitude_bits
+
 alias Cached = vec2u;
 
 fn to_cache(quad: vec4f) -> Cached {

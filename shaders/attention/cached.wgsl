@@ -1,4 +1,8 @@
-// Reads what output/heads.wgsl stores, and dy. Needs tensors.wgsl and a cache_*.wgsl.
+// Reads what output/heads.wgsl stores, and dy.
+#import attention/cache_*: Cached, from_cache
+#import attention/heads: HEAD_QUADS, HEAD_SIZE, QUERY_HEADS, cache_index
+#import attention/tensors: DY, K, Q, quad_at, within_head
+
 @group(0) @binding(1) var<storage> queries: array<vec4f>; // [rows, QUERY_HEADS, HEAD_QUADS]
 @group(0) @binding(2) var<storage> cache: array<Cached>;
 @group(0) @binding(3) var<storage> dy: array<vec4f>;      // [rows, OUT_PITCH / 4]

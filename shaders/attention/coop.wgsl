@@ -1,6 +1,15 @@
 // Flash attention on the matrix units, for prefill and training: y = softmax(q kᵀ) v, with two barriers for each block.
 // Rescaling the sums takes a trip through memory. So row_max is raised only when a p would outgrow f16, which is rare
-// after the first block. The scales of the keys and of the values rise likewise. Needs coop_products.wgsl and output.wgsl.
+// after the first block. The scales of the keys and of the values rise likewise.
+#import attention/*: Accumulator, BLOCK, QUADS, THREADS, accumulate, dot_products, mask_of, scale_lines, stage, store_lines
+#import attention/coop_products: Fetched, LOADS, Lines, Worker, across_line, fetch_block, line_scores, load_lines, put_weights, worker_of
+#import attention/fetch_*: scale_of
+#import attention/output: store_lse
+#import attention/scales: F16_LIMIT, MIN_SCALE
+#import attention/tensors: K, Q, V, Y
+#import attention/tiles: Block, TILE_HEADS, Tile, block_of, tile_of
+#import common/step: LOWEST, flat_group, table
+
 const KEYS = 0u;
 const VALUES = 1u;
 const HEADROOM = 4.0; // a scale that has to rise goes this much further

@@ -1,6 +1,17 @@
 // Attention's two kinds of product on the matrix units, with f16 inputs and f32 sums. Each of four subgroups keeps SIDE
 // lines of the tile in its matrices. A matrix's elements cannot be read or written, so whatever works on elements goes
-// through `scores` and `tiles`, where ACROSS neighbouring threads share a line. Needs tiles.wgsl and a fetch_*.wgsl.
+// through `scores` and `tiles`, where ACROSS neighbouring threads share a line.
+#import attention/*: BLOCK, THREADS, load_quad
+#import attention/fetch_*: Oct, fetch_oct, widen
+#import attention/heads: HEAD_QUADS, HEAD_SIZE
+#import attention/scales: HEAD_OCTS, scale_for
+#import attention/scores_*: ScoreSlot, get_scores, put_scores
+#import attention/tiles: Block, ROWS, Tile, block_of, loader_of, position_at, row_at, slot_at, store_pair, visible
+#import common/quad: LANES, magnitude_bits
+#import common/step: TRAINING
+#import matmul/*: put
+#import matmul/coop_*: Inputs, SIDE, SLOTS_IN_QUAD, Slot, Sums, Weights
+
 enable f16;
 enable wgpu_cooperative_matrix;
 

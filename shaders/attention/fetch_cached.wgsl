@@ -1,4 +1,10 @@
-// In prefill, coop_products.wgsl takes its blocks from the paged cache. Needs cached.wgsl and cache_16.wgsl.
+// In prefill, coop_products.wgsl takes its blocks from the paged cache.
+#import attention/cache_*: Cached, from_cache
+#import attention/cache_16: exponent_of
+#import attention/cached: load_cached
+#import attention/heads: HEAD_QUADS
+#import attention/scales: scale_for
+
 struct Oct { low: Cached, high: Cached }
 
 fn fetch_oct(tensor: u32, slot: u32, head: u32, oct: u32) -> Oct {

@@ -1,4 +1,9 @@
 // In training, coop_products.wgsl takes what narrow.wgsl stores: f16, with a scale for each head of each row.
+#import attention/heads: KV_HEADS, QUERY_HEADS
+#import attention/scales: HEAD_OCTS, SCALES_PITCH
+#import attention/tensors: DY, V
+#import common/quad: unpack_halves
+
 struct Oct { halves: vec4u, scale: f32 }
 
 @group(0) @binding(1) var<storage> qkv: array<vec4u>;  // [rows, QUERY_HEADS + 2 * KV_HEADS, HEAD_OCTS]

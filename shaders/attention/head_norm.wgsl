@@ -1,4 +1,9 @@
 // The RMS norm of each query and key head, between the matmul that makes them and output/heads.wgsl. A thread per quad.
+#import attention/heads: HEAD_QUADS, HEAD_SIZE, KV_HEADS, QUERY_HEADS
+#import common/quad: LANES
+#import common/step: flat_group, row_count
+#import output/*: emit
+
 override QUERY_EPS: f32;
 override KEY_EPS: f32;
 override HALF_SPLIT: bool; // the channels were reordered for RoPE, and the gains were not

@@ -1,4 +1,6 @@
 // The shape of attention and of its cache. Inside attention a head is padded with zeros to whole quads.
+#import common/step: PAGE, TRAINING
+
 override QUERY_HEADS: u32;
 override KV_HEADS: u32;
 override HEAD_SIZE: u32;

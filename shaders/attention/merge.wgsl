@@ -1,4 +1,7 @@
 // Joins the splits of row.wgsl. PIECES workgroups per lone row and head, a thread per channel. An empty split has no weight.
+#import attention/heads: HEAD_SIZE, OUT_PITCH, QUERY_HEADS
+#import common/step: LOWEST, flat_group, lone_row, table
+
 override PIECES: u32;
 
 @group(0) @binding(3) var<storage> partials: array<f32>;      // [lone rows, QUERY_HEADS, splits, (row_max, row_sum, HEAD_SIZE)]

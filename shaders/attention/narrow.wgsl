@@ -1,4 +1,8 @@
-// For kernels in which eight neighbouring threads take one head of a row, and round it to f16. Needs scales.wgsl.
+// For kernels in which eight neighbouring threads take one head of a row, and round it to f16.
+#import attention/scales: HEAD_OCTS, SCALES_PITCH, scale_for
+#import common/quad: magnitude_bits, unpack_halves
+#import common/step: flat_group, row_count
+
 override HEADS: u32; // in a row
 
 const THREADS = 128u;

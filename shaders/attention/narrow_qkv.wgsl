@@ -1,4 +1,11 @@
-// Applies RoPE to q and k, and stores q, k and v as f16 for training on the matrix units. Needs qkv.wgsl and narrow.wgsl.
+// Applies RoPE to q and k, and stores q, k and v as f16 for training on the matrix units.
+#import attention/*: OWN_QUADS, THREADS
+#import attention/heads: HEAD_QUADS, QUERY_SCALE, rotate
+#import attention/narrow: Quads, head_of, narrow, own_quad
+#import attention/qkv: qkv_quad
+#import attention/tensors: K, Q, V
+#import common/step: row_of
+
 override ROPE: bool;
 
 @group(0) @binding(7) var<storage> rope_table: array<vec4f>; // [positions, HEAD_QUADS]: cos, sin, cos, sin

@@ -1,4 +1,8 @@
 // What the forward kernels on tiles.wgsl write.
+#import attention/heads: QUERY_HEADS
+#import attention/tiles: Tile
+#import common/step: TRAINING
+
 @group(0) @binding(4) var<storage, read_write> lse: array<f32>; // [rows, QUERY_HEADS]: the log-sum-exp, for the gradients
 @group(0) @binding(5) var<storage, read_write> y: array<f32>;   // [rows, OUT_PITCH]
 

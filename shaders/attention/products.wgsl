@@ -1,5 +1,11 @@
 // Attention's two kinds of product in f32. Heads pass through workgroup memory in slices, so they can have any size.
-// A thread keeps four lines of the tile, one in each lane. ACROSS threads share them. Needs tiles.wgsl and cached.wgsl.
+// A thread keeps four lines of the tile, one in each lane. ACROSS threads share them.
+#import attention/*: BLOCK, THREADS, load_quad
+#import attention/heads: HEAD_QUADS
+#import attention/tiles: Block, ROWS, Tile, loader_of, position_at, row_at, slot_at, store_pair, visible
+#import common/quad: LANES, outer
+#import common/step: TRAINING
+
 const ACROSS = THREADS / (ROWS / 4u);
 const COLUMNS = BLOCK / ACROSS; // of a block, for each thread
 const SLICES = (HEAD_QUADS + 15u) / 16u;

@@ -1,4 +1,6 @@
-// Reads the graph's q, k and v. Needs tensors.wgsl.
+// Reads the graph's q, k and v.
+#import attention/tensors: K, Q, V, quad_at, within_head
+
 @group(0) @binding(1) var<storage> q: array<f32>; // [rows, OUT_PITCH]
 @group(0) @binding(2) var<storage> k: array<f32>; // [rows, KV_PITCH]
 @group(0) @binding(3) var<storage> v: array<f32>; // [rows, KV_PITCH]

@@ -1,7 +1,11 @@
 // Flash attention for decoding. A workgroup takes one row, up to four query heads that share their keys, and one split of
 // those keys. For each block, PARTS threads score each key. Then a thread takes a few quads of the values in one column
 // of the block's pages. Each column has its own online softmax, so the threads need no reduction until the end.
-// Needs window.wgsl.
+#import attention/cache_*: Cached, from_cache
+#import attention/heads: GROUP, HEAD_QUADS, HEAD_SIZE, KV_HEADS, OUT_PITCH, QUERY_HEADS, VALUES_AT, cache_index
+#import attention/window: window_start
+#import common/step: LOWEST, PAGE, Row, flat_group, lone_row, row_of, slot_of, table
+
 override THREADS: u32;
 override HEADS: u32; // query heads in a workgroup, one in each lane
 override PARTS: u32;

@@ -1,5 +1,8 @@
 // For the matrix units, values are divided by a scale and rounded to f16. A scale is a power of two, so products with it
 // are exact.
+#import attention/heads: HEAD_SIZE, QUERY_HEADS
+#import attention/tensors: DY
+
 const F16_LIMIT = 32768.0;          // no value reaches this once it is divided
 const MIN_SCALE = 0x1p-63f;    // the product of two scales is never zero
 const HEAD_OCTS = (HEAD_SIZE + 7u) / 8u; // an oct is two quads, which are 16 bytes of f16

@@ -1,4 +1,6 @@
 // The scores of coop_products.wgsl, in the form of matmul/coop_scalars.wgsl.
+#import attention/*: scores
+
 alias ScoreSlot = f32;
 
 fn get_scores(quad: u32) -> vec4f {

@@ -1,5 +1,8 @@
 // Attention's tensors, and where their channels lie in the graph's values.
 // Inside attention RoPE's pairs are neighbours, since q·k does not depend on the order of channels.
+#import attention/heads: HEAD_SIZE, KV_HEADS, KV_PITCH, OUT_PITCH, QUERY_HEADS
+#import common/quad: LANES
+
 override HALF_SPLIT: bool; // in the graph's q and k, pair i is channels i and i + HEAD_SIZE / 2
 
 // Each tensor is named by its first head, in a row that has the heads of all.

@@ -1,4 +1,11 @@
-// Flash attention in f32, for prefill and training: y = softmax(q kᵀ) v. Needs products.wgsl and output.wgsl.
+// Flash attention in f32, for prefill and training: y = softmax(q kᵀ) v.
+#import attention/*: ACROSS, Accumulator, THREADS, accumulate, dot_products, mask_of, scale_lines, store_lines
+#import attention/output: store_lse
+#import attention/products: COLUMNS, Scores, lines_of
+#import attention/tensors: K, Q, V, Y
+#import attention/tiles: TILE_HEADS, block_of, tile_of
+#import common/step: LOWEST, flat_group, table
+
 var<workgroup> exchange: array<vec4f, THREADS>; // between the threads that share lines
 
 @compute @workgroup_size(THREADS)

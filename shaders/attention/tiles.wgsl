@@ -1,7 +1,13 @@
 // Flash attention's tiling. A workgroup owns one head of a tile, which is up to ROWS consecutive rows of a sequence, and
 // it alone writes their results. It walks the keys that those queries see, BLOCK at a time, so no T×T buffer exists.
-// For dk and dv the tile's rows are keys, and the blocks are of the queries that see them. Needs tensors.wgsl
-// and window.wgsl.
+// For dk and dv the tile's rows are keys, and the blocks are of the queries that see them.
+#import attention/heads: GROUP, HEAD_SIZE, KV_HEADS, QUERY_HEADS
+#import attention/output | backward/attention_grads: finish_pair, store
+#import attention/tensors: pair_at
+#import attention/window: WINDOW, window_start
+#import backward/links: last_row_of_sequence
+#import common/step: Row, row_of, slot_of, table
+
 override ROWS: u32;
 override THREADS: u32;
 override KEY_TILES: bool;

@@ -1,4 +1,11 @@
-// Attention's gradients in f32. Needs attention_grads.wgsl and attention/products.wgsl.
+// Attention's gradients in f32.
+#import attention/*: Accumulator, THREADS, accumulate, dot_products, mask_of, store_lines
+#import attention/products: COLUMNS, Scores, column_of, lines_of
+#import attention/tensors: DY, V
+#import attention/tiles: BLOCK_HEADS, TILE_HEADS, block_of, tile_of
+#import backward/attention_grads: BLOCK_DP, BLOCK_QK, DQK_SCALE, TILE_DP, TILE_QK, WITH_DQK, WITH_DV, probabilities, stats_at
+#import common/step: flat_group, table
+
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     if flat_group(group) >= table.tiles * TILE_HEADS { return; }

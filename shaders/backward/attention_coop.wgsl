@@ -1,5 +1,16 @@
-// Attention's gradients on the matrix units. Needs attention_grads.wgsl and attention/coop_products.wgsl.
+// Attention's gradients on the matrix units.
 // All of a tile's blocks are staged on one scale, which is found first, so the sums are never rescaled.
+#import attention/*: Accumulator, BLOCK, QUADS, THREADS, accumulate, dot_products, mask_of, stage, store_lines
+#import attention/coop_products: DEEP, Lines, WIDE, Worker, add_dot_products, fetch_block, line_quad, line_scores, load_lines, load_weights, put_weights, store_sums, worker_of
+#import attention/fetch_halves: scale_at
+#import attention/heads: HEAD_SIZE
+#import attention/scales: F16_LIMIT
+#import attention/tensors: V
+#import attention/tiles: BLOCK_HEADS, KEY_TILES, TILE_HEADS, Tile, block_of, row_at, slot_at, tile_of
+#import backward/attention_grads: BLOCK_DP, BLOCK_QK, DQK_SCALE, TILE_DP, TILE_QK, WITH_DQK, WITH_DV, probabilities, stats_at
+#import common/step: flat_group, table
+#import matmul/coop_*: Sums
+
 override RELOADS_DP: bool; // registers cannot hold both tensors of the tile, so dp's is loaded again for each block
 
 const QK = 0u;

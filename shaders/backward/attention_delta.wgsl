@@ -1,4 +1,9 @@
-// delta = dy·y for each head, stored beside the head's log-sum-exp. Needs attention/narrow.wgsl.
+// delta = dy·y for each head, stored beside the head's log-sum-exp.
+#import attention/*: OWN_QUADS, THREADS
+#import attention/heads: QUERY_HEADS
+#import attention/narrow: Quads, head_of, narrow, own_quad
+#import attention/tensors: DY, quad_at, within_head
+
 override NARROWS: bool; // it also stores dy as f16
 
 @group(0) @binding(1) var<storage> dy: array<f32>;                  // [rows, OUT_PITCH]

@@ -1,6 +1,10 @@
 // What the kernels of attention's gradients share. With p = exp2(q·k − lse), dp = dy·v and ds = p (dp − delta):
 //   dq = SCALE Σ ds k      dk = SCALE Σ ds q      dv = Σ p dy
-// Tiles of queries make dq. Tiles of keys make dk and dv, from the transposes of p, dp and ds. Needs attention/tiles.wgsl.
+// Tiles of queries make dq. Tiles of keys make dk and dv, from the transposes of p, dp and ds.
+#import attention/heads: HEAD_QUADS, LOG2_E, QUERY_HEADS, SCALE, rotate
+#import attention/tensors: DY, K, Q, V
+#import attention/tiles: Block, KEY_TILES, Tile, row_at, slot_at
+
 override WITH_DQK: bool; // dq or dk is wanted
 override WITH_DV: bool;
 override ROPE: bool;     // dq or dk goes through RoPE's gradient

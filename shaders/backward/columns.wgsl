@@ -1,4 +1,7 @@
 // gradient += the sum of the input's rows. A workgroup takes four quads, in 64 runs of rows.
+#import common/step: flat_group, row_count
+#import input/rows: IN_QUADS, raw_input
+
 @group(0) @binding(5) var<storage, read_write> gradient: array<vec4f>; // [IN_QUADS]
 
 var<workgroup> runs: array<vec4f, 256>;

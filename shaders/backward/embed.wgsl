@@ -1,5 +1,9 @@
 // gradient[entry] += dy, over the rows that read the entry. The first such row's workgroup adds them all, in order,
 // so the sum needs no atomics and has the same bits on every run.
+#import backward/links: FIRST_OF_KIND, NO_ROW, link_of
+#import common/step: flat_group, row_count, row_of
+#import input/rows: IN_QUADS, raw_input
+
 override BY_POSITION: bool;
 override CHANNELS: u32;
 override CHUNKS: u32;

@@ -1,4 +1,6 @@
 // What a training table holds for each row in place of picks.
+#import common/step: table
+
 override LINK_WORDS: u32;
 override FIRST_OF_KIND: u32;
 override NO_ROW: u32;

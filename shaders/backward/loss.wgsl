@@ -1,5 +1,11 @@
 // loss = weight * (log Σ exp(logits) − logits[target]), and the logits' gradient, weight * (softmax(logits) − one_hot(target)).
 // One workgroup per row of a slice, whose table lists targets and weights. A loss_*.wgsl stores the gradient.
+#import backward/loss_*: GRADIENT_QUADS, gradient_factor, store_gradient
+#import common/quad: LANES
+#import common/reduce: THREADS, workgroup_max, workgroup_sum
+#import common/step: LOWEST, flat_group, real_at, row_count, table
+#import common/subgroup_*: Thread
+
 override VOCAB: u32;
 
 const VOCAB_QUADS = (VOCAB + 3u) / 4u;

@@ -2,6 +2,13 @@
 //   dx = (g − n * mean(g * n) − mean(g)) / deviation      dgain = Σ dy * n      dbias = Σ dy
 // RMS norm has no mean and no mean(g). A workgroup takes every GROUPS-th row, which it keeps in registers, and stores its
 // partial sums for the gain and the bias as one row for columns.wgsl.
+#import common/quad: LANES
+#import common/reduce: THREADS, workgroup_sum
+#import common/step: row_count
+#import common/subgroup_*: Thread
+#import input/*: after_row
+#import output/*: OUT_QUADS, emit
+
 override NORM_WIDTH: u32;
 override CENTRE: bool;
 override EPS: f32;

@@ -1,4 +1,6 @@
-// Sums and maxima over a workgroup, four at a time. Every thread must call them. Needs a subgroup_*.wgsl.
+// Sums and maxima over a workgroup, four at a time. Every thread must call them.
+#import common/subgroup_*: MAX_SUBGROUPS, Thread, is_leader, subgroup_count, subgroup_max, subgroup_of, subgroup_sum
+
 override THREADS: u32;
 
 var<workgroup> subgroup_results: array<vec4f, MAX_SUBGROUPS>;

@@ -1,4 +1,6 @@
 // The baseline's subgroups: eight threads that meet in workgroup memory. Only a subgroup's leader gets the result.
+#import common/reduce: THREADS, fold
+
 const SUBGROUP_SIZE = 8u;
 const MAX_SUBGROUPS = THREADS / SUBGROUP_SIZE;
 

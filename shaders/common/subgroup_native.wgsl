@@ -1,4 +1,6 @@
 // The hardware's subgroups, of any width. subgroup_emulated.wgsl is the baseline.
+#import common/reduce: THREADS
+
 const MAX_SUBGROUPS = THREADS / 4u;
 
 struct Thread {

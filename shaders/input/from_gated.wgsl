@@ -1,4 +1,7 @@
 // The input is activation(gate) * up.
+#import common/activation: activate
+#import input/rows: IN_QUADS
+
 override IN_ACTIVATION: vec2f;
 
 @group(0) @binding(1) var<storage> gate: array<vec4f>; // [rows, IN_QUADS]

@@ -1,4 +1,6 @@
 // The input is the gradient of activation(gate) * up for `gate`. If it is twice as wide, the gradient for `up` follows.
+#import common/activation: activate, activation_slope
+
 override GATE_QUADS: u32;
 override IN_ACTIVATION: vec2f;
 

@@ -1,4 +1,6 @@
 // The input is two or three values side by side.
+#import input/rows: IN_QUADS
+
 override FIRST_QUADS: u32;
 override SECOND_QUADS: u32;
 

@@ -1,4 +1,7 @@
 // The input is one value, after either of these.
+#import common/activation: activate
+#import input/rows: IN_QUADS
+
 override IN_FACTOR: f32;
 override IN_ACTIVATION: vec2f;
 

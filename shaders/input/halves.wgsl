@@ -1,5 +1,7 @@
 // Writes rows of f16 for matmul/coop.wgsl. Each row is scaled by a power of two to sit high in f16's range, so none
 // overflows. Its scale follows its values.
+#import common/quad: pack_halves
+
 override PREPARED_CHUNKS: u32; // the values of a row, padded with zeros
 override PREPARED_PITCH: u32;  // in chunks
 

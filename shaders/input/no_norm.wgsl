@@ -1,4 +1,6 @@
 // Takes the place of norm.wgsl for an input that has none.
+#import common/subgroup_*: Thread
+
 const RMS_NORM = false;
 
 struct Moments { mean: vec4f, scale: vec4f }

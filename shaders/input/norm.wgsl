@@ -1,4 +1,8 @@
-// The norm as a prologue: (x - mean) / sqrt(variance + eps) * gain + bias. Needs rows.wgsl and reduce.wgsl.
+// The norm as a prologue: (x - mean) / sqrt(variance + eps) * gain + bias.
+#import common/reduce: THREADS, workgroup_sum
+#import common/subgroup_*: Thread
+#import input/rows: BATCH, IN_QUADS, WIDTH, raw_input, within_width
+
 override RMS_NORM: bool; // it has no mean and no bias
 override EPS: f32;
 

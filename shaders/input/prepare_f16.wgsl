@@ -1,4 +1,11 @@
-// The input of matmul/coop.wgsl. The row waits in registers until its largest value is known. Needs halves.wgsl.
+// The input of matmul/coop.wgsl. The row waits in registers until its largest value is known.
+#import common/quad: magnitude_bits
+#import common/reduce: THREADS, workgroup_max
+#import common/subgroup_*: Thread
+#import input/*: measure, normed
+#import input/halves: PREPARED_QUADS, store_halves, store_scale
+#import input/rows: raw_input
+
 const ROW_HELD = (PREPARED_QUADS + THREADS - 1u) / THREADS;
 
 fn prepare_row(row: u32, thread: Thread) {

@@ -1,4 +1,10 @@
-// The input of matmul/tiled_int8.wgsl. Needs round.wgsl.
+// The input of matmul/tiled_int8.wgsl.
+#import common/reduce: THREADS
+#import common/subgroup_*: Thread
+#import input/*: measure, normed
+#import input/round: Digits, round_chunk
+#import input/rows: raw_input
+
 override PREPARED_CHUNKS: u32;
 
 @group(0) @binding(11) var<storage, read_write> prepared: array<Digits>; // [rows, PREPARED_CHUNKS]

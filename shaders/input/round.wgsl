@@ -1,5 +1,7 @@
 // Activations for integer weights: each is two int8 digits, with a scale for every chunk of 16.
 // One digit is not enough. Real models have outliers, beside which it moves a layer's result by several percent.
+#import common/quad: magnitude_bits
+
 const BASE = 254;
 
 struct Digits { high: vec4u, low: vec4u }

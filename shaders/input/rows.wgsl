@@ -1,5 +1,9 @@
 // Reads a kernel's input. Whatever lies past the width is zero, and rows past the last repeat it.
 // A from_*.wgsl gives `source(row, quad)`.
+#import common/quad: LANES
+#import common/step: picked_row, row_count
+#import input/from_*: source
+
 override WIDTH: u32;
 override SELECT: bool; // row r is the row that pick r names
 override BATCH: u32;   // rows that a workgroup takes together

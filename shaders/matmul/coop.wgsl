@@ -1,5 +1,14 @@
 // A product on the matrix units, with f16 inputs and f32 sums. DOWN × ACROSS subgroups each own TALL × WIDE matrices.
 // The left operand comes from input/halves.wgsl, and coop_scales.wgsl deals with the scales of its rows.
+#import common/step: FOLD
+#import matmul/*: put
+#import matmul/coop_*: Inputs, SIDE, SLOTS_IN_QUAD, Slot, Sums, Weights
+#import matmul/coop_scales: balance, deliver_bias_sums, fetch_scales, result_scale, stage_scales, start_scales
+#import matmul/form_*: LEFT_ACROSS, RIGHT_ACROSS
+#import matmul/slice: fetch_slice, slice_after, stage_slice
+#import matmul/tile: TILE_COLS, TILE_ROWS, Tile, deliver, group_count, sums_bias, tile_of
+#import weights/*: LOAD_QUADS, Load, decode_f16
+
 enable f16;
 enable wgpu_cooperative_matrix;
 

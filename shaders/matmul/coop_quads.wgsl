@@ -1,4 +1,6 @@
 // coop.wgsl's tiles as vectors, which Vulkan can load matrices from and which take wide stores.
+#import attention/coop_products | matmul/*: tiles
+
 alias Slot = vec4<f16>;
 const SLOTS_IN_QUAD = 1u;
 

@@ -1,4 +1,6 @@
 // coop.wgsl's tiles as scalars, the only form that Metal loads matrices from.
+#import attention/coop_products | matmul/*: tiles
+
 alias Slot = f16;
 const SLOTS_IN_QUAD = 4u;
 

@@ -2,6 +2,14 @@
 //
 // dW = dYᵀ X sums over rows, and each has two scales. Only the largest product of those waits for the result. Each row of
 // dY is multiplied by its own product over the largest, which is a power of two and at most 1.
+#import common/step: row_count
+#import matmul/*: DEPTH, LEFT_ROW_LOADS, THREADS, prepared
+#import matmul/coop: PREPARED_PITCH, results
+#import matmul/form_*: LEFT_ACROSS
+#import matmul/result: BIAS_GRAD
+#import matmul/tile: TILE_ROWS, Tile, deliver_bias, sums_bias
+#import weights/matrix: LOADS
+
 override STAND_IN_SCALE_AT: u32; // in a row of X, in loads
 
 @group(0) @binding(2) var<storage> stand_in_scales: array<vec4u>; // the rows of X once more

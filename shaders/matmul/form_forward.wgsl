@@ -1,4 +1,7 @@
 // Y = X Wᵀ
+#import common/step: row_count
+#import matmul/merge | weights/matrix: CHUNKS
+
 const LEFT_ACROSS = false;
 const RIGHT_ACROSS = false;
 const LEFT_FIRST_CHUNK = 0u;

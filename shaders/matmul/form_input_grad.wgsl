@@ -1,4 +1,7 @@
 // dX = dY W, over the channels of one part of W.
+#import common/step: row_count
+#import matmul/merge | weights/matrix: CHANNELS, FIRST_CHANNEL
+
 const LEFT_ACROSS = false;
 const RIGHT_ACROSS = true;
 const LEFT_FIRST_CHUNK = FIRST_CHANNEL / 16u;

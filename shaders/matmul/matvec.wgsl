@@ -1,6 +1,16 @@
 // y = W x for BATCH rows. The threads of a workgroup share out x, and each keeps its part in registers for ROUNDS rounds
 // of four channels. The next round's weights are fetched while the current ones are multiplied.
 // A product_*.wgsl says in which type x is kept.
+#import common/reduce: THREADS
+#import common/step: flat_group, row_count
+#import common/subgroup_*: MAX_SUBGROUPS, Thread, is_leader, subgroup_count, subgroup_of, subgroup_sum
+#import input/*: Moments, RMS_NORM, measure, normed, scale_of
+#import input/rows: BATCH, raw_input
+#import matmul/product_*: Operand, operand, product
+#import output/*: epilogue
+#import weights/*: LOAD_QUADS, Load
+#import weights/matrix: CHANNELS, LOADS, fetch
+
 override ROUNDS: u32;
 override BATCHES: u32; // neighbouring workgroups take the other batches, while the weights are still in cache
 

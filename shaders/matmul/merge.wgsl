@@ -1,5 +1,13 @@
 // Adds up the partial sums of a split product and hands them to the epilogue. Their order is fixed, and so are the bits.
 // One workgroup per row.
+#import common/reduce: THREADS
+#import common/step: flat_group
+#import common/subgroup_*: Thread
+#import input/*: after_row
+#import matmul/form_*: result_rows
+#import matmul/result: SPLITS, SUMMED_QUADS
+#import output/*: epilogue
+
 override CHANNELS: u32;
 override CHUNKS: u32;
 override FIRST_CHANNEL: u32;

@@ -1,4 +1,7 @@
 // matvec's product of a load of weights with f32 activations.
+#import weights/*: LOAD_QUADS, Load, scaling, widen
+#import weights/matrix: OFFSET
+
 alias Operand = array<vec4f, LOAD_QUADS>;
 
 const GROUP_QUADS = min(LOAD_QUADS, 4u); // that share a scale in every type

@@ -1,5 +1,9 @@
 // matvec's product of a load of weights with int8 activations. Each thread rounds its own, so that costs no dispatch.
-// Needs round.wgsl.
+#import input/round: Rounded, dot_digits, round_chunk, sum_digits
+#import weights/*: LOAD_QUADS, Load, levels, scaling
+#import weights/blocks: BITS, ZERO, signed_bytes
+#import weights/matrix: OFFSET
+
 const LOAD_CHUNKS = LOAD_QUADS / 4u;
 
 struct Operand { chunks: array<Rounded, LOAD_CHUNKS>, totals: array<f32, LOAD_CHUNKS> }

@@ -5,6 +5,13 @@
 //   fetch_left(row, index) -> Left
 //   stage_left(place, left, inside)     `place` is the row and load in the slice; it stages zeros unless `inside`
 //   stage_right(place, load)
+#import common/step: row_count
+#import matmul/*: DEPTH, LEFT_LOAD_QUADS, LEFT_ROW_LOADS, Left, THREADS, fetch_left, stage_left, stage_right
+#import matmul/form_*: LEFT_ACROSS, LEFT_CHUNKS, LEFT_FIRST_CHUNK, RIGHT_ACROSS
+#import matmul/tile: TILE_COLS, TILE_ROWS, Tile
+#import weights/*: LOAD_QUADS, Load
+#import weights/matrix: fetch
+
 const LEFT_LOADS = 4u * DEPTH * TILE_ROWS / LEFT_LOAD_QUADS;
 const RIGHT_LOADS = 4u * DEPTH * TILE_COLS / LOAD_QUADS;
 const LEFT_HELD = (LEFT_LOADS + THREADS - 1u) / THREADS;

@@ -1,4 +1,10 @@
-// Which tile of the result a workgroup owns, and which part of its sum. Needs result.wgsl and a sum_*.wgsl.
+// Which tile of the result a workgroup owns, and which part of its sum.
+#import common/step: flat_group
+#import matmul/*: DEPTH
+#import matmul/form_*: depth, result_rows
+#import matmul/result: BIAS_GRAD, RESULT_QUADS, SPLITS
+#import matmul/sum_*: store_sum
+
 override TILE_ROWS: u32;
 override TILE_COLS: u32;
 

@@ -1,4 +1,14 @@
 // A product in f32, with no optional feature. DOWN × 16 threads each keep BLOCKS² blocks of 4×4 results in registers.
+#import common/quad: LANES, outer
+#import common/step: flat_group
+#import input/from_*: source
+#import input/rows: IN_QUADS, source_row, within_width
+#import matmul/form_*: LEFT_ACROSS, RIGHT_ACROSS
+#import matmul/slice: fetch_slice, slice_after, stage_slice
+#import matmul/tile: TILE_COLS, TILE_ROWS, deliver, deliver_bias, group_count, sums_bias, tile_of
+#import weights/*: LOAD_QUADS, Load
+#import weights/matrix: decode
+
 const BLOCKS = TILE_COLS / 64u;
 const DOWN = TILE_ROWS / 4u / BLOCKS;
 const THREADS = 16u * DOWN;

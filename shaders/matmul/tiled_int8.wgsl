@@ -1,4 +1,13 @@
 // Y = X Wᵀ on packed int8 dot products. 16×16 threads each keep TALL rows of WIDE quads in registers.
+#import common/quad: LANES
+#import common/step: flat_group
+#import input/round: Digits, Rounded, dot_digits, sum_digits
+#import matmul/slice: fetch_slice, slice_after, stage_slice
+#import matmul/tile: TILE_COLS, TILE_ROWS, deliver, group_count, tile_of
+#import weights/*: LOAD_QUADS, Load, scaling
+#import weights/blocks: signed_bytes
+#import weights/matrix: CHUNKS, OFFSET
+
 const THREADS = 256u;
 const TALL = TILE_ROWS / 16u;
 const WIDE = TILE_COLS / 64u;

@@ -1,4 +1,8 @@
 // Where a forward matmul ends: adds the bias and hands the quad to an epilogue's emit(row, quad, value).
+#import common/step: row_count
+#import matmul/merge | weights/matrix: CHANNELS, FIRST_CHANNEL
+#import output/* | update/muon_product: emit
+
 override BIAS: bool;
 override BIAS_PITCH: u32; // 0, unless an adapter gives each row its own
 

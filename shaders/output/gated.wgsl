@@ -1,4 +1,6 @@
 // y = activation(gate) * up, from channels that alternate gate, up.
+#import common/activation: activate
+
 override OUT_QUADS: u32;
 override ACTIVATION: vec2f;
 

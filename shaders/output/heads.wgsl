@@ -1,5 +1,9 @@
 // Takes the query, key and value heads in that order, turns the first two, and writes the last two to the cache.
 // RoPE's pairs are neighbours here: q·k does not depend on the order of channels, so the host reorders the weights.
+#import attention/cache_*: Cached, to_cache
+#import attention/heads: HEAD_QUADS, QUERY_HEADS, QUERY_SCALE, VALUES_AT, cache_index, rotate
+#import common/step: row_of
+
 override ROPE: bool;
 
 @group(0) @binding(5) var<storage, read_write> queries: array<vec4f>; // [rows, QUERY_HEADS, HEAD_QUADS]

@@ -1,4 +1,6 @@
 // Stores the value, after any of these.
+#import common/activation: activate, activation_slope
+
 override OUT_QUADS: u32;
 override FACTOR: f32;
 override ACTIVATION: vec2f;

@@ -1,4 +1,4 @@
-// What the kernels that find a device's limits share. Each thread takes ITERATIONS turns.
+// What the kernels that find a device's limits share. Each thread runs ITERATIONS iterations.
 override ITERATIONS: u32;
 override THREADS: u32;
 

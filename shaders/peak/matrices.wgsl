@@ -1,4 +1,7 @@
-// Matrix multiply-adds in registers. A turn is four of them in each of SUBGROUPS subgroups, which do not wait for each other.
+// Matrix multiply-adds in registers. An iteration is four of them in each of SUBGROUPS subgroups, which do not wait for each other.
+#import matmul/coop_*: Inputs, SIDE, Sums, Weights
+#import peak/common: ITERATIONS, THREADS, keep, source
+
 enable f16;
 enable wgpu_cooperative_matrix;
 
@@ -17,7 +20,7 @@ fn main(@builtin(local_invocation_index) thread: u32, @builtin(subgroup_id) subg
     var lefts: array<Inputs, 4>;
     var sums: array<Sums, 4>;
     /* unroll */ for (var i = 0u; i < 4u; i++) { lefts[i] = coopLoadT<Inputs>(&operands[i * MATRIX], SIDE); }
-    for (var turn = 0u; turn < ITERATIONS; turn++) {
+    for (var iteration = 0u; iteration < ITERATIONS; iteration++) {
         /* unroll */ for (var i = 0u; i < 4u; i++) { sums[i] = coopMultiplyAdd(lefts[i], right, sums[i]); }
     }
     /* unroll */ for (var i = 0u; i < 4u; i++) {

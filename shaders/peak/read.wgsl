@@ -1,7 +1,9 @@
-// Streams `source` once. A turn is one quad.
+// Streams `source` once. An iteration is one quad.
+#import peak/common: ITERATIONS, THREADS, keep, source
+
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     var sum = vec4f();
-    /* unroll */ for (var turn = 0u; turn < ITERATIONS; turn++) { sum += source[(group.x * ITERATIONS + turn) * THREADS + thread]; }
+    /* unroll */ for (var iteration = 0u; iteration < ITERATIONS; iteration++) { sum += source[(group.x * ITERATIONS + iteration) * THREADS + thread]; }
     keep(sum);
 }

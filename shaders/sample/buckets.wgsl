@@ -1,5 +1,8 @@
 // A draw ranks the candidates by a key, and then by id. Many workgroups sort them into buckets of neighbouring keys,
 // so that the one workgroup that draws has only a bucket or two to search.
+#import common/reduce: THREADS
+#import sample/pick: BUCKETS, Bucketing, histograms
+
 const BY_COUNT = 0u; // a pair of sums holds a count of candidates, then their mass
 const BY_MASS = 1u;
 // Probabilities are summed as integers, so that the order of the additions does not matter.

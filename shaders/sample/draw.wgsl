@@ -1,4 +1,13 @@
 // Chooses each pick's token, as graph::Sampling describes. One workgroup per pick. This is a step's last dispatch.
+#import common/history: history
+#import common/reduce: THREADS
+#import common/step: flat_group, row_of, table
+#import common/subgroup_*: Thread
+#import sample/buckets: BY_COUNT, BY_MASS, CERTAIN, buckets_of
+#import sample/outcome: Choice, outcome
+#import sample/pick: NO_TOKEN, Pick, VOCAB, VOCAB_QUADS, logits, pick_of, rankings, summary_of_row
+#import sample/rank: Crossing, first_past
+
 const TOP_K = 0u;
 const TOP_P = 1u;
 const UNIFORM = 2u;

@@ -1,4 +1,11 @@
 // Counts and weighs the candidates in each bucket. One workgroup per pick and slice, a thread per quad.
+#import common/reduce: THREADS
+#import common/step: flat_group, table
+#import common/subgroup_*: Thread
+#import sample/buckets: BY_MASS, CERTAIN, Candidate, Placed, bucket_of, mass_of, prefix_sum
+#import sample/pick: BUCKETS, Bucketing, NO_TOKEN, Pick, SLICES, Summary, VOCAB, VOCAB_QUADS, histograms, pick_of, rankings, summary_of_row
+#import sample/scores: scores_of
+
 @group(0) @binding(5) var<storage, read_write> placed: array<Placed>; // [picks, VOCAB_QUADS]
 
 // No token below this probability survives the filters. With top-k, top-p needs the mass of all k.

@@ -1,5 +1,9 @@
 // What the sampling kernels share. They run in the order processor, scan, histogram, sort, top, draw.
 // Plain greedy needs only scan and draw.
+#import common/reduce: THREADS, workgroup_max, workgroup_sum
+#import common/step: LOWEST, PICK_WORDS, real_at, table
+#import common/subgroup_*: Thread
+
 override VOCAB: u32;
 override NO_TOKEN: u32;
 

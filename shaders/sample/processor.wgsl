@@ -1,5 +1,13 @@
 // scores = mask(repeat_penalty(logits) − presence − frequency × count + bias), as graph::LogitsProcessor describes.
 // One workgroup per pick and slice, a thread per quad.
+#import common/history: history
+#import common/quad: LANES
+#import common/reduce: THREADS
+#import common/step: LOWEST, flat_group, real_at, row_of, slot_of, table
+#import common/subgroup_*: Thread
+#import sample/pick: SLICES, VOCAB_QUADS, logits, pick_of
+#import sample/scores: scores
+
 override PROCESSOR_WORDS: u32;
 
 const SLICE = 4u * THREADS;

@@ -1,5 +1,9 @@
 // Finds the candidate at which a running count or mass passes a limit. The histogram gives its bucket.
 // A radix select on (key, id) then searches that bucket, a byte at a time, with a thread for each value of the byte.
+#import common/reduce: THREADS
+#import sample/buckets: Buckets, Candidate, key_of, mass_of, prefix_sum
+#import sample/pick: VOCAB, rankings
+
 @group(0) @binding(2) var<storage> candidates: array<Candidate>; // [picks, VOCAB], sorted by bucket
 
 // The candidates among which the limit is passed.

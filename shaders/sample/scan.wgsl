@@ -1,4 +1,11 @@
 // Summarises the logits. One workgroup per pick and slice, a thread per quad.
+#import common/quad: magnitude_bits
+#import common/reduce: THREADS
+#import common/step: flat_group, table
+#import common/subgroup_*: Thread
+#import sample/pick: BUCKETS, SLICES, Summary, VOCAB, VOCAB_QUADS, empty_summary, histograms, join, logits, pick_of, rankings, summaries, workgroup_join
+#import sample/scores: scores_of
+
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
     let pick = flat_group(group) / SLICES;

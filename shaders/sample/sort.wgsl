@@ -1,5 +1,11 @@
 // A counting sort of the candidates by bucket. Within a bucket they are in any order.
 // One workgroup per pick and slice, a thread per quad.
+#import common/reduce: THREADS
+#import common/step: flat_group, table
+#import common/subgroup_*: Thread
+#import sample/buckets: BY_COUNT, Candidate, Placed, bucket_of, buckets_of
+#import sample/pick: BUCKETS, NO_TOKEN, SLICES, VOCAB, VOCAB_QUADS, pick_of, rankings
+
 @group(0) @binding(2) var<storage, read_write> candidates: array<Candidate>; // [picks, VOCAB]
 @group(0) @binding(5) var<storage> placed: array<Placed>;                    // [picks, VOCAB_QUADS]
 

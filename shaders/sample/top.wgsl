@@ -1,5 +1,12 @@
 // Reports each pick's likeliest tokens, as a merge of its slices: each round reads only the slice whose turn it is.
 // One workgroup per pick.
+#import common/quad: LANES
+#import common/reduce: THREADS, workgroup_max
+#import common/step: LOWEST, flat_group, table
+#import common/subgroup_*: Thread
+#import sample/outcome: Choice, outcome
+#import sample/pick: SLICES, VOCAB, VOCAB_QUADS, logits, pick_of, summaries, summary_of_row
+
 var<workgroup> heads: array<f32, (SLICES + 3u) / 4u * 4u>; // each slice's largest logit that is not yet reported
 
 fn largest(quad: vec4f, thread: Thread) -> f32 {

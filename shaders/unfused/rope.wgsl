@@ -1,4 +1,6 @@
 // (u, v) → (u cos − v sin, u sin + v cos) for each pair of each head. One workgroup per row.
+#import common/step: flat_group, row_count, row_of
+
 override WIDTH: u32;
 override HEAD_SIZE: u32;
 override HALF_SPLIT: bool;

@@ -1,4 +1,11 @@
 // A prologue and an epilogue with no matmul between them: a norm, row selection, an activation or a sum. One workgroup per row.
+#import common/reduce: THREADS
+#import common/step: flat_group, row_count
+#import common/subgroup_*: Thread
+#import input/*: measure, normed
+#import input/rows: IN_QUADS, raw_input
+#import output/*: emit
+
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
     let row = flat_group(group);

@@ -1,4 +1,10 @@
-// Feeds q, k and v to output/heads.wgsl where no single matmul does. One workgroup per row. Needs attention/qkv.wgsl.
+// Feeds q, k and v to output/heads.wgsl where no single matmul does. One workgroup per row.
+#import attention/heads: HEAD_QUADS, KV_HEADS
+#import attention/qkv: qkv_quad
+#import attention/tensors: V
+#import common/step: flat_group, row_count
+#import output/*: emit
+
 @compute @workgroup_size(128)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let row = flat_group(group);

@@ -1,4 +1,9 @@
-// m ← β₁m + (1−β₁)g,  v ← β₂v + (1−β₂)g²,  w ← w − lr * (m̂ / (√v̂ + ε) + decay * w), over one arena. Needs weights.wgsl.
+// m ← β₁m + (1−β₁)g,  v ← β₂v + (1−β₂)g²,  w ← w − lr * (m̂ / (√v̂ + ε) + decay * w), over one arena.
+#import common/reduce: THREADS
+#import common/step: flat_group
+#import update/progress: progress, settings
+#import update/weights: store_weights, weights
+
 override DECAYS: bool;
 override ITERATIONS: u32; // quads for each thread, over which the trip for the settings is spread
 

@@ -1,4 +1,9 @@
 // The norm of all gradients, and the factor that brings it within the limit. One workgroup.
+#import common/quad: magnitude_bits
+#import common/reduce: THREADS, workgroup_sum
+#import common/subgroup_*: Thread
+#import update/progress: ARENAS, PARTIALS, progress, settings
+
 @compute @workgroup_size(THREADS)
 fn main(thread: Thread) {
     var sum = 0.0;

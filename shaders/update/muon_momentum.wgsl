@@ -1,4 +1,8 @@
 // m ← β₁m + (1−β₁)g, and Nesterov's direction β₁m + (1−β₁)g takes g's place. Its squares are summed in PARTIALS parts.
+#import common/reduce: THREADS, workgroup_sum
+#import common/subgroup_*: Thread
+#import update/progress: PARTIALS, progress, settings
+
 @group(0) @binding(2) var<storage, read_write> gradient: array<vec4f>;
 @group(0) @binding(3) var<storage, read_write> mean: array<vec4f>;
 @group(0) @binding(4) var<storage, read_write> squares: array<f32>; // [PARTIALS]

@@ -1,4 +1,10 @@
 // X = direction / ‖direction‖, padded with zeros. A thread per value of X.
+#import common/reduce: THREADS, workgroup_sum
+#import common/step: flat_group
+#import common/subgroup_*: Thread
+#import update/muon: COLS, LIFT, LONG, PITCH, ROWS, turned
+#import update/progress: PARTIALS
+
 override SHORT: u32;
 override EPS: f32;
 

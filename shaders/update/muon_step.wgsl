@@ -1,4 +1,10 @@
-// w ← w − lr * (SCALE * X + decay * w), and the gradient starts again from zero. A thread per quad. Needs weights.wgsl.
+// w ← w − lr * (SCALE * X + decay * w), and the gradient starts again from zero. A thread per quad.
+#import common/reduce: THREADS
+#import common/step: flat_group
+#import update/muon: COLS, LIFT, LONG, PITCH, ROWS, turned
+#import update/progress: progress, settings
+#import update/weights: store_weights, weights
+
 override SCALE: f32;
 
 @group(0) @binding(2) var<storage, read_write> gradient: array<vec4f>; // [ROWS, PITCH / 4]

@@ -1,4 +1,6 @@
 // What lasts between the kernels of an update, and from one update to the next.
+#import common/step: real_at
+
 override ARENAS: u32;
 override PARTIALS: u32; // workgroups that share one arena's sum of squares
 

@@ -1,4 +1,9 @@
 // Adds up the rows' losses for the host. One workgroup, and a pass's last dispatch.
+#import common/reduce: THREADS, workgroup_sum
+#import common/step: row_count, table
+#import common/subgroup_*: Thread
+#import update/progress: progress
+
 struct Outcome {
     serial: u32, // proof that the pass ran to its end
     loss: f32,

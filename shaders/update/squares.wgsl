@@ -1,4 +1,8 @@
 // Sums the squares of one arena's gradients, in PARTIALS parts.
+#import common/reduce: THREADS, workgroup_sum
+#import common/subgroup_*: Thread
+#import update/progress: PARTIALS, progress
+
 override ARENA: u32;
 
 @group(0) @binding(2) var<storage> gradient: array<vec4f>;

@@ -1,4 +1,6 @@
 // The weights that an optimizer writes.
+#import common/quad: pack_halves
+
 override F16_COPY: bool; // the matrix units read a copy, which halves their trips to memory
 
 @group(0) @binding(3) var<storage, read_write> weights: array<vec4f>;

@@ -1,4 +1,7 @@
 // f32 activations that stand in for a matrix.
+#import common/quad: LANES
+#import weights/matrix: LOADS
+
 override STAND_IN_WIDTH: u32;
 
 const LOAD_QUADS = 2u;

@@ -1,6 +1,10 @@
 // What all block formats share. The buffer holds all the integers, then the groups' factors, if the format has them, then
 // the blocks' scales. src/gpu/repack.rs lays it out.
 // bytes.wgsl or nibbles.wgsl gives `levels(load, quad)`: four unsigned bytes, each an integer plus ZERO.
+#import common/quad: LANES
+#import weights/*: Load, levels
+#import weights/matrix: CHANNELS, CHUNKS, OFFSET
+
 override BITS: u32;
 override ZERO: u32;
 override BLOCK: u32; // chunks that share a scale

@@ -1,4 +1,7 @@
 // Integers of 8 bits, for blocks.wgsl.
+#import weights/*: weights
+#import weights/blocks: SIGN_BITS, Scales, load_scales
+
 const LOAD_QUADS = 4u;
 
 struct Load { bytes: vec4u, scales: Scales }

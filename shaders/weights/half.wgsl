@@ -1,4 +1,6 @@
 // f16 or bf16. Neither needs a device feature.
+#import common/quad: unpack_halves
+
 override BRAIN_FLOAT: bool;
 
 const LOAD_QUADS = 2u;

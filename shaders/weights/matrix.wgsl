@@ -5,6 +5,9 @@
 //   load(index) -> Load             no arithmetic on what it reads, so that a prefetch never waits for memory
 //   widen(load, quad) -> vec4f      one of its quads, unscaled
 //   scaling(load, quad) -> vec2f    the scale, and the offset that is added after it
+#import common/step: row_count
+#import weights/*: LOAD_QUADS, Load, load, scaling, widen
+
 override CHANNELS: u32;
 override CHUNKS: u32;          // of 16 weights, in a row with its padding
 override OFFSET: bool;         // the offset is not always zero

@@ -1,5 +1,9 @@
 // Integers of 4 to 6 bits, for blocks.wgsl: all the low nibbles, then the higher bits. Byte b of a word holds element b
 // of several quads, so a shift and a mask give a whole quad.
+#import weights/*: weights
+#import weights/blocks: BITS, EACH_BYTE, Scales, load_scales, word
+#import weights/matrix: CHANNELS, CHUNKS
+
 const LOAD_QUADS = 8u;
 const HIGH_BITS = BITS - 4u;
 const HIGH_AT = 2u * CHANNELS * CHUNKS; // in words

@@ -12,7 +12,7 @@ use wgpu::{BufferUsages, Features};
 const THREADS: usize = 256;
 /// Quads that a thread reads.
 const READS: usize = 8;
-/// RopeTable of multiplying that a thread takes.
+/// Iterations of multiplying in each thread.
 const ITERATIONS: usize = 128;
 
 impl Device {
@@ -57,10 +57,10 @@ impl Device {
     }
 }
 
-fn shader(body: Part, turns: usize) -> Shader {
+fn shader(body: Part, iterations: usize) -> Shader {
     Shader {
         parts: vec![part!("peak/common"), body],
-        constants: [("ITERATIONS", turns.into()), ("THREADS", THREADS.into())].into(),
+        constants: [("ITERATIONS", iterations.into()), ("THREADS", THREADS.into())].into(),
     }
 }
 

@@ -3,9 +3,9 @@
 use super::{
     Output,
     blocks::{BlockDecoder, Int8, Layout, NibbleRuns, Nibbles, PART, Q6K, Q8},
+    float_panel::FloatPanel,
     floats::{self, Bf16, F16, F32, FloatDecoder},
     integers::{self, Unpacked},
-    panel::FloatPanel,
 };
 use crate::{
     cpu::{

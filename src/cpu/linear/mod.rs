@@ -5,6 +5,7 @@
 //! a sequence gets the same bits alone, in any batch, and however its prompt is cut.
 
 mod blocks;
+mod float_panel;
 mod floats;
 mod format;
 mod grad;

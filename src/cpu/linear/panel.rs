@@ -3,6 +3,7 @@
 use super::{
     DEPTH, Output,
     blocks::{Layout, PART},
+    float_panel::{FloatPanel, Vector, WAYS},
     floats::GROUP,
     format::{Decoder, Format, Unpack},
     integers::{self, Activations, Unpacked},
@@ -13,7 +14,7 @@ use crate::cpu::{
     simd::{LANES, STRIP, dispatch, is_wide, prefetch},
     weights::Matrix,
 };
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Pod;
 use fearless_simd::{Level, f32x16, prelude::*};
 use std::{array::from_fn, ops::Range};
 
@@ -21,31 +22,8 @@ use std::{array::from_fn, ops::Range};
 pub const BAND: usize = 4;
 /// The most rows of `x` in a tile.
 pub const MAX_ROWS: usize = 43 * STRIP;
-/// A float product has this many partial sums, or *ways*, as a dot product has in the lanes of its vector.
-const WAYS: usize = 8;
 
-type Vector = [f32; LANES];
 type IntegerPanel = [Unpacked; DEPTH / PART];
-
-/// Column k is in way `k % WAYS`.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct FloatPanel([Way; WAYS]);
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Way {
-    columns: [Vector; DEPTH / WAYS],
-    /// Keeps the ways out of each other's cache sets.
-    padding: Vector,
-}
-
-impl FloatPanel {
-    #[inline(always)]
-    pub fn set(&mut self, col: usize, weights: Vector) {
-        self.0[col % WAYS].columns[col / WAYS] = weights;
-    }
-}
 
 /// The scratch bytes that each thread needs.
 pub fn scratch_bytes() -> usize {

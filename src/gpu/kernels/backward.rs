@@ -62,7 +62,7 @@ impl KernelSelector {
             return (launch.with(part!("backward/loss_f32")).moves(Per::Count, 4 * logits.width), logits);
         }
         let halves = PreparedRows { rows: Operand { reads: Vec::new(), ..logits }, format: Format::F16 };
-        (halves.attach(launch).with(part!("input/halves")).with(part!("backward/loss_f16")), halves.rows)
+        (halves.attach(launch).with(part!("backward/loss_f16")), halves.rows)
     }
 
     /// Each row's weighted loss.
@@ -130,11 +130,7 @@ impl KernelSelector {
                 self.norm_grad(value, [dy, x], norm, &[weight], unread)
             }
             Term::Scatter { dy, by } => {
-                let launch = self
-                    .operand(dy)
-                    .attach(self.launch("embed grad", dy), 1)
-                    .with(part!("backward/links"))
-                    .with(part!("backward/embed"));
+                let launch = self.operand(dy).attach(self.launch("embed grad", dy), 1).with(part!("backward/embed"));
                 let (launch, table) = (launch.set("BY_POSITION", by == Lookup::Position), Matrix::of(weight));
                 self.parts_of(&table).into_iter().map(|channels| self.with_gradient(launch.clone(), &table, channels)).collect()
             }

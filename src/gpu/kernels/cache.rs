@@ -74,17 +74,12 @@ impl KernelSelector {
 }
 
 pub fn with_heads(launch: Launch, AttentionSpec { heads, scale, .. }: AttentionSpec) -> Launch {
-    launch
-        .with(part!("attention/heads"))
-        .set("QUERY_HEADS", heads.query)
-        .set("KV_HEADS", heads.kv)
-        .set("HEAD_SIZE", heads.size)
-        .set("SCALE", scale)
+    launch.set("QUERY_HEADS", heads.query).set("KV_HEADS", heads.kv).set("HEAD_SIZE", heads.size).set("SCALE", scale)
 }
 
 /// `pairing` is that of the graph's q and k, where RoPE is fused.
 pub fn with_tensors(launch: Launch, pairing: Pairing) -> Launch {
-    launch.with(part!("attention/tensors")).set("HALF_SPLIT", pairing == Pairing::HalfSplit)
+    launch.set("HALF_SPLIT", pairing == Pairing::HalfSplit)
 }
 
 pub fn rope_table(rope: &Rope) -> Buffer {

@@ -132,7 +132,7 @@ impl KernelSelector {
         };
         let launch = self.with_input(launch, input, threads, batch);
         match dot4 {
-            true => launch.called("matvec dot4").with(part!("input/round")).with(part!("matmul/product_int8")),
+            true => launch.called("matvec dot4").with(part!("matmul/product_int8")),
             false => launch.called("matvec").with(part!("matmul/product_float")),
         }
         .with(part!("matmul/matvec"))

@@ -26,7 +26,6 @@ use super::{
     arenas::Arenas,
     buffer::Buffer,
     fuse::{FusedOp, Task},
-    shader::part,
     table::Count,
     train_table::Layout,
 };
@@ -82,7 +81,7 @@ pub fn class_of(rows: usize) -> usize {
     CLASSES.into_iter().find(|&class| rows <= class).unwrap_or(CLASSES[CLASSES.len() - 1])
 }
 
-/// RopeTable tasks into launches.
+/// Turns tasks into launches.
 #[derive(Clone)]
 pub struct KernelSelector {
     pub graph: Graph,
@@ -143,7 +142,7 @@ impl KernelSelector {
         if self.graph[value].rows == Rows::Picks { self.picks } else { self.rows }
     }
 
-    /// A launch with a workgroup for each of `count`, and the parts that every kernel has.
+    /// A launch with a workgroup for each of `count`, and its table.
     fn start(&self, name: impl Into<String>, count: Count) -> Launch {
         let table = match (count, &self.training) {
             (Count::Slice(index), Some(training)) => training.layout.slice_table(index),
@@ -151,9 +150,6 @@ impl KernelSelector {
             _ => Buffer::Table,
         };
         Launch::new(name, count)
-            .with(part!("common/step"))
-            .with(part!("common/quad"))
-            .with(part!("common/activation"))
             .set("ON_PICKS", matches!(count, Count::Rows(Rows::Picks)))
             .set("TRAINING", self.training.is_some())
             .set("ROW_PARTS", if let Count::Fixed(rows) = count { rows } else { 1 })

@@ -38,7 +38,6 @@ impl KernelSelector {
         let bind = |launch: Launch, state| launch.bind(role(state), self.training().arenas.view(place, state));
         let start = |name, threads: usize| {
             bind(self.updating(name, threads.div_ceil(THREADS)), State::Gradient)
-                .with(part!("update/muon"))
                 .set("ROWS", rows)
                 .set("COLS", cols)
                 .set("PITCH", place.pitch)

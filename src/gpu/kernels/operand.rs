@@ -87,7 +87,7 @@ impl Operand {
 
     /// The part that reads rows from any source.
     pub fn with_shape(&self, launch: Launch, batch: usize) -> Launch {
-        launch.with(part!("input/rows")).set("WIDTH", self.width).set("SELECT", self.select).set("BATCH", batch)
+        launch.set("WIDTH", self.width).set("SELECT", self.select).set("BATCH", batch)
     }
 }
 

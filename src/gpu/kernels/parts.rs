@@ -81,7 +81,7 @@ impl KernelSelector {
     pub(super) fn with_reduce(&self, launch: Launch, threads: usize) -> Launch {
         let subgroup =
             if self.uses(Variant::Subgroup) { part!("common/subgroup_native") } else { part!("common/subgroup_emulated") };
-        launch.with(subgroup).with(part!("common/reduce")).set("THREADS", threads)
+        launch.with(subgroup).set("THREADS", threads)
     }
 
     pub(super) fn parts_of(&self, matrix: &Matrix) -> Vec<Range<usize>> {
@@ -142,14 +142,12 @@ pub fn with_decoder(launch: Launch, dtype: DType, weights: Buffer) -> Launch {
         None => launch.with(part!("weights/half")).set("BRAIN_FLOAT", dtype == DType::Bf16),
         Some(quant) => launch
             .with(if quant.bits == 8 { part!("weights/bytes") } else { part!("weights/nibbles") })
-            .with(part!("weights/blocks"))
             .set("BITS", quant.bits)
             .set("ZERO", usize::from(quant.zero))
             .set("BLOCK", quant.block / CHUNK)
             .set("FACTORS", quant.factors)
             .set("WIDE_SCALE", quant.wide_scale),
     }
-    .with(part!("weights/matrix"))
     .set("OFFSET", dtype.quant().is_some_and(|quant| quant.offset))
     .set("STAND_IN_CHUNKS", 0)
     .bind("weights", weights)
@@ -166,5 +164,5 @@ pub fn with_bias(launch: Launch, bias: Buffer, pitch: usize) -> Launch {
 }
 
 pub fn with_history(launch: Launch) -> Launch {
-    launch.with(part!("common/history")).bind("history", Buffer::KvSlots { contents: Contents::History, bytes: 8 })
+    launch.bind("history", Buffer::KvSlots { contents: Contents::History, bytes: 8 })
 }

@@ -67,8 +67,8 @@ impl PreparedRows {
     fn with_writer(&self, launch: Launch) -> Launch {
         match self.format {
             Format::F32 => self.attach(launch).with(part!("input/prepare_f32")),
-            Format::F16 => self.attach(launch).with(part!("input/halves")).with(part!("input/prepare_f16")),
-            Format::Int8 { .. } => self.attach(launch).with(part!("input/round")).with(part!("input/prepare_int8")),
+            Format::F16 => self.attach(launch).with(part!("input/prepare_f16")),
+            Format::Int8 { .. } => self.attach(launch).with(part!("input/prepare_int8")),
         }
     }
 }

@@ -27,17 +27,14 @@ impl KernelSelector {
                 ("placed", BYTES_PER_LOGIT * padded),
                 ("candidates", BYTES_PER_LOGIT * vocab),
             ];
-            let launch = self
-                .with_reduce(self.start(name, count), THREADS)
-                .with(part!("sample/pick"))
-                .set("VOCAB", vocab)
-                .bind("logits", self.result(logits));
+            let launch =
+                self.with_reduce(self.start(name, count), THREADS).set("VOCAB", vocab).bind("logits", self.result(logits));
             roles.into_iter().fold(launch, |launch, (role, bytes)| {
                 launch.bind(role, Buffer::Temporary { owner: logits, role: role.into(), bytes: (self.picks * bytes) as u64 })
             })
         };
-        let scoring = |name, count| start(name, count).with(part!("sample/scores")).groups(1, slices);
-        let reporting = |name, count| start(name, count).with(part!("sample/outcome")).bind("outcome", Buffer::Outcome);
+        let scoring = |name, count| start(name, count).groups(1, slices);
+        let reporting = |name, count| start(name, count).bind("outcome", Buffer::Outcome);
         let buckets = part!("sample/buckets");
         vec![
             with_history(scoring("sample processor", Count::Processors)).with(part!("sample/processor")),
@@ -45,10 +42,7 @@ impl KernelSelector {
             scoring("sample histogram", Count::Draws).with(buckets).with(part!("sample/histogram")),
             start("sample sort", Count::Draws).with(buckets).with(part!("sample/sort")).groups(1, slices),
             reporting("sample top", Count::Tops).with(part!("sample/top")),
-            with_history(reporting("sample draw", Count::Outcomes))
-                .with(buckets)
-                .with(part!("sample/rank"))
-                .with(part!("sample/draw")),
+            with_history(reporting("sample draw", Count::Outcomes)).with(buckets).with(part!("sample/draw")),
         ]
     }
 }

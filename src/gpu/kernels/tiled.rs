@@ -30,7 +30,6 @@ impl Form<'_> {
             Self::InputGrad { .. } => launch.with(part!("matmul/form_input_grad")).with(part!("output/direct")),
             Self::WeightGrad { .. } => launch.with(part!("matmul/form_weight_grad")).with(part!("output/gradient")),
         }
-        .with(part!("matmul/result"))
         .set("BIAS_GRAD", matches!(self, Self::WeightGrad { bias: true, .. }))
     }
 
@@ -69,8 +68,6 @@ impl KernelSelector {
         };
         let launch = form
             .cover(launch, shape[0], tile.rows, shape[1].div_ceil(tile.cols) * tile.splits)
-            .with(part!("matmul/tile"))
-            .with(part!("matmul/slice"))
             .set("TILE_ROWS", tile.rows)
             .set("TILE_COLS", tile.cols);
         let (prepared, launch) = match (int8_chunks, units) {
@@ -112,7 +109,6 @@ impl KernelSelector {
         let left = halves(left);
         let launch = with_matrix_units(left.attach(launch), units)
             .with(part!("matmul/coop"))
-            .with(part!("matmul/coop_scales"))
             .set("THREADS", down * across * units.lanes)
             .set("DOWN", down)
             .set("ACROSS", across)
@@ -162,18 +158,13 @@ fn on_floats(launch: Launch, left: &Operand, form: Form) -> (Vec<PreparedRows>, 
 
 fn on_int8(launch: Launch, left: &Operand, chunks: usize) -> (Vec<PreparedRows>, Launch) {
     let left = PreparedRows { rows: left.clone(), format: Format::Int8 { chunks } };
-    let launch = left.attach(launch).called("tiled dot4").with(part!("input/round")).with(part!("matmul/tiled_int8"));
+    let launch = left.attach(launch).called("tiled dot4").with(part!("matmul/tiled_int8"));
     (vec![left], launch)
 }
 
 /// Has the body read rows of activations where it would read weights.
 fn stand_in(launch: Launch, rows: Buffer, chunks: usize, row_bytes: usize) -> Launch {
-    launch
-        .moves(Per::Count, row_bytes)
-        .with(part!("weights/matrix"))
-        .set("OFFSET", false)
-        .set("STAND_IN_CHUNKS", chunks)
-        .bind("weights", rows)
+    launch.moves(Per::Count, row_bytes).set("OFFSET", false).set("STAND_IN_CHUNKS", chunks).bind("weights", rows)
 }
 
 /// The types of the matrix units, and how their operands lie in workgroup memory.

@@ -69,7 +69,6 @@ impl KernelSelector {
     pub(super) fn updating(&self, name: &str, groups: usize) -> Launch {
         let arenas = self.training().arenas.arenas.len();
         self.with_reduce(self.start(name, Count::Fixed(1)), THREADS)
-            .with(part!("update/progress"))
             .set("ARENAS", arenas)
             .set("PARTIALS", PARTIALS)
             .bind("progress", Buffer::Lasting { role: "progress", index: 0, bytes: 4 * (3 + arenas * PARTIALS) as u64 })
@@ -79,9 +78,5 @@ impl KernelSelector {
 
 /// Has an optimizer write `weights`, and their copy in f16 if they have one.
 pub fn with_weights_out(launch: Launch, weights: Buffer, f16_copy: Option<Buffer>) -> Launch {
-    launch
-        .with(part!("update/weights"))
-        .set("F16_COPY", f16_copy.is_some())
-        .bind("f16_copy", f16_copy.unwrap_or(weights.clone()))
-        .bind("weights", weights)
+    launch.set("F16_COPY", f16_copy.is_some()).bind("f16_copy", f16_copy.unwrap_or(weights.clone())).bind("weights", weights)
 }

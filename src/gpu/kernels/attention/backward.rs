@@ -66,7 +66,6 @@ impl KernelSelector {
         let output =
             |gradient: Option<&Gradient>| gradient.map_or(self.unwritten(value, "gradient"), |found| self.result(found.value));
         launch
-            .with(part!("backward/attention_grads"))
             .set("WITH_DQK", dqk.is_some())
             .set("WITH_DV", dv.is_some())
             .set("HALF_SPLIT", pairing == Pairing::HalfSplit)

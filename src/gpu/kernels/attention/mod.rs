@@ -68,7 +68,6 @@ impl KernelSelector {
             with_tensors(launch, pairing_of(rope)).with(part!("unfused/stage"))
         };
         launch
-            .with(part!("attention/qkv"))
             .moves(Per::Count, 4 * all_heads * heads.size)
             .bind("q", self.result(q))
             .bind("k", self.result(k))
@@ -78,7 +77,6 @@ impl KernelSelector {
     fn attend_tiles(&self, value: Value, heads: Heads) -> Launch {
         self.over_tiles("attention tiled", value, heads, false, 2)
             .with(if self.attention_units().is_some() { part!("attention/coop") } else { part!("attention/tile") })
-            .with(part!("attention/output"))
             .bind("dy", Buffer::Unused)
             .bind("lse", self.lse(value, heads))
             .bind("y", self.result(value))
@@ -95,13 +93,11 @@ impl KernelSelector {
                 .bind("scales", self.head_scales(value, heads)),
             Some(units) => cached(on_matrix_units(launch, units)).with(part!("attention/fetch_cached")),
             // A wide head's sums take too many registers unless more threads share them.
-            None => cached(launch)
-                .with(part!("attention/products"))
-                .set("THREADS", self.target.tiling.attention_threads.max(if heads.size > 64 { 128 } else { 64 })),
+            None => {
+                cached(launch).set("THREADS", self.target.tiling.attention_threads.max(if heads.size > 64 { 128 } else { 64 }))
+            }
         };
         with_tensors(with_window(launch, self.spec(value)), Pairing::Interleaved)
-            .with(part!("backward/links"))
-            .with(part!("attention/tiles"))
             .set("ROWS", rows)
             .set("KEY_TILES", key_tiles)
             .groups(1, if key_tiles { heads.kv } else { heads.query })
@@ -128,22 +124,16 @@ impl KernelSelector {
 fn with_window(launch: Launch, spec: AttentionSpec) -> Launch {
     // No sequence is as long as a window that would overflow the shader's sums.
     let window = if spec.max_keys() < 1 << 31 { spec.max_keys() } else { 0 };
-    launch.with(part!("attention/window")).set("WINDOW", window)
+    launch.set("WINDOW", window)
 }
 
 fn on_matrix_units(launch: Launch, units: MatrixUnits) -> Launch {
     with_matrix_units(launch, units)
         .with(if units.scalar_pointers { part!("attention/scores_scalars") } else { part!("attention/scores_quads") })
-        .with(part!("attention/scales"))
-        .with(part!("attention/coop_products"))
         .set("THREADS", 4 * units.lanes.max(32))
 }
 
 /// For a kernel that takes `count` heads of each row. A workgroup takes 16.
 fn with_narrowing(launch: Launch, spec: AttentionSpec, count: usize, pairing: Pairing) -> Launch {
-    with_tensors(with_heads(launch, spec), pairing)
-        .with(part!("attention/scales"))
-        .with(part!("attention/narrow"))
-        .set("HEADS", count)
-        .groups(16, count)
+    with_tensors(with_heads(launch, spec), pairing).set("HEADS", count).groups(16, count)
 }
