@@ -1,5 +1,5 @@
 // A quad in 64 bits: four 14-bit integers that share an f32's exponent. It is as small as f16 and cannot overflow.
-// Each word is two integers above half of the exponent.
+// Each word holds two integers in its high 28 bits, and half of the exponent in its low 4 bits.
 #import common/quad: magnitude_bits
 
 alias Cached = vec2u;

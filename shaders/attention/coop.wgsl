@@ -15,7 +15,7 @@ const VALUES = 1u;
 const HEADROOM = 4.0; // a scale that has to rise goes this much further
 
 struct Shared {
-    @align(16) scales: array<atomic<u32>, 2>, // the bits of those of the keys and the values
+    @align(16) scales: array<atomic<u32>, 2>, // These are the keys' scale and the values' scale, as f32 bits.
     overflow: atomic<u32>,                    // the latest block in which a p outgrew f16
 }
 
@@ -94,7 +94,7 @@ fn main(
         if p_sum > F16_LIMIT { atomicStore(&shared_state.overflow, index); }
         workgroupBarrier();
 
-        // All threads agree on this, and it holds for the first block. If a line's window starts after that block, its
+        // All threads take this branch together, and the first block always does. If a line's window starts later, its
         // maximum stays LOWEST. Its first key then overflows, and the rescale by zero drops what it had summed.
         if atomicLoad(&shared_state.overflow) == index || new_v_scale != v_scale {
             var maxima = vec4(row_max);

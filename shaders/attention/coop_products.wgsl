@@ -1,6 +1,7 @@
 // Attention's two kinds of product on the matrix units, with f16 inputs and f32 sums. Each of four subgroups keeps SIDE
 // lines of the tile in its matrices. A matrix's elements cannot be read or written, so whatever works on elements goes
 // through `scores` and `tiles`, where ACROSS neighbouring threads share a line.
+// Here the weights are p or ds, the left operand of `accumulate`. They are not the model's weights.
 #import attention/*: BLOCK, THREADS, load_quad
 #import attention/fetch_*: Oct, fetch_oct, widen
 #import attention/heads: HEAD_QUADS, HEAD_SIZE
@@ -129,7 +130,7 @@ fn fetch_block(tensor: u32, tile: Tile, index: u32, me: Worker) -> Fetched {
     return fetched;
 }
 
-// Makes it staged block 0 or 1. `scale` is at least that of each of its octs.
+// Stores the fetched block in workgroup memory, as block 0 or 1. `scale` is at least the scale of each fetched oct.
 fn stage(staged: u32, fetched: Fetched, scale: f32, me: Worker) {
     let loader = loader_of(me.thread, BLOCK, !TRAINING);
     /* unroll */ for (var i = 0u; i < LOADS; i++) {

@@ -20,7 +20,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let row = lone_row(lone);
 
     var row_max = LOWEST;
-    var sums = vec2f(); // of p, and of the channel
+    var sums = vec2f(); // These are the softmax's denominator and the channel's weighted sum.
     for (var first = 0u; first < table.splits; first += BATCH) {
         var loaded: array<vec3f, BATCH>;
         var new_max = row_max;

@@ -1,5 +1,5 @@
 // Attention's two kinds of product in f32. Heads pass through workgroup memory in slices, so they can have any size.
-// A thread keeps four lines of the tile, one in each lane. ACROSS threads share them.
+// A thread keeps four lines of the tile, one in each component of a vec4. ACROSS threads share those lines.
 #import attention/*: BLOCK, THREADS, load_quad
 #import attention/heads: HEAD_QUADS
 #import attention/tiles: Block, ROWS, Tile, loader_of, position_at, row_at, slot_at, store_pair, visible
@@ -54,7 +54,7 @@ fn stage_block(tensor: u32, tile: Tile, block: Block, slice: u32, thread: u32) {
     stage(BLOCK_AT + loader.x * PITCH, tensor, slot_at(tile, block, loader.x), block.head, slice, loader.y);
 }
 
-// tile · blockᵀ, for a tensor of each. With `again`, the last call had the same tensor of the tile.
+// Returns tile · blockᵀ. `tensors` names the tile's tensor and the block's. With `again`, the last call staged the same tile.
 fn dot_products(tensors: vec2u, tile: Tile, block: Block, again: bool, thread: u32) -> Scores {
     let loader = loader_of(thread, ROWS, false);
     let at = lines_of(thread) * PITCH;

@@ -1,14 +1,15 @@
 // Flash attention for decoding. A workgroup takes one row, up to four query heads that share their keys, and one split of
 // those keys. For each block, PARTS threads score each key. Then a thread takes a few quads of the values in one column
 // of the block's pages. Each column has its own online softmax, so the threads need no reduction until the end.
+// A column is the keys at one offset in their pages. A lone row is a row that no prefill tile covers.
 #import attention/cache_*: Cached, from_cache
 #import attention/heads: GROUP, HEAD_QUADS, HEAD_SIZE, KV_HEADS, OUT_PITCH, QUERY_HEADS, VALUES_AT, cache_index
 #import attention/window: window_start
 #import common/step: LOWEST, PAGE, Row, flat_group, lone_row, row_of, slot_of, table
 
 override THREADS: u32;
-override HEADS: u32; // query heads in a workgroup, one in each lane
-override PARTS: u32;
+override HEADS: u32; // A workgroup takes this many query heads, one in each component of a vec4.
+override PARTS: u32; // This many threads share the dot product of one key.
 
 const BUNDLES = (GROUP + HEADS - 1u) / HEADS;
 const BLOCK = THREADS / PARTS;
@@ -17,7 +18,7 @@ const SLICES = THREADS / PAGE;
 const KEY_QUADS = (HEAD_QUADS + PARTS - 1u) / PARTS;
 const VALUE_QUADS = (HEAD_QUADS + SLICES - 1u) / SLICES;
 const QUERY_PITCH = PARTS * KEY_QUADS;
-const PIECES = (HEAD_SIZE + THREADS - 1u) / THREADS; // of a head, each with a thread for every channel
+const PIECES = (HEAD_SIZE + THREADS - 1u) / THREADS; // A head is stored in this many pieces, with a thread for each channel.
 const PIECE_QUADS = min(HEAD_QUADS, THREADS / 4u);
 const_assert HEADS * QUERY_PITCH <= THREADS;
 
@@ -31,7 +32,7 @@ var<workgroup> scores: array<vec4f, THREADS>; // [PARTS, BLOCK]
 var<workgroup> column_stats: array<vec2f, PAGE>;
 var<workgroup> column_outs: array<vec4f, PIECE_QUADS * (PAGE + 1u)>; // the padding avoids bank conflicts
 
-// Quads past the head's end repeat its last. Keys past the end do too, since a stale slot could hold NaN.
+// Reads past the end repeat the head's last quad or the split's last key, since a stale slot could hold NaN.
 fn fetch(place: Row, position: u32, end: u32, head_at: u32, quad: u32) -> Cached {
     return cache[cache_index(slot_of(place, min(position, end - 1u)), head_at + min(quad, HEAD_QUADS - 1u))];
 }
@@ -127,7 +128,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
 fn merge_columns(lone: u32, row: u32, head: u32, split: u32, channel: u32) {
     var row_max = LOWEST;
     /* unroll */ for (var column = 0u; column < PAGE; column++) { row_max = max(row_max, column_stats[column].x); }
-    var sums = vec2f(); // of p, and of the channel
+    var sums = vec2f(); // These are the softmax's denominator and the channel's weighted sum.
     /* unroll */ for (var column = 0u; column < PAGE; column++) {
         let out = column_outs[channel % THREADS / 4u * (PAGE + 1u) + column][channel % 4u];
         sums += vec2(column_stats[column].y, out) * exp2(column_stats[column].x - row_max);

@@ -8,7 +8,7 @@ const MIN_SCALE = 0x1p-63f;    // the product of two scales is never zero
 const HEAD_OCTS = (HEAD_SIZE + 7u) / 8u; // an oct is two quads, which are 16 bytes of f16
 const SCALES_PITCH = DY + QUERY_HEADS;
 
-// For values whose largest magnitude has these bits. It is infinite if one of them is not finite.
+// Returns the scale for values whose largest magnitude has these bits. The scale is infinite if a value is not finite.
 fn scale_for(bits: u32) -> f32 {
     return max(bitcast<f32>(bits & 0x7f800000u) * (2.0 / F16_LIMIT), MIN_SCALE);
 }

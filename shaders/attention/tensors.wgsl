@@ -18,7 +18,7 @@ fn pair_at(tensor: u32, row: u32, head: u32, pair: u32) -> vec2u {
     return row * select(OUT_PITCH, KV_PITCH, tensor == K || tensor == V) + head * HEAD_SIZE + channels;
 }
 
-// The indices of a quad of channels. Those past the head's end are of its first channel.
+// The indices of a quad of channels. A channel past the head's end gets the index of the head's first channel.
 fn quad_at(tensor: u32, row: u32, head: u32, quad: u32) -> vec4u {
     let at = vec4(pair_at(tensor, row, head, 2u * quad), pair_at(tensor, row, head, 2u * quad + 1u));
     return select(pair_at(tensor, row, head, 0u).xxxx, at, within_head(quad));

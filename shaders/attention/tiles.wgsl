@@ -1,6 +1,7 @@
 // Flash attention's tiling. A workgroup owns one head of a tile, which is up to ROWS consecutive rows of a sequence, and
 // it alone writes their results. It walks the keys that those queries see, BLOCK at a time, so no T×T buffer exists.
 // For dk and dv the tile's rows are keys, and the blocks are of the queries that see them.
+// A line is a row's index within its tile, and a column is a row's index within its block.
 #import attention/heads: GROUP, HEAD_SIZE, KV_HEADS, QUERY_HEADS
 #import attention/output | backward/attention_grads: finish_pair, store
 #import attention/tensors: pair_at
@@ -14,16 +15,16 @@ override KEY_TILES: bool;
 
 const BLOCK = 32u;
 const TILE_HEADS = select(QUERY_HEADS, KV_HEADS, KEY_TILES);
-const BLOCK_HEADS = select(1u, GROUP, KEY_TILES); // that one head of a tile meets
+const BLOCK_HEADS = select(1u, GROUP, KEY_TILES); // One head of a tile meets this many heads of the blocks.
 
 struct Tile {
     head: u32,
-    first: u32,  // row
+    first: u32,  // This is the tile's first row in the step.
     last: u32,
-    place: Row,  // of the last row
-    start: u32,  // the first position that the blocks cover
-    end: u32,    // and the last
-    blocks: u32, // for each of BLOCK_HEADS
+    place: Row,  // This is the last row's entry in the step's table.
+    start: u32,  // The blocks cover the positions from `start` to `end`.
+    end: u32,    // This position is included.
+    blocks: u32, // Each of the BLOCK_HEADS heads has this many blocks.
 }
 
 struct Block { head: u32, start: u32 }

@@ -17,7 +17,7 @@ const QK = 0u;
 const DP = 1u;
 
 var<workgroup> largest: array<atomic<u32>, 4>;
-var<workgroup> block_stats: array<vec2f, BLOCK>; // where the columns are queries
+var<workgroup> block_stats: array<vec2f, BLOCK>; // With KEY_TILES, this holds the lse and delta of each query in the block.
 
 // The largest scales of the blocks' two tensors, and the largest delta that the thread's line meets.
 fn largest_in_blocks(tile: Tile, me: Worker) -> vec3f {
@@ -43,7 +43,7 @@ fn stats_of(own: vec2f, quad: u32) -> mat2x4f {
     return transpose(mat4x2(block_stats[at], block_stats[at + 1u], block_stats[at + 2u], block_stats[at + 3u]));
 }
 
-// As dot_products for dp, but the tile's tensor comes through the weights, a piece at a time.
+// Computes dp as dot_products does, but reloads the tile's tensor through workgroup memory, a piece at a time.
 fn reloaded_dp(tile: Tile, line_scale: f32, me: Worker) {
     var sums: array<Sums, WIDE>;
     /* unroll */ for (var d = 0u; d < DEEP; d++) {

@@ -4,7 +4,7 @@
 #import attention/narrow: Quads, head_of, narrow, own_quad
 #import attention/tensors: DY, quad_at, within_head
 
-override NARROWS: bool; // it also stores dy as f16
+override NARROWS: bool; // The kernel also stores dy as f16.
 
 @group(0) @binding(1) var<storage> dy: array<f32>;                  // [rows, OUT_PITCH]
 @group(0) @binding(2) var<storage> y: array<f32>;                   // [rows, OUT_PITCH]

@@ -1,5 +1,5 @@
 // A product on the matrix units, with f16 inputs and f32 sums. DOWN × ACROSS subgroups each own TALL × WIDE matrices.
-// The left operand comes from input/halves.wgsl, and coop_scales.wgsl deals with the scales of its rows.
+// The left operand is what input/halves.wgsl has stored, and coop_scales.wgsl deals with the scales of its rows.
 #import common/step: FOLD
 #import matmul/*: put
 #import matmul/coop_*: Inputs, SIDE, SLOTS_IN_QUAD, Slot, Sums, Weights

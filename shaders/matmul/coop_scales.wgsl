@@ -1,7 +1,7 @@
-// The scales of coop.wgsl's prepared rows. In Y = X Wᵀ and dX = dY W, a row's scale waits for its result.
+// The scales of coop.wgsl's prepared rows. In Y = X Wᵀ and dX = dY W, a row's scale is applied to its result.
 //
-// dW = dYᵀ X sums over rows, and each has two scales. Only the largest product of those waits for the result. Each row of
-// dY is multiplied by its own product over the largest, which is a power of two and at most 1.
+// dW = dYᵀ X sums over rows, and each row has two scales, dY's and X's. The result is multiplied by their largest product.
+// Each row of dY is multiplied by its own product over the largest, which is a power of two and at most 1.
 #import common/step: row_count
 #import matmul/*: DEPTH, LEFT_ROW_LOADS, THREADS, prepared
 #import matmul/coop: PREPARED_PITCH, results
@@ -10,9 +10,9 @@
 #import matmul/tile: TILE_ROWS, Tile, deliver_bias, sums_bias
 #import weights/matrix: LOADS
 
-override STAND_IN_SCALE_AT: u32; // in a row of X, in loads
+override STAND_IN_SCALE_AT: u32; // A row of X has its scale at this offset, counted in loads.
 
-@group(0) @binding(2) var<storage> stand_in_scales: array<vec4u>; // the rows of X once more
+@group(0) @binding(2) var<storage> stand_in_scales: array<vec4u>; // X is bound here a second time, to read its scales.
 
 // For each row of a slice of dW's sum, dY's scale and its factor. Otherwise, the scale of each row of the tile.
 var<workgroup> row_scales: array<vec2f, select(TILE_ROWS, 16u * DEPTH, LEFT_ACROSS)>;

@@ -1,4 +1,4 @@
-// Adds up the partial sums of a split product and hands them to the epilogue. Their order is fixed, and so are the bits.
+// Adds up the partial sums of a split product and hands them to the epilogue. The order is fixed, so results repeat exactly.
 // One workgroup per row.
 #import common/reduce: THREADS
 #import common/step: flat_group

@@ -5,7 +5,7 @@
 #import update/weights: store_weights, weights
 
 override DECAYS: bool;
-override ITERATIONS: u32; // quads for each thread, over which the trip for the settings is spread
+override ITERATIONS: u32; // Each thread updates this many quads, which spreads the cost of loading the settings.
 
 @group(0) @binding(2) var<storage, read_write> gradient: array<vec4f>;
 @group(0) @binding(4) var<storage, read_write> mean: array<vec4f>;

@@ -1,8 +1,9 @@
-// A matrix that Muon updates. Newton-Schulz works on a copy, X, that lies on its long side and is LIFT times too large.
+// A matrix that Muon updates. Newton-Schulz works on a copy, X, which is transposed if the matrix is tall.
+// X is multiplied by LIFT, so that its values are not subnormal in f16.
 override ROWS: u32;
 override COLS: u32;
 override PITCH: u32; // of the matrix, in floats
-override LONG: u32;  // of X
+override LONG: u32;  // This is the length of a row of X.
 override LIFT: f32;
 
 const TALL = ROWS > COLS;

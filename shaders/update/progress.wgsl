@@ -13,7 +13,7 @@ struct Progress {
 
 @group(0) @binding(1) var<storage, read_write> progress: Progress;
 
-// The update's own table.
+// The host writes the optimizer's settings into a separate table for the update.
 struct Settings { lr: f32, beta1: f32, beta2: f32, mean_correction: f32, variance_correction: f32, eps: f32, decay: f32, clip: f32 }
 
 fn settings() -> Settings {

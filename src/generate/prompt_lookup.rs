@@ -1,7 +1,7 @@
-//! Speculative decoding by prompt lookup: guesses that the text goes on as it did after the last occurrence of its latest n-gram.
+//! Speculative decoding by prompt lookup: guesses that the text goes on as it did after its latest n-gram last occurred.
 //!
 //! Every new token is guessed on the host, which costs the device nothing. Only after a streak of right guesses are
-//! they sent to the device as a draft.
+//! the next guesses sent to the device as a draft.
 
 use std::collections::HashMap;
 

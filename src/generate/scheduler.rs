@@ -161,7 +161,7 @@ impl Scheduler {
             share_prefix(self.policy, next, &mut self.blocks);
             let length = next.known_length();
             if !self.blocks.reserve(&mut next.block_table, length) {
-                // It must not hold cached pages while it waits.
+                // A sequence must not hold cached pages while it waits.
                 next.preempt(&mut self.blocks);
                 if self.running.is_empty() {
                     self.aborted.extend(self.waiting.pop_front().map(|next| next.id));

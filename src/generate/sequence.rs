@@ -56,10 +56,10 @@ pub struct SamplingParams {
     /// The most tokens to generate.
     pub count: usize,
     pub sampling: Sampling,
-    /// Its next number samples the first token that the host does not know. Each position has its own number, so the
-    /// text does not depend on how steps fall.
+    /// The generator's next number samples the first token that the host does not know. Each position has its own number,
+    /// so the text does not depend on how rows are batched into steps.
     pub rng: Xorshift,
-    /// Its mask, if any, is valid only for the first token that the host does not know.
+    /// The processor's mask, if any, is valid only for the first token that the host does not know.
     pub processor: LogitsProcessor,
     /// How many of the likeliest tokens each pick reports.
     pub top: usize,

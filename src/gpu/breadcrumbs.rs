@@ -1,7 +1,8 @@
 //! Proof that every compute pass of a step ran.
 //!
 //! On Metal each pass is a command buffer, and wgpu does not report one that fails. A step's last pass proves itself by
-//! writing the step's serial. Each earlier one ends with a dispatch that adds to a counter, which the host compares with its own.
+//! writing the step's serial. Each earlier one ends with a dispatch that adds to a counter, which the host compares
+//! with its own.
 
 use super::{
     Device,

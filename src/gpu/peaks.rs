@@ -12,7 +12,7 @@ use wgpu::{BufferUsages, Features};
 const THREADS: usize = 256;
 /// Quads that a thread reads.
 const READS: usize = 8;
-/// Iterations of multiplying in each thread.
+/// Each thread runs the multiplying loop this many times.
 const ITERATIONS: usize = 128;
 
 impl Device {

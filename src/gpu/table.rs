@@ -6,7 +6,7 @@ use std::ops::Range;
 pub const HEADER_WORDS: usize = 8;
 pub const ROW_WORDS: usize = 5;
 pub const PICK_WORDS: usize = 11;
-/// Before a logits processor's biases and its mask.
+/// This many words come before a logits processor's biases and its mask.
 pub const PROCESSOR_WORDS: usize = 5;
 pub const PICKED: u32 = 1 << 31;
 pub const NO_TOKEN: u32 = u32::MAX;
@@ -144,7 +144,7 @@ fn splits(keys: usize, rows: usize) -> usize {
     if keys <= 2 * KEY_BLOCK { 1 } else { keys.div_ceil(KEY_BLOCK).min(MAX_SPLITS).min(MAX_PARTIALS / rows).max(1) }
 }
 
-/// The last word is left for the place of its processor.
+/// A pick's last word is left for the offset of its logits processor.
 fn pick_words(pick: &Pick, top: usize) -> [u32; PICK_WORDS] {
     let (scored, Draw { sampling, uniform }) = match pick.rule {
         Rule::Sample(draw) => (NO_TOKEN, draw),

@@ -11,7 +11,7 @@ use std::collections::{BTreeSet, HashMap};
 pub enum Recompute {
     /// Norms and activations, which cost little.
     Cheap,
-    /// All but each layer's input. It costs a third more work.
+    /// Every value but each layer's input is computed again, which costs a third more work.
     Layers,
 }
 
@@ -34,7 +34,7 @@ impl Graph {
             renamed.push(match node.op.with_inputs(|input| renamed[input.0]) {
                 // Every row has a target, so none is selected.
                 Op::SelectRows { x } => x,
-                // The gradients of A and B read `scale · a · x`, so it is a value here.
+                // The gradients of A and B need the thin product `scale · a · x`, so that product gets a node of its own.
                 Op::Linear { x, weight, bias, lora: Some(Lora { a, b, scale }) } => {
                     let product = graph.linear(x, weight, bias);
                     let thin = *thin.entry((a, x)).or_insert_with(|| {
@@ -141,7 +141,7 @@ impl Backward {
         self.gradients.insert(x, sum);
     }
 
-    /// A forward value for the backward pass to read: the first one, or a second computed here.
+    /// A forward value for the backward pass to read: the original, or a copy that is recomputed here.
     fn saved(&mut self, value: Value) -> Value {
         let Node { op, width, layer, .. } = self.graph[value].clone();
         let cheap = matches!(op, Op::Norm { .. } | Op::Activate { .. } | Op::Gated { .. });

@@ -81,9 +81,10 @@ pub struct Draw {
 
 /// How logits become a token.
 ///
-/// After the penalty and any [`LogitsProcessor`], `p = softmax(logits / temperature)`. Tokens are ranked by falling p, the lower id first on a tie;
-/// each filter keeps a prefix of that ranking, and the shortest prefix counts. The token is the first whose running sum
-/// exceeds `uniform` times the prefix's sum. With every filter off, the ranking is by id, as in llama2.c.
+/// After the penalty and any [`LogitsProcessor`], `p = softmax(logits / temperature)`. Tokens are ranked by falling p, the
+/// lower id first on a tie; each filter keeps a prefix of that ranking, and the shortest prefix counts. The token is the
+/// first whose running sum exceeds `uniform` times the prefix's sum. With every filter off, the ranking is by id, as in
+/// llama2.c.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Sampling {
     /// 0 takes the largest logit, the lowest id on a tie.

@@ -57,7 +57,8 @@ pub struct Conversion {
 pub struct Converted {
     /// The final paths of the files, in the order of their names.
     pub files: Vec<PathBuf>,
-    /// Why the tokenizer is not among them, if the model has one that is not read, or that the format's own tokenizer file cannot hold.
+    /// Why the tokenizer is not among them, if the model has one that is not read, or that the format's own tokenizer file
+    /// cannot hold.
     pub tokenizer_left_out: Option<anyhow::Error>,
 }
 

@@ -237,7 +237,7 @@ fn top_k_0_keeps_every_token() {
     let graph = bigrams(Tensor::from_f32(4, &[0.0; 16]).unwrap());
     for device in &*DEVICES {
         let mut engine = engine(device, &graph, policy(2, false), 10);
-        // Of k tokens that are equally likely, a uniform random number takes number floor(k * uniform).
+        // Of k tokens that are equally likely, the draw takes the token at index floor(k * uniform).
         for (top_k, kept) in [(0, 4.0), (2, 2.0)] {
             let (sampling, mut rng) = (Sampling { temperature: 1.0, top_k, ..Sampling::GREEDY }, Xorshift::new(42));
             let request = Request { sampling, seed: 42, ..greedy(&engine, vec![0], 12) };

@@ -22,7 +22,7 @@ fn chain(before: u64, token: u32) -> u64 {
     Rng::with_seed(before ^ u64::from(token)).u64(..)
 }
 
-/// Mostly repeats what came three tokens ago. Otherwise, every token so far and the uniform random number have their say.
+/// Mostly repeats what came three tokens ago. Otherwise, the token depends on all earlier ones and on the random number.
 fn model(text: &[u32], uniform: f32) -> u32 {
     let mixed = chain(text.iter().copied().fold(0, chain), uniform.to_bits());
     if text.len() < 3 || mixed.is_multiple_of(9) { (mixed >> 8) as u32 % 50 } else { text[text.len() - 3] }

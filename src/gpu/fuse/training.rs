@@ -28,7 +28,7 @@ pub fn training_tasks(graph: &Graph, binding_limit: u64) -> (Vec<Task>, Vec<Matr
     }
 }
 
-/// The linear ops of the forward pass that have the same input, type and training, as matrices.
+/// Joins the forward linear ops that share an input and a weight type, and that are all trained or all frozen.
 fn siblings(graph: &Graph, binding_limit: u64) -> Vec<Matrix> {
     let forward = graph.nodes().split_inclusive(|node| matches!(node.op, Op::CrossEntropy { .. })).next().unwrap_or_default();
     let read = Vec::from_iter(forward.iter().flat_map(|node| node.op.weights()));
@@ -127,7 +127,7 @@ impl<'a> Fuser<'a> {
         Some(Outer { segment: Segment { weight, bias }, dy, x, ops })
     }
 
-    /// Takes in the gradients of a norm's gain and bias, which come just before `value`, its gradient for x.
+    /// Absorbs the gradient ops of a norm's gain and bias. They come just before `value`, the gradient of the norm's input.
     pub(super) fn affine_grads(&mut self, value: Value, dy: Value, norm: Norm) -> Vec<Weight> {
         let mut found = Vec::new();
         // Forward values that are computed again may lie between them.
@@ -149,7 +149,7 @@ impl<'a> Fuser<'a> {
         found
     }
 
-    /// `value` as the prologue of a product that stands for `readers` of its readers.
+    /// Makes `value` the prologue of a product. The product replaces `readers` of the ops that read `value`.
     pub(super) fn prologue(&mut self, value: Value, readers: usize) -> Prologue {
         let op = &self.graph[value].op;
         let input = match *op {
@@ -182,7 +182,7 @@ impl<'a> Fuser<'a> {
         Prologue { source: Source::Joined, reads: dys.to_vec(), ..Prologue::plain(dys[0]) }
     }
 
-    /// Has `readers` of the readers of `value` read its inputs instead. With none left, it needs no task.
+    /// Records that `readers` ops now read the inputs of `value` directly. A value with no readers left needs no task.
     fn bypass(&mut self, value: Value, readers: usize) {
         self.graph[value].op.inputs().into_iter().for_each(|input| self.uses[input.0] += 1);
         self.uses[value.0] -= readers;

@@ -25,7 +25,7 @@ use std::{
     ops::{Range, RangeInclusive},
 };
 
-/// The serial, the loss and the norm.
+/// The outcome holds the pass's serial number, the loss and the gradient's norm, padded to 16 bytes.
 const OUTCOME_BYTES: u64 = 16;
 
 /// A differentiated graph loaded on a GPU.
@@ -35,9 +35,9 @@ pub struct GpuLearner {
     train_settings: TrainSettings,
     vocab: usize,
     stages: Vec<Stage>,
-    /// Each runs the launches of some phases, and then the report.
+    /// Each plan runs the launches of some phases, and then the report.
     plans: HashMap<RangeInclusive<Phase>, Vec<Dispatch>>,
-    /// Each of the graph's groups of gradients, and the dispatches of a backward pass that complete it.
+    /// Each of the graph's groups of gradients, and the number of dispatches after which the group is complete.
     groups: Vec<(Vec<Part>, usize)>,
     tables: Tables,
     /// For each pass in flight, whether it updates.
@@ -51,7 +51,7 @@ struct Part {
     f16_copy: Option<Buffer>,
     cols: usize,
     pitch: usize,
-    /// Where they are in the unpadded `[rows, cols]`.
+    /// The rows cover this range of the unpadded `[rows, cols]`.
     values: Range<usize>,
 }
 

@@ -12,23 +12,23 @@ use crate::{
 };
 use anyhow::{Context, Result};
 
-/// The bytes of logits at a time: enough rows to fill a large GPU.
+/// The head computes about this many bytes of logits at a time, which is enough rows to fill a large GPU.
 const SLICE_BYTES: u64 = 256 << 20;
 
 /// Launches whose temporaries all live at once.
 pub struct Stage {
-    /// The last op that is done after them. The update and the report have none.
+    /// This is the last op that the launches complete. The update and the report have none.
     pub value: Option<Value>,
     pub launches: Vec<Staged>,
 }
 
-/// The launches of an update. The other passes run some of them.
+/// Returns the launches of a whole step: forward, backward, update and report. Other passes run only some of these phases.
 pub fn stages(graph: &Graph, train_settings: &TrainSettings, target: Target, fuse: bool) -> Result<(KernelSelector, Vec<Stage>)> {
     check_support(graph)?;
     let head = graph.nodes().iter().find_map(|node| if let Op::CrossEntropy { head, .. } = node.op { Some(head) } else { None });
     let head = head.context("only a differentiated graph can be trained")?;
     let logits = 4 * graph[head].rows().next_multiple_of(32) as u64;
-    // Each slice reads and writes all of a trained head's gradient, so a large vocabulary must not make them short.
+    // Each slice reads and writes all of a trained head's gradient, so a large vocabulary must not make the slices short.
     let slice_bytes = SLICE_BYTES.max(if graph.trained().contains(&head) { 1024 * logits } else { 0 });
     let rows = train_settings.rows.next_multiple_of(Layout::ROW_STEP);
     let slice_rows = ((slice_bytes.min(target.binding_limit) / logits) as usize / Layout::ROW_STEP).max(1) * Layout::ROW_STEP;

@@ -21,7 +21,7 @@ impl KernelSelector {
     pub(super) fn attend_rows(&self, value: Value, heads: Heads) -> Vec<Launch> {
         let bytes = (4 * MAX_PARTIALS * heads.query * (heads.size + 2)) as u64;
         let partials = Buffer::Temporary { owner: value, role: "partials".into(), bytes };
-        // While the GPU has cores to spare, a head gains more from one of its own than from sharing its group's reads.
+        // While the GPU has cores to spare, a head gains more from its own workgroup than from sharing its group's reads.
         let few = if heads.group() == 1 { 0 } else { self.target.tiling.attention_groups / heads.query };
         let apart = (few > 0).then(|| self.attend_splits(value, heads, Count::Splits { above: 0, up_to: few }, heads.group()));
         // A thread loads one quad of the queries, and a quad has a lane for each of four heads.
