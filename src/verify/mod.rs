@@ -25,6 +25,8 @@ const CHUNK_ROWS: usize = 256;
 const DECODED: usize = 2;
 /// Rounding activations moves a product's results by up to 0.2%, and a kernel that is 1% off must fail.
 pub(crate) const FAST_TOLERANCE: f32 = 5e-3;
+/// Rounding moves the attention of stories260K, which has large scores, by 2%.
+const MAX_ATTENTION_TOLERANCE: f32 = 5e-2;
 const EXACT_TOLERANCE: f32 = 1e-3;
 /// The most that rounding to f16 changes a number, as a share of it.
 const F16_ROUNDING: f32 = 1.0 / 2048.0;
@@ -128,10 +130,23 @@ pub fn verify_backward(gpu: &mut dyn Learner, graph: &Graph, train_settings: &Tr
     gpu.submit(batch, Pass::Accumulate)?;
     let loss = gpu.collect()?.loss;
 
+    let mut exact_attention = HashMap::new();
     cpu.run_with(batch, Pass::Accumulate, &mut |value: Value, expected| {
+        if let Op::Attention { .. } = graph[value].op {
+            exact_attention.insert(value, expected.to_vec());
+        }
         // Some rows of a gradient are zero but for rounding, so the scale is the whole value's.
         if graph[value].width > 0 {
             follower.follow(value, gpu.read(value)?, expected, expected.len(), rows);
+        }
+        // `dp − delta` cancels only if both come from one softmax, so the CPU's delta comes from its own result.
+        if let Op::HeadDots { a: dy, b: y } = graph[value].op
+            && let (Some(dy), Some(y)) = (gpu.read(dy)?, exact_attention.remove(&y))
+        {
+            let size = y.len() / expected.len();
+            for ((delta, dy), y) in expected.iter_mut().zip(dy.chunks(size)).zip(y.chunks(size)) {
+                *delta = dy.iter().zip(y).map(|(dy, y)| dy * y).sum();
+            }
         }
         Ok(())
     })?;
@@ -261,8 +276,7 @@ impl<'a> Follower<'a> {
         match *op {
             Op::Attention { q, k, spec, .. } | Op::AttentionGrad { qkv: [q, k, _], spec, .. } if self.math == Math::Fast => {
                 let largest_term = self.peaks[&q] * self.peaks[&k] * spec.scale.abs();
-                // However large the scores, a result that is half wrong or not finite is a fault.
-                (F16_ROUNDING * largest_term).clamp(self.report.tolerance, 0.5)
+                (F16_ROUNDING * largest_term).clamp(self.report.tolerance, MAX_ATTENTION_TOLERANCE)
             }
             // A GPU runs RoPE's gradient in the same kernel as attention's.
             Op::Rope { x, .. } if matches!(self.graph[x].op, Op::AttentionGrad { .. }) => self.tolerance(&self.graph[x].op),
