@@ -123,8 +123,9 @@ fn attention_is_allowed_the_rounding_that_large_scores_magnify_and_no_more() {
         let mut gpu = Setup { planted, ..Setup::new(Math::Fast, &[]) }.load(&b.g, &settings);
         verify::verify(&mut gpu, &b.g, &settings, &Vec::from_iter(0..40)).unwrap()
     };
-    let large = verify(300.0, None);
+    let large = verify(100.0, None);
     assert!(large.max_error > large.tolerance && large.first_difference.is_none(), "{large:?}");
+    assert!(verify(1000.0, None).first_difference.is_some(), "no size of the scores excuses more than 5%");
     let cache_1_percent = ("return vec4f(integers) *", "return 1.01 * vec4f(integers) *");
     assert_eq!(verify(0.0, Some(cache_1_percent)).first_difference.unwrap().op, "attention");
 }
