@@ -1,7 +1,7 @@
 //! The memory that a graph needs, worked out before any is taken.
 
 use super::{attention::Attention, cache::Cache, linear::Linear, sample, token_history::TokenHistory};
-use crate::graph::{AttentionSpec, Footprint, Graph, Heads, Math, Node, Op, Rows, Settings};
+use crate::graph::{AttentionSpec, Footprint, Graph, Heads, Lora, Math, Node, Op, Rows, Settings, Value};
 use std::collections::HashMap;
 
 /// Sizes are in bytes.
@@ -42,8 +42,8 @@ impl Plan {
                 free.entry(plan.buffers[index]).or_default().push(index);
             }
             match node.op {
-                Op::Linear { lora, .. } => {
-                    plan.staging = plan.staging.max(Linear::staging_bytes(rows, widest_input(graph, &node.op)));
+                Op::Linear { x, lora, .. } => {
+                    plan.staging = plan.staging.max(Linear::staging_bytes(rows, widest_input(graph, x, lora)));
                     plan.lora = plan.lora.max(lora.map_or(0, |lora| bytes + 4 * rows * graph[lora.a].rows()));
                 }
                 Op::Rope { ref rope, .. } => plan.rope_table = plan.rope_table.max(4 * rows * rope.head_size()),
@@ -60,7 +60,7 @@ impl Plan {
     /// The scratch bytes that each thread needs, with a KV cache of `slots` tokens.
     pub fn scratch(graph: &Graph, slots: usize) -> usize {
         let ops = graph.nodes().iter().map(|node| match node.op {
-            Op::Linear { .. } => Linear::scratch_bytes(widest_input(graph, &node.op)),
+            Op::Linear { x, lora, .. } => Linear::scratch_bytes(widest_input(graph, x, lora)),
             Op::Attention { spec, .. } => Attention::scratch_bytes(spec.heads, slots),
             _ => 0,
         });
@@ -90,7 +90,6 @@ fn max_rows(node: &Node, settings: &Settings) -> usize {
 }
 
 /// A LoRA's rank may be more than the width of the linear op's own input.
-fn widest_input(graph: &Graph, linear: &Op) -> usize {
-    let Op::Linear { x, lora, .. } = *linear else { return 0 };
+fn widest_input(graph: &Graph, x: Value, lora: Option<Lora>) -> usize {
     graph[x].width.max(lora.map_or(0, |lora| graph[lora.a].rows()))
 }

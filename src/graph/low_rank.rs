@@ -43,8 +43,7 @@ impl Graph {
     /// The weights that training changes: those from [`Self::with_low_rank`] if there are any, else all.
     pub(crate) fn trainable(&self) -> BTreeSet<Weight> {
         let loras = self.nodes.iter().filter_map(|node| if let Op::Linear { lora, .. } = node.op { lora } else { None });
-        Some(BTreeSet::from_iter(loras.flat_map(|lora| [lora.a, lora.b])))
-            .filter(|found| !found.is_empty())
-            .unwrap_or_else(|| self.all_weights())
+        let found: BTreeSet<_> = loras.flat_map(|lora| [lora.a, lora.b]).collect();
+        if found.is_empty() { self.all_weights() } else { found }
     }
 }

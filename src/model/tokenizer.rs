@@ -40,9 +40,10 @@ impl Tokenizer {
     /// As [`Self::of_model`], with an adapter's own tokenizer before the model's, and with the end tokens that the model names.
     pub fn of_adapted(model: &str, adapter: Option<&Path>, path_or_hub_id: Option<&str>) -> Result<(Self, usize, Vec<u32>)> {
         if location::is_repository(model) {
-            let (mut source, mut end_tokens) = (TokenizerSource::find(path_or_hub_id.unwrap_or(model))?, Vec::new());
+            let path = location::resolve(path_or_hub_id.unwrap_or(model), Part::Tokenizer)?;
+            let (mut source, mut end_tokens) = (TokenizerSource::at(path.clone())?, Vec::new());
             if path_or_hub_id.is_none() {
-                end_tokens = Generation::read_end_tokens(&location::resolve(model, Part::Tokenizer)?)?;
+                end_tokens = Generation::read_end_tokens(&path)?;
                 source = adapter.map_or(Ok(None), |folder| TokenizerSource::of_adapter(folder, Some(&source)))?.unwrap_or(source);
             }
             let tokenizer = Self::read(&source)?;

@@ -130,10 +130,11 @@ impl<'a> Fuser<'a> {
     /// Absorbs the gradient ops of a norm's gain and bias. They come just before `value`, the gradient of the norm's input.
     pub(super) fn affine_grads(&mut self, value: Value, dy: Value, norm: Norm) -> Vec<Weight> {
         let mut found = Vec::new();
+        if self.fusion != Fusion::Training {
+            return found;
+        }
         // Forward values that are computed again may lie between them.
-        for (earlier, node) in
-            self.graph.values().rev().filter(|(earlier, _)| *earlier < value && self.fusion == Fusion::Training)
-        {
+        for (earlier, node) in self.graph.values().rev().filter(|(earlier, _)| *earlier < value) {
             let Op::Accumulate { weight, term } = node.op else { continue };
             match term {
                 Term::Gain { dy: same, norm: of, .. } if (same, of) == (dy, norm) => {}

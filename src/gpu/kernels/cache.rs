@@ -16,8 +16,7 @@ impl KernelSelector {
         self.with_cache(launch, value, heads)
             .moves(Per::Count, 4 * heads.query * heads.size + self.slot_bytes(heads))
             .with(part!("output/heads"))
-            .set("ROPE", rope.is_some())
-            .bind("rope_table", rope.map_or(Buffer::Unused, rope_table))
+            .with_rope(rope)
     }
 
     pub(super) fn rope(&self, value: Value, x: Value, rope: &Rope) -> Launch {
@@ -82,7 +81,14 @@ pub fn with_tensors(launch: Launch, pairing: Pairing) -> Launch {
     launch.set("HALF_SPLIT", pairing == Pairing::HalfSplit)
 }
 
-pub fn rope_table(rope: &Rope) -> Buffer {
+impl Launch {
+    /// The constant and the table of a kernel that applies RoPE if the model has it.
+    pub(super) fn with_rope(self, rope: Option<&Rope>) -> Self {
+        self.set("ROPE", rope.is_some()).bind("rope_table", rope.map_or(Buffer::Unused, rope_table))
+    }
+}
+
+fn rope_table(rope: &Rope) -> Buffer {
     let contents = Contents::RopeTable(rope.frequencies.iter().map(|frequency| frequency.to_bits()).collect());
     Buffer::KvSlots { contents, bytes: 4 * rope.head_size().next_multiple_of(4) as u64 }
 }

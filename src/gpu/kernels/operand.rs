@@ -85,7 +85,7 @@ impl Operand {
         names.iter().zip(self.reads.iter().cycle()).fold(launch, |launch, (name, (buffer, _))| launch.bind(name, buffer.clone()))
     }
 
-    /// The part that reads rows from any source.
+    /// Sets the constants that every source of rows needs.
     pub fn with_shape(&self, launch: Launch, batch: usize) -> Launch {
         launch.set("WIDTH", self.width).set("SELECT", self.select).set("BATCH", batch)
     }

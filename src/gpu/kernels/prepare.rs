@@ -76,7 +76,10 @@ impl PreparedRows {
 impl KernelSelector {
     /// There is no launch for rows that were stored in their prepared form.
     pub(super) fn prepare(&self, prepared: &PreparedRows) -> Option<Launch> {
-        let rows = Some(&prepared.rows).filter(|rows| !rows.reads.is_empty())?;
+        let rows = &prepared.rows;
+        if rows.reads.is_empty() {
+            return None;
+        }
         let name = format!("prepare {}", prepared.name());
         let tail = rows.with_shape(Launch::new(&name, rows.count).with(part!("input/from_stored")), 1);
         let tail = prepared.with_writer(self.with_norm(tail, rows.norm));

@@ -5,7 +5,7 @@ use crate::{
     gpu::{
         buffer::Buffer,
         fuse::attention::{Backward, Gradient},
-        kernels::{KernelSelector, Launch, Per, cache::rope_table},
+        kernels::{KernelSelector, Launch, Per},
         shader::part,
     },
     graph::{Heads, Pairing, Value},
@@ -69,11 +69,10 @@ impl KernelSelector {
             .set("WITH_DQK", dqk.is_some())
             .set("WITH_DV", dv.is_some())
             .set("HALF_SPLIT", pairing == Pairing::HalfSplit)
-            .set("ROPE", rope.is_some())
             .bind("stats", self.stats(value, heads))
             .bind("dqk", output(dqk))
             .bind("dv", output(dv))
-            .bind("rope_table", rope.map_or(Buffer::Unused, rope_table))
+            .with_rope(rope)
     }
 
     /// The log-sum-exp and delta of each head.

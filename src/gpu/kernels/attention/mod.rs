@@ -5,7 +5,7 @@ mod decode;
 
 use super::{
     KernelSelector, Launch, Per, Target,
-    cache::{rope_table, with_heads, with_tensors},
+    cache::{with_heads, with_tensors},
     tiled::with_matrix_units,
 };
 use crate::{
@@ -58,11 +58,10 @@ impl KernelSelector {
         let launch = if self.training.is_some() && self.attention_units().is_some() {
             with_narrowing(self.launch("narrow qkv", value), self.spec(value), all_heads, pairing_of(rope))
                 .with(part!("attention/narrow_qkv"))
-                .set("ROPE", rope.is_some())
                 .moves(Per::Count, 2 * all_heads * heads.size)
                 .bind("halves", self.f16_heads(value, all_heads, heads))
                 .bind("scales", self.head_scales(value, heads))
-                .bind("rope_table", rope.map_or(Buffer::Unused, rope_table))
+                .with_rope(rope)
         } else {
             let launch = self.with_heads_output(self.launch("cache write", value), value, heads, rope);
             with_tensors(launch, pairing_of(rope)).with(part!("unfused/stage"))
