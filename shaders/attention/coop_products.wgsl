@@ -11,7 +11,7 @@
 #import common/quad: LANES, magnitude_bits
 #import common/step: TRAINING
 #import matmul/*: put
-#import matmul/coop_*: Inputs, SIDE, SLOTS_IN_QUAD, Slot, Sums, Weights
+#import matmul/coop_*: ELEMENTS_IN_QUAD, Inputs, SIDE, Sums, TileElement, Weights
 
 enable f16;
 enable wgpu_cooperative_matrix;
@@ -34,8 +34,8 @@ alias Lines = array<Inputs, DEEP>;
 alias Accumulator = array<Sums, DEEP>;
 alias Fetched = array<Oct, LOADS>;
 
-var<workgroup> tiles: array<Slot, (WEIGHTS_AT + ROWS * WEIGHTS_PITCH) * SLOTS_IN_QUAD>; // two blocks, then p or ds
-var<workgroup> scores: array<ScoreSlot, ROWS * SCORES_PITCH * SLOTS_IN_QUAD>;
+var<workgroup> tiles: array<TileElement, (WEIGHTS_AT + ROWS * WEIGHTS_PITCH) * ELEMENTS_IN_QUAD>; // two blocks, then p or ds
+var<workgroup> scores: array<ScoreSlot, ROWS * SCORES_PITCH * ELEMENTS_IN_QUAD>;
 
 struct Worker {
     thread: u32,
@@ -77,16 +77,16 @@ fn across_line(value: f32, me: Worker) -> vec2f {
 
 fn load_weights(me: Worker, j: u32) -> Inputs {
     let at = WEIGHTS_AT + me.top * WEIGHTS_PITCH + j * SIDE / 4u;
-    return coopLoadT<Inputs>(&tiles[at * SLOTS_IN_QUAD], WEIGHTS_PITCH * SLOTS_IN_QUAD);
+    return coopLoadT<Inputs>(&tiles[at * ELEMENTS_IN_QUAD], WEIGHTS_PITCH * ELEMENTS_IN_QUAD);
 }
 
 fn sums_at(me: Worker, j: u32) -> u32 {
-    return (me.top * SCORES_PITCH + j * SIDE / 4u) * SLOTS_IN_QUAD;
+    return (me.top * SCORES_PITCH + j * SIDE / 4u) * ELEMENTS_IN_QUAD;
 }
 
 fn store_sums(sums: Sums, me: Worker, j: u32) {
     let at = sums_at(me, j);
-    let stride = SCORES_PITCH * SLOTS_IN_QUAD;
+    let stride = SCORES_PITCH * ELEMENTS_IN_QUAD;
     coopStoreT(sums, &scores[at], stride);
 }
 
@@ -145,13 +145,13 @@ fn stage(staged: u32, fetched: Fetched, scale: f32, me: Worker) {
 }
 
 fn staged_at(staged: u32, j: u32, d: u32) -> u32 {
-    return ((staged * BLOCK + j * SIDE) * PITCH + d * SIDE / 4u) * SLOTS_IN_QUAD;
+    return ((staged * BLOCK + j * SIDE) * PITCH + d * SIDE / 4u) * ELEMENTS_IN_QUAD;
 }
 
 // sums += lines · blockᵀ, over matrix d of the head.
 fn add_dot_products(sums: ptr<function, array<Sums, WIDE>>, lines: Inputs, staged: u32, d: u32) {
     /* unroll */ for (var j = 0u; j < WIDE; j++) {
-        (*sums)[j] = coopMultiplyAdd(lines, coopLoad<Weights>(&tiles[staged_at(staged, j, d)], PITCH * SLOTS_IN_QUAD), (*sums)[j]);
+        (*sums)[j] = coopMultiplyAdd(lines, coopLoad<Weights>(&tiles[staged_at(staged, j, d)], PITCH * ELEMENTS_IN_QUAD), (*sums)[j]);
     }
 }
 
@@ -167,7 +167,7 @@ fn accumulate(sums: ptr<function, Accumulator>, staged: u32, me: Worker) {
     /* unroll */ for (var j = 0u; j < WIDE; j++) {
         let weights = load_weights(me, j);
         /* unroll */ for (var d = 0u; d < DEEP; d++) {
-            (*sums)[d] = coopMultiplyAdd(weights, coopLoadT<Weights>(&tiles[staged_at(staged, j, d)], PITCH * SLOTS_IN_QUAD), (*sums)[d]);
+            (*sums)[d] = coopMultiplyAdd(weights, coopLoadT<Weights>(&tiles[staged_at(staged, j, d)], PITCH * ELEMENTS_IN_QUAD), (*sums)[d]);
         }
     }
 }
@@ -187,7 +187,7 @@ fn scale_lines(sums: ptr<function, Accumulator>, factor: f32, me: Worker) {
         }
         scale_scores(factor, me);
         /* unroll */ for (var j = 0u; j < WIDE; j++) {
-            if piece * WIDE + j < DEEP { (*sums)[(piece * WIDE + j) % DEEP] = coopLoadT<Sums>(&scores[sums_at(me, j)], SCORES_PITCH * SLOTS_IN_QUAD); }
+            if piece * WIDE + j < DEEP { (*sums)[(piece * WIDE + j) % DEEP] = coopLoadT<Sums>(&scores[sums_at(me, j)], SCORES_PITCH * ELEMENTS_IN_QUAD); }
         }
     }
 }

@@ -2,9 +2,9 @@
 // The left operand is what input/halves.wgsl has stored, and coop_scales.wgsl deals with the scales of its rows.
 #import common/step: FOLD
 #import matmul/*: put
-#import matmul/coop_*: Inputs, SIDE, SLOTS_IN_QUAD, Slot, Sums, Weights
+#import matmul/coop_*: ELEMENTS_IN_QUAD, Inputs, SIDE, Sums, TileElement, Weights
 #import matmul/coop_scales: balance, deliver_bias_sums, fetch_scales, result_scale, stage_scales, start_scales
-#import matmul/form_*: LEFT_ACROSS, RIGHT_ACROSS
+#import matmul/form_*: LEFT_TRANSPOSED, RIGHT_TRANSPOSED
 #import matmul/slice: fetch_slice, slice_after, stage_slice
 #import matmul/tile: TILE_COLS, TILE_ROWS, Tile, deliver, group_count, sums_bias, tile_of
 #import weights/*: LOAD_QUADS, Load, decode_f16
@@ -27,26 +27,26 @@ const UNROLLED_STEPS = select(1u, DEPTH, SIDE == 16u);
 const LEFT_LOAD_QUADS = 2u;
 const LEFT_ROW_LOADS = 2u * PREPARED_CHUNKS;
 // These are in quads. The padding avoids bank conflicts.
-const LEFT_PITCH = select(4u * DEPTH, TILE_ROWS / 4u, LEFT_ACROSS) + 2u;
-const RIGHT_PITCH = select(4u * DEPTH, TILE_COLS / 4u, RIGHT_ACROSS) + 2u;
-const RIGHT_AT = select(TILE_ROWS, 16u * DEPTH, LEFT_ACROSS) * LEFT_PITCH;
-const STAGED_QUADS = RIGHT_AT + select(TILE_COLS, 16u * DEPTH, RIGHT_ACROSS) * RIGHT_PITCH;
+const LEFT_PITCH = select(4u * DEPTH, TILE_ROWS / 4u, LEFT_TRANSPOSED) + 2u;
+const RIGHT_PITCH = select(4u * DEPTH, TILE_COLS / 4u, RIGHT_TRANSPOSED) + 2u;
+const RIGHT_AT = select(TILE_ROWS, 16u * DEPTH, LEFT_TRANSPOSED) * LEFT_PITCH;
+const STAGED_QUADS = RIGHT_AT + select(TILE_COLS, 16u * DEPTH, RIGHT_TRANSPOSED) * RIGHT_PITCH;
 const RESULTS_PITCH = TILE_COLS + 8u;
 
 alias Left = vec4u;
 
 @group(0) @binding(1) var<storage> prepared: array<Left>; // [rows, 2 * PREPARED_PITCH]
 
-var<workgroup> tiles: array<Slot, STAGED_QUADS * SLOTS_IN_QUAD>; // each operand's slice, as it is stored
+var<workgroup> tiles: array<TileElement, STAGED_QUADS * ELEMENTS_IN_QUAD>; // each operand's slice, as it is stored
 // A matrix's elements cannot be read, so results reach the epilogue through memory. dW's reductions use it too.
-var<workgroup> results: array<f32, max(BAND * RESULTS_PITCH, select(0u, 4u * THREADS, LEFT_ACROSS))>;
+var<workgroup> results: array<f32, max(BAND * RESULTS_PITCH, select(0u, 4u * THREADS, LEFT_TRANSPOSED))>;
 
 fn fetch_left(row: u32, index: u32) -> Left { return prepared[row * 2u * PREPARED_PITCH + index]; }
 
 fn stage_left(place: vec2u, left: Left, inside: bool) {
     let words = select(Left(), left, inside);
     var quads = array(bitcast<vec4<f16>>(words.xy), bitcast<vec4<f16>>(words.zw));
-    if LEFT_ACROSS { quads = balance(quads, place.x); }
+    if LEFT_TRANSPOSED { quads = balance(quads, place.x); }
     /* unroll */ for (var q = 0u; q < 2u; q++) { put(2u * (place.x * (LEFT_PITCH / 2u) + place.y) + q, quads[q]); }
 }
 
@@ -57,15 +57,15 @@ fn stage_right(place: vec2u, w: Load) {
 }
 
 fn load_left(row: u32, k: u32) -> Inputs {
-    const STRIDE = LEFT_PITCH * SLOTS_IN_QUAD;
-    if LEFT_ACROSS { return coopLoad<Inputs>(&tiles[k * STRIDE + row / 4u * SLOTS_IN_QUAD], STRIDE); }
-    return coopLoadT<Inputs>(&tiles[row * STRIDE + k / 4u * SLOTS_IN_QUAD], STRIDE);
+    const STRIDE = LEFT_PITCH * ELEMENTS_IN_QUAD;
+    if LEFT_TRANSPOSED { return coopLoad<Inputs>(&tiles[k * STRIDE + row / 4u * ELEMENTS_IN_QUAD], STRIDE); }
+    return coopLoadT<Inputs>(&tiles[row * STRIDE + k / 4u * ELEMENTS_IN_QUAD], STRIDE);
 }
 
 fn load_right(col: u32, k: u32) -> Weights {
-    const STRIDE = RIGHT_PITCH * SLOTS_IN_QUAD;
-    if RIGHT_ACROSS { return coopLoadT<Weights>(&tiles[k * STRIDE + (RIGHT_AT + col / 4u) * SLOTS_IN_QUAD], STRIDE); }
-    return coopLoad<Weights>(&tiles[col * STRIDE + (RIGHT_AT + k / 4u) * SLOTS_IN_QUAD], STRIDE);
+    const STRIDE = RIGHT_PITCH * ELEMENTS_IN_QUAD;
+    if RIGHT_TRANSPOSED { return coopLoadT<Weights>(&tiles[k * STRIDE + (RIGHT_AT + col / 4u) * ELEMENTS_IN_QUAD], STRIDE); }
+    return coopLoad<Weights>(&tiles[col * STRIDE + (RIGHT_AT + k / 4u) * ELEMENTS_IN_QUAD], STRIDE);
 }
 
 fn store_result(sum: Sums, row: u32, col: u32) {

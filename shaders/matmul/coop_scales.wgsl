@@ -5,17 +5,17 @@
 #import common/step: row_count
 #import matmul/*: DEPTH, LEFT_ROW_LOADS, THREADS, prepared
 #import matmul/coop: PREPARED_PITCH, results
-#import matmul/form_*: LEFT_ACROSS
+#import matmul/form_*: LEFT_TRANSPOSED
 #import matmul/result: BIAS_GRAD
 #import matmul/tile: TILE_ROWS, Tile, deliver_bias, sums_bias
 #import weights/matrix: LOADS
 
-override STAND_IN_SCALE_AT: u32; // A row of X has its scale at this offset, counted in loads.
+override X_SCALE_AT: u32; // A row of X has its scale at this offset, counted in loads.
 
-@group(0) @binding(2) var<storage> stand_in_scales: array<vec4u>; // X is bound here a second time, to read its scales.
+@group(0) @binding(2) var<storage> x_scales: array<vec4u>; // X is bound here a second time, to read its scales.
 
 // For each row of a slice of dW's sum, dY's scale and its factor. Otherwise, the scale of each row of the tile.
-var<workgroup> row_scales: array<vec2f, select(TILE_ROWS, 16u * DEPTH, LEFT_ACROSS)>;
+var<workgroup> row_scales: array<vec2f, select(TILE_ROWS, 16u * DEPTH, LEFT_TRANSPOSED)>;
 
 var<private> largest_product: f32;
 var<private> with_bias: bool;
@@ -26,28 +26,28 @@ fn left_scale(row: u32) -> f32 {
 }
 
 fn scales_of(row: u32) -> vec2f {
-    return vec2(left_scale(row), bitcast<f32>(stand_in_scales[min(row, row_count() - 1u) * LOADS + STAND_IN_SCALE_AT].x));
+    return vec2(left_scale(row), bitcast<f32>(x_scales[min(row, row_count() - 1u) * LOADS + X_SCALE_AT].x));
 }
 
 // `row` counts from the top of the tile.
 fn result_scale(row: u32) -> f32 {
-    if LEFT_ACROSS { return largest_product; }
+    if LEFT_TRANSPOSED { return largest_product; }
     return row_scales[row].x;
 }
 
 fn fetch_scales(slice: u32, thread: u32) -> vec2f {
-    const_assert !LEFT_ACROSS || THREADS >= 16u * DEPTH;
-    if !LEFT_ACROSS { return vec2f(); }
+    const_assert !LEFT_TRANSPOSED || THREADS >= 16u * DEPTH;
+    if !LEFT_TRANSPOSED { return vec2f(); }
     return scales_of(16u * slice + thread % (16u * DEPTH));
 }
 
 fn stage_scales(scales: vec2f, thread: u32) {
-    if LEFT_ACROSS && thread < 16u * DEPTH { row_scales[thread] = vec2(scales.x, scales.x * scales.y / largest_product); }
+    if LEFT_TRANSPOSED && thread < 16u * DEPTH { row_scales[thread] = vec2(scales.x, scales.x * scales.y / largest_product); }
 }
 
 // The scales are fetched now, so that the epilogue waits for no memory.
 fn start_scales(tile: Tile, thread: u32) {
-    if LEFT_ACROSS {
+    if LEFT_TRANSPOSED {
         start_balancing(tile, thread);
     } else {
         for (var row = thread; row < TILE_ROWS; row += THREADS) { row_scales[row].x = left_scale(tile.row + row); }

@@ -2,8 +2,8 @@
 #import common/step: row_count
 #import matmul/merge | weights/matrix: CHUNKS
 
-const LEFT_ACROSS = false;
-const RIGHT_ACROSS = false;
+const LEFT_TRANSPOSED = false;
+const RIGHT_TRANSPOSED = false;
 const LEFT_FIRST_CHUNK = 0u;
 const LEFT_CHUNKS = CHUNKS;
 

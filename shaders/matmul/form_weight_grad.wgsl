@@ -2,8 +2,8 @@
 #import common/step: row_count
 #import matmul/merge | weights/matrix: CHANNELS, FIRST_CHANNEL
 
-const LEFT_ACROSS = true;
-const RIGHT_ACROSS = true;
+const LEFT_TRANSPOSED = true;
+const RIGHT_TRANSPOSED = true;
 const LEFT_FIRST_CHUNK = FIRST_CHANNEL / 16u;
 const LEFT_CHUNKS = (CHANNELS + 15u) / 16u;
 

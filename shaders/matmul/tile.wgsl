@@ -8,7 +8,7 @@
 override TILE_ROWS: u32;
 override TILE_COLS: u32;
 
-const TILES_ACROSS = (4u * RESULT_QUADS + TILE_COLS - 1u) / TILE_COLS;
+const TILES_IN_ROW = (4u * RESULT_QUADS + TILE_COLS - 1u) / TILE_COLS;
 // Neighbouring workgroups go down a stripe this many tiles high, so that both operands are reused from cache.
 const STRIPE = 8u;
 
@@ -16,12 +16,12 @@ const STRIPE = 8u;
 struct Tile { row: u32, col: u32, split: u32, first: u32, end: u32 }
 
 fn tiles_down() -> u32 { return (result_rows() + TILE_ROWS - 1u) / TILE_ROWS; }
-fn group_count() -> u32 { return tiles_down() * TILES_ACROSS * SPLITS; }
+fn group_count() -> u32 { return tiles_down() * TILES_IN_ROW * SPLITS; }
 
 fn tile_of(group: vec3u) -> Tile {
     let index = flat_group(group) / SPLITS;
-    let top = index / (STRIPE * TILES_ACROSS) * STRIPE;
-    let in_stripe = index % (STRIPE * TILES_ACROSS);
+    let top = index / (STRIPE * TILES_IN_ROW) * STRIPE;
+    let in_stripe = index % (STRIPE * TILES_IN_ROW);
     let height = min(STRIPE, tiles_down() - top);
 
     let split = flat_group(group) % SPLITS;

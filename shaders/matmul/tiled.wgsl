@@ -3,7 +3,7 @@
 #import common/step: flat_group
 #import input/from_*: source
 #import input/rows: IN_QUADS, source_row, within_width
-#import matmul/form_*: LEFT_ACROSS, RIGHT_ACROSS
+#import matmul/form_*: LEFT_TRANSPOSED, RIGHT_TRANSPOSED
 #import matmul/slice: fetch_slice, slice_after, stage_slice
 #import matmul/tile: TILE_COLS, TILE_ROWS, deliver, deliver_bias, group_count, sums_bias, tile_of
 #import weights/*: LOAD_QUADS, Load
@@ -12,7 +12,7 @@
 const BLOCKS = TILE_COLS / 64u;
 const DOWN = TILE_ROWS / 4u / BLOCKS;
 const THREADS = 16u * DOWN;
-const DEPTH = max(128u / TILE_COLS, select(LOAD_QUADS / 4u, 0u, RIGHT_ACROSS));
+const DEPTH = max(128u / TILE_COLS, select(LOAD_QUADS / 4u, 0u, RIGHT_TRANSPOSED));
 // A quad of padding in each line avoids bank conflicts, where 32 KiB leave room for it.
 const PADDING = u32(DEPTH * (TILE_ROWS + TILE_COLS) < 512u);
 const LEFT_LINE = TILE_ROWS / 4u + PADDING;
@@ -21,10 +21,10 @@ const LEFT_LOAD_QUADS = 2u;
 const LEFT_ROW_LOADS = (IN_QUADS + 1u) / 2u;
 
 // An operand's slice in workgroup memory: where it starts, its quads along the tile's side, and how it lies.
-struct Staged { at: u32, line: u32, across: bool }
+struct Staged { at: u32, line: u32, transposed: bool }
 
-fn left_staged() -> Staged { return Staged(0u, LEFT_LINE, LEFT_ACROSS); }
-fn right_staged() -> Staged { return Staged(16u * DEPTH * LEFT_LINE, RIGHT_LINE, RIGHT_ACROSS); }
+fn left_staged() -> Staged { return Staged(0u, LEFT_LINE, LEFT_TRANSPOSED); }
+fn right_staged() -> Staged { return Staged(16u * DEPTH * LEFT_LINE, RIGHT_LINE, RIGHT_TRANSPOSED); }
 
 // Each slice is in 4×4 blocks, which hold its quads as they are stored: [4 * DEPTH, quad in block, line].
 var<workgroup> tiles: array<vec4f, 16u * DEPTH * (LEFT_LINE + RIGHT_LINE)>;
@@ -36,7 +36,7 @@ fn fetch_left(row: u32, index: u32) -> Left {
 }
 
 fn put(staged: Staged, row: u32, quad: u32, value: vec4f) {
-    tiles[staged.at + select((4u * quad + row % 4u) * staged.line + row / 4u, row * staged.line + quad, staged.across)] = value;
+    tiles[staged.at + select((4u * quad + row % 4u) * staged.line + row / 4u, row * staged.line + quad, staged.transposed)] = value;
 }
 
 fn stage_left(place: vec2u, left: Left, inside: bool) {
@@ -52,7 +52,7 @@ fn stage_right(place: vec2u, w: Load) {
 fn read_block(staged: Staged, k: u32, block: u32) -> mat4x4f {
     let at = staged.at + (k + LANES) * staged.line + block;
     let quads = mat4x4(tiles[at.x], tiles[at.y], tiles[at.z], tiles[at.w]);
-    if staged.across { return quads; }
+    if staged.transposed { return quads; }
     return transpose(quads);
 }
 

@@ -12,14 +12,14 @@ override CHANNELS: u32;
 override CHUNKS: u32;          // of 16 weights, in a row with its padding
 override OFFSET: bool;         // the offset is not always zero
 override FIRST_CHANNEL: u32;   // a matrix past the binding limit comes in parts
-override STAND_IN_CHUNKS: u32; // if not 0, activations stand in for the matrix, with a row this long for each token
+override X_CHUNKS: u32; // if not 0, the activations X take the place of the matrix, with a row this long for each token
 
-const STAND_IN = STAND_IN_CHUNKS > 0u;
-const LOADS = 4u * select(CHUNKS, STAND_IN_CHUNKS, STAND_IN) / LOAD_QUADS;
+const RIGHT_IS_X = X_CHUNKS > 0u;
+const LOADS = 4u * select(CHUNKS, X_CHUNKS, RIGHT_IS_X) / LOAD_QUADS;
 
 // Tiles that overhang the matrix read its edge.
 fn fetch(channel: u32, index: u32) -> Load {
-    return load(min(channel, select(CHANNELS, row_count(), STAND_IN) - 1u) * LOADS + min(index, LOADS - 1u));
+    return load(min(channel, select(CHANNELS, row_count(), RIGHT_IS_X) - 1u) * LOADS + min(index, LOADS - 1u));
 }
 
 fn decode(load: Load, quad: u32) -> vec4f {

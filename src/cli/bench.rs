@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     DType, Device, Engine, Model, Options, Request, Sampling,
-    graph::{AdamW, Batch, Graph, Op, Pass, Rows, Stats},
+    graph::{Batch, Graph, Op, Pass, Rows, Stats, UpdateSettings},
     train::{Lora, MicroBatch, ProcessGroup, Stepper},
 };
 use anyhow::{Context, Result, ensure};
@@ -162,7 +162,7 @@ impl Bench {
 
         let mut random = fastrand::Rng::with_seed(1);
         let mut sequence = || Batch::predicting(&Vec::from_iter((0..=seq).map(|_| random.u32(..config.vocab as u32))));
-        let mut update = AdamW { step: 0, lr: 1e-4, beta1: 0.9, beta2: 0.95, weight_decay: 0.1, clip: 1.0 };
+        let mut update = UpdateSettings { step: 0, lr: 1e-4, beta1: 0.9, beta2: 0.95, weight_decay: 0.1, clip: 1.0 };
         let mut run = |stepper: &mut Stepper| {
             let start = Instant::now();
             while start.elapsed() < TRAIN_RUN_TIME {

@@ -7,7 +7,7 @@ use crate::{
         buffer::{ALIGNMENT, Buffer},
         table::{Count, HEADER_WORDS, ROW_WORDS, tiles},
     },
-    graph::{AdamW, Batch, Pass, Rows},
+    graph::{Batch, Pass, Rows, UpdateSettings},
 };
 use std::{collections::HashMap, ops::Range};
 
@@ -117,7 +117,8 @@ impl Tables {
         if let Pass::Update(adam) = pass {
             let [mean, variance] = adam.corrections();
             words.extend(
-                [adam.lr, adam.beta1, adam.beta2, mean, variance, AdamW::EPS, adam.weight_decay, adam.clip].map(f32::to_bits),
+                [adam.lr, adam.beta1, adam.beta2, mean, variance, UpdateSettings::EPS, adam.weight_decay, adam.clip]
+                    .map(f32::to_bits),
             );
         }
         for index in 0..self.layout.slices() {

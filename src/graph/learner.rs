@@ -23,7 +23,7 @@ pub trait Learner: Send {
     fn submit_and_send(&mut self, batch: &Batch, send: &mut dyn FnMut(Vec<f32>)) -> Result<()>;
 
     /// Starts a [`Pass::Update`] that has no batch of its own, and so a loss of 0.
-    fn submit_update(&mut self, update: AdamW) -> Result<()>;
+    fn submit_update(&mut self, update: UpdateSettings) -> Result<()>;
 
     /// Waits for the oldest pass that is not yet collected.
     fn collect(&mut self) -> Result<Outcome>;
@@ -142,14 +142,14 @@ pub enum Pass {
     /// Accumulates, then clips the gradients, updates the weights and zeroes the gradients.
     ///
     /// If the gradients' norm is not finite, this update and all later ones leave the weights and moments as they are.
-    Update(AdamW),
+    Update(UpdateSettings),
 }
 
-/// `m ← β₁m + (1−β₁)g`, `v ← β₂v + (1−β₂)g²`, `w ← w − lr·(m̂/(√v̂ + ε) + decay·w)`
+/// The optimizer's settings for one step. AdamW is `m ← β₁m + (1−β₁)g`, `v ← β₂v + (1−β₂)g²`, `w ← w − lr·(m̂/(√v̂ + ε) + decay·w)`.
 ///
 /// The matrices that [`super::Muon`] trains follow these settings too.
 #[derive(Clone, Copy, Debug)]
-pub struct AdamW {
+pub struct UpdateSettings {
     /// The step's number, from 1.
     pub step: usize,
     /// This step's learning rate, after any schedule.
@@ -164,7 +164,7 @@ pub struct AdamW {
     pub clip: f32,
 }
 
-impl AdamW {
+impl UpdateSettings {
     /// The ε of the formula, as in PyTorch.
     pub const EPS: f32 = 1e-8;
 

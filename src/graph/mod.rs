@@ -16,7 +16,7 @@ pub use activation::Activation;
 pub(crate) use activation::Formula;
 pub(crate) use autodiff::Recompute;
 pub use backend::{Backend, Capacity, Math, Settings, Stats};
-pub(crate) use learner::{AdamW, Batch, Learner, Outcome, Pass, State, TooLarge, TrainSettings};
+pub(crate) use learner::{Batch, Learner, Outcome, Pass, State, TooLarge, TrainSettings, UpdateSettings};
 pub(crate) use limits::Limits;
 pub(crate) use low_rank::LowRank;
 pub(crate) use memory::Footprint;

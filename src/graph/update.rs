@@ -29,7 +29,7 @@ impl Method {
 
 /// The Muon optimizer: it updates a hidden matrix along its momentum, orthogonalized by Newton-Schulz iterations.
 ///
-/// With the settings of [`super::AdamW`]: `m ← β₁m + (1−β₁)g` and `X = β₁m + (1−β₁)g`, divided by its norm. Then,
+/// With the [`super::UpdateSettings`]: `m ← β₁m + (1−β₁)g` and `X = β₁m + (1−β₁)g`, divided by its norm. Then,
 /// [`Self::STEPS`] times, `X ← aX + (bA + cA²)X` where `A = XXᵀ`. Last, `w ← w − lr·(scale·X + decay·w)`.
 pub struct Muon;
 

@@ -2,7 +2,7 @@
 
 use super::lora::Lora;
 use crate::{
-    graph::{AdamW, Math},
+    graph::{Math, UpdateSettings},
     load::{Model, Options},
     model::Adapter,
 };
@@ -331,7 +331,7 @@ impl Recipe {
     }
 
     /// The optimizer's settings for a step. Steps count from 1.
-    pub(super) fn update(&self, step: usize) -> AdamW {
+    pub(super) fn update(&self, step: usize) -> UpdateSettings {
         let factor = if step <= self.warmup {
             step as f64 / self.warmup as f64
         } else {
@@ -343,7 +343,7 @@ impl Recipe {
             }
         };
         let Self { beta1, beta2, weight_decay, clip, .. } = *self;
-        AdamW { step, lr: (f64::from(self.lr) * factor) as f32, beta1, beta2, weight_decay, clip }
+        UpdateSettings { step, lr: (f64::from(self.lr) * factor) as f32, beta1, beta2, weight_decay, clip }
     }
 
     /// A step's indices in the run's stream of sequences. A step may span two epochs, and the run's last step may be short.

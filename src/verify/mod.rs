@@ -9,8 +9,8 @@ pub(crate) use probe::{Probe, Subject, matrix, rms_norm};
 use crate::{
     cpu::{Cpu, CpuLearner},
     graph::{
-        AdamW, Backend, Batch, Choice, Graph, Learner, Math, Op, PAGE, Pass, Pick, Rule, Settings, State, Step, Term, Token,
-        TrainSettings, Value,
+        Backend, Batch, Choice, Graph, Learner, Math, Op, PAGE, Pass, Pick, Rule, Settings, State, Step, Term, Token,
+        TrainSettings, UpdateSettings, Value,
     },
 };
 use anyhow::{Result, ensure};
@@ -177,7 +177,7 @@ pub fn verify_backward(gpu: &mut dyn Learner, graph: &Graph, train_settings: &Tr
 
 /// Compares one update from the same gradients, and then a forward pass, which on a GPU may read a copy of the weights.
 fn verify_update(gpu: &mut dyn Learner, cpu: &mut CpuLearner, graph: &Graph, math: Math, batch: &Batch) -> Result<Report> {
-    let update = AdamW { step: 1, lr: 1e-3, beta1: 0.9, beta2: 0.99, weight_decay: 0.1, clip: 1.0 };
+    let update = UpdateSettings { step: 1, lr: 1e-3, beta1: 0.9, beta2: 0.99, weight_decay: 0.1, clip: 1.0 };
     let (mut follower, rows) = (Follower::new(graph, math), batch.tokens.len());
     let difference = |op, weight, error| Difference { op, layer: None, weight, fused: Vec::new(), rows, error };
     gpu.submit_update(update)?;

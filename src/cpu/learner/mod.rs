@@ -13,8 +13,8 @@ use super::{
     simd::describe,
 };
 use crate::graph::{
-    AdamW, Batch, Footprint, GradientGroup, Graph, Heads, Learner, Limits, Method, Op, Outcome, PAGE, Pass, Settings, State,
-    Stats, Step, Term, Timing, Token, TooLarge, TrainSettings, Value, Weight,
+    Batch, Footprint, GradientGroup, Graph, Heads, Learner, Limits, Method, Op, Outcome, PAGE, Pass, Settings, State, Stats,
+    Step, Term, Timing, Token, TooLarge, TrainSettings, UpdateSettings, Value, Weight,
 };
 use anyhow::{Context, Result, ensure};
 use attention::{AttentionSizes, TrainAttention};
@@ -167,7 +167,7 @@ impl Learner for CpuLearner {
         self.run(batch, Pass::Accumulate, &mut |_, _| Ok(()), Some(send))
     }
 
-    fn submit_update(&mut self, update: AdamW) -> Result<()> {
+    fn submit_update(&mut self, update: UpdateSettings) -> Result<()> {
         self.outcomes.push_back(Outcome { loss: 0.0, grad_norm: self.optimizer.update(&mut self.interpreter, update) });
         Ok(())
     }

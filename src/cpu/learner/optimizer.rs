@@ -9,7 +9,7 @@ use crate::{
         simd::{LANES, dispatch, sum},
         weights::Weights,
     },
-    graph::{AdamW, Cost, Graph, Method, Muon, State, Weight},
+    graph::{Cost, Graph, Method, Muon, State, UpdateSettings, Weight},
 };
 use anyhow::{Context, Result};
 use std::{collections::BTreeMap, ops::Range};
@@ -66,7 +66,7 @@ impl Optimizer {
     }
 
     /// Returns the gradients' norm.
-    pub fn update(&mut self, interpreter: &mut Interpreter, adamw: AdamW) -> f32 {
+    pub fn update(&mut self, interpreter: &mut Interpreter, adamw: UpdateSettings) -> f32 {
         let norm = interpreter.timed("squares", |interpreter| norm(&mut interpreter.workers, self.gradients.get()));
         self.halted |= !norm.is_finite();
         if self.halted {
@@ -76,7 +76,8 @@ impl Optimizer {
         let clipping = if adamw.clip > 0.0 { (adamw.clip / (norm + 1e-6)).min(1.0) } else { 1.0 };
         for (&weight, (part, method)) in &self.parts {
             let [g, m] = [&mut self.gradients, &mut self.means].map(|buffer| &mut buffer.get_mut()[part.clone()]);
-            let settings = AdamW { weight_decay: if *method == Method::Adam { 0.0 } else { adamw.weight_decay }, ..adamw };
+            let settings =
+                UpdateSettings { weight_decay: if *method == Method::Adam { 0.0 } else { adamw.weight_decay }, ..adamw };
             let update = Update { weight, g, m, settings, clipping };
             match method {
                 Method::Muon => interpreter.timed("muon", |interpreter| update.muon(interpreter)),
@@ -97,13 +98,13 @@ struct Update<'a> {
     weight: Weight,
     g: &'a mut [f32],
     m: &'a mut [f32],
-    settings: AdamW,
+    settings: UpdateSettings,
     clipping: f32,
 }
 
 impl Update<'_> {
     fn adamw(self, Interpreter { workers: Workers { level, pool }, weights, .. }: &mut Interpreter, v: &mut [f32]) {
-        let Self { weight, g, m, settings: AdamW { lr, beta1, beta2, weight_decay, .. }, clipping } = self;
+        let Self { weight, g, m, settings: UpdateSettings { lr, beta1, beta2, weight_decay, .. }, clipping } = self;
         let corrections = self.settings.corrections();
         let [w, g, m, v] = [weights.trained_mut(weight), g, m, v].map(|values| values.chunks_mut(TASK));
         pool.each(&mut Vec::from_iter(w.zip(g).zip(m.zip(v))), |_, ((w, g), (m, v)), _| {
@@ -111,14 +112,14 @@ impl Update<'_> {
                 let g = std::mem::take(g) * clipping;
                 *m = beta1 * *m + (1.0 - beta1) * g;
                 *v = beta2 * *v + (1.0 - beta2) * g * g;
-                *w -= lr * (*m * corrections[0] / ((*v * corrections[1]).sqrt() + AdamW::EPS) + weight_decay * *w);
+                *w -= lr * (*m * corrections[0] / ((*v * corrections[1]).sqrt() + UpdateSettings::EPS) + weight_decay * *w);
             });
         });
     }
 
     /// The gradient becomes the direction in place. Beside the products, these loops cost too little to share out.
     fn muon(self, Interpreter { workers, weights, staging, .. }: &mut Interpreter) {
-        let Self { weight, g: x, m, settings: AdamW { lr, beta1, weight_decay, .. }, clipping } = self;
+        let Self { weight, g: x, m, settings: UpdateSettings { lr, beta1, weight_decay, .. }, clipping } = self;
         for (x, m) in x.iter_mut().zip(m) {
             let fresh = (1.0 - beta1) * *x * clipping;
             *m = beta1 * *m + fresh;

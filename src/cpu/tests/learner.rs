@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     cpu::CpuLearner,
-    graph::{AdamW, Batch, Learner, Outcome, Pass, Recompute, State, TooLarge, TrainSettings},
+    graph::{Batch, Learner, Outcome, Pass, Recompute, State, TooLarge, TrainSettings, UpdateSettings},
     model::Checkpoint,
     tensor::DType,
     testing::{assert_refused, fixture, read_json},
@@ -16,7 +16,7 @@ use std::{collections::BTreeMap, fs};
 
 pub const LESSON: TrainSettings =
     TrainSettings { math: Math::Exact, rows: 600, longest: 100, memory: Some(1 << 30), keep_values: false, profile: false };
-const ADAMW: AdamW = AdamW { step: 1, lr: 1e-3, beta1: 0.9, beta2: 0.95, weight_decay: 0.1, clip: 1.0 };
+const ADAMW: UpdateSettings = UpdateSettings { step: 1, lr: 1e-3, beta1: 0.9, beta2: 0.95, weight_decay: 0.1, clip: 1.0 };
 const CASES: [&str; 7] = ["hf-gpt2", "hf-llama3", "hf-qwen2", "hf-qwen3", "hf-openelm", "hf-mistral", "hf-smollm3"];
 
 pub fn trainable(graph: &Graph, recompute: Recompute) -> Graph {
@@ -100,7 +100,8 @@ fn steps_match_pytorch() {
         for (at, batch) in batches.iter().enumerate() {
             let [loss, norm] = ["losses", "grad_norms"].map(|key| train[key][at].as_f64().unwrap());
             let evaluated = pass(&mut learner, batch, Pass::Evaluate);
-            let outcome = pass(&mut learner, batch, Pass::Update(AdamW { step: at + 1, lr, beta1, beta2, weight_decay, clip }));
+            let outcome =
+                pass(&mut learner, batch, Pass::Update(UpdateSettings { step: at + 1, lr, beta1, beta2, weight_decay, clip }));
             assert_close(&[outcome.loss, outcome.grad_norm], &[(loss, 5e-4), (norm, 1e-3 * norm)], &format!("{case}, step {at}"));
             assert_eq!(evaluated, Outcome { grad_norm: 0.0, ..outcome });
         }
@@ -169,7 +170,7 @@ fn written_state_resumes_to_the_same_bits() {
         second.write_state(weight, state, &first.read_state(weight, state).unwrap()).unwrap();
     }
     let [first, second] = [&mut first, &mut second].map(|learner| {
-        (pass(learner, &batch, Pass::Update(AdamW { step: 2, ..ADAMW })), states(learner, &graph, State::Weights))
+        (pass(learner, &batch, Pass::Update(UpdateSettings { step: 2, ..ADAMW })), states(learner, &graph, State::Weights))
     });
     assert!(first == second);
 }

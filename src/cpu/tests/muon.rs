@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     cpu::CpuLearner,
-    graph::{AdamW, Learner, Method, Recompute, State},
+    graph::{Learner, Method, Recompute, State, UpdateSettings},
     testing::{assert_refused, seeded},
 };
 use proptest::{prelude::prop, proptest};
@@ -64,7 +64,7 @@ proptest! {
             }
             for learner in &mut learners {
                 learner.write_state(weight, State::Gradient, &gradient).unwrap();
-                learner.submit_update(AdamW { step, lr: 0.5, beta1: 0.75, beta2: 0.9, weight_decay: 0.25, clip: 2.0 }).unwrap();
+                learner.submit_update(UpdateSettings { step, lr: 0.5, beta1: 0.75, beta2: 0.9, weight_decay: 0.25, clip: 2.0 }).unwrap();
                 for (state, expected) in [(State::Weights, &w), (State::Mean, &m), (State::Gradient, &vec![0.0; m.len()])] {
                     let expected = Vec::from_iter(expected.iter().map(|&value| value as f32));
                     assert_near(&learner.read_state(weight, state).unwrap(), &expected, 1e-4, &format!("{state:?}"));
@@ -81,6 +81,6 @@ fn only_hidden_matrices_use_it_and_they_have_no_variance() {
     let mut learner = CpuLearner::new(&graph, &LESSON).unwrap();
     assert_refused(learner.read_state(weights[1], State::Variance), &["Muon", "no Variance"]);
     // A gradient of zero has no direction.
-    learner.submit_update(AdamW { step: 1, lr: 1.0, beta1: 0.9, beta2: 0.9, weight_decay: 0.0, clip: 1.0 }).unwrap();
+    learner.submit_update(UpdateSettings { step: 1, lr: 1.0, beta1: 0.9, beta2: 0.9, weight_decay: 0.0, clip: 1.0 }).unwrap();
     assert_eq!(learner.read_state(weights[1], State::Weights).unwrap(), graph[weights[1]].to_f32());
 }

@@ -149,7 +149,7 @@ pub fn with_decoder(launch: Launch, dtype: DType, weights: Buffer) -> Launch {
             .set("WIDE_SCALE", quant.wide_scale),
     }
     .set("OFFSET", dtype.quant().is_some_and(|quant| quant.offset))
-    .set("STAND_IN_CHUNKS", 0)
+    .set("X_CHUNKS", 0)
     .bind("weights", weights)
 }
 

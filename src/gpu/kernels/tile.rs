@@ -57,21 +57,21 @@ pub struct CoopLayout {
 }
 
 impl CoopLayout {
-    /// `across` says for each operand whether the sum runs over its rows.
-    pub fn new(tile: Tile, units: MatrixUnits, across: [bool; 2], workgroup_bytes: usize) -> Self {
+    /// `transposed` says for each operand whether the sum runs over its rows.
+    pub fn new(tile: Tile, units: MatrixUnits, transposed: [bool; 2], workgroup_bytes: usize) -> Self {
         // On an H100 the first of the large layouts is a tenth faster than the second.
         let layouts: &[[usize; 3]] = match (tile.rows, units.side) {
             (128, _) => &[[2, 4, 4], [2, 2, 2]],
             (64, 16) => &[[2, 2, 4]],
             (64, _) => &[[2, 2, 2]],
             // Few rows wait for memory, so they fetch more weights at a time.
-            (_, 16) if !across[0] => &[[1, 4, 8], [1, 4, 4]],
-            _ => &[[1, 4, if across[0] { 2 } else { 4 }]],
+            (_, 16) if !transposed[0] => &[[1, 4, 8], [1, 4, 4]],
+            _ => &[[1, 4, if transposed[0] { 2 } else { 4 }]],
         };
         let fit = layouts.iter().find_map(|&[down, subgroups_across, depth]| {
             let terms = depth * CHUNK;
-            let slice = |side: usize, across: bool| if across { 2 * terms * (side + 8) } else { 2 * side * (terms + 8) };
-            let staged = slice(tile.rows, across[0]) + slice(tile.cols, across[1]) + 8 * terms.max(tile.rows);
+            let slice = |side: usize, transposed: bool| if transposed { 2 * terms * (side + 8) } else { 2 * side * (terms + 8) };
+            let staged = slice(tile.rows, transposed[0]) + slice(tile.cols, transposed[1]) + 8 * terms.max(tile.rows);
             // A core with 8×8 matrices has little workgroup memory, and needs several workgroups to hide its waits.
             let room = if units.side == 8 { staged / 2 } else { workgroup_bytes.checked_sub(staged)?.min(staged) };
             let mut bands = [64, 32, 16, 8].into_iter().filter(|band| (units.side..=tile.rows).contains(band));

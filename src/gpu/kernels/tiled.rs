@@ -34,7 +34,7 @@ impl Form<'_> {
     }
 
     /// For each operand, whether the sum runs over its rows.
-    fn across(self) -> [bool; 2] {
+    fn transposed(self) -> [bool; 2] {
         [matches!(self, Self::WeightGrad { .. }), !matches!(self, Self::Forward { .. })]
     }
 
@@ -59,7 +59,7 @@ impl KernelSelector {
             _ => None,
         };
         let units = self.target.product_units().filter(|_| int8_chunks.is_none());
-        let tile = Tile::choose(&self.target, shape, if form.across()[0] { left.rows } else { left.width }, units);
+        let tile = Tile::choose(&self.target, shape, if form.transposed()[0] { left.rows } else { left.width }, units);
 
         let launch = form.attach(launch).set("RESULT_QUADS", shape[1].div_ceil(4)).set("SPLITS", tile.splits);
         let (launch, merge) = match tile.splits {
@@ -105,7 +105,8 @@ impl KernelSelector {
         tile: Tile,
     ) -> (Vec<PreparedRows>, Launch) {
         let halves = |rows: &Operand| PreparedRows { rows: rows.clone(), format: Format::F16 };
-        let CoopLayout { down, across, depth, band } = CoopLayout::new(tile, units, form.across(), self.target.workgroup_bytes);
+        let CoopLayout { down, across, depth, band } =
+            CoopLayout::new(tile, units, form.transposed(), self.target.workgroup_bytes);
         let left = halves(left);
         let launch = with_matrix_units(left.attach(launch), units)
             .with(part!("matmul/coop"))
@@ -116,7 +117,7 @@ impl KernelSelector {
             .set("BAND", band);
         match form {
             Form::Forward { dtype, .. } | Form::InputGrad { dtype } => {
-                let launch = launch.set("STAND_IN_SCALE_AT", 0).bind("stand_in_scales", left.buffer()).with(match dtype {
+                let launch = launch.set("X_SCALE_AT", 0).bind("x_scales", left.buffer()).with(match dtype {
                     DType::F16 => part!("weights/half_to_f16"),
                     DType::F32 | DType::Bf16 => part!("weights/float_to_f16"),
                     _ => part!("weights/blocks_to_f16"),
@@ -125,12 +126,12 @@ impl KernelSelector {
             }
             Form::WeightGrad { x, .. } => {
                 let right = halves(x);
-                let launch = stand_in(launch, right.buffer(), right.pitch(), right.row_bytes())
+                let launch = with_x_as_right(launch, right.buffer(), right.pitch(), right.row_bytes())
                     .with(part!("weights/half"))
                     .with(part!("weights/half_to_f16"))
                     .set("BRAIN_FLOAT", false)
-                    .set("STAND_IN_SCALE_AT", 2 * right.chunks())
-                    .bind("stand_in_scales", right.buffer());
+                    .set("X_SCALE_AT", 2 * right.chunks())
+                    .bind("x_scales", right.buffer());
                 (vec![left, right], launch)
             }
         }
@@ -149,9 +150,9 @@ fn on_floats(launch: Launch, left: &Operand, form: Form) -> (Vec<PreparedRows>, 
     };
     let mut launch = plain(left).attach(launch.called("tiled").with(part!("matmul/tiled")), 1);
     if let Form::WeightGrad { x, .. } = form {
-        launch = stand_in(launch, plain(x).reads[0].0.clone(), x.width.div_ceil(CHUNK), 4 * x.width)
+        launch = with_x_as_right(launch, plain(x).reads[0].0.clone(), x.width.div_ceil(CHUNK), 4 * x.width)
             .with(part!("weights/activations"))
-            .set("STAND_IN_WIDTH", x.width);
+            .set("X_WIDTH", x.width);
     }
     (prepared, launch)
 }
@@ -163,8 +164,8 @@ fn on_int8(launch: Launch, left: &Operand, chunks: usize) -> (Vec<PreparedRows>,
 }
 
 /// Has the body read rows of activations where it would read weights.
-fn stand_in(launch: Launch, rows: Buffer, chunks: usize, row_bytes: usize) -> Launch {
-    launch.moves(Per::Count, row_bytes).set("OFFSET", false).set("STAND_IN_CHUNKS", chunks).bind("weights", rows)
+fn with_x_as_right(launch: Launch, rows: Buffer, chunks: usize, row_bytes: usize) -> Launch {
+    launch.moves(Per::Count, row_bytes).set("OFFSET", false).set("X_CHUNKS", chunks).bind("weights", rows)
 }
 
 /// The types of the matrix units, and how their operands lie in workgroup memory.

@@ -4,12 +4,12 @@ use super::*;
 use crate::{
     cpu::CpuLearner,
     gpu::GpuLearner,
-    graph::{AdamW, Batch, Learner, Pass, Recompute, State, TooLarge, TrainSettings},
+    graph::{Batch, Learner, Pass, Recompute, State, TooLarge, TrainSettings, UpdateSettings},
     verify::largest_error,
 };
 use std::collections::BTreeSet;
 
-pub const ADAMW: AdamW = AdamW { step: 1, lr: 1e-2, beta1: 0.8, beta2: 0.9, weight_decay: 0.5, clip: 0.3 };
+pub const ADAMW: UpdateSettings = UpdateSettings { step: 1, lr: 1e-2, beta1: 0.8, beta2: 0.9, weight_decay: 0.5, clip: 0.3 };
 
 pub fn train_settings(math: Math, rows: usize) -> TrainSettings {
     TrainSettings { math, rows, longest: rows.min(400), memory: None, keep_values: false, profile: false }
@@ -187,9 +187,11 @@ fn updates_agree_and_recomputing_gives_the_same_bits() {
     let train = |learner: &mut dyn Learner, graph: &Graph| {
         let mut outcomes = Vec::new();
         for step in 1..=2 {
-            for (lengths, kind) in
-                [(&[9][..], Pass::Evaluate), (&[30, 40], Pass::Accumulate), (&[11], Pass::Update(AdamW { step, ..ADAMW }))]
-            {
+            for (lengths, kind) in [
+                (&[9][..], Pass::Evaluate),
+                (&[30, 40], Pass::Accumulate),
+                (&[11], Pass::Update(UpdateSettings { step, ..ADAMW })),
+            ] {
                 let outcome = pass(learner, &batch(lengths, 0.01), kind);
                 outcomes.extend([outcome.loss, outcome.grad_norm]);
             }

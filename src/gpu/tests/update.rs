@@ -7,7 +7,7 @@ use super::{
 use crate::{
     cpu::CpuLearner,
     gpu::GpuLearner,
-    graph::{AdamW, Learner, Method, Pass, State},
+    graph::{Learner, Method, Pass, State, UpdateSettings},
     testing::assert_refused,
     verify::largest_error,
 };
@@ -33,7 +33,7 @@ fn muon_agrees_and_halts_on_a_gradient_that_is_not_finite() {
                     let gradient = Tensor::random(70, 200, -1.0..1.0, (step + 2 * weight.0) as u64).to_f32();
                     learner.write_state(weight, State::Gradient, &gradient).unwrap();
                 }
-                learner.submit_update(AdamW { step, lr: 1.0, ..ADAMW }).unwrap();
+                learner.submit_update(UpdateSettings { step, lr: 1.0, ..ADAMW }).unwrap();
                 assert_eq!(learner.collect().unwrap().loss, 0.0);
             }
             Vec::from_iter(Method::Muon.states().iter().flat_map(|&state| states(learner, &graph, state)))
@@ -67,7 +67,7 @@ fn gradients_are_sent_complete_and_an_update_may_follow_alone() {
     assert_eq!(Vec::from_iter(groups.iter().map(|group| graph[group.last].layer)), [None, Some(1), Some(0), None]);
     let (mut gpu, mut cpu) = (learner(&setup, &graph, &train_settings), CpuLearner::new(&graph, &train_settings).unwrap());
     for learner in [&mut gpu as &mut dyn Learner, &mut cpu] {
-        let still = AdamW { lr: 0.0, ..ADAMW };
+        let still = UpdateSettings { lr: 0.0, ..ADAMW };
         let (whole, mut sent) = (pass(learner, &batch, Pass::Update(still)), Vec::new());
         learner.submit_and_send(&batch, &mut |gradients| sent.push(gradients)).unwrap();
         assert_eq!(learner.collect().unwrap().loss, whole.loss);

@@ -15,7 +15,7 @@ use super::{
     train_table::Tables,
 };
 use crate::graph::{
-    AdamW, Batch, Graph, Learner, Limits, Outcome, Pass, State, Stats, Timing, TooLarge, TrainSettings, Value, Weight,
+    Batch, Graph, Learner, Limits, Outcome, Pass, State, Stats, Timing, TooLarge, TrainSettings, UpdateSettings, Value, Weight,
 };
 use anyhow::{Context, Result, ensure};
 use half::{f16, slice::HalfFloatSliceExt};
@@ -210,7 +210,7 @@ impl Learner for GpuLearner {
         self.run(batch, Phase::Forward, Pass::Accumulate, Some(send))
     }
 
-    fn submit_update(&mut self, update: AdamW) -> Result<()> {
+    fn submit_update(&mut self, update: UpdateSettings) -> Result<()> {
         self.run(&Batch::default(), Phase::Update, Pass::Update(update), None)
     }
 
