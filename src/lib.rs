@@ -41,4 +41,4 @@ pub use generate::{Engine, Failure, Feed, Finish, Generating, Output, Prediction
 pub use graph::{Choice, Math, Sampling};
 pub use load::{Model, Options};
 pub use tensor::DType;
-pub use text::Message;
+pub use text::{ChatOptions, Message, ToolCall};

@@ -163,5 +163,5 @@ fn turn(message: &Value) -> Result<Turn> {
     let weight = if message["weight"].is_null() { Some(1.0) } else { message["weight"].as_f64() };
     ensure!(weight == Some(0.0) || weight == Some(1.0), "`weight` is 0 or 1");
     let trained = role == "assistant" && weight == Some(1.0);
-    Ok((Message { role, content: content.context("its `content` is missing, or is not text")? }, trained))
+    Ok((Message::new(role, content.context("its `content` is missing, or is not text")?), trained))
 }

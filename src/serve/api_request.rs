@@ -162,7 +162,7 @@ fn message(mut fields: Fields) -> ApiResult<Message> {
     };
     // Clients send an earlier answer back with all its empty fields, and with what they have parsed of its content.
     fields.finish(|key, value| matches!(key, "name" | "annotations" | "parsed") || key == "tool_calls" && *value == json!([]))?;
-    Ok(Message { role, content })
+    Ok(Message::new(role, content))
 }
 
 fn text_part(mut fields: Fields) -> ApiResult<String> {

@@ -1,6 +1,6 @@
 //! A chat to train on: each answer after the very tokens that would ask for it at inference.
 
-use super::Message;
+use super::{ChatOptions, Message};
 use crate::text::Tokenizer;
 use anyhow::{Context, Result, ensure};
 use std::{iter, ops::RangeInclusive};
@@ -29,6 +29,17 @@ impl Tokenizer {
         answers: &'a [usize],
         end: Option<u32>,
     ) -> Result<impl Iterator<Item = Result<Exchange>> + 'a> {
+        self.encode_answers_with(messages, ChatOptions::default(), answers, end)
+    }
+
+    /// As [`Self::encode_answers`], with tools and other inputs for the template. An answer includes its reasoning and its calls.
+    pub fn encode_answers_with<'a>(
+        &'a self,
+        messages: &'a [Message],
+        options: ChatOptions,
+        answers: &'a [usize],
+        end: Option<u32>,
+    ) -> Result<impl Iterator<Item = Result<Exchange>> + 'a> {
         let chat = self.chat.as_ref().context(
             "the model has no chat template; take its Instruct version, put a chat_template.jinja in its folder, or give it \
              `text`, or `prompt` and `completion`",
@@ -37,7 +48,7 @@ impl Tokenizer {
         let are_indices = answers.is_sorted_by(|a, b| a < b) && answers.last().is_none_or(|&last| last < messages.len());
         ensure!(are_indices, "the answers {answers:?} are not rising indices of {} messages", messages.len());
 
-        let encode = move |turns: RangeInclusive<usize>| chat.exchange(&*self.vocabulary, &messages[turns], end);
+        let encode = move |turns: RangeInclusive<usize>| chat.exchange(&*self.vocabulary, &messages[turns], &options, end);
         let mut runs = Runs { encode, answers, sequence: Vec::new(), can_append: true };
         let run = move || (!runs.answers.is_empty()).then(|| runs.next().inspect_err(|_| runs.answers = &[]));
         Ok(iter::from_fn(run).flat_map(|run| run.map_or_else(|error| vec![Err(error)], |run| run.into_iter().map(Ok).collect())))

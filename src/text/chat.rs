@@ -1,14 +1,19 @@
 //! Conversations, written out as a model was trained to see them.
 
+mod capabilities;
 mod jinja;
+pub(crate) mod syntax;
 mod template;
 #[cfg(test)]
 pub(crate) mod tests;
+#[cfg(test)]
+pub(crate) mod tool_tests;
 
+pub(crate) use capabilities::Capabilities;
 pub(super) use template::Template;
 
 use super::{
-    Message, Vocabulary, continuation,
+    ChatOptions, Message, Vocabulary, continuation,
     tokenizer_files::llama2c::{BOS, EOS},
 };
 use anyhow::{Context, Result, bail, ensure};
@@ -21,30 +26,59 @@ pub(super) enum Chat {
 }
 
 impl Chat {
-    pub fn encode(&self, vocabulary: &dyn Vocabulary, messages: &[Message]) -> Result<Vec<u32>> {
-        let mut ids = Vec::new();
+    pub fn capabilities(&self) -> &Capabilities {
         match self {
-            Self::Template(template) => {
-                let (escaped, escapes) = template.escape(messages)?;
-                template.encode(vocabulary, &template.render_checked(&escaped, true)?, &escapes, &mut ids)?
-            }
-            Self::Llama2 => encode_llama2(vocabulary, messages, &mut ids)?,
+            Self::Template(template) => template.capabilities(),
+            Self::Llama2 => &Capabilities::GENERIC,
         }
-        Ok(ids)
+    }
+
+    pub fn encode(&self, vocabulary: &dyn Vocabulary, messages: &[Message], options: &ChatOptions) -> Result<Vec<u32>> {
+        let (mut ids, continues) = (Vec::new(), options.continue_final_message);
+        let has_calls = messages.last().is_some_and(|last| !last.tool_calls.is_empty());
+        ensure!(!(continues && has_calls), "the last message has tool calls, so it cannot be continued; add their results");
+        let Self::Template(template) = self else {
+            let mut messages = self.capabilities().adapt(messages, options)?.0;
+            let begun = messages.pop_if(|last| continues && last.role == "assistant");
+            encode_llama2(vocabulary, &messages, &mut ids)?;
+            if let Some(begun) = begun {
+                encode_llama2_answer(vocabulary, &begun.content, &mut ids)?;
+                ids.pop();
+            }
+            return Ok(ids);
+        };
+        let (mut messages, mut options) = (messages.to_vec(), options.clone());
+        let escapes = template.escape(&mut messages, &mut options)?;
+        let text = match continues {
+            true => template.render_split(messages.len() - 1, &messages, &options, false)?.0,
+            false => template.render_checked(&messages, &options, true)?,
+        };
+        template.encode(vocabulary, &text, &escapes, &mut ids).map(|()| ids)
     }
 
     /// The ids that ask for the last of `messages`, and those of that answer up to and with the token that ends its turn.
     ///
     /// Where the template writes no such token, it is `end`.
-    pub fn exchange(&self, vocabulary: &dyn Vocabulary, messages: &[Message], end: Option<u32>) -> Result<[Vec<u32>; 2]> {
-        let (last, mut prompt) = (messages.len() - 1, Vec::new());
+    pub fn exchange(
+        &self,
+        vocabulary: &dyn Vocabulary,
+        messages: &[Message],
+        options: &ChatOptions,
+        end: Option<u32>,
+    ) -> Result<[Vec<u32>; 2]> {
+        let (last, mut prompt, mut options) = (messages.len() - 1, Vec::new(), options.clone());
         let Self::Template(template) = self else {
-            let mut answer = Vec::new();
-            encode_llama2_answer(vocabulary, &messages[last].content, &mut answer)?;
-            return Ok([self.encode(vocabulary, &messages[..last])?, answer]);
+            let (adapted, mut answer) = (self.capabilities().adapt(&messages[last..], &ChatOptions::default())?.0, Vec::new());
+            encode_llama2_answer(vocabulary, &adapted[0].content, &mut answer)?;
+            return Ok([self.encode(vocabulary, &messages[..last], &options)?, answer]);
         };
-        let prompt_text = template.render_checked(&messages[..last], true)?;
-        let (rest, after) = answer_text(template, messages, &prompt_text)?;
+        // A template whose reasoning is off by default would close it in the prompt.
+        if !messages[last].reasoning_content.is_empty() {
+            options.chat_template_kwargs.entry(ChatOptions::ENABLE_THINKING).or_insert(true.into());
+        }
+        let prompt_text = template.render_checked(&messages[..last], &options, true)?;
+        let rest = answer_text(template, messages, &options, &prompt_text)?;
+        let after = answer_end(template, messages, &options, &rest);
         let written = template.end_of_turn(&rest[after..]);
         let length = after + written.unwrap_or(rest[after..].len() - rest[after..].trim_start().len());
 
@@ -62,33 +96,59 @@ impl Chat {
     }
 }
 
-/// The text that follows `prompt_text` when the last of `messages` answers it, and the offset where the answer's content ends.
-fn answer_text(template: &Template, messages: &[Message], prompt_text: &str) -> Result<(String, usize)> {
-    let (last, open, close) = (messages.len() - 1, "<think>", "</think>");
-    let (whole, content) = (template.render_checked(messages, false)?, messages[last].content.trim());
+/// The text that follows `prompt_text` when the last of `messages` answers it.
+fn answer_text(template: &Template, messages: &[Message], options: &ChatOptions, prompt_text: &str) -> Result<String> {
+    let (last, capabilities) = (messages.len() - 1, template.capabilities());
+    let (open, close) = (capabilities.reasoning.open.trim(), capabilities.reasoning.close.trim());
+    let (content, reasoning) = (messages[last].content.trim(), messages[last].reasoning_content.trim());
+    let whole = template.render_checked(messages, options, false)?;
+    let after = |index, messages, asks| template.render_split(index, messages, options, asks).map(|(_, after)| after);
+    // The prompt may open the reasoning, or open and close it, where a finished chat has neither.
+    let prompt = prompt_text.trim_end();
+    let closed = prompt.strip_suffix(close).and_then(|prompt| prompt.trim_end().strip_suffix(open));
+    let (opened, without_marks) = (prompt.ends_with(open), closed.or(prompt.strip_suffix(open)));
+    ensure!(
+        closed.is_none() || reasoning.is_empty() && !content.contains(close),
+        "an answer has reasoning, but the chat template turns reasoning off"
+    );
+
     let rest = if let Some(rest) = whole.strip_prefix(prompt_text) {
         rest.to_owned()
-    } else if prompt_text.trim_end().ends_with(open) {
-        // DeepSeek-R1's template opens the reasoning in a prompt, and leaves it out of a finished chat.
+    } else if opened && reasoning.is_empty() {
         ensure!(
             content.contains(close),
-            "the chat template starts each answer with {open}, so an answer needs {close} as plain text"
+            "the chat template starts each answer with {open}, so an answer needs `reasoning_content`, or {close} as plain text"
         );
-        let answer = content.strip_prefix(open).unwrap_or(content).trim_start();
-        return Ok((answer.to_owned() + &template.render_after(last, messages, false)?, answer.len()));
+        content.strip_prefix(open).unwrap_or(content).trim_start().to_owned() + &after(last, messages, false)?
+    } else if let Some(rest) = without_marks.and_then(|prompt| whole.strip_prefix(prompt)) {
+        rest.trim_start().trim_start_matches(open).trim_start().to_owned()
     } else {
         // Mistral's template writes the earlier turns in another way once an answer follows them.
-        let (closing, ending) =
-            (template.render_after(last - 1, &messages[..last], true)?, template.render_after(last - 1, messages, false)?);
+        let (closing, ending) = (after(last - 1, &messages[..last], true)?, after(last - 1, messages, false)?);
         ending
             .strip_prefix(&closing)
             .context("the chat template does not put an answer right after the prompt for it")?
             .to_owned()
     };
+    if reasoning.is_empty() || rest.contains(close) {
+        return Ok(rest);
+    }
+    // Many templates leave the reasoning out of a finished chat.
+    let written = capabilities.write_reasoning(reasoning);
+    Ok(written[if opened { capabilities.reasoning.open.len() } else { 0 }..].to_owned() + &rest)
+}
+
+/// Where the content and the calls of the last of `messages` end in `rest`, its text.
+fn answer_end(template: &Template, messages: &[Message], options: &ChatOptions, rest: &str) -> usize {
+    let (last, calls) = (messages.len() - 1, template.capabilities().calls);
     // A template may rewrite the content, whose own special tokens must not pass for the end of the turn.
-    let before_closing = || Some(rest.strip_suffix(&template.render_after(last, messages, false).ok()?)?.len());
-    let after = rest.find(content).map(|start| start + content.len()).or_else(before_closing).unwrap_or(0);
-    Ok((rest, after))
+    let closing = template.render_split(last, messages, options, false).ok();
+    let content_end = closing.and_then(|(_, closing)| Some(rest.strip_suffix(&closing)?.len()));
+    let end_of = |found: Option<usize>, text: &str| found.map(|start| start + text.len());
+    let (content, mark) = (messages[last].content.trim(), [calls.close, calls.end].concat());
+    let mark = if mark.is_empty() { "}" } else { &mark };
+    let calls_end = end_of(rest.rfind(mark), mark).filter(|_| !messages[last].tool_calls.is_empty());
+    content_end.or(end_of(rest.find(content), content)).max(calls_end).unwrap_or(0)
 }
 
 fn encode_llama2(vocabulary: &dyn Vocabulary, messages: &[Message], ids: &mut Vec<u32>) -> Result<()> {

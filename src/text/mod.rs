@@ -20,7 +20,7 @@ mod vocabulary;
 pub(crate) use crate::format::file::clean;
 pub(crate) use answers::Exchange;
 pub use generation::Generation;
-pub use message::Message;
+pub use message::{ChatOptions, Message, ToolCall};
 pub(crate) use probe::check_same_ids;
 pub use stream::TextStream;
 pub use tokenizer::Tokenizer;

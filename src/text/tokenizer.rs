@@ -1,7 +1,7 @@
 //! A tokenizer: text, prompts and chats to ids, and ids back to text.
 
 use super::{
-    Generation, Message, TextStream, Vocabulary,
+    ChatOptions, Generation, Message, TextStream, Vocabulary,
     chat::{Chat, Template},
     continuation,
     pieces::{PIECE, PieceEncoder},
@@ -116,9 +116,14 @@ impl Tokenizer {
     ///
     /// Inside a message, the text of a token that starts or ends a turn stays plain text, so a message cannot forge another.
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
+        self.encode_chat_with(messages, &ChatOptions::default())
+    }
+
+    /// As [`Self::encode_chat`], with tools and other inputs for the template.
+    pub fn encode_chat_with(&self, messages: &[Message], options: &ChatOptions) -> Result<Vec<u32>> {
         let chat = self.chat.as_ref().context("this is a base model, with no chat template; give it plain text to continue")?;
         ensure!(!messages.is_empty(), "a chat needs at least one message");
-        chat.encode(&*self.vocabulary, messages)
+        chat.encode(&*self.vocabulary, messages, options)
     }
 
     /// If the chat template writes the date, holds it at `time` or else at now, and returns it.

@@ -4,7 +4,7 @@ use jiff::ZonedDateTime;
 use minijinja::{
     Environment, Error, ErrorKind, Value,
     syntax::SyntaxConfig,
-    value::{Kwargs, Rest, ValueKind, ValueOrKwargs, from_args},
+    value::{Kwargs, Rest, Serde, ValueKind, ValueOrKwargs, from_args},
 };
 use std::fmt::Write;
 
@@ -73,6 +73,13 @@ fn tojson(value: &Value, arguments: Rest<ValueOrKwargs>) -> Result<String, Error
     named.assert_all_used()?;
     let mut out = String::new();
     JsonStyle { ensure_ascii, indent, comma, colon, sort_keys }.write(value, 0, &mut out).map(|()| out)
+}
+
+/// Python's `json.dumps` as `tojson` calls it by default.
+pub fn dumps(value: &serde_json::Value) -> Result<String, Error> {
+    let style = JsonStyle { ensure_ascii: false, indent: None, comma: ", ".into(), colon: ": ".into(), sort_keys: false };
+    let mut out = String::new();
+    style.write(&Serde(value).into(), 0, &mut out).map(|()| out)
 }
 
 impl JsonStyle {

@@ -195,7 +195,7 @@ proptest! {
             prop_assert!(copies.iter().all(|copy| exchanges(copy) == trained));
             // `transformers` encodes the finished chat as one text.
             let Some(chat::Chat::Template(template)) = original.chat.as_deref() else { unreachable!() };
-            prop_assert_eq!(original.encode(&template.render(&chat, false).unwrap()).unwrap(), sequence);
+            prop_assert_eq!(original.encode(&template.render(&chat, &ChatOptions::default(), false).unwrap()).unwrap(), sequence);
         }
     }
 }
