@@ -4,7 +4,7 @@ use crate::{
     Device, DeviceChoice,
     generate::{Engine, Policy},
     gpu::Kernels,
-    graph::{Graph, Math, PAGE, Rows, Settings},
+    graph::{Graph, Math, Rows, Settings},
     model::{self, Adapter, Checkpoint, missing_tokenizer},
     tensor::{DType, MappedFiles},
     text::{Generation, Tokenizer},
@@ -181,14 +181,13 @@ impl Engine {
         let ends_in_picks = graph.nodes().last().is_some_and(|node| node.rows == Rows::Picks);
         ensure!(ends_in_picks, "the graph's last op must give the logits, after `select_rows`");
 
-        let slots = context.next_multiple_of(PAGE) * batch;
         // Whoever reads the values expects a row for each token, and no others.
         let [reuse_prefixes, speculate] = [options.reuse_prefixes, options.speculate].map(|wanted| wanted && !keep_values);
         let policy = Policy { batch, reuse_prefixes, speculate, responsive: options.responsive };
-        let settings = Settings::new(math, CHUNK_ROWS.min(slots), policy.picks(), slots);
+        let settings = policy.settings(graph, math, CHUNK_ROWS, context);
         let backend = device.load(graph, &Settings { memory, keep_values, fuse: !keep_values, profile, ..settings })?;
         MappedFiles::of(graph.weights().iter().map(|weight| &weight.tensor)).check()?;
-        let granted = backend.capacity().pages * PAGE;
+        let granted = backend.capacity().context();
         ensure!(
             options.context.is_none() || context <= granted,
             "a context of {context} tokens does not fit on {}, which has room for {granted}",

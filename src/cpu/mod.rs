@@ -72,9 +72,8 @@ impl Cpu {
         Limits::check_load(graph, settings)?;
         let plan = Plan::new(graph, settings);
         let footprint = plan.footprint(graph, threads);
-        let pages = footprint.pages(settings.slots, settings.memory.unwrap_or_else(Footprint::shared_budget), "the CPU")?;
-        let capacity =
-            Capacity { rows: settings.rows, picks: settings.picks, pages, steps: 1, mixed_prefill_rows: MIXED_PREFILL_ROWS };
+        let granted = footprint.capacity(graph, settings, settings.memory.unwrap_or_else(Footprint::shared_budget), "the CPU")?;
+        let (capacity, pages) = (Capacity { mixed_prefill_rows: MIXED_PREFILL_ROWS, ..granted }, granted.pages);
         let mut interpreter = Interpreter::new(graph, settings, &plan, level, threads, Plan::scratch(graph, pages * PAGE))?;
         interpreter.stats.bytes = footprint.weights + footprint.activations;
         interpreter.stats.allocations += plan.caches.len() as u64;
@@ -104,8 +103,7 @@ impl Cpu {
         self.uncollected = false;
         history.record_inputs(step, &mut interpreter.ids)?;
         interpreter.begin(step);
-        let Footprint { weights, activations, slot } = self.footprint;
-        interpreter.stats.bytes = interpreter.stats.bytes.max(weights + activations + slot * step.slots_needed() as u64);
+        interpreter.stats.bytes = interpreter.stats.bytes.max(self.footprint.bytes_for(step));
 
         let mut caches = self.caches.iter_mut();
         for value in (0..interpreter.nodes.len()).map(Value) {

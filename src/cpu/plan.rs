@@ -1,7 +1,7 @@
 //! The memory that a graph needs, worked out before any is taken.
 
 use super::{attention::Attention, cache::Cache, linear::Linear, sample, token_history::TokenHistory};
-use crate::graph::{AttentionSpec, Footprint, Graph, Heads, Lora, Math, Node, Op, Rows, Settings, Value};
+use crate::graph::{AttentionSpec, Footprint, Graph, Heads, Lora, Math, Node, Op, PerPool, Pool, Rows, Settings, Value};
 use std::collections::HashMap;
 
 /// Sizes are in bytes.
@@ -77,7 +77,10 @@ impl Plan {
         Footprint {
             weights: graph.weights().iter().map(|weight| weight.tensor.size() as u64).sum(),
             activations: activations as u64,
-            slot: (self.caches.iter().map(|(_, bytes)| bytes).sum::<usize>() + TokenHistory::SLOT_BYTES) as u64,
+            slot: PerPool::from_fn(|pool| match pool {
+                Pool::Pages => (self.caches.iter().map(|(_, bytes)| bytes).sum::<usize>() + TokenHistory::SLOT_BYTES) as u64,
+                Pool::WindowPages | Pool::States => 0,
+            }),
         }
     }
 }

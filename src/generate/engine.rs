@@ -13,7 +13,7 @@ use super::{
     sequence::{PickOwner, Sequence, Task},
 };
 use crate::{
-    graph::{Backend, Choice, Graph, PAGE, Stats, Step, Timing, Value},
+    graph::{Backend, Choice, Graph, PAGE, PerPool, Pool, Stats, Step, Timing, Value},
     text::{Generation, Tokenizer},
 };
 use anyhow::{Context, Result, anyhow, ensure};
@@ -33,8 +33,8 @@ pub struct Engine {
     context: usize,
 
     scheduler: Scheduler,
-    /// The pages that the back end has taken memory for.
-    reserved: usize,
+    /// The pages and states that the back end has taken memory for.
+    reserved: PerPool<usize>,
     states: HashMap<RequestId, RequestState>,
     next_id: u64,
     step: Step,
@@ -64,7 +64,7 @@ impl Engine {
             scheduler: Scheduler::new(backend.capacity(), policy),
             schemas: None,
             latest_schema: None,
-            reserved: 0,
+            reserved: PerPool::default(),
             steps: 0,
             backend,
             tokenizer,
@@ -217,7 +217,7 @@ impl Engine {
         while self.in_flight.len() < self.backend.capacity().steps
             && !self.in_flight.back().is_some_and(|owners| self.wants_logits(owners))
         {
-            self.reserve_pages()?;
+            Pool::ALL.into_iter().try_for_each(|pool| self.reserve(pool))?;
             let mut owners = self.spare_owners.pop().unwrap_or_default();
             if !self.scheduler.schedule(&mut self.step, &mut owners) {
                 self.spare_owners.push(owners);
@@ -230,13 +230,13 @@ impl Engine {
         Ok(())
     }
 
-    /// Takes device memory for the next step's pages. If the device refuses, the scheduler treats the cache as full.
-    fn reserve_pages(&mut self) -> Result<()> {
-        let wanted = self.scheduler.pages_wanted();
-        if wanted > self.reserved {
-            self.reserved = self.backend.reserve(wanted)?;
-            if self.reserved < wanted {
-                self.scheduler.limit_pages(self.reserved);
+    /// Takes device memory for the next step. If the device refuses, the scheduler treats the pool as full.
+    fn reserve(&mut self, pool: Pool) -> Result<()> {
+        let wanted = self.scheduler.wanted(pool);
+        if wanted > self.reserved[pool] {
+            self.reserved[pool] = self.backend.reserve(pool, wanted)?;
+            if self.reserved[pool] < wanted {
+                self.scheduler.limit(pool, self.reserved[pool]);
             }
         }
         Ok(())
@@ -248,7 +248,7 @@ impl Engine {
                 let error = anyhow!(
                     "the device is out of memory: its cache holds {} tokens, too few for this prompt; \
                      shorten it, or close other programs that use the device",
-                    self.reserved * PAGE
+                    self.reserved[Pool::Pages] * PAGE
                 );
                 self.remove_request(request);
                 self.outputs.push_back(Err(Failure { request, error }));

@@ -1,9 +1,9 @@
 //! Text generation: requests become steps for a `Backend`, and the sampled tokens become text.
 
+mod allocator;
 mod block_manager;
 mod engine;
 mod policy;
-mod prefix_cache;
 mod prompt_lookup;
 mod request;
 mod request_state;

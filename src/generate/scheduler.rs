@@ -10,7 +10,7 @@ use super::{
     prompt_lookup::{MAX_DRAFT_TOKENS, PromptLookup},
     sequence::{PickOwner, Sequence, Task},
 };
-use crate::graph::{Capacity, PAGE, Step};
+use crate::graph::{Capacity, PAGE, Pool, Step, pages_for_window};
 use std::{
     collections::{HashMap, VecDeque},
     sync::Arc,
@@ -37,7 +37,9 @@ pub struct Scheduler {
 #[derive(Default)]
 struct Parked {
     block_table: BlockTable,
-    length: usize,
+    tokens: Vec<u32>,
+    /// After a rewind it may be less than the number of tokens, and the rest are computed again.
+    computed: usize,
 }
 
 /// The rows that a step can still give to prefill and to drafts.
@@ -51,7 +53,7 @@ impl Scheduler {
         Self {
             capacity,
             policy: Policy { batch: policy.batch.min(capacity.picks), ..policy },
-            blocks: BlockManager::new(capacity.pages),
+            blocks: BlockManager::new(capacity),
             waiting: VecDeque::new(),
             running: Vec::new(),
             parked: HashMap::new(),
@@ -62,15 +64,15 @@ impl Scheduler {
 
     /// The sequence's final length must be from 1 to [`Self::free_slots`].
     pub fn add(&mut self, mut sequence: Sequence) {
-        self.lift_page_limit();
+        Pool::ALL.into_iter().for_each(|pool| self.lift_limit(pool));
         if self.policy.speculate && sequence.generates() && !sequence.is_masked() {
             sequence.lookup = Some(PromptLookup::new(self.capacity.steps > 1));
         }
-        let Task::Extend { name, position } = sequence.task else { return self.waiting.push_back(sequence) };
-        sequence.block_table = self.parked.remove(&name).unwrap_or_default().block_table;
-        sequence.computed = position;
-        let length = sequence.final_length();
-        assert!(self.blocks.reserve(&mut sequence.block_table, length), "`forward` checks that its feeds fit");
+        let Task::Extend { name } = sequence.task else { return self.waiting.push_back(sequence) };
+        let Parked { block_table, mut tokens, computed } = self.parked.remove(&name).unwrap_or_default();
+        tokens.append(&mut sequence.tokens);
+        sequence = Sequence::new(sequence.id, tokens, sequence.task);
+        (sequence.block_table, sequence.computed) = (block_table, computed);
         self.running.push(sequence);
     }
 
@@ -79,12 +81,18 @@ impl Scheduler {
             Some(index) => self.blocks.deallocate(&mut self.running.remove(index).block_table),
             None => self.waiting.retain(|sequence| sequence.id != id),
         }
+        self.blocks.release_retired();
     }
 
     /// Fills `step`, and `owners` with an entry for each pick. Returns false if there is no work until more picks come back.
     pub fn schedule(&mut self, step: &mut Step, owners: &mut Vec<PickOwner>) -> bool {
         step.clear();
         owners.clear();
+        if self.blocks.needs_checkpoints() {
+            self.running.iter_mut().for_each(|sequence| self.blocks.cancel_short_reservation(&mut sequence.block_table));
+            self.running.iter_mut().for_each(|sequence| skip_cached(self.policy, sequence, &mut self.blocks));
+            self.blocks.release_retired();
+        }
         if self.reserve_or_preempt() {
             self.admit_waiting();
         }
@@ -95,19 +103,20 @@ impl Scheduler {
             let sequence = &mut self.running[index];
             let length = sequence.computed + rows;
             if rows > 0 && step.pages.len() + length.div_ceil(PAGE) <= self.capacity.listed_pages() {
-                self.blocks.allocate(&mut sequence.block_table, length);
-                sequence.add_to_step(rows, step, owners);
-                share_prefix(self.policy, sequence, &mut self.blocks);
+                let share = shares(self.policy, sequence);
+                sequence.add_to_step(rows, &mut self.blocks, share, step, owners);
+                sequence.commit(&mut self.blocks, share);
             }
         }
         // A generating sequence stays until its last tokens come back, so that their pages can enter the prefix cache.
         for mut done in self.running.extract_if(.., |sequence| sequence.is_fully_scheduled() && !sequence.generates()) {
-            if let Task::Extend { name, .. } = done.task {
-                self.parked.insert(name, Parked { block_table: done.block_table, length: done.computed });
+            if let Task::Extend { name } = done.task {
+                self.parked.insert(name, Parked { block_table: done.block_table, tokens: done.tokens, computed: done.computed });
             } else {
                 self.blocks.deallocate(&mut done.block_table);
             }
         }
+        self.blocks.release_retired();
         !step.tokens.is_empty()
     }
 
@@ -115,8 +124,9 @@ impl Scheduler {
     /// All the picks of a step must be given before the next call of [`Self::schedule`].
     pub fn postprocess(&mut self, owner: PickOwner, token: u32) -> bool {
         let Some(sequence) = self.running.iter_mut().find(|sequence| sequence.id == owner.request) else { return true };
-        let accepted = sequence.append_token(owner.position, token);
-        share_prefix(self.policy, sequence, &mut self.blocks);
+        let accepted = sequence.append_token(owner.position, token, &mut self.blocks);
+        sequence.commit(&mut self.blocks, shares(self.policy, sequence));
+        self.blocks.release_retired();
         accepted
     }
 
@@ -158,7 +168,7 @@ impl Scheduler {
         let active = self.running.iter().filter(|sequence| !sequence.is_fully_scheduled()).count();
         for _ in active..self.policy.batch {
             let Some(next) = self.waiting.front_mut() else { return };
-            share_prefix(self.policy, next, &mut self.blocks);
+            skip_cached(self.policy, next, &mut self.blocks);
             let length = next.known_length();
             if !self.blocks.reserve(&mut next.block_table, length) {
                 // A sequence must not hold cached pages while it waits.
@@ -204,20 +214,24 @@ impl Scheduler {
             return 0;
         }
         // An earlier sequence of this very step may have computed the same prefix.
-        share_prefix(self.policy, sequence, &mut self.blocks);
+        if !self.blocks.needs_checkpoints() {
+            skip_cached(self.policy, sequence, &mut self.blocks);
+        }
         let (computed, known) = (sequence.computed, sequence.known_length());
+        if !self.blocks.reserve(&mut sequence.block_table, known.max(computed + 1)) {
+            return 0;
+        }
+        let span_rows = self.blocks.span_limit(&sequence.block_table, computed) - computed;
+        // In scoring, every row is a pick.
+        let all_picks = sequence.is_decoding() || matches!(sequence.task, Task::Score);
+        let room = span_rows.min(if all_picks { rows_left.min(picks_left) } else { rows_left });
         if !sequence.is_decoding() {
-            if !self.blocks.reserve(&mut sequence.block_table, known) {
-                return 0;
-            }
-            // In scoring, every row is a pick.
-            let room = if matches!(sequence.task, Task::Score) { rows_left.min(picks_left) } else { rows_left };
             let chunk = (known - computed).min(room).min(budget.prefill).min((MAX_ATTENTION_PAIRS / (computed + 1)).max(1));
             budget.prefill -= chunk;
             return chunk;
         }
         let draft = sequence.draft_length();
-        if (1..=budget.draft).contains(&draft) && draft < rows_left.min(picks_left) {
+        if (1..=budget.draft).contains(&draft) && draft < room && self.blocks.can_snapshot(&sequence.block_table) {
             // A draft must start from a token that the host has seen.
             if sequence.has_picks_in_flight() {
                 return 0;
@@ -227,47 +241,59 @@ impl Scheduler {
                 return 1 + draft;
             }
         }
-        usize::from(self.blocks.reserve(&mut sequence.block_table, computed + 1))
+        room.min(1)
     }
 }
 
 /// The size of the cache, and the parked sequences.
 impl Scheduler {
     pub fn usage(&self) -> Usage {
-        let (running, waiting, pages) = (self.running.len(), self.waiting.len(), self.blocks.limit());
-        Usage { running, waiting, held_pages: self.blocks.held(), cached_pages: self.blocks.cached(), pages }
+        let [held_pages, cached_pages, pages] = self.blocks.page_counts();
+        Usage { running: self.running.len(), waiting: self.waiting.len(), held_pages, cached_pages, pages }
     }
 
     /// The number of KV slots outside the parked sequences' pages.
     pub fn free_slots(&self) -> usize {
-        (self.capacity.pages - self.parked.values().map(|parked| parked.block_table.pages.len()).sum::<usize>()) * PAGE
+        (self.capacity.pages - self.parked.values().map(|parked| parked.tokens.len().div_ceil(PAGE)).sum::<usize>()) * PAGE
     }
 
-    /// An upper bound on the pages that must have device memory before the next step.
-    pub fn pages_wanted(&mut self) -> usize {
-        self.lift_page_limit();
+    /// How many sequences besides the parked ones are sure to find a state and a window's pages.
+    pub fn free_sequences(&self) -> usize {
+        let Capacity { pages, window, window_pages, states, .. } = self.capacity;
+        let windows = (window > 0 && window_pages < pages).then(|| (window_pages / pages_for_window(window)).max(1));
+        windows.into_iter().chain((states > 0).then_some(states)).fold(usize::MAX, usize::min) - self.parked.len()
+    }
+
+    /// An upper bound on the pages or states of a pool that must have device memory before the next step.
+    pub fn wanted(&mut self, pool: Pool) -> usize {
+        self.lift_limit(pool);
         let sequences = self.running.iter().chain(self.waiting.iter().take(self.policy.batch));
         let new_pages = |sequence: &Sequence| (sequence.needed_length() - sequence.computed + MAX_DRAFT_TOKENS).div_ceil(PAGE);
-        let one_step = self.capacity.rows / PAGE + sequences.clone().count();
-        self.blocks.used_after(sequences.map(new_pages).sum::<usize>().min(one_step))
+        let count = sequences.clone().count();
+        let more = if pool == Pool::States {
+            count
+        } else {
+            sequences.map(new_pages).sum::<usize>().min(self.capacity.rows / PAGE + count)
+        };
+        self.blocks.used_after(pool, more)
     }
 
-    /// Treats the cache as full at `pages`, because the device has refused more memory.
-    pub fn limit_pages(&mut self, pages: usize) {
+    /// Treats a pool as full at `count`, because the device has refused more memory.
+    pub fn limit(&mut self, pool: Pool, count: usize) {
         self.running.iter_mut().for_each(|sequence| self.blocks.cancel_reservation(&mut sequence.block_table));
-        self.blocks.set_limit(pages);
+        self.blocks.set_limit(pool, count);
     }
 
     /// Device memory may have come free since it was refused, so the limit ends once nothing runs.
-    fn lift_page_limit(&mut self) {
+    fn lift_limit(&mut self, pool: Pool) {
         if self.running.is_empty() {
-            self.blocks.set_limit(self.capacity.pages);
+            self.blocks.set_limit(pool, self.capacity.of(pool));
         }
     }
 
     /// Whether the token that this pick generated would not fit, even if its sequence had the whole cache.
     pub fn is_out_of_room(&self, owner: PickOwner) -> bool {
-        owner.position + 1 >= self.blocks.limit() * PAGE
+        owner.position + 1 >= self.usage().pages * PAGE
             && self.running.iter().any(|sequence| sequence.id == owner.request && sequence.generates())
     }
 
@@ -277,23 +303,28 @@ impl Scheduler {
     }
 
     pub fn parked_length(&self, name: usize) -> usize {
-        self.parked.get(&name).map_or(0, |parked| parked.length)
+        self.parked.get(&name).map_or(0, |parked| parked.tokens.len())
     }
 
     /// Cuts a parked sequence down to `length`, if it is longer.
     pub fn rewind(&mut self, name: usize, length: usize) {
         let Some(mut parked) = self.parked.remove(&name) else { return };
-        parked.length = parked.length.min(length);
-        self.blocks.truncate(&mut parked.block_table, parked.length);
-        if parked.length > 0 {
+        parked.tokens.truncate(length);
+        parked.computed = self.blocks.rewind(&mut parked.block_table, parked.computed.min(length));
+        self.blocks.release_retired();
+        if length > 0 {
             self.parked.insert(name, parked);
         }
     }
 }
 
 /// Only generating sequences share pages: scoring needs the logits of every row, and a parked sequence can be overwritten.
-fn share_prefix(policy: Policy, sequence: &mut Sequence, blocks: &mut BlockManager) {
-    if policy.reuse_prefixes && sequence.generates() {
-        sequence.share_prefix(blocks);
+fn shares(policy: Policy, sequence: &Sequence) -> bool {
+    policy.reuse_prefixes && sequence.generates()
+}
+
+fn skip_cached(policy: Policy, sequence: &mut Sequence, blocks: &mut BlockManager) {
+    if shares(policy, sequence) {
+        sequence.skip_cached(blocks);
     }
 }

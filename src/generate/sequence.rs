@@ -9,8 +9,11 @@ use super::{
     prompt_lookup::PromptLookup,
     rng::Xorshift,
 };
-use crate::graph::{Draw, LogitsProcessor, Pick, Rule, Sampling, Step, Token};
+use crate::graph::{Draw, LogitsProcessor, PAGE, Pick, Rule, Sampling, Step, Token};
 use std::{collections::VecDeque, sync::Arc};
+
+/// A chat template may write the last few tokens of a prompt differently once the answer follows, such as an open `<think>`.
+const UNSTABLE_TOKENS: usize = 8;
 
 /// The request that a pick belongs to.
 #[derive(Clone, Copy, Debug)]
@@ -26,7 +29,7 @@ pub struct Sequence {
     pub id: RequestId,
     pub task: Task,
     /// The tokens that the host knows: the prompt, then the sampled tokens that have come back.
-    tokens: Vec<u32>,
+    pub tokens: Vec<u32>,
     prompt_length: usize,
     /// The number of positions that are in the KV cache, or in a step that is in flight.
     pub computed: usize,
@@ -39,16 +42,17 @@ pub struct Sequence {
     pub lookup: Option<PromptLookup>,
     /// The draft tokens that were scheduled after `tokens`, and are not verified yet.
     draft: VecDeque<u32>,
+    /// The position of the row before the draft.
+    draft_start: usize,
 }
 
 pub enum Task {
     Generate(SamplingParams),
     /// Gives the log-probability of every token but the first.
     Score,
-    /// For `Engine::forward`: writes the tokens at `position` of the parked sequence `name`, and picks the likeliest next token.
+    /// For `Engine::forward`: computes the rest of the parked sequence `name`, and picks the likeliest next token.
     Extend {
         name: usize,
-        position: usize,
     },
 }
 
@@ -68,7 +72,19 @@ pub struct SamplingParams {
 impl Sequence {
     pub fn new(id: RequestId, tokens: Vec<u32>, task: Task) -> Self {
         let (prompt_length, block_table, draft) = (tokens.len(), BlockTable::default(), VecDeque::new());
-        Self { id, task, tokens, prompt_length, computed: 0, block_table, cache_salt: 0, cached: 0, lookup: None, draft }
+        Self {
+            id,
+            task,
+            tokens,
+            prompt_length,
+            computed: 0,
+            block_table,
+            cache_salt: 0,
+            cached: 0,
+            lookup: None,
+            draft,
+            draft_start: 0,
+        }
     }
 
     pub fn generates(&self) -> bool {
@@ -80,23 +96,18 @@ impl Sequence {
         matches!(&self.task, Task::Generate(params) if params.processor.mask.is_some())
     }
 
-    /// The position of `tokens[0]`.
-    fn start(&self) -> usize {
-        if let Task::Extend { position, .. } = self.task { position } else { 0 }
-    }
-
     /// The value of `computed` at the end. The last token that is generated or scored never enters the model.
     pub fn final_length(&self) -> usize {
         match &self.task {
             Task::Generate(params) => self.prompt_length + params.count - 1,
             Task::Score => self.prompt_length - 1,
-            Task::Extend { position, .. } => position + self.prompt_length,
+            Task::Extend { .. } => self.prompt_length,
         }
     }
 
     /// How far it can be computed from the tokens that the host knows.
     pub fn known_length(&self) -> usize {
-        (self.start() + self.tokens.len()).min(self.final_length())
+        self.tokens.len().min(self.final_length())
     }
 
     /// The length that it must reserve to make progress: its whole prompt in prefill, and one more token in decoding.
@@ -127,20 +138,33 @@ impl Sequence {
         self.lookup.as_ref().map(PromptLookup::length).filter(|length| self.computed + length < self.final_length()).unwrap_or(0)
     }
 
-    /// Skips the pages that the prefix cache has, and adds to that cache the pages that this sequence has filled.
-    pub fn share_prefix(&mut self, blocks: &mut BlockManager) {
+    /// Skips the tokens that the prefix cache has.
+    pub fn skip_cached(&mut self, blocks: &mut BlockManager) {
+        self.block_table.set_prompt_checkpoint(self.prompt_length.saturating_sub(UNSTABLE_TOKENS));
         // The last token must run for its logits, and its pick is stored in its page, so that page is never shared.
         let shareable = &self.tokens[..self.tokens.len() - 1];
-        let shared = blocks.share_prefix(&mut self.block_table, self.cache_salt, shareable, self.computed);
-        if self.tokens.len() == self.prompt_length {
-            self.cached += shared.saturating_sub(self.computed);
+        if shareable.len() / PAGE > self.computed / PAGE {
+            let computed = blocks.skip_cached(&mut self.block_table, self.cache_salt, shareable, self.computed);
+            if self.tokens.len() == self.prompt_length {
+                self.cached += computed - self.computed;
+            }
+            self.computed = computed;
         }
-        self.computed = self.computed.max(shared);
+    }
+
+    /// Gives up the memory that no rewind can need any more. With `share`, its full pages enter the prefix cache first.
+    pub fn commit(&mut self, blocks: &mut BlockManager, share: bool) {
+        let settled = if self.draft.is_empty() { self.computed.min(self.tokens.len() - 1) } else { self.draft_start };
+        if share {
+            blocks.cache(&mut self.block_table, self.cache_salt, &self.tokens[..settled]);
+        }
+        blocks.release_before(&mut self.block_table, settled);
     }
 
     /// Frees its pages. Its tokens stay, to be computed again later.
     pub fn preempt(&mut self, blocks: &mut BlockManager) {
         blocks.deallocate(&mut self.block_table);
+        blocks.release_retired();
         self.computed = 0;
         if self.tokens.len() == self.prompt_length {
             self.cached = 0;
@@ -148,15 +172,26 @@ impl Sequence {
     }
 
     /// Adds its next `rows` to `step`, and an owner for each pick. In decoding, every row after the first is a draft token.
-    pub fn add_to_step(&mut self, rows: usize, step: &mut Step, owners: &mut Vec<PickOwner>) {
+    /// With `share`, the state at the end of each page of the answer is kept for a while, as that may be the last.
+    pub fn add_to_step(
+        &mut self,
+        rows: usize,
+        blocks: &mut BlockManager,
+        share: bool,
+        step: &mut Step,
+        owners: &mut Vec<PickOwner>,
+    ) {
         if let Some(lookup) = self.lookup.as_ref().filter(|_| self.is_decoding()) {
             self.draft.extend(lookup.guesses(&self.tokens).take(rows - 1));
+            self.draft_start = self.computed;
         }
-        let (start, known_end) = (self.start(), self.start() + self.tokens.len());
-        let positions = self.computed..self.computed + rows;
-        let token = |position: usize| self.tokens.get(position - start).or_else(|| self.draft.get(position - known_end));
+        let (known_end, positions) = (self.tokens.len(), self.computed..self.computed + rows);
+        let snapshot = !self.draft.is_empty() || share && self.is_decoding() && self.computed.is_multiple_of(PAGE);
+        let state = blocks.allocate(&mut self.block_table, positions.start, positions.end, snapshot);
+        let token = |position: usize| self.tokens.get(position).or_else(|| self.draft.get(position - known_end));
         let tokens = positions.clone().map(|position| token(position).map_or(Token::Picked, |&id| Token::Id(id)));
-        for (row, position) in step.push(tokens, self.computed, &self.block_table.pages).zip(positions) {
+        let rows_of_step = step.push_with(tokens, self.computed, &self.block_table.pages, self.block_table.window_pages(), state);
+        for (row, position) in rows_of_step.zip(positions) {
             let rule = match &self.task {
                 Task::Score => Rule::Score(self.tokens[position + 1]),
                 // The next token is known already, so this row needs no logits.
@@ -175,7 +210,7 @@ impl Sequence {
     }
 
     /// Appends the token that was sampled at `position`, unless that row followed a rejected draft token: that returns false.
-    pub fn append_token(&mut self, position: usize, token: u32) -> bool {
+    pub fn append_token(&mut self, position: usize, token: u32, blocks: &mut BlockManager) -> bool {
         let Task::Generate(params) = &mut self.task else { return true };
         if position >= self.computed {
             return false;
@@ -184,7 +219,8 @@ impl Sequence {
         self.tokens.push(token);
         if self.draft.pop_front().is_some_and(|guess| guess != token) {
             self.draft.clear();
-            self.computed = position + 1;
+            // A recurrent state goes back to before the draft, and the next step feeds the accepted tokens again.
+            self.computed = blocks.rewind(&mut self.block_table, position + 1);
         }
         if let Some(lookup) = &mut self.lookup {
             lookup.observe(&self.tokens);

@@ -1,7 +1,7 @@
 //! Names for the buffers that kernels bind, known before any exists.
 
 use super::matrix::Matrix;
-use crate::graph::{Graph, Value, Weight};
+use crate::graph::{Graph, Pool, Value, Weight};
 use std::ops::Range;
 
 /// Every device accepts offsets that are multiples of this. It is also the smallest size that is bound, and every
@@ -29,7 +29,7 @@ pub enum Buffer {
         bytes: u64,
     },
     Weights(Weights),
-    /// It has `bytes` for each slot of the cache, and grows with the cache.
+    /// It has `bytes` for each slot of the pool of its `contents`, and grows with that pool.
     KvSlots {
         contents: Contents,
         bytes: u64,
@@ -57,9 +57,25 @@ pub enum Weights {
 pub enum Contents {
     /// The keys and values of this attention op.
     Cache(Value),
+    /// The same, for one with a sliding window.
+    #[expect(dead_code, reason = "attention does not use it yet")]
+    WindowCache(Value),
+    /// The state of this recurrent op.
+    #[expect(dead_code, reason = "no op is recurrent yet")]
+    State(Value),
     History,
     /// RoPE's cosines and sines for these frequencies, given as bits. A sequence has no more positions than slots.
     RopeTable(Vec<u32>),
+}
+
+impl Contents {
+    pub fn pool(&self) -> Pool {
+        match self {
+            Self::WindowCache(_) => Pool::WindowPages,
+            Self::State(_) => Pool::States,
+            _ => Pool::Pages,
+        }
+    }
 }
 
 impl Buffer {

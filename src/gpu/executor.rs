@@ -9,7 +9,7 @@ use super::{
     runner::Runner,
     table::{Count, NO_TOKEN, Table},
 };
-use crate::graph::{Backend, Capacity, Choice, Graph, Limits, MAX_TOP, PAGE, Settings, Stats, Step, Timing, Value};
+use crate::graph::{Backend, Capacity, Choice, Graph, Limits, MAX_TOP, PerPool, Pool, Settings, Stats, Step, Timing, Value};
 use anyhow::Result;
 use std::collections::{HashMap, hash_map::Entry};
 
@@ -41,39 +41,46 @@ impl Gpu {
     pub(super) fn load(device: &Device, program: Program, settings: &Settings) -> Result<Self> {
         let (graph, target) = (&program.selector.graph, &program.selector.target);
         let plan = program.buffer_plan(!settings.keep_values);
-        let bindable = plan.slot_sizes().map(|bytes| (target.binding_limit / bytes) as usize / PAGE * PAGE);
-        let slots = bindable.chain(target.software.then_some(SOFTWARE_SLOTS)).fold(settings.slots, usize::min);
-        let budget = settings.memory.unwrap_or_else(|| device.adapter.memory());
-        let pages = plan.footprint(graph).pages(slots, budget, &device.adapter.name())?;
-        let capacity = Capacity {
+        let bindable = |pool: Pool, wanted: usize| {
+            let most = plan.slot_sizes(pool).map(|bytes| (target.binding_limit / bytes) as usize / pool.slots() * pool.slots());
+            most.chain(target.software.then_some(SOFTWARE_SLOTS)).fold(wanted, usize::min)
+        };
+        let wanted = Settings {
             rows: program.selector.rows,
             picks: program.selector.picks,
-            pages,
-            steps: 1,
-            mixed_prefill_rows: MIXED_PREFILL_ROWS,
+            slots: bindable(Pool::Pages, settings.slots),
+            window_slots: bindable(Pool::WindowPages, settings.window_slots),
+            states: bindable(Pool::States, settings.states),
+            ..*settings
         };
-        let table = Table::most_bytes(capacity, graph[graph.logits()].width);
-        let sizes = Sizes { table, outcome: outcome_bytes(capacity.picks, MAX_TOP), slots: pages * PAGE };
+        let budget = settings.memory.unwrap_or_else(|| device.adapter.memory());
+        let capacity = plan.footprint(graph).capacity(graph, &wanted, budget, &device.adapter.name())?;
+        let sizes = Sizes {
+            table: Table::most_bytes(capacity, graph[graph.logits()].width),
+            outcome: outcome_bytes(capacity.picks, MAX_TOP),
+            slots: PerPool::from_fn(|pool| capacity.of(pool) * pool.slots()),
+        };
 
         let runner = Runner::load(device, graph, &plan, sizes, &program.launches(Shape::DECODE), settings.profile)?;
         Ok(Self {
-            capacity: Capacity { steps: runner.depth, ..capacity },
+            capacity: Capacity { steps: runner.depth, mixed_prefill_rows: MIXED_PREFILL_ROWS, ..capacity },
             limits: Limits::new(graph, capacity),
             tile_rows: tile_rows(graph, target),
             keeps_values: settings.keep_values,
             plans: HashMap::new(),
-            table: Table::default(),
+            table: Table::new(capacity),
             runner,
             program,
         })
     }
 
-    fn grow(&mut self, slots: usize) -> Result<()> {
-        if slots <= self.runner.memory.slots() {
+    fn grow(&mut self, pool: Pool, slots: usize) -> Result<()> {
+        let slots = slots.min(self.capacity.of(pool) * pool.slots());
+        if slots <= self.runner.memory.slots(pool) {
             return Ok(());
         }
         self.plans.clear();
-        self.runner.memory.grow(slots)
+        self.runner.memory.grow(pool, slots)
     }
 }
 
@@ -91,16 +98,16 @@ impl Backend for Gpu {
         self.capacity
     }
 
-    fn reserve(&mut self, pages: usize) -> Result<usize> {
-        match self.grow(pages.min(self.capacity.pages) * PAGE) {
+    fn reserve(&mut self, pool: Pool, count: usize) -> Result<usize> {
+        match self.grow(pool, count.saturating_mul(pool.slots())) {
             Err(error) if !error.is::<OutOfMemory>() => Err(error),
-            _ => Ok(self.runner.memory.slots() / PAGE),
+            _ => Ok(self.runner.memory.slots(pool) / pool.slots()),
         }
     }
 
     fn submit(&mut self, step: &Step) -> Result<()> {
         self.limits.check(step)?;
-        self.grow(step.slots_needed())?;
+        Pool::ALL.into_iter().try_for_each(|pool| self.grow(pool, step.slots_needed(pool)))?;
         let shape = Shape::of(step);
         if let Entry::Vacant(entry) = self.plans.entry(shape) {
             entry.insert(bind(&self.runner.device, &self.runner.memory, self.program.launches(shape))?);

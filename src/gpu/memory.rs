@@ -6,7 +6,7 @@ use super::{
     error::OutOfMemory,
     plan::BufferPlan,
 };
-use crate::graph::{Graph, PAGE, Pairing, Rope};
+use crate::graph::{Graph, Pairing, PerPool, Pool, Rope};
 use anyhow::{Context, Result};
 use std::collections::HashMap;
 use wgpu::BufferUsages;
@@ -15,6 +15,7 @@ use wgpu::BufferUsages;
 const SLICE_BYTES: u64 = 8 << 20;
 /// The cache starts at this size and doubles, so that a long context costs nothing until it is used.
 const FIRST_SLOTS: usize = 1024;
+const FIRST_STATES: usize = 2;
 
 /// What a plan leaves open.
 #[derive(Clone, Copy)]
@@ -22,15 +23,15 @@ pub struct Sizes {
     /// Bytes in the largest table.
     pub table: u64,
     pub outcome: u64,
-    /// The most that the cache may grow to.
-    pub slots: usize,
+    /// The most that each pool may grow to.
+    pub slots: PerPool<usize>,
 }
 
 pub struct Memory {
     device: Device,
     buffers: HashMap<Buffer, wgpu::Buffer>,
-    slots: usize,
-    max_slots: usize,
+    slots: PerPool<usize>,
+    max_slots: PerPool<usize>,
     /// Bytes written since the last flush.
     staged: u64,
     pub bytes: u64,
@@ -40,7 +41,7 @@ pub struct Memory {
 impl Memory {
     pub fn new(device: &Device, graph: &Graph, plan: &BufferPlan, sizes: Sizes) -> Result<Self> {
         let max_slots = sizes.slots;
-        let slots = max_slots.min(FIRST_SLOTS);
+        let slots = PerPool::from_fn(|pool| max_slots[pool].min(if pool == Pool::States { FIRST_STATES } else { FIRST_SLOTS }));
         let mut memory =
             Self { device: device.clone(), buffers: HashMap::new(), slots, max_slots, staged: 0, bytes: 0, allocations: 0 };
         let blocks = plan.blocks.iter().map(|&bytes| memory.allocate(bytes)).collect::<Result<Vec<_>>>()?;
@@ -53,7 +54,7 @@ impl Memory {
                 Buffer::Lasting { bytes, .. } => memory.allocate(*bytes)?,
                 Buffer::View { .. } => continue,
                 Buffer::Weights(weights) => memory.upload(graph, weights)?,
-                Buffer::KvSlots { contents, bytes } => memory.allocate_slots(contents, slots, *bytes)?,
+                Buffer::KvSlots { contents, bytes } => memory.allocate_slots(contents, slots[contents.pool()], *bytes)?,
             };
             memory.buffers.insert(name.clone(), buffer);
         }
@@ -93,19 +94,19 @@ impl Memory {
         Ok(())
     }
 
-    /// The tokens that the cache has room for now.
-    pub fn slots(&self) -> usize {
-        self.slots
+    /// The slots that a pool has room for now.
+    pub fn slots(&self, pool: Pool) -> usize {
+        self.slots[pool]
     }
 
     /// Makes room for `slots`, and for up to twice as many if the device has it.
     ///
-    /// After an [`OutOfMemory`] the cache still has its contents. Buffers move even then, and must be bound again.
-    pub fn grow(&mut self, slots: usize) -> Result<()> {
-        let mut spare = slots.next_power_of_two().min(self.max_slots).saturating_sub(slots);
+    /// After an [`OutOfMemory`] the pool still has its contents. Buffers move even then, and must be bound again.
+    pub fn grow(&mut self, pool: Pool, slots: usize) -> Result<()> {
+        let mut spare = slots.next_power_of_two().min(self.max_slots[pool]).saturating_sub(slots);
         loop {
-            match self.resize(slots + spare) {
-                Err(error) if error.is::<OutOfMemory>() && spare > 0 => spare = spare / 2 / PAGE * PAGE,
+            match self.resize(pool, slots + spare) {
+                Err(error) if error.is::<OutOfMemory>() && spare > 0 => spare = spare / 2 / pool.slots() * pool.slots(),
                 result => return result,
             }
         }
@@ -116,10 +117,12 @@ impl Memory {
         if std::mem::take(&mut self.staged) == 0 { Ok(()) } else { self.device.flush(self.device.encoder()) }
     }
 
-    fn resize(&mut self, slots: usize) -> Result<()> {
+    fn resize(&mut self, pool: Pool, slots: usize) -> Result<()> {
         let buffers = self.buffers.clone();
         let short = Vec::from_iter(buffers.iter().filter_map(|(name, old)| match name {
-            Buffer::KvSlots { contents, bytes } if old.size() < slots as u64 * bytes => Some((name, contents, *bytes, old)),
+            Buffer::KvSlots { contents, bytes } if contents.pool() == pool && old.size() < slots as u64 * bytes => {
+                Some((name, contents, *bytes, old))
+            }
             _ => None,
         }));
         // Taking all the memory once first means that a refusal leaves no layer holding more than it can use.
@@ -135,7 +138,7 @@ impl Memory {
             old.destroy();
             self.buffers.insert(name.clone(), new);
         }
-        self.slots = self.slots.max(slots);
+        self.slots[pool] = self.slots[pool].max(slots);
         Ok(())
     }
 

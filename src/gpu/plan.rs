@@ -1,7 +1,7 @@
 //! The buffer plan: what a graph needs on the GPU, with temporaries sharing memory when their lives do not overlap.
 
 use super::{buffer::Buffer, kernels::Launch};
-use crate::graph::{Footprint, Graph};
+use crate::graph::{Footprint, Graph, PerPool, Pool};
 use std::{cmp::Reverse, collections::HashMap, ops::RangeInclusive};
 
 pub struct BufferPlan {
@@ -51,11 +51,15 @@ impl BufferPlan {
             Buffer::Lasting { bytes, .. } => *bytes,
             _ => 0,
         });
-        Footprint { weights: lasting.sum(), activations: self.blocks.iter().sum(), slot: self.slot_sizes().sum() }
+        let slot = PerPool::from_fn(|pool| self.slot_sizes(pool).sum());
+        Footprint { weights: lasting.sum(), activations: self.blocks.iter().sum(), slot }
     }
 
-    /// The bytes for one slot, in each buffer that grows with the cache.
-    pub fn slot_sizes(&self) -> impl Iterator<Item = u64> {
-        self.buffers.iter().filter_map(|buffer| if let Buffer::KvSlots { bytes, .. } = *buffer { Some(bytes) } else { None })
+    /// The bytes for one slot, in each buffer that grows with `pool`.
+    pub fn slot_sizes(&self, pool: Pool) -> impl Iterator<Item = u64> {
+        self.buffers.iter().filter_map(move |buffer| match buffer {
+            Buffer::KvSlots { contents, bytes } if contents.pool() == pool => Some(*bytes),
+            _ => None,
+        })
     }
 }

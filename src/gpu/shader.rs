@@ -80,6 +80,7 @@ fn layout_constant(name: &str) -> Option<Constant> {
         "PAGE" => PAGE,
         "FOLD" => FOLD,
         "ROW_WORDS" => table::ROW_WORDS,
+        "SPAN_WORDS" => table::SPAN_WORDS,
         "PICK_WORDS" => table::PICK_WORDS,
         "PROCESSOR_WORDS" => table::PROCESSOR_WORDS,
         "PICKED" => table::PICKED as usize,

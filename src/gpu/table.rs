@@ -1,10 +1,11 @@
 //! Writes a step as the small table that `shaders/common/step.wgsl` reads, and counts the work in it.
 
-use crate::graph::{Capacity, Draw, LogitsProcessor, PAGE, Pick, Rows, Rule, Sampling, Step, Token};
+use crate::graph::{Capacity, Draw, LogitsProcessor, PAGE, Pick, Pool, Rows, Rule, Sampling, StateSlots, Step, Token};
 use std::ops::Range;
 
-pub const HEADER_WORDS: usize = 8;
-pub const ROW_WORDS: usize = 5;
+pub const HEADER_WORDS: usize = 10;
+pub const ROW_WORDS: usize = 8;
+pub const SPAN_WORDS: usize = 5;
 pub const PICK_WORDS: usize = 11;
 /// This many words come before a logits processor's biases and its mask.
 pub const PROCESSOR_WORDS: usize = 5;
@@ -24,6 +25,9 @@ const MAX_SPLITS: usize = 32;
 pub enum Count {
     Rows(Rows),
     Tiles,
+    /// The sequences.
+    #[expect(dead_code, reason = "no op is recurrent yet")]
+    Spans,
     /// Lone rows times splits, if that is within these bounds.
     Splits {
         above: usize,
@@ -49,7 +53,10 @@ pub enum Count {
 pub struct Table {
     pub words: Vec<u32>,
     pub serial: u32,
+    /// Whether the graph has layers with a sliding window.
+    windows: bool,
     rows: usize,
+    spans: usize,
     picks: usize,
     tiles: usize,
     lone_rows: usize,
@@ -60,10 +67,15 @@ pub struct Table {
 }
 
 impl Table {
+    pub fn new(capacity: Capacity) -> Self {
+        Self { windows: capacity.window > 0, ..Self::default() }
+    }
+
     /// The size of the largest table, for a model of `vocab` tokens.
     pub fn most_bytes(capacity: Capacity, vocab: usize) -> u64 {
         let pick = PICK_WORDS + PROCESSOR_WORDS + 2 * LogitsProcessor::MAX_BIASES.min(vocab) + vocab.div_ceil(32);
-        4 * (HEADER_WORDS + capacity.rows * (ROW_WORDS + 2) + capacity.listed_pages() + capacity.picks * pick) as u64
+        let pages = capacity.listed_pages() * if capacity.window > 0 { 2 } else { 1 };
+        4 * (HEADER_WORDS + capacity.rows * (ROW_WORDS + 2 + SPAN_WORDS) + pages + capacity.picks * pick) as u64
     }
 
     /// `tile_rows` is the height of attention's tiles.
@@ -77,32 +89,43 @@ impl Table {
 
         self.serial = self.serial.wrapping_add(1);
         (self.rows, self.picks, self.tiles) = (step.tokens.len(), step.picks.len(), tiles.clone().count());
-        self.lone_rows = lone_rows.clone().count();
+        (self.spans, self.lone_rows) = (step.spans.len(), lone_rows.clone().count());
         self.splits = splits(short_spans.map(|span| span.end()).fold(0, usize::max), self.lone_rows);
         (self.processors, self.tops) = (false, step.top > 0);
         self.draws = draws().any(|sampling| sampling.temperature > 0.0);
 
         let picks_at = self.rows * ROW_WORDS;
         let tiles_at = picks_at + self.picks * PICK_WORDS;
-        let pages_at = tiles_at + 2 * self.tiles;
+        let spans_at = tiles_at + 2 * self.tiles;
+        let pages_at = spans_at + self.spans * SPAN_WORDS;
+        let (window_pool, window_pages_at) =
+            if self.windows { (Pool::WindowPages, pages_at + step.pages.len()) } else { (Pool::Pages, pages_at) };
         let words = &mut self.words;
         words.clear();
         words.push(self.serial);
-        words
-            .extend([self.rows, self.picks, self.tiles, self.lone_rows, self.splits, picks_at, tiles_at].map(|word| word as u32));
-        for span in &step.spans {
+        words.extend(
+            [self.rows, self.picks, self.tiles, self.lone_rows, self.splits, picks_at, tiles_at, self.spans, spans_at]
+                .map(|word| word as u32),
+        );
+        for (index, span) in step.spans.iter().enumerate() {
             for (row, position) in span.positions() {
                 words.push(match step.tokens[row] {
                     Token::Id(id) => id,
                     Token::Picked => PICKED | step.slot(span, position - 1) as u32,
                 });
                 let lone = lone_rows.next().unwrap_or(0);
-                words.extend([position, step.slot(span, position), pages_at + span.pages.start, lone].map(|word| word as u32));
+                let (slot, window_slot, first) =
+                    (step.slot(span, position), step.slot_in(window_pool, span, position), span.pages.start);
+                words.extend(
+                    [position, slot, pages_at + first, lone, index, window_slot, window_pages_at + first].map(|word| word as u32),
+                );
             }
         }
         words.extend(step.picks.iter().flat_map(|pick| pick_words(pick, step.top)));
         words.extend(tiles.flatten());
+        words.extend(step.spans.iter().flat_map(|span| span_words(&span.rows, span.position, span.state)));
         words.extend(&step.pages);
+        words.extend(if self.windows { &step.window_pages[..] } else { &[] });
         for (index, pick) in step.picks.iter().enumerate() {
             let processor = step.processor(index);
             if matches!(pick.rule, Rule::Sample(draw) if processor.is_some() || draw.sampling.repeat_penalty != 1.0) {
@@ -119,6 +142,7 @@ impl Table {
             Count::Rows(Rows::Tokens) => self.rows,
             Count::Rows(Rows::Picks) => self.picks,
             Count::Tiles => self.tiles,
+            Count::Spans => self.spans,
             Count::Splits { above, up_to } => {
                 let splits = self.lone_rows * self.splits;
                 when(above < splits && splits <= up_to, splits)
@@ -136,6 +160,10 @@ impl Table {
 /// The first and last row of each tile of a sequence's rows.
 pub fn tiles(rows: Range<usize>, height: usize) -> impl Iterator<Item = [u32; 2]> + Clone {
     rows.clone().step_by(height).map(move |first| [first as u32, (first + height).min(rows.end) as u32 - 1])
+}
+
+pub fn span_words(rows: &Range<usize>, position: usize, state: StateSlots) -> [u32; SPAN_WORDS] {
+    [rows.start as u32, rows.len() as u32, position as u32, state.from, state.to]
 }
 
 /// Up to two blocks of keys cost less than the dispatch that would merge their splits.

@@ -5,9 +5,9 @@
 use crate::{
     gpu::{
         buffer::{ALIGNMENT, Buffer},
-        table::{Count, HEADER_WORDS, ROW_WORDS, tiles},
+        table::{Count, HEADER_WORDS, ROW_WORDS, SPAN_WORDS, span_words, tiles},
     },
-    graph::{Batch, Pass, Rows, UpdateSettings},
+    graph::{Batch, Pass, Rows, StateSlots, UpdateSettings},
 };
 use std::{collections::HashMap, ops::Range};
 
@@ -50,7 +50,7 @@ impl Layout {
     }
 
     fn settings_words(self) -> Range<usize> {
-        let start = table_words(self.rows * (ROW_WORDS + LINK_WORDS + 2));
+        let start = table_words(self.rows * (ROW_WORDS + LINK_WORDS + 2 + SPAN_WORDS));
         start..start + table_words(SETTINGS_WORDS)
     }
 
@@ -74,6 +74,7 @@ pub struct Tables {
     layout: Layout,
     tile_rows: usize,
     rows: usize,
+    spans: usize,
     tiles: usize,
     /// The latest row with each token, and with each position.
     latest: [HashMap<u32, usize>; 2],
@@ -81,23 +82,28 @@ pub struct Tables {
 
 impl Tables {
     pub fn new(layout: Layout, tile_rows: usize) -> Self {
-        Self { words: Vec::new(), serial: 0, layout, tile_rows, rows: 0, tiles: 0, latest: Default::default() }
+        Self { words: Vec::new(), serial: 0, layout, tile_rows, rows: 0, spans: 0, tiles: 0, latest: Default::default() }
     }
 
     pub fn write(&mut self, batch: &Batch, pass: Pass) {
         let tiles = batch.sequences().flat_map(|rows| tiles(rows, self.tile_rows));
         (self.serial, self.rows, self.tiles) = (self.serial.wrapping_add(1), batch.tokens.len(), tiles.clone().count());
-        let (links_at, serial) = (self.rows * ROW_WORDS, self.serial);
+        self.spans = batch.lengths.len();
+        let (links_at, serial, spans) = (self.rows * ROW_WORDS, self.serial, self.spans);
         let header = |rows: usize, tiles: usize| {
-            [serial as usize, rows, 0, tiles, 0, 0, links_at, links_at + rows * LINK_WORDS].map(|word| word as u32)
+            let tiles_at = links_at + rows * LINK_WORDS;
+            [serial as usize, rows, 0, tiles, 0, 0, links_at, tiles_at, spans, tiles_at + 2 * tiles].map(|word| word as u32)
         };
         let rows = || batch.sequences().flat_map(|sequence| sequence.clone().map(move |row| (row, sequence.clone())));
 
         let words = &mut self.words;
         words.clear();
         words.extend(header(self.rows, self.tiles));
-        for (row, sequence) in rows() {
-            words.extend([batch.tokens[row] as usize, row - sequence.start, row, sequence.start, 0].map(|word| word as u32));
+        for (index, sequence) in batch.sequences().enumerate() {
+            for row in sequence.clone() {
+                let (token, start) = (batch.tokens[row] as usize, sequence.start);
+                words.extend([token, row - start, row, start, 0, index, row, start].map(|word| word as u32));
+            }
         }
         self.latest.iter_mut().for_each(HashMap::clear);
         for (row, sequence) in rows() {
@@ -111,6 +117,7 @@ impl Tables {
             words.push(sequence.end as u32 - 1);
         }
         words.extend(tiles.flatten());
+        words.extend(batch.sequences().flat_map(|rows| span_words(&rows, 0, StateSlots::default())));
 
         words.resize(self.layout.settings_words().start, 0);
         words.extend(header(1, 0));
@@ -133,6 +140,7 @@ impl Tables {
         match count {
             Count::Rows(Rows::Tokens) => self.rows,
             Count::Tiles => self.tiles,
+            Count::Spans => self.spans,
             Count::Slice(index) => self.layout.slice(index, self.rows).len(),
             Count::Fixed(rows) => rows,
             _ => 0,

@@ -1,6 +1,6 @@
 //! The contract of a back end for inference: the trait, what it is asked for, and what it grants.
 
-use super::{Choice, Step, Timing, Value};
+use super::{Choice, PAGE, Pool, Step, Timing, Value, pages_for_window};
 use anyhow::Result;
 
 /// A graph that is loaded on a device. Steps run in the order that they are submitted.
@@ -11,11 +11,11 @@ pub trait Backend: Send {
     /// The limits of a step. They never change, and may be lower than [`Settings`] asked for.
     fn capacity(&self) -> Capacity;
 
-    /// Allocates the first `pages` pages of the KV cache, and returns how many pages are allocated: fewer if the device
-    /// is out of memory, but never fewer than before. The cache keeps its contents either way. An error means that the
+    /// Allocates the first `count` pages or states of a pool, and returns how many are allocated: fewer if the device is
+    /// out of memory, but never fewer than before. The pool keeps its contents either way. An error means that the
     /// device has failed.
-    fn reserve(&mut self, pages: usize) -> Result<usize> {
-        Ok(pages)
+    fn reserve(&mut self, _pool: Pool, count: usize) -> Result<usize> {
+        Ok(count)
     }
 
     /// Starts a step that is within [`Self::capacity`]. It need not wait for the step to finish.
@@ -62,6 +62,10 @@ pub struct Settings {
     pub picks: usize,
     /// The KV slots that the cache should have, one for each token. A back end grants fewer if they do not fit.
     pub slots: usize,
+    /// The KV slots of the layers with a sliding window; by default, as many as `slots`.
+    pub window_slots: usize,
+    /// The slots for recurrent state, one for each sequence or snapshot; by default one for each page, up to 64.
+    pub states: usize,
     /// Bytes that the back end may use; by default, what the device has.
     pub memory: Option<u64>,
     /// Keep intermediate values for [`Backend::read`]: all of them, unless `fuse` is on too.
@@ -75,7 +79,8 @@ pub struct Settings {
 impl Settings {
     /// Settings with the device's own memory budget, no values kept, and no profile.
     pub fn new(math: Math, rows: usize, picks: usize, slots: usize) -> Self {
-        Self { math, rows, picks, slots, memory: None, keep_values: false, fuse: true, profile: false }
+        let (window_slots, states) = (slots, slots.div_ceil(PAGE).min(64));
+        Self { math, rows, picks, slots, window_slots, states, memory: None, keep_values: false, fuse: true, profile: false }
     }
 }
 
@@ -88,6 +93,12 @@ pub struct Capacity {
     pub picks: usize,
     /// Pages of the KV cache. A page gets its memory when it is first used, so use low numbers first.
     pub pages: usize,
+    /// The longest sliding window of any layer, or 0.
+    pub window: usize,
+    /// Pages for the layers that have a window.
+    pub window_pages: usize,
+    /// Slots for recurrent state, or 0 if no layer has any.
+    pub states: usize,
     /// Steps that may be submitted and not yet collected.
     pub steps: usize,
     /// The most prefill rows that can share a step with decoding, and not delay it for long.
@@ -95,6 +106,21 @@ pub struct Capacity {
 }
 
 impl Capacity {
+    /// The pages or states of a pool.
+    pub fn of(&self, pool: Pool) -> usize {
+        match pool {
+            Pool::Pages => self.pages,
+            Pool::WindowPages => self.window_pages,
+            Pool::States => self.states,
+        }
+    }
+
+    /// The most tokens in one sequence.
+    pub fn context(&self) -> usize {
+        let slides = self.window == 0 || self.window_pages >= pages_for_window(self.window);
+        PAGE * if slides { self.pages } else { self.pages.min(self.window_pages) }
+    }
+
     /// The longest [`Step::pages`]. A page that is shared is listed by each span that reads it.
     pub fn listed_pages(&self) -> usize {
         self.pages.saturating_mul(self.picks).min(1 << 18).max(self.pages)

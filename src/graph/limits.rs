@@ -1,6 +1,6 @@
 //! Checks a graph before it loads and a step before it runs, since kernels trust their numbers as indices.
 
-use super::{Capacity, Graph, Lookup, MAX_TOP, NamedTensor, Op, PAGE, Rows, Rule, Settings, Step, Token, TrainSettings};
+use super::{Capacity, Graph, Lookup, MAX_TOP, NamedTensor, Op, PAGE, Pool, Rows, Rule, Settings, Step, Token, TrainSettings};
 use crate::tensor::DType;
 use anyhow::{Result, ensure};
 
@@ -66,7 +66,8 @@ impl Limits {
         let (Capacity { rows, picks, pages, .. }, count) = (self.capacity, step.tokens.len());
         ensure!((1..=rows).contains(&count), "a step has 1 to {rows} rows, not {count}");
         ensure!(step.picks.len() <= picks, "a step has at most {picks} picks, not {}", step.picks.len());
-        ensure!(step.slots_needed() <= pages * PAGE, "a step names more than the cache's {pages} pages");
+        ensure!(step.slots_needed(Pool::Pages) <= pages * PAGE, "a step names more than the cache's {pages} pages");
+        self.check_windows_and_states(step)?;
         let listed = self.capacity.listed_pages();
         ensure!(step.pages.len() <= listed, "a step's spans list at most {listed} pages, not {}", step.pages.len());
 
@@ -78,7 +79,7 @@ impl Limits {
             );
             ensure!(span.end() <= self.positions, "a sequence has at most {} positions, not {}", self.positions, span.end());
             ensure!(span.pages.end <= step.pages.len() && span.pages.len() * PAGE >= span.end(), "a span lacks pages");
-            ensure!(span.end() <= step.slots_needed(), "a span names a page twice");
+            ensure!(span.end() <= step.slots_needed(Pool::Pages), "a span names a page twice");
             for (row, position) in span.positions() {
                 match step.tokens[row] {
                     Token::Id(id) => {
@@ -107,6 +108,23 @@ impl Limits {
         let processed = step.processors.iter().map(|&(pick, _)| pick).chain([step.picks.len()]);
         ensure!(processed.is_sorted_by(|a, b| a < b), "a step's processors name its picks in order");
         step.processors.iter().try_for_each(|(_, processor)| processor.check(self.logits))
+    }
+
+    fn check_windows_and_states(&self, step: &Step) -> Result<()> {
+        let Capacity { window, window_pages, states, .. } = self.capacity;
+        if window > 0 {
+            ensure!(step.window_pages.len() == step.pages.len(), "a step lists a window page for each page");
+            let needed = step.slots_needed(Pool::WindowPages);
+            ensure!(needed <= window_pages * PAGE, "a step names more than the cache's {window_pages} window pages");
+        }
+        if states > 0 {
+            ensure!(step.slots_needed(Pool::States) <= states, "a step names more than the {states} slots for recurrent state");
+            for slot in step.spans.iter().map(|span| span.state.to) {
+                let users = step.spans.iter().filter(|span| [span.state.from, span.state.to].contains(&slot));
+                ensure!(users.count() == 1, "two spans of a step use the state slot {slot}, which one of them writes");
+            }
+        }
+        Ok(())
     }
 }
 

@@ -1,6 +1,6 @@
-//! The memory that a graph needs, the memory that the machine has, and how many pages of KV cache then fit.
+//! The memory that a graph needs, the memory that the machine has, and how many pages and states then fit.
 
-use super::{Heads, PAGE};
+use super::{Capacity, Graph, Heads, Op, PAGE, PerPool, Pool, Settings, Step, pages_for_window};
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 
@@ -11,6 +11,15 @@ impl Heads {
     }
 }
 
+impl Graph {
+    /// The longest sliding window of any attention op, or 0.
+    pub(crate) fn window(&self) -> usize {
+        let windows =
+            self.nodes.iter().filter_map(|node| if let Op::Attention { spec, .. } = node.op { spec.window } else { None });
+        windows.max().map_or(0, usize::from)
+    }
+}
+
 /// The bytes that a graph needs on a back end, known before any is allocated.
 #[derive(Clone, Copy, Debug)]
 pub struct Footprint {
@@ -18,8 +27,8 @@ pub struct Footprint {
     pub weights: u64,
     /// The activations of the largest step.
     pub activations: u64,
-    /// One KV slot: all that the cache holds for one token, in all layers.
-    pub slot: u64,
+    /// One slot of each pool, in all layers: the keys and values of a token, or the state of a sequence.
+    pub slot: PerPool<u64>,
 }
 
 impl Footprint {
@@ -36,16 +45,41 @@ impl Footprint {
         memory.unwrap_or(u64::MAX) / 10 * 6
     }
 
-    /// The number of pages for `slots` tokens, or as many as fit in `budget`.
-    pub fn pages(&self, slots: usize, budget: u64, device: &str) -> Result<usize> {
-        let (fixed, page) = (self.weights + self.activations, self.slot.max(1) * PAGE as u64);
-        let [needed, allowed] = super::learner::told_apart([fixed + page, budget]);
+    /// The bytes in use once `step` has run.
+    pub fn bytes_for(&self, step: &Step) -> u64 {
+        self.weights
+            + self.activations
+            + Pool::ALL.iter().map(|&pool| self.slot[pool] * step.slots_needed(pool) as u64).sum::<u64>()
+    }
+
+    /// The pools that `settings` asks for, or as much of them as fits in `budget`, for a back end that runs one step at a time.
+    pub fn capacity(&self, graph: &Graph, settings: &Settings, budget: u64, device: &str) -> Result<Capacity> {
+        let [page, window_page, state] = Pool::ALL.map(|pool| self.slot[pool] * pool.slots() as u64);
+        let (fixed, page, window) = (self.weights + self.activations, page.max(1), graph.window());
+        let least = fixed + page + window_page + state;
+        let [needed, allowed] = super::learner::told_apart([least, budget]);
         ensure!(
-            fixed + page <= budget,
+            least <= budget,
             "the model is too large for {device}: it needs {needed} ({} of weights), and the budget is {allowed}; \
              `Options::weights = q8` makes it smaller, and `Options::memory` sets the budget",
             ByteSize(self.weights),
         );
-        Ok(slots.div_ceil(PAGE).min(((budget - fixed) / page) as usize))
+        let [pages, window_pages] = [settings.slots, settings.window_slots].map(|slots| slots.div_ceil(PAGE) as u64);
+        // When memory is short, a long context would leave nothing for a batch, so the pools of fixed size get a share first.
+        let share = |room: u64, parts: u64| room.saturating_sub(pages.saturating_mul(page)).max(room / parts);
+        let states = share(budget - least, 4).checked_div(state).map_or(0, |fit| (fit + 1).min(settings.states.max(1) as u64));
+        let room = budget - fixed - states * state;
+        let window_pages = window_pages.min((share(room, 2) / window_page.max(1)).max(pages_for_window(window) as u64));
+        let window_pages = if window == 0 { 0 } else { window_pages.min(room / (page + window_page)) };
+        Ok(Capacity {
+            rows: settings.rows,
+            picks: settings.picks,
+            pages: pages.min((room - window_pages * window_page) / page) as usize,
+            window,
+            window_pages: window_pages as usize,
+            states: states as usize,
+            steps: 1,
+            mixed_prefill_rows: settings.rows,
+        })
     }
 }

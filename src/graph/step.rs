@@ -1,11 +1,9 @@
 //! A step is one forward pass over a ragged batch: which tokens go in, where their KV slots are, and which rows are sampled.
 
-use super::Rows;
+use super::{PAGE, Pool, Rows};
 use anyhow::{Result, ensure};
 use std::{ops::Range, sync::Arc};
 
-/// The tokens in one page of the KV cache: vLLM's block size.
-pub const PAGE: usize = 16;
 /// The largest [`Step::top`].
 pub const MAX_TOP: usize = 20;
 
@@ -18,6 +16,9 @@ pub struct Step {
     pub spans: Vec<Span>,
     /// The spans' block tables, one after another. Spans may share a page, if at most one of them writes to it.
     pub pages: Vec<u32>,
+    /// The same tables for the layers with a sliding window, in [`Pool::WindowPages`]. Entries before a span's window are
+    /// never read. It may be empty if the graph has no such layer.
+    pub window_pages: Vec<u32>,
     /// Only these rows get logits. Their choices come back in this order.
     pub picks: Vec<Pick>,
     /// The logits processors, each with the index of its pick, in the order of the picks. A pick may have none.
@@ -44,6 +45,17 @@ pub struct Span {
     pub position: usize,
     /// The span's block table: the part of [`Step::pages`] that holds its sequence, from position 0 to the last row.
     pub pages: Range<usize>,
+    /// Where the recurrent layers keep the sequence's state, if the graph has any.
+    pub state: StateSlots,
+}
+
+/// Two slots of [`Pool::States`], which may be the same. No other span of the step may use `to`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct StateSlots {
+    /// The state before the span. At position 0 that is zeros, and nothing is read.
+    pub from: u32,
+    /// Gets the state after the span.
+    pub to: u32,
 }
 
 /// A row whose logits yield a [`Choice`].
@@ -196,6 +208,7 @@ impl Step {
         self.tokens.clear();
         self.spans.clear();
         self.pages.clear();
+        self.window_pages.clear();
         self.picks.clear();
         self.processors.clear();
         self.top = 0;
@@ -205,16 +218,32 @@ impl Step {
         self.processors.binary_search_by_key(&pick, |processor| processor.0).ok().map(|index| &self.processors[index].1)
     }
 
-    /// Adds a span whose first token is at `position`, and returns its rows.
+    /// Adds a span whose first token is at `position`, and returns its rows. Its window pages have the numbers of its
+    /// `pages`, and its state has the number of the first.
     ///
     /// # Panics
     /// If `pages` are too few for the sequence up to the last of these tokens.
     pub fn push(&mut self, tokens: impl IntoIterator<Item = Token>, position: usize, pages: &[u32]) -> Range<usize> {
+        let slot = pages.first().copied().unwrap_or_default();
+        self.push_with(tokens, position, pages, pages, StateSlots { from: slot, to: slot })
+    }
+
+    /// As [`Self::push`], with any window pages and state.
+    pub fn push_with(
+        &mut self,
+        tokens: impl IntoIterator<Item = Token>,
+        position: usize,
+        pages: &[u32],
+        window_pages: &[u32],
+        state: StateSlots,
+    ) -> Range<usize> {
         let (first_row, first_page) = (self.tokens.len(), self.pages.len());
         self.tokens.extend(tokens);
         let rows = first_row..self.tokens.len();
-        self.pages.extend(&pages[..(position + rows.len()).div_ceil(PAGE)]);
-        self.spans.push(Span { rows: rows.clone(), position, pages: first_page..self.pages.len() });
+        let count = (position + rows.len()).div_ceil(PAGE);
+        self.pages.extend(&pages[..count]);
+        self.window_pages.extend(window_pages.iter().take(count));
+        self.spans.push(Span { rows: rows.clone(), position, pages: first_page..self.pages.len(), state });
         rows
     }
 
@@ -225,14 +254,28 @@ impl Step {
         }
     }
 
-    /// The KV slot of a position of the span's sequence. A slot holds one token's keys and values.
-    pub fn slot(&self, span: &Span, position: usize) -> usize {
-        self.pages[span.pages.start + position / PAGE] as usize * PAGE + position % PAGE
+    /// The span's block table in one of the two pools of pages.
+    pub(crate) fn block_table(&self, pool: Pool, span: &Span) -> &[u32] {
+        &(if pool == Pool::WindowPages { &self.window_pages } else { &self.pages })[span.pages.clone()]
     }
 
-    /// The number of KV slots that a cache must have to run this step.
-    pub fn slots_needed(&self) -> usize {
-        self.pages.iter().max().map_or(0, |&page| (page as usize + 1) * PAGE)
+    /// The KV slot of a position of the span's sequence. A slot holds one token's keys and values.
+    pub fn slot(&self, span: &Span, position: usize) -> usize {
+        self.slot_in(Pool::Pages, span, position)
+    }
+
+    pub(crate) fn slot_in(&self, pool: Pool, span: &Span, position: usize) -> usize {
+        self.block_table(pool, span)[position / PAGE] as usize * PAGE + position % PAGE
+    }
+
+    /// The number of slots that a pool must have to run this step.
+    pub fn slots_needed(&self, pool: Pool) -> usize {
+        let last = match pool {
+            Pool::Pages => self.pages.iter().copied().max(),
+            Pool::WindowPages => self.window_pages.iter().copied().max(),
+            Pool::States => self.spans.iter().map(|span| span.state.from.max(span.state.to)).max(),
+        };
+        last.map_or(0, |last| (last as usize + 1) * pool.slots())
     }
 
     /// The number of query-key pairs that causal attention computes.

@@ -10,7 +10,8 @@ use std::collections::HashSet;
 pub struct Feed<'a> {
     /// Any number. A sequence that has not been fed is empty.
     pub sequence: usize,
-    /// Where the first token goes: at the sequence's length to continue it, or earlier to drop what follows.
+    /// Where the first token goes: at the sequence's length to continue it, or earlier to drop what follows. A model
+    /// with recurrent layers, or whose window has moved on, then computes the tokens before it again.
     pub position: usize,
     /// At least one, and they must end within the context.
     pub tokens: &'a [u32],
@@ -42,7 +43,7 @@ impl Engine {
         feeds.iter().for_each(|feed| self.scheduler.rewind(feed.sequence, feed.position));
         let first = self.next_id;
         for feed in feeds {
-            let task = Task::Extend { name: feed.sequence, position: feed.position };
+            let task = Task::Extend { name: feed.sequence };
             let sequence = Sequence::new(RequestId(self.next_id), feed.tokens.to_vec(), task);
             self.start(sequence, RequestState { wants_logits: true, ..RequestState::ids(1) });
         }
@@ -94,6 +95,8 @@ impl Engine {
             needed += feed.end().next_multiple_of(PAGE);
             room += length.next_multiple_of(PAGE);
         }
+        let (new, free) = (feeds.iter().filter(|feed| self.length(feed.sequence) == 0).count(), self.scheduler.free_sequences());
+        ensure!(new <= free, "these feeds start {new} sequences, and the cache has room for {free} more; forget some");
         ensure!(needed <= room, "these sequences need {needed} tokens of the cache, which has room for {room}");
         Ok(())
     }

@@ -147,7 +147,8 @@ impl Engine {
     fn enqueue(&mut self, tokens: Vec<u32>, task: Task, cache_salt: u64, state: RequestState) -> Result<RequestId> {
         let mut sequence = Sequence::new(RequestId(self.next_id), tokens, task);
         sequence.cache_salt = cache_salt;
-        let (needed, room) = (sequence.final_length(), self.scheduler.free_slots());
+        let (needed, room) =
+            (sequence.final_length(), if self.scheduler.free_sequences() > 0 { self.scheduler.free_slots() } else { 0 });
         ensure!(
             needed <= room,
             "the request needs {needed} tokens of the cache, and the sequences that `forward` holds leave {room}; forget some"

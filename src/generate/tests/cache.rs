@@ -4,7 +4,7 @@ use super::{requests::*, *};
 use crate::{
     Finish,
     generate::Failure,
-    graph::{Backend, Capacity, Choice, Stats, Step, Timing, Value},
+    graph::{Backend, Capacity, Choice, Pool, Stats, Step, Timing, Value},
 };
 use anyhow::Result;
 use std::sync::{
@@ -32,13 +32,13 @@ struct Cramped {
 }
 
 impl Backend for Cramped {
-    fn reserve(&mut self, pages: usize) -> Result<usize> {
+    fn reserve(&mut self, _: Pool, pages: usize) -> Result<usize> {
         self.reserved = pages.min(self.memory.load(Relaxed)).max(self.reserved);
         Ok(self.reserved)
     }
 
     fn submit(&mut self, step: &Step) -> Result<()> {
-        assert!(step.slots_needed() <= self.reserved * PAGE, "a step names a page that has no memory");
+        assert!(step.slots_needed(Pool::Pages) <= self.reserved * PAGE, "a step names a page that has no memory");
         self.device.submit(step)
     }
 

@@ -7,11 +7,12 @@ use crate::{
         scheduler::Scheduler,
         sequence::{PickOwner, SamplingParams, Sequence, Task},
     },
-    graph::{Capacity, LogitsProcessor, Rule, Sampling, Step, Token},
+    graph::{Capacity, LogitsProcessor, Pool, Rule, Sampling, Step, Token, pages_for_window},
 };
 use std::collections::{HashMap, HashSet, VecDeque};
 
-const ROOMY: Capacity = Capacity { rows: 512, picks: 8, pages: 4096, steps: 1, mixed_prefill_rows: 64 };
+const ROOMY: Capacity =
+    Capacity { rows: 512, picks: 8, pages: 4096, window: 0, window_pages: 0, states: 0, steps: 1, mixed_prefill_rows: 64 };
 
 fn generating(id: u64, prompt: Vec<u32>, count: usize, processor: LogitsProcessor) -> Sequence {
     let params = SamplingParams { count, sampling: Sampling::default(), rng: Xorshift::new(id + 1), processor, top: 0 };
@@ -39,9 +40,38 @@ struct KvSlot {
 #[derive(Default)]
 struct StandIn {
     slots: HashMap<usize, KvSlot>,
+    /// A row sees this many positions of `window_slots`.
+    window: usize,
+    window_slots: HashMap<usize, u64>,
+    /// `None` if no layer is recurrent.
+    states: Option<HashMap<u32, u64>>,
 }
 
 impl StandIn {
+    fn new(capacity: Capacity) -> Self {
+        Self { window: capacity.window, states: (capacity.states > 0).then(HashMap::new), ..Self::default() }
+    }
+
+    /// As in a real layer, every row is stored before any is read.
+    fn check_windows_and_states(&mut self, step: &Step) {
+        let expected = |span, position| self.slots[&step.slot(span, position)].state;
+        let rows = || step.spans.iter().flat_map(|span| span.positions().map(move |(_, position)| (span, position)));
+        if self.window > 0 {
+            self.window_slots.extend(rows().map(|(span, at)| (step.slot_in(Pool::WindowPages, span, at), expected(span, at))));
+            for (span, position) in rows() {
+                for at in (position + 1).saturating_sub(self.window)..=position {
+                    assert_eq!(self.window_slots[&step.slot_in(Pool::WindowPages, span, at)], expected(span, at));
+                }
+            }
+        }
+        let Some(states) = &mut self.states else { return };
+        for span in &step.spans {
+            assert_eq!(step.spans.iter().filter(|other| [other.state.from, other.state.to].contains(&span.state.to)).count(), 1);
+            assert!(span.position == 0 || states[&span.state.from] == expected(span, span.position - 1));
+            states.insert(span.state.to, expected(span, span.end() - 1));
+        }
+    }
+
     fn run(&mut self, step: &Step) -> Vec<u32> {
         let mut written = HashSet::new();
         for span in &step.spans {
@@ -53,6 +83,7 @@ impl StandIn {
                 assert!(written.insert(step.slot(span, position)), "two rows write one slot");
             }
         }
+        self.check_windows_and_states(step);
         let choose = |pick: &crate::graph::Pick| {
             let span = step.spans.iter().find(|span| span.rows.contains(&pick.row)).unwrap();
             let position = span.position + pick.row - span.rows.start;
@@ -97,6 +128,12 @@ fn random_request(random: &mut Rng, id: u64, texts: &[Vec<u32>]) -> (Sequence, E
 /// Requests come and are cancelled at random, picks come back up to three steps late, and the cache is often too small.
 #[test]
 fn every_sequence_gets_the_tokens_that_it_would_get_alone() {
+    for (sliding, recurrent) in [(false, false), (true, false), (false, true), (true, true)] {
+        run_random_requests(sliding, recurrent);
+    }
+}
+
+fn run_random_requests(sliding: bool, recurrent: bool) {
     let (mut restarts, mut reused, mut wrong_guesses) = (0, 0, 0);
     for seed in 0..300 {
         let mut random = Rng::with_seed(seed);
@@ -107,8 +144,12 @@ fn every_sequence_gets_the_tokens_that_it_would_get_alone() {
             responsive: random.bool(),
         };
         let (rows, pages, steps) = (random.usize(4..60), random.usize(8..16), random.usize(1..4));
-        let capacity = Capacity { rows, picks: random.usize(1..12), pages, steps, mixed_prefill_rows: random.usize(1..20) };
-        let (mut scheduler, mut device) = (Scheduler::new(capacity, policy), StandIn::default());
+        let (picks, mixed_prefill_rows) = (random.usize(1..12), random.usize(1..20));
+        let window = if sliding { random.usize(1..50) } else { 0 };
+        let window_pages = if sliding { pages_for_window(window) + random.usize(..12) } else { 0 };
+        let states = if recurrent { random.usize(1..9) } else { 0 };
+        let capacity = Capacity { rows, picks, pages, window, window_pages, states, steps, mixed_prefill_rows };
+        let (mut scheduler, mut device) = (Scheduler::new(capacity, policy), StandIn::new(capacity));
         let (mut texts, mut live, mut reached) = (Vec::new(), BTreeMap::new(), HashMap::new());
         let (mut step, mut owners, mut in_flight) = (Step::default(), Vec::new(), VecDeque::<Vec<(PickOwner, u32)>>::new());
         while texts.len() < 12 || !live.is_empty() {
@@ -119,7 +160,8 @@ fn every_sequence_gets_the_tokens_that_it_would_get_alone() {
                 scheduler.add(sequence);
             }
             while in_flight.len() < steps && scheduler.schedule(&mut step, &mut owners) {
-                assert!(step.tokens.len() <= rows && step.picks.len() <= capacity.picks && step.slots_needed() <= pages * PAGE);
+                assert!(step.tokens.len() <= rows && step.picks.len() <= capacity.picks);
+                assert!(Pool::ALL.iter().all(|&pool| step.slots_needed(pool) <= capacity.of(pool).max(1) * pool.slots()));
                 assert!(step.pages.len() <= capacity.listed_pages());
                 for (pick, owner) in owners.iter().enumerate() {
                     let mask = step.processor(pick).map(|processor| processor.mask.as_ref().unwrap()[0] as usize);
@@ -129,6 +171,7 @@ fn every_sequence_gets_the_tokens_that_it_would_get_alone() {
                 }
                 in_flight.push_back(owners.iter().copied().zip(device.run(&step)).collect());
             }
+            assert_eq!(scheduler.aborted, [], "seed {seed}");
             for (owner, token) in in_flight.pop_front().expect("no request can go on") {
                 let Some(Expected { text, known, masked }) = live.get_mut(&owner.request) else { continue };
                 if !scheduler.postprocess(owner, token) {
@@ -220,6 +263,43 @@ fn idle_pages_stop_taking_memory_and_the_least_recently_used_go_first() {
         assert_eq!([rows_run(0, token), rows_run(0, 0)], [321, 1]);
     }
     assert_eq!([rows_run(0, 90), rows_run(0, 1)], [1, 321]);
+}
+
+const HYBRID: Capacity = Capacity { window: 100, window_pages: 4096, states: 16, ..ROOMY };
+
+/// Answers a prompt alone. Returns the rows that the prompt took, and the most slots of each pool that a step named.
+fn answer(scheduler: &mut Scheduler, prompt: &[u32], count: usize) -> (usize, [usize; 3]) {
+    scheduler.add(generating(0, prompt.to_vec(), count, LogitsProcessor::default()));
+    let (mut step, mut owners, mut rows, mut slots) = (Step::default(), Vec::new(), 0, [0; 3]);
+    while scheduler.schedule(&mut step, &mut owners) {
+        rows += step.tokens.len();
+        slots = Pool::ALL.map(|pool| slots[pool as usize].max(step.slots_needed(pool)));
+        owners.iter().for_each(|&owner| assert!(scheduler.postprocess(owner, 0)));
+    }
+    scheduler.remove(RequestId(0));
+    (rows - (count - 1), slots)
+}
+
+#[test]
+fn windows_and_states_do_not_grow_with_a_sequence() {
+    let (_, [slots, window_slots, states]) = answer(&mut scheduler_with(HYBRID, &[], 0), &[1; 20_000], 2000);
+    assert!(slots >= 21_999 && window_slots <= 512 + 2 * 128 && states <= 4, "{slots} {window_slots} {states}");
+}
+
+#[test]
+fn a_later_turn_goes_on_from_the_end_of_the_answer_or_of_the_prompt() {
+    let (mut scheduler, prompt) = (scheduler_with(HYBRID, &[], 0), Vec::from_iter(1..=1000));
+    assert_eq!(answer(&mut scheduler, &prompt, 500).0, 1000);
+    assert_eq!(answer(&mut scheduler, &[&prompt[..], &[0; 500], &[7; 30]].concat(), 1).0, 1530 - 1488);
+    // This template has dropped the answer's reasoning, and the prompt's last tokens with it.
+    assert_eq!(answer(&mut scheduler, &[&prompt[..996], &[7; 30]].concat(), 1).0, 1026 - 992);
+}
+
+#[test]
+fn a_shared_system_prompt_gets_a_checkpoint_when_it_comes_again() {
+    let mut scheduler = scheduler_with(HYBRID, &[], 0);
+    let rows = [2, 3, 4, 5].map(|token| answer(&mut scheduler, &[[1; 800], [token; 800]].concat(), 20).0);
+    assert_eq!(rows, [1600, 1600, 800, 800]);
 }
 
 /// The steps that `text` takes after `prompt`, and the rows of wrong guesses.

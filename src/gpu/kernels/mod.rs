@@ -151,6 +151,7 @@ impl KernelSelector {
         };
         Launch::new(name, count)
             .set("ON_PICKS", matches!(count, Count::Rows(Rows::Picks)))
+            .set("WINDOW_PAGES", false)
             .set("TRAINING", self.training.is_some())
             .set("ROW_PARTS", if let Count::Fixed(rows) = count { rows } else { 1 })
             .bind("table", table)

@@ -95,7 +95,7 @@ fn an_upload_a_download_or_a_cache_s_growth_that_does_not_run_is_an_error() {
     assert_refused(load(&device), &["a copy did not run"]);
 
     let copies: [fn(&mut Gpu, Value) -> anyhow::Result<()>; 2] =
-        [|gpu, _| gpu.reserve(128).map(drop), |gpu, logits| gpu.read(logits).map(drop)];
+        [|gpu, _| gpu.reserve(crate::graph::Pool::Pages, 128).map(drop), |gpu, logits| gpu.read(logits).map(drop)];
     for copy in copies {
         let (device, mut step) = (setup.device(), step_of(&[(0, 1, &[0])], VOCAB));
         let mut gpu = load(&device).unwrap();

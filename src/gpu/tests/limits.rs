@@ -1,6 +1,7 @@
 //! What a device limits: bindings, features, memory, and the time of one submission.
 
 use super::*;
+use crate::graph::{PerPool, Pool};
 use crate::{
     Model,
     gpu::{
@@ -45,7 +46,7 @@ fn a_model_past_the_budget_is_refused_with_its_size_and_the_flags() {
 #[test]
 fn a_long_step_is_submitted_in_slices_and_each_must_run() {
     let (setup, graph) = (Setup::baseline(), transformer(DType::F32, HEADS, None));
-    let sizes = Sizes { table: 1024, outcome: 256, slots: 16 };
+    let sizes = Sizes { table: 1024, outcome: 256, slots: PerPool::from_fn(|_| 16) };
     let program = Program::new(&graph, &Settings::new(Math::Exact, 1, 1, 16), setup.target(), true).unwrap();
     let load = || {
         let device = setup.device();
@@ -90,15 +91,15 @@ fn a_cache_that_cannot_grow_keeps_its_contents_and_takes_what_room_there_is() {
     let (held, page_bytes) = (gpu.stats().bytes, (PAGE * 2 * HEADS.kv * HEADS.size.next_multiple_of(4) * 4) as u64);
 
     device.faults.lock().unwrap().largest_buffer = Some(page_bytes);
-    assert_eq!((gpu.reserve(65).unwrap(), gpu.stats().bytes), (64, held));
+    assert_eq!((gpu.reserve(Pool::Pages, 65).unwrap(), gpu.stats().bytes), (64, held));
     assert_same_logits(&mut gpu);
     assert_refused(gpu.submit(&step_of(&[(0, 1, &[64])], VOCAB)), &["no room"]);
 
     device.faults.lock().unwrap().largest_buffer = Some(100 * page_bytes);
-    assert!((66..=100).contains(&gpu.reserve(65).unwrap()));
+    assert!((66..=100).contains(&gpu.reserve(Pool::Pages, 65).unwrap()));
     assert_same_logits(&mut gpu);
 
     device.faults.lock().unwrap().largest_buffer = None;
-    assert_eq!(gpu.reserve(1000).unwrap(), 256);
+    assert_eq!(gpu.reserve(Pool::Pages, 1000).unwrap(), 256);
     assert_same_logits(&mut gpu);
 }

@@ -236,8 +236,12 @@ const HEADS: Heads = Heads { query: 6, kv: 2, size: 6 };
 #[track_caller]
 fn assert_agrees(setup: &Setup, graph: &Graph, steps: &[Step]) {
     let most = |count: fn(&Step) -> usize| steps.iter().map(count).max().unwrap();
-    let settings =
-        Settings::new(setup.math, most(|step| step.tokens.len()), most(|step| step.picks.len()), most(Step::slots_needed));
+    let settings = Settings::new(
+        setup.math,
+        most(|step| step.tokens.len()),
+        most(|step| step.picks.len()),
+        most(|step| step.slots_needed(crate::graph::Pool::Pages)),
+    );
     let mut gpu = setup.load(graph, &Settings { keep_values: true, ..settings });
     let mut cpu = crate::cpu::Cpu::new(graph, &Settings { math: Math::Exact, ..settings }).unwrap();
     for step in steps {

@@ -15,7 +15,8 @@ use super::{
     train_table::Tables,
 };
 use crate::graph::{
-    Batch, Graph, Learner, Limits, Outcome, Pass, State, Stats, Timing, TooLarge, TrainSettings, UpdateSettings, Value, Weight,
+    Batch, Graph, Learner, Limits, Outcome, Pass, PerPool, Pool, State, Stats, Timing, TooLarge, TrainSettings, UpdateSettings,
+    Value, Weight,
 };
 use anyhow::{Context, Result, ensure};
 use half::{f16, slice::HalfFloatSliceExt};
@@ -79,7 +80,7 @@ impl GpuLearner {
         );
         let (footprint, slots) = (plan.footprint(graph), layout.rows);
         let whole = (
-            footprint.weights + footprint.activations + footprint.slot * slots as u64 + layout.bytes(),
+            footprint.weights + footprint.activations + footprint.slot[Pool::Pages] * slots as u64 + layout.bytes(),
             train_settings.memory.unwrap_or_else(|| device.adapter.memory()),
         );
         let largest = (plan.blocks.iter().copied().max().unwrap_or(0), selector.target.binding_limit);
@@ -88,9 +89,9 @@ impl GpuLearner {
         }
 
         let launches = Vec::from_iter(stages.iter().flat_map(|stage| stage.launches.clone()));
-        let sizes = Sizes { table: layout.bytes(), outcome: OUTCOME_BYTES, slots };
+        let sizes = Sizes { table: layout.bytes(), outcome: OUTCOME_BYTES, slots: PerPool::from_fn(|_| slots) };
         let mut runner = Runner::load(device, graph, &plan, sizes, &launches, train_settings.profile)?;
-        runner.memory.grow(slots)?;
+        runner.memory.grow(Pool::Pages, slots)?;
         let mut learner = Self {
             runner,
             selector,
