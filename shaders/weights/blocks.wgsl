@@ -1,19 +1,20 @@
 // What all block formats share. The buffer holds all the integers, then the groups' factors, if the format has them, then
 // the blocks' scales. src/gpu/repack.rs lays it out.
-// bytes.wgsl or nibbles.wgsl gives `levels(load, quad)`: four unsigned bytes, each an integer plus ZERO.
+// bytes.wgsl or a levels_*.wgsl gives `levels(load, quad)`: four unsigned bytes, each an integer plus ZERO.
 #import common/quad: LANES
 #import weights/*: Load, levels
 #import weights/matrix: CHANNELS, CHUNKS, OFFSET
 
-override BITS: u32;
+override BITS: u32; // in a level
+override STORED_BITS: u32;
 override ZERO: u32;
 override BLOCK: u32; // chunks that share a scale
 override FACTORS: bool;
-override WIDE_SCALE: bool;
+override SCALE_BYTES: u32; // an exponent; an f16; an f32, or an f16 and the offset
 
 const EACH_BYTE = 0x01010101u;
 const SIGN_BITS = 0x80808080u;
-const FACTORS_AT = CHANNELS * CHUNKS / 2u * BITS; // in words
+const FACTORS_AT = CHANNELS * CHUNKS / 2u * STORED_BITS; // in words
 const SCALES_AT = FACTORS_AT + select(0u, CHANNELS * CHUNKS / 4u, FACTORS);
 
 @group(0) @binding(3) var<storage> weights: array<vec4u>;
@@ -26,17 +27,20 @@ fn word(index: u32) -> u32 { return weights[index / 4u][index % 4u]; }
 fn load_scales(chunk: u32) -> Scales {
     var factors = 0u;
     if FACTORS { factors = word(FACTORS_AT + chunk / 4u); }
-    return Scales(word(SCALES_AT + chunk / BLOCK / select(2u, 1u, OFFSET || WIDE_SCALE)), factors, chunk);
+    return Scales(word(SCALES_AT + chunk / BLOCK / (4u / SCALE_BYTES)), factors, chunk);
 }
 
 fn scaling(load: Load, quad: u32) -> vec2f {
     let scales = load.scales;
-    if WIDE_SCALE { return vec2(bitcast<f32>(scales.scale), 0.0); }
-    var result = widen_scales(scales.scale);
-    if !OFFSET { result = vec2(widen_scales(scales.scale >> (scales.chunk / BLOCK % 2u * 16u)).x, 0.0); }
+    let stored = scales.scale >> (scales.chunk / BLOCK % (4u / SCALE_BYTES) * 8u * SCALE_BYTES);
+    if SCALE_BYTES == 1u { return vec2(0.5 * bitcast<f32>((stored & 255u) << 23u), 0.0); }
+    var result = widen_scales(stored);
+    if !OFFSET { result = vec2(select(result.x, bitcast<f32>(stored), SCALE_BYTES == 4u), 0.0); }
     if !FACTORS { return result; }
-    // With an offset, two chunks share a pair of factors. Without, each has one.
-    let byte = select((scales.chunk + quad / 4u) % 4u, scales.chunk & 2u, OFFSET);
+    // Each chunk has a byte, which in Q2_K holds both its factors. With other offsets, two chunks share a pair of bytes.
+    let own = (scales.chunk + quad / 4u) % 4u;
+    if OFFSET && BITS == 2u { return result * vec2f((vec2(scales.factors) >> (8u * own + vec2(0u, 4u))) & vec2(15u)); }
+    let byte = select(own, scales.chunk & 2u, OFFSET);
     return result * vec2f(unpack4xI8(scales.factors >> (8u * byte)).xy);
 }
 

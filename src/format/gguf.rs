@@ -17,7 +17,7 @@ const MAX_VALUES: u64 = 1 << 21;
 const MAX_TENSORS: u64 = 1 << 17;
 
 /// Each weight type with its GGUF id, and the `general.file_type` of a file that is mostly of it.
-const TYPES: [(DType, u32, u32); 11] = [
+const TYPES: [(DType, u32, u32); 25] = [
     (DType::F32, 0, 0),
     (DType::F16, 1, 1),
     (DType::Q4, 2, 2),
@@ -29,12 +29,26 @@ const TYPES: [(DType, u32, u32); 11] = [
     (DType::Q5K, 13, 17),
     (DType::Q6K, 14, 18),
     (DType::Bf16, 30, 32),
+    (DType::Q2K, 10, 10),
+    (DType::Q3K, 11, 12),
+    (DType::Iq4Nl, 20, 25),
+    (DType::Iq4Xs, 23, 30),
+    (DType::Mxfp4, 39, 38),
+    (DType::Iq1S, 19, 24),
+    (DType::Iq1M, 29, 31),
+    (DType::Iq2Xxs, 16, 19),
+    (DType::Iq2Xs, 17, 20),
+    (DType::Iq2S, 22, 29),
+    (DType::Iq3Xxs, 18, 23),
+    (DType::Iq3S, 21, 26),
+    (DType::Tq1_0, 34, 36),
+    (DType::Tq2_0, 35, 37),
 ];
 
 /// The names of all types by id, to refuse the others with.
 const TYPE_NAMES: &str = "F32 F16 Q4_0 Q4_1 Q4_2 Q4_3 Q5_0 Q5_1 Q8_0 Q8_1 Q2_K Q3_K Q4_K Q5_K Q6_K Q8_K IQ2_XXS IQ2_XS IQ3_XXS IQ1_S \
     IQ4_NL IQ3_S IQ2_S IQ4_XS I8 I16 I32 I64 F64 IQ1_M BF16 Q4_0_4_4 Q4_0_4_8 Q4_0_8_8 TQ1_0 TQ2_0 IQ4_NL_4_4 IQ4_NL_4_8 \
-    IQ4_NL_8_8 MXFP4";
+    IQ4_NL_8_8 MXFP4 NVFP4 Q1_0";
 
 const STRING: u32 = 8;
 const ARRAY: u32 = 9;

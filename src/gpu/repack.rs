@@ -13,44 +13,59 @@ pub const REGIONS: usize = 4;
 /// The bytes in each region for `chunks` chunks.
 pub fn pitches(dtype: DType, chunks: usize) -> [usize; REGIONS] {
     let Some(quant) = dtype.quant() else { return [dtype.row_bytes(chunks * CHUNK), 0, 0, 0] };
-    let low_bits = if quant.bits == 8 { 8 } else { 4 };
-    let scale_bytes = if quant.wide_scale || quant.offset { 4 } else { 2 };
-    let [low, high] = [low_bits, quant.bits - low_bits].map(|bits| chunks * CHUNK * bits / 8);
-    [low, high, if quant.factors { chunks } else { 0 }, chunks * CHUNK / quant.block * scale_bytes]
+    let [low, high] = [low_bits(quant), quant.bits - low_bits(quant)].map(|bits| chunks * CHUNK * bits / 8);
+    [low, high, if quant.factors { chunks } else { 0 }, chunks * CHUNK / quant.block * quant.scale_bytes]
+}
+
+/// The bits of each weight that are in the first region: 2, 4 or 8.
+fn low_bits(quant: Quant) -> usize {
+    1 << quant.bits.ilog2()
 }
 
 /// `regions` start out zero.
 pub fn row(dtype: DType, stored: &[u8], mut regions: [&mut [u8]; REGIONS]) {
     let Some(quant) = dtype.quant() else { return regions[0][..stored.len()].copy_from_slice(stored) };
     let (sizes, mut block) = (pitches(dtype, quant.block / CHUNK), Block::default());
+    let mut codes = [0; 256];
+    for (code, integer) in quant.table.into_iter().flatten().enumerate() {
+        codes[usize::from(integer.cast_unsigned())] = code as i8;
+    }
     for (index, bytes) in stored.chunks(quant.bytes).enumerate() {
         block.unpack(dtype, bytes);
         let [low, high, factors, scales] = &mut regions;
         let part = |region: usize| index * sizes[region]..(index + 1) * sizes[region];
-        integers(quant, &block.integers[..quant.block], &mut low[part(0)], &mut high[part(1)]);
-        for (group, factor) in factors[part(2)].iter_mut().enumerate() {
-            *factor = block.factors[group][if quant.offset { group % 2 } else { 0 }].cast_unsigned();
+        let (weights, zero) = (&mut block.integers[..quant.block], if quant.table.is_some() { 0 } else { quant.zero });
+        if quant.table.is_some() {
+            weights.iter_mut().for_each(|integer| *integer = codes[usize::from(integer.cast_unsigned())]);
         }
-        let halves = bytemuck::cast([block.scale, block.offset].map(f16::from_f32));
-        scales[part(3)].copy_from_slice(&(if quant.wide_scale { block.scale.to_le_bytes() } else { halves })[..sizes[3]]);
+        integers(quant, weights, zero, &mut low[part(0)], &mut high[part(1)]);
+        for (group, factor) in factors[part(2)].iter_mut().enumerate() {
+            let pair = block.factors[group].map(i8::cast_unsigned);
+            *factor = if dtype == DType::Q2K { pair[0] | pair[1] << 4 } else { pair[if quant.offset { group % 2 } else { 0 }] };
+        }
+        let scale: [u8; 4] = match quant.scale_bytes {
+            1 => [bytes[0]; 4],
+            4 if !quant.offset => block.scale.to_le_bytes(),
+            _ => bytemuck::cast([block.scale, block.offset].map(f16::from_f32)),
+        };
+        scales[part(3)].copy_from_slice(&scale[..sizes[3]]);
     }
 }
 
-fn integers(quant: Quant, integers: &[i8], low: &mut [u8], high: &mut [u8]) {
+fn integers(quant: Quant, integers: &[i8], zero: u8, low: &mut [u8], high: &mut [u8]) {
     if quant.bits == 8 {
         return low.copy_from_slice(bytemuck::cast_slice(integers));
     }
-    const NIBBLES: u32 = 0x0f0f_0f0f;
-    let extra = quant.bits - 4;
-    let merge = |bytes: &mut [u8], word: usize, bits: u32| {
-        let word = &mut bytes.as_chunks_mut().0[word];
-        *word = (u32::from_le_bytes(*word) | bits).to_le_bytes();
+    let (bits, extra) = (low_bits(quant), quant.bits - low_bits(quant));
+    let merge = |bytes: &mut [u8], quad: usize, width: usize, codes: u32| {
+        let word = &mut bytes.as_chunks_mut().0[quad * width / 8];
+        *word = (u32::from_le_bytes(*word) | (codes & (((1 << width) - 1) * 0x0101_0101)) << (quad * width % 8)).to_le_bytes();
     };
     for (quad, integers) in integers.as_chunks::<4>().0.iter().enumerate() {
-        let levels = u32::from_le_bytes(integers.map(|integer| integer.cast_unsigned().wrapping_add(quant.zero)));
-        merge(low, quad / 2, (levels & NIBBLES) << (quad % 2 * 4));
+        let codes = u32::from_le_bytes(integers.map(|integer| integer.cast_unsigned().wrapping_add(zero)));
+        merge(low, quad, bits, codes);
         if extra > 0 {
-            merge(high, quad * extra / 8, (levels >> 4 & NIBBLES) << (quad * extra % 8));
+            merge(high, quad, extra, codes >> bits);
         }
     }
 }

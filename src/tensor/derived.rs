@@ -1,6 +1,6 @@
 //! Tensors whose rows are made from other tensors, or from nothing, when they are asked for.
 
-use super::{DType, Source, Tensor};
+use super::{Bytes, DType, Source, Tensor, scaled};
 use std::{f32::consts::TAU, ops::Range, sync::Arc};
 
 pub(super) enum Recipe {
@@ -8,6 +8,11 @@ pub(super) enum Recipe {
     Stack(Vec<Tensor>),
     /// Within each run of `order.len()` rows, row r is the original's row `order[r]`.
     Reorder {
+        original: Tensor,
+        order: Vec<usize>,
+    },
+    /// Block b of each row is the original's block `order[b]`. A float is a block of its own.
+    ReorderBlocks {
         original: Tensor,
         order: Vec<usize>,
     },
@@ -22,6 +27,16 @@ pub(super) enum Recipe {
     Padded {
         original: Tensor,
         before: usize,
+    },
+    Mxfp4 {
+        blocks: Bytes,
+        scales: Bytes,
+    },
+    /// Each `block` of rows and columns has one scale.
+    Fp8 {
+        values: Bytes,
+        scales: Vec<f32>,
+        block: [usize; 2],
     },
     Constant(f32),
     Uniform {
@@ -77,6 +92,21 @@ impl Tensor {
         Self::derived(self.rows, self.cols, self.dtype, Recipe::Reorder { original: self.clone(), order })
     }
 
+    /// Column c becomes what column `order[c]` was. The result is f32 if that breaks up blocks.
+    ///
+    /// # Panics
+    /// If `order` is not as long as a row.
+    pub fn reorder_columns(&self, order: Arc<[usize]>) -> Self {
+        assert_eq!(order.len(), self.cols, "the order of the columns of {self:?}");
+        let block = self.dtype.block();
+        let is_block = |run: &[usize]| run[0].is_multiple_of(block) && run.iter().copied().eq(run[0]..run[0] + block);
+        if !order.chunks(block).all(is_block) {
+            return self.convert(DType::F32).reorder_columns(order);
+        }
+        let order = order.iter().step_by(block).map(|col| col / block).collect();
+        Self::derived(self.rows, self.cols, self.dtype, Recipe::ReorderBlocks { original: self.clone(), order })
+    }
+
     /// `self + scale · left · right`, in f32.
     ///
     /// # Panics
@@ -99,7 +129,7 @@ impl Tensor {
         values
     }
 
-    fn derived(rows: usize, cols: usize, dtype: DType, recipe: Recipe) -> Self {
+    pub(super) fn derived(rows: usize, cols: usize, dtype: DType, recipe: Recipe) -> Self {
         Self { rows, cols, dtype, source: Source::Derived { recipe: Arc::new(recipe), first: 0 } }
     }
 }
@@ -131,6 +161,13 @@ impl Recipe {
                     original.slice(from..from + 1).fill(out);
                 }
             }
+            Self::ReorderBlocks { original, order } => {
+                let (mut stored, size) = (vec![0; out.len()], dtype.row_bytes(1));
+                original.slice(rows).fill(&mut stored);
+                for (row, out) in stored.chunks(pitch).zip(out.chunks_mut(pitch)) {
+                    out.chunks_mut(size).zip(order).for_each(|(out, from)| out.copy_from_slice(&row[from * size..][..size]));
+                }
+            }
             Self::PlusProduct { original, left, right, scale } => {
                 let (mut sums, lefts, rights) =
                     (original.slice(rows.clone()).widened(), left.slice(rows).widened(), right.widened());
@@ -147,6 +184,8 @@ impl Recipe {
                     out[4 * before..][..size_of_val(row)].copy_from_slice(bytemuck::cast_slice(row));
                 }
             }
+            Self::Mxfp4 { blocks, scales } => scaled::fill_mxfp4(blocks, scales, rows.start * pitch / dtype.row_bytes(1), out),
+            Self::Fp8 { values, scales, block } => scaled::fill_fp8(values, scales, *block, rows, out),
             Self::Constant(value) => out.as_chunks_mut().0.fill(value.to_le_bytes()),
             Self::Uniform { seed, range } => {
                 draw(*seed, rows, out.chunks_mut(pitch), |random| range.start + random.f32() * (range.end - range.start));
@@ -161,9 +200,11 @@ impl Recipe {
     pub fn release(&self) {
         match self {
             Self::Stack(parts) => parts.iter().for_each(Tensor::release),
-            Self::Reorder { original, .. } | Self::PlusProduct { original, .. } | Self::Padded { original, .. } => {
-                original.release()
-            }
+            Self::Reorder { original, .. }
+            | Self::ReorderBlocks { original, .. }
+            | Self::PlusProduct { original, .. }
+            | Self::Padded { original, .. } => original.release(),
+            Self::Mxfp4 { blocks: bytes, .. } | Self::Fp8 { values: bytes, .. } => bytes.release(),
             Self::Constant(_) | Self::Uniform { .. } | Self::Normal { .. } => {}
         }
     }

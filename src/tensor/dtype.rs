@@ -29,6 +29,34 @@ pub enum DType {
     Q5K,
     /// GGUF's Q6_K: blocks of 256, with an 8-bit scale for every 16.
     Q6K,
+    /// GGUF's Q2_K: blocks of 256, with a 4-bit scale and offset for every 16.
+    Q2K,
+    /// GGUF's Q3_K: blocks of 256, with a 6-bit scale for every 16.
+    Q3K,
+    /// GGUF's IQ4_NL: Q4_0 with levels that lie closer together near zero.
+    Iq4Nl,
+    /// IQ4_NL's levels in blocks of 256, with a 6-bit scale for every 32.
+    Iq4Xs,
+    /// 4-bit floats in groups of 32, with a power of two as the scale.
+    Mxfp4,
+    /// GGUF's IQ1_S. In it and the next six, an index into a grid stands for several weights.
+    Iq1S,
+    /// GGUF's IQ1_M.
+    Iq1M,
+    /// GGUF's IQ2_XXS.
+    Iq2Xxs,
+    /// GGUF's IQ2_XS.
+    Iq2Xs,
+    /// GGUF's IQ2_S.
+    Iq2S,
+    /// GGUF's IQ3_XXS.
+    Iq3Xxs,
+    /// GGUF's IQ3_S.
+    Iq3S,
+    /// GGUF's TQ1_0: −1, 0 or 1, five to a byte.
+    Tq1_0,
+    /// GGUF's TQ2_0: the same, four to a byte.
+    Tq2_0,
     /// An f32 scale, then `block` int8 values: 16, 32, 64, 128 or 256.
     Int8 {
         /// Weights that share the scale.
@@ -40,7 +68,28 @@ impl DType {
     /// The types that weights can be converted to by name.
     pub const ALL: [Self; 5] = [Self::F32, Self::F16, Self::Bf16, Self::Q8, Self::Q4];
     /// The types that are only read.
-    pub const READ_ONLY: [Self; 6] = [Self::Q4_1, Self::Q5_0, Self::Q5_1, Self::Q4K, Self::Q5K, Self::Q6K];
+    pub const READ_ONLY: [Self; 20] = [
+        Self::Q4_1,
+        Self::Q5_0,
+        Self::Q5_1,
+        Self::Q4K,
+        Self::Q5K,
+        Self::Q6K,
+        Self::Q2K,
+        Self::Q3K,
+        Self::Iq4Nl,
+        Self::Iq4Xs,
+        Self::Mxfp4,
+        Self::Iq1S,
+        Self::Iq1M,
+        Self::Iq2Xxs,
+        Self::Iq2Xs,
+        Self::Iq2S,
+        Self::Iq3Xxs,
+        Self::Iq3S,
+        Self::Tq1_0,
+        Self::Tq2_0,
+    ];
 
     /// As `--weights` and `inspect` spell it.
     pub fn name(self) -> &'static str {
@@ -56,6 +105,20 @@ impl DType {
             Self::Q4K => "q4_k",
             Self::Q5K => "q5_k",
             Self::Q6K => "q6_k",
+            Self::Q2K => "q2_k",
+            Self::Q3K => "q3_k",
+            Self::Iq4Nl => "iq4_nl",
+            Self::Iq4Xs => "iq4_xs",
+            Self::Mxfp4 => "mxfp4",
+            Self::Iq1S => "iq1_s",
+            Self::Iq1M => "iq1_m",
+            Self::Iq2Xxs => "iq2_xxs",
+            Self::Iq2Xs => "iq2_xs",
+            Self::Iq2S => "iq2_s",
+            Self::Iq3Xxs => "iq3_xxs",
+            Self::Iq3S => "iq3_s",
+            Self::Tq1_0 => "tq1_0",
+            Self::Tq2_0 => "tq2_0",
             Self::Int8 { .. } => "int8",
         }
     }

@@ -3,17 +3,19 @@
 mod bytes;
 mod derived;
 mod dtype;
+mod grids;
 mod mapped;
 mod origin;
 mod quant;
 mod rows;
+mod scaled;
 #[cfg(test)]
 mod tests;
 
 pub use bytes::Bytes;
 pub use dtype::DType;
 pub(crate) use mapped::MappedFiles;
-pub(crate) use quant::{Block, Quant};
+pub(crate) use quant::{Block, FP4_LEVELS, IQ4_LEVELS, Quant};
 
 use anyhow::{Result, ensure};
 use rayon::prelude::*;
@@ -61,7 +63,7 @@ enum Source {
 impl Tensor {
     /// Fails unless `bytes` holds exactly `rows` rows of `cols` weights.
     pub fn new(rows: usize, cols: usize, dtype: DType, bytes: Bytes) -> Result<Self> {
-        let fits = cols / 2 <= bytes.len() && rows.checked_mul(dtype.row_bytes(cols)) == Some(bytes.len());
+        let fits = cols / 8 <= bytes.len() && rows.checked_mul(dtype.row_bytes(cols)) == Some(bytes.len());
         ensure!(fits && !bytes.is_empty(), "{} bytes do not make a {rows}×{cols} {dtype} tensor", bytes.len());
         Ok(Self { rows, cols, dtype, source: Source::Stored(bytes) })
     }

@@ -20,10 +20,14 @@ impl MappedFiles {
             Source::Converted(original) => self.add_tensor(original),
             Source::Derived { recipe, .. } => match &**recipe {
                 Recipe::Stack(parts) => parts.iter().for_each(|part| self.add_tensor(part)),
-                Recipe::Reorder { original, .. } | Recipe::Padded { original, .. } => self.add_tensor(original),
+                Recipe::Reorder { original, .. } | Recipe::ReorderBlocks { original, .. } | Recipe::Padded { original, .. } => {
+                    self.add_tensor(original)
+                }
                 Recipe::PlusProduct { original, left, right, .. } => {
                     [original, left, right].into_iter().for_each(|part| self.add_tensor(part))
                 }
+                Recipe::Mxfp4 { blocks, scales } => [blocks, scales].into_iter().for_each(|bytes| self.add(bytes)),
+                Recipe::Fp8 { values, .. } => self.add(values),
                 Recipe::Constant(_) | Recipe::Uniform { .. } | Recipe::Normal { .. } => {}
             },
         }

@@ -34,6 +34,63 @@ fn q8_does_not_hide_a_weight_that_is_not_finite() {
 }
 
 #[test]
+fn every_block_type_has_the_values_that_the_gguf_package_gives() {
+    let file = Bytes::map(&std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/weight-types.gguf")).unwrap();
+    let (_, tensors) = crate::format::gguf::read(&file, false, |_| Ok(())).unwrap();
+    for dtype in DType::ALL.into_iter().chain(DType::READ_ONLY).filter(|dtype| !dtype.is_float()) {
+        let (name, tensor) = tensors.iter().find(|(_, tensor)| tensor.dtype() == dtype).unwrap();
+        assert_eq!(tensor.to_f32(), tensors[&format!("{name}.f32")].to_f32(), "{name}");
+        let Some(table) = dtype.quant().unwrap().table else { continue };
+        let mut block = Block::default();
+        block.unpack(dtype, &tensor.bytes()[..dtype.row_bytes(1)]);
+        assert!(block.integers[..dtype.block()].iter().all(|integer| table.contains(integer)), "{name}");
+    }
+}
+
+#[test]
+fn mxfp4_in_safetensors_has_neighbours_in_a_byte() {
+    const VALUES: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
+    let (mut blocks, scales) = (vec![0; 6 * 16], vec![127, 120, 130, 1, 126, 200]);
+    fastrand::Rng::with_seed(1).fill(&mut blocks);
+    let expected = Vec::from_iter((0..6 * 32).map(|e| {
+        let code = usize::from(blocks[e / 2] >> (e % 2 * 4) & 15);
+        VALUES[code % 8] * [1.0, -1.0][code / 8] * 2f64.powi(i32::from(scales[e / 32]) - 127) as f32
+    }));
+    let (blocks, scales) = (Bytes::from(blocks), Bytes::from(scales));
+    let tensor = Tensor::mxfp4(3, 64, blocks.clone(), scales.clone()).unwrap();
+    assert_eq!((tensor.dtype(), tensor.to_f32()), (DType::Mxfp4, expected.clone()));
+    assert_eq!(tensor.slice(1..3).to_f32(), expected[64..]);
+    assert_refused(Tensor::mxfp4(3, 64, blocks, scales.slice(0..5)), &["5 scales do not make"]);
+}
+
+#[test]
+fn fp8_takes_one_scale_or_one_for_each_row_or_block() {
+    let one = Tensor::fp8(1, 6, vec![0x38, 0xc0, 0x7e, 0x01, 0x08, 0x7f].into(), &Tensor::constant(1, 1, 2.0)).unwrap().to_f32();
+    assert_eq!(one[..5], [2.0, -4.0, 896.0, 2.0 / 512.0, 2.0 / 64.0]);
+    assert!(one[5].is_nan());
+    let (rows, cols) = (130, 300);
+    let ones = Bytes::from(vec![0x38; rows * cols]);
+    for ([down, across], scale_cols) in [([1, cols], 1), ([1, cols], rows), ([128, 128], 3)] {
+        let scales = Vec::from_iter((0..rows.div_ceil(down) * cols.div_ceil(across)).map(|index| index as f32));
+        let tensor = Tensor::fp8(rows, cols, ones.clone(), &Tensor::from_f32(scale_cols, &scales).unwrap()).unwrap();
+        let expected = (cols..rows * cols).map(|at| scales[at / cols / down * cols.div_ceil(across) + at % cols / across]);
+        assert_eq!(tensor.slice(1..rows).to_f32(), Vec::from_iter(expected));
+    }
+    assert_refused(Tensor::fp8(rows, cols, ones, &Tensor::constant(2, 2, 1.0)), &["2×2 f32 scales do not fit"]);
+}
+
+#[test]
+fn reordered_columns_keep_their_type_unless_a_block_is_broken_up() {
+    for (dtype, shift, result) in [(DType::Bf16, 5, DType::Bf16), (DType::Q4, 32, DType::Q4), (DType::Q4, 16, DType::F32)] {
+        let original = Tensor::random(3, 96, -1.0..1.0, 0).convert(dtype);
+        let (moved, mut expected) =
+            (original.reorder_columns((0..96).map(|col| (col + shift) % 96).collect()), original.to_f32());
+        expected.chunks_mut(96).for_each(|row| row.rotate_left(shift));
+        assert_eq!((moved.dtype(), moved.slice(1..3).to_f32()), (result, expected[96..].to_vec()));
+    }
+}
+
+#[test]
 fn bytes_must_fit_the_shape() {
     for (rows, cols, length) in [(2, 3, 23), (2, 3, 25), (0, 3, 0), (3, 0, 0), (1 << 62, 4, 16), (1, (1 << 62) + 4, 16)] {
         assert_refused(Tensor::new(rows, cols, DType::F32, vec![0; length].into()), &["do not make"]);

@@ -1,8 +1,13 @@
 //! One decoder for each block format. It reads a block of each of [`LANES`] rows at once, a row in each lane, so that
 //! scales are vectors too and no sum ever crosses lanes.
 
-use crate::cpu::simd::{LANES, columns, widen_halves};
-use fearless_simd::{f32x16, i32x16, prelude::*, u16x32, u32x16};
+use crate::{
+    cpu::simd::{LANES, columns, widen_halves},
+    tensor::{Block, DType, FP4_LEVELS, IQ4_LEVELS},
+};
+use bytemuck::cast_slice;
+use fearless_simd::{f32x16, i32x16, prelude::*, u8x64, u16x32, u32x16};
+use std::array::from_fn;
 
 /// Weights in the smallest group that any format gives a scale.
 pub const PART: usize = 16;
@@ -68,6 +73,17 @@ pub struct Nibbles;
 /// Q4_K and Q5_K, which their sizes tell apart.
 pub struct NibbleRuns;
 pub struct Q6K;
+/// TQ2_0, Q2_K and Q3_K, which their sizes tell apart.
+pub struct PairsOfBits;
+/// MXFP4 and IQ4_NL, which their sizes tell apart.
+pub struct Listed;
+pub struct Iq4Xs;
+/// The types of [`ROW_BY_ROW`], which their sizes tell apart.
+pub struct RowByRow;
+
+/// The types whose blocks are unpacked one at a time, since vectors cannot look up their grids.
+const ROW_BY_ROW: [DType; 8] =
+    [DType::Iq1S, DType::Iq1M, DType::Iq2Xxs, DType::Iq2Xs, DType::Iq2S, DType::Iq3Xxs, DType::Iq3S, DType::Tq1_0];
 
 impl BlockDecoder<34> for Q8 {
     const PARTS: usize = 2;
@@ -209,6 +225,154 @@ impl BlockDecoder<210> for Q6K {
             }
         }
     }
+}
+
+impl<const BYTES: usize> BlockDecoder<BYTES> for PairsOfBits {
+    const PARTS: usize = 16;
+    const LAYOUT: Layout = match BYTES {
+        66 => Layout { group: 2, zero: 1, signed: None },
+        84 => Layout { group: 1, zero: 0, signed: None },
+        _ => Layout { group: 1, zero: 4, signed: None },
+    };
+
+    /// TQ2_0 is 64 bytes of pairs and a scale. Q2_K has a byte of two factors for each part before those, and an offset after.
+    /// Q3_K has 256 third bits before the pairs, and a 6-bit factor for each part after them.
+    #[inline(always)]
+    fn decode<S: Simd>(blocks: Blocks<S, BYTES>, mut each: impl FnMut(usize, Part<S>)) {
+        let (last, zeros) = (blocks.words(BYTES - 16)[3], f32x16::splat(blocks.simd, 0.0));
+        let (start, factors, scale, offset) = match BYTES {
+            66 => (0, [last; 4], low_half(last >> 16), zeros),
+            84 => (16, blocks.words(0), low_half(last), -low_half(last >> 16)),
+            _ => {
+                let ([_, a, b, c], four, two) = (blocks.words(92), 0x0f0f_0f0f, 0x3030_3030);
+                let factors =
+                    [a & four | c << 4 & two, b & four | c << 2 & two, a >> 4 & four | c & two, b >> 4 & four | c >> 2 & two];
+                (32, factors, low_half(last >> 16), zeros)
+            }
+        };
+        let thirds = [blocks.bytes(0), blocks.bytes(16)];
+        for half in 0..2 {
+            let pairs = [blocks.bytes(start + 32 * half), blocks.bytes(start + 32 * half + 16)];
+            for high in 0..2 {
+                let factors = factors[2 * half + high];
+                let mut part = {
+                    #[inline(always)]
+                    |at: usize| {
+                        let run = 2 * high + at / 2;
+                        let mut bytes = field(pairs[at % 2], 2 * run as u32, 0x0303);
+                        let (scale, offset) = match BYTES {
+                            66 => (scale, offset),
+                            84 => (
+                                scale * unsigned_byte(factors & 0x0f0f_0f0f, at),
+                                offset * unsigned_byte(factors >> 4 & 0x0f0f_0f0f, at),
+                            ),
+                            _ => {
+                                for (bytes, thirds) in bytes.iter_mut().zip(thirds[at % 2]) {
+                                    *bytes |= (thirds >> (4 * half + run) as u32) << 2 & 0x0404;
+                                }
+                                (scale * (unsigned_byte(factors, at) - 32.0), offset)
+                            }
+                        };
+                        each(8 * half + 4 * high + at, Part { bytes, scale, offset });
+                    }
+                };
+                part(0);
+                part(1);
+                part(2);
+                part(3);
+            }
+        }
+    }
+}
+
+impl<const BYTES: usize> BlockDecoder<BYTES> for Listed {
+    const PARTS: usize = 2;
+    const LAYOUT: Layout = Layout { group: 2, zero: 128, signed: None };
+
+    /// An exponent or an f16 scale, and 16 bytes of nibbles.
+    #[inline(always)]
+    fn decode<S: Simd>(blocks: Blocks<S, BYTES>, mut each: impl FnMut(usize, Part<S>)) {
+        let (first, nibbles) = (blocks.words(0)[0], blocks.bytes(BYTES - 16));
+        let (table, scale) = match BYTES {
+            17 => (const { levels(FP4_LEVELS) }, f32x16::from_bits((first & 0xff) << 23) * 0.5),
+            _ => (const { levels(IQ4_LEVELS) }, low_half(first)),
+        };
+        each(0, look_up(table, field(nibbles, 0, 0x0f0f), scale));
+        each(1, look_up(table, field(nibbles, 4, 0x0f0f), scale));
+    }
+}
+
+impl BlockDecoder<136> for Iq4Xs {
+    const PARTS: usize = 16;
+    const LAYOUT: Layout = Layout { group: 2, zero: 128, signed: None };
+
+    /// A scale, the top two bits of eight factors, their low four bits, and 128 bytes of nibbles.
+    #[inline(always)]
+    fn decode<S: Simd>(blocks: Blocks<S, 136>, mut each: impl FnMut(usize, Part<S>)) {
+        let [first, second, ..] = blocks.words(0);
+        let (scale, table) = (low_half(first), const { levels(IQ4_LEVELS) });
+        for run in 0..8 {
+            let factor = second >> (4 * run as u32) & 0x0f | first >> (12 + 2 * run as u32) & 0x30;
+            let (nibbles, scale) = (blocks.bytes(8 + 16 * run), scale * (unsigned_byte(factor, 0) - 32.0));
+            each(2 * run, look_up(table, field(nibbles, 0, 0x0f0f), scale));
+            each(2 * run + 1, look_up(table, field(nibbles, 4, 0x0f0f), scale));
+        }
+    }
+}
+
+impl<const BYTES: usize> BlockDecoder<BYTES> for RowByRow {
+    const PARTS: usize = 16;
+    const LAYOUT: Layout = Layout { group: 1, zero: 128, signed: None };
+
+    #[inline(always)]
+    fn decode<S: Simd>(blocks: Blocks<S, BYTES>, mut each: impl FnMut(usize, Part<S>)) {
+        let (simd, rows) = (blocks.simd, unpack_rows(blocks.rows));
+        let scale = f32x16::simd_from(simd, from_fn::<_, LANES, _>(|row| rows[row].scale));
+        for half in 0..2 {
+            let factors = columns(
+                simd,
+                #[inline(always)]
+                |row| cast_slice(&rows[row].factors[8 * half..]),
+            );
+            for at in 0..8 {
+                let [a, b, c, d] = columns(
+                    simd,
+                    #[inline(always)]
+                    |row| cast_slice(&rows[row].integers[PART * (8 * half + at)..]),
+                );
+                let factor = unsigned_byte(factors[at / 2], at % 2 * 2);
+                each(8 * half + at, signed([a.bitcast(), b.bitcast(), c.bitcast(), d.bitcast()], scale * factor));
+            }
+        }
+    }
+}
+
+#[inline(never)]
+fn unpack_rows<const BYTES: usize>(stored: [&[u8; BYTES]; LANES]) -> [Block; LANES] {
+    let dtype = ROW_BY_ROW.into_iter().find(|dtype| dtype.row_bytes(1) == BYTES).expect("a type has this size");
+    let mut rows: [Block; LANES] = Default::default();
+    rows.iter_mut().zip(stored).for_each(|(row, bytes)| row.unpack(dtype, bytes));
+    rows
+}
+
+/// A table's integers plus 128, once for each 16 bytes of a vector.
+const fn levels(table: [i8; 16]) -> [u8; 64] {
+    let (mut levels, mut at) = ([0; 64], 0);
+    while at < levels.len() {
+        levels[at] = table[at % 16].cast_unsigned() ^ 0x80;
+        at += 1;
+    }
+    levels
+}
+
+/// The part whose weights are `scale` times these entries of `table`.
+#[inline(always)]
+fn look_up<S: Simd>(table: [u8; 64], mut bytes: [u16x32<S>; 4], scale: f32x16<S>) -> Part<S> {
+    let table = u8x64::simd_from(scale.simd, table);
+    for bytes in &mut bytes {
+        *bytes = table.swizzle_dyn_within_blocks(bytes.bitcast::<u8x64<S>>()).bitcast();
+    }
+    Part { bytes, scale, offset: f32x16::splat(scale.simd, 0.0) }
 }
 
 /// The part whose weights are `scale` times these signed bytes.

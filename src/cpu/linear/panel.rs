@@ -79,7 +79,7 @@ impl Kernel for Integers {
     ) -> [[f32x16<S>; P]; R] {
         let (x, panels) = (from_fn(|r| &x[r][cols.start / PART..]), from_fn(|p| &panels[p][..cols.len() / PART]));
         match self.1 {
-            Layout { group: 1, .. } => integers::multiply::<S, R, P, 1>(sums, x, panels, false, fetch),
+            Layout { group: 1, zero, .. } => integers::multiply::<S, R, P, 1>(sums, x, panels, zero == 0, fetch),
             Layout { zero, .. } => integers::multiply::<S, R, P, 2>(sums, x, panels, zero == 0, fetch),
         }
     }

@@ -140,13 +140,23 @@ pub fn with_decoder(launch: Launch, dtype: DType, weights: Buffer) -> Launch {
     match dtype.quant() {
         None if dtype == DType::F32 => launch.with(part!("weights/f32")),
         None => launch.with(part!("weights/half")).set("BRAIN_FLOAT", dtype == DType::Bf16),
-        Some(quant) => launch
-            .with(if quant.bits == 8 { part!("weights/bytes") } else { part!("weights/nibbles") })
-            .set("BITS", quant.bits)
-            .set("ZERO", usize::from(quant.zero))
-            .set("BLOCK", quant.block / CHUNK)
-            .set("FACTORS", quant.factors)
-            .set("WIDE_SCALE", quant.wide_scale),
+        Some(quant) => match quant.table {
+            _ if quant.bits == 8 => launch.with(part!("weights/bytes")),
+            None => launch.with(part!("weights/nibbles")).with(part!("weights/levels_plain")),
+            Some(_) if dtype == DType::Mxfp4 => launch.with(part!("weights/nibbles")).with(part!("weights/levels_fp4")),
+            Some(table) => {
+                let words: [u32; 4] = bytemuck::cast(table.map(|integer| integer.cast_unsigned().wrapping_add(quant.zero)));
+                let launch = launch.with(part!("weights/nibbles")).with(part!("weights/levels_table"));
+                let names = ["TABLE_0", "TABLE_1", "TABLE_2", "TABLE_3"];
+                names.into_iter().zip(words).fold(launch, |launch, (name, word)| launch.set(name, word as usize))
+            }
+        }
+        .set("BITS", if quant.table.is_some() { 8 } else { quant.bits })
+        .set("STORED_BITS", quant.bits)
+        .set("ZERO", usize::from(quant.zero))
+        .set("BLOCK", quant.block / CHUNK)
+        .set("FACTORS", quant.factors)
+        .set("SCALE_BYTES", quant.scale_bytes),
     }
     .set("OFFSET", dtype.quant().is_some_and(|quant| quant.offset))
     .set("X_CHUNKS", 0)

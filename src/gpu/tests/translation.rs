@@ -64,6 +64,13 @@ fn assemble() -> Vec<Shader> {
             let graph = transformer(dtype, if dtype == DType::Q4 { NORMED_HEADS } else { HEADS }, pairing);
             shaders.extend(shaders_of(&graph, &target, fuse).into_iter().map(|shader| (shader.parts.clone(), shader)));
         }
+        for dtype in [DType::Mxfp4, DType::Iq4Xs] {
+            let mut graph = kernels::normed_linear(256, 8, DType::F32);
+            let matrix = (0..graph.weights().len()).map(Weight).rfind(|&weight| graph[weight].rows() == 8).unwrap();
+            graph.set_weight(matrix, kernels::random_blocks(8, 256, dtype));
+            let program = Program::new(&graph, &Settings::new(math, 512, 32, 512), target.clone(), fuse).unwrap();
+            shaders.extend(program.stages().flatten().map(|launch| (launch.shader.parts.clone(), launch.shader)));
+        }
     }
     let matrices = [16, 8].map(|side| peaks::matrix_shader(MatrixUnits { side, lanes: 32, scalar_pointers: false }));
     shaders.into_values().chain(peaks::plain_shaders()).chain(matrices).chain([Breadcrumbs::shader()]).collect()

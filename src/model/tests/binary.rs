@@ -63,7 +63,7 @@ fn what_we_lack_in_a_gguf_file_is_refused_by_name() {
     let bias = |writer: &mut Writer| writer.tensor("blk.0.attn_q.bias".into(), &Tensor::constant(1, 8, 0.0), true);
     assert_refused(gguf_with(bias), &["blk.0.attn_q.bias", "no place"]);
     assert_refused(open_bytes(&gguf_patched("llama", 0, b"mamba")), &["odd.file", "mamba"]);
-    assert_refused(open_bytes(&gguf_patched("token_embd.weight", 17 + 20, &[23])), &["token_embd.weight", "IQ4_XS"]);
+    assert_refused(open_bytes(&gguf_patched("token_embd.weight", 17 + 20, &[15])), &["token_embd.weight", "Q8_K"]);
     assert_refused(open_bytes(&gguf_patched("GGUF", 4, &[0, 0, 0, 3])), &["big-endian"]);
     assert_refused(open_bytes(&gguf_patched("GGUF", 4, &[1])), &["version 1"]);
 }
@@ -82,7 +82,7 @@ fn a_gguf_header_is_judged_without_its_weights() {
     let check = |bytes: Vec<u8>, length| gguf::check_header(&crate::tensor::Bytes::from(bytes).slice(0..length));
     assert!(!check(bytes_of("gguf-q8_0", "model.gguf"), 100).unwrap());
     assert!(check(bytes_of("gguf-q8_0", "model.gguf"), 8192).unwrap());
-    assert_refused(check(gguf_patched("token_embd.weight", 17 + 20, &[23]), 8192), &["IQ4_XS"]);
+    assert_refused(check(gguf_patched("token_embd.weight", 17 + 20, &[15]), 8192), &["Q8_K"]);
 }
 
 #[test]
