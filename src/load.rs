@@ -185,6 +185,7 @@ impl Engine {
         let [reuse_prefixes, speculate] = [options.reuse_prefixes, options.speculate].map(|wanted| wanted && !keep_values);
         let policy = Policy { batch, reuse_prefixes, speculate, responsive: options.responsive };
         let settings = policy.settings(graph, math, CHUNK_ROWS, context);
+        let graph = &graph.for_context(context);
         let backend = device.load(graph, &Settings { memory, keep_values, fuse: !keep_values, profile, ..settings })?;
         MappedFiles::of(graph.weights().iter().map(|weight| &weight.tensor)).check()?;
         let granted = backend.capacity().context();

@@ -1,11 +1,12 @@
 // Flash attention on the matrix units, for prefill and training: y = softmax(q kᵀ) v, with two barriers for each block.
 // Rescaling the sums takes a trip through memory. So row_max is raised only when a p would outgrow f16, which is rare
 // after the first block. The scales of the keys and of the values rise likewise.
-#import attention/*: Accumulator, BLOCK, QUADS, THREADS, accumulate, dot_products, mask_of, scale_lines, stage, store_lines
-#import attention/coop_products: Fetched, LOADS, Lines, Worker, across_line, fetch_block, line_scores, load_lines, put_weights, worker_of
+#import attention/*: Accumulator, BLOCK, THREADS, accumulate, dot_products, mask_of, scale_lines, stage, store_lines
+#import attention/coop_products: Fetched, LOADS, Lines, QUADS, Worker, across_line, fetch_block, line_scores, load_lines, stage_p, worker_of
 #import attention/fetch_*: scale_of
 #import attention/output: store_lse
 #import attention/scales: F16_LIMIT, MIN_SCALE
+#import attention/sinks: with_sink
 #import attention/tensors: K, Q, V, Y
 #import attention/tiles: Block, TILE_HEADS, Tile, block_of, tile_of
 #import common/step: LOWEST, flat_group, table
@@ -35,13 +36,13 @@ fn masked_scores(tile: Tile, block: Block, scale: f32, me: Worker, quad: u32) ->
     return select(vec4(LOWEST), line_scores(me, quad) * scale, mask_of(tile, block, me, quad));
 }
 
-// Makes p = exp2(scores − row_max) the weights, and returns the sum of the thread's own.
-// The sum is of the rounded weights, so that y is a true mean of the values. The gradient's dp − dy·y relies on that.
+// Stages p = exp2(scores − row_max), and returns the sum of the thread's own.
+// The sum is of the rounded p, so that y is a true mean of the values. The gradient's dp − dy·y relies on that.
 fn put_p(tile: Tile, block: Block, scale: f32, row_max: f32, me: Worker) -> f32 {
     var sum = vec4f();
     /* unroll */ for (var i = 0u; i < QUADS; i++) {
         let p = exp2(masked_scores(tile, block, scale, me, me.quad + i) - row_max);
-        put_weights(me, me.quad + i, p);
+        stage_p(me, me.quad + i, p);
         sum += vec4f(vec4<f16>(p));
     }
     return (sum.x + sum.y) + (sum.z + sum.w);
@@ -112,7 +113,7 @@ fn main(
         accumulate(&out, VALUES, me);
     }
 
-    row_sum = across_line(row_sum, me).y;
-    if me.quad == 0u { store_lse(tile, me.line, row_max + log2(row_sum)); }
-    store_lines(&out, v_scale / row_sum, Y, tile, me);
+    let softmax = with_sink(tile.head, vec4(row_max), vec4(across_line(row_sum, me).y));
+    if me.quad == 0u { store_lse(tile, me.line, softmax.row_max.x + log2(softmax.row_sum.x)); }
+    store_lines(&out, v_scale * softmax.rescale.x / softmax.row_sum.x, Y, tile, me);
 }

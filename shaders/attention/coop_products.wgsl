@@ -1,7 +1,7 @@
 // Attention's two kinds of product on the matrix units, with f16 inputs and f32 sums. Each of four subgroups keeps SIDE
 // lines of the tile in its matrices. A matrix's elements cannot be read or written, so whatever works on elements goes
 // through `scores` and `tiles`, where ACROSS neighbouring threads share a line.
-// Here the weights are p or ds, the left operand of `accumulate`. They are not the model's weights.
+// The left operand of `accumulate` is staged as p, the probabilities. In the gradients, ds takes its place too.
 #import attention/*: BLOCK, THREADS, load_quad
 #import attention/fetch_*: Oct, fetch_oct, widen
 #import attention/heads: HEAD_QUADS, HEAD_SIZE
@@ -26,15 +26,15 @@ const LOADS = (DEEP * SIDE / 8u + LOADERS - 1u) / LOADERS;
 
 // In quads. Each pitch is an odd multiple of 16 bytes, which aligns the matrices and avoids bank conflicts.
 const PITCH = (DEEP * SIDE / 8u | 1u) * 2u;
-const WEIGHTS_PITCH = BLOCK / 4u + 2u;
+const P_PITCH = BLOCK / 4u + 2u;
 const SCORES_PITCH = BLOCK / 4u + 1u;
-const WEIGHTS_AT = 2u * BLOCK * PITCH;
+const P_AT = 2u * BLOCK * PITCH;
 
 alias Lines = array<Inputs, DEEP>;
 alias Accumulator = array<Sums, DEEP>;
 alias Fetched = array<Oct, LOADS>;
 
-var<workgroup> tiles: array<TileElement, (WEIGHTS_AT + ROWS * WEIGHTS_PITCH) * ELEMENTS_IN_QUAD>; // two blocks, then p or ds
+var<workgroup> tiles: array<TileElement, (P_AT + ROWS * P_PITCH) * ELEMENTS_IN_QUAD>; // two blocks, then p or ds
 var<workgroup> scores: array<ScoreSlot, ROWS * SCORES_PITCH * ELEMENTS_IN_QUAD>;
 
 struct Worker {
@@ -53,8 +53,8 @@ fn line_scores(me: Worker, quad: u32) -> vec4f {
     return get_scores(me.line * SCORES_PITCH + quad);
 }
 
-fn put_weights(me: Worker, quad: u32, value: vec4f) {
-    put(WEIGHTS_AT + me.line * WEIGHTS_PITCH + quad, vec4<f16>(value));
+fn stage_p(me: Worker, quad: u32, value: vec4f) {
+    put(P_AT + me.line * P_PITCH + quad, vec4<f16>(value));
 }
 
 // The mask of a quad of the thread's line.
@@ -75,9 +75,9 @@ fn across_line(value: f32, me: Worker) -> vec2f {
     return found;
 }
 
-fn load_weights(me: Worker, j: u32) -> Inputs {
-    let at = WEIGHTS_AT + me.top * WEIGHTS_PITCH + j * SIDE / 4u;
-    return coopLoadT<Inputs>(&tiles[at * ELEMENTS_IN_QUAD], WEIGHTS_PITCH * ELEMENTS_IN_QUAD);
+fn load_p(me: Worker, j: u32) -> Inputs {
+    let at = P_AT + me.top * P_PITCH + j * SIDE / 4u;
+    return coopLoadT<Inputs>(&tiles[at * ELEMENTS_IN_QUAD], P_PITCH * ELEMENTS_IN_QUAD);
 }
 
 fn sums_at(me: Worker, j: u32) -> u32 {
@@ -109,10 +109,10 @@ fn load_lines(lines: ptr<function, Lines>, tensor: u32, tile: Tile, me: Worker) 
     /* unroll */ for (var d = 0u; d < DEEP; d++) {
         if d % WIDE == 0u {
             if d > 0u { workgroupBarrier(); }
-            /* unroll */ for (var i = 0u; i < QUADS; i++) { put_weights(me, me.quad + i, quads[d / WIDE * QUADS + i] * (1.0 / scale)); }
+            /* unroll */ for (var i = 0u; i < QUADS; i++) { stage_p(me, me.quad + i, quads[d / WIDE * QUADS + i] * (1.0 / scale)); }
             workgroupBarrier();
         }
-        (*lines)[d] = load_weights(me, d % WIDE);
+        (*lines)[d] = load_p(me, d % WIDE);
     }
     return scale;
 }
@@ -162,12 +162,12 @@ fn dot_products(lines: ptr<function, Lines>, staged: u32, me: Worker) {
     /* unroll */ for (var j = 0u; j < WIDE; j++) { store_sums(sums[j], me, j); }
 }
 
-// sums += weights · block
+// sums += p · block
 fn accumulate(sums: ptr<function, Accumulator>, staged: u32, me: Worker) {
     /* unroll */ for (var j = 0u; j < WIDE; j++) {
-        let weights = load_weights(me, j);
+        let p = load_p(me, j);
         /* unroll */ for (var d = 0u; d < DEEP; d++) {
-            (*sums)[d] = coopMultiplyAdd(weights, coopLoadT<Weights>(&tiles[staged_at(staged, j, d)], PITCH * ELEMENTS_IN_QUAD), (*sums)[d]);
+            (*sums)[d] = coopMultiplyAdd(p, coopLoadT<Weights>(&tiles[staged_at(staged, j, d)], PITCH * ELEMENTS_IN_QUAD), (*sums)[d]);
         }
     }
 }

@@ -22,8 +22,3 @@ fn cache_index(slot: u32, quad: u32) -> u32 {
     if TRAINING { return slot * 2u * VALUES_AT + quad; }
     return (slot / PAGE * 2u * VALUES_AT + quad) * PAGE + slot % PAGE;
 }
-
-// RoPE on two pairs of neighbouring channels. `turn` is cos, sin, cos, sin.
-fn rotate(value: vec4f, turn: vec4f) -> vec4f {
-    return value * turn.xxzz + vec4(-value.y, value.x, -value.w, value.z) * turn.yyww;
-}

@@ -1,5 +1,6 @@
 // Joins the splits of row.wgsl. PIECES workgroups per lone row and head, a thread per channel. An empty split has no weight.
 #import attention/heads: HEAD_SIZE, OUT_PITCH, QUERY_HEADS
+#import attention/splits: split_count
 #import common/step: LOWEST, flat_group, lone_row, table
 
 override PIECES: u32;
@@ -21,12 +22,12 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
 
     var row_max = LOWEST;
     var sums = vec2f(); // These are the softmax's denominator and the channel's weighted sum.
-    for (var first = 0u; first < table.splits; first += BATCH) {
+    for (var first = 0u; first < split_count(); first += BATCH) {
         var loaded: array<vec3f, BATCH>;
         var new_max = row_max;
         /* unroll */ for (var i = 0u; i < BATCH; i++) {
-            let at = (head * table.splits + min(first + i, table.splits - 1u)) * PARTIAL;
-            loaded[i] = vec3(select(LOWEST, partials[at], first + i < table.splits), partials[at + 1u], partials[at + 2u + channel]);
+            let at = (head * split_count() + min(first + i, split_count() - 1u)) * PARTIAL;
+            loaded[i] = vec3(select(LOWEST, partials[at], first + i < split_count()), partials[at + 1u], partials[at + 2u + channel]);
             new_max = max(new_max, loaded[i].x);
         }
         sums *= exp2(row_max - new_max);

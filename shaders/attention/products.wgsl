@@ -18,7 +18,7 @@ alias Scores = array<vec4f, COLUMNS>;
 alias Accumulator = array<mat4x4f, SLICES * OWN_QUADS>; // a column for each line
 
 var<workgroup> staged: array<vec4f, (ROWS + BLOCK) * PITCH>; // a slice of the tile, then one of the block
-var<workgroup> weights: array<vec4f, ROWS / 4u * BLOCK>;
+var<workgroup> staged_p: array<vec4f, ROWS / 4u * BLOCK>;
 
 fn lines_of(thread: u32) -> vec4u {
     return thread / ACROSS * 4u + LANES;
@@ -72,10 +72,10 @@ fn dot_products(tensors: vec2u, tile: Tile, block: Block, again: bool, thread: u
     return scores;
 }
 
-// sums += factors · block. A barrier must come between this and the product before it.
-fn accumulate(sums: ptr<function, Accumulator>, factors: Scores, tensor: u32, tile: Tile, block: Block, thread: u32) {
-    let weights_at = thread / ACROSS * BLOCK;
-    /* unroll */ for (var c = 0u; c < COLUMNS; c++) { weights[weights_at + column_of(c, thread)] = factors[c]; }
+// sums += p · block, or ds · block. A barrier must come between this and the product before it.
+fn accumulate(sums: ptr<function, Accumulator>, p: Scores, tensor: u32, tile: Tile, block: Block, thread: u32) {
+    let p_at = thread / ACROSS * BLOCK;
+    /* unroll */ for (var c = 0u; c < COLUMNS; c++) { staged_p[p_at + column_of(c, thread)] = p[c]; }
     /* unroll */ for (var slice = 0u; slice < SLICES; slice++) {
         if slice > 0u { workgroupBarrier(); }
         stage_block(tensor, tile, block, slice, thread);
@@ -83,7 +83,7 @@ fn accumulate(sums: ptr<function, Accumulator>, factors: Scores, tensor: u32, ti
         for (var column = 0u; column < BLOCK; column++) {
             /* unroll */ for (var o = 0u; o < OWN_QUADS; o++) {
                 let quad = min(column_of(o, thread), SLICE - 1u);
-                (*sums)[slice * OWN_QUADS + o] += outer(weights[weights_at + column], staged[BLOCK_AT + column * PITCH + quad]);
+                (*sums)[slice * OWN_QUADS + o] += outer(staged_p[p_at + column], staged[BLOCK_AT + column * PITCH + quad]);
             }
         }
     }

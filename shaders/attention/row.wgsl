@@ -4,7 +4,9 @@
 // A column is the keys at one offset in their pages. A lone row is a row that no prefill tile covers.
 #import attention/cache_*: Cached, from_cache
 #import attention/heads: GROUP, HEAD_QUADS, HEAD_SIZE, KV_HEADS, OUT_PITCH, QUERY_HEADS, VALUES_AT, cache_index
-#import attention/window: window_start
+#import attention/sinks: with_sink
+#import attention/splits: split_count
+#import attention/window: window_end, window_start
 #import common/step: LOWEST, PAGE, Row, flat_group, lone_row, row_of, slot_of, table
 
 override THREADS: u32;
@@ -41,8 +43,8 @@ fn fetch(place: Row, position: u32, end: u32, head_at: u32, quad: u32) -> Cached
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let bundle = flat_group(group) % BUNDLES;
     let kv_head = flat_group(group) / BUNDLES % KV_HEADS;
-    let split = flat_group(group) / (BUNDLES * KV_HEADS) % table.splits;
-    let lone = flat_group(group) / (BUNDLES * KV_HEADS) / table.splits;
+    let split = flat_group(group) / (BUNDLES * KV_HEADS) % split_count();
+    let lone = flat_group(group) / (BUNDLES * KV_HEADS) / split_count();
     if lone >= table.lone_rows { return; }
     // With no tiles every row is lone, which saves a trip to memory.
     var row = lone;
@@ -56,9 +58,11 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         query_quad = queries[(row * QUERY_HEADS + first_head + thread / QUERY_PITCH) * HEAD_QUADS + thread % QUERY_PITCH];
     }
 
-    let keys_in_split = ((place.position - window_start(place.position)) / (table.splits * BLOCK) + 1u) * BLOCK;
-    let start = window_start(place.position) + split * keys_in_split;
-    let end = min(place.position + 1u, start + keys_in_split);
+    let first_key = window_start(place.position);
+    let last_key = window_end(row, place);
+    let keys_in_split = ((last_key - first_key) / (split_count() * BLOCK) + 1u) * BLOCK;
+    let start = first_key + split * keys_in_split;
+    let end = min(last_key + 1u, start + keys_in_split);
     let first_quad = thread / BLOCK * KEY_QUADS;
     let column = thread % PAGE;
     var row_max = vec4(LOWEST);
@@ -133,11 +137,16 @@ fn merge_columns(lone: u32, row: u32, head: u32, split: u32, channel: u32) {
         let out = column_outs[channel % THREADS / 4u * (PAGE + 1u) + column][channel % 4u];
         sums += vec2(column_stats[column].y, out) * exp2(column_stats[column].x - row_max);
     }
-    if table.splits == 1u {
+    if split == 0u {
+        let softmax = with_sink(head, vec4(row_max), sums.xxxx);
+        row_max = softmax.row_max.x;
+        sums = vec2(softmax.row_sum.x, sums.y * softmax.rescale.x);
+    }
+    if split_count() == 1u {
         y[row * OUT_PITCH + head * HEAD_SIZE + channel] = sums.y / sums.x;
         return;
     }
-    let at = ((lone * QUERY_HEADS + head) * table.splits + split) * (HEAD_SIZE + 2u);
+    let at = ((lone * QUERY_HEADS + head) * split_count() + split) * (HEAD_SIZE + 2u);
     partials[at + 2u + channel] = sums.y;
     if channel == 0u {
         partials[at] = row_max;

@@ -1,9 +1,7 @@
 // Attention's tensors, and where their channels lie in the graph's values.
-// Inside attention RoPE's pairs are neighbours, since q·k does not depend on the order of channels.
 #import attention/heads: HEAD_SIZE, KV_HEADS, KV_PITCH, OUT_PITCH, QUERY_HEADS
+#import attention/pairs: channels_of
 #import common/quad: LANES
-
-override HALF_SPLIT: bool; // in the graph's q and k, pair i is channels i and i + HEAD_SIZE / 2
 
 // Each tensor is named by its first head, in a row that has the heads of all.
 const Q = 0u;
@@ -14,7 +12,7 @@ const Y = DY;
 
 // The indices of a pair of channels. The pair may lie past the head's end.
 fn pair_at(tensor: u32, row: u32, head: u32, pair: u32) -> vec2u {
-    let channels = select(2u * pair + vec2(0u, 1u), vec2(pair, pair + HEAD_SIZE / 2u), HALF_SPLIT && tensor < V);
+    let channels = select(2u * pair + vec2(0u, 1u), channels_of(pair), tensor < V);
     return row * select(OUT_PITCH, KV_PITCH, tensor == K || tensor == V) + head * HEAD_SIZE + channels;
 }
 

@@ -2,6 +2,7 @@
 #import attention/*: ACROSS, Accumulator, THREADS, accumulate, dot_products, mask_of, scale_lines, store_lines
 #import attention/output: store_lse
 #import attention/products: COLUMNS, Scores, lines_of
+#import attention/sinks: with_sink
 #import attention/tensors: K, Q, V, Y
 #import attention/tiles: TILE_HEADS, block_of, tile_of
 #import common/step: LOWEST, flat_group, table
@@ -45,7 +46,8 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     workgroupBarrier();
     row_sum = vec4f();
     for (var i = 0u; i < ACROSS; i++) { row_sum += exchange[sharers + i]; }
-    let row_lse = row_max + log2(row_sum);
+    let softmax = with_sink(tile.head, row_max, row_sum);
+    let row_lse = softmax.row_max + log2(softmax.row_sum);
     if thread % ACROSS < 4u { store_lse(tile, lines_of(thread)[thread % 4u], row_lse[thread % 4u]); }
-    store_lines(&out, 1.0 / row_sum, Y, tile, thread);
+    store_lines(&out, softmax.rescale / softmax.row_sum, Y, tile, thread);
 }

@@ -5,7 +5,7 @@
 #import attention/heads: GROUP, HEAD_SIZE, KV_HEADS, QUERY_HEADS
 #import attention/output | backward/attention_grads: finish_pair, store
 #import attention/tensors: pair_at
-#import attention/window: WINDOW, window_start
+#import attention/window: CAUSAL, WINDOW, window_end, window_start
 #import backward/links: last_row_of_sequence
 #import common/step: Row, row_of, slot_of, table
 
@@ -35,7 +35,7 @@ fn tile_of(group: u32) -> Tile {
     let first = table.words[at];
     let last = table.words[at + 1u];
     let place = row_of(last);
-    var span = vec2(window_start(place.position - (last - first)), place.position);
+    var span = vec2(window_start(place.position - (last - first)), window_end(last, place));
     if KEY_TILES { span = vec2(first, last_row_of_sequence(first)) - place.pages_at; }
     if KEY_TILES && WINDOW > 0u { span.y = min(span.y, place.position + WINDOW - 1u); }
     return Tile(group % TILE_HEADS, first, last, place, span.x, span.y, (span.y - span.x) / BLOCK + 1u);
@@ -65,6 +65,7 @@ fn slot_at(tile: Tile, block: Block, column: u32) -> u32 {
 fn visible(tile: Tile, lines: vec4u, columns: vec4u) -> vec4<bool> {
     let queries = select(lines, columns, KEY_TILES);
     let keys = select(columns, lines, KEY_TILES);
+    if !CAUSAL { return keys <= vec4(tile.end); }
     var mask = keys <= queries;
     if KEY_TILES { mask &= queries <= vec4(tile.end); }
     if WINDOW > 0u { mask &= queries < keys + WINDOW; }

@@ -1,7 +1,7 @@
 // Attention's gradients on the matrix units.
 // All of a tile's blocks are staged on one scale, which is found first, so the sums are never rescaled.
-#import attention/*: Accumulator, BLOCK, QUADS, THREADS, accumulate, dot_products, mask_of, stage, store_lines
-#import attention/coop_products: DEEP, Lines, WIDE, Worker, add_dot_products, fetch_block, line_quad, line_scores, load_lines, load_weights, put_weights, store_sums, worker_of
+#import attention/*: Accumulator, BLOCK, THREADS, accumulate, dot_products, mask_of, stage, store_lines
+#import attention/coop_products: DEEP, Lines, QUADS, WIDE, Worker, add_dot_products, fetch_block, line_quad, line_scores, load_lines, load_p, stage_p, store_sums, worker_of
 #import attention/fetch_halves: scale_at
 #import attention/heads: HEAD_SIZE
 #import attention/scales: F16_LIMIT
@@ -50,11 +50,11 @@ fn reloaded_dp(tile: Tile, line_scale: f32, me: Worker) {
         if d % WIDE == 0u {
             workgroupBarrier();
             /* unroll */ for (var i = 0u; i < QUADS; i++) {
-                put_weights(me, me.quad + i, line_quad(TILE_DP, tile, me, d / WIDE * QUADS + i) * (1.0 / line_scale));
+                stage_p(me, me.quad + i, line_quad(TILE_DP, tile, me, d / WIDE * QUADS + i) * (1.0 / line_scale));
             }
             workgroupBarrier();
         }
-        add_dot_products(&sums, load_weights(me, d % WIDE), DP, d);
+        add_dot_products(&sums, load_p(me, d % WIDE), DP, d);
     }
     /* unroll */ for (var j = 0u; j < WIDE; j++) { store_sums(sums[j], me, j); }
 }
@@ -100,7 +100,7 @@ fn main(
         /* unroll */ for (var i = 0u; i < QUADS; i++) {
             let quad = me.quad + i;
             p[i] = probabilities(line_scores(me, quad) * score_scale, stats_of(own_stats, quad)[0], mask_of(tile, block, me, quad));
-            if WITH_DV { put_weights(me, quad, p[i] * F16_LIMIT); }
+            if WITH_DV { stage_p(me, quad, p[i] * F16_LIMIT); }
         }
         stage(DP, fetched, block_scales[DP], me);
         fetched = fetch_block(BLOCK_QK, tile, index + 1u, me);
@@ -113,7 +113,7 @@ fn main(
             /* unroll */ for (var i = 0u; i < QUADS; i++) {
                 let dp = line_scores(me, me.quad + i) * dp_scale;
                 let ds = p[i] * (dp - stats_of(own_stats, me.quad + i)[1]);
-                put_weights(me, me.quad + i, ds * (1.0 / ds_scale));
+                stage_p(me, me.quad + i, ds * (1.0 / ds_scale));
             }
             workgroupBarrier();
             accumulate(&dqk_sums, QK, me);

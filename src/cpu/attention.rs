@@ -1,4 +1,4 @@
-//! Causal attention over the paged cache.
+//! Attention over the paged cache.
 //!
 //! Queries that share a key/value head are taken in strips of up to [`STRIP`], so each key and value is loaded once for a strip.
 
@@ -17,8 +17,7 @@ pub struct Attention<'a> {
     pub step: &'a Step,
     pub spec: AttentionSpec,
     pub q: &'a [f32],
-    pub k: &'a [f32],
-    pub v: &'a [f32],
+    pub sinks: Option<&'a [f32]>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -36,9 +35,8 @@ impl Attention<'_> {
         carved_bytes::<f32>(STRIP * slots.next_multiple_of(PAGE)).max(Cache::scratch_bytes(heads))
     }
 
-    /// Stores the step's keys and values in the cache, whose element type is `N`, and then attends.
-    pub fn run<N: Element>(&self, workers: &mut Workers, cache: &mut Cache, y: &mut [f32]) {
-        cache.store::<N>(workers, self.step, self.k, self.v);
+    /// The cache, whose element type is `N`, already holds the step's keys and values.
+    pub fn run<N: Element>(&self, workers: &mut Workers, cache: &Cache, y: &mut [f32]) {
         let (Workers { level, pool }, heads) = (workers, self.spec.heads);
         // The query heads of one key/value head are split only if threads would idle otherwise. No sum depends on the split.
         let together = if self.step.tokens.len().div_ceil(STRIP) * heads.kv < pool.threads() { 1 } else { heads.group() };
@@ -57,7 +55,8 @@ impl Attention<'_> {
             let sequence = Sequence { simd, cache, pages: &self.step.pages[span.pages.clone()] };
             let mut queries = (rows.start.max(span.rows.start)..rows.end.min(span.rows.end)).flat_map(|row| {
                 let position = span.position + row - span.rows.start;
-                heads.clone().map(move |head| Query { row, head, start: self.spec.window_start(position), end: position + 1 })
+                let (start, end) = (self.spec.window_start(position), if self.spec.causal { position + 1 } else { span.end() });
+                heads.clone().map(move |head| Query { row, head, start, end })
             });
             loop {
                 let mut strip = [Query::default(); STRIP];
@@ -95,12 +94,12 @@ impl Attention<'_> {
         sequence.score(q, self.spec.scale, scores);
         let mut row_sums = [0.0; R];
         for (r, scores) in scores.chunks_mut(pages).take(queries.len()).enumerate() {
-            row_sums[r] = sequence.softmax(scores, seen(r));
+            row_sums[r] = sequence.softmax(scores, seen(r), self.sinks.map(|sinks| sinks[queries[r].head]));
         }
 
         let p: [_; R] = std::array::from_fn(|r| scores[r.min(last) * pages..].as_flattened());
         for first in (0..size).step_by(LANES) {
-            // A weight of zero would not hide a value that is NaN, so each query starts and finishes alone.
+            // A probability of zero would not hide a value that is NaN, so each query starts and finishes alone.
             let mut sums = [f32x16::splat(sequence.simd, 0.0); R];
             for r in 0..last {
                 [sums[r]] = sequence.weighted_sum([sums[r]], [p[r]], seen(r).start..seen(r).end.min(common.start), first);
@@ -150,9 +149,10 @@ impl<S: Simd, N: Element> Sequence<'_, S, N> {
 
     /// Replaces the scores at `seen` with `exp(score − row_max)` times each value's scale. Returns the row's sum.
     #[inline(always)]
-    fn softmax(self, scores: &mut [[f32; PAGE]], seen: Range<usize>) -> f32 {
+    fn softmax(self, scores: &mut [[f32; PAGE]], seen: Range<usize>, sink: Option<f32>) -> f32 {
         let scores = &mut scores[..seen.end.div_ceil(PAGE)];
         let Some((_, row_max)) = bounds(self.simd, &scores.as_flattened()[seen.clone()]) else { return f32::NAN };
+        let row_max = sink.map_or(row_max, |sink| sink.max(row_max));
         scores.as_flattened_mut()[..seen.start].fill(f32::NEG_INFINITY);
         scores.as_flattened_mut()[seen.end..].fill(f32::NEG_INFINITY);
         let mut row_sum = f32x16::splat(self.simd, 0.0);
@@ -161,7 +161,7 @@ impl<S: Simd, N: Element> Sequence<'_, S, N> {
             row_sum += p;
             *scores = *(p * f32x16::simd_from(self.simd, self.cache.value_scales(page)));
         }
-        row_sum.reduce_sum()
+        row_sum.reduce_sum() + sink.map_or(0.0, |sink| (sink - row_max).exp())
     }
 
     /// Adds `p · V` over `positions` to `sums`, for the [`LANES`] channels from `first` on.

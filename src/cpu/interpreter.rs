@@ -5,13 +5,12 @@ use super::{
     linear::Linear,
     plan::Plan,
     pool::{Pool, Workers},
+    rope::RopeTable,
     rowwise::Rowwise,
     token_history::locate,
     weights::Weights,
 };
-use crate::graph::{
-    Cost, Graph, Lane, Lookup, Lora, Node, Norm, Op, Rope, Rows, Settings, Stats, Step, Term, Timing, Value, Weight,
-};
+use crate::graph::{Cost, Graph, Lane, Lookup, Lora, Node, Norm, Op, Rows, Settings, Stats, Step, Term, Timing, Value, Weight};
 use anyhow::{Result, bail};
 use fearless_simd::Level;
 use std::time::Instant;
@@ -30,9 +29,7 @@ pub struct Interpreter {
     lora: Buffer,
     /// The latest step's token for each row.
     pub ids: Vec<u32>,
-    /// The cosines and sines of `table_rope` at each row's position. Layers with the same RoPE share the table.
-    rope_table: Vec<[f32; 2]>,
-    table_rope: Option<Rope>,
+    rope_table: RopeTable,
     /// The number of query-key pairs in the latest step, for profiles.
     pairs: usize,
     pub stats: Stats,
@@ -72,8 +69,7 @@ impl Interpreter {
             staging: Buffer::new(plan.staging)?,
             lora: Buffer::new(plan.lora)?,
             ids: Vec::with_capacity(settings.rows),
-            rope_table: Vec::with_capacity(plan.rope_table / size_of::<[f32; 2]>()),
-            table_rope: None,
+            rope_table: RopeTable::new(plan.rope_table),
             pairs: 0,
             stats: Stats {
                 bytes: 0,
@@ -87,7 +83,8 @@ impl Interpreter {
 
     /// Sizes every value for the step's rows.
     pub fn begin(&mut self, step: &Step) {
-        (self.table_rope, self.pairs) = (None, step.pairs());
+        self.rope_table.forget();
+        self.pairs = step.pairs();
         for (length, node) in self.values.lengths.iter_mut().zip(&self.nodes) {
             *length = step.count(node.rows) * node.width;
         }
@@ -136,15 +133,7 @@ impl Interpreter {
             Op::Norm { x, norm: Norm { gain, bias, eps } } => {
                 Rowwise::Norm { x: input(x), gain: vector(gain), bias: bias.map(vector), eps }.run(workers, y, width);
             }
-            Op::Rope { x, ref rope } => {
-                if self.table_rope.as_ref() != Some(rope) {
-                    self.rope_table.clear();
-                    self.rope_table
-                        .extend(step.spans.iter().flat_map(|span| span.positions()).flat_map(|(_, at)| rope.cos_sin(at)));
-                    self.table_rope = Some(rope.clone());
-                }
-                Rowwise::Rope { x: input(x), rope, rope_table: &self.rope_table }.run(workers, y, width);
-            }
+            Op::Rope { x, ref rope } => self.rope_table.rotate(workers, step, rope, input(x), y),
             Op::Activate { x, activation } => Rowwise::Activate { x: input(x), activation }.run(workers, y, width),
             Op::Gated { gate, up, activation } => {
                 Rowwise::Gated { gate: input(gate), up: input(up), activation }.run(workers, y, width)

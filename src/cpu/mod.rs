@@ -1,7 +1,7 @@
 //! The CPU back end: runs a graph op by op, unfused, with SIMD on all cores.
 //!
 //! No result depends on the other rows of a step, or on the number of threads, which `RAYON_NUM_THREADS` sets.
-//! Under [`Math::Fast`], inference's cache and the activations that meet packed weights in a linear layer are
+//! Under [`crate::Math::Fast`], inference's cache and the activations that meet packed weights in a linear layer are
 //! 16-bit integers with a scale for each row.
 
 mod attention;
@@ -9,11 +9,13 @@ mod buffer;
 mod cache;
 mod element;
 mod interpreter;
+mod kv_caches;
 mod learner;
 mod linear;
 mod peaks;
 mod plan;
 mod pool;
+mod rope;
 mod rowwise;
 mod sample;
 mod simd;
@@ -24,15 +26,12 @@ mod weights;
 
 pub use learner::CpuLearner;
 
-use crate::graph::{
-    Backend, Capacity, Choice, Footprint, Graph, Limits, Math, Op, PAGE, Pick, Settings, Stats, Step, Timing, Value,
-};
+use crate::graph::{Backend, Capacity, Choice, Footprint, Graph, Limits, Op, PAGE, Pick, Settings, Stats, Step, Timing, Value};
 use crate::tensor::MappedFiles;
 use anyhow::{Result, ensure};
-use attention::Attention;
-use cache::Cache;
 use fearless_simd::Level;
 use interpreter::Interpreter;
+use kv_caches::KvCaches;
 use plan::Plan;
 use pool::Workers;
 use simd::{describe, dispatch};
@@ -50,8 +49,7 @@ pub struct Cpu {
     interpreter: Interpreter,
     /// The mapped files that every step reads its weights from.
     files: MappedFiles,
-    /// The KV cache of each attention op, in order.
-    caches: Vec<Cache>,
+    caches: KvCaches,
     history: TokenHistory,
     choices: Vec<Choice>,
     uncollected: bool,
@@ -86,7 +84,7 @@ impl Cpu {
             files: MappedFiles::of(
                 graph.weights().iter().map(|weight| &weight.tensor).filter(|tensor| tensor.stored().is_some()),
             ),
-            caches: plan.caches.iter().map(|&(heads, slot)| Cache::new(heads, pages, slot)).collect::<Result<_>>()?,
+            caches: KvCaches::new(graph, &plan.caches, pages)?,
             history: TokenHistory::new(pages * PAGE)?,
             choices: Vec::with_capacity(settings.picks),
             uncollected: false,
@@ -105,18 +103,10 @@ impl Cpu {
         interpreter.begin(step);
         interpreter.stats.bytes = interpreter.stats.bytes.max(self.footprint.bytes_for(step));
 
-        let mut caches = self.caches.iter_mut();
         for value in (0..interpreter.nodes.len()).map(Value) {
             interpreter.compute(value, after, |interpreter, y| {
-                let Op::Attention { q, k, v, spec } = interpreter.nodes[value.0].op else {
-                    return interpreter.forward(value, step, y);
-                };
-                let [q, k, v] = [q, k, v].map(|x| interpreter.values.get(x));
-                let (attention, cache) = (Attention { step, spec, q, k, v }, caches.next().expect("the plan has its cache"));
-                match interpreter.settings.math {
-                    Math::Fast => attention.run::<i16>(&mut interpreter.workers, cache, y),
-                    Math::Exact => attention.run::<f32>(&mut interpreter.workers, cache, y),
-                }
+                let Op::Attention { .. } = interpreter.nodes[value.0].op else { return interpreter.forward(value, step, y) };
+                self.caches.attend(interpreter, step, value, y);
                 Ok(())
             })?;
         }

@@ -1,7 +1,7 @@
 //! The memory that a graph needs, worked out before any is taken.
 
-use super::{attention::Attention, cache::Cache, linear::Linear, sample, token_history::TokenHistory};
-use crate::graph::{AttentionSpec, Footprint, Graph, Heads, Lora, Math, Node, Op, PerPool, Pool, Rows, Settings, Value};
+use super::{attention::Attention, kv_caches::CachePlan, linear::Linear, sample, token_history::TokenHistory};
+use crate::graph::{Footprint, Graph, Lora, Node, Op, PerPool, Pool, Rows, Settings, Value};
 use std::collections::HashMap;
 
 /// Sizes are in bytes.
@@ -9,8 +9,7 @@ pub struct Plan {
     /// The buffer that each value is written to.
     pub buffer_of: Vec<usize>,
     pub buffers: Vec<usize>,
-    /// Each attention op's heads, and the size of its KV slot.
-    pub caches: Vec<(Heads, usize)>,
+    pub caches: Vec<CachePlan>,
     pub staging: usize,
     pub lora: usize,
     pub rope_table: usize,
@@ -22,8 +21,14 @@ impl Plan {
         for (value, node) in graph.values() {
             node.op.inputs().into_iter().for_each(|input| last_use[input.0] = value);
         }
-        let mut plan =
-            Self { buffer_of: Vec::new(), buffers: Vec::new(), caches: Vec::new(), staging: 0, lora: 0, rope_table: 0 };
+        let mut plan = Self {
+            buffer_of: Vec::new(),
+            buffers: Vec::new(),
+            caches: CachePlan::all(graph, settings),
+            staging: 0,
+            lora: 0,
+            rope_table: 0,
+        };
         let mut free = HashMap::<usize, Vec<usize>>::new();
         for (value, node) in graph.values() {
             let rows = max_rows(node, settings);
@@ -46,11 +51,7 @@ impl Plan {
                     plan.staging = plan.staging.max(Linear::staging_bytes(rows, widest_input(graph, x, lora)));
                     plan.lora = plan.lora.max(lora.map_or(0, |lora| bytes + 4 * rows * graph[lora.a].rows()));
                 }
-                Op::Rope { ref rope, .. } => plan.rope_table = plan.rope_table.max(4 * rows * rope.head_size()),
-                Op::Attention { spec: AttentionSpec { heads, .. }, .. } => plan.caches.push(match settings.math {
-                    Math::Fast => (heads, Cache::slot_bytes::<i16>(heads)),
-                    Math::Exact => (heads, Cache::slot_bytes::<f32>(heads)),
-                }),
+                Op::Rope { ref rope, .. } => plan.rope_table = plan.rope_table.max(8 * rows * rope.frequencies.len()),
                 _ => {}
             }
         }
@@ -78,7 +79,9 @@ impl Plan {
             weights: graph.weights().iter().map(|weight| weight.tensor.size() as u64).sum(),
             activations: activations as u64,
             slot: PerPool::from_fn(|pool| match pool {
-                Pool::Pages => (self.caches.iter().map(|(_, bytes)| bytes).sum::<usize>() + TokenHistory::SLOT_BYTES) as u64,
+                Pool::Pages => {
+                    (self.caches.iter().map(|cache| cache.slot_bytes).sum::<usize>() + TokenHistory::SLOT_BYTES) as u64
+                }
                 Pool::WindowPages | Pool::States => 0,
             }),
         }

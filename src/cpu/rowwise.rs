@@ -4,7 +4,7 @@ use super::{
     pool::Workers,
     simd::{dispatch, exp, sum, update},
 };
-use crate::graph::{Activation, Formula, Pairing, Rope};
+use crate::graph::{Activation, Formula};
 use fearless_simd::{f32x16, prelude::*};
 
 /// The fewest elements that are worth handing to another thread.
@@ -18,12 +18,6 @@ pub enum Rowwise<'a> {
         gain: &'a [f32],
         bias: Option<&'a [f32]>,
         eps: f32,
-    },
-    /// `rope_table` has each row's [`Rope::cos_sin`].
-    Rope {
-        x: &'a [f32],
-        rope: &'a Rope,
-        rope_table: &'a [[f32; 2]],
     },
     Activate {
         x: &'a [f32],
@@ -89,10 +83,6 @@ impl Rowwise<'_> {
                 for (x, y) in x[at].chunks(gain.len()).zip(y.chunks_mut(gain.len())) {
                     norm(simd, x, gain, bias, eps, y);
                 }
-            }
-            Self::Rope { x, rope, rope_table } => {
-                let pairs = rope.frequencies.len();
-                apply_rope(&x[at], rope.pairing, &rope_table[row * pairs..][..pairs], y);
             }
             Self::Activate { x, activation } => update(
                 simd,
@@ -195,26 +185,6 @@ fn norm_grad<S: Simd>(simd: S, dy: &[f32], x: &[f32], gain: &[f32], centred: boo
     let shift = if centred { average(simd, dx) } else { 0.0 };
     for (dx, x) in dx.iter_mut().zip(x) {
         *dx = scale * (*dx - shift - (x - mean) * scale * along);
-    }
-}
-
-#[inline(always)]
-fn apply_rope(x: &[f32], pairing: Pairing, rope_table: &[[f32; 2]], y: &mut [f32]) {
-    let rotate = |[u, v]: [f32; 2], [cos, sin]: [f32; 2]| [u * cos - v * sin, u * sin + v * cos];
-    for (x, y) in x.chunks_exact(2 * rope_table.len()).zip(y.chunks_exact_mut(2 * rope_table.len())) {
-        match pairing {
-            Pairing::Interleaved => {
-                for ((y, &x), &cos_sin) in y.as_chunks_mut().0.iter_mut().zip(x.as_chunks().0).zip(rope_table) {
-                    *y = rotate(x, cos_sin);
-                }
-            }
-            Pairing::HalfSplit => {
-                let ((u, v), (new_u, new_v)) = (x.split_at(rope_table.len()), y.split_at_mut(rope_table.len()));
-                for (((new_u, new_v), (&u, &v)), &cos_sin) in new_u.iter_mut().zip(new_v).zip(u.iter().zip(v)).zip(rope_table) {
-                    [*new_u, *new_v] = rotate([u, v], cos_sin);
-                }
-            }
-        }
     }
 }
 

@@ -3,7 +3,7 @@
 pub use super::repack::CHUNK;
 use super::repack::{self, REGIONS};
 use crate::{
-    graph::{Graph, Pairing, Weight},
+    graph::{Graph, Weight},
     tensor::DType,
 };
 use rayon::prelude::*;
@@ -33,7 +33,8 @@ pub enum Order {
     /// One segment after another.
     Stacked,
     /// Queries, keys and values, each head padded to whole quads and with RoPE's pairs side by side.
-    Heads { size: usize, pairing: Pairing },
+    /// The keys and values may be absent. `split_pairs` is [`crate::graph::RopeSpec::split_pairs`].
+    Heads { size: usize, split_pairs: usize },
 }
 
 /// The LoRAs of all of a matrix's segments as one: `b · (scale · a · x)`.
@@ -154,12 +155,12 @@ impl Matrix {
     /// The segment and row of a channel, or `None` for padding.
     fn source(&self, graph: &Graph, channel: usize) -> Option<(usize, usize)> {
         let (index, place) = self.locate(graph, channel);
-        let Order::Heads { size, pairing } = self.order else {
+        let Order::Heads { size, split_pairs } = self.order else {
             return (place < graph[self.segments[index].weight].rows()).then_some((index, place));
         };
         let (head, within) = (place / size.next_multiple_of(4), place % size.next_multiple_of(4));
-        let is_value = index + 1 == self.segments.len();
-        let row = if pairing == Pairing::HalfSplit && !is_value { within / 2 + within % 2 * size / 2 } else { within };
+        let is_value = index == 2;
+        let row = if within < 2 * split_pairs && !is_value { within / 2 + within % 2 * split_pairs } else { within };
         (within < size).then_some((index, head * size + row))
     }
 }

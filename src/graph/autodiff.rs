@@ -1,6 +1,6 @@
 //! Turns a model's graph into one that also computes its loss and gradients.
 
-use super::{Graph, Lora, Node, Op, Qkv, Rope, Rows, Term, Value, Weight};
+use super::{Graph, Lora, Node, Op, Qkv, Rows, Term, Value, Weight};
 use crate::tensor::DType;
 use anyhow::{Result, bail};
 use std::collections::{BTreeSet, HashMap};
@@ -95,16 +95,18 @@ impl Backward {
                 self.accumulate(norm.bias, |_| Term::Sum { dy });
                 self.flow(x, |pass| Op::NormGrad { dy, x: pass.saved(x), norm });
             }
-            Op::Rope { x, rope } => {
-                let frequencies = rope.frequencies.iter().map(|frequency| -frequency).collect();
-                self.flow(x, |_| Op::Rope { x: dy, rope: Rope { frequencies, ..rope } });
-            }
+            Op::Rope { x, rope } => self.flow(x, |_| Op::Rope { x: dy, rope: rope.transposed() }),
+            Op::Attention { spec, .. } if !spec.causal => bail!("attention that is not causal has no gradient"),
             Op::Attention { q, k, v, spec } => {
                 let (qkv, y) = ([q, k, v].map(|x| self.saved(x)), self.saved(y));
                 let dots = self.graph.append(Op::HeadDots { a: dy, b: y }, spec.heads.query, self.layer);
                 for (x, of) in [(q, Qkv::Query), (k, Qkv::Key), (v, Qkv::Value)] {
                     self.flow(x, |_| Op::AttentionGrad { of, dy, dots, qkv, y, spec });
                 }
+                self.accumulate(spec.sinks, |pass| {
+                    let terms = Op::AttentionGrad { of: Qkv::Sinks, dy, dots, qkv, y, spec };
+                    Term::Sum { dy: pass.graph.append(terms, spec.heads.query, pass.layer) }
+                });
             }
             Op::Activate { x, activation } => self.flow(x, |pass| Op::ActivateGrad { dy, x: pass.saved(x), activation }),
             Op::Gated { gate, up, activation } => {

@@ -3,6 +3,7 @@
 mod activation;
 mod autodiff;
 mod backend;
+mod cache;
 mod learner;
 mod limits;
 mod low_rank;
@@ -10,6 +11,7 @@ mod memory;
 mod op;
 mod pool;
 mod profile;
+mod rope;
 mod step;
 mod update;
 
@@ -27,6 +29,7 @@ pub use pool::{PAGE, Pool};
 pub(crate) use pool::{PerPool, pages_for_window};
 pub(crate) use profile::Peaks;
 pub use profile::{Cost, Lane, Timing};
+pub use rope::{RopeSpec, Temperature};
 pub use step::{Choice, Draw, LogitsProcessor, MAX_TOP, Pick, Rule, Sampling, Span, StateSlots, Step, Token};
 pub(crate) use update::{GradientGroup, Method, Muon};
 
@@ -178,20 +181,23 @@ impl Graph {
 
     /// Turns each head of `x` by its row's position.
     pub fn rope(&mut self, x: Value, rope: &Rope) -> Value {
-        assert!(self[x].rows == Rows::Tokens && self[x].width.is_multiple_of(rope.head_size()), "RoPE turns whole heads");
-        self.elementwise(Op::Rope { x, rope: rope.clone() })
+        self.rope_with(x, RopeSpec::new(rope.clone()))
     }
 
-    /// Causal and scaled by 1/√size, with a cache of its own. The result is as wide as `q`.
+    /// Causal and scaled by 1/√size. The result is as wide as `q`.
+    ///
+    /// With the `k` and `v` of an earlier op, it [shares that op's cache](Self::cache_owner).
     pub fn attention(&mut self, q: Value, k: Value, v: Value, heads: Heads) -> Value {
         self.attention_with(q, k, v, AttentionSpec::new(heads))
     }
 
-    /// [`Self::attention`] with a sliding window or another scale.
+    /// [`Self::attention`] with a sliding window, another scale, sinks or no causal mask.
     pub fn attention_with(&mut self, q: Value, k: Value, v: Value, spec: AttentionSpec) -> Value {
         let AttentionSpec { heads, scale, .. } = spec;
         assert!(heads.query.is_multiple_of(heads.kv), "{heads:?} do not form groups");
         assert!(scale.is_finite(), "attention's scale is {scale}");
+        assert!(spec.causal || spec.window.is_none(), "only causal attention has a window");
+        self.check_vectors(spec.sinks, heads.query);
         for (x, count) in [(q, heads.query), (k, heads.kv), (v, heads.kv)] {
             assert_eq!((self[x].rows, self[x].width), (Rows::Tokens, count.saturating_mul(heads.size)), "an input of attention");
         }

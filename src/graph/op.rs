@@ -1,6 +1,6 @@
 //! The ops. Activations are f32 `[rows, width]`, and a row is a token.
 
-use super::Activation;
+use super::{Activation, RopeSpec};
 use std::{num::NonZeroUsize, sync::Arc};
 
 /// The result of an op: its index in [`super::Graph::nodes`].
@@ -23,7 +23,7 @@ pub enum Op {
     /// Layer norm or RMS norm of each row of `x`.
     Norm { x: Value, norm: Norm },
     /// Turns each head of `x` by its row's position.
-    Rope { x: Value, rope: Rope },
+    Rope { x: Value, rope: RopeSpec },
     /// Stores each row's `k` and `v` in the cache, then mixes the values at and before the row's position by
     /// `softmax(q·k · scale)`. In training there is no cache, and a row reads its own sequence's earlier rows.
     Attention { q: Value, k: Value, v: Value, spec: AttentionSpec },
@@ -70,7 +70,7 @@ pub struct Lora {
     pub scale: f32,
 }
 
-/// One of attention's three inputs.
+/// What attention has a gradient for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Qkv {
     /// `q`, which has [`Heads::query`] heads.
@@ -79,6 +79,8 @@ pub enum Qkv {
     Key,
     /// `v`, likewise.
     Value,
+    /// The sinks. Each row has a term for each query head, `−p · dots`, where `p` is the sink's probability.
+    Sinks,
 }
 
 /// What one row adds to a weight's gradient.
@@ -145,6 +147,7 @@ impl Op {
                 [weight].into_iter().chain(bias).chain(lora.into_iter().flat_map(|lora| [lora.a, lora.b])).collect()
             }
             Self::Norm { norm, .. } | Self::NormGrad { norm, .. } => [norm.gain].into_iter().chain(norm.bias).collect(),
+            Self::Attention { spec, .. } | Self::AttentionGrad { spec, .. } => spec.sinks.into_iter().collect(),
             _ => Vec::new(),
         }
     }
@@ -220,12 +223,16 @@ pub struct AttentionSpec {
     pub window: Option<NonZeroUsize>,
     /// The factor of `q·k` before the softmax.
     pub scale: f32,
+    /// One row, with a score for each query head that joins its softmax and has no value, as in gpt-oss.
+    pub sinks: Option<Weight>,
+    /// If not, a row sees all of its span, as in an encoder. The span must then be a whole sequence. Only inference has this.
+    pub causal: bool,
 }
 
 impl AttentionSpec {
-    /// With no window, and a scale of 1/√size.
+    /// Causal, with no window, no sinks, and a scale of 1/√size.
     pub fn new(heads: Heads) -> Self {
-        Self { heads, window: None, scale: (heads.size as f32).sqrt().recip() }
+        Self { heads, window: None, scale: (heads.size as f32).sqrt().recip(), sinks: None, causal: true }
     }
 
     /// The most positions that a query sees.

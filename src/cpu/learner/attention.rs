@@ -9,10 +9,11 @@ use crate::{
         attention::{Attention, Sequence},
         buffer::{Buffer, carve, carved_bytes},
         cache::Cache,
+        interpreter::Interpreter,
         pool::{Tile, Workers},
         simd::{LANES, STRIP, dispatch, exp, log_sum_exp, update},
     },
-    graph::{AttentionSpec, Heads, PAGE, Qkv, Step, Token, Value},
+    graph::{AttentionSpec, Heads, Op, PAGE, Qkv, Step, Token, Value},
 };
 use anyhow::Result;
 use fearless_simd::{f32x16, prelude::*};
@@ -31,12 +32,13 @@ pub struct TrainAttention {
 
 /// What the gradients of an attention op read.
 #[derive(Clone, Copy)]
-pub struct Inputs<'a> {
-    pub spec: AttentionSpec,
-    pub qkv: [&'a [f32]; 3],
-    pub dy: &'a [f32],
+struct Inputs<'a> {
+    spec: AttentionSpec,
+    qkv: [&'a [f32]; 3],
+    sinks: Option<&'a [f32]>,
+    dy: &'a [f32],
     /// `[rows, query heads]`: `delta = dy·y`.
-    pub dots: &'a [f32],
+    dots: &'a [f32],
 }
 
 /// The largest sizes that any attention op of a graph has.
@@ -71,21 +73,36 @@ impl TrainAttention {
         })
     }
 
-    /// The spans of `batch` are its sequences.
-    pub fn forward(&mut self, workers: &mut Workers, batch: &Step, spec: AttentionSpec, qkv: [&[f32]; 3], y: &mut [f32]) {
-        self.lse_of = None;
-        for rows in batch.spans.iter().map(|span| &span.rows) {
-            self.begin_sequence(rows.len(), spec.heads);
-            let [q, k, v] = qkv.map(|x| &x[part(x, batch, rows)]);
-            let at = part(y, batch, rows);
-            Attention { step: &self.step, spec, q, k, v }.run::<f32>(workers, &mut self.caches[0], &mut y[at]);
+    /// Runs an attention op or one of its gradients. The spans of `batch` are its sequences.
+    pub fn run(&mut self, interpreter: &mut Interpreter, batch: &Step, value: Value, y: &mut [f32]) {
+        let Interpreter { nodes, weights, workers, values, .. } = interpreter;
+        let (input, sinks) = (|x: Value| values.get(x), |spec: AttentionSpec| spec.sinks.map(|sinks| weights.vector(sinks)));
+        match nodes[value.0].op {
+            Op::Attention { q, k, v, spec } => {
+                self.lse_of = None;
+                for rows in batch.spans.iter().map(|span| &span.rows) {
+                    self.begin_sequence(rows.len(), spec.heads);
+                    let ([q, k, v], at) = ([q, k, v].map(input).map(|x| &x[part(x, batch, rows)]), part(y, batch, rows));
+                    self.caches[0].store::<f32>(workers, &self.step, k, v);
+                    Attention { step: &self.step, spec, q, sinks: sinks(spec) }.run::<f32>(workers, &self.caches[0], &mut y[at]);
+                }
+            }
+            Op::AttentionGrad { of, dy, dots, qkv, y: result, spec } => {
+                let inputs = Inputs { spec, qkv: qkv.map(input), sinks: sinks(spec), dy: input(dy), dots: input(dots) };
+                self.backward(workers, batch, result, of, inputs, y);
+            }
+            ref op => unreachable!("{} is not attention", op.name()),
         }
     }
 
     /// The gradient for one input of the op `y`.
-    pub fn backward(&mut self, workers: &mut Workers, batch: &Step, y: Value, of: Qkv, inputs: Inputs, dx: &mut [f32]) {
+    fn backward(&mut self, workers: &mut Workers, batch: &Step, y: Value, of: Qkv, inputs: Inputs, dx: &mut [f32]) {
         if self.lse_of.replace(y) != Some(y) {
             self.compute_lse(workers, batch, inputs);
+        }
+        if let (Qkv::Sinks, Some(sinks)) = (of, inputs.sinks) {
+            let terms = sinks.iter().cycle().zip(self.lse.get::<f32>()).zip(inputs.dots);
+            return dx.iter_mut().zip(terms).for_each(|(dx, ((sink, lse), delta))| *dx = -(sink - lse).exp() * delta);
         }
         let (spec, heads, width) = (inputs.spec, inputs.spec.heads, dx.len() / batch.tokens.len());
         for rows in batch.spans.iter().map(|span| &span.rows) {
@@ -105,7 +122,7 @@ impl TrainAttention {
         }
     }
 
-    fn compute_lse(&mut self, workers: &mut Workers, batch: &Step, Inputs { spec, qkv, .. }: Inputs) {
+    fn compute_lse(&mut self, workers: &mut Workers, batch: &Step, Inputs { spec, qkv, sinks, .. }: Inputs) {
         let heads = spec.heads;
         for rows in batch.spans.iter().map(|span| &span.rows) {
             self.begin_sequence(rows.len(), heads);
@@ -122,7 +139,8 @@ impl TrainAttention {
                     keys.score(strip(q, &rows, heads.query, head, heads.size), spec.scale, scores);
                     for (row, scores) in rows.clone().zip(scores.chunks(seen)) {
                         let visible = spec.window_start(row) - skipped * PAGE..=row - skipped * PAGE;
-                        tile.row(row)[head] = log_sum_exp(simd, &scores.as_flattened()[visible]) as f32;
+                        let lse = log_sum_exp(simd, &scores.as_flattened()[visible]);
+                        tile.row(row)[head] = sinks.map_or(lse, |sinks| log_add_exp(lse, sinks[head].into())) as f32;
                     }
                 });
             });
@@ -134,6 +152,10 @@ impl TrainAttention {
         self.step.push(repeat_n(Token::Id(0), length), 0, &self.pages);
         self.caches.iter_mut().for_each(|cache| cache.reshape(heads));
     }
+}
+
+fn log_add_exp(a: f64, b: f64) -> f64 {
+    a.max(b) + (-(a - b).abs()).exp().ln_1p()
 }
 
 /// The range of `x` that holds `rows`.
@@ -212,10 +234,10 @@ impl Gradient<'_> {
                         (f32x16::splat(simd, self.lse[row * query + head]), f32x16::splat(simd, self.dots[row * query + head]));
                 }
                 let p = exp(f32x16::simd_from(simd, scores[at]) - lse);
-                let weight = if self.of == Qkv::Value { p } else { p * delta.mul_add(-scale, dp[at]) };
+                let factor = if self.of == Qkv::Value { p } else { p * delta.mul_add(-scale, dp[at]) };
                 let distances = if queries { -positions + row as f32 } else { positions - row as f32 };
                 let visible = distances.simd_ge(0.0) & distances.simd_lt(window as f32);
-                scores[at] = *visible.select(weight, f32x16::splat(simd, 0.0));
+                scores[at] = *visible.select(factor, f32x16::splat(simd, 0.0));
             }
         }
 

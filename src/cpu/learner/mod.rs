@@ -8,6 +8,7 @@ mod optimizer;
 
 use super::{
     interpreter::{After, Interpreter},
+    kv_caches::attention_ops,
     linear::{Linear, LinearGrad, MatrixGrad},
     plan::Plan,
     simd::describe,
@@ -52,6 +53,7 @@ impl CpuLearner {
     pub(super) fn on(graph: &Graph, train_settings: &TrainSettings, level: Level, threads: usize) -> Result<Self> {
         let (train_settings, vocabulary) = Limits::for_training(graph, train_settings)?;
         let TrainSettings { math, rows, longest, memory, keep_values, profile } = train_settings;
+        let graph = &graph.for_context(longest);
         let cross_entropy = graph.values().find(|(_, node)| matches!(node.op, Op::CrossEntropy { .. }));
         let (cross_entropy, _) = cross_entropy.context("the graph has no loss: differentiate it first")?;
 
@@ -130,7 +132,7 @@ impl CpuLearner {
 /// Plans memory for the forward and backward ops. The last result is the scratch bytes of each thread.
 fn plan(graph: &Graph, settings: &Settings) -> (Plan, AttentionSizes, usize) {
     let (mut plan, rows) = (Plan::new(graph, settings), settings.rows);
-    let (query, size) = plan.caches.iter().fold((0, 0), |most, (heads, _)| (heads.query.max(most.0), heads.size.max(most.1)));
+    let (query, size) = attention_ops(graph).fold((0, 0), |most, (_, heads)| (heads.query.max(most.0), heads.size.max(most.1)));
     let sizes = AttentionSizes { heads: Heads { query, kv: query, size }, rows, pages: settings.slots / PAGE };
     let mut scratch = Plan::scratch(graph, settings.slots).max(sizes.scratch_bytes()).max(LinearGrad::scratch_bytes());
     for node in graph.nodes() {

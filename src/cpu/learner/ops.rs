@@ -1,10 +1,6 @@
 //! The ops that training adds to those of inference, or runs in its own way.
 
-use super::{
-    attention::{Inputs, TrainAttention},
-    cross_entropy::CrossEntropy,
-    optimizer::Optimizer,
-};
+use super::{attention::TrainAttention, cross_entropy::CrossEntropy, optimizer::Optimizer};
 use crate::{
     cpu::{
         interpreter::{Interpreter, entry},
@@ -38,11 +34,7 @@ impl Ops<'_> {
         let Interpreter { nodes, weights, workers, values, staging, .. } = interpreter;
         let (Node { op, width, .. }, input) = (&nodes[value.0], |x: Value| values.get(x));
         match *op {
-            Op::Attention { q, k, v, spec } => self.attention.forward(workers, self.step, spec, [q, k, v].map(input), y),
-            Op::AttentionGrad { of, dy, dots, qkv, y: result, spec } => {
-                let inputs = Inputs { spec, qkv: qkv.map(input), dy: input(dy), dots: input(dots) };
-                self.attention.backward(workers, self.step, result, of, inputs, y);
-            }
+            Op::Attention { .. } | Op::AttentionGrad { .. } => self.attention.run(interpreter, self.step, value, y),
             Op::CrossEntropy { x, head } => {
                 let (dx, gradient) = if self.backward { (Some(y), self.optimizer.gradient(head)) } else { (None, None) };
                 self.loss = CrossEntropy { x: input(x), head: weights.matrix(head), batch: self.batch, dx, gradient }

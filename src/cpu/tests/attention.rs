@@ -12,34 +12,44 @@ const TOKENS: u32 = 50;
 
 impl Case {
     fn new(rng: &mut Rng, spec: AttentionSpec, sizes: [f32; 3]) -> Self {
+        Self::with_sinks(rng, spec, sizes, None)
+    }
+
+    fn with_sinks(rng: &mut Rng, spec: AttentionSpec, sizes: [f32; 3], sinks: Option<&[f32]>) -> Self {
         let heads = spec.heads;
         let widths = [heads.query, heads.kv, heads.kv].map(|count| count * heads.size);
         let tables =
             [0, 1, 2].map(|at| [random(rng, TOKENS as usize * widths[at], sizes[at]), vec![f32::NAN; widths[at]]].concat());
         let mut graph = Graph::default();
         let [q, k, v] = [0, 1, 2].map(|at| input(&mut graph, widths[at], &tables[at]));
+        let spec = AttentionSpec { sinks: sinks.map(|sinks| weight(&mut graph, heads.query, sinks)), ..spec };
         graph.attention_with(q, k, v, spec);
         Self { spec, tables, graph }
     }
 
     /// The result for the last of `tokens`.
     fn expected(&self, tokens: &[u32], error: f64) -> Vec<(f64, f64)> {
-        let AttentionSpec { heads: Heads { query, kv, size }, window, scale } = self.spec;
+        self.expected_for(tokens[tokens.len() - 1], tokens, error)
+    }
+
+    /// The result for the query of the token `own`.
+    fn expected_for(&self, own: u32, tokens: &[u32], error: f64) -> Vec<(f64, f64)> {
+        let AttentionSpec { heads: Heads { query, kv, size }, window, scale, sinks, .. } = self.spec;
         let tokens = &tokens[window.map_or(0, |window| tokens.len().saturating_sub(window.get()))..];
         let at = |table: usize, heads: usize, token: u32, head: usize, channel: usize| {
             f64::from(self.tables[table][(token as usize * heads + head) * size + channel])
         };
         let mut expected = Vec::new();
         for head in 0..query {
-            let (last, shared) = (tokens[tokens.len() - 1], head / (query / kv));
-            let score = |token| (0..size).map(|c| at(0, query, last, head, c) * at(1, kv, token, shared, c)).sum::<f64>();
+            let shared = head / (query / kv);
+            let score = |token| (0..size).map(|c| at(0, query, own, head, c) * at(1, kv, token, shared, c)).sum::<f64>();
             let scores: Vec<_> = tokens.iter().map(|&token| score(token) * f64::from(scale)).collect();
             let top = scores.iter().copied().fold(f64::MIN, f64::max);
-            let weights: Vec<_> = scores.iter().map(|score| (score - top).exp()).collect();
+            let p: Vec<_> = scores.iter().map(|score| (score - top).exp()).collect();
+            let sink = sinks.map_or(0.0, |sinks| (f64::from(self.graph[sinks].to_f32()[head]) - top).exp());
             for channel in 0..size {
-                let mixed: f64 =
-                    tokens.iter().zip(&weights).map(|(&token, weight)| weight * at(2, kv, token, shared, channel)).sum();
-                expected.push((mixed / weights.iter().sum::<f64>(), error));
+                let mixed: f64 = tokens.iter().zip(&p).map(|(&token, p)| p * at(2, kv, token, shared, channel)).sum();
+                expected.push((mixed / (sink + p.iter().sum::<f64>()), error));
             }
         }
         expected
@@ -56,9 +66,9 @@ fn ragged_batches_on_scattered_pages_full_of_nan() {
     let plain = [(1, 1, 6), (4, 2, 8), (9, 3, 12), (4, 1, 64), (5, 1, 17), (14, 2, 40), (2, 2, 128)]
         .map(|(query, kv, size)| AttentionSpec::new(Heads { query, kv, size }));
     let windowed = [(1, 1), (1, 3), (2, 16), (3, 21)].map(|(query, window)| AttentionSpec {
-        heads: Heads { query, kv: 1, size: 6 },
         window: window.try_into().ok(),
         scale: 0.7,
+        ..AttentionSpec::new(Heads { query, kv: 1, size: 6 })
     });
     for spec in plain.into_iter().chain(windowed) {
         let sizes = rng.choice([[3.0, 1.0, 1.0], [3e-6, 1e6, 1e7], [3e5, 1e-5, 1e-5]]).unwrap();
@@ -125,4 +135,45 @@ fn a_window_hides_a_nan_that_has_left_it() {
         let y = run(&mut cpu, &case.graph, &step).0;
         assert_eq!(Vec::from_iter((0..30).filter(|row| y[4 * row].is_nan())), [14, 15, 16, 17, 18]);
     }
+}
+
+/// Three sequences from their start, with the results that `expected` gives for a row's index and its sequence.
+fn whole_sequences(rng: &mut Rng, expected: impl Fn(usize, &[u32]) -> Vec<(f64, f64)>) -> (Step, Vec<(f64, f64)>) {
+    let (mut step, mut results) = (Step::default(), Vec::new());
+    for (length, pages) in [(37, [7, 2, 4]), (1, [0, 1, 3]), (18, [8, 6, 5])] {
+        let tokens = Vec::from_iter((0..length).map(|_| rng.u32(..TOKENS)));
+        results.extend((0..length).flat_map(|row| expected(row, &tokens)));
+        step.push(tokens.into_iter().map(Token::Id), 0, &pages);
+    }
+    (step, results)
+}
+
+#[test]
+fn sinks_take_their_share_and_encoders_see_whole_spans() {
+    let (mut rng, heads) = (Rng::with_seed(8), Heads { query: 4, kv: 2, size: 10 });
+    for (causal, sinks) in [(true, Some(&[-200.0, 0.5, 3.0, 200.0][..])), (false, None)] {
+        let case = Case::with_sinks(&mut rng, AttentionSpec { causal, ..AttentionSpec::new(heads) }, [3.0, 1.0, 1.0], sinks);
+        for math in MATHS {
+            let (step, expected) = whole_sequences(&mut rng, |row, tokens| {
+                case.expected_for(tokens[row], if causal { &tokens[..=row] } else { tokens }, precision(math))
+            });
+            cpus(&case.graph, math)
+                .for_each(|mut cpu| assert_close(&run(&mut cpu, &case.graph, &step).0, &expected, cpu.device()));
+        }
+    }
+}
+
+#[test]
+fn an_op_with_the_keys_and_values_of_an_earlier_one_reads_its_cache() {
+    let (mut rng, heads) = (Rng::with_seed(9), Heads { query: 2, kv: 1, size: 16 });
+    let mut case = Case::new(&mut rng, AttentionSpec::new(heads), [3.0, 1.0, 1.0]);
+    let slot_bytes = |graph: &Graph| Cpu::new(graph, &settings(Math::Exact)).unwrap().footprint.slot;
+    let alone = slot_bytes(&case.graph);
+    case.tables[0] = random(&mut rng, TOKENS as usize * 32, 3.0);
+    let q = input(&mut case.graph, 32, &case.tables[0]);
+    case.graph.attention(q, Value(1), Value(2), heads);
+    assert_eq!(slot_bytes(&case.graph), alone);
+    let (step, expected) = whole_sequences(&mut rng, |row, tokens| case.expected(&tokens[..=row], precision(Math::Exact)));
+    cpus(&case.graph, Math::Exact)
+        .for_each(|mut cpu| assert_close(&run(&mut cpu, &case.graph, &step).0, &expected, cpu.device()));
 }

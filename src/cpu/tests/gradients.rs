@@ -20,7 +20,7 @@ fn softmax(scores: Vec<f64>) -> Vec<f64> {
     scores.iter().map(|score| score.exp() / total).collect()
 }
 
-/// The loss of a graph of embeddings, linears, RMS norms and attention, by the formulas.
+/// The loss of a graph of embeddings, linears, RMS norms, RoPE and attention, by the formulas.
 fn loss(graph: &Graph, weights: &[Vec<f64>], batch: &Batch) -> f64 {
     let mut values: Vec<Rows> = Vec::new();
     for node in graph.nodes() {
@@ -33,15 +33,17 @@ fn loss(graph: &Graph, weights: &[Vec<f64>], batch: &Batch) -> f64 {
                     x.iter().zip(&weights[gain.0]).map(move |(x, gain)| x / size * gain)
                 }))
             }
-            Op::Attention { q, k, v, spec: AttentionSpec { heads, window, scale } } => {
+            Op::Attention { q, k, v, spec: AttentionSpec { heads, window, scale, sinks, .. } } => {
                 let first = (first..=row).find(|key| window.is_none_or(|window| row - key < window.get())).unwrap();
                 Vec::from_iter(values[q.0][row].chunks(heads.size).enumerate().flat_map(|(head, q)| {
                     let (at, values) = (head / heads.group() * heads.size, &values);
-                    let p = softmax(values[k.0][first..=row].iter().map(|k| dot(q, &k[at..]) * f64::from(scale)).collect());
+                    let scores = values[k.0][first..=row].iter().map(|k| dot(q, &k[at..]) * f64::from(scale));
+                    let p = softmax(scores.chain(sinks.map(|sinks| weights[sinks.0][head])).collect());
                     (at..at + heads.size)
-                        .map(move |channel| p.iter().zip(&values[v.0][first..]).map(|(p, v)| p * v[channel]).sum())
+                        .map(move |channel| p.iter().zip(&values[v.0][first..=row]).map(|(p, v)| p * v[channel]).sum())
                 }))
             }
+            Op::Rope { x, ref rope } => super::rope::rotated(&values[x.0][row], rope, row - first),
             _ => unreachable!(),
         };
         values.push(batch.sequences().flat_map(|rows| rows.clone().map(move |at| row(rows.start, at))).collect());
@@ -109,10 +111,32 @@ fn attention_with_windows_and_scales() {
     let mut x = input(g, 10, &random(&mut rng, 20 * 10, 1.0));
     for (window, scale) in [(2, 1.0), (16, 0.7), (21, 0.2), (usize::MAX, 0.5)] {
         let [q, k, v] = [2, 1, 1].map(|count| linear(g, &mut rng, x, count * heads.size));
-        x = g.attention_with(q, k, v, AttentionSpec { heads, window: window.try_into().ok(), scale });
+        x = g.attention_with(q, k, v, AttentionSpec { window: window.try_into().ok(), scale, ..AttentionSpec::new(heads) });
     }
     linear(g, &mut rng, x, 20);
     check(&graph, &trainable(&graph, Recompute::Cheap), &batch(9, 20, &[61, 1, 17]), "windows");
+}
+
+#[test]
+fn attention_with_sinks_partial_rope_and_shared_keys_and_values() {
+    let (mut rng, mut graph) = (Rng::with_seed(17), Graph::default());
+    let (g, heads) = (&mut graph, Heads { query: 3, kv: 1, size: 10 });
+    let rope = super::rope::partial(&mut rng, heads.size, 3, crate::graph::Pairing::HalfSplit);
+    let mut x = input(g, 10, &random(&mut rng, 20 * 10, 1.0));
+    g.set_layer(Some(0));
+    let [k, v] = [(); 2].map(|()| linear(g, &mut rng, x, heads.size));
+    let k = g.rope_with(k, crate::graph::RopeSpec { temperature: None, ..rope.clone() });
+    for layer in 0..3 {
+        g.set_layer(Some(layer));
+        let q = linear(g, &mut rng, x, 3 * heads.size);
+        let (q, sinks) = (g.rope_with(q, rope.clone()), weight(g, 3, &random(&mut rng, 3, 2.0)));
+        x = g.attention_with(q, k, v, AttentionSpec { sinks: Some(sinks), ..AttentionSpec::new(heads) });
+    }
+    g.set_layer(None);
+    linear(g, &mut rng, x, 20);
+    for recompute in [Recompute::Cheap, Recompute::Layers] {
+        check(&graph, &trainable(&graph, recompute), &batch(10, 20, &[21, 1, 7]), "sinks");
+    }
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod gradients;
 mod learner;
 mod muon;
 mod ops;
+mod rope;
 mod sample;
 
 use super::Cpu;

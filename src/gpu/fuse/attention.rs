@@ -3,21 +3,22 @@
 use super::{Epilogue, FusedOp, Fuser, Fusion};
 use crate::{
     gpu::matrix::Order,
-    graph::{AttentionSpec, Heads, Op, Pairing, Qkv, Rope, Value},
+    graph::{AttentionSpec, Heads, Norm, Op, Qkv, RopeSpec, Value},
 };
 
 pub enum Attention {
     /// Applies `rope` to q and k and stores all three for the attention op, where no matmul's epilogue does.
+    /// An op that reads another's cache stores only q.
     Prepare {
         qkv: [Value; 3],
         heads: Heads,
-        rope: Option<Rope>,
+        rope: Option<RopeSpec>,
     },
     Forward {
         heads: Heads,
     },
     /// It is the task of the `HeadDots` op, which comes before all that it makes.
-    Backward(Backward),
+    Backward(Box<Backward>),
 }
 
 /// The gradients of the attention op `y`.
@@ -25,21 +26,29 @@ pub struct Backward {
     pub y: Value,
     pub dy: Value,
     pub heads: Heads,
-    /// That of the RoPE that was fused in the forward pass, which decides the order of the stored channels.
-    pub pairing: Pairing,
-    /// Those of q, k and v that are wanted.
-    pub gradients: [Option<Gradient>; 3],
+    /// Those of the RoPE that was fused in the forward pass, which decides the order of the stored channels.
+    pub split_pairs: usize,
+    /// Those of q, k, v and the sinks that are wanted.
+    pub gradients: [Option<Gradient>; 4],
 }
 
 /// An `AttentionGrad` op, or the `rope` of one.
 pub struct Gradient {
     pub value: Value,
-    pub rope: Option<Rope>,
+    pub rope: Option<RopeSpec>,
+}
+
+/// The norms of the heads that a matmul makes.
+#[derive(Clone, Copy)]
+pub struct HeadNorms {
+    pub query: Norm,
+    /// An op that reads another's cache has no keys.
+    pub key: Option<Norm>,
 }
 
 /// With no RoPE, the channels keep their order.
-pub fn pairing_of(rope: Option<&Rope>) -> Pairing {
-    rope.map_or(Pairing::Interleaved, |rope| rope.pairing)
+pub fn split_pairs(rope: Option<&RopeSpec>) -> usize {
+    rope.map_or(0, RopeSpec::split_pairs)
 }
 
 impl Fuser<'_> {
@@ -47,37 +56,52 @@ impl Fuser<'_> {
     pub(super) fn attention(&mut self, value: Value) -> Option<Vec<FusedOp>> {
         Some(match self.graph[value].op {
             Op::Attention { q, k, v, spec: AttentionSpec { heads, .. } } => {
-                let prepare = self.qkv(value, [q, k, v], heads).unwrap_or_else(|| self.prepare(value, [q, k, v], heads));
+                let qkv = [q, k, v];
+                let stored = if self.fusion == Fusion::Inference && self.graph.cache_owner(value) != value {
+                    // The op reads k and v only through the cache.
+                    [k, v].into_iter().for_each(|unread| self.uses[unread.0] -= 1);
+                    &qkv[..1]
+                } else {
+                    &qkv[..]
+                };
+                let prepare = self.project_heads(value, stored, heads).unwrap_or_else(|| self.prepare(value, stored, heads));
                 vec![prepare, FusedOp::Attention(Attention::Forward { heads })]
             }
-            Op::HeadDots { a: dy, b: y } => vec![FusedOp::Attention(Attention::Backward(self.backward(value, dy, y)))],
+            Op::HeadDots { a: dy, b: y } => vec![FusedOp::Attention(Attention::Backward(self.backward(value, dy, y).into()))],
             Op::AttentionGrad { .. } => Vec::new(),
             Op::Rope { x, .. } if self.rope_of_gradient(x).is_some() => Vec::new(),
             _ => return None,
         })
     }
 
-    /// The q and k of the attention op `y` before their RoPE, if they share one that can be fused.
-    fn before_rope(&self, y: Value) -> ([Value; 2], Option<Rope>) {
-        let Op::Attention { q, k, spec, .. } = self.graph[y].op else { unreachable!("only attention has a q and a k") };
+    /// The q, k and v of the attention op `y` before RoPE, and q's RoPE, if that can be fused.
+    ///
+    /// Fusing it reorders the channels of the keys, so all the ops that share those keys must fuse it.
+    fn before_rope(&self, y: Value) -> ([Value; 3], Option<RopeSpec>) {
+        let Op::Attention { q, k, v, spec } = self.graph[y].op else { unreachable!("only attention has a q and a k") };
+        let fuses = |of_keys: &RopeSpec| {
+            let rotates_alike = |q: Value| matches!(&self.graph[q].op, Op::Rope { rope, .. } if RopeSpec { temperature: None, ..rope.clone() } == *of_keys);
+            let mut ops = self.graph.nodes()[k.0..].iter();
+            of_keys.head_size == spec.heads.size
+                && ops.all(|node| !matches!(node.op, Op::Attention { q, k: same, .. } if same == k && !rotates_alike(q)))
+        };
         match (&self.graph[q].op, &self.graph[k].op) {
-            (Op::Rope { x: q, rope }, Op::Rope { x: k, rope: same })
-                if self.fusion != Fusion::None && rope == same && rope.head_size() == spec.heads.size =>
-            {
-                ([*q, *k], Some(rope.clone()))
+            (Op::Rope { x: q, rope }, Op::Rope { x: k, rope: of_keys }) if self.fusion != Fusion::None && fuses(of_keys) => {
+                ([*q, *k, v], Some(rope.clone()))
             }
-            _ => ([q, k], None),
+            _ => ([q, k, v], None),
         }
     }
 
-    fn prepare(&mut self, y: Value, [q, k, v]: [Value; 3], heads: Heads) -> FusedOp {
-        let (inputs, rope) = self.before_rope(y);
+    /// `stored` is the q, k and v of the attention op `y`, or only its q.
+    fn prepare(&mut self, y: Value, stored: &[Value], heads: Heads) -> FusedOp {
+        let (qkv, rope) = self.before_rope(y);
         // The gradients name q and k too, but they read what is stored here.
         let readers = 1 + self.gradients_of(y).count();
-        for value in [q, k].into_iter().filter(|_| rope.is_some()) {
+        for &value in stored.iter().take(2).filter(|_| rope.is_some()) {
             self.absorbed[value.0] = self.private(value, readers).is_some();
         }
-        FusedOp::Attention(Attention::Prepare { qkv: [inputs[0], inputs[1], v], heads, rope })
+        FusedOp::Attention(Attention::Prepare { qkv, heads, rope })
     }
 
     fn gradients_of(&self, of: Value) -> impl Iterator<Item = (Value, &Op)> {
@@ -87,7 +111,7 @@ impl Fuser<'_> {
 
     fn backward(&self, delta: Value, dy: Value, y: Value) -> Backward {
         let Op::Attention { spec, .. } = self.graph[y].op else { unreachable!("delta is that of an attention op") };
-        let mut gradients = [None, None, None];
+        let mut gradients = [None, None, None, None];
         for (value, op) in self.gradients_of(y) {
             if let Op::AttentionGrad { of, dots, .. } = *op
                 && dots == delta
@@ -95,7 +119,7 @@ impl Fuser<'_> {
                 gradients[of as usize] = Some(self.rope_of_gradient(value).unwrap_or(Gradient { value, rope: None }));
             }
         }
-        Backward { y, dy, heads: spec.heads, pairing: pairing_of(self.before_rope(y).1.as_ref()), gradients }
+        Backward { y, dy, heads: spec.heads, split_pairs: split_pairs(self.before_rope(y).1.as_ref()), gradients }
     }
 
     /// The `Rope` op that alone reads `gradient`, if that is the dq or dk of an attention op whose RoPE is fused.
@@ -108,14 +132,25 @@ impl Fuser<'_> {
         })
     }
 
-    /// One matmul for q, k and v, whose epilogue stores them for the attention op `y`.
-    fn qkv(&mut self, y: Value, [q, k, v]: [Value; 3], heads: Heads) -> Option<FusedOp> {
+    /// One matmul for all that is `stored` for the attention op `y`, whose epilogue stores it.
+    fn project_heads(&mut self, y: Value, stored: &[Value], heads: Heads) -> Option<FusedOp> {
         // In training the gradients of the matrices and norms read these values.
-        if self.fusion != Fusion::Inference {
+        if self.fusion != Fusion::Inference || stored.iter().any(|&value| self.private(value, 1).is_none()) {
             return None;
         }
-        self.private(q, 1).and(self.private(k, 1))?;
-        let (turned, rope) = self.before_rope(y);
+        let (unrotated, rope) = self.before_rope(y);
+        let unrotated = &unrotated[..stored.len()];
+        let (linears, norms) =
+            self.head_norms(unrotated, heads).map_or((unrotated.to_vec(), None), |(linears, norms)| (linears, Some(norms)));
+        // The norms' kernel reorders the channels by itself.
+        let split_pairs = if norms.is_some() { 0 } else { split_pairs(rope.as_ref()) };
+        let (input, matrix) = self.linears(&linears, Order::Heads { size: heads.size, split_pairs })?;
+        stored.iter().chain(unrotated).for_each(|value| self.absorbed[value.0] = true);
+        Some(FusedOp::Project { input, matrix, lora: None, output: Epilogue::Heads { heads, norms, rope } })
+    }
+
+    /// If q and k are the norms of their heads: what q, k and v are before any norm, and the norms.
+    fn head_norms(&self, qkv: &[Value], heads: Heads) -> Option<(Vec<Value>, HeadNorms)> {
         let head_norm = |value| match *self.private(value, 1)? {
             Op::Norm { x, norm }
                 if norm.bias.is_none() && self.graph[norm.gain].cols() == heads.size && heads.size.is_multiple_of(4) =>
@@ -124,13 +159,9 @@ impl Fuser<'_> {
             }
             _ => None,
         };
-        let (linears, norms) = match turned.map(head_norm) {
-            [Some((q, query)), Some((k, key))] => ([q, k, v], Some([query, key])),
-            _ => ([turned[0], turned[1], v], None),
-        };
-        let pairing = pairing_of(rope.as_ref());
-        let (input, matrix) = self.linears(&linears, Order::Heads { size: heads.size, pairing })?;
-        [q, k, turned[0], turned[1]].into_iter().for_each(|value| self.absorbed[value.0] = true);
-        Some(FusedOp::Project { input, matrix, lora: None, output: Epilogue::Heads { heads, norms, rope } })
+        let (q, query) = head_norm(qkv[0])?;
+        let [_, k, v] = *qkv else { return Some((vec![q], HeadNorms { query, key: None })) };
+        let (k, key) = head_norm(k)?;
+        Some((vec![q, k, v], HeadNorms { query, key: Some(key) }))
     }
 }

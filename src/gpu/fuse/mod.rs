@@ -6,7 +6,7 @@ mod training;
 pub use training::training_tasks;
 
 use super::matrix::{JoinedLora, Matrix, Order, Segment};
-use crate::graph::{Activation, Graph, Heads, Lookup, Norm, Op, Rope, Term, Value, Weight};
+use crate::graph::{Activation, Graph, Heads, Lookup, Norm, Op, RopeSpec, Term, Value, Weight};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Fusion {
@@ -96,11 +96,10 @@ pub enum Epilogue {
     Gated(Activation),
     /// Each segment of the matrix makes one of these values.
     Split(Vec<Value>),
-    /// `norms` are those of the query heads and of the key heads.
     Heads {
         heads: Heads,
-        norms: Option<[Norm; 2]>,
-        rope: Option<Rope>,
+        norms: Option<attention::HeadNorms>,
+        rope: Option<RopeSpec>,
     },
 }
 

@@ -4,42 +4,64 @@ use super::{KernelSelector, Launch, Per, parts::Destination};
 use crate::{
     gpu::{
         buffer::{Buffer, Contents, Weights},
-        fuse::Epilogue,
+        fuse::{
+            Epilogue,
+            attention::{HeadNorms, split_pairs},
+        },
         shader::part,
     },
-    graph::{AttentionSpec, Heads, Math, Norm, Op, Pairing, Rope, Value},
+    graph::{AttentionSpec, Heads, Math, Op, RopeSpec, Value},
 };
 
 impl KernelSelector {
     /// The epilogue that applies RoPE and writes the queries and the cache of the attention op `value`.
-    pub(super) fn with_heads_output(&self, launch: Launch, value: Value, heads: Heads, rope: Option<&Rope>) -> Launch {
+    pub(super) fn with_heads_output(&self, launch: Launch, value: Value, heads: Heads, rope: Option<&RopeSpec>) -> Launch {
         self.with_cache(launch, value, heads)
             .moves(Per::Count, 4 * heads.query * heads.size + self.slot_bytes(heads))
             .with(part!("output/heads"))
             .with_rope(rope)
     }
 
-    pub(super) fn rope(&self, value: Value, x: Value, rope: &Rope) -> Launch {
+    pub(super) fn rope(&self, value: Value, x: Value, rope: &RopeSpec) -> Launch {
         self.launch("rope", value)
             .with(part!("unfused/rope"))
             .set("WIDTH", self.graph[x].width)
-            .set("HEAD_SIZE", rope.head_size())
-            .set("HALF_SPLIT", rope.pairing == Pairing::HalfSplit)
+            .set("HEAD_SIZE", rope.head_size)
+            .set("SPLIT_PAIRS", rope.split_pairs())
             .bind("x", self.result(x))
             .bind("y", self.result(value))
-            .bind("rope_table", rope_table(rope))
+            .with_rope(Some(rope))
     }
 
-    /// Norms the query and key heads in `joined`, and hands all heads to `output`.
-    pub(super) fn head_norm(&self, value: Value, joined: Destination, [query, key]: [Norm; 2], output: &Epilogue) -> Launch {
+    /// Norms the heads in `joined`, and hands them to `output`.
+    pub(super) fn head_norm(&self, value: Value, joined: Destination, norms: HeadNorms, output: &Epilogue) -> Launch {
+        let Epilogue::Heads { heads, rope, .. } = output else { unreachable!("only heads have norms") };
+        let HeadNorms { query, key } = norms;
+        let gains = [query].into_iter().chain(key).map(|norm| norm.gain);
         self.with_output(self.launch("head norm", value), value, output)
             .with(part!("attention/head_norm"))
+            .set("IN_HEADS", joined.width / heads.size)
+            .set("OUT_HEADS", self.stored_heads(value))
             .set("QUERY_EPS", query.eps)
-            .set("KEY_EPS", key.eps)
-            .set("HALF_SPLIT", matches!(output, Epilogue::Heads { rope: Some(rope), .. } if rope.pairing == Pairing::HalfSplit))
+            .set("KEY_EPS", key.map_or(0.0, |norm| norm.eps))
+            .set("VALUE_EPS", 0.0)
+            .set("NORMS_VALUES", false)
+            .set("GAIN_OFFSET", 0.0)
+            .set("SPLIT_PAIRS", split_pairs(rope.as_ref()))
             .bind("x", joined.buffer)
-            .bind("gains", self.weights(Weights::Vectors(vec![query.gain, key.gain])))
-            .groups(1, joined.width.div_ceil(4 * 64))
+            .bind("gains", self.weights(Weights::Vectors(gains.collect())))
+            .groups(1, (self.stored_heads(value) * heads.size).div_ceil(4 * 64))
+    }
+
+    /// Whether the attention op `value` stores its keys and values. In training, no cache is shared.
+    pub(super) fn owns_cache(&self, value: Value) -> bool {
+        self.training.is_some() || self.graph.cache_owner(value) == value
+    }
+
+    /// How many heads of q, k and v the attention op `value` stores for each row.
+    pub(super) fn stored_heads(&self, value: Value) -> usize {
+        let heads = self.spec(value).heads;
+        heads.query + if self.owns_cache(value) { 2 * heads.kv } else { 0 }
     }
 
     /// The queries and the cache of the attention op `value`. In training the cache holds just the batch, in f32.
@@ -48,7 +70,7 @@ impl KernelSelector {
         let (size, bytes) = (heads.size.next_multiple_of(4), self.slot_bytes(heads));
         let cache = match self.training {
             Some(_) => self.temporary(value, "cache", bytes),
-            None => Buffer::KvSlots { contents: Contents::Cache(value), bytes: bytes as u64 },
+            None => Buffer::KvSlots { contents: Contents::Cache(self.graph.cache_owner(value)), bytes: bytes as u64 },
         };
         with_heads(launch, self.spec(value))
             .with(format)
@@ -76,19 +98,19 @@ pub fn with_heads(launch: Launch, AttentionSpec { heads, scale, .. }: AttentionS
     launch.set("QUERY_HEADS", heads.query).set("KV_HEADS", heads.kv).set("HEAD_SIZE", heads.size).set("SCALE", scale)
 }
 
-/// `pairing` is that of the graph's q and k, where RoPE is fused.
-pub fn with_tensors(launch: Launch, pairing: Pairing) -> Launch {
-    launch.set("HALF_SPLIT", pairing == Pairing::HalfSplit)
-}
-
 impl Launch {
-    /// The constant and the table of a kernel that applies RoPE if the model has it.
-    pub(super) fn with_rope(self, rope: Option<&Rope>) -> Self {
-        self.set("ROPE", rope.is_some()).bind("rope_table", rope.map_or(Buffer::Unused, rope_table))
+    /// The constants and the table of a kernel that applies RoPE if the model has it.
+    pub(super) fn with_rope(self, rope: Option<&RopeSpec>) -> Self {
+        let temperature = rope.and_then(|rope| rope.temperature);
+        self.set("ROPE_PAIRS", rope.map_or(0, |rope| rope.frequencies.len()))
+            .set("ROPE_MAGNITUDE", rope.map_or(1.0, |rope| rope.magnitude))
+            .set("TEMPERATURE_BETA", temperature.map_or(0.0, |temperature| temperature.beta))
+            .set("TEMPERATURE_INTERVAL", temperature.map_or(1, |temperature| temperature.interval.get() as usize))
+            .bind("rope_table", rope.map_or(Buffer::Unused, rope_table))
     }
 }
 
-fn rope_table(rope: &Rope) -> Buffer {
+fn rope_table(rope: &RopeSpec) -> Buffer {
     let contents = Contents::RopeTable(rope.frequencies.iter().map(|frequency| frequency.to_bits()).collect());
-    Buffer::KvSlots { contents, bytes: 4 * rope.head_size().next_multiple_of(4) as u64 }
+    Buffer::KvSlots { contents, bytes: 8 * rope.frequencies.len().next_multiple_of(2) as u64 }
 }

@@ -1,6 +1,7 @@
 //! The GPU against the CPU, which shares no kernel logic with it. The tests need only their binary and an adapter.
 
 mod attention;
+mod attention_options;
 mod checks;
 mod compilers;
 mod dispatches;

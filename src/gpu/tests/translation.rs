@@ -72,6 +72,9 @@ fn assemble() -> Vec<Shader> {
             shaders.extend(program.stages().flatten().map(|launch| (launch.shader.parts.clone(), launch.shader)));
         }
     }
+    let target = target(&[], None, Math::Fast, Tiling::default());
+    let options = shaders_of(&attention_options::shared_layers(12), &target, true);
+    shaders.extend(options.into_iter().map(|shader| (shader.parts.clone(), shader)));
     let matrices = [16, 8].map(|side| peaks::matrix_shader(MatrixUnits { side, lanes: 32, scalar_pointers: false }));
     shaders.into_values().chain(peaks::plain_shaders()).chain(matrices).chain([Breadcrumbs::shader()]).collect()
 }

@@ -1,6 +1,6 @@
 //! A family's own keys in a GGUF file. Their names here leave out the `{architecture}.` that they start with.
 
-use super::{Family, Layer, Rotary, head_size};
+use super::{Family, Layer, head_size};
 use crate::{
     format::{
         gguf::{Field, Writer},
@@ -9,12 +9,11 @@ use crate::{
     graph::Heads,
     tensor::Tensor,
 };
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use std::collections::BTreeMap;
 
 pub const LAYER_NORM_EPS: &str = "attention.layer_norm_epsilon";
 pub const RMS_NORM_EPS: &str = "attention.layer_norm_rms_epsilon";
-const ROPE_DIVISORS: &str = "rope_freqs.weight";
 
 pub struct GgufReader<'a> {
     pub family: Family,
@@ -43,31 +42,10 @@ impl GgufReader<'_> {
         let kv = key("attention.head_count_kv");
         let kv = if keys.0.contains_key(&kv) { keys.sizes(&kv, count)? } else { query.clone() };
         let size = keys.optional_size(&key("attention.key_length"))?.map_or_else(|| head_size(self.width, query[0]), Ok)?;
-        ["attention.value_length", "rope.dimension_count"].iter().try_for_each(|name| keys.allow(&key(name), &[size]))?;
+        keys.allow(&key("attention.value_length"), &[size])?;
         (0..count)
             .map(|index| Layer { heads: Heads { query: query[index], kv: kv[index], size }, ffn: ffn[index] }.checked())
             .collect()
-    }
-
-    pub fn rotary(&mut self, head_size: usize) -> Result<Rotary> {
-        let (keys, key) = (&*self.keys, |name| self.family.gguf_key(name));
-        keys.allow(&key("rope.scaling.type"), &["none"])?;
-        // With no type, a factor means linear scaling.
-        if !keys.0.contains_key(&key("rope.scaling.type")) {
-            ["rope.scaling.factor", "rope.scale_linear"].iter().try_for_each(|name| keys.allow(&key(name), &[0.0, 1.0]))?;
-        }
-        let plain = Rotary::new(head_size, keys.positive(&key("rope.freq_base"))?.unwrap_or(10_000.0))?;
-        let Some(stored) = self.tensors.remove(ROPE_DIVISORS) else { return Ok(plain) };
-        ensure!(
-            (stored.rows(), 2 * stored.cols()) == (1, head_size),
-            "`{ROPE_DIVISORS}` is {stored:?}, but a head has {head_size} channels"
-        );
-        let divisors = stored.to_f32();
-        ensure!(
-            divisors.iter().all(|divisor| divisor.is_normal() && *divisor > 0.0),
-            "`{ROPE_DIVISORS}` must be finite and above 0"
-        );
-        Ok(plain.with_divisors(divisors))
     }
 }
 
@@ -96,14 +74,5 @@ impl GgufWriter<'_> {
         per_layer("feed_forward_length", |layer| layer.ffn);
         per_layer("attention.head_count", |layer| layer.heads.query);
         per_layer("attention.head_count_kv", |layer| layer.heads.kv);
-    }
-
-    pub fn rotary(&mut self, rotary: &Rotary) -> Result<()> {
-        self.size("rope.dimension_count", rotary.head_size());
-        self.key("rope.freq_base", rotary.theta);
-        if rotary.plain_theta().is_none() {
-            self.writer.tensor(ROPE_DIVISORS.into(), &Tensor::from_f32(rotary.head_size() / 2, &rotary.divisors())?, true);
-        }
-        Ok(())
     }
 }

@@ -2,7 +2,7 @@
 
 use super::{Family, HEAD, Layer, Param, Role, Rotary, Sizes};
 use crate::{
-    graph::{Graph, Heads, Lookup, Op, Pairing, Rope, Value, Weight},
+    graph::{Graph, Heads, Lookup, Op, Pairing, RopeSpec, Value, Weight},
     tensor::Tensor,
 };
 use anyhow::Result;
@@ -102,8 +102,13 @@ impl Module {
 
     /// Rotates `q` and `k` by their positions.
     pub fn rope(&mut self, q: Value, k: Value, rotary: &Rotary) -> (Value, Value) {
-        let rope = Rope { frequencies: rotary.frequencies().collect(), pairing: self.pairing };
-        (self.graph.rope(q, &rope), self.graph.rope(k, &rope))
+        let of_keys = RopeSpec { temperature: None, ..rotary.for_queries(self.pairing) };
+        (self.rope_query(q, rotary), self.graph.rope_with(k, of_keys))
+    }
+
+    /// For a layer that takes its keys from another.
+    pub fn rope_query(&mut self, q: Value, rotary: &Rotary) -> Value {
+        self.graph.rope_with(q, rotary.for_queries(self.pairing))
     }
 
     /// Ends the model with its logits. The matrix is the embedding if the two are tied.

@@ -1,20 +1,32 @@
-//! The settings of rotary positions, and their spelling in `config.json`.
+//! The settings of rotary positions, and the frequencies that follow from them.
 
-use crate::format::json::{Json, real};
-use anyhow::{Context, Result, bail, ensure};
-use serde_json::{Value, json};
+#[allow(dead_code)]
+mod gguf;
+#[allow(dead_code)]
+mod json;
+#[cfg(test)]
+mod tests;
+
+use crate::graph::{Pairing, RopeSpec, Temperature};
+use anyhow::{Result, ensure};
 use std::f32::consts::TAU;
 
 /// Far above any model's. It keeps a damaged header from asking for huge tables of frequencies.
 const MAX_HEAD_SIZE: usize = 4096;
+const DEFAULT_THETA: f32 = 10_000.0;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rotary {
-    /// Channels in a head, which are rotated in pairs.
     head_size: usize,
-    /// Pair i of a head rotates by `theta^(-2i / head_size)` radians a position, before scaling.
+    /// The channels at the start of a head that are rotated, in pairs.
+    rotated: usize,
+    /// Pair i rotates by `theta^(-2i / rotated)` radians a position, before scaling.
     pub theta: f32,
     scaling: Scaling,
+    /// The factor of the cosines and sines. Only YaRN and LongRoPE have one other than 1.
+    magnitude: f32,
+    /// It scales only the queries.
+    temperature: Option<Temperature>,
 }
 
 /// How RoPE is stretched to a longer context than the model was first trained on.
@@ -22,99 +34,128 @@ pub struct Rotary {
 enum Scaling {
     /// Every pair keeps its frequency.
     None,
+    /// Slows every pair by this factor.
+    Linear(f32),
     /// Slows by `factor` the pairs that turn fewer than `low` times in `original_context` positions, keeps those that
     /// turn more than `high` times, and blends the rest.
     Llama3 { factor: f32, low: f32, high: f32, original_context: usize },
+    /// As Llama 3, between `beta_slow` and `beta_fast` turns, but the blend is linear in the pair's index.
+    /// With `truncate`, it starts and ends at whole indices.
+    Yarn { factor: f32, beta_slow: f32, beta_fast: f32, original_context: usize, truncate: bool },
+    /// Divides each pair's frequency by `short` in a context of up to `original_context` tokens, and otherwise by `long`.
+    LongRope { short: Vec<f32>, long: Vec<f32>, original_context: usize },
+    /// Slows the first `pairs` by `factor`, and stops the rest.
+    Proportional { pairs: usize, factor: f32 },
     /// Divides each pair's frequency, as GGUF's `rope_freqs` does.
     Divisors(Vec<f32>),
 }
 
 impl Rotary {
-    /// RoPE with no scaling.
+    /// RoPE on whole heads, with no scaling.
     pub fn new(head_size: usize, theta: f32) -> Result<Self> {
         ensure!(head_size.is_multiple_of(2), "RoPE rotates pairs of channels, but a head has {head_size}");
         ensure!(head_size <= MAX_HEAD_SIZE, "a head of {head_size} channels is larger than the limit of {MAX_HEAD_SIZE}");
-        Ok(Self { head_size, theta, scaling: Scaling::None })
+        Ok(Self { head_size, rotated: head_size, theta, scaling: Scaling::None, magnitude: 1.0, temperature: None })
     }
 
     pub fn head_size(&self) -> usize {
         self.head_size
     }
 
-    /// Radians a position for each pair, after scaling.
+    /// θ, if it is the only setting.
+    pub fn plain_theta(&self) -> Option<f32> {
+        Self::new(self.head_size, self.theta).is_ok_and(|plain| plain == *self).then_some(self.theta)
+    }
+
+    /// Radians a position for each pair, after scaling. LongRoPE gives those for long contexts.
     pub fn frequencies(&self) -> impl Iterator<Item = f32> {
-        (0..self.head_size / 2).map(|pair| self.scaling.apply(pair, self.unscaled(pair)))
+        (0..self.rotated / 2).map(|pair| self.scaled(pair))
+    }
+
+    /// The op for the queries. The keys' has no temperature.
+    pub(super) fn for_queries(&self, pairing: Pairing) -> RopeSpec {
+        let Self { head_size, magnitude, temperature, .. } = *self;
+        let short = match &self.scaling {
+            Scaling::LongRope { short, original_context, .. } => {
+                Some((*original_context, short.iter().enumerate().map(|(pair, divisor)| self.unscaled(pair) / divisor).collect()))
+            }
+            _ => None,
+        };
+        RopeSpec { frequencies: self.frequencies().collect(), pairing, head_size, magnitude, short, temperature }
     }
 
     fn unscaled(&self, pair: usize) -> f32 {
-        1.0 / self.theta.powf((2 * pair) as f32 / self.head_size as f32)
+        1.0 / self.theta.powf((2 * pair) as f32 / self.rotated as f32)
     }
 
-    /// θ, if there is no scaling.
-    pub fn plain_theta(&self) -> Option<f32> {
-        (self.scaling == Scaling::None).then_some(self.theta)
-    }
-
-    /// Older files have `rope_theta` beside `rope_scaling`; newer ones have everything in `rope_parameters`.
-    pub fn from_json(json: &Json, head_size: usize) -> Result<Self> {
-        let json = json.clone().with(json.get("rope_parameters")?).with(json.get("rope_scaling")?);
-        json.allow("partial_rotary_factor", &[1.0])?;
-        let scaling = match json.get::<String>("rope_type")?.or(json.get("type")?).as_deref() {
-            None | Some("default") => Scaling::None,
-            Some("llama3") => {
-                let real = |key| json.positive(key)?.with_context(|| format!("llama3 RoPE scaling needs `{key}`"));
-                let (factor, low, high) = (real("factor")?, real("low_freq_factor")?, real("high_freq_factor")?);
-                ensure!(low < high, "`low_freq_factor` must be below `high_freq_factor`");
-                Scaling::Llama3 { factor, low, high, original_context: json.size("original_max_position_embeddings")? }
+    fn scaled(&self, pair: usize) -> f32 {
+        let frequency = self.unscaled(pair);
+        let blend = |kept: f32, factor: f32| frequency * (kept + (1.0 - kept) / factor);
+        match self.scaling {
+            Scaling::None => frequency,
+            Scaling::Linear(factor) => frequency / factor,
+            Scaling::Proportional { pairs, factor } if pair < pairs => frequency / factor,
+            Scaling::Proportional { .. } => 0.0,
+            Scaling::Divisors(ref divisors) | Scaling::LongRope { long: ref divisors, .. } => frequency / divisors[pair],
+            Scaling::Llama3 { factor, low, high, original_context } => {
+                blend(((original_context as f32 * frequency / TAU - low) / (high - low)).clamp(0.0, 1.0), factor)
             }
-            Some(other) => bail!("the RoPE type `{other}` is not supported; shadelm has `default` and `llama3`"),
-        };
-        Ok(Self { scaling, ..Self::new(head_size, json.positive("rope_theta")?.unwrap_or(10_000.0))? })
-    }
-
-    /// The value of `rope_scaling`. Every version of `transformers` reads that older spelling.
-    pub fn scaling_json(&self) -> Result<Value> {
-        Ok(match self.scaling {
-            Scaling::None => Value::Null,
-            Scaling::Llama3 { factor, low, high, original_context } => json!({
-                "rope_type": "llama3",
-                "factor": real(factor),
-                "low_freq_factor": real(low),
-                "high_freq_factor": real(high),
-                "original_max_position_embeddings": original_context,
-            }),
-            Scaling::Divisors(_) => bail!("a config.json cannot hold this model's `rope_freqs`, which are not Llama 3's"),
-        })
-    }
-
-    /// What scaling divides each frequency by, which is how GGUF stores it.
-    pub(super) fn divisors(&self) -> Vec<f32> {
-        match &self.scaling {
-            Scaling::Divisors(divisors) => divisors.clone(),
-            _ => self.frequencies().enumerate().map(|(pair, scaled)| self.unscaled(pair) / scaled).collect(),
+            Scaling::Yarn { factor, beta_slow, beta_fast, original_context, truncate } => {
+                let [low, high] = [beta_fast, beta_slow].map(|turns| {
+                    let wavelength = original_context as f64 / f64::from(turns);
+                    self.rotated as f64 / 2.0 * (wavelength / std::f64::consts::TAU).log(self.theta.into())
+                });
+                let (low, high) = if truncate { (low.floor(), high.ceil()) } else { (low, high) };
+                let (low, high) = (low.max(0.0), high.min(self.rotated as f64 - 1.0));
+                let span = if low == high { 1e-3 } else { high - low };
+                blend(1.0 - ((pair as f64 - low) / span).clamp(0.0, 1.0) as f32, factor)
+            }
         }
     }
 
-    /// Finds Llama 3's settings again where they explain the `divisors`, since a `config.json` can hold only those.
-    pub(super) fn with_divisors(self, divisors: Vec<f32>) -> Self {
-        let factor = divisors.iter().copied().fold(1.0, f32::max);
-        let scalings = (0..24).map(|power| Scaling::Llama3 { factor, low: 1.0, high: 4.0, original_context: 1 << power });
-        let explains =
-            |rotary: &Self| rotary.divisors().iter().zip(&divisors).all(|(found, stored)| (found / stored - 1.0).abs() < 1e-5);
-        let found = scalings.map(|scaling| Self { scaling, ..self }).find(explains);
-        found.unwrap_or(Self { scaling: Scaling::Divisors(divisors), ..self })
+    /// Rotates only the first channels of a head. The setting `key` gave their number.
+    fn on_channels(self, rotated: usize, key: &str) -> Result<Self> {
+        let size = self.head_size;
+        ensure!(
+            rotated.is_multiple_of(2) && (2..=size).contains(&rotated),
+            "`{key}` makes RoPE rotate {rotated} of a head's {size} channels, but it needs an even number from 2 to {size}"
+        );
+        Ok(Self { rotated, ..self })
+    }
+
+    /// Fails unless whole heads are rotated. Most families' own code ignores the setting `key`, or breaks on it.
+    fn whole(self, key: &str) -> Result<Self> {
+        let (rotated, size) = (self.rotated, self.head_size);
+        ensure!(
+            rotated == size,
+            "`{key}` makes RoPE rotate {rotated} of a head's {size} channels, which this family does not support"
+        );
+        Ok(self)
+    }
+
+    /// Fails unless the list `key` has a divisor for each pair.
+    fn checked_divisors(&self, divisors: Vec<f32>, key: &str) -> Result<Vec<f32>> {
+        let (found, pairs) = (divisors.len(), self.rotated / 2);
+        ensure!(found == pairs, "`{key}` has {found} values, but RoPE rotates {pairs} pairs of channels");
+        ensure!(divisors.iter().all(|divisor| divisor.is_normal() && *divisor > 0.0), "`{key}` must be finite and above 0");
+        Ok(divisors)
+    }
+
+    /// Fails on settings that are each in range, and together overflow or divide by zero.
+    fn checked(self) -> Result<Self> {
+        let beta = self.temperature.map_or(0.0, |temperature| temperature.beta);
+        let finite = self.frequencies().chain([self.magnitude, beta]).all(f32::is_finite);
+        ensure!(finite, "RoPE's settings give a frequency or a factor that is not finite");
+        Ok(self)
     }
 }
 
-impl Scaling {
-    fn apply(&self, pair: usize, frequency: f32) -> f32 {
-        match *self {
-            Self::None => frequency,
-            Self::Divisors(ref divisors) => frequency / divisors[pair],
-            Self::Llama3 { factor, low, high, original_context } => {
-                let kept = ((original_context as f32 * frequency / TAU - low) / (high - low)).clamp(0.0, 1.0);
-                frequency * (kept + (1.0 - kept) / factor)
-            }
-        }
-    }
+/// What YaRN multiplies the cosines and sines by. `mscale` is 1 unless a model states it.
+fn yarn_magnitude(factor: f32, mscale: f32) -> f32 {
+    1.0 + 0.1 * mscale * factor.max(1.0).ln()
+}
+
+fn temperature(beta: Option<f32>, interval: impl FnOnce() -> Result<usize>) -> Result<Option<Temperature>> {
+    let Some(beta) = beta.filter(|&beta| beta != 0.0) else { return Ok(None) };
+    Ok(Some(Temperature { beta, interval: u32::try_from(interval()?)?.try_into()? }))
 }

@@ -53,8 +53,8 @@ fn gguf_with(more: impl FnOnce(&mut Writer)) -> Result<Checkpoint> {
 #[test]
 fn what_we_lack_in_a_gguf_file_is_refused_by_name() {
     assert_eq!(gguf_with(|writer| writer.key("llama.rope.scaling.type", "none")).unwrap().summary(Math::Exact).kv_heads, [2]);
-    assert_refused(gguf_with(|writer| writer.key("llama.rope.scaling.type", "yarn")), &["rope.scaling.type", "yarn"]);
-    assert_refused(gguf_with(|writer| writer.key("llama.rope.scaling.factor", 4f32)), &["rope.scaling.factor"]);
+    assert_refused(gguf_with(|writer| writer.key("llama.rope.scaling.type", "odd")), &["rope.scaling.type", "odd"]);
+    assert_refused(gguf_with(|writer| writer.key("llama.rope.scaling.factor", -4f32)), &["rope.scaling.factor"]);
     assert_refused(gguf_with(|writer| writer.key("llama.rope.dimension_count", 2u32)), &["rope.dimension_count"]);
     assert_refused(gguf_with(|writer| writer.key("llama.rope.freq_base", f32::NAN)), &["rope.freq_base"]);
     assert_refused(gguf_with(|writer| writer.key("llama.expert_count", 8u32)), &["expert_count"]);

@@ -118,8 +118,8 @@ fn both_spellings_of_rope_agree() {
 #[test]
 fn settings_that_we_lack_or_that_make_no_sense_are_named() {
     let cases = [
-        (llama(), json!({"rope_scaling": {"type": "linear", "factor": 2}}), "linear"),
-        (llama(), json!({"rope_scaling": null, "rope_parameters": {"rope_type": "yarn"}}), "yarn"),
+        (llama(), json!({"rope_scaling": {"type": "dynamic", "factor": 2}}), "dynamic"),
+        (llama(), json!({"rope_scaling": null, "rope_parameters": {"rope_type": "linear"}}), "`factor`"),
         (llama(), json!({"rope_parameters": {"partial_rotary_factor": 0.5}}), "partial_rotary_factor"),
         (llama(), json!({"rope_scaling": {"rope_type": "llama3"}}), "`factor`"),
         (llama(), json!({"model_type": "mamba"}), "mamba"),

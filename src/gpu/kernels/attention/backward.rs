@@ -1,20 +1,20 @@
-//! Attention's gradients: delta, then dq, then dk with dv.
+//! Attention's gradients: delta, then dq, then dk with dv, then the sinks' terms.
 
 use super::with_narrowing;
 use crate::{
     gpu::{
         buffer::Buffer,
         fuse::attention::{Backward, Gradient},
-        kernels::{KernelSelector, Launch, Per},
+        kernels::{KernelSelector, Launch, Per, cache::with_heads},
         shader::part,
     },
-    graph::{Heads, Pairing, Value},
+    graph::{Heads, Value},
 };
 
 impl KernelSelector {
     /// `value` is delta, which owns the temporaries.
     pub(super) fn attention_backward(&self, value: Value, backward: &Backward) -> Vec<Launch> {
-        let [dq, dk, dv] = backward.gradients.each_ref().map(Option::as_ref);
+        let [dq, dk, dv, sinks] = backward.gradients.each_ref().map(Option::as_ref);
         let mut outputs = vec![(false, [dq, None])];
         // Past this size, registers cannot hold both dk and dv.
         if backward.heads.size <= if self.attention_units().is_some() { 64 } else { 128 } {
@@ -24,12 +24,21 @@ impl KernelSelector {
         }
         let wanted = outputs.into_iter().filter(|(_, gradients)| gradients.iter().any(Option::is_some));
         let gradients = wanted.map(|(key_tiles, gradients)| self.attention_gradients(value, backward, key_tiles, gradients));
-        [self.attention_delta(value, backward)].into_iter().chain(gradients).collect()
+        let sinks = sinks.map(|terms| self.sinks_gradient(value, backward, terms.value));
+        [self.attention_delta(value, backward)].into_iter().chain(gradients).chain(sinks).collect()
+    }
+
+    fn sinks_gradient(&self, value: Value, &Backward { y, heads, .. }: &Backward, terms: Value) -> Launch {
+        self.with_sinks(with_heads(self.launch("attention sinks grad", value), self.spec(y)), y)
+            .with(part!("backward/attention_sinks"))
+            .moves(Per::Count, 12 * heads.query)
+            .bind("stats", self.stats(value, heads))
+            .bind("terms", self.result(terms))
     }
 
     fn attention_delta(&self, value: Value, &Backward { y, dy, heads, .. }: &Backward) -> Launch {
         let narrows = self.attention_units().is_some();
-        with_narrowing(self.launch("attention delta", value), self.spec(y), heads.query, Pairing::Interleaved)
+        with_narrowing(self.launch("attention delta", value), self.spec(y), heads.query, 0)
             .with(part!("backward/attention_delta"))
             .set("NARROWS", narrows)
             .moves(Per::Count, if narrows { 10 } else { 8 } * heads.query * heads.size)
@@ -49,7 +58,7 @@ impl KernelSelector {
         key_tiles: bool,
         [dqk, dv]: [Option<&Gradient>; 2],
     ) -> Launch {
-        let &Backward { y, dy, heads, pairing, .. } = backward;
+        let &Backward { y, dy, heads, split_pairs, .. } = backward;
         let names = [dqk.map(|_| if key_tiles { "dk" } else { "dq" }), dv.map(|_| "dv")];
         let name = format!("attention {}", Vec::from_iter(names.into_iter().flatten()).join(" "));
         let products = 1 + 2 * usize::from(dqk.is_some()) + usize::from(dv.is_some());
@@ -68,7 +77,7 @@ impl KernelSelector {
         launch
             .set("WITH_DQK", dqk.is_some())
             .set("WITH_DV", dv.is_some())
-            .set("HALF_SPLIT", pairing == Pairing::HalfSplit)
+            .set("SPLIT_PAIRS", split_pairs)
             .bind("stats", self.stats(value, heads))
             .bind("dqk", output(dqk))
             .bind("dv", output(dv))

@@ -8,7 +8,7 @@ use crate::{
         shader::part,
         table::{Count, KEY_BLOCK, MAX_PARTIALS},
     },
-    graph::{Heads, Value},
+    graph::{AttentionSpec, Heads, Value},
 };
 
 /// The bytes of a block's keys that a thread holds in registers. It holds as many of its values.
@@ -32,14 +32,18 @@ impl KernelSelector {
             .with(part!("attention/merge"))
             .set("PIECES", pieces)
             .groups(1, heads.query * pieces);
-        let launches = apart.into_iter().chain([shared, merge]);
-        launches.map(|launch| launch.bind("partials", partials.clone()).bind("y", self.result(value))).collect()
+        let max_splits = max_splits(self.spec(value));
+        let launches = apart.into_iter().chain([shared]).chain((max_splits > 1).then_some(merge));
+        launches
+            .map(|launch| launch.set("MAX_SPLITS", max_splits).bind("partials", partials.clone()).bind("y", self.result(value)))
+            .collect()
     }
 
     /// With `bundles` workgroups for the query heads that share a key head.
     fn attend_splits(&self, value: Value, heads: Heads, count: Count, bundles: usize) -> Launch {
         let parts = (self.slot_bytes(heads) / (2 * heads.kv)).div_ceil(THREAD_BYTES).next_power_of_two();
-        self.with_cache(with_window(self.start("attention", count), self.spec(value)), value, heads)
+        let launch = self.with_sinks(with_window(self.start("attention", count), self.spec(value)), value);
+        self.with_cache(launch, value, heads)
             .with(part!("attention/row"))
             .set("THREADS", KEY_BLOCK * parts.min(2))
             .set("PARTS", parts)
@@ -48,4 +52,9 @@ impl KernelSelector {
             .work(0, 2 * heads.query * heads.size)
             .moves(Per::Pair, self.slot_bytes(heads))
     }
+}
+
+/// Up to two blocks of keys cost less than the dispatch that would merge their splits.
+fn max_splits(spec: AttentionSpec) -> usize {
+    if spec.max_keys() <= 2 * KEY_BLOCK { 1 } else { spec.max_keys().div_ceil(KEY_BLOCK).min(MAX_PARTIALS) }
 }

@@ -3,21 +3,17 @@
 mod backward;
 mod decode;
 
-use super::{
-    KernelSelector, Launch, Per, Target,
-    cache::{with_heads, with_tensors},
-    tiled::with_matrix_units,
-};
+use super::{KernelSelector, Launch, Per, Target, cache::with_heads, tiled::with_matrix_units};
 use crate::{
     gpu::{
         Variant,
         adapter::MatrixUnits,
-        buffer::Buffer,
-        fuse::attention::{Attention, pairing_of},
+        buffer::{Buffer, Weights},
+        fuse::attention::{Attention, split_pairs},
         shader::part,
         table::{Count, SHORTEST_TILED},
     },
-    graph::{AttentionSpec, Graph, Heads, Op, Pairing, Rope, Value},
+    graph::{AttentionSpec, Graph, Heads, Op, RopeSpec, Value},
 };
 
 /// The widest head whose sums the kernels can keep in registers.
@@ -53,10 +49,11 @@ impl KernelSelector {
         matrix_units(&self.graph, &self.target)
     }
 
-    fn prepare_qkv(&self, value: Value, [q, k, v]: [Value; 3], heads: Heads, rope: Option<&Rope>) -> Launch {
-        let all_heads = heads.query + 2 * heads.kv;
+    fn prepare_qkv(&self, value: Value, [q, k, v]: [Value; 3], heads: Heads, rope: Option<&RopeSpec>) -> Launch {
+        let all_heads = self.stored_heads(value);
+        let [k, v] = [k, v].map(|x| if self.owns_cache(value) { self.result(x) } else { Buffer::Unused });
         let launch = if self.training.is_some() && self.attention_units().is_some() {
-            with_narrowing(self.launch("narrow qkv", value), self.spec(value), all_heads, pairing_of(rope))
+            with_narrowing(self.launch("narrow qkv", value), self.spec(value), all_heads, split_pairs(rope))
                 .with(part!("attention/narrow_qkv"))
                 .moves(Per::Count, 2 * all_heads * heads.size)
                 .bind("halves", self.f16_heads(value, all_heads, heads))
@@ -64,17 +61,13 @@ impl KernelSelector {
                 .with_rope(rope)
         } else {
             let launch = self.with_heads_output(self.launch("cache write", value), value, heads, rope);
-            with_tensors(launch, pairing_of(rope)).with(part!("unfused/stage"))
+            launch.with(part!("unfused/stage")).set("SPLIT_PAIRS", split_pairs(rope)).set("OUT_HEADS", all_heads)
         };
-        launch
-            .moves(Per::Count, 4 * all_heads * heads.size)
-            .bind("q", self.result(q))
-            .bind("k", self.result(k))
-            .bind("v", self.result(v))
+        launch.moves(Per::Count, 4 * all_heads * heads.size).bind("q", self.result(q)).bind("k", k).bind("v", v)
     }
 
     fn attend_tiles(&self, value: Value, heads: Heads) -> Launch {
-        self.over_tiles("attention tiled", value, heads, false, 2)
+        self.with_sinks(self.over_tiles("attention tiled", value, heads, false, 2), value)
             .with(if self.attention_units().is_some() { part!("attention/coop") } else { part!("attention/tile") })
             .bind("dy", Buffer::Unused)
             .bind("lse", self.lse(value, heads))
@@ -96,12 +89,18 @@ impl KernelSelector {
                 cached(launch).set("THREADS", self.target.tiling.attention_threads.max(if heads.size > 64 { 128 } else { 64 }))
             }
         };
-        with_tensors(with_window(launch, self.spec(value)), Pairing::Interleaved)
+        with_window(launch, self.spec(value))
+            .set("SPLIT_PAIRS", 0)
             .set("ROWS", rows)
             .set("KEY_TILES", key_tiles)
             .groups(1, if key_tiles { heads.kv } else { heads.query })
             .work(0, products * heads.query * heads.size)
             .moves(Per::Count, rows * (8 * heads.query * heads.size + self.slot_bytes(heads)))
+    }
+
+    fn with_sinks(&self, launch: Launch, value: Value) -> Launch {
+        let sinks = self.spec(value).sinks.map(|sinks| self.weights(Weights::Vectors(vec![sinks])));
+        launch.set("SINKS", sinks.is_some()).bind("sinks", sinks.unwrap_or(Buffer::Unused))
     }
 
     /// The log-sum-exp of each head of the attention op `value`.
@@ -123,7 +122,7 @@ impl KernelSelector {
 fn with_window(launch: Launch, spec: AttentionSpec) -> Launch {
     // No sequence is as long as a window that would overflow the shader's sums.
     let window = if spec.max_keys() < 1 << 31 { spec.max_keys() } else { 0 };
-    launch.set("WINDOW", window)
+    launch.set("WINDOW", window).set("CAUSAL", spec.causal)
 }
 
 fn on_matrix_units(launch: Launch, units: MatrixUnits) -> Launch {
@@ -133,6 +132,6 @@ fn on_matrix_units(launch: Launch, units: MatrixUnits) -> Launch {
 }
 
 /// For a kernel that takes `count` heads of each row. A workgroup takes 16.
-fn with_narrowing(launch: Launch, spec: AttentionSpec, count: usize, pairing: Pairing) -> Launch {
-    with_tensors(with_heads(launch, spec), pairing).set("HEADS", count).groups(16, count)
+fn with_narrowing(launch: Launch, spec: AttentionSpec, count: usize, split_pairs: usize) -> Launch {
+    with_heads(launch, spec).set("SPLIT_PAIRS", split_pairs).set("HEADS", count).groups(16, count)
 }
