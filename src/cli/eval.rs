@@ -3,11 +3,12 @@
 use super::{
     console::{note, progress_bar, say},
     flags::{ModelFlags, load, positive},
+    hints::note_with_flags,
     profile,
 };
 use crate::{
     Device, Model, Options,
-    data::{Dataset, Example},
+    data::{Dataset, Example, Reader, RecordSettings},
 };
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
@@ -19,7 +20,7 @@ const BATCH: usize = 256;
 
 #[derive(clap::Args)]
 pub struct Eval {
-    /// Plain text, JSON Lines as `train` takes them, or an llm.c or llama2.c token shard
+    /// Text, records or a token shard, as `train` takes them; of a folder or a data set with splits, its test split
     #[arg(long, value_name = "FILE")]
     data: PathBuf,
     /// Tokens in a window [default: 1024, within the model's context and the data; with JSON Lines, room for every answer]
@@ -29,6 +30,8 @@ pub struct Eval {
     #[arg(long, value_name = "N", value_parser = positive())]
     windows: Option<usize>,
     #[command(flatten)]
+    records: RecordSettings,
+    #[command(flatten)]
     flags: ModelFlags,
 }
 
@@ -36,7 +39,8 @@ impl Eval {
     pub fn run(self) -> Result<()> {
         let (model, device) = self.flags.open_beside([&*self.data])?;
         let window = self.seq.unwrap_or(DEFAULT_SEQ.min(model.checkpoint.config.context));
-        let (name, data) = (self.data.display(), Dataset::read(&self.data, &model.reader(self.seq))?);
+        let reader = Reader { settings: &self.records, note: &note_with_flags, ..model.reader(self.seq) };
+        let (name, data) = (self.data.display(), Dataset::read(&self.data, &reader)?);
         match &data {
             Dataset::Tokens(tokens) => {
                 let (count, targets) = (tokens.len(), tokens.len().saturating_sub(1));

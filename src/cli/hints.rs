@@ -5,7 +5,7 @@
 use std::fmt::Display;
 
 /// The types whose fields are the flags of the same names.
-const OWNERS: [&str; 4] = ["Options", "Job", "Recipe", "Conversion"];
+const OWNERS: [&str; 5] = ["Options", "Job", "Recipe", "RecordSettings", "Conversion"];
 const RENAMED: [(&str, &str); 5] = [
     ("Options::tokenizer", "-z"),
     ("Lora::rank", "--lora"),
@@ -25,6 +25,11 @@ pub fn with_flags(error: impl Display) -> String {
         rest = after;
     }
     shown + rest
+}
+
+/// Puts a note of the library's on stderr.
+pub fn note_with_flags(message: String) {
+    super::console::note(with_flags(message));
 }
 
 fn flag(hint: &str) -> Option<String> {

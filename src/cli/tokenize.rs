@@ -2,10 +2,11 @@
 
 use super::{
     console::{note, read_stdin, say},
-    flags::{ModelFlags, without_device},
+    flags::{ModelFlags, positive, without_device},
+    hints::note_with_flags,
 };
 use crate::{
-    data::{Dataset, Reader, write_shard},
+    data::{Dataset, Reader, RecordSettings, write_shard},
     text::Tokenizer,
 };
 use anyhow::Result;
@@ -18,12 +19,17 @@ pub struct Tokenize {
     /// The text, taken as it is; no special token is added [default: standard input]
     #[arg(short = 'i', long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
-    /// A file to tokenize as `eval` would
+    /// Data to tokenize as `train` would
     #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
     data: Option<PathBuf>,
     /// Write the ids as an llm.c token shard
     #[arg(long, value_name = "SHARD")]
     out: Option<PathBuf>,
+    /// The most tokens that an example may feed to the model, for --too-long [default: any number]
+    #[arg(long, value_name = "T", value_parser = positive(), requires = "data")]
+    seq: Option<usize>,
+    #[command(flatten)]
+    records: RecordSettings,
     #[command(flatten)]
     flags: ModelFlags,
 }
@@ -34,11 +40,16 @@ impl Tokenize {
         let ModelFlags { model, adapter, tokenizer, .. } = &self.flags;
         let (tokenizer, vocab, end_tokens) = Tokenizer::of_adapted(model, adapter.as_deref(), tokenizer.as_deref())?;
         self.out.iter().try_for_each(|out| self.flags.check_output(out, self.data.as_deref()))?;
+        let (longest, settings) = (self.seq.unwrap_or(usize::MAX), &self.records);
+        let reader = Reader {
+            longest,
+            settings,
+            keeps_pairs: true,
+            note: &note_with_flags,
+            ..Reader::new(Some(&tokenizer), vocab, &end_tokens)
+        };
         let ids = match (&self.data, self.prompt) {
-            (Some(path), _) => match Dataset::read(
-                path,
-                &Reader { tokenizer: Some(&tokenizer), vocab, end_tokens: &end_tokens, longest: usize::MAX, hint: "" },
-            )? {
+            (Some(path), _) => match Dataset::read(path, &reader)? {
                 Dataset::Tokens(tokens) => tokens.get(0..tokens.len()).collect(),
                 Dataset::Examples(examples) => {
                     let keeps_meaning = self.out.is_none() || examples.are_all_text();
@@ -47,7 +58,10 @@ impl Tokenize {
                         "a shard cannot mark the answers in {}; give that file itself to `train`",
                         path.display()
                     );
-                    examples.pieces(usize::MAX).flat_map(|piece| examples.get(piece).ids).collect()
+                    let all = examples
+                        .pieces(usize::MAX)
+                        .flat_map(|piece| [Some(examples.get(piece.clone())), examples.rejected(piece)]);
+                    all.flatten().flat_map(|example| example.ids).collect()
                 }
             },
             (None, Some(text)) => tokenizer.encode(&text)?,

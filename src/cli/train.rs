@@ -3,7 +3,7 @@
 use super::{
     console::{note, printable, progress_bar, say},
     flags::{ModelFlags, describe_device},
-    hints::with_flags,
+    hints::{note_with_flags, with_flags},
     interrupt, profile,
 };
 use crate::{
@@ -142,8 +142,9 @@ impl Train {
 
 fn describe(trainer: &Trainer) -> Result<()> {
     let &Recipe { steps, batch, seq, lora, .. } = trainer.recipe();
-    let (RunSummary { train, val, divided, example, parameters, .. }, per_step) =
+    let (RunSummary { train, val, divided, example, parameters, notes, .. }, per_step) =
         (trainer.summary()?, trainer.recipe().per_step());
+    notes.into_iter().for_each(note_with_flags);
     if let Some(rank) = lora {
         note(format_args!("adapter: rank {rank}, {parameters} parameters"));
     }

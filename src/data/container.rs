@@ -6,17 +6,19 @@ mod tests;
 use serde::de::IgnoredAny;
 use std::path::Path;
 
-/// The JSON Lines records that training reads, in the words of an error.
-pub const RECORD_SHAPES: &str = "a record has `messages`, `prompt` and `completion`, or `text`";
-/// The magic bytes of each binary format, and its description.
-const PACKED: [(&[u8], &str); 10] = [
-    (b"\x1f\x8b", "compressed with gzip"),
-    (b"\x28\xb5\x2f\xfd", "compressed with Zstandard"),
+/// The magic bytes of the binary formats that are read. A Zstandard file may start with a frame that is skipped.
+const MAGIC: [(&[u8], Container); 4] = [
+    (b"\x1f\x8b\x08", Container::Gzip),
+    (b"\x28\xb5\x2f\xfd", Container::Zstd),
+    (b"\x50\x2a\x4d\x18", Container::Zstd),
+    (b"PAR1\x15", Container::Parquet),
+];
+/// The magic bytes of each other binary format, and its description.
+const PACKED: [(&[u8], &str); 7] = [
     (b"\xfd7zXZ\0", "compressed with xz"),
     (b"BZh91AY&SY", "compressed with bzip2"),
     (b"PK\x03\x04", "a zip archive or an Office document"),
     (b"\xd0\xcf\x11\xe0", "an Office document"),
-    (b"PAR1\x15", "a Parquet table"),
     (b"ARROW1\0", "an Arrow table"),
     (b"SQLite format 3\0", "an SQLite database"),
     (b"%PDF-", "a PDF document"),
@@ -25,7 +27,9 @@ const PACKED: [(&[u8], &str); 10] = [
 const COLUMNS: &str = "prompt completion text input output instruction response question answer messages content context label \
     source target chosen rejected system user assistant";
 /// Lines that may stand above a table's header, or above the first JSON record.
-const MAX_TITLE_LINES: usize = 4;
+pub(super) const MAX_TITLE_LINES: usize = 4;
+/// What may stand between the cells of a table.
+pub(super) const SEPARATORS: [u8; 4] = *b",;\t|";
 
 /// What a file holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,7 +40,13 @@ pub enum Container {
     Json,
     /// Rows of columns, such as CSV.
     Table,
-    /// A binary format, with its description.
+    /// A Parquet table.
+    Parquet,
+    /// Anything, compressed with gzip.
+    Gzip,
+    /// Anything, compressed with Zstandard.
+    Zstd,
+    /// Another binary format, with its description.
     Packed(&'static str),
 }
 
@@ -46,6 +56,9 @@ impl Container {
 
     /// Tells a file's kind by its name, or else by its first bytes.
     pub fn of(path: &Path, bytes: &[u8]) -> Self {
+        if let Some(&(_, container)) = MAGIC.iter().find(|(magic, _)| bytes.starts_with(magic)) {
+            return container;
+        }
         if let Some((_, what)) = PACKED.iter().find(|(magic, _)| bytes.starts_with(magic)) {
             return Self::Packed(what);
         }
@@ -54,6 +67,7 @@ impl Container {
         match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
             Some("json" | "jsonl" | "ndjson" | "jsonc" | "json5") => Self::Json,
             Some("csv" | "tsv" | "psv") => Self::Table,
+            Some("parquet") => Self::Parquet,
             _ if is_json(head) => Self::Json,
             _ if is_table(head, bytes.len() >= Self::HEAD) => Self::Table,
             _ => Self::Text,
@@ -66,6 +80,9 @@ impl Container {
             Self::Text => "plain text",
             Self::Json => "JSON",
             Self::Table => "a table (CSV or the like)",
+            Self::Parquet => "a Parquet table",
+            Self::Gzip => "compressed with gzip",
+            Self::Zstd => "compressed with Zstandard",
             Self::Packed(what) => what,
         }
     }
@@ -129,5 +146,5 @@ fn is_table(head: &str, is_cut: bool) -> bool {
             || known == 1 && is_header
             || are_even && (separator == b'\t' || header.iter().all(is_name))
     };
-    starts(head).any(|text| b",;\t|".iter().any(|&separator| is_table_with(text, separator)))
+    starts(head).any(|text| SEPARATORS.iter().any(|&separator| is_table_with(text, separator)))
 }

@@ -1,13 +1,13 @@
 //! Files of tokens or of examples, seen as one numbered list of sequences.
 
-use super::{example::Example, jsonl::Examples, tokens::Tokens};
+use super::{example::Example, examples::Examples, tokens::Tokens};
 use std::{ops::Range, sync::Arc};
 
 /// The part of one file that belongs to a corpus.
 pub enum Part {
     /// A run of tokens, cut into windows of one sequence each. Only the last window may be short.
     Windows { tokens: Arc<Tokens>, targets: Range<usize> },
-    /// Each of the `pieces` is a sequence.
+    /// Each of the `pieces` is a sequence, or a preference pair.
     Examples { examples: Arc<Examples>, pieces: Vec<Range<usize>> },
 }
 
@@ -23,8 +23,12 @@ impl Part {
     pub fn rows(&self) -> usize {
         match self {
             Self::Windows { targets, .. } => targets.len(),
-            Self::Examples { pieces, .. } => pieces.iter().map(|piece| piece.len() - 1).sum(),
+            Self::Examples { pieces, .. } => pieces.iter().map(|piece| piece.len() - 1 - usize::from(self.has_pairs())).sum(),
         }
+    }
+
+    fn has_pairs(&self) -> bool {
+        matches!(self, Self::Examples { examples, .. } if examples.are_pairs())
     }
 
     /// How many of the part's tokens the loss falls on.
@@ -39,7 +43,7 @@ impl Part {
 /// How much data there is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Counts {
-    /// Examples, and windows of text.
+    /// Examples, preference pairs, and windows of text.
     pub sequences: usize,
     /// Tokens that go through the model.
     pub tokens: usize,
@@ -73,21 +77,32 @@ impl Corpus {
         self.parts.iter().map(Part::rows).sum()
     }
 
-    /// The first sequence that is an example of a JSON Lines file.
-    pub fn first_example(&self) -> Option<Example> {
-        let part = self.parts.iter().position(|part| matches!(part, Part::Examples { .. }))?;
-        Some(self.example(self.starts[part]))
+    /// Whether its sequences are preference pairs.
+    pub fn has_pairs(&self) -> bool {
+        self.parts.iter().any(Part::has_pairs)
     }
 
+    /// The index of the first sequence that comes from a record.
+    pub fn first_example(&self) -> Option<usize> {
+        let part = self.parts.iter().position(|part| matches!(part, Part::Examples { pieces, .. } if !pieces.is_empty()))?;
+        Some(self.starts[part])
+    }
+
+    /// A sequence, or the chosen example of a preference pair.
     pub fn example(&self, index: usize) -> Example {
-        let part = self.starts.partition_point(|&start| start <= index) - 1;
-        let index = index - self.starts[part];
-        match &self.parts[part] {
+        let (part, index) = self.locate(index);
+        match part {
             Part::Windows { tokens, targets } => {
                 let start = targets.start + index * self.seq;
                 Example::of_text(&Vec::from_iter(tokens.get(start - 1..targets.end.min(start + self.seq))))
             }
             Part::Examples { examples, pieces } => examples.get(pieces[index].clone()),
         }
+    }
+
+    /// The part that holds a sequence, and the sequence's index in it.
+    fn locate(&self, index: usize) -> (&Part, usize) {
+        let part = self.starts.partition_point(|&start| start <= index) - 1;
+        (&self.parts[part], index - self.starts[part])
     }
 }

@@ -1,12 +1,15 @@
-//! Opens a file of training or evaluation data, of whichever kind it is.
+//! Reads files of training or evaluation data, of whichever kind they are.
 
 use super::{
-    container::Container,
-    jsonl::Examples,
-    record::Reader,
-    tokens::{Tokens, read_tokens},
+    encoder::{Kind, Reader},
+    example::Example,
+    examples::{Examples, Words, Writer},
+    input::Input,
+    source::{Source, Sources, Split},
+    tally::Tally,
+    tokens::Tokens,
 };
-use crate::{format::file, tensor::MappedFiles};
+use crate::tensor::MappedFiles;
 use anyhow::{Result, bail};
 use std::path::Path;
 
@@ -14,26 +17,53 @@ use std::path::Path;
 pub enum Dataset {
     /// Plain text, or a shard.
     Tokens(Tokens),
-    /// JSON Lines.
+    /// Records.
     Examples(Examples),
 }
 
 impl Dataset {
-    /// Reads a file, whose kind is found from its name and content.
-    pub fn read(path: &Path, reader: &Reader) -> Result<Self> {
-        if path.is_dir() {
-            let files = path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
-            let Some(file) = files.filter(|file| file.is_file() && file.extension().is_some()).min() else {
-                bail!("{} is a folder; name a file", path.display())
+    /// Reads all that a name stands for, or its test split if it has one. Among several files, a text is one record.
+    pub fn read(name: &Path, reader: &Reader) -> Result<Self> {
+        let Sources { files, notes, .. } = Sources::find(&[name.into()], Split::Test)?;
+        notes.into_iter().for_each(reader.note);
+        let mut files = Vec::from_iter(Self::read_each(&files, reader)?.into_iter().flatten());
+        if files.len() < 2 {
+            let Some(file) = files.pop() else { bail!("{} is empty, or has no examples that fit", name.display()) };
+            return Ok(file);
+        }
+        let mut writer = Writer::new();
+        for file in files {
+            match file {
+                Self::Examples(examples) => writer.append(&examples)?,
+                Self::Tokens(tokens) => {
+                    writer.push(Words::of(&[Example::of_text(&Vec::from_iter(tokens.get(0..tokens.len())))], Kind::Text))?
+                }
+            }
+        }
+        writer.finish().map(Self::Examples)
+    }
+
+    /// Reads and checks each source, whose kind is found from its name and content. One with no examples gives `None`.
+    pub fn read_each(sources: &[Source], reader: &Reader) -> Result<Vec<Option<Self>>> {
+        let mut tally = Tally::default();
+        let read = |source: &Source| {
+            let file = match Input::open(source)? {
+                None => None,
+                Some(input) if input.has_rows() => Some(Examples::read(input, reader, &mut tally)?)
+                    .filter(|examples| !examples.entries.is_empty())
+                    .map(Self::Examples),
+                Some(input) => {
+                    tally.add_record(false, Vec::new());
+                    Some(Tokens::read(input, reader.tokenizer, reader.vocab)?).filter(|tokens| tokens.len() > 0).map(Self::Tokens)
+                }
             };
-            let pattern = path.join("*").with_extension(file.extension().unwrap_or_default());
-            let [path, file, pattern] = [path, &file, &pattern].map(Path::display);
-            bail!("{path} is a folder; name a file in it, such as {file}, or for `train` a quoted pattern, such as '{pattern}'");
-        }
-        match Container::of(path, &file::map(path)?) {
-            Container::Json => Examples::read(path, reader).map(Self::Examples),
-            _ => read_tokens(path, reader.tokenizer, reader.vocab).map(Self::Tokens),
-        }
+            if file.is_none() {
+                tally.add_empty(&source.name);
+            }
+            Ok(file)
+        };
+        let files = sources.iter().map(read).collect::<Result<_>>()?;
+        tally.report(reader).map(|()| files)
     }
 
     /// The files that must not change while the data is in use. Only a shard stays mapped; any other file is read once.
@@ -44,17 +74,15 @@ impl Dataset {
     /// The most tokens that a sequence feeds to the model, if text is read in windows of `window` and answers whole.
     pub fn longest(&self, window: usize) -> usize {
         let Self::Examples(examples) = self else { return window };
-        examples
-            .entries
-            .iter()
-            .map(|entry| if entry.is_text { entry.rows().min(window) } else { entry.rows() })
-            .fold(0, usize::max)
+        let rows =
+            examples.entries.iter().map(|entry| if entry.kind == Kind::Text { entry.rows.min(window) } else { entry.rows });
+        rows.fold(0, usize::max)
     }
 
     /// How many records take more than one sequence of `seq` tokens.
     pub fn divided(&self, seq: usize) -> usize {
         let Self::Examples(examples) = self else { return 0 };
-        examples.entries.iter().filter(|entry| entry.rows() > seq).count()
+        examples.entries.iter().filter(|entry| entry.rows > seq).count()
     }
 
     /// A hash of the tokens. Saved runs hold it, so it must never change.

@@ -20,6 +20,11 @@ impl Example {
         example
     }
 
+    /// How many tokens it feeds to the model: all but the last.
+    pub fn rows(&self) -> usize {
+        self.ids.len().saturating_sub(1)
+    }
+
     /// The example's text, cut where the loss mask changes. Each run comes with whether it is trained.
     pub fn runs(&self, tokenizer: &Tokenizer) -> Result<Vec<(String, bool)>> {
         let (mut stream, mut ids) = (tokenizer.stream(&[]), self.ids.iter());

@@ -1,167 +1,159 @@
-//! Turns one record of JSON Lines into token ids and their loss mask.
+//! What a row means: a text, a chat, or two answers of which one is preferred.
 
 use super::{
-    container::RECORD_SHAPES,
-    example::Example,
-    fields::{check_all_read, is_set, parse},
-    tokens::check_ids,
+    columns::{RecordSettings, Roles, as_text, is_set},
+    rows::Fields,
+    turn::{Turn, decoded, tools, turns},
 };
-use crate::text::{Exchange, Message, Tokenizer};
+use crate::text::{ChatOptions, Message};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-const ROLES: [&str; 4] = ["system", "user", "assistant", "tool"];
-
-/// What turning records into tokens needs to know of a model.
-#[derive(Clone, Copy)]
-pub struct Reader<'a> {
-    /// The model's tokenizer. Without one, only shards can be read.
-    pub tokenizer: Option<&'a Tokenizer>,
-    /// The size of the vocabulary. An id past it is refused.
-    pub vocab: usize,
-    /// The tokens that end the model's output.
-    pub end_tokens: &'a [u32],
-    /// The most tokens that an example with an answer may feed to the model.
-    pub longest: usize,
-    /// The end of the error for an example that exceeds `longest`, which says what to do.
-    pub hint: &'a str,
+pub enum Record {
+    Text(String),
+    Chat(Chat),
+    /// The chosen chat and the rejected one. Only the turns in which they differ are trained.
+    Pair(Box<[Chat; 2]>),
+    /// The chosen text and the rejected one, which start with the same prompt.
+    TextPair([String; 2]),
 }
 
-pub struct Encoder<'a> {
-    tokenizer: &'a Tokenizer,
-    reader: &'a Reader<'a>,
-    /// The token that follows a text or a plain completion, so that the model learns to stop.
-    end: Option<u32>,
+#[derive(Clone, Default)]
+pub struct Chat {
+    pub turns: Vec<Turn>,
+    pub options: ChatOptions,
+    /// It was given as a prompt and a completion in plain strings, which need no chat template.
+    pub is_plain: bool,
 }
 
-/// A message, and whether it is an answer to learn.
-type Turn = (Message, bool);
-
-impl<'a> Encoder<'a> {
-    pub fn new(tokenizer: &'a Tokenizer, reader: &'a Reader) -> Self {
-        let own = tokenizer.eos().filter(|eos| reader.end_tokens.is_empty() || reader.end_tokens.contains(eos));
-        Self { tokenizer, reader, end: own.or(reader.end_tokens.first().copied()) }
-    }
-
-    /// The line's examples, and whether they are plain text.
-    pub fn encode(&self, line: &[u8]) -> Result<(Vec<Example>, bool)> {
-        let record = parse(line)?;
-        let (examples, is_text) = match ["messages", "prompt", "completion", "text"].map(|key| record.get(key)) {
-            [Some(messages), ..] => {
-                let turns = turns(messages).context("`messages`")?;
-                check_all_read(&record, &["messages"], |text| turns.iter().any(|(message, _)| message.content.trim() == text))?;
-                (self.chat(turns)?, false)
-            }
-            [_, Some(prompt), Some(completion), _] => {
-                check_all_read(&record, &["prompt", "completion"], |_| false)?;
-                (self.pair(prompt, completion)?, false)
-            }
-            [.., Some(text)] => {
-                let text = text.as_str().context("`text` is not a string")?;
-                // A script that fills in a template often keeps the columns that it was made from.
-                check_all_read(&record, &["text"], |part| text.contains(part))?;
-                (vec![self.text(text)?], true)
-            }
-            _ => bail!("{RECORD_SHAPES}, and this has values for {:?}", Vec::from_iter(record.keys())),
+impl Record {
+    /// The record, and the keys with content that the user's columns leave out of it.
+    pub fn parse(fields: &Fields, settings: &RecordSettings) -> Result<(Self, Vec<String>)> {
+        let mut roles = Roles::new(fields, settings);
+        // A script that fills in a template often keeps Alpaca's columns beside the text that it made from them.
+        let is_text = roles.has("text") && !(roles.has_by_name("prompt") && roles.has_by_name("completion"));
+        let record = if roles.has("chosen") && roles.has("rejected") {
+            pair(&mut roles)?
+        } else if let Some(messages) = roles.read("messages")? {
+            Self::Chat(Chat::default().then("messages", messages)?.with_context_of(&mut roles)?)
+        } else if is_text && let Some(text) = roles.read("text")? {
+            let Value::String(text) = text else { bail!("`text` is not a string") };
+            Self::Text(text)
+        } else if let (Some(prompt), Some(completion)) = (roles.read("prompt")?, roles.read("completion")?) {
+            Self::Chat(Chat::of_prompt(prompt)?.answered("completion", completion)?.with_context_of(&mut roles)?)
+        } else {
+            return Err(roles.no_record());
         };
-        for Example { ids, trained } in &examples {
-            ensure!(trained.contains(&true), "it has no token to train on");
-            check_ids(ids.iter().copied(), 0, self.reader.vocab)?;
+        roles.left_out(|value| record.repeats(value)).map(|left_out| (record, left_out))
+    }
+
+    fn chats(&self) -> &[Chat] {
+        match self {
+            Self::Chat(chat) => std::slice::from_ref(chat),
+            Self::Pair(chats) => &chats[..],
+            Self::Text(_) | Self::TextPair(_) => &[],
         }
-        Ok((examples, is_text))
     }
 
-    fn text(&self, text: &str) -> Result<Example> {
-        ensure!(!text.is_empty(), "`text` is empty");
-        Ok(Example::of_text(&self.ended(self.tokenizer.encode_prompt(text)?)))
+    /// The texts in the record, without any template.
+    pub fn texts(&self) -> impl Iterator<Item = &str> {
+        let own = match self {
+            Self::Text(text) => std::slice::from_ref(text),
+            Self::TextPair(texts) => &texts[..],
+            Self::Chat(_) | Self::Pair(_) => &[],
+        };
+        let messages = self.chats().iter().flat_map(|chat| &chat.turns).map(|turn| &turn.message);
+        own.iter().chain(messages.flat_map(|message| [&message.reasoning_content, &message.content])).map(String::as_str)
     }
 
-    /// With a chat template, the prompt and the completion are one turn each. Without one, the completion continues the prompt.
-    fn pair(&self, prompt: &Value, completion: &Value) -> Result<Vec<Example>> {
-        match (prompt, completion) {
-            (Value::Array(_), Value::Array(_)) => {
-                let context = turns(prompt).context("`prompt`")?.into_iter().map(|(message, _)| (message, false));
-                self.chat(context.chain(turns(completion).context("`completion`")?).collect())
+    /// Whether the record already holds what another field has.
+    fn repeats(&self, value: &Value) -> bool {
+        match (self, value) {
+            (Self::Text(_) | Self::TextPair(_), Value::String(part)) => self.texts().any(|text| text.contains(part.trim())),
+            (Self::Chat(Chat { is_plain: true, .. }), _) => false,
+            (_, Value::String(part)) => self.texts().any(|text| text.trim() == part.trim()),
+            (_, list) => {
+                turns(list.clone()).is_ok_and(|turns| self.chats().iter().any(|chat| shared(&chat.turns, &turns) == turns.len()))
             }
-            (Value::String(prompt), Value::String(completion)) => {
-                if self.tokenizer.has_own_template() {
-                    return self.chat(vec![(Message::user(prompt), false), (Message::assistant(completion), true)]);
-                }
-                let mut example = Example::default();
-                example.extend(&self.tokenizer.encode_prompt(prompt)?, false);
-                example.extend(&self.ended(self.tokenizer.encode_continuation(completion)?), true);
-                self.check_length(&example)?;
-                Ok(vec![example])
-            }
-            _ => bail!("`prompt` and `completion` are both strings, or both lists of messages"),
         }
-    }
-
-    /// Each answer follows the very tokens that would ask for it at inference. Where a template rewrites earlier
-    /// turns, as Qwen3's drops their reasoning, that takes more than one example.
-    fn chat(&self, turns: Vec<Turn>) -> Result<Vec<Example>> {
-        let (messages, trained): (Vec<_>, Vec<_>) = turns.into_iter().unzip();
-        let answers = Vec::from_iter((0..messages.len()).filter(|&index| trained[index]));
-        let (mut examples, mut example) = (Vec::new(), Example::default());
-        for exchange in self.tokenizer.encode_answers(&messages, &answers, self.end)? {
-            let Exchange { restarts, prompt, answer } = exchange?;
-            if restarts {
-                examples.push(self.stopping(std::mem::take(&mut example))?);
-            }
-            example.extend(&prompt, false);
-            example.extend(&answer, true);
-            self.check_length(&example)?;
-        }
-        ensure!(!example.ids.is_empty(), "it has no message of the assistant's to train on");
-        examples.push(self.stopping(example)?);
-        Ok(examples)
-    }
-
-    /// A base model with a template, such as Qwen's, does not stop at the end of a turn, so its own end token is appended.
-    fn stopping(&self, mut example: Example) -> Result<Example> {
-        if let (Some(end), Some(last)) = (self.end, example.ids.last())
-            && *last != end
-            && !self.reader.end_tokens.contains(last)
-        {
-            example.extend(&[end], true);
-        }
-        self.check_length(&example).map(|()| example)
-    }
-
-    fn ended(&self, mut ids: Vec<u32>) -> Vec<u32> {
-        ids.extend(self.end.filter(|end| ids.last() != Some(end)));
-        ids
-    }
-
-    fn check_length(&self, example: &Example) -> Result<()> {
-        let (rows, Reader { longest, hint, .. }) = (example.ids.len().saturating_sub(1), self.reader);
-        ensure!(
-            rows <= *longest,
-            "the example is too long: it needs at least {rows} tokens, and there is room for {longest}{hint}"
-        );
-        Ok(())
     }
 }
 
-fn turns(list: &Value) -> Result<Vec<Turn>> {
-    let list = list.as_array().context("it is not a list")?;
-    list.iter().zip(1..).map(|(message, number)| turn(message).with_context(|| format!("message {number}"))).collect()
+/// How many messages two chats start with in common.
+fn shared(a: &[Turn], b: &[Turn]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a.message == b.message).count()
 }
 
-fn turn(message: &Value) -> Result<Turn> {
-    let role = message["role"].as_str().context("it has no `role`")?.to_lowercase();
-    ensure!(ROLES.contains(&role.as_str()), "its role is `{role}`, and the roles are {}", ROLES.join(", "));
-    let mut keys = message.as_object().into_iter().flatten();
-    if let Some((key, _)) = keys.find(|(key, value)| !["role", "content", "weight"].contains(&key.as_str()) && is_set(value)) {
-        bail!("`{key}` is not supported");
-    }
-    let content = match &message["content"] {
-        Value::String(text) => Some(text.clone()),
-        Value::Array(parts) => parts.iter().map(|part| part["text"].as_str()).collect(),
-        _ => None,
+/// `chosen` and `rejected` are answers to a `prompt` or to `messages`, or else each is a whole chat or a whole text.
+fn pair(roles: &mut Roles) -> Result<Record> {
+    let [chosen, rejected] = [roles.read("chosen")?, roles.read("rejected")?].map(Option::unwrap_or_default);
+    let is_whole = turns(chosen.clone()).is_ok_and(|turns| turns.iter().any(|turn| turn.message.role == "user"));
+    let start = if is_whole && !chosen.is_string() && !roles.peek("prompt")?.is_some_and(|prompt| is_before(&prompt, &chosen)) {
+        Chat::default()
+    } else if let Some(prompt) = roles.read("prompt")? {
+        Chat::of_prompt(prompt)?
+    } else if let Some(messages) = roles.read("messages")? {
+        Chat::default().then("messages", messages)?.untrained()
+    } else if let (Some(chosen), Some(rejected)) = (as_text(&chosen), as_text(&rejected)) {
+        return Ok(Record::TextPair([chosen, rejected]));
+    } else {
+        bail!("`chosen` and `rejected` answer nothing; add a `prompt`")
     };
-    let weight = if message["weight"].is_null() { Some(1.0) } else { message["weight"].as_f64() };
-    ensure!(weight == Some(0.0) || weight == Some(1.0), "`weight` is 0 or 1");
-    let trained = role == "assistant" && weight == Some(1.0);
-    Ok((Message::new(role, content.context("its `content` is missing, or is not text")?), trained))
+    let mut side = |role, answer| start.clone().answered(role, answer)?.with_context_of(roles);
+    let mut chats = [side("chosen", chosen)?, side("rejected", rejected)?];
+    let common = shared(&chats[0].turns, &chats[1].turns);
+    for chat in &mut chats {
+        // Real data has pairs whose answers are the same. They add a constant to the loss, as they do in TRL.
+        let common = common.min(chat.turns.len().saturating_sub(1));
+        chat.turns[..common].iter_mut().for_each(|turn| turn.trained = false);
+    }
+    Ok(Record::Pair(chats.into()))
+}
+
+/// Whether `prompt` is a list of messages that `answer` goes on from, and does not repeat.
+fn is_before(prompt: &Value, answer: &Value) -> bool {
+    let lists = turns(prompt.clone()).ok().zip(turns(answer.clone()).ok());
+    prompt.is_array() && lists.is_some_and(|(prompt, answer)| shared(&prompt, &answer) == 0)
+}
+
+impl Chat {
+    fn of_prompt(prompt: Value) -> Result<Self> {
+        match as_text(&prompt) {
+            Some(text) => Ok(Self { turns: vec![Message::user(text).into()], is_plain: true, ..Self::default() }),
+            None => Ok(Self::default().then("prompt", prompt)?.untrained()),
+        }
+    }
+
+    fn untrained(mut self) -> Self {
+        self.turns.iter_mut().for_each(|turn| turn.trained = false);
+        self
+    }
+
+    fn then(mut self, role: &str, messages: Value) -> Result<Self> {
+        self.turns.extend(turns(messages).with_context(|| format!("`{role}`"))?);
+        Ok(Self { is_plain: false, ..self })
+    }
+
+    fn answered(mut self, role: &str, answer: Value) -> Result<Self> {
+        let Some(text) = as_text(&answer) else { return self.then(role, answer) };
+        self.turns.push(Message::assistant(text).into());
+        Ok(self)
+    }
+
+    /// Adds the fields that stand beside the messages.
+    fn with_context_of(mut self, roles: &mut Roles) -> Result<Self> {
+        let has_system = self.turns.first().is_some_and(|turn| turn.message.role == "system");
+        if !has_system && let Some(system) = roles.read("system")?.filter(is_set) {
+            self.turns.insert(0, Message::system(as_text(&system).context("`system` is not a string")?).into());
+        }
+        if let Some(list) = roles.read("tools")?.filter(is_set) {
+            self.options.tools = tools(list).context("`tools`")?;
+        }
+        if let Some(variables) = roles.read("chat_template_kwargs")?.filter(is_set) {
+            let variables = decoded(variables).context("`chat_template_kwargs`")?;
+            ensure!(variables.is_object(), "`chat_template_kwargs` is not an object");
+            self.options.chat_template_kwargs = serde_json::from_value(variables)?;
+        }
+        Ok(self)
+    }
 }

@@ -3,7 +3,7 @@
 #[cfg(test)]
 mod tests;
 
-use super::container::{Container, RECORD_SHAPES};
+use super::{container::Container, input::Input, spool::Spool};
 use crate::{
     format::file,
     tensor::{Bytes, MappedFiles},
@@ -29,24 +29,31 @@ struct Format {
 const NARROW: Format = Format { magic: 20_240_520, version: 1, width: 2 };
 const WIDE: Format = Format { magic: 20_240_801, version: 7, width: 4 };
 
-/// Token ids, all below the vocabulary's size. A shard's ids stay in its mapped file.
+/// Token ids, all below the vocabulary's size. They stay in a shard's mapped file, or in a text's temporary one.
 pub struct Tokens {
-    store: Store,
+    bytes: Bytes,
+    /// Bytes in an id.
+    width: usize,
     largest: u32,
 }
 
-enum Store {
-    Ids(Vec<u32>),
-    Shard { bytes: Bytes, width: usize },
-}
-
 impl Tokens {
+    /// Reads a shard, or tokenizes a text.
+    pub(super) fn read(input: Input, tokenizer: Option<&Tokenizer>, vocab: usize) -> Result<Self> {
+        let name = input.name.clone();
+        let bytes = match Content::of(input, vocab)? {
+            Content::Shard(shard) => return Ok(shard),
+            Content::Text(bytes) => bytes,
+        };
+        let tokenizer = tokenizer.with_context(|| format!("{name} is text, and {}", no_tokenizer(vocab)))?;
+        let mut spool = Spool::new();
+        tokenizer.encode_pieces(text_pieces(&name, &bytes)?.map(Ok), |ids| spool.write(bytemuck::cast_slice(ids)))?;
+        check_shard(&spool.into_bytes()?, size_of::<u32>(), vocab).context(name)
+    }
+
     /// The number of ids.
     pub fn len(&self) -> usize {
-        match &self.store {
-            Store::Ids(ids) => ids.len(),
-            Store::Shard { bytes, width } => bytes.len() / width,
-        }
+        self.bytes.len() / self.width
     }
 
     /// The largest id, or 0 if there is none.
@@ -57,30 +64,20 @@ impl Tokens {
     /// # Panics
     /// If `range` reaches past the end.
     pub fn get(&self, range: Range<usize>) -> impl ExactSizeIterator<Item = u32> {
-        let (bytes, width) = match &self.store {
-            Store::Ids(ids) => (bytemuck::cast_slice(ids), size_of::<u32>()),
-            Store::Shard { bytes, width } => (&bytes[..], *width),
-        };
-        bytes[range.start * width..range.end * width].chunks_exact(width).map(read_id)
+        self.bytes[range.start * self.width..range.end * self.width].chunks_exact(self.width).map(read_id)
     }
 
     pub(super) fn mapped_files(&self) -> MappedFiles {
-        let Store::Shard { bytes, .. } = &self.store else { return MappedFiles::default() };
-        bytes.file().cloned().unwrap_or_default()
+        self.bytes.file().cloned().unwrap_or_default()
     }
 
     /// A hash of the ids as they are stored. Saved runs hold it, so it must never change.
     pub fn fingerprint(&self) -> u64 {
         let mut hash = xxhash_rust::xxh3::Xxh3::new();
-        match &self.store {
-            Store::Ids(ids) => hash.update(bytemuck::cast_slice(ids)),
-            Store::Shard { bytes, .. } => {
-                for start in (0..bytes.len()).step_by(WINDOW) {
-                    let window = bytes.slice(start..bytes.len().min(start + WINDOW));
-                    hash.update(&window);
-                    window.release();
-                }
-            }
+        for start in (0..self.bytes.len()).step_by(WINDOW) {
+            let window = self.bytes.slice(start..self.bytes.len().min(start + WINDOW));
+            hash.update(&window);
+            window.release();
         }
         hash.digest()
     }
@@ -90,32 +87,51 @@ fn read_id(bytes: &[u8]) -> u32 {
     bytes.iter().rfold(0, |id, &byte| id << 8 | u32::from(byte))
 }
 
-/// Reads a shard, or tokenizes a text file. The format is found from the content.
+/// What an input with no rows holds.
+pub(super) enum Content {
+    Shard(Tokens),
+    Text(Bytes),
+}
+
+impl Content {
+    pub fn of(input: Input, vocab: usize) -> Result<Self> {
+        let (name, container) = (input.name.clone(), input.container);
+        if !matches!(container, Container::Text | Container::Table) {
+            bail!(
+                "{name} is {}, which shadelm does not read; it reads text, JSON, CSV and Parquet, also with gzip or Zstandard",
+                container.description()
+            );
+        }
+        let bytes = input.into_bytes()?;
+        if let Some(shard) = read_shard(bytes.clone(), vocab).with_context(|| name.clone())? {
+            return Ok(Self::Shard(shard));
+        }
+        let has_zero = |start| {
+            let window = bytes.slice(start..bytes.len().min(start + WINDOW));
+            let found = window.contains(&0);
+            window.release();
+            found
+        };
+        ensure!(
+            !(0..bytes.len()).step_by(WINDOW).any(has_zero),
+            "{name} has zero bytes, so it is not UTF-8 text, nor is it a shard of ids below {vocab}; save a text as UTF-8"
+        );
+        Ok(Self::Text(bytes))
+    }
+}
+
+/// A text file's text, a few megabytes at a time.
+pub(super) fn text_pieces<'a>(name: &str, bytes: &'a Bytes) -> Result<impl Iterator<Item = String> + use<'a>> {
+    Ok(file::clean_pieces(file::as_text(Path::new(name), bytes)?).inspect(|_| bytes.release()))
+}
+
+/// Reads a file that is one run of tokens.
+#[cfg(test)]
 pub fn read_tokens(path: &Path, tokenizer: Option<&Tokenizer>, vocab: usize) -> Result<Tokens> {
-    let name = || path.display().to_string();
-    let bytes = file::map(path)?;
-    if let Some(shard) = read_shard(bytes.clone(), vocab).with_context(name)? {
-        return Ok(shard);
+    match super::Dataset::read(path, &super::Reader::new(tokenizer, vocab, &[]))? {
+        super::Dataset::Tokens(tokens) => Ok(tokens),
+        super::Dataset::Examples(_) => bail!("{} has records", path.display()),
     }
-    match Container::of(path, &bytes) {
-        Container::Text => {}
-        Container::Json => bail!("{} is JSON, which holds examples and not one run of tokens", name()),
-        other => bail!(
-            "{} is {}, which shadelm does not read; save its content as plain text or as JSON Lines, where {RECORD_SHAPES}",
-            name(),
-            other.description()
-        ),
-    }
-    let text = file::as_text(path, &bytes)?;
-    ensure!(!text.contains('\0'), "{} has zero bytes, so it is not UTF-8 text, nor is it a shard of ids below {vocab}", name());
-    let tokenizer = tokenizer.with_context(|| format!("{} is text, and {}", name(), no_tokenizer(vocab)))?;
-    let mut ids = Vec::new();
-    tokenizer.encode_pieces(file::clean_pieces(text).inspect(|_| bytes.release()).map(Ok), |more| {
-        ids.extend(more);
-        Ok(())
-    })?;
-    check_ids(ids.iter().copied(), 0, vocab).with_context(name)?;
-    Ok(Tokens { largest: ids.iter().copied().fold(0, u32::max), store: Store::Ids(ids) })
 }
 
 /// Reads any kind of shard, or returns `None` if the bytes are not one.
@@ -154,7 +170,7 @@ fn check_shard(bytes: &Bytes, width: usize, vocab: usize) -> Result<Tokens> {
         }
         window.release();
     }
-    Ok(Tokens { store: Store::Shard { bytes: bytes.clone(), width }, largest })
+    Ok(Tokens { bytes: bytes.clone(), width, largest })
 }
 
 pub(super) fn check_ids(ids: impl Iterator<Item = u32>, first: usize, vocab: usize) -> Result<()> {

@@ -24,7 +24,7 @@ pub struct Cache {
 
 impl Cache {
     pub fn new(cache: &Path, repo: &str) -> Self {
-        let name = format!("models--{}", repo.replace('/', "--"));
+        let name = super::id::with_kind(repo).replace('/', "--");
         Self { root: cache.join(&name), locks: cache.join(".locks").join(name) }
     }
 

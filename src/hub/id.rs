@@ -5,7 +5,7 @@ const SITES: [&str; 3] = ["huggingface.co/", "www.huggingface.co/", "hf.co/"];
 /// `owner/name`, with an optional `@revision` and `:file` in either order, or the address of its page.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Id {
-    /// `owner/name`.
+    /// `owner/name`, or for a data set `datasets/owner/name`.
     pub repo: String,
     pub revision: String,
     /// A file, a folder or a tag such as `Q4_K_M`.
@@ -39,6 +39,15 @@ impl Id {
         let join = |parts: &[&str]| parts.join("/").replace("%2F", "/").replace("%2B", "+");
         Some(Self { repo: join(&[owner, name]), revision: join(revision), file: (!file.is_empty()).then(|| join(file)) })
     }
+}
+
+pub fn is_data_set(repo: &str) -> bool {
+    repo.split('/').count() == 3
+}
+
+/// `models/owner/name` or `datasets/owner/name`, as the hub's API and the cache name a repository.
+pub fn with_kind(repo: &str) -> String {
+    if is_data_set(repo) { repo.into() } else { format!("models/{repo}") }
 }
 
 /// Whether `path` can stand as it is in a URL, and stays within the folder that it is joined to.

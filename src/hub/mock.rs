@@ -1,4 +1,4 @@
-//! A hub on the loopback interface that serves one repository, `owner/tiny`.
+//! A hub on the loopback interface that serves one repository, `owner/tiny`, as a model and as a data set.
 //!
 //! As the real one does, it redirects small files within itself and large ones to another host.
 
@@ -84,7 +84,9 @@ impl Server {
         let range = lines.iter().find_map(|line| line.strip_prefix("range: bytes=")?.split_once('-'));
 
         let (mut status, mut headers, mut body, mut fault) = (200, String::new(), Vec::new(), None);
-        let revision = url.strip_prefix("/api/models/owner/tiny/revision/");
+        let revision =
+            ["models", "datasets"].iter().find_map(|kind| url.strip_prefix(&format!("/api/{kind}/owner/tiny/revision/")));
+        let url = url.strip_prefix("/datasets").unwrap_or(url);
         let file = |prefix: &str| url.strip_prefix(prefix).filter(|name| self.files.contains_key(*name));
         if revision.is_some_and(|revision| ["main", "v1", "refs%2Fpr%2F1", &self.commit].contains(&revision)) {
             let siblings = Vec::from_iter(self.files.keys().map(|name| json!({"rfilename": name})));

@@ -113,7 +113,7 @@ struct Sibling {
 
 /// Asks for the commit that a revision stands for, and its files. If a commit is cached, the hub gets only one short try.
 fn list(client: &Client, id: &Id, is_cached: bool) -> Result<Listing> {
-    let url = client.url(&format!("api/models/{}/revision/{}", id.repo, id.revision.replace('/', "%2F")));
+    let url = client.url(&format!("api/{}/revision/{}", id::with_kind(&id.repo), id.revision.replace('/', "%2F")));
     let body = if is_cached { client.read_briefly(&url) } else { client.read(&url) }?;
     match serde_json::from_slice::<Listing>(&body) {
         Ok(listing) if cache::is_hash(&listing.sha, cache::SHA1_DIGITS) => Ok(listing),
@@ -127,7 +127,8 @@ const GET_ACCESS: &str =
 /// Adds advice to a failed listing. The name may also be a mistyped path, such as llama2.c's `out/model.bin`.
 fn explain(error: anyhow::Error, Id { repo, revision, .. }: &Id) -> anyhow::Error {
     let revision = if revision == "main" { String::new() } else { format!("@{revision}") };
-    let absent = format!("{repo}{revision} is neither a path here nor a model on the Hugging Face hub; check the spelling");
+    let kind = if id::is_data_set(repo) { "data set" } else { "model" };
+    let absent = format!("{repo}{revision} is neither a path here nor a {kind} on the Hugging Face hub; check the spelling");
     let message = match error.downcast_ref() {
         // To a stranger, the hub gives the same answer for a private repository and for one that does not exist.
         Some(Failure::Status { code: 401 | 403, .. }) => format!("{absent}, and {GET_ACCESS}"),

@@ -22,7 +22,7 @@ const SAVED: &str = ".saved";
 /// Fails unless `folder` is new, empty, a run to be resumed, or a run with no save to lose. The check changes nothing.
 pub fn check(folder: &Path, resume: bool) -> Result<()> {
     let name = folder.display();
-    let record = Record::read(&folder.join(SAVED)).transpose().or_else(|| Record::read(folder).transpose()).transpose()?;
+    let record = last_record(folder)?;
     if record.as_ref().is_some_and(|record| record.step > 0) {
         ensure!(resume, "{name} already holds a run; go on with it with `Job::resume`, or name another `Job::out`");
     } else if folder.exists() && !(resume && record.is_some()) {
@@ -38,6 +38,11 @@ pub fn check(folder: &Path, resume: bool) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// The record of the last save, even if its files have not moved into place.
+pub fn last_record(folder: &Path) -> Result<Option<Record>> {
+    Record::read(&folder.join(SAVED)).transpose().or_else(|| Record::read(folder).transpose()).transpose()
 }
 
 /// The bytes that can still be written to `folder`. Some network file systems do not say, or report a size of 0.

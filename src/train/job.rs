@@ -2,6 +2,7 @@
 
 use super::lora::Lora;
 use crate::{
+    data::RecordSettings,
     graph::{Math, UpdateSettings},
     load::{Model, Options},
     model::Adapter,
@@ -13,12 +14,15 @@ use std::{f64::consts::PI, ops::Range, path::PathBuf};
 /// A training run. Each field is also the `shadelm train` flag of the same name.
 #[derive(Clone, Debug, clap::Args)]
 pub struct Job {
-    /// JSON Lines, plain text, or llm.c or llama2.c token shards; a quoted pattern such as 'shards/*.bin' takes each match
+    /// Records (JSON, CSV, Parquet), text or token shards: a file, a folder, a quoted pattern, - or hf://datasets/owner/name
     #[arg(long, value_name = "FILE", num_args = 1.., required = true)]
     pub data: Vec<PathBuf>,
-    /// Data for the validation loss [default: a slice held out of --data]
+    /// Data for the validation loss [default: the validation split of --data, or else a part held out of it]
     #[arg(long, value_name = "FILE")]
     pub val: Vec<PathBuf>,
+    /// How rows become examples
+    #[command(flatten)]
+    pub records: RecordSettings,
     /// A new or empty folder, which becomes the trained model or adapter
     #[arg(long, value_name = "DIR")]
     pub out: PathBuf,
@@ -38,7 +42,7 @@ pub struct Job {
     /// Examples, or windows of text, in one pass; a batch that does not fit in memory is split
     #[arg(long, value_name = "B", default_value_t = Self::default().batch, help_heading = "Steps")]
     pub batch: usize,
-    /// The most tokens in a sequence [default: 256, or 1024 with --new, within the model's context; with JSON Lines, room for every answer]
+    /// The most tokens in a sequence [default: 256, or 1024 with --new, within the model's context; with records, room for every answer]
     #[arg(long, value_name = "T", help_heading = "Steps")]
     pub seq: Option<usize>,
     /// Batches in one step
@@ -101,6 +105,7 @@ impl Default for Job {
         Self {
             data: Vec::new(),
             val: Vec::new(),
+            records: RecordSettings::default(),
             out: PathBuf::new(),
             new: false,
             resume: false,

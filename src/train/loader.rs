@@ -1,12 +1,13 @@
 //! The data loader: reads a run's files, splits them into training and validation data, and gives each step its sequences.
 
 use super::{
+    hold_out,
     job::{Job, Recipe},
     record::Identity,
 };
 use crate::{
     data::{
-        Dataset, Example, Reader,
+        Dataset, Example, Reader, Source, Sources, Split,
         corpus::{Corpus, Part},
         shuffle::shuffled,
     },
@@ -16,15 +17,11 @@ use crate::{
     tensor::MappedFiles,
     text::TokenizerSource,
 };
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use std::{
     ops::Range,
-    path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, mpsc},
 };
-
-/// With no validation data, at most one token or example in this many is held out.
-const HELD_OUT: usize = 20;
 
 pub struct DataLoader {
     pub train: Corpus,
@@ -40,19 +37,17 @@ pub struct DataLoader {
     pub is_foreign: bool,
     /// Files that must not change during the run, since it keeps reading them.
     pub mapped: MappedFiles,
+    /// What was passed over, cut or left out.
+    pub notes: Vec<String>,
 }
 
 type File = (Dataset, Identity);
 
 impl DataLoader {
-    /// Reads and checks every file.
-    pub fn read(job: &Job, ranks: usize, model: &Model) -> Result<Self> {
-        let (window, reader) = (job.window(model.checkpoint.config.context)?, model.reader(job.seq));
-        // Reading may take minutes, so every name is checked first.
-        let [train, val] =
-            [&job.data, &job.val].map(|patterns| patterns.iter().map(|pattern| expand(pattern)).collect::<Result<Vec<_>>>());
-        let (train, val) = (train?.concat(), val?.concat());
-        let (train, val) = (read_files(&train, &reader)?, read_files(&val, &reader)?);
+    /// Reads and checks every file, and holds validation data out as a run of this format `version` does.
+    pub fn read(job: &Job, ranks: usize, model: &Model, version: u32) -> Result<Self> {
+        let window = job.window(model.checkpoint.config.context)?;
+        let ([train, val], notes) = read_files(job, model)?;
         let files = || train.iter().chain(&val);
         let is_foreign = model.checkpoint.tokenizer == Some(TokenizerSource::Bytes) && is_past_bytes(files())?;
         let seq = files().map(|(file, _)| file.longest(window)).fold(1, usize::max);
@@ -62,7 +57,7 @@ impl DataLoader {
         let [(mut train, train_files), (mut val, val_files)]: [(Vec<_>, Vec<_>); 2] =
             [train, val].map(|files| files.into_iter().map(|(file, identity)| (whole(file, seq), identity)).unzip());
 
-        // Plain text must fill a step. JSON Lines may have fewer examples than a step takes.
+        // Plain text must fill a step. Records may have fewer examples than a step takes.
         let sequences = job.per_step(ranks);
         let (step, only_windows) = (sequences * seq, train.iter().all(|part| matches!(part, Part::Windows { .. })));
         let check = |name: &str, targets: usize| {
@@ -81,18 +76,14 @@ impl DataLoader {
         }
 
         if val.is_empty() && job.val_every != Some(0) {
-            val.extend(if only_windows {
-                hold_out_tokens(&mut train, job, step)
-            } else {
-                hold_out_examples(&mut train, job.val_batches.saturating_mul(sequences))
-            });
+            val = hold_out::validation(&mut train, job, [sequences, seq], version);
         }
         if job.no_shuffle && only_windows {
             // As in llm.c, a batch never spans two files, and what is left of a file is skipped.
             windows(&mut train).for_each(|targets| targets.end -= targets.len() % step);
         }
         let [train, val] = [train, val].map(|parts| Corpus::new(parts, seq));
-        Ok(Self { train, val, seq, divided, train_files, val_files, is_foreign, mapped })
+        Ok(Self { train, val, seq, divided, train_files, val_files, is_foreign, mapped, notes })
     }
 
     /// One rank's sequences for a step, which counts from 1. The recipe determines them, so a save records no position.
@@ -113,11 +104,8 @@ impl Model {
     /// The settings for reading the model's examples. An answer must end within `seq` tokens, or else within the context.
     pub(crate) fn reader(&self, seq: Option<usize>) -> Reader<'_> {
         let Checkpoint { config, generation, .. } = &self.checkpoint;
-        let (longest, hint) = match seq {
-            Some(seq) => (seq, "; raise `Job::seq`, or leave it out to fit the longest example"),
-            None => (config.context, ", which is the model's context; shorten it or leave it out"),
-        };
-        Reader { tokenizer: self.tokenizer.as_ref(), vocab: config.vocab, end_tokens: &generation.end_tokens, longest, hint }
+        let reader = Reader::new(self.tokenizer.as_ref(), config.vocab, &generation.end_tokens);
+        Reader { longest: seq.unwrap_or(config.context), context: config.context, ..reader }
     }
 }
 
@@ -126,16 +114,33 @@ fn batch(Example { ids, trained }: Example) -> Batch {
     Batch { weights: trained[1..].iter().map(|&trained| f32::from(trained)).collect(), ..Batch::predicting(&ids) }
 }
 
-fn read_files(paths: &[PathBuf], reader: &Reader) -> Result<Vec<File>> {
-    let read = |path: &PathBuf| {
-        let file = Dataset::read(path, reader)?;
-        if let Dataset::Tokens(tokens) = &file {
-            ensure!(tokens.len() >= 2, "{} has {} tokens, and a prediction needs 2", path.display(), tokens.len());
+/// The training files and the validation files, and the notes on them.
+fn read_files(job: &Job, model: &Model) -> Result<([Vec<File>; 2], Vec<String>)> {
+    // Reading may take minutes, so every name is checked first.
+    let (train, mut val) = (Sources::find(&job.data, Split::Train)?, Sources::find(&job.val, Split::Validation)?);
+    if job.val.is_empty() && job.val_every != Some(0) {
+        val.files = train.validation;
+    }
+    let (sender, notes) = mpsc::channel();
+    let reader =
+        Reader { settings: &job.records, keeps_pairs: true, note: &|note| drop(sender.send(note)), ..model.reader(job.seq) };
+    let mut files = Dataset::read_each(&[&train.files[..], &val.files].concat(), &reader)?.into_iter();
+    let mut take = |sources: &[Source]| {
+        let mut taken = Vec::new();
+        for (Source { name, .. }, file) in sources.iter().zip(&mut files).filter_map(|(source, file)| Some((source, file?))) {
+            if let Dataset::Tokens(tokens) = &file {
+                ensure!(tokens.len() >= 2, "{name} has {} tokens, and a prediction needs 2", tokens.len());
+            }
+            let identity = Identity::new(name, file.fingerprint());
+            taken.push((file, identity));
         }
-        let identity = Identity::new(path.display(), file.fingerprint());
-        Ok((file, identity))
+        if let ([first, ..], []) = (sources, &taken[..]) {
+            bail!("{} is empty, or has no examples that fit", first.name);
+        }
+        Ok(taken)
     };
-    paths.iter().map(read).collect()
+    let files = [take(&train.files)?, take(&val.files)?];
+    Ok((files, train.notes.into_iter().chain(val.notes).chain(notes.try_iter()).collect()))
 }
 
 fn whole(file: Dataset, seq: usize) -> Part {
@@ -160,49 +165,4 @@ fn is_past_bytes<'a>(files: impl Iterator<Item = &'a File>) -> Result<bool> {
         );
     }
     Ok(!others.is_empty())
-}
-
-/// The file of that name if it exists, or else the pattern's matches in the order of their names.
-fn expand(pattern: &Path) -> Result<Vec<PathBuf>> {
-    if pattern.exists() {
-        return Ok(vec![pattern.into()]);
-    }
-    let pattern = pattern.to_string_lossy();
-    let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
-    let matches = glob::glob_with(&pattern, options).with_context(|| format!("{pattern}: no such file"))?;
-    let paths = matches.collect::<Result<Vec<_>, _>>()?;
-    ensure!(!paths.is_empty(), "{pattern}: no such file");
-    Ok(paths)
-}
-
-/// Holds out the end of the longest file. At least `step` tokens remain, and so does all that one unshuffled epoch would read.
-fn hold_out_tokens(parts: &mut [Part], job: &Job, step: usize) -> Option<Part> {
-    let longest = (0..parts.len()).max_by_key(|&index| parts[index].rows())?;
-    let (total, length) = (parts.iter().map(Part::rows).sum::<usize>(), parts[longest].rows());
-    let spare = if job.no_shuffle {
-        let steps_in = |parts: &[Part]| parts.iter().map(|part| part.rows() / step).sum::<usize>();
-        let one_pass = job.steps.filter(|&steps| steps <= steps_in(parts)).unwrap_or(0);
-        length.saturating_sub(one_pass.saturating_sub(steps_in(&parts[..longest])).max(1) * step)
-    } else {
-        (total - step).min(length / 2)
-    };
-    let held = spare.min(total / HELD_OUT).min(job.val_batches.saturating_mul(step));
-    let Part::Windows { tokens, targets } = &mut parts[longest] else { return None };
-    targets.end -= held;
-    (held > 0).then(|| Part::Windows { tokens: tokens.clone(), targets: targets.end..targets.end + held })
-}
-
-/// Holds out evenly spaced examples of the largest file, since the examples at its end may all be of one kind.
-fn hold_out_examples(parts: &mut [Part], max: usize) -> Option<Part> {
-    let files = parts
-        .iter_mut()
-        .filter_map(|part| if let Part::Examples { examples, pieces } = part { Some((examples, pieces)) } else { None });
-    let (examples, pieces) = files.max_by_key(|(_, pieces)| pieces.len())?;
-    let count = (pieces.len() / HELD_OUT).min(max);
-    let (stride, mut position) = (pieces.len().checked_div(count)?, 0);
-    let is_held = |_: &mut Range<usize>| {
-        position += 1;
-        position % stride == 0 && position <= count * stride
-    };
-    Some(Part::Examples { examples: examples.clone(), pieces: pieces.extract_if(.., is_held).collect() })
 }

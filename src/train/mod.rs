@@ -14,6 +14,7 @@
 mod collectives;
 mod folder;
 mod group;
+mod hold_out;
 mod job;
 mod launch;
 mod loader;
@@ -32,7 +33,7 @@ mod tests;
 mod trainer;
 mod unhashed;
 
-pub use crate::data::corpus::Counts;
+pub use crate::data::{Column, RecordSettings, TooLong, corpus::Counts};
 pub use group::ProcessGroup;
 pub use job::{Job, Optimizer, Recipe, Schedule};
 pub use lora::Lora;

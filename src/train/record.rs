@@ -15,7 +15,9 @@ use xxhash_rust::xxh3::Xxh3;
 
 pub const RECORD: &str = "training.json";
 /// The version of the record, the state file and the data's order. A run of every earlier version must still resume.
-pub const VERSION: u32 = 1;
+///
+/// Version 2 holds validation data out of all files. A run keeps the version that it started with.
+pub const VERSION: u32 = 2;
 /// Keys of a config that have no bearing on training.
 const SAMPLING: &str =
     "do_sample temperature top_k top_p min_p repetition_penalty presence_penalty frequency_penalty stop_strings";
@@ -92,7 +94,10 @@ impl Record {
         let path = folder.join(RECORD);
         let parse = |mut json: Json| {
             let version: u32 = json.require("version")?;
-            ensure!(version == VERSION, "the run has format version {version}, and this shadelm reads version {VERSION}");
+            ensure!(
+                (1..=VERSION).contains(&version),
+                "the run has format version {version}, and this shadelm reads 1 to {VERSION}"
+            );
             // Kernels change between versions. Where the saved tile sizes no longer exist, the device's own do.
             let tiling = json.0.remove("tiling").and_then(|tiling| serde_json::from_value::<Tiling>(tiling).ok()?.check().ok());
             let record = Self { tiling, ..serde_json::from_value(json.0.into())? };

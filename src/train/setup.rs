@@ -53,18 +53,20 @@ impl Setup<'_> {
         if job.optimizer == Optimizer::Muon {
             model.graph.use_muon();
         }
-        let saved = if group.is_main() { Record::read(&job.out)? } else { None };
+        let saved = if group.is_main() { folder::last_record(&job.out)? } else { None };
         let is_from_0_2 = saved.as_ref().is_some_and(Record::is_from_0_2);
+        let version = group.broadcast(saved.as_ref().filter(|saved| saved.step > 0).map_or(VERSION, |saved| saved.version))?;
         // A chat template may write the date. Every rank, and every resume, must use the date of rank 0's first start.
         let mut hold_clock =
             |clock: Option<String>| model.tokenizer.as_mut().map_or(Ok(None), |tokenizer| tokenizer.hold_clock(clock.as_deref()));
         let clock = if group.is_main() { hold_clock(saved.and_then(|saved| saved.clock))? } else { None };
         let clock = hold_clock(group.broadcast(clock)?)?;
 
-        let mut data = DataLoader::read(job, group.world_size(), &model).map_err(|error| {
+        let mut data = DataLoader::read(job, group.world_size(), &model, version).map_err(|error| {
             let hint = "shadelm 0.2.0 saved this run, and accepted some data that is now refused. Once the data is corrected";
             if is_from_0_2 && !job.allow_data_change { anyhow!("{error:#}. {hint}, {GO_ON}") } else { error }
         })?;
+        ensure!(!data.train.has_pairs(), "preference pairs cannot be trained on");
         if model.adapter.is_some() {
             data.mapped.extend(&MappedFiles::of(model.checkpoint.tensors.values()));
         }
@@ -78,7 +80,7 @@ impl Setup<'_> {
         let recipe = job.recipe(group.world_size(), data.seq, data.train.len(), &model, options);
         ensure!(recipe.warmup <= recipe.steps, "`Job::warmup` is {}, but the run has {} steps", recipe.warmup, recipe.steps);
         let record = Record {
-            version: VERSION,
+            version,
             step: 0,
             model: Identity::of_model(&model.checkpoint, job.new),
             config: model.checkpoint.settings()?.0,

@@ -22,13 +22,17 @@ fn model() -> Model {
 
 /// Shards of these lengths, whose ids count up from 0 across them all.
 fn counting(lengths: &[u32], job: Job) -> (DataLoader, Recipe) {
+    counting_in_version(record::VERSION, lengths, job)
+}
+
+fn counting_in_version(version: u32, lengths: &[u32], job: Job) -> (DataLoader, Recipe) {
     let (folder, mut end) = (tempfile::tempdir().unwrap(), 0);
     for (index, length) in lengths.iter().enumerate() {
         write_shard(&folder.path().join(format!("{index}.bin")), &Vec::from_iter(end..end + length), 131).unwrap();
         end += length;
     }
     let (seq, job) = (job.seq.unwrap(), Job { data: vec![folder.path().join("*.bin")], ..job });
-    let data = DataLoader::read(&job, 1, &model()).unwrap();
+    let data = DataLoader::read(&job, 1, &model(), version).unwrap();
     let recipe = job.recipe(1, seq, data.train.len(), &model(), &Options::default());
     (data, recipe)
 }
@@ -86,6 +90,15 @@ fn nothing_that_one_pass_in_order_reads_is_held_out() {
     let (data, recipe) = counting(&[103], Job { seq: Some(5), batch: 2, steps: Some(10), no_shuffle: true, ..Job::default() });
     assert_eq!(targets(data.step(&recipe, 10, 0)), Vec::from_iter(91..=100));
     assert_eq!(targets(data.validation(&recipe, 0)), [101, 102]);
+}
+
+#[test]
+fn validation_draws_on_all_files_unless_an_earlier_format_saved_the_run() {
+    for (version, expected) in [(2, [40, 81, 122]), (1, [120, 121, 122])] {
+        let (data, recipe) =
+            counting_in_version(version, &[41; 3], Job { seq: Some(1), batch: 1, val_batches: 3, ..Job::default() });
+        assert_eq!(targets(data.validation(&recipe, 0)), expected);
+    }
 }
 
 #[test]

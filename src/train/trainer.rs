@@ -64,10 +64,12 @@ pub struct RunSummary {
     pub val: Counts,
     /// How many `text` records are longer than a sequence, and are read in pieces.
     pub divided: usize,
-    /// With JSON Lines, the first example as runs of text, each with whether it is trained.
+    /// With records, the first example as runs of text, each with whether it is trained.
     pub example: Option<Vec<(String, bool)>>,
     /// The number of trainable parameters.
     pub parameters: usize,
+    /// What was passed over, cut or left out of the data.
+    pub notes: Vec<String>,
 }
 
 /// A run that has passed every check, with its model on a device and its folder locked.
@@ -159,10 +161,10 @@ impl Trainer {
 
     /// Counts the data and the parameters. It reads the loss mask of every example, so it is slow on large data.
     pub fn summary(&self) -> Result<RunSummary> {
-        let (DataLoader { train, val, divided, .. }, graph) = (&self.data, self.stepper.graph());
-        let example = train.first_example().map(|example| example.runs(self.model.tokenizer()?)).transpose()?;
+        let (DataLoader { train, val, divided, notes, .. }, graph) = (&self.data, self.stepper.graph());
+        let example = train.first_example().map(|index| train.example(index).runs(self.model.tokenizer()?)).transpose()?;
         let parameters = graph.trained().iter().map(|&weight| graph[weight].rows() * graph[weight].cols()).sum();
-        Ok(RunSummary { train: train.counts(), val: val.counts(), divided: *divided, example, parameters })
+        Ok(RunSummary { train: train.counts(), val: val.counts(), divided: *divided, example, parameters, notes: notes.clone() })
     }
 
     /// The kernel timings since the last call, if [`Options::profile`] is set.

@@ -204,7 +204,7 @@ fn bad_jobs_are_refused_before_anything_is_written() {
         (&["--val", &shard], 1, &["shard.bin", "another tokenizer"]),
         (&["--data", &text], 1, &["text.txt", "no tokenizer"]),
         (&["--data", &out.beside("*.npy")], 1, &["*.npy", "no such file"]),
-        (&["--data", &fixture("lora")], 1, &["lora is a folder", "adapter_config.json", "*.json"]),
+        (&["--data", &fixture("lora")], 1, &["lora", "adapter_config.json", "no split"]),
         (&["--warmup", "6"], 1, &["--warmup is 6", "5 steps"]),
         (&["--val", &shard, "--val-every", "0"], 2, &["--val-every 0", "--val "]),
         (&["--lr", "nan"], 2, &["--lr"]),
@@ -294,8 +294,8 @@ fn a_run_saved_in_format_1_resumes() {
         assert_close(&column(&found, key), &column(&expected, key), 1e-3);
     }
 
-    fs::write(run.path().join("training.json"), r#"{"version": 2}"#).unwrap();
-    assert_fails(&mut resume_v1(run.path(), "cpu"), 1, &["training.json", "version 2"]);
+    fs::write(run.path().join("training.json"), r#"{"version": 3}"#).unwrap();
+    assert_fails(&mut resume_v1(run.path(), "cpu"), 1, &["training.json", "version 3"]);
 }
 
 /// The run's data is swapped for files that 0.2.0 would have read as other tokens, or that are now refused.
@@ -313,7 +313,7 @@ fn a_run_goes_on_with_changed_data_only_when_allowed() {
     let last = tokens.len() - 2;
     tokens[last] ^= 1;
     let flag = "--allow-data-change";
-    assert_fails(&mut resume("a.csv", b"prompt,completion\na,b", ""), 1, &["a table", "0.2.0", flag]);
+    assert_fails(&mut resume("a.csv", b"prompt,completion\na,b", ""), 1, &["a.csv", "0.2.0", flag]);
     assert_fails(&mut resume("a.bin", &tokens, ""), 1, &["--data has changed", "0.2.0", flag]);
     assert_fails(&mut resume("a.bin", &tokens, &format!("{flag} --no-shuffle")), 1, &["--no-shuffle was false"]);
     let mut short = tokens[..1024 + 2 * 200].to_vec();

@@ -15,8 +15,8 @@ fn assert_all(expected: Container, texts: &[&str]) {
 fn a_name_or_a_magic_number_decides() {
     assert_eq!(Container::of(Path::new("a.CSV"), b"one column\n"), Table);
     assert_eq!(Container::of(Path::new("a.json"), b"{b}"), Json);
-    assert_eq!(Container::of(Path::new("a.jsonl"), b"\x1f\x8b\x08"), Packed("compressed with gzip"));
-    assert_eq!(Container::of(Path::new("a"), b"PAR1\x15\x04"), Packed("a Parquet table"));
+    assert_eq!(Container::of(Path::new("a.jsonl"), b"\x1f\x8b\x08"), Gzip);
+    assert_eq!(Container::of(Path::new("a"), b"PAR1\x15\x04"), Parquet);
 }
 
 #[test]

@@ -56,7 +56,7 @@ fn a_written_shard_has_the_bytes_of_llmcs() {
 #[test]
 fn bad_files_are_named_with_the_cause() {
     let shard = fs::read(fixture("hf-gpt2/tokens.bin")).unwrap();
-    let cases: [(_, &[u8], _); 16] = [
+    let cases: [(_, &[u8], _); 13] = [
         ("a.bin", &shard, "the model has 100 tokens"),
         ("a.bin", &shard[..shard.len() - 2], "truncated"),
         ("a.bin", &shard[..6], "truncated"),
@@ -67,12 +67,9 @@ fn bad_files_are_named_with_the_cause() {
         ("a.txt", b"\xff\xfea\0b\0", "not UTF-8"),
         ("a.txt", b"a\0b\0", "zero bytes"),
         ("a.txt", b"abz", "token 2 is 122"),
-        ("a.JSONL", b"{\"text\": \"a\"}\n", "is JSON"),
-        ("a.txt", b"[{\"text\": \"a\"}]", "is JSON"),
-        ("a.tsv", b"a\tb\n", "is a table"),
-        ("a.txt", b"prompt,completion\na,b\n", "is a table"),
-        ("a.jsonl.gz", b"\x1f\x8b\x08\x00", "gzip"),
-        ("a.parquet", b"PAR1\x15\x04", "Parquet"),
+        ("a.xlsx", b"PK\x03\x04", "an Office document"),
+        ("a.jsonl.gz", b"\x1f\x8b\x08\x00", "cannot read"),
+        ("a.parquet", b"PAR1\x15\x04", "not a whole Parquet file"),
     ];
     for (name, bytes, cause) in cases {
         assert_refused(read(name, bytes, 100), &[name, cause]);

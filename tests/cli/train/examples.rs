@@ -104,3 +104,19 @@ fn smollm2_s_chat_loss_matches_pytorch() {
     .success();
     assert_ratios(&out.metrics("loss"), &json!([expected["loss"]]), 1e-4);
 }
+
+#[test]
+fn every_command_takes_a_table_on_standard_input_with_columns() {
+    let (out, table) = (Out::new(), "Q;A\n2+2;4\nand a much longer question;no\n");
+    let run = |command: &str| {
+        let mut command = shadelm(&format!("{command} {MODEL} --json --data - --columns prompt=q,completion=a --seq 30"), &[]);
+        command.write_stdin(table);
+        command
+    };
+    let clean = json("tokenize --data", &[&write(&out, "a.jsonl", &records()[2..3]), MODEL]);
+    assert_eq!(column(&stdout(run("tokenize --too-long skip").assert()), "ids")[0], clean["ids"]);
+    assert_eq!(column(&stdout(run("eval --device cpu --too-long skip").assert()), "tokens")[0], 3);
+    let train = |flags: &str| run(&format!("train --device cpu --sample-every 0 --out {} {flags}", out.path()));
+    assert_fails(&mut train(""), 1, &["standard input, line 3", "1 of 2", "--seq 46", "--too-long skip"]);
+    assert_fails(&mut train("--too-long truncate"), 0, &["1 skipped, 0 truncated", "1 examples with 3 trained tokens"]);
+}

@@ -1,10 +1,15 @@
 use super::*;
 use crate::{
+    data::{
+        Dataset,
+        rows::{CHUNK, MAX_ROW},
+    },
     testing::{assert_refused, read_json, reference, seeded},
     text::{Message, Tokenizer, chat::tests::with_template, tests::*},
 };
 use proptest::prelude::*;
 use serde_json::{Value, json};
+use std::{path::Path, sync::LazyLock};
 
 const TURNS: &str = "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}|{% endfor %}\
     {% if add_generation_prompt %}a:{% endif %}";
@@ -13,11 +18,18 @@ fn templated(template: &str) -> Tokenizer {
     with_template(&byte_level_json(), template.into(), None)
 }
 
+pub static TURN_TOKENIZER: LazyLock<Tokenizer> = LazyLock::new(|| templated(TURNS));
+
+fn read_file(path: &Path, reader: &Reader) -> Result<Examples> {
+    let Dataset::Examples(examples) = Dataset::read(path, reader)? else { panic!("{} has no records", path.display()) };
+    Ok(examples)
+}
+
 fn read_within(longest: usize, tokenizer: &Tokenizer, file: &[u8]) -> Result<Examples> {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("data.jsonl");
     std::fs::write(&path, file).unwrap();
-    Examples::read(&path, &Reader { tokenizer: Some(tokenizer), vocab: 1 << 20, end_tokens: &[], longest, hint: "" })
+    read_file(&path, &Reader { longest, ..Reader::new(Some(tokenizer), 1 << 20, &[]) })
 }
 
 fn read(tokenizer: &Tokenizer, file: impl ToString) -> Vec<Example> {
@@ -25,10 +37,14 @@ fn read(tokenizer: &Tokenizer, file: impl ToString) -> Vec<Example> {
     examples.pieces(usize::MAX).map(|piece| examples.get(piece)).collect()
 }
 
-/// Each example, with its trained parts in brackets.
-fn marked(tokenizer: &Tokenizer, record: Value) -> Vec<String> {
+/// An example with its trained parts in brackets.
+pub fn bracketed(tokenizer: &Tokenizer, example: &Example) -> String {
     let mark = |(text, trained)| if trained { format!("[{text}]") } else { text };
-    read(tokenizer, record).iter().map(|example| example.runs(tokenizer).unwrap().into_iter().map(mark).collect()).collect()
+    example.runs(tokenizer).unwrap().into_iter().map(mark).collect()
+}
+
+fn marked(tokenizer: &Tokenizer, record: Value) -> Vec<String> {
+    read(tokenizer, record).iter().map(|example| bracketed(tokenizer, example)).collect()
 }
 
 fn chat(turns: &[&str]) -> Value {
@@ -95,8 +111,7 @@ fn a_chat_ends_with_a_token_that_stops_the_model() {
     let (tokenizer, file) = (templated(TURNS), tempfile::NamedTempFile::new().unwrap());
     std::fs::write(&file, chat(&["x", "y", "z", "w"]).to_string()).unwrap();
     for (end_tokens, expected) in [([0, 258].as_slice(), [121, 258, 119, 258].as_slice()), (&[0], &[121, 258, 119, 258, 0])] {
-        let reader = Reader { tokenizer: Some(&tokenizer), vocab: 259, end_tokens, longest: 99, hint: "" };
-        let examples = Examples::read(file.path(), &reader).unwrap();
+        let examples = read_file(file.path(), &Reader::new(Some(&tokenizer), 259, end_tokens)).unwrap();
         let [piece] = Vec::from_iter(examples.pieces(99)).try_into().unwrap();
         let Example { ids, trained } = examples.get(piece);
         assert_eq!(Vec::from_iter(ids.into_iter().zip(trained).filter_map(|(id, trained)| trained.then_some(id))), expected);
@@ -128,16 +143,17 @@ fn llama_2_s_format_trains_its_answers() {
 fn a_bad_record_is_named_with_its_line_and_cause() {
     let cases = [
         (r#"{"text": "a"#, "not valid JSON"),
-        (r#"[{"text": "a"}]"#, "no list around them"),
-        (r#"{"Text": "a"}"#, r#"values for ["Text"]"#),
+        (r#"[{"text": "a"}]"#, "one list of objects"),
+        (r#"{"body": "a"}"#, r#"values for ["body"]"#),
         (r#"{"text": 5}"#, "not a string"),
         (r#"{"text": ""}"#, "empty"),
-        (r#"{"prompt": "a", "completion": []}"#, "both strings"),
+        (r#"{"prompt": "a", "completion": []}"#, "no message of the assistant's"),
         (r#"{"messages": [{"role": "user", "content": "a"}]}"#, "no message of the assistant's"),
         (r#"{"messages": [{"role": "assistant", "content": "a"}]}"#, "answers nothing"),
-        (r#"{"messages": [{"role": "human", "content": "a"}]}"#, "`human`"),
+        (r#"{"messages": [{"role": "judge", "content": "a"}]}"#, "`judge`"),
         (r#"{"messages": [{"role": "user"}]}"#, "message 1: its `content`"),
-        (r#"{"messages": [{"role": "assistant", "tool_calls": [{}]}]}"#, "`tool_calls`"),
+        (r#"{"messages": [{"role": "assistant", "tool_calls": [{}]}]}"#, "needs the `name`"),
+        (r#"{"messages": [{"role": "user", "content": "a", "name": "b"}]}"#, "`name` is not supported"),
         (r#"{"messages": [], "tools": [{}]}"#, "`tools`"),
         (r#"{"messages": [], "completion": "a"}"#, "`completion` would be left out"),
         (r#"{"prompt": "a", "input": "b", "context": "c", "completion": "d"}"#, "`input` and `context` would be left out"),
@@ -145,9 +161,8 @@ fn a_bad_record_is_named_with_its_line_and_cause() {
         (r#"{"prompt": "a", "response": "b", "text": "a"}"#, "`response` would be left out"),
         (r#"{"source": "le chat", "valid": 1, "text": "the cat"}"#, "`source` and `valid` would be left out"),
         (r#"{"messages": [{"role": "user", "content": "a", "content": "b"}]}"#, "`content` is given twice"),
-        (r#"{"prompt": "a", "completion": "twelve bytes"}"#, "at least 20 tokens, and there is room for 19"),
         (&format!(r#"{{"text": {}}}"#, "[".repeat(200)), "recursion"),
-        (&" ".repeat(MAX_LINE + 1), "limit of 16 MiB"),
+        (&" ".repeat(MAX_ROW + 1), "limit of 16 MiB"),
     ];
     let tokenizer = templated(TURNS);
     for (line, says) in cases {
