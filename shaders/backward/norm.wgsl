@@ -1,4 +1,4 @@
-// The gradients of a norm. With n = (x − mean) / deviation and g = dy * gain:
+// The gradients of a norm. With n = (x − mean) / deviation and g = dy * (offset + gain):
 //   dx = (g − n * mean(g * n) − mean(g)) / deviation      dgain = Σ dy * n      dbias = Σ dy
 // RMS norm has no mean and no mean(g). A workgroup takes every GROUPS-th row, which it keeps in registers, and stores its
 // partial sums for the gain and the bias as one row for columns.wgsl.
@@ -12,6 +12,8 @@
 override NORM_WIDTH: u32;
 override CENTRE: bool;
 override EPS: f32;
+override HAS_GAIN: bool;
+override GAIN_OFFSET: f32;
 override GROUPS: u32;
 override GAIN_GRAD: bool;
 override BIAS_GRAD: bool;
@@ -27,6 +29,11 @@ const PARTIALS_PITCH = VECTOR_QUADS * select(1u, 2u, CENTRE);
 
 fn within_norm(values: vec4f, quad: u32) -> vec4f {
     return select(vec4f(), values, 4u * quad + LANES < vec4(NORM_WIDTH));
+}
+
+fn gain_of(quad: u32) -> vec4f {
+    if HAS_GAIN { return GAIN_OFFSET + gain[min(quad, OUT_QUADS - 1u)]; }
+    return vec4(GAIN_OFFSET);
 }
 
 @compute @workgroup_size(THREADS)
@@ -48,7 +55,7 @@ fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
         var sums = vec3f(); // of (x − mean)², g * (x − mean) and g
         /* unroll */ for (var i = 0u; i < HELD; i++) {
             let quad = i * THREADS + thread.index;
-            let g = dys[i] * gain[min(quad, OUT_QUADS - 1u)];
+            let g = dys[i] * gain_of(quad);
             centred[i] = within_norm(centred[i] - mean, quad);
             sums += vec3(dot(centred[i], centred[i]), dot(g, centred[i]), dot(g, vec4(f32(CENTRE))));
         }
@@ -60,7 +67,7 @@ fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
             let n = centred[i] * scale;
             if GAIN_GRAD { gain_sums[i] += dys[i] * n; }
             if BIAS_GRAD { bias_sums[i] += dys[i]; }
-            if quad < OUT_QUADS { emit(row, quad, (dys[i] * gain[quad] - n * (means.y * scale) - means.z) * scale); }
+            if quad < OUT_QUADS { emit(row, quad, (dys[i] * gain_of(quad) - n * (means.y * scale) - means.z) * scale); }
         }
         after_row(row, thread);
     }

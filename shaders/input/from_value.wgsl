@@ -1,9 +1,9 @@
 // The input is one value, after either of these.
-#import common/activation: activate
+#import common/activation: Activation, activate
 #import input/rows: IN_QUADS
 
 override IN_FACTOR: f32;
-override IN_ACTIVATION: vec2f;
+override IN_ACTIVATION: Activation;
 
 @group(0) @binding(1) var<storage> x: array<vec4f>; // [rows, IN_QUADS]
 

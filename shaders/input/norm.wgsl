@@ -1,10 +1,12 @@
-// The norm as a prologue: (x - mean) / sqrt(variance + eps) * gain + bias.
+// The norm as a prologue: (x - mean) / sqrt(variance + eps) * (offset + gain) + bias.
 #import common/reduce: THREADS, workgroup_sum
 #import common/subgroup_*: Thread
 #import input/rows: BATCH, IN_QUADS, WIDTH, raw_input, within_width
 
 override RMS_NORM: bool; // it has no mean and no bias
 override EPS: f32;
+override NORM_HAS_GAIN: bool;
+override NORM_OFFSET: f32;
 
 const BIAS_AT = (IN_QUADS + 15u) / 16u * 16u;
 
@@ -36,7 +38,9 @@ fn measure(first_row: u32, thread: Thread) -> Moments {
 // `raw` is a quad of the row that lane `r` of the moments belongs to.
 fn normed(raw: vec4f, quad: u32, moments: Moments, r: u32) -> vec4f {
     let at = min(quad, IN_QUADS - 1u);
-    var result = (raw - moments.mean[r]) * moments.scale[r] * affine[at];
+    var gains = vec4(NORM_OFFSET);
+    if NORM_HAS_GAIN { gains = select(gains + affine[at], affine[at], NORM_OFFSET == 0.0); }
+    var result = (raw - moments.mean[r]) * moments.scale[r] * gains;
     if !RMS_NORM { result += affine[BIAS_AT + at]; }
     return within_width(result, quad);
 }

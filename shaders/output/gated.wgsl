@@ -1,13 +1,13 @@
 // y = activation(gate) * up, from channels that alternate gate, up.
-#import common/activation: activate
+#import common/activation: Activation, gated
 
 override OUT_QUADS: u32;
-override ACTIVATION: vec2f;
+override ACTIVATION: Activation;
 
 @group(0) @binding(5) var<storage, read_write> y: array<vec2f>; // [rows, 2 * OUT_QUADS]
 
 fn emit(row: u32, quad: u32, value: vec4f) {
-    y[row * 2u * OUT_QUADS + quad] = activate(value, ACTIVATION).xz * value.yw;
+    y[row * 2u * OUT_QUADS + quad] = gated(value.xzxz, value.ywyw, ACTIVATION).xy;
 }
 
 fn stored(row: u32, quad: u32) -> vec4f {

@@ -10,7 +10,7 @@ use super::{
     token_history::locate,
     weights::Weights,
 };
-use crate::graph::{Cost, Graph, Lane, Lookup, Lora, Node, Norm, Op, Rows, Settings, Stats, Step, Term, Timing, Value, Weight};
+use crate::graph::{Cost, Graph, Lane, Lookup, Lora, Node, Op, Rows, Settings, Stats, Step, Term, Timing, Value, Weight};
 use anyhow::{Result, bail};
 use fearless_simd::Level;
 use std::time::Instant;
@@ -130,8 +130,9 @@ impl Interpreter {
                     y.iter_mut().zip(delta).for_each(|(y, delta)| *y += *delta);
                 }
             }
-            Op::Norm { x, norm: Norm { gain, bias, eps } } => {
-                Rowwise::Norm { x: input(x), gain: vector(gain), bias: bias.map(vector), eps }.run(workers, y, width);
+            Op::Norm { x, norm } => {
+                Rowwise::Norm { x: input(x), norm, gain: norm.gain.map(vector), bias: norm.bias.map(vector) }
+                    .run(workers, y, width);
             }
             Op::Rope { x, ref rope } => self.rope_table.rotate(workers, step, rope, input(x), y),
             Op::Activate { x, activation } => Rowwise::Activate { x: input(x), activation }.run(workers, y, width),
@@ -139,7 +140,11 @@ impl Interpreter {
                 Rowwise::Gated { gate: input(gate), up: input(up), activation }.run(workers, y, width)
             }
             Op::Add { a, b } => Rowwise::Add { a: input(a), b: input(b) }.run(workers, y, width),
-            Op::Scale { x, factor } => y.iter_mut().zip(input(x)).for_each(|(y, x)| *y = x * factor),
+            Op::Scale { x, factor } => Rowwise::Scale { x: input(x), factors: &[factor] }.run(workers, y, width),
+            Op::ScaleBy { x, weight } => Rowwise::Scale { x: input(x), factors: vector(weight) }.run(workers, y, width),
+            Op::Columns { x, map } => {
+                Rowwise::Columns { x: input(x), x_width: self.nodes[x.0].width, map }.run(workers, y, width)
+            }
             Op::SelectRows { x } => {
                 for (pick, y) in step.picks.iter().zip(y.chunks_mut(width)) {
                     y.copy_from_slice(&input(x)[pick.row * width..][..width]);
@@ -178,7 +183,7 @@ impl Interpreter {
             _ if length(value) == 0 && width(value) > 0 => return Cost::default(),
             Op::SelectRows { .. } => return Cost { bytes: 8 * length(value) as u64, flops: 0 },
             Op::Linear { x, weight, .. } | Op::LinearGrad { dy: x, weight } => (size(weight), length(x) * width(value)),
-            Op::CrossEntropy { x, head } => (4 * size(head), 3 * length(x) * self.weights.matrix(head).rows),
+            Op::CrossEntropy { x, head, .. } => (4 * size(head), 3 * length(x) * self.weights.matrix(head).rows),
             Op::Accumulate { weight, term: Term::Outer { dy, x } } => (2 * size(weight), length(dy) * width(x)),
             Op::Attention { q, .. } => (0, 2 * self.pairs * width(q)),
             Op::AttentionGrad { dy, .. } => (0, 2 * self.pairs * width(dy)),

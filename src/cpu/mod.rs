@@ -4,6 +4,7 @@
 //! Under [`crate::Math::Fast`], inference's cache and the activations that meet packed weights in a linear layer are
 //! 16-bit integers with a scale for each row.
 
+mod activation;
 mod attention;
 mod buffer;
 mod cache;

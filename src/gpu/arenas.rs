@@ -57,7 +57,7 @@ impl Arenas {
         }
         for op in graph.nodes().iter().map(|node| &node.op) {
             let vectors = match *op {
-                Op::Norm { .. } | Op::Attention { .. } => op.weights(),
+                Op::Norm { .. } | Op::ScaleBy { .. } | Op::Attention { .. } => op.weights(),
                 Op::Linear { bias, .. } => bias.into_iter().collect(),
                 _ => Vec::new(),
             };

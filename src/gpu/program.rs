@@ -97,19 +97,9 @@ impl Program {
 /// Fails on the few shapes that the kernels cannot take.
 pub fn check_support(graph: &Graph) -> Result<()> {
     for node in graph.nodes() {
-        match node.op {
-            Op::Attention { spec, .. } => {
-                let size = spec.heads.size;
-                ensure!(size <= LARGEST_HEAD, "a head size of {size} is past the GPU's limit of {LARGEST_HEAD}");
-            }
-            Op::Norm { norm, .. } => {
-                let size = graph[norm.gain].cols();
-                ensure!(
-                    size == node.width || size.is_multiple_of(4),
-                    "the GPU norms only heads whose size is a multiple of 4, not {size}"
-                );
-            }
-            _ => {}
+        if let Op::Attention { spec, .. } = node.op {
+            let size = spec.heads.size;
+            ensure!(size <= LARGEST_HEAD, "a head size of {size} is past the GPU's limit of {LARGEST_HEAD}");
         }
     }
     Ok(())

@@ -67,10 +67,11 @@ impl From<f32> for Constant {
     }
 }
 
-impl From<Option<Activation>> for Constant {
-    fn from(activation: Option<Activation>) -> Self {
-        let formula = activation.map(Activation::formula);
-        Self(formula.map_or("vec2f()".into(), |Formula { linear, cubic, .. }| format!("vec2f({linear:e}, {cubic:e})")))
+impl From<Activation> for Constant {
+    fn from(activation: Activation) -> Self {
+        let Formula { form, linear, cubic, limit, .. } = activation.formula();
+        let (form, limit) = (format!("{form:?}").to_uppercase(), limit.unwrap_or(0.0));
+        Self(format!("Activation({form}, {linear:e}, {cubic:e}, {limit:e})"))
     }
 }
 

@@ -1,6 +1,6 @@
 //! Turns a model's graph into one that also computes its loss and gradients.
 
-use super::{Graph, Lora, Node, Op, Qkv, Rows, Term, Value, Weight};
+use super::{Activation, Graph, Lora, Node, Op, Qkv, Rows, Term, Value, Weight};
 use crate::tensor::DType;
 use anyhow::{Result, bail};
 use std::collections::{BTreeSet, HashMap};
@@ -20,16 +20,21 @@ impl Graph {
     ///
     /// Only the `trained` weights get gradients, and they become f32. Weights keep their indices.
     pub(crate) fn differentiate(&self, trained: &BTreeSet<Weight>, recompute: Recompute) -> Result<Self> {
-        let Op::Linear { x, weight: head, bias: None, lora: None } = self[self.logits()].op else {
+        let (logits, soft_cap) = match self[self.logits()].op {
+            Op::Activate { x, activation: Activation::SoftCap(cap) } => (x, Some(cap)),
+            _ => (self.logits(), None),
+        };
+        let Op::Linear { x, weight: head, bias: None, lora: None } = self[logits].op else {
             bail!("a trained model ends in a linear head with no bias or LoRA")
         };
+        let trained = &(trained - &self.constants());
         let mut graph = Self { weights: self.weights.clone(), trained: trained.clone(), muon: self.muon, ..Self::default() };
         for &weight in trained {
             graph.weights[weight.0].tensor = self[weight].convert(DType::F32);
         }
 
         let (mut renamed, mut thin) = (Vec::<Value>::new(), HashMap::new());
-        for node in &self.nodes[..self.logits().0] {
+        for node in &self.nodes[..logits.0] {
             graph.layer = node.layer;
             renamed.push(match node.op.with_inputs(|input| renamed[input.0]) {
                 // Every row has a target, so none is selected.
@@ -54,7 +59,7 @@ impl Graph {
             let inputs_wanted = node.op.inputs().iter().any(|input| wanted[input.0]);
             wanted.push(inputs_wanted || node.op.weights().iter().any(|weight| trained.contains(weight)));
         }
-        let start = graph.append(Op::CrossEntropy { x, head }, graph[x].width, None);
+        let start = graph.append(Op::CrossEntropy { x, head, soft_cap }, graph[x].width, None);
         let mut pass =
             Backward { graph, recompute, wanted, gradients: HashMap::from([(x, start)]), again: HashMap::new(), layer: None };
         (0..forward).rev().try_for_each(|value| pass.visit(Value(value)))?;
@@ -91,7 +96,7 @@ impl Backward {
                 self.flow(x, |_| Op::LinearGrad { dy, weight });
             }
             Op::Norm { x, norm } => {
-                self.accumulate(Some(norm.gain), |pass| Term::Gain { dy, x: pass.saved(x), norm });
+                self.accumulate(norm.gain, |pass| Term::Gain { dy, x: pass.saved(x), norm });
                 self.accumulate(norm.bias, |_| Term::Sum { dy });
                 self.flow(x, |pass| Op::NormGrad { dy, x: pass.saved(x), norm });
             }
@@ -111,10 +116,18 @@ impl Backward {
             Op::Activate { x, activation } => self.flow(x, |pass| Op::ActivateGrad { dy, x: pass.saved(x), activation }),
             Op::Gated { gate, up, activation } => {
                 self.flow(gate, |pass| Op::GateGrad { dy, gate: pass.saved(gate), up: pass.saved(up), activation });
-                self.flow(up, |pass| Op::Gated { gate: pass.saved(gate), up: dy, activation });
+                self.flow(up, |pass| Op::UpGrad { dy, gate: pass.saved(gate), up: pass.saved(up), activation });
             }
             Op::Add { a, b } => [a, b].into_iter().for_each(|x| self.add_gradient(x, dy)),
             Op::Scale { x, factor } => self.flow(x, |_| Op::Scale { x: dy, factor }),
+            Op::ScaleBy { x, weight } => {
+                self.accumulate(Some(weight), |pass| {
+                    let product = Op::Gated { gate: pass.saved(x), up: dy, activation: Activation::Identity };
+                    Term::Sum { dy: pass.graph.append(product, pass.graph[x].width, pass.layer) }
+                });
+                self.flow(x, |_| Op::ScaleBy { x: dy, weight });
+            }
+            Op::Columns { x, map } => self.flow(x, |_| Op::Columns { x: dy, map: map.transposed() }),
             op => bail!("{} has no gradient", op.name()),
         }
         Ok(())

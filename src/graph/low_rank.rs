@@ -44,6 +44,6 @@ impl Graph {
     pub(crate) fn trainable(&self) -> BTreeSet<Weight> {
         let loras = self.nodes.iter().filter_map(|node| if let Op::Linear { lora, .. } = node.op { lora } else { None });
         let found: BTreeSet<_> = loras.flat_map(|lora| [lora.a, lora.b]).collect();
-        if found.is_empty() { self.all_weights() } else { found }
+        if found.is_empty() { &self.all_weights() - &self.constants() } else { found }
     }
 }

@@ -4,6 +4,7 @@ mod activation;
 mod autodiff;
 mod backend;
 mod cache;
+mod elementwise;
 mod learner;
 mod limits;
 mod low_rank;
@@ -16,9 +17,10 @@ mod step;
 mod update;
 
 pub use activation::Activation;
-pub(crate) use activation::Formula;
+pub(crate) use activation::{Form, Formula};
 pub(crate) use autodiff::Recompute;
 pub use backend::{Backend, Capacity, Math, Settings, Stats};
+pub use elementwise::ColumnMap;
 pub(crate) use learner::{Batch, Learner, Outcome, Pass, State, TooLarge, TrainSettings, UpdateSettings};
 pub(crate) use limits::Limits;
 pub(crate) use low_rank::LowRank;
@@ -163,22 +165,6 @@ impl Graph {
         self.push(Op::Linear { x, weight, bias, lora: None }, width, self[x].rows)
     }
 
-    /// Centres and scales each row. `gain` and `bias` are one row as wide as `x`.
-    pub fn layer_norm(&mut self, x: Value, gain: Weight, bias: Weight, eps: f32) -> Value {
-        self.check_vectors([gain, bias], self[x].width);
-        self.elementwise(Op::Norm { x, norm: Norm { gain, bias: Some(bias), eps } })
-    }
-
-    /// A gain as wide as a head norms each head on its own.
-    pub fn rms_norm(&mut self, x: Value, gain: Weight, eps: f32) -> Value {
-        assert!(
-            self[gain].rows() == 1 && self[x].width.is_multiple_of(self[gain].cols()),
-            "the shape of {}",
-            self.weights[gain.0].name
-        );
-        self.elementwise(Op::Norm { x, norm: Norm { gain, bias: None, eps } })
-    }
-
     /// Turns each head of `x` by its row's position.
     pub fn rope(&mut self, x: Value, rope: &Rope) -> Value {
         self.rope_with(x, RopeSpec::new(rope.clone()))
@@ -202,36 +188,6 @@ impl Graph {
             assert_eq!((self[x].rows, self[x].width), (Rows::Tokens, count.saturating_mul(heads.size)), "an input of attention");
         }
         self.push(Op::Attention { q, k, v, spec }, self[q].width, Rows::Tokens)
-    }
-
-    /// `activation(x)`
-    pub fn activate(&mut self, x: Value, activation: Activation) -> Value {
-        self.elementwise(Op::Activate { x, activation })
-    }
-
-    /// `activation(gate) · up`, for two values of one shape.
-    pub fn gated(&mut self, gate: Value, up: Value, activation: Activation) -> Value {
-        self.elementwise(Op::Gated { gate, up, activation })
-    }
-
-    /// The tanh form, as GPT-2 has it.
-    pub fn gelu(&mut self, x: Value) -> Value {
-        self.activate(x, Activation::Gelu)
-    }
-
-    /// `silu(gate) · up`, as Llama has it.
-    pub fn gated_silu(&mut self, gate: Value, up: Value) -> Value {
-        self.gated(gate, up, Activation::Silu)
-    }
-
-    /// `x · factor`
-    pub fn scale(&mut self, x: Value, factor: f32) -> Value {
-        self.elementwise(Op::Scale { x, factor })
-    }
-
-    /// The sum of two values of one shape.
-    pub fn add(&mut self, a: Value, b: Value) -> Value {
-        self.elementwise(Op::Add { a, b })
     }
 
     /// Keeps only the rows whose logits are wanted. It comes once, before the head.

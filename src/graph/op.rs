@@ -1,6 +1,6 @@
 //! The ops. Activations are f32 `[rows, width]`, and a row is a token.
 
-use super::{Activation, RopeSpec};
+use super::{Activation, ColumnMap, RopeSpec};
 use std::{num::NonZeroUsize, sync::Arc};
 
 /// The result of an op: its index in [`super::Graph::nodes`].
@@ -35,13 +35,17 @@ pub enum Op {
     Add { a: Value, b: Value },
     /// `x · factor`
     Scale { x: Value, factor: f32 },
+    /// `x · weight`, where the weight is one row or one value.
+    ScaleBy { x: Value, weight: Weight },
+    /// A slice of the columns of `x`, a broadcast of them, or the gradient of either.
+    Columns { x: Value, map: ColumnMap },
     /// The rows that the step's picks name, in their order.
     SelectRows { x: Value },
 
     /// The head and the loss, `Σ weight · cross_entropy(head · x, target)` over the rows. The result is the loss's
     /// gradient for `x`, and a trained `head` accumulates its own. It takes a slice of rows at a time, so full logits
-    /// never exist.
-    CrossEntropy { x: Value, head: Weight },
+    /// never exist. A `soft_cap` applies to the logits first.
+    CrossEntropy { x: Value, head: Weight, soft_cap: Option<f32> },
     /// `weightᵀ · dy`
     LinearGrad { dy: Value, weight: Weight },
     /// The gradient for the `x` of an [`Op::Norm`].
@@ -50,6 +54,8 @@ pub enum Op {
     ActivateGrad { dy: Value, x: Value, activation: Activation },
     /// `dy · activation′(gate) · up`
     GateGrad { dy: Value, gate: Value, up: Value, activation: Activation },
+    /// `dy · activation(gate)`, where the activation does not clamp `up`.
+    UpGrad { dy: Value, gate: Value, up: Value, activation: Activation },
     /// `a · b` within each head. The result's width is the number of heads.
     HeadDots { a: Value, b: Value },
     /// The gradient for one input of the attention op `y`, which read `qkv`. With `p` its softmax and
@@ -110,12 +116,15 @@ impl Op {
             Self::Gated { activation, .. } => activation.formula().names[1],
             Self::Add { .. } => "add",
             Self::Scale { .. } => "scale",
+            Self::ScaleBy { .. } => "scale_by",
+            Self::Columns { map, .. } => map.name(),
             Self::SelectRows { .. } => "select_rows",
             Self::CrossEntropy { .. } => "cross_entropy",
             Self::LinearGrad { .. } => "linear_grad",
             Self::NormGrad { .. } => "norm_grad",
             Self::ActivateGrad { activation, .. } => activation.formula().names[2],
             Self::GateGrad { .. } => "gate_grad",
+            Self::UpGrad { .. } => "up_grad",
             Self::HeadDots { .. } => "head_dots",
             Self::AttentionGrad { .. } => "attention_grad",
             Self::Accumulate { term: Term::Outer { .. }, .. } => "matrix_grad",
@@ -140,13 +149,16 @@ impl Op {
     /// The weights that it reads.
     pub fn weights(&self) -> Vec<Weight> {
         match *self {
-            Self::Embed { table: weight, .. } | Self::CrossEntropy { head: weight, .. } | Self::LinearGrad { weight, .. } => {
+            Self::Embed { table: weight, .. }
+            | Self::CrossEntropy { head: weight, .. }
+            | Self::LinearGrad { weight, .. }
+            | Self::ScaleBy { weight, .. } => {
                 vec![weight]
             }
             Self::Linear { weight, bias, lora, .. } => {
                 [weight].into_iter().chain(bias).chain(lora.into_iter().flat_map(|lora| [lora.a, lora.b])).collect()
             }
-            Self::Norm { norm, .. } | Self::NormGrad { norm, .. } => [norm.gain].into_iter().chain(norm.bias).collect(),
+            Self::Norm { norm, .. } | Self::NormGrad { norm, .. } => norm.weights(),
             Self::Attention { spec, .. } | Self::AttentionGrad { spec, .. } => spec.sinks.into_iter().collect(),
             _ => Vec::new(),
         }
@@ -160,6 +172,8 @@ impl Op {
             | Self::Rope { x, .. }
             | Self::Activate { x, .. }
             | Self::Scale { x, .. }
+            | Self::ScaleBy { x, .. }
+            | Self::Columns { x, .. }
             | Self::SelectRows { x }
             | Self::CrossEntropy { x, .. } => vec![x],
             Self::Gated { gate: a, up: b, .. } | Self::Add { a, b } | Self::HeadDots { a, b } => vec![a, b],
@@ -168,7 +182,7 @@ impl Op {
             Self::NormGrad { dy, x, .. }
             | Self::ActivateGrad { dy, x, .. }
             | Self::Accumulate { term: Term::Outer { dy, x } | Term::Gain { dy, x, .. }, .. } => vec![dy, x],
-            Self::GateGrad { dy, gate, up, .. } => vec![dy, gate, up],
+            Self::GateGrad { dy, gate, up, .. } | Self::UpGrad { dy, gate, up, .. } => vec![dy, gate, up],
             Self::AttentionGrad { dy, dots, qkv: [q, k, v], y, .. } => vec![dy, dots, q, k, v, y],
         }
     }
@@ -184,16 +198,27 @@ pub enum Lookup {
     Position,
 }
 
-/// With a bias, layer norm: `(x − mean) / √(variance + eps) · gain + bias`.
-/// Without, RMS norm: `x / √(mean(x²) + eps) · gain`. If its gain is narrower than `x`, each head is normed on its own.
+/// With a bias, layer norm: `(x − mean) / √(variance + eps) · (offset + gain) + bias`.
+/// Without, RMS norm: `x / √(mean(x²) + eps) · (offset + gain)`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Norm {
-    /// One row, as wide as `x` or as a head.
-    pub gain: Weight,
+    /// The channels that are normed together: a whole row, or each head on its own.
+    pub size: usize,
+    /// One row of `size`. Having none counts as zeros.
+    pub gain: Option<Weight>,
+    /// Added to the gain, so that a weight stays as its checkpoint stores it.
+    pub offset: f32,
     /// One row. Having one makes it a layer norm.
     pub bias: Option<Weight>,
     /// Added under the square root.
     pub eps: f32,
+}
+
+impl Norm {
+    /// The gain and then the bias, where it has them.
+    pub(crate) fn weights(self) -> Vec<Weight> {
+        self.gain.into_iter().chain(self.bias).collect()
+    }
 }
 
 /// Query head h reads key/value head `h / (query / kv)`.

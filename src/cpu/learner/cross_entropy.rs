@@ -2,13 +2,14 @@
 
 use crate::{
     cpu::{
+        activation::activate,
         buffer::{Buffer, carve, carved_bytes},
         linear::{Linear, LinearGrad, MatrixGrad},
         pool::Workers,
         simd::{dispatch, exp, log_sum_exp, update},
         weights::Matrix,
     },
-    graph::{Batch, Math},
+    graph::{Activation, Batch, Math},
 };
 use fearless_simd::Simd;
 
@@ -18,6 +19,7 @@ pub const SLICE: usize = 256;
 pub struct CrossEntropy<'a> {
     pub x: &'a [f32],
     pub head: Matrix<'a>,
+    pub soft_cap: Option<f32>,
     pub batch: &'a Batch,
     /// The gradient for `x`, unless only the loss is wanted.
     pub dx: Option<&'a mut [f32]>,
@@ -49,8 +51,10 @@ impl CrossEntropy<'_> {
             Linear { x, weight: self.head, bias: None }.run(workers, Math::Exact, staging, logits);
 
             let (mut scored, level) = (Vec::from_iter(logits.chunks_mut(vocabulary).map(|logits| (logits, 0.0))), workers.level);
+            let soft_cap = self.soft_cap;
             workers.pool.each(&mut scored, |at, (logits, loss), _| {
-                *loss = dispatch!(level, simd => cross_entropy(simd, logits, targets[rows[at]] as usize, weights[rows[at]]));
+                let (target, weight) = (targets[rows[at]] as usize, weights[rows[at]]);
+                *loss = dispatch!(level, simd => cross_entropy(simd, logits, soft_cap, target, weight));
             });
             loss += scored.iter().map(|(_, loss)| loss).sum::<f64>();
 
@@ -70,7 +74,19 @@ impl CrossEntropy<'_> {
 
 /// Returns the weighted loss, and replaces the logits with their gradient.
 #[inline(always)]
-fn cross_entropy<S: Simd>(simd: S, logits: &mut [f32], target: usize, weight: f32) -> f64 {
+fn cross_entropy<S: Simd>(simd: S, logits: &mut [f32], soft_cap: Option<f32>, target: usize, weight: f32) -> f64 {
+    if let Some(f) = soft_cap.map(|cap| Activation::SoftCap(cap).formula()) {
+        update(
+            simd,
+            logits,
+            [],
+            #[inline(always)]
+            |logit, []| activate(logit, f),
+        );
+    }
+    // The cap's slope is `1 − (capped / cap)²`, so the logits before it are not needed again.
+    let inverse_cap = soft_cap.map_or(0.0, f32::recip);
+    let target_slope = 1.0 - (logits[target] * inverse_cap).powi(2);
     let total = log_sum_exp(simd, logits);
     let loss = total - f64::from(logits[target]);
     // The log-sum-exp is split into two f32s, so that it keeps its precision beside large logits.
@@ -80,8 +96,8 @@ fn cross_entropy<S: Simd>(simd: S, logits: &mut [f32], target: usize, weight: f3
         logits,
         [],
         #[inline(always)]
-        |logit, []| exp(logit - high - low) * weight,
+        |logit, []| exp(logit - high - low) * ((logit * inverse_cap) * (logit * -inverse_cap) + 1.0) * weight,
     );
-    logits[target] = (-loss).exp_m1() as f32 * weight;
+    logits[target] = (-loss).exp_m1() as f32 * target_slope * weight;
     loss * f64::from(weight)
 }

@@ -10,7 +10,7 @@ use crate::{
         simd::dispatch,
         weights::Matrix,
     },
-    graph::{Batch, Node, Norm, Op, Step, Term, Value},
+    graph::{Batch, Node, Op, Step, Term, Value},
 };
 use anyhow::Result;
 
@@ -35,14 +35,14 @@ impl Ops<'_> {
         let (Node { op, width, .. }, input) = (&nodes[value.0], |x: Value| values.get(x));
         match *op {
             Op::Attention { .. } | Op::AttentionGrad { .. } => self.attention.run(interpreter, self.step, value, y),
-            Op::CrossEntropy { x, head } => {
+            Op::CrossEntropy { x, head, soft_cap } => {
                 let (dx, gradient) = if self.backward { (Some(y), self.optimizer.gradient(head)) } else { (None, None) };
-                self.loss = CrossEntropy { x: input(x), head: weights.matrix(head), batch: self.batch, dx, gradient }
+                self.loss = CrossEntropy { x: input(x), head: weights.matrix(head), soft_cap, batch: self.batch, dx, gradient }
                     .run(workers, staging);
             }
             Op::LinearGrad { dy, weight } => LinearGrad { dy: input(dy), weight: weights.matrix(weight) }.run(workers, y),
-            Op::NormGrad { dy, x, norm: Norm { gain, bias, eps } } => {
-                Rowwise::NormGrad { dy: input(dy), x: input(x), gain: weights.vector(gain), centred: bias.is_some(), eps }
+            Op::NormGrad { dy, x, norm } => {
+                Rowwise::NormGrad { dy: input(dy), x: input(x), norm, gain: norm.gain.map(|gain| weights.vector(gain)) }
                     .run(workers, y, *width);
             }
             Op::ActivateGrad { dy, x, activation } => {
@@ -50,6 +50,9 @@ impl Ops<'_> {
             }
             Op::GateGrad { dy, gate, up, activation } => {
                 Rowwise::GateGrad { dy: input(dy), gate: input(gate), up: input(up), activation }.run(workers, y, *width);
+            }
+            Op::UpGrad { dy, gate, up, activation } => {
+                Rowwise::UpGrad { dy: input(dy), gate: input(gate), up: input(up), activation }.run(workers, y, *width);
             }
             Op::HeadDots { a, b } => {
                 Rowwise::HeadDots { a: input(a), b: input(b), size: nodes[a.0].width / width }.run(workers, y, *width);
@@ -76,14 +79,10 @@ fn accumulate(
             MatrixGrad { dy: values.get(dy), x }.run(workers, staging.get_mut(), gradient);
         }
         Term::Sum { dy } => add_rows(workers, values.get(dy), gradient.len(), |_| 0, gradient),
-        Term::Gain { dy, x, norm: Norm { bias, eps, .. } } => {
-            let (terms, size) = (&mut staging.get_mut()[..values.get(x).len()], gradient.len());
-            Rowwise::GainTerm { dy: values.get(dy), x: values.get(x), size, centred: bias.is_some(), eps }.run(
-                workers,
-                terms,
-                nodes[x.0].width,
-            );
-            add_rows(workers, terms, size, |_| 0, gradient);
+        Term::Gain { dy, x, norm } => {
+            let terms = &mut staging.get_mut()[..values.get(x).len()];
+            Rowwise::GainTerm { dy: values.get(dy), x: values.get(x), norm }.run(workers, terms, nodes[x.0].width);
+            add_rows(workers, terms, norm.size, |_| 0, gradient);
         }
         Term::Scatter { dy, by } => {
             add_rows(workers, values.get(dy), nodes[dy.0].width, |row| entry(by, step, ids, row), gradient)

@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     cpu::CpuLearner,
-    graph::{AttentionSpec, Batch, Heads, Learner, Norm, Op, Pass, Recompute, State, TrainSettings},
+    graph::{AttentionSpec, Batch, Heads, Learner, Op, Pass, Recompute, State, TrainSettings},
 };
 
 type Rows = Vec<Vec<f64>>;
@@ -20,19 +20,13 @@ fn softmax(scores: Vec<f64>) -> Vec<f64> {
     scores.iter().map(|score| score.exp() / total).collect()
 }
 
-/// The loss of a graph of embeddings, linears, RMS norms, RoPE and attention, by the formulas.
+/// The loss of a graph of embeddings, linears, element-wise ops, RoPE and attention, by the formulas.
 fn loss(graph: &Graph, weights: &[Vec<f64>], batch: &Batch) -> f64 {
     let mut values: Vec<Rows> = Vec::new();
     for node in graph.nodes() {
         let row = |first: usize, row: usize| match node.op {
             Op::Embed { table, .. } => weights[table.0][batch.tokens[row] as usize * node.width..][..node.width].to_vec(),
             Op::Linear { x, weight, .. } => weights[weight.0].chunks(graph[x].width).map(|w| dot(w, &values[x.0][row])).collect(),
-            Op::Norm { x, norm: Norm { gain, eps, .. } } => {
-                Vec::from_iter(values[x.0][row].chunks(graph[gain].cols()).flat_map(|x| {
-                    let size = (dot(x, x) / x.len() as f64 + f64::from(eps)).sqrt();
-                    x.iter().zip(&weights[gain.0]).map(move |(x, gain)| x / size * gain)
-                }))
-            }
             Op::Attention { q, k, v, spec: AttentionSpec { heads, window, scale, sinks, .. } } => {
                 let first = (first..=row).find(|key| window.is_none_or(|window| row - key < window.get())).unwrap();
                 Vec::from_iter(values[q.0][row].chunks(heads.size).enumerate().flat_map(|(head, q)| {
@@ -44,7 +38,7 @@ fn loss(graph: &Graph, weights: &[Vec<f64>], batch: &Batch) -> f64 {
                 }))
             }
             Op::Rope { x, ref rope } => super::rope::rotated(&values[x.0][row], rope, row - first),
-            _ => unreachable!(),
+            _ => elementwise::row_of(node, |x| &values[x.0][row], weights),
         };
         values.push(batch.sequences().flat_map(|rows| rows.clone().map(move |at| row(rows.start, at))).collect());
     }
@@ -137,6 +131,30 @@ fn attention_with_sinks_partial_rope_and_shared_keys_and_values() {
     for recompute in [Recompute::Cheap, Recompute::Layers] {
         check(&graph, &trainable(&graph, recompute), &batch(10, 20, &[21, 1, 7]), "sinks");
     }
+}
+
+#[test]
+fn gates_scales_slices_and_a_soft_cap_on_the_logits() {
+    let (mut rng, mut graph) = (Rng::with_seed(17), Graph::default());
+    let g = &mut graph;
+    let mut x = input(g, 18, &random(&mut rng, 20 * 18, 1.0));
+    for (activation, gates) in elementwise::ACTIVATIONS.into_iter().zip([18, 3, 1].into_iter().cycle()) {
+        let wide = linear(g, &mut rng, x, 25);
+        let (gate, up) = (g.slice(wide, 0..gates), g.slice(wide, 5..23));
+        let (gated, alone) = (g.gated(gate, up, activation), g.activate(x, activation));
+        let sum = g.add(gated, alone);
+        let gain = weight(g, 6, &random(&mut rng, 6, 0.5));
+        x = g.rms_norm_with_offset(sum, gain, 1.0, 0.1);
+    }
+    x = g.rms_norm_without_gain(x, 9, 0.1);
+    for width in [1, 18] {
+        let factors = weight(g, width, &random(&mut rng, width, 2.0));
+        x = g.scale_by(x, factors);
+    }
+    x = g.scale(x, 1.5);
+    let logits = linear(g, &mut rng, x, 20);
+    g.soft_cap(logits, 1.5);
+    check(&graph, &trainable(&graph, Recompute::Cheap), &batch(5, 20, &[9]), "element-wise");
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod attention;
 mod backend;
+mod elementwise;
 mod gradients;
 mod learner;
 mod muon;

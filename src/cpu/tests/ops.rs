@@ -169,23 +169,3 @@ fn rope() {
         check(&graph, Math::Fast, &counting(rows, position), &expected, &format!("{pairing:?} heads of {size}"));
     }
 }
-
-#[test]
-fn activations() {
-    let mut rng = Rng::with_seed(4);
-    let mut x = vec![0.0, -0.0, 1e4, -1e4, 1e30, -1e30, 88.8, -88.8, -64.0];
-    x.extend([1e-3, 1.0, 6.0, 20.0, 200.0].into_iter().flat_map(|size| random(&mut rng, 200, size)));
-    let up = random(&mut rng, x.len(), 2.0);
-    let within = |y: f64| (y, 1e-6 * y.abs() + 1e-8);
-
-    let mut graph = Graph::default();
-    let value = input(&mut graph, x.len(), &x);
-    graph.gelu(value);
-    let gelu = |x: f64| 0.5 * x * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh());
-    check(&graph, Math::Fast, &counting(1, 0), &Vec::from_iter(x.iter().map(|&x| within(gelu(x.into())))), "GELU");
-
-    let ups = input(&mut graph, x.len(), &up);
-    graph.gated_silu(value, ups);
-    let gated = x.iter().zip(up).map(|(&x, up)| within(f64::from(x) / (1.0 + f64::from(-x).exp()) * f64::from(up)));
-    check(&graph, Math::Fast, &counting(1, 0), &Vec::from_iter(gated), "SiLU");
-}

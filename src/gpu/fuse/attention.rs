@@ -153,7 +153,7 @@ impl Fuser<'_> {
     fn head_norms(&self, qkv: &[Value], heads: Heads) -> Option<(Vec<Value>, HeadNorms)> {
         let head_norm = |value| match *self.private(value, 1)? {
             Op::Norm { x, norm }
-                if norm.bias.is_none() && self.graph[norm.gain].cols() == heads.size && heads.size.is_multiple_of(4) =>
+                if norm.bias.is_none() && norm.gain.is_some() && norm.size == heads.size && heads.size.is_multiple_of(4) =>
             {
                 Some((x, norm))
             }
@@ -161,7 +161,7 @@ impl Fuser<'_> {
         };
         let (q, query) = head_norm(qkv[0])?;
         let [_, k, v] = *qkv else { return Some((vec![q], HeadNorms { query, key: None })) };
-        let (k, key) = head_norm(k)?;
+        let (k, key) = head_norm(k).filter(|(_, key)| key.offset == query.offset)?;
         Some((vec![q, k, v], HeadNorms { query, key: Some(key) }))
     }
 }

@@ -1,12 +1,13 @@
 //! Groups the graph's ops into tasks that each make one trip through memory. What cannot fuse runs alone.
 
 pub mod attention;
+mod inference;
 mod training;
 
 pub use training::training_tasks;
 
 use super::matrix::{JoinedLora, Matrix, Order, Segment};
-use crate::graph::{Activation, Graph, Heads, Lookup, Norm, Op, RopeSpec, Term, Value, Weight};
+use crate::graph::{Activation, ColumnMap, Graph, Heads, Lookup, Norm, Op, RopeSpec, Term, Value, Weight};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Fusion {
@@ -34,10 +35,11 @@ pub enum FusedOp {
         lora: Option<JoinedLora>,
         output: Epilogue,
     },
-    /// A prologue and an epilogue with nothing between them.
+    /// A prologue and an epilogue with nothing between them. The result is then multiplied by `scale`.
     Rows {
         input: Prologue,
         output: Epilogue,
+        scale: Option<Weight>,
     },
     Attention(attention::Attention),
     /// The sum of `dy · matrix` over the terms.
@@ -64,7 +66,7 @@ pub enum FusedOp {
 }
 
 /// A prologue: `norm(select(source(reads)))`.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Prologue {
     /// The value that it makes, or the first of them.
     pub value: Value,
@@ -80,11 +82,17 @@ pub enum Source {
     Plain,
     Scaled(f32),
     Activated(Activation),
-    /// `activation(gate) · up`
-    Gated(Activation),
+    Columns(ColumnMap),
+    /// `activation(gate) · up`. A narrower gate is repeated, and a wider `up` is read from column `up_start` on.
+    Gated {
+        activation: Activation,
+        up_start: usize,
+    },
     /// From `dy`, `gate` and `up`: the gradient for `gate`.
-    GatedGrad(Activation),
-    /// The same, and beside it the gradient for `up`.
+    GateGrad(Activation),
+    /// From the same: the gradient for `up`.
+    UpGrad(Activation),
+    /// Both of those side by side.
     GatedGrads(Activation),
     /// The values side by side.
     Joined,
@@ -110,11 +118,19 @@ pub enum Elementwise<T = Value> {
     Activate(Activation),
     /// Times the activation's slope at this value.
     Slope(Activation, T),
+    /// The value is the gate, and this is `up`.
+    Gate(Activation, T),
+    /// The value is `up`, and this is the gate.
+    GatedBy(Activation, T),
     Plus(T),
     Times(f32),
 }
 
 impl FusedOp {
+    fn rows(input: Prologue, output: Epilogue) -> Self {
+        Self::Rows { input, output, scale: None }
+    }
+
     fn matrices(&self) -> Vec<&Matrix> {
         match self {
             Self::Project { matrix, .. } | Self::WeightGrad { matrix, .. } => vec![matrix],
@@ -182,16 +198,19 @@ impl<'a> Fuser<'a> {
             tasks.extend(works.into_iter().rev().map(|op| Task { value, op }));
         }
         tasks.reverse();
-        tasks
+        if self.fusion == Fusion::Inference { self.merge_tasks(tasks) } else { tasks }
     }
 
     fn work(&mut self, value: Value) -> FusedOp {
         let op = &self.graph[value].op;
-        let alone = |input| FusedOp::Rows { input, output: Epilogue::PLAIN };
+        let alone = |input| FusedOp::rows(input, Epilogue::PLAIN);
         match *op {
-            Op::Norm { norm, .. } => alone(Prologue { norm: Some(norm), ..Prologue::of(value, Source::Plain, op) }),
             Op::SelectRows { .. } => alone(Prologue { select: true, ..Prologue::of(value, Source::Plain, op) }),
-            Op::GateGrad { activation, .. } => alone(Prologue::of(value, Source::GatedGrad(activation), op)),
+            Op::GateGrad { activation, .. } => alone(Prologue::of(value, Source::GateGrad(activation), op)),
+            Op::UpGrad { activation, .. } => alone(Prologue::of(value, Source::UpGrad(activation), op)),
+            Op::ScaleBy { x, weight } => {
+                FusedOp::Rows { input: Prologue::plain(x), output: Epilogue::PLAIN, scale: Some(weight) }
+            }
             Op::Activate { x, activation } => self.with_elementwise(x, Elementwise::Activate(activation)),
             Op::Scale { x, factor } => self.with_elementwise(x, Elementwise::Times(factor)),
             Op::ActivateGrad { dy, x, activation } => self.with_elementwise(dy, Elementwise::Slope(activation, x)),
@@ -199,10 +218,9 @@ impl<'a> Fuser<'a> {
             Op::Add { a, b } => {
                 self.summed_input_grads(value).unwrap_or_else(|| self.with_elementwise(a.max(b), Elementwise::Plus(a.min(b))))
             }
-            Op::Gated { gate, up, activation } => match self.linears(&[gate, up], Order::Alternating) {
-                Some((input, matrix)) => FusedOp::Project { input, matrix, lora: None, output: Epilogue::Gated(activation) },
-                None => alone(Prologue::of(value, Source::Gated(activation), op)),
-            },
+            Op::Gated { gate, up, activation } => self
+                .gated_epilogue(gate, up, activation)
+                .unwrap_or_else(|| alone(self.gated_prologue(value, gate, up, activation))),
             Op::Accumulate { term: Term::Outer { .. } | Term::Sum { .. }, .. } => {
                 self.weight_grad(value).unwrap_or(FusedOp::Alone)
             }
@@ -217,7 +235,15 @@ impl<'a> Fuser<'a> {
 
     /// The work of `value`, if its op takes an epilogue.
     fn ending_in(&mut self, value: Value, output: Epilogue) -> Option<FusedOp> {
-        Some(match self.graph[value].op {
+        let op = &self.graph[value].op;
+        Some(match *op {
+            Op::Norm { norm, .. } => {
+                FusedOp::rows(Prologue { norm: Some(norm), ..Prologue::of(value, Source::Plain, op) }, output)
+            }
+            Op::Columns { map, .. } => FusedOp::rows(Prologue::of(value, Source::Columns(map), op), output),
+            Op::Gated { gate, up, activation } if matches!(output, Epilogue::Store(Elementwise::Plus(_))) => {
+                FusedOp::rows(self.gated_prologue(value, gate, up, activation), output)
+            }
             Op::Embed { table, by } => FusedOp::Embed { table, by, output },
             Op::Linear { x, weight, bias, .. } if self.joined_linears(value).is_none() => {
                 let matrix = Matrix { segments: vec![Segment { weight, bias }], order: Order::Alternating };
@@ -231,9 +257,30 @@ impl<'a> Fuser<'a> {
 
     /// Hangs an epilogue on the op that makes `x`.
     fn with_elementwise(&mut self, x: Value, finish: Elementwise) -> FusedOp {
+        self.absorb(x, finish).unwrap_or(FusedOp::rows(Prologue::plain(x), Epilogue::Store(finish)))
+    }
+
+    /// The work of `x` with this epilogue, if nothing else reads `x` and its op takes one.
+    fn absorb(&mut self, x: Value, finish: Elementwise) -> Option<FusedOp> {
         let fused = self.private(x, 1).and_then(|_| self.ending_in(x, Epilogue::Store(finish)));
         self.absorbed[x.0] = fused.is_some();
-        fused.unwrap_or(FusedOp::Rows { input: Prologue::plain(x), output: Epilogue::Store(finish) })
+        fused
+    }
+
+    /// The gated op `value` as a prologue, which reads through a repeat of its gate and through a slice of `up`.
+    fn gated_prologue(&mut self, value: Value, mut gate: Value, mut up: Value, activation: Activation) -> Prologue {
+        let mut up_start = 0;
+        if let Some(&Op::Columns { x, map: ColumnMap::Repeat }) = self.private(gate, 1) {
+            self.absorbed[gate.0] = true;
+            gate = x;
+        }
+        if let Some(&Op::Columns { x, map: ColumnMap::Slice(start) }) = self.private(up, 1)
+            && start.is_multiple_of(4)
+        {
+            self.absorbed[up.0] = true;
+            (up, up_start) = (x, start);
+        }
+        Prologue { source: Source::Gated { activation, up_start }, reads: vec![gate, up], ..Prologue::plain(value) }
     }
 
     /// Joins linears that share their input into one matrix.
@@ -253,22 +300,19 @@ impl<'a> Fuser<'a> {
         Some((self.input(kinds[0].0, values.len()), Matrix { segments, order }))
     }
 
+    /// Makes `value` the input of a product, which replaces `readers` of the ops that read it.
     fn input(&mut self, value: Value, readers: usize) -> Prologue {
-        if self.fusion == Fusion::Training {
-            return self.prologue(value, readers);
-        }
-        match self.private(value, readers) {
-            Some(&Op::Norm { x, norm }) if self.graph[norm.gain].cols() == self.graph[x].width => {
-                self.absorbed[value.0] = true;
-                Prologue { value, norm: Some(norm), ..self.selection(x, 1) }
-            }
-            _ => self.selection(value, readers),
+        match self.fusion {
+            Fusion::None => Prologue::plain(value),
+            Fusion::Training => self.prologue(value, readers),
+            Fusion::Inference => self.inference_prologue(value, readers),
         }
     }
 
-    fn selection(&mut self, value: Value, readers: usize) -> Prologue {
-        let Some(&Op::SelectRows { x }) = self.private(value, readers) else { return Prologue::plain(value) };
-        self.absorbed[value.0] = true;
-        Prologue { value, select: true, ..Prologue::plain(x) }
+    /// Records that `readers` ops now read the inputs of `value` directly. A value with no readers left needs no task.
+    fn bypass(&mut self, value: Value, readers: usize) {
+        self.graph[value].op.inputs().into_iter().for_each(|input| self.uses[input.0] += 1);
+        self.uses[value.0] -= readers;
+        self.absorbed[value.0] |= self.uses[value.0] == 0;
     }
 }

@@ -11,7 +11,7 @@ use crate::{
 use std::collections::BTreeSet;
 
 /// A kernel binds a buffer for each segment of a joined matrix.
-const MAX_SEGMENTS: usize = 3;
+pub(super) const MAX_SEGMENTS: usize = 3;
 
 /// The tasks, and the joined matrices that they read.
 pub fn training_tasks(graph: &Graph, binding_limit: u64) -> (Vec<Task>, Vec<Matrix>) {
@@ -154,12 +154,13 @@ impl<'a> Fuser<'a> {
     pub(super) fn prologue(&mut self, value: Value, readers: usize) -> Prologue {
         let op = &self.graph[value].op;
         let input = match *op {
-            Op::Norm { x, norm } if self.graph[norm.gain].cols() == self.graph[x].width => {
+            Op::Norm { x, norm } if norm.size == self.graph[x].width => {
                 Prologue { norm: Some(norm), ..Prologue::of(value, Source::Plain, op) }
             }
             Op::Activate { activation, .. } => Prologue::of(value, Source::Activated(activation), op),
-            Op::Gated { activation, .. } => Prologue::of(value, Source::Gated(activation), op),
-            Op::GateGrad { activation, .. } => Prologue::of(value, Source::GatedGrad(activation), op),
+            Op::Gated { activation, .. } => Prologue::of(value, Source::Gated { activation, up_start: 0 }, op),
+            Op::GateGrad { activation, .. } => Prologue::of(value, Source::GateGrad(activation), op),
+            Op::UpGrad { activation, .. } => Prologue::of(value, Source::UpGrad(activation), op),
             // A joined matrix takes no epilogue.
             Op::Scale { x, factor } if self.joined_linears(x).is_some() => Prologue::of(value, Source::Scaled(factor), op),
             _ => return Prologue::plain(value),
@@ -174,20 +175,14 @@ impl<'a> Fuser<'a> {
             return self.input(dy, 1);
         }
         if let [of_gate, of_up] = *dys
-            && let op @ &Op::GateGrad { dy, gate, activation, .. } = &self.graph[of_gate].op
-            && matches!(self.graph[of_up].op, Op::Gated { gate: same, up, activation: alike } if (same, up, alike) == (gate, dy, activation))
+            && let op @ &Op::GateGrad { activation, .. } = &self.graph[of_gate].op
+            && matches!(self.graph[of_up].op, Op::UpGrad { activation: same, .. } if same == activation)
+            && self.graph[of_up].op.inputs() == op.inputs()
         {
             dys.iter().for_each(|&dy| self.bypass(dy, 1));
             return Prologue::of(of_gate, Source::GatedGrads(activation), op);
         }
         Prologue { source: Source::Joined, reads: dys.to_vec(), ..Prologue::plain(dys[0]) }
-    }
-
-    /// Records that `readers` ops now read the inputs of `value` directly. A value with no readers left needs no task.
-    fn bypass(&mut self, value: Value, readers: usize) {
-        self.graph[value].op.inputs().into_iter().for_each(|input| self.uses[input.0] += 1);
-        self.uses[value.0] -= readers;
-        self.absorbed[value.0] |= self.uses[value.0] == 0;
     }
 
     fn find(&self, is_it: impl Fn(&Op) -> bool) -> Option<Value> {

@@ -2,7 +2,7 @@
 
 use super::{
     KernelSelector, Launch, Per, Phase, Training, class_of,
-    operand::{Operand, affine},
+    operand::Operand,
     parts::{Destination, row_threads},
     prepare::{Format, PreparedRows},
     tiled::Form,
@@ -15,7 +15,7 @@ use crate::{
         shader::part,
         table::Count,
     },
-    graph::{Lookup, Norm, State, Term, Value, Weight},
+    graph::{Activation, Lookup, Norm, State, Term, Value, Weight},
 };
 use std::ops::Range;
 
@@ -25,7 +25,7 @@ impl KernelSelector {
     }
 
     /// For each slice of rows: its logits, their loss and gradient in place, and both products with that gradient.
-    pub(super) fn cross_entropy(&self, value: Value, x: Value, head: Weight) -> Vec<Launch> {
+    pub(super) fn cross_entropy(&self, value: Value, x: Value, head: Weight, soft_cap: Option<f32>) -> Vec<Launch> {
         let (layout, vocab, width) = (self.training().layout, self.graph[head].rows(), self.graph[x].width);
         let (class, matrix) = (class_of(layout.slice_rows), Matrix::of(head));
         let mut launches = Vec::new();
@@ -39,7 +39,7 @@ impl KernelSelector {
             launches.extend(self.linear(&x, &matrix, &|launch| logits.attach(launch), class));
 
             let (loss, dy) = self.loss(x.stored_in(logits.buffer, vocab).labelled("logits"), slice(self.losses(), 1));
-            launches.push(loss);
+            launches.push(loss.set("SOFT_CAP", soft_cap.map_or(Activation::Identity, Activation::SoftCap)));
             let mut backward = self.input_grad(&[(dy.clone(), &matrix)], Destination::plain(dx, width), class);
             if self.graph.trained().contains(&head) {
                 backward.extend(self.weight_grad(&dy, &x, &matrix));
@@ -146,36 +146,52 @@ impl KernelSelector {
         trained: &[Weight],
         dx: Destination,
     ) -> Vec<Launch> {
-        let (width, vectors) = (self.graph[norm.gain].cols(), affine(norm));
-        // A norm of each head takes the heads as rows.
-        let parts = dx.width / width;
+        let parts = dx.width / norm.size;
+        self.on_heads(value, norm.size, [dy, x], dx, None, |inputs, dx, _| {
+            self.norm_grad_of_rows(value, inputs, parts, norm, trained, dx)
+        })
+    }
+
+    /// Each row of `value` counts as `parts` rows of `dy`, `x` and `dx`.
+    fn norm_grad_of_rows(
+        &self,
+        value: Value,
+        [dy, x]: [Buffer; 2],
+        parts: usize,
+        norm: Norm,
+        trained: &[Weight],
+        dx: Destination,
+    ) -> Vec<Launch> {
+        let (width, vectors) = (norm.size, Weights::Vectors(norm.weights()));
         let floats = vectors.bytes(&self.graph) as usize / 4;
         // No more workgroups than fill the GPU, since each leaves a row to add up.
         let groups = (self.rows * parts)
             .min(1024 * self.target.tiling.small_tiles / row_threads(width).next_power_of_two())
-            .min(self.target.binding_limit as usize / (4 * floats));
+            .min(self.target.binding_limit as usize / (4 * floats.max(1)));
         let bytes = if trained.is_empty() { 0 } else { 4 * groups * floats };
         let partials = Buffer::Temporary { owner: value, role: "affine partials".into(), bytes: bytes as u64 };
         let launch = self
-            .with_reduce(self.launch("norm grad", dy).in_parts(parts), row_threads(width))
+            .with_reduce(self.launch("norm grad", value).in_parts(parts), row_threads(width))
             .with(part!("backward/norm"))
             .with(part!("input/unprepared"))
             .set("NORM_WIDTH", width)
             .set("CENTRE", norm.bias.is_some())
             .set("EPS", norm.eps)
             .set("GROUPS", groups)
-            .set("GAIN_GRAD", trained.contains(&norm.gain))
+            .set("HAS_GAIN", norm.gain.is_some())
+            .set("GAIN_OFFSET", norm.offset)
+            .set("GAIN_GRAD", norm.gain.is_some_and(|gain| trained.contains(&gain)))
             .set("BIAS_GRAD", norm.bias.is_some_and(|bias| trained.contains(&bias)))
-            .bind("dy", self.result(dy))
-            .bind("x", self.result(x))
-            .bind("gain", self.weights(vectors.clone()))
+            .bind("dy", dy)
+            .bind("x", x)
+            .bind("gain", self.affine(norm))
             .bind("partials", partials.clone())
             .moves(Per::Count, 8 * width)
             .fixed_groups(groups);
         let partials = Operand::plain(partials, floats, Count::Fixed(groups), groups, value);
         let merge =
             (!trained.is_empty()).then(|| self.sum_rows(self.start("merge norm grad", partials.count), &partials, &vectors));
-        [Destination { width, ..dx }.attach(launch)].into_iter().chain(merge).collect()
+        [dx.attach(launch)].into_iter().chain(merge).collect()
     }
 
     /// Adds all of `rows` to the gradient of `vectors`.

@@ -37,7 +37,7 @@ impl KernelSelector {
     pub(super) fn head_norm(&self, value: Value, joined: Destination, norms: HeadNorms, output: &Epilogue) -> Launch {
         let Epilogue::Heads { heads, rope, .. } = output else { unreachable!("only heads have norms") };
         let HeadNorms { query, key } = norms;
-        let gains = [query].into_iter().chain(key).map(|norm| norm.gain);
+        let gains = [query].into_iter().chain(key).filter_map(|norm| norm.gain);
         self.with_output(self.launch("head norm", value), value, output)
             .with(part!("attention/head_norm"))
             .set("IN_HEADS", joined.width / heads.size)
@@ -46,7 +46,7 @@ impl KernelSelector {
             .set("KEY_EPS", key.map_or(0.0, |norm| norm.eps))
             .set("VALUE_EPS", 0.0)
             .set("NORMS_VALUES", false)
-            .set("GAIN_OFFSET", 0.0)
+            .set("GAIN_OFFSET", query.offset)
             .set("SPLIT_PAIRS", split_pairs(rope.as_ref()))
             .bind("x", joined.buffer)
             .bind("gains", self.weights(Weights::Vectors(gains.collect())))

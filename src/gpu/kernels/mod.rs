@@ -109,7 +109,7 @@ impl KernelSelector {
             FusedOp::Project { ref input, ref matrix, ref lora, ref output } => {
                 self.project(value, input, matrix, lora.as_ref(), output, class)
             }
-            FusedOp::Rows { ref input, ref output } => vec![self.rows(value, input, output)],
+            FusedOp::Rows { ref input, ref output, scale } => self.rows(value, input, output, scale),
             FusedOp::Attention(ref work) => self.attention(value, work, class),
             FusedOp::InputGrad { ref terms, ref output } => {
                 let terms = Vec::from_iter(terms.iter().map(|(dy, matrix)| (self.input(dy), matrix)));
@@ -121,7 +121,7 @@ impl KernelSelector {
             }
             FusedOp::Alone => match self.graph[value].op {
                 Op::Rope { x, ref rope } => vec![self.rope(value, x, rope)],
-                Op::CrossEntropy { x, head } => self.cross_entropy(value, x, head),
+                Op::CrossEntropy { x, head, soft_cap } => self.cross_entropy(value, x, head, soft_cap),
                 Op::Accumulate { weight, term } => self.accumulate(value, weight, term),
                 ref op => unreachable!("{} always has work of its own", op.name()),
             },

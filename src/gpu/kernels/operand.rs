@@ -3,12 +3,12 @@
 use super::{KernelSelector, Launch, Per, class_of};
 use crate::{
     gpu::{
-        buffer::{Buffer, Weights},
+        buffer::{ALIGNMENT, Buffer, Weights},
         fuse::{Prologue, Source},
         shader::part,
         table::Count,
     },
-    graph::{Activation, Norm, Value},
+    graph::{Activation, ColumnMap, Norm, Value},
 };
 
 #[derive(Clone)]
@@ -65,16 +65,37 @@ impl Operand {
     /// Has a kernel read the rows without their norm, `batch` at a time.
     pub fn attach(&self, launch: Launch, batch: usize) -> Launch {
         let quads = |index: usize| self.reads[index].1.div_ceil(4);
+        let mut buffers = Vec::from_iter(self.reads.iter().map(|(buffer, _)| buffer.clone()));
         let (launch, names): (_, &[_]) = match self.source {
-            Source::Plain => from_value(launch, 1.0, None),
-            Source::Scaled(factor) => from_value(launch, factor, None),
-            Source::Activated(activation) => from_value(launch, 1.0, Some(activation)),
-            Source::Gated(activation) => {
-                (launch.with(part!("input/from_gated")).set("IN_ACTIVATION", Some(activation)), &["gate", "up"])
+            Source::Plain => from_value(launch, 1.0, Activation::Identity),
+            Source::Scaled(factor) => from_value(launch, factor, Activation::Identity),
+            Source::Activated(activation) => from_value(launch, 1.0, activation),
+            Source::Columns(map) => {
+                let from = self.reads[0].1;
+                let launch = launch
+                    .with(part!("input/from_columns"))
+                    .set("X_COLUMNS", from)
+                    .set("X_HEAD_PITCH", 1)
+                    .set("NEW_HEAD_PITCH", 1)
+                    .set("SKIPPED", if let ColumnMap::Slice(start) = map { skip_columns(&mut buffers[0], start) } else { 0 })
+                    .set("PADDING", if let ColumnMap::Pad(start) = map { start } else { 0 })
+                    .set("REPEATS", if map == ColumnMap::Repeat { self.width / from } else { 1 })
+                    .set("SUMMED", if map == ColumnMap::SumHeads { from / self.width } else { 1 });
+                (launch, &["x"])
             }
-            Source::GatedGrad(activation) | Source::GatedGrads(activation) => {
+            Source::Gated { activation, up_start } => {
+                let launch = launch
+                    .with(part!("input/from_gated"))
+                    .set("IN_ACTIVATION", activation)
+                    .set("GATE_WIDTH", self.reads[0].1)
+                    .set("UP_PITCH", quads(1))
+                    .set("UP_START", skip_columns(&mut buffers[1], up_start) / 4);
+                (launch, &["gate", "up"])
+            }
+            Source::GateGrad(activation) | Source::UpGrad(activation) | Source::GatedGrads(activation) => {
                 let launch = launch.with(part!("input/from_gated_grad")).set("GATE_QUADS", quads(0));
-                (launch.set("IN_ACTIVATION", Some(activation)), &["dy", "gate", "up"])
+                let launch = launch.set("FOR_GATE", !matches!(self.source, Source::UpGrad(_)));
+                (launch.set("IN_ACTIVATION", activation), &["dy", "gate", "up"])
             }
             Source::Joined => {
                 let launch = launch.with(part!("input/from_joined")).set("FIRST_QUADS", quads(0)).set("SECOND_QUADS", quads(1));
@@ -82,7 +103,7 @@ impl Operand {
             }
         };
         let launch = self.with_shape(launch, batch).moves(Per::Count, self.reads.iter().map(|(_, width)| 4 * width).sum());
-        names.iter().zip(self.reads.iter().cycle()).fold(launch, |launch, (name, (buffer, _))| launch.bind(name, buffer.clone()))
+        names.iter().zip(buffers.iter().cycle()).fold(launch, |launch, (name, buffer)| launch.bind(name, buffer.clone()))
     }
 
     /// Sets the constants that every source of rows needs.
@@ -124,16 +145,34 @@ impl KernelSelector {
 
     pub(super) fn with_norm(&self, launch: Launch, norm: Option<Norm>) -> Launch {
         let Some(norm) = norm else { return launch.with(part!("input/no_norm")) };
-        let affine = self.weights(affine(norm));
-        launch.with(part!("input/norm")).set("RMS_NORM", norm.bias.is_none()).set("EPS", norm.eps).bind("affine", affine)
+        launch
+            .with(part!("input/norm"))
+            .set("RMS_NORM", norm.bias.is_none())
+            .set("EPS", norm.eps)
+            .set("NORM_HAS_GAIN", norm.gain.is_some())
+            .set("NORM_OFFSET", norm.offset)
+            .bind("affine", self.affine(norm))
+    }
+
+    /// A norm's gain and bias, which are bound as one.
+    pub(super) fn affine(&self, norm: Norm) -> Buffer {
+        if norm.gain.is_some() { self.weights(Weights::Vectors(norm.weights())) } else { Buffer::Unused }
     }
 }
 
-fn from_value(launch: Launch, factor: f32, activation: Option<Activation>) -> (Launch, &'static [&'static str]) {
+fn from_value(launch: Launch, factor: f32, activation: Activation) -> (Launch, &'static [&'static str]) {
     (launch.with(part!("input/from_value")).set("IN_FACTOR", factor).set("IN_ACTIVATION", activation), &["x"])
 }
 
-/// A norm's gain and bias, which are bound as one.
-pub fn affine(norm: Norm) -> Weights {
-    Weights::Vectors([norm.gain].into_iter().chain(norm.bias).collect())
+/// Moves the start of a value's buffer as near to column `start` as a binding can, and returns the columns that remain.
+/// Layers that each read their own slice of one value then share a shader.
+fn skip_columns(buffer: &mut Buffer, start: usize) -> usize {
+    let offset = 4 * start as u64 / ALIGNMENT * ALIGNMENT;
+    match *buffer {
+        Buffer::Temporary { bytes, .. } if offset > 0 => {
+            *buffer = buffer.clone().view(offset..bytes);
+            start - offset as usize / 4
+        }
+        _ => start,
+    }
 }

@@ -9,7 +9,7 @@ use crate::{
         matrix::{CHUNK, Matrix},
         shader::part,
     },
-    graph::{State, Value},
+    graph::{Activation, State, Value},
     tensor::DType,
 };
 use std::ops::Range;
@@ -40,18 +40,23 @@ impl Destination {
     }
 
     pub fn attach(&self, launch: Launch) -> Launch {
-        let other = if let Elementwise::Slope(_, other) | Elementwise::Plus(other) = &self.finish {
-            other.clone()
-        } else {
-            Buffer::Unused
+        let (activation, other) = match self.finish.clone() {
+            Elementwise::Nothing | Elementwise::Times(_) => (Activation::Identity, Buffer::Unused),
+            Elementwise::Activate(activation) => (activation, Buffer::Unused),
+            Elementwise::Plus(other) => (Activation::Identity, other),
+            Elementwise::Slope(activation, other)
+            | Elementwise::Gate(activation, other)
+            | Elementwise::GatedBy(activation, other) => (activation, other),
         };
         let passes = 1 + usize::from(other != Buffer::Unused) + usize::from(self.adds);
         launch
             .moves(Per::Count, passes * 4 * self.width)
             .with(part!("output/store"))
             .set("OUT_QUADS", self.width.div_ceil(4))
-            .set("ACTIVATION", if let Elementwise::Activate(activation) = self.finish { Some(activation) } else { None })
-            .set("SLOPE", if let Elementwise::Slope(activation, _) = self.finish { Some(activation) } else { None })
+            .set("ACTIVATION", activation)
+            .set("SLOPE", matches!(self.finish, Elementwise::Slope(..)))
+            .set("OTHER_IS_UP", matches!(self.finish, Elementwise::Gate(..)))
+            .set("OTHER_IS_GATE", matches!(self.finish, Elementwise::GatedBy(..)))
             .set("RESIDUAL", matches!(self.finish, Elementwise::Plus(_)))
             .set("FACTOR", if let Elementwise::Times(factor) = self.finish { factor } else { 1.0 })
             .set("ADD_TO_Y", self.adds)
@@ -65,6 +70,8 @@ impl KernelSelector {
         let finish = match *output {
             Epilogue::Store(Elementwise::Activate(activation)) => Elementwise::Activate(activation),
             Epilogue::Store(Elementwise::Slope(activation, x)) => Elementwise::Slope(activation, self.result(x)),
+            Epilogue::Store(Elementwise::Gate(activation, up)) => Elementwise::Gate(activation, self.result(up)),
+            Epilogue::Store(Elementwise::GatedBy(activation, gate)) => Elementwise::GatedBy(activation, self.result(gate)),
             Epilogue::Store(Elementwise::Plus(x)) => Elementwise::Plus(self.result(x)),
             Epilogue::Store(Elementwise::Times(factor)) => Elementwise::Times(factor),
             _ => Elementwise::Nothing,
@@ -119,7 +126,7 @@ impl KernelSelector {
             Epilogue::Gated(activation) => launch
                 .moves(Per::Count, 4 * self.graph[value].width)
                 .with(part!("output/gated"))
-                .set("ACTIVATION", Some(activation))
+                .set("ACTIVATION", activation)
                 .set("OUT_QUADS", self.graph[value].width.div_ceil(4))
                 .bind("y", self.result(value)),
             Epilogue::Split(ref values) => {
@@ -127,7 +134,7 @@ impl KernelSelector {
                 let bytes = values.iter().map(|&value| 4 * self.graph[value].width).sum();
                 let launch = launch.moves(Per::Count, bytes).with(part!("output/split"));
                 slots.into_iter().zip(values.iter().cycle()).fold(launch, |launch, ((y, quads), &value)| {
-                    launch.bind(y, self.result(value)).set(quads, self.graph[value].width / 4)
+                    launch.bind(y, self.result(value)).set(quads, self.graph[value].width.div_ceil(4))
                 })
             }
             Epilogue::Heads { heads, ref rope, .. } => self.with_heads_output(launch, value, heads, rope.as_ref()),

@@ -22,7 +22,7 @@ fn verify_names_the_op_behind_a_planted_error() {
 
     let faults = [
         (("vec4(-value.y, value.x,", "vec4(value.y, value.x,"), ("attention", Some(0), 20)),
-        ((".xz * value.yw", ".xz * value.yw * 1.01"), ("gated_silu", Some(0), 20)),
+        (("value.ywyw,", "value.ywyw * 1.01,"), ("gated_silu", Some(0), 20)),
         (("first + thread % BLOCK < end;", "first + thread % BLOCK < end + 9u;"), ("attention", Some(0), 1)),
         (("y[at] = result;", "y[at] = result / f32(table.tiles - 1u);"), ("embed", None, 20)),
         (("- log(row.total)", "- 2.0"), ("sample", None, 20)),

@@ -179,19 +179,6 @@ fn activations_far_past_f16_s_range_survive_fast_math() {
 }
 
 #[test]
-fn activations_are_right_at_plus_and_minus_ten_thousand() {
-    for spread in [12.0, 100.0, 1e4] {
-        let mut b = Builder::default();
-        let [x, up] = [spread, 1.0].map(|spread| b.embed(VOCAB, 50, spread));
-        for activation in [Activation::Gelu, Activation::Silu] {
-            b.g.activate(x, activation);
-            b.g.gated(x, up, activation);
-        }
-        assert_agrees(&Setup::baseline(), &b.g, &steps(&[5]));
-    }
-}
-
-#[test]
 fn the_cache_keeps_its_contents_when_it_grows() {
     let graph = transformer(DType::F32, HEADS, Some(Pairing::HalfSplit));
     let pages = [3, 1, 70];

@@ -5,6 +5,7 @@ mod attention_options;
 mod checks;
 mod compilers;
 mod dispatches;
+mod elementwise;
 mod emulation;
 mod failures;
 mod imports;

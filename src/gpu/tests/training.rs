@@ -130,20 +130,6 @@ fn seeded_sets_of_trained_weights_agree() {
 }
 
 #[test]
-fn activations_have_gradients_at_plus_and_minus_ten_thousand() {
-    let mut b = Builder::default();
-    let [x, up] = [1e4, 1.0].map(|spread| b.embed(VOCAB, 50, spread));
-    let [gelu, silu] = [Activation::Gelu, Activation::Silu].map(|activation| {
-        let (alone, gated) = (b.g.activate(x, activation), b.g.gated(x, up, activation));
-        b.g.add(alone, gated)
-    });
-    let sum = b.g.add(gelu, silu);
-    let normed = b.norm(sum, false);
-    b.linear(normed, VOCAB, DType::F32, false);
-    assert_gradients_agree(&Setup::baseline(), &backward(&b.g), &batch(&[20], 0.05));
-}
-
-#[test]
 fn tiles_of_both_sizes_split_the_sums_of_gradients() {
     for setup in setups() {
         let setup = Setup { tiling: Tiling { large_tiles: 4, split_terms: 16, ..setup.tiling }, ..setup };

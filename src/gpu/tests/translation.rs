@@ -60,6 +60,9 @@ fn assemble() -> Vec<Shader> {
             math,
             Tiling { split_terms: if fuse { 16 } else { 0 }, dot4_work: 0, ..Tiling::default() },
         );
+        shaders.extend(
+            shaders_of(&elementwise::gated_layers(), &target, fuse).into_iter().map(|shader| (shader.parts.clone(), shader)),
+        );
         for (dtype, pairing) in DType::ALL.into_iter().flat_map(|dtype| [(dtype, None), (dtype, Some(Pairing::HalfSplit))]) {
             let graph = transformer(dtype, if dtype == DType::Q4 { NORMED_HEADS } else { HEADS }, pairing);
             shaders.extend(shaders_of(&graph, &target, fuse).into_iter().map(|shader| (shader.parts.clone(), shader)));
