@@ -3,7 +3,7 @@
 use crate::{
     cpu::{Cpu, CpuLearner},
     gpu::{self, Adapter, Gpu, GpuLearner, Kernels, Tiling, Tuning, Variants},
-    graph::{Backend, Graph, Learner, Limits, Math, Peaks, Settings, TrainSettings},
+    graph::{Backend, CacheType, Graph, Learner, Limits, Math, Peaks, Settings, TrainSettings},
     sweep::first_use,
     verify::{Checker, Open, Probe, Unusable},
 };
@@ -96,10 +96,10 @@ impl Device {
     }
 
     /// The device that gets `graph` right: this one, this one with fewer variants, or the CPU.
-    pub(crate) fn checked(&self, graph: &Graph, math: Math) -> Result<Self> {
+    pub(crate) fn checked(&self, graph: &Graph, math: Math, cache: Option<CacheType>) -> Result<Self> {
         let Self::Gpu { device, .. } = self else { return Ok(self.clone()) };
         let adapter = device.adapter();
-        self.checked_with(&Probe::all_for(graph, math), &mut Tuning::open(adapter), &|variants| {
+        self.checked_with(&Probe::all_for(graph, math, cache), &mut Tuning::open(adapter), &|variants| {
             gpu::Device::open(adapter, variants)
         })
     }
@@ -162,7 +162,7 @@ impl Device {
     /// A GPU is first compared with the CPU on each weight type and kind of head that it has not run before.
     pub fn load(&self, graph: &Graph, settings: &Settings) -> Result<Box<dyn Backend>> {
         Limits::check_load(graph, settings)?;
-        Ok(match self.checked(graph, settings.math)? {
+        Ok(match self.checked(graph, settings.math, settings.cache)? {
             Self::Gpu { device, variants, .. } => Box::new(Gpu::new(&device, &variants, graph, settings)?),
             Self::Cpu { .. } => Box::new(Cpu::new(graph, settings)?),
         })
@@ -170,7 +170,7 @@ impl Device {
 
     /// Loads a graph from [`Graph::differentiate`]. If it would not fit, the error is a `TooLarge`.
     pub(crate) fn learner(&self, graph: &Graph, train_settings: &TrainSettings) -> Result<Box<dyn Learner>> {
-        Ok(match self.checked(graph, train_settings.math)? {
+        Ok(match self.checked(graph, train_settings.math, None)? {
             Self::Gpu { device, variants, .. } => Box::new(GpuLearner::new(&device, &variants, graph, train_settings)?),
             Self::Cpu { .. } => Box::new(CpuLearner::new(graph, train_settings)?),
         })

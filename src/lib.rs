@@ -38,7 +38,7 @@ mod verify;
 pub use anyhow::{Error, Result};
 pub use device::{Device, DeviceChoice};
 pub use generate::{Engine, Failure, Feed, Finish, Generating, Output, Prediction, Request, RequestId, Usage};
-pub use graph::{Choice, Math, Sampling};
+pub use graph::{CacheType, Choice, Math, Sampling};
 pub use load::{Model, Options};
 pub use tensor::DType;
 pub use text::{ChatOptions, Message, ToolCall};

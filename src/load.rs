@@ -4,7 +4,7 @@ use crate::{
     Device, DeviceChoice,
     generate::{Engine, Policy},
     gpu::Kernels,
-    graph::{Graph, Math, Rows, Settings},
+    graph::{CacheType, Graph, Math, Rows, Settings},
     model::{self, Adapter, Checkpoint, missing_tokenizer},
     tensor::{DType, MappedFiles},
     text::{Generation, Tokenizer},
@@ -32,6 +32,8 @@ pub struct Options {
     pub kernels: Kernels,
     /// By default [`Math::Fast`].
     pub math: Math,
+    /// The KV cache's type; by default 16 bits with fast math, and f32 with exact.
+    pub cache: Option<CacheType>,
     /// Bytes to plan against; by default, what the device has.
     pub memory: Option<u64>,
     /// The most tokens in a sequence; by default the model's context, or as much of it as fits.
@@ -61,6 +63,7 @@ impl Default for Options {
             device: DeviceChoice::Auto,
             kernels: Kernels::Auto,
             math: Math::Fast,
+            cache: None,
             memory: None,
             context: None,
             batch: 1,
@@ -125,7 +128,7 @@ impl Model {
             let model = Self::open(name, options);
             let device = device.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
             let model = model?;
-            let device = device?.checked(&model.graph, options.math)?;
+            let device = device?.checked(&model.graph, options.math, options.cache)?;
             Ok((model, device))
         })
     }
@@ -173,7 +176,7 @@ impl Engine {
     ///
     /// The `options` that choose the model and the device have no effect here.
     pub fn from_graph(graph: &Graph, longest: usize, device: &Device, options: &Options) -> Result<Self> {
-        let Options { math, memory, batch, keep_values, profile, .. } = *options;
+        let Options { math, cache, memory, batch, keep_values, profile, .. } = *options;
         let context = options.context.unwrap_or(longest);
         let longest = longest.min(i32::MAX as usize);
         ensure!((1..=longest).contains(&context), "the graph takes a context of 1 to {longest} tokens, not {context}");
@@ -186,7 +189,7 @@ impl Engine {
         let policy = Policy { batch, reuse_prefixes, speculate, responsive: options.responsive };
         let settings = policy.settings(graph, math, CHUNK_ROWS, context);
         let graph = &graph.for_context(context);
-        let backend = device.load(graph, &Settings { memory, keep_values, fuse: !keep_values, profile, ..settings })?;
+        let backend = device.load(graph, &Settings { cache, memory, keep_values, fuse: !keep_values, profile, ..settings })?;
         MappedFiles::of(graph.weights().iter().map(|weight| &weight.tensor)).check()?;
         let granted = backend.capacity().context();
         ensure!(

@@ -16,9 +16,10 @@ const KV_PITCH = (KV_HEADS * HEAD_SIZE + 3u) / 4u * 4u;
 const QUERY_SCALE = LOG2_E * SCALE;
 const LOG2_E = 1.442695041;
 
-// The paged cache is [pages, quads, PAGE], so that threads with neighbouring keys read neighbouring words.
-// In training it is [rows, quads].
-fn cache_index(slot: u32, quad: u32) -> u32 {
-    if TRAINING { return slot * 2u * VALUES_AT + quad; }
-    return (slot / PAGE * 2u * VALUES_AT + quad) * PAGE + slot % PAGE;
+// The paged cache is [pages, entries, PAGE], so that threads with neighbouring keys read neighbouring words.
+// In training it is [rows, entries]. An entry is usually a quad.
+fn cache_index(slot: u32, entry: u32, entries_in_head: u32) -> u32 {
+    let entries = 2u * KV_HEADS * entries_in_head;
+    if TRAINING { return slot * entries + entry; }
+    return (slot / PAGE * entries + entry) * PAGE + slot % PAGE;
 }

@@ -3,7 +3,8 @@
 // of the block's pages. Each column has its own online softmax, so the threads need no reduction until the end.
 // A column is the keys at one offset in their pages. A lone row is a row that no prefill tile covers.
 #import attention/cache_*: Cached, from_cache
-#import attention/heads: GROUP, HEAD_QUADS, HEAD_SIZE, KV_HEADS, OUT_PITCH, QUERY_HEADS, VALUES_AT, cache_index
+#import attention/heads: GROUP, HEAD_QUADS, HEAD_SIZE, KV_HEADS, OUT_PITCH, QUERY_HEADS
+#import attention/load_*: load_cached
 #import attention/sinks: with_sink
 #import attention/splits: split_count
 #import attention/window: window_end, window_start
@@ -25,7 +26,6 @@ const PIECE_QUADS = min(HEAD_QUADS, THREADS / 4u);
 const_assert HEADS * QUERY_PITCH <= THREADS;
 
 @group(0) @binding(1) var<storage> queries: array<vec4f>; // [rows, QUERY_HEADS, HEAD_QUADS]
-@group(0) @binding(2) var<storage> cache: array<Cached>;
 @group(0) @binding(3) var<storage, read_write> partials: array<f32>; // as merge.wgsl reads them
 @group(0) @binding(5) var<storage, read_write> y: array<f32>;        // [rows, OUT_PITCH]
 
@@ -35,8 +35,8 @@ var<workgroup> column_stats: array<vec2f, PAGE>;
 var<workgroup> column_outs: array<vec4f, PIECE_QUADS * (PAGE + 1u)>; // the padding avoids bank conflicts
 
 // Reads past the end repeat the head's last quad or the split's last key, since a stale slot could hold NaN.
-fn fetch(place: Row, position: u32, end: u32, head_at: u32, quad: u32) -> Cached {
-    return cache[cache_index(slot_of(place, min(position, end - 1u)), head_at + min(quad, HEAD_QUADS - 1u))];
+fn fetch(place: Row, position: u32, end: u32, head: u32, quad: u32) -> Cached {
+    return load_cached(slot_of(place, min(position, end - 1u)), head, min(quad, HEAD_QUADS - 1u));
 }
 
 @compute @workgroup_size(THREADS)
@@ -73,11 +73,11 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         var keys: array<Cached, KEY_QUADS>;
         var values: array<Cached, PAGES * VALUE_QUADS>;
         /* unroll */ for (var i = 0u; i < KEY_QUADS; i++) {
-            keys[i] = fetch(place, first + thread % BLOCK, end, kv_head * HEAD_QUADS, first_quad + i);
+            keys[i] = fetch(place, first + thread % BLOCK, end, kv_head, first_quad + i);
         }
         /* unroll */ for (var i = 0u; i < PAGES * VALUE_QUADS; i++) {
             let position = first + i / VALUE_QUADS * PAGE + column;
-            values[i] = fetch(place, position, end, VALUES_AT + kv_head * HEAD_QUADS, i % VALUE_QUADS * SLICES + thread / PAGE);
+            values[i] = fetch(place, position, end, KV_HEADS + kv_head, i % VALUE_QUADS * SLICES + thread / PAGE);
         }
         if thread < HEADS * QUERY_PITCH { query[thread] = query_quad; }
         workgroupBarrier();

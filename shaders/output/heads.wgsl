@@ -5,6 +5,8 @@
 #import attention/rope: rotate, temperature_at
 #import common/step: row_of
 
+override STAGED: bool; // `cache` is only [rows, quads], and attention/quantize.wgsl goes on from there.
+
 @group(0) @binding(5) var<storage, read_write> queries: array<vec4f>; // [rows, QUERY_HEADS, HEAD_QUADS]
 @group(0) @binding(6) var<storage, read_write> cache: array<Cached>;
 
@@ -16,6 +18,7 @@ fn emit(row: u32, quad: u32, value: vec4f) {
     if quad < QUERY_QUADS {
         queries[row * QUERY_QUADS + quad] = result * (QUERY_SCALE * temperature_at(place.position));
     } else {
-        cache[cache_index(place.slot, quad - QUERY_QUADS)] = to_cache(result);
+        let entry = quad - QUERY_QUADS;
+        cache[select(cache_index(place.slot, entry, HEAD_QUADS), row * 2u * VALUES_AT + entry, STAGED)] = to_cache(result);
     }
 }

@@ -2,7 +2,7 @@
 
 use super::{console::note, hints::with_flags};
 use crate::{
-    DType, Device, DeviceChoice, Engine, Math, Model, Options, Sampling, format::file::check_output, gpu::Kernels,
+    CacheType, DType, Device, DeviceChoice, Engine, Math, Model, Options, Sampling, format::file::check_output, gpu::Kernels,
     tensor::MappedFiles,
 };
 use anyhow::{Context, Result, ensure};
@@ -39,6 +39,9 @@ pub struct ModelFlags {
     /// How much precision may be traded for speed
     #[arg(long, value_enum, default_value_t, ignore_case = true, help_heading = "Device")]
     pub math: Math,
+    /// The type of the KV cache [default: f16, or f32 with --math exact]
+    #[arg(long, value_enum, value_name = "TYPE", ignore_case = true, help_heading = "Device")]
+    pub cache: Option<CacheType>,
     /// auto, baseline, or a list of subgroup, dot4, coop, dot4-tiled, coop-attention
     #[arg(long, default_value_t, help_heading = "Device")]
     pub kernels: Kernels,
@@ -66,6 +69,7 @@ impl ModelFlags {
             device: self.device.clone(),
             kernels: self.kernels.clone(),
             math: self.math,
+            cache: self.cache,
             memory: self.memory.map(|size| size.as_u64()),
             profile: self.profile || self.trace.is_some(),
             ..Options::default()
@@ -97,7 +101,7 @@ impl ModelFlags {
 /// A command that runs no model leaves the flags that it has no use for out of its help.
 pub fn without_device(flag: clap::Arg) -> clap::Arg {
     match flag.get_id().as_str() {
-        "device" | "kernels" | "memory" | "profile" | "trace" | "force" => flag.hide(true),
+        "device" | "cache" | "kernels" | "memory" | "profile" | "trace" | "force" => flag.hide(true),
         "weights" | "math" => flag.help_heading(None),
         _ => flag,
     }

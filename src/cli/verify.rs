@@ -6,7 +6,7 @@ use super::{
     profile,
 };
 use crate::{
-    Device, DeviceChoice,
+    Device, DeviceChoice, Options,
     graph::{Batch, Recompute, Settings, TrainSettings},
     train::Lora,
     verify,
@@ -53,7 +53,8 @@ impl Verify {
         let ids: Vec<_> =
             self.ids.map_or_else(|| (0..count).map(|_| random.u32(..config.vocab as u32)).collect(), |Ids(ids)| ids);
 
-        let settings = Settings { memory: options.memory, profile: options.profile, ..verify::settings(options.math, count) };
+        let Options { math, cache, memory, profile, .. } = options;
+        let settings = Settings { cache, memory, profile, ..verify::settings(math, count) };
         let mut gpu = device.load(&model.graph, &settings)?;
         announce(gpu.device(), &device);
         let mut report = verify::verify(&mut *gpu, &model.graph, &settings, &ids)?;
@@ -62,7 +63,6 @@ impl Verify {
         if self.backward && report.first_difference.is_none() {
             let model = Lora::default().prepare(model, &options, 0)?;
             let graph = model.graph.differentiate(&model.graph.trainable(), Recompute::Cheap)?;
-            let Settings { math, memory, profile, .. } = settings;
             let train_settings = TrainSettings { math, rows: count, longest: count, memory, keep_values: true, profile };
             // The last token predicts the first.
             let batch = Batch { weights: vec![1.0 / count as f32; count], ..Batch::predicting(&[&ids, &ids[..1]].concat()) };

@@ -52,7 +52,7 @@ impl Attention<'_> {
         let cache = cache.head::<N>(heads.start / self.spec.heads.group());
         let spans = &self.step.spans[self.step.spans.partition_point(|span| span.rows.end <= rows.start)..];
         for span in spans.iter().take_while(|span| span.rows.start < rows.end) {
-            let sequence = Sequence { simd, cache, pages: &self.step.pages[span.pages.clone()] };
+            let sequence = Sequence { simd, cache, pages: self.step.block_table(self.spec.pool(), span) };
             let mut queries = (rows.start.max(span.rows.start)..rows.end.min(span.rows.end)).flat_map(|row| {
                 let position = span.position + row - span.rows.start;
                 let (start, end) = (self.spec.window_start(position), if self.spec.causal { position + 1 } else { span.end() });

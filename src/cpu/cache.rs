@@ -6,7 +6,7 @@ use super::{
     pool::Workers,
     simd::{LANES, dispatch},
 };
-use crate::graph::{Heads, PAGE, Step};
+use crate::graph::{Heads, PAGE, Pool, Step};
 use anyhow::Result;
 use bytemuck::{cast_slice, cast_slice_mut};
 
@@ -64,8 +64,8 @@ impl Cache {
         Head { keys: cast_slice(keys), values: cast_slice(values), scales: cast_slice(scales), size }
     }
 
-    /// Stores the step's rows of `k` and `v`.
-    pub fn store<N: Element>(&mut self, Workers { level, pool }: &mut Workers, step: &Step, k: &[f32], v: &[f32]) {
+    /// Stores the step's rows of `k` and `v`, in the slots that they have in the pool `pages`.
+    pub fn store<N: Element>(&mut self, Workers { level, pool }: &mut Workers, step: &Step, pages: Pool, k: &[f32], v: &[f32]) {
         let (heads, (size, part, region)) = (self.heads, self.layout::<N>());
         let heads_per_task = (2 * PAGE).div_ceil(step.tokens.len().max(1));
         pool.tiles(
@@ -81,7 +81,7 @@ impl Cache {
                     let scales: &mut [[[f32; PAGE]; 2]] = cast_slice_mut(scales);
                     for span in &step.spans {
                         for (row, position) in span.positions() {
-                            let (slot, at) = (step.slot(span, position), (row * heads.kv + head) * heads.size);
+                            let (slot, at) = (step.slot_in(pages, span, position), (row * heads.kv + head) * heads.size);
                             let (page, offset) = (slot / PAGE, slot % PAGE);
                             scales[page][0][offset] = N::narrow(simd, &k[at..][..heads.size], numbers);
                             for (keys, &key) in keys[page * size..].iter_mut().zip(&*numbers) {

@@ -85,7 +85,7 @@ impl Cpu {
             files: MappedFiles::of(
                 graph.weights().iter().map(|weight| &weight.tensor).filter(|tensor| tensor.stored().is_some()),
             ),
-            caches: KvCaches::new(graph, &plan.caches, pages)?,
+            caches: KvCaches::new(graph, &plan.caches, capacity)?,
             history: TokenHistory::new(pages * PAGE)?,
             choices: Vec::with_capacity(settings.picks),
             uncollected: false,

@@ -1,6 +1,12 @@
 //! The memory that a graph needs, worked out before any is taken.
 
-use super::{attention::Attention, kv_caches::CachePlan, linear::Linear, sample, token_history::TokenHistory};
+use super::{
+    attention::Attention,
+    kv_caches::{CachePlan, KvCaches},
+    linear::Linear,
+    sample,
+    token_history::TokenHistory,
+};
 use crate::graph::{Footprint, Graph, Lora, Node, Op, PerPool, Pool, Rows, Settings, Value};
 use std::collections::HashMap;
 
@@ -52,6 +58,7 @@ impl Plan {
                     plan.lora = plan.lora.max(lora.map_or(0, |lora| bytes + 4 * rows * graph[lora.a].rows()));
                 }
                 Op::Rope { ref rope, .. } => plan.rope_table = plan.rope_table.max(8 * rows * rope.frequencies.len()),
+                Op::Attention { spec, .. } => plan.staging = plan.staging.max(KvCaches::staging_bytes(settings, spec.heads)),
                 _ => {}
             }
         }
@@ -78,11 +85,9 @@ impl Plan {
         Footprint {
             weights: graph.weights().iter().map(|weight| weight.tensor.size() as u64).sum(),
             activations: activations as u64,
-            slot: PerPool::from_fn(|pool| match pool {
-                Pool::Pages => {
-                    (self.caches.iter().map(|cache| cache.slot_bytes).sum::<usize>() + TokenHistory::SLOT_BYTES) as u64
-                }
-                Pool::WindowPages | Pool::States => 0,
+            slot: PerPool::from_fn(|pool| {
+                let caches = self.caches.iter().filter(|cache| cache.pool == pool).map(|cache| cache.slot_bytes);
+                (caches.sum::<usize>() + if pool == Pool::Pages { TokenHistory::SLOT_BYTES } else { 0 }) as u64
             }),
         }
     }

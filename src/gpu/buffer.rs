@@ -58,7 +58,6 @@ pub enum Contents {
     /// The keys and values of this attention op.
     Cache(Value),
     /// The same, for one with a sliding window.
-    #[expect(dead_code, reason = "attention does not use it yet")]
     WindowCache(Value),
     /// The state of this recurrent op.
     #[expect(dead_code, reason = "no op is recurrent yet")]

@@ -54,7 +54,7 @@ impl Program {
         let mut graph = graph.clone();
         let mut tasks = fuse::tasks(&graph, if fuse { Fusion::Inference } else { Fusion::None });
         low_rank::join_loras(&mut graph, &mut tasks);
-        Ok(Self { tasks, selector: KernelSelector { graph, target, rows, picks, training: None } })
+        Ok(Self { tasks, selector: KernelSelector { graph, target, rows, picks, cache: settings.cache_type(), training: None } })
     }
 
     /// One plan serves steps of every shape.

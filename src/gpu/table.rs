@@ -28,8 +28,9 @@ pub enum Count {
     /// The sequences.
     #[expect(dead_code, reason = "no op is recurrent yet")]
     Spans,
-    /// Lone rows times splits, if that is within these bounds.
+    /// Lone rows times splits, if that is within these bounds. A layer with a window takes at `most` some splits.
     Splits {
+        most: usize,
         above: usize,
         up_to: usize,
     },
@@ -143,8 +144,8 @@ impl Table {
             Count::Rows(Rows::Picks) => self.picks,
             Count::Tiles => self.tiles,
             Count::Spans => self.spans,
-            Count::Splits { above, up_to } => {
-                let splits = self.lone_rows * self.splits;
+            Count::Splits { most, above, up_to } => {
+                let splits = self.lone_rows * self.splits.min(most);
                 when(above < splits && splits <= up_to, splits)
             }
             Count::SplitRows => when(self.splits > 1, self.lone_rows),

@@ -1,6 +1,6 @@
 //! The contract of a back end for inference: the trait, what it is asked for, and what it grants.
 
-use super::{Choice, PAGE, Pool, Step, Timing, Value, pages_for_window};
+use super::{CacheType, Choice, PAGE, Pool, Step, Timing, Value, pages_for_window};
 use anyhow::Result;
 
 /// A graph that is loaded on a device. Steps run in the order that they are submitted.
@@ -54,8 +54,10 @@ pub enum Math {
 /// What a back end is asked for when it loads a graph.
 #[derive(Clone, Debug)]
 pub struct Settings {
-    /// It also decides the KV cache's element type.
+    /// How much precision may be traded for speed.
     pub math: Math,
+    /// The KV cache's type; by default 16 bits with fast math, and f32 with exact.
+    pub cache: Option<CacheType>,
     /// The most tokens that a step will have.
     pub rows: usize,
     /// The most rows of a step that will get logits.
@@ -77,10 +79,26 @@ pub struct Settings {
 }
 
 impl Settings {
+    pub(crate) fn cache_type(&self) -> CacheType {
+        CacheType::or_default(self.cache, self.math)
+    }
+
     /// Settings with the device's own memory budget, no values kept, and no profile.
     pub fn new(math: Math, rows: usize, picks: usize, slots: usize) -> Self {
         let (window_slots, states) = (slots, slots.div_ceil(PAGE).min(64));
-        Self { math, rows, picks, slots, window_slots, states, memory: None, keep_values: false, fuse: true, profile: false }
+        Self {
+            math,
+            cache: None,
+            rows,
+            picks,
+            slots,
+            window_slots,
+            states,
+            memory: None,
+            keep_values: false,
+            fuse: true,
+            profile: false,
+        }
     }
 }
 

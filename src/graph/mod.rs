@@ -20,6 +20,7 @@ pub use activation::Activation;
 pub(crate) use activation::{Form, Formula};
 pub(crate) use autodiff::Recompute;
 pub use backend::{Backend, Capacity, Math, Settings, Stats};
+pub use cache::CacheType;
 pub use elementwise::ColumnMap;
 pub(crate) use learner::{Batch, Learner, Outcome, Pass, State, TooLarge, TrainSettings, UpdateSettings};
 pub(crate) use limits::Limits;

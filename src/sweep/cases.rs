@@ -168,7 +168,7 @@ impl Cases {
         {
             lap(name, device.pass_fingerprint(variants, graph, train_settings)?, &mut || {
                 // The CPU would take minutes to follow every candidate op by op, so small models stand in for that.
-                Probe::all_for(graph, train_settings.math)
+                Probe::all_for(graph, train_settings.math, None)
                     .iter()
                     .try_for_each(|probe| probe.run(device, variants)?.agreement())?;
                 let mut gpu = GpuLearner::new(device, variants, graph, train_settings)?;

@@ -32,7 +32,7 @@ pub(crate) fn first_use_with(tuning: &mut Tuning, open: Open) -> Result<()> {
     let (software, available, tiling) = (tuning.adapter().is_software(), tuning.adapter().variants(), tuning.tiling());
     // Lavapipe takes minutes to compile wide heads for its matrices.
     let head_size = if software { 32 } else { 64 };
-    let probe = |subject| [Probe { subject, math: Math::Fast, training: false }];
+    let probe = |subject| [Probe { subject, math: Math::Fast, training: false, cache: None }];
     let mut checker = Checker { tuning, open, tiling };
     checker.require(&probe(Subject::Matrices(DType::Q8)), &Variants::new())?;
 

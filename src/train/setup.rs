@@ -135,7 +135,7 @@ impl Setup<'_> {
         }
         // The record must name the kernels that will run, which are those that pass their check.
         let device =
-            device.checked(&model.graph.differentiate(&model.graph.trainable(), Recompute::Cheap)?, self.options.math)?;
+            device.checked(&model.graph.differentiate(&model.graph.trainable(), Recompute::Cheap)?, self.options.math, None)?;
         record.kernels = device.variants().map(|variants| Kernels::Only(variants.clone()).to_string()).or(record.kernels.take());
         Ok(device)
     }

@@ -9,7 +9,7 @@ pub(crate) use probe::{Probe, Subject, matrix, rms_norm};
 use crate::{
     cpu::{Cpu, CpuLearner},
     graph::{
-        Backend, Batch, Choice, Graph, Learner, Math, Op, PAGE, Pass, Pick, Rule, Settings, State, Step, Term, Token,
+        Backend, Batch, CacheType, Choice, Graph, Learner, Math, Op, PAGE, Pass, Pick, Rule, Settings, State, Step, Term, Token,
         TrainSettings, UpdateSettings, Value,
     },
 };
@@ -30,6 +30,8 @@ const MAX_ATTENTION_TOLERANCE: f32 = 5e-2;
 const EXACT_TOLERANCE: f32 = 1e-3;
 /// The most that rounding to f16 changes a number, as a share of it.
 const F16_ROUNDING: f32 = 1.0 / 2048.0;
+/// Rounding to 8 bits moves a number this many times as far, at most, as a share of the largest in its head.
+const Q8_COARSENESS: f32 = 8.0;
 
 /// What [`verify`] found. An error is a row's largest difference over its largest magnitude.
 #[derive(Clone, Debug)]
@@ -95,8 +97,9 @@ fn sequence<'a>(chunks: impl Iterator<Item = &'a [u32]>, rule: Rule) -> Vec<Step
 
 /// As [`verify`], for any steps.
 pub(crate) fn verify_steps(gpu: &mut dyn Backend, graph: &Graph, settings: &Settings, steps: &[Step]) -> Result<Report> {
-    let mut cpu = Cpu::new(graph, &Settings { math: Math::Exact, keep_values: false, memory: None, ..*settings })?;
-    let (mut follower, mut ours, mut theirs) = (Follower::new(graph, settings.math), Vec::new(), Vec::new());
+    let mut cpu = Cpu::new(graph, &Settings { math: Math::Exact, cache: None, keep_values: false, memory: None, ..*settings })?;
+    let (mut follower, mut ours, mut theirs) =
+        (Follower { cache: settings.cache_type(), ..Follower::new(graph, settings.math) }, Vec::new(), Vec::new());
     for step in steps {
         let rows = step.tokens.len();
         gpu.submit(step)?;
@@ -247,6 +250,7 @@ impl Report {
 struct Follower<'a> {
     graph: &'a Graph,
     math: Math,
+    cache: CacheType,
     report: Report,
     /// The ops since the last result that the GPU kept.
     fused: Vec<&'static str>,
@@ -256,7 +260,7 @@ struct Follower<'a> {
 
 impl<'a> Follower<'a> {
     fn new(graph: &'a Graph, math: Math) -> Self {
-        Self { graph, math, report: Report::new(math), fused: Vec::new(), peaks: HashMap::new() }
+        Self { graph, math, cache: CacheType::F32, report: Report::new(math), fused: Vec::new(), peaks: HashMap::new() }
     }
 
     /// Compares an op's results in runs of `width`, and puts the GPU's in place of the CPU's.
@@ -266,20 +270,23 @@ impl<'a> Follower<'a> {
         let Some(found) = found else { return self.fused.push(node.op.name()) };
         let (error, fused) = (largest_error(&found, expected, width), std::mem::take(&mut self.fused));
         let difference = Difference { op: node.op.name(), layer: node.layer, weight: None, fused, rows, error };
-        self.report.note_within(self.tolerance(&node.op), difference);
+        self.report.note_within(self.tolerance(value), difference);
         expected.copy_from_slice(&found);
     }
 
     /// The softmax turns a score's absolute error into a relative one, and trained models have large scores: rounding
     /// SmolLM2's queries and keys to f16 moves its attention by up to 0.6%.
-    fn tolerance(&self, op: &Op) -> f32 {
-        match *op {
-            Op::Attention { q, k, spec, .. } | Op::AttentionGrad { qkv: [q, k, _], spec, .. } if self.math == Math::Fast => {
+    fn tolerance(&self, value: Value) -> f32 {
+        match self.graph[value].op {
+            Op::Attention { q, k, spec, .. } | Op::AttentionGrad { qkv: [q, k, _], spec, .. }
+                if self.math == Math::Fast || self.cache != CacheType::F32 =>
+            {
                 let largest_term = self.peaks[&q] * self.peaks[&k] * spec.scale.abs();
-                (F16_ROUNDING * largest_term).clamp(self.report.tolerance, MAX_ATTENTION_TOLERANCE)
+                let coarseness = if self.graph.cache_type(value, self.cache) == CacheType::Q8 { Q8_COARSENESS } else { 1.0 };
+                coarseness * (F16_ROUNDING * largest_term).clamp(FAST_TOLERANCE, MAX_ATTENTION_TOLERANCE)
             }
             // A GPU runs RoPE's gradient in the same kernel as attention's.
-            Op::Rope { x, .. } if matches!(self.graph[x].op, Op::AttentionGrad { .. }) => self.tolerance(&self.graph[x].op),
+            Op::Rope { x, .. } if matches!(self.graph[x].op, Op::AttentionGrad { .. }) => self.tolerance(x),
             _ => self.report.tolerance,
         }
     }

@@ -4,8 +4,8 @@ use super::{Report, sequence, verify_backward, verify_steps};
 use crate::{
     gpu::{Device, Gpu, GpuLearner, Variants},
     graph::{
-        Batch, Draw, Graph, Heads, Lookup, Math, Op, Pairing, Recompute, Rope, Rule, Sampling, Settings, TrainSettings, Value,
-        Weight,
+        Batch, CacheType, Draw, Graph, Heads, Lookup, Math, Op, Pairing, Recompute, Rope, Rule, Sampling, Settings,
+        TrainSettings, Value, Weight,
     },
     tensor::{DType, Tensor},
 };
@@ -23,6 +23,8 @@ pub(crate) struct Probe {
     pub subject: Subject,
     pub math: Math,
     pub training: bool,
+    /// The KV cache's type, if it is not the one that `math` implies.
+    pub cache: Option<CacheType>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,10 +39,10 @@ pub(crate) enum Subject {
 
 impl Probe {
     /// One for each weight type and each kind of head in `graph`.
-    pub fn all_for(graph: &Graph, math: Math) -> Vec<Self> {
+    pub fn all_for(graph: &Graph, math: Math, cache: Option<CacheType>) -> Vec<Self> {
         let training = graph.nodes().iter().any(|node| matches!(node.op, Op::CrossEntropy { .. }));
         let mut probes = Vec::new();
-        for node in graph.nodes() {
+        for (value, node) in graph.values() {
             let subject = match node.op {
                 Op::Linear { weight, .. }
                 | Op::Embed { table: weight, by: Lookup::Token }
@@ -48,7 +50,10 @@ impl Probe {
                 Op::Attention { spec, .. } => Subject::Attention { size: spec.heads.size, group: spec.heads.group() },
                 _ => continue,
             };
-            let probe = Self { subject, math, training };
+            let cache =
+                cache.filter(|_| matches!(subject, Subject::Attention { .. })).map(|asked| graph.cache_type(value, asked));
+            let probe =
+                Self { subject, math, training, cache: cache.filter(|&cache| cache != CacheType::or_default(None, math)) };
             if !probes.contains(&probe) {
                 probes.push(probe);
             }
@@ -72,7 +77,7 @@ impl Probe {
         // A budget that another program has made small must not refuse the probe in the model's name.
         let memory = Some(u64::MAX);
         if !self.training {
-            let settings = Settings { keep_values: true, memory, ..Settings::new(math, steps[0], 1, rows) };
+            let settings = Settings { keep_values: true, memory, cache: self.cache, ..Settings::new(math, steps[0], 1, rows) };
             let draw = Rule::Sample(Draw { sampling: Sampling::default(), uniform: 0.4 });
             let steps = sequence(ids.iter().map(Vec::as_slice), draw);
             return verify_steps(&mut Gpu::new(device, variants, &model, &settings)?, &model, &settings, &steps);
@@ -94,6 +99,7 @@ impl fmt::Display for Probe {
             Subject::Matrices(dtype) => write!(f, " on {dtype} weights")?,
             Subject::Attention { size, group } => write!(f, " on heads of {size} in groups of {group}")?,
         }
+        self.cache.iter().try_for_each(|cache| write!(f, " with the {cache:?} cache"))?;
         f.write_str(if self.math == Math::Exact { " in exact math" } else { "" })
     }
 }

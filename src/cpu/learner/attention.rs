@@ -83,7 +83,7 @@ impl TrainAttention {
                 for rows in batch.spans.iter().map(|span| &span.rows) {
                     self.begin_sequence(rows.len(), spec.heads);
                     let ([q, k, v], at) = ([q, k, v].map(input).map(|x| &x[part(x, batch, rows)]), part(y, batch, rows));
-                    self.caches[0].store::<f32>(workers, &self.step, k, v);
+                    self.caches[0].store::<f32>(workers, &self.step, spec.pool(), k, v);
                     Attention { step: &self.step, spec, q, sinks: sinks(spec) }.run::<f32>(workers, &self.caches[0], &mut y[at]);
                 }
             }
@@ -111,7 +111,7 @@ impl TrainAttention {
             let (own, other) = if of == Qkv::Query { ([q, dy], [k, v]) } else { ([k, v], [q, dy]) };
             self.begin_sequence(rows.len(), if of == Qkv::Query { heads } else { Heads { kv: heads.query, ..heads } });
             for (cache, x) in self.caches.iter_mut().zip(other) {
-                cache.store::<f32>(workers, &self.step, x, x);
+                cache.store::<f32>(workers, &self.step, spec.pool(), x, x);
             }
             let lse = &self.lse.get()[rows.start * heads.query..][..dots.len()];
             let gradient = Gradient { of, spec, own, caches: &self.caches, pages: &self.pages, lse, dots };
@@ -127,7 +127,7 @@ impl TrainAttention {
         for rows in batch.spans.iter().map(|span| &span.rows) {
             self.begin_sequence(rows.len(), heads);
             let [q, k, _] = qkv.map(|x| &x[part(x, batch, rows)]);
-            self.caches[0].store::<f32>(workers, &self.step, k, k);
+            self.caches[0].store::<f32>(workers, &self.step, spec.pool(), k, k);
             let lse = &mut self.lse.get_mut()[rows.start * heads.query..rows.end * heads.query];
             let (level, cache, pages) = (workers.level, &self.caches[0], &self.pages);
             workers.pool.tiles(lse, heads.query, [STRIP, heads.query], |mut tile, mut scratch| {

@@ -132,7 +132,8 @@ impl CpuLearner {
 /// Plans memory for the forward and backward ops. The last result is the scratch bytes of each thread.
 fn plan(graph: &Graph, settings: &Settings) -> (Plan, AttentionSizes, usize) {
     let (mut plan, rows) = (Plan::new(graph, settings), settings.rows);
-    let (query, size) = attention_ops(graph).fold((0, 0), |most, (_, heads)| (heads.query.max(most.0), heads.size.max(most.1)));
+    let (query, size) =
+        attention_ops(graph).fold((0, 0), |most, (_, spec)| (spec.heads.query.max(most.0), spec.heads.size.max(most.1)));
     let sizes = AttentionSizes { heads: Heads { query, kv: query, size }, rows, pages: settings.slots / PAGE };
     let mut scratch = Plan::scratch(graph, settings.slots).max(sizes.scratch_bytes()).max(LinearGrad::scratch_bytes());
     for node in graph.nodes() {

@@ -1,5 +1,5 @@
 use super::*;
-use crate::graph::{AttentionSpec, Heads};
+use crate::graph::{AttentionSpec, CacheType, Heads, Pool};
 
 /// Attention whose q, k and v are rows of tables. The token after the last has NaN in all three.
 struct Case {
@@ -176,4 +176,32 @@ fn an_op_with_the_keys_and_values_of_an_earlier_one_reads_its_cache() {
     let (step, expected) = whole_sequences(&mut rng, |row, tokens| case.expected(&tokens[..=row], precision(Math::Exact)));
     cpus(&case.graph, Math::Exact)
         .for_each(|mut cpu| assert_close(&run(&mut cpu, &case.graph, &step).0, &expected, cpu.device()));
+}
+
+#[test]
+fn an_8_bit_cache_is_half_the_size_and_spreads_the_outliers_of_keys() {
+    let (mut rng, spec) = (Rng::with_seed(10), AttentionSpec::new(Heads { query: 2, kv: 1, size: 64 }));
+    let mut case = Case::new(&mut rng, spec, [3.0, 1.0, 1.0]);
+    // Rounded in place, the other channels would have steps of 0.3, and the results errors of 0.1.
+    case.tables[1].iter_mut().step_by(64).for_each(|key| *key += 40.0);
+    case.graph.set_weight(Weight(1), Tensor::from_f32(64, &case.tables[1]).unwrap());
+    let (step, expected) = whole_sequences(&mut rng, |row, tokens| case.expected(&tokens[..=row], 0.04));
+    for level in levels() {
+        let mut cpu = Cpu::on(&case.graph, &Settings { cache: Some(CacheType::Q8), ..settings(Math::Fast) }, level, 2).unwrap();
+        assert_close(&run(&mut cpu, &case.graph, &step).0, &expected, cpu.device());
+        assert_eq!(cpu.footprint.slot[Pool::Pages] as usize, 2 * (64 + 4) + crate::cpu::TokenHistory::SLOT_BYTES);
+    }
+}
+
+#[test]
+fn keys_with_a_large_bias_keep_16_bits() {
+    for (bias, expected) in [(3.0, CacheType::Q8), (-300.0, CacheType::F16)] {
+        let mut graph = Graph::default();
+        let (x, matrix, bias) =
+            (input(&mut graph, 2, &[1.0; 2]), weight(&mut graph, 2, &[1.0; 4]), weight(&mut graph, 2, &[0.0, bias]));
+        let k = graph.linear(x, matrix, Some(bias));
+        let k = graph.rope(k, &crate::graph::Rope { frequencies: [1.0].into(), pairing: crate::graph::Pairing::HalfSplit });
+        let y = graph.attention(x, k, x, Heads { query: 1, kv: 1, size: 2 });
+        assert_eq!(graph.cache_type(y, CacheType::Q8), expected);
+    }
 }

@@ -8,18 +8,24 @@ use crate::{
             Epilogue,
             attention::{HeadNorms, split_pairs},
         },
-        shader::part,
+        shader::{Part, part},
     },
-    graph::{AttentionSpec, Heads, Math, Op, RopeSpec, Value},
+    graph::{AttentionSpec, CacheType, Heads, Op, Pool, RopeSpec, Value},
 };
 
 impl KernelSelector {
     /// The epilogue that applies RoPE and writes the queries and the cache of the attention op `value`.
     pub(super) fn with_heads_output(&self, launch: Launch, value: Value, heads: Heads, rope: Option<&RopeSpec>) -> Launch {
-        self.with_cache(launch, value, heads)
-            .moves(Per::Count, 4 * heads.query * heads.size + self.slot_bytes(heads))
-            .with(part!("output/heads"))
-            .with_rope(rope)
+        let (launch, staged) = (self.with_cache(launch, value), self.cache_type(value) == CacheType::Q8);
+        // No thread of an epilogue sees a whole head, which an 8-bit cache needs for its scale.
+        match staged {
+            true => launch.with(part!("attention/cache_f32")).bind("cache", self.staged_heads(value)),
+            false => launch.with(self.cache_format(value)),
+        }
+        .set("STAGED", staged)
+        .moves(Per::Count, 4 * heads.query * heads.size + self.slot_bytes(value))
+        .with(part!("output/heads"))
+        .with_rope(rope)
     }
 
     pub(super) fn rope(&self, value: Value, x: Value, rope: &RopeSpec) -> Launch {
@@ -64,17 +70,42 @@ impl KernelSelector {
         heads.query + if self.owns_cache(value) { 2 * heads.kv } else { 0 }
     }
 
-    /// The queries and the cache of the attention op `value`. In training the cache holds just the batch, in f32.
-    pub(super) fn with_cache(&self, launch: Launch, value: Value, heads: Heads) -> Launch {
-        let format = if self.narrows_cache() { part!("attention/cache_16") } else { part!("attention/cache_f32") };
-        let (size, bytes) = (heads.size.next_multiple_of(4), self.slot_bytes(heads));
+    /// Rounds what the epilogue has staged, if the cache of the attention op `value` has 8 bits.
+    pub(super) fn quantize_heads(&self, value: Value) -> Option<Launch> {
+        (self.cache_type(value) == CacheType::Q8).then(|| {
+            self.with_cache(self.launch("cache quantize", value), value)
+                .with(part!("attention/quantize"))
+                .set("OUT_HEADS", self.stored_heads(value))
+                .bind("staged", self.staged_heads(value))
+                .moves(Per::Count, 8 * self.stored_heads(value) * self.spec(value).heads.size)
+                .groups(1, self.stored_heads(value))
+        })
+    }
+
+    /// The step's keys and values, in f32.
+    fn staged_heads(&self, value: Value) -> Buffer {
+        self.temporary(value, "staged", self.spec(value).heads.kv_slot_bytes(4, 4))
+    }
+
+    /// For a kernel that reads the queries and the cache of the attention op `value`.
+    pub(super) fn reading_cache(&self, launch: Launch, value: Value) -> Launch {
+        let load =
+            if self.cache_type(value) == CacheType::Q8 { part!("attention/load_q8") } else { part!("attention/load_quads") };
+        self.with_cache(launch, value).with(self.cache_format(value)).with(load)
+    }
+
+    /// Binds the queries and the cache of the attention op `value`. In training the cache holds just the batch.
+    fn with_cache(&self, launch: Launch, value: Value) -> Launch {
+        let (spec, bytes) = (self.spec(value), self.slot_bytes(value));
+        let (owner, slides) = (self.graph.cache_owner(value), self.training.is_none() && spec.pool() == Pool::WindowPages);
+        let contents = if slides { Contents::WindowCache(owner) } else { Contents::Cache(owner) };
         let cache = match self.training {
             Some(_) => self.temporary(value, "cache", bytes),
-            None => Buffer::KvSlots { contents: Contents::Cache(self.graph.cache_owner(value)), bytes: bytes as u64 },
+            None => Buffer::KvSlots { contents, bytes: bytes as u64 },
         };
-        with_heads(launch, self.spec(value))
-            .with(format)
-            .bind("queries", self.temporary(value, "queries", 4 * heads.query * size))
+        with_heads(launch, spec)
+            .set("WINDOW_PAGES", slides)
+            .bind("queries", self.temporary(value, "queries", 4 * spec.heads.query * spec.heads.size.next_multiple_of(4)))
             .bind("cache", cache)
     }
 
@@ -84,13 +115,26 @@ impl KernelSelector {
         spec
     }
 
-    /// One token's keys and values.
-    pub(super) fn slot_bytes(&self, heads: Heads) -> usize {
-        heads.kv_slot_bytes(4, if self.narrows_cache() { 2 } else { 4 })
+    /// One token's keys and values, in the cache of the attention op `value`.
+    pub(super) fn slot_bytes(&self, value: Value) -> usize {
+        let heads = self.spec(value).heads;
+        match self.cache_type(value) {
+            CacheType::F32 => heads.kv_slot_bytes(4, 4),
+            CacheType::F16 => heads.kv_slot_bytes(4, 2),
+            CacheType::Q8 => heads.kv_slot_bytes(4, 1) + 2 * heads.kv * size_of::<f32>(),
+        }
     }
 
-    fn narrows_cache(&self) -> bool {
-        self.target.math == Math::Fast && self.training.is_none()
+    pub(super) fn cache_type(&self, value: Value) -> CacheType {
+        self.graph.cache_type(value, self.cache)
+    }
+
+    fn cache_format(&self, value: Value) -> Part {
+        match self.cache_type(value) {
+            CacheType::F32 => part!("attention/cache_f32"),
+            CacheType::F16 => part!("attention/cache_16"),
+            CacheType::Q8 => part!("attention/cache_q8"),
+        }
     }
 }
 

@@ -29,7 +29,7 @@ use super::{
     table::Count,
     train_table::Layout,
 };
-use crate::graph::{Graph, Math, Op, Rows, Value};
+use crate::graph::{CacheType, Graph, Math, Op, Rows, Value};
 
 /// What kernels are chosen for.
 #[derive(Clone)]
@@ -89,6 +89,7 @@ pub struct KernelSelector {
     /// The most rows and picks of a step.
     pub rows: usize,
     pub picks: usize,
+    pub cache: CacheType,
     pub training: Option<Training>,
 }
 

@@ -184,7 +184,7 @@ fn attention_ignores_stale_slots_that_hold_nan() {
 fn a_deep_row_s_keys_are_split_beside_a_long_prompt() {
     let (mut table, pages) = (Table::default(), Vec::from_iter(0..272));
     table.write(&step_of(&[(0, 256, &pages[256..]), (4095, 1, &pages[..256])], VOCAB), 32);
-    let splits = |above, up_to| Count::Splits { above, up_to };
+    let splits = |above, up_to| Count::Splits { most: 99, above, up_to };
     let counts = [Count::Tiles, Count::SplitRows, splits(0, 31), splits(31, 32), splits(32, 99)];
     assert_eq!(counts.map(|count| table.count(count)), [8, 1, 0, 32, 0]);
 }

@@ -1,4 +1,4 @@
-//! What newer families add to attention: partial RoPE, sinks, shared keys and values, and encoders.
+//! What newer families add to attention: partial RoPE, sinks, shared keys and values, encoders, and other caches.
 
 use super::{
     kernels::{pages, steps},
@@ -10,7 +10,7 @@ use crate::{
         buffer::{Buffer, Contents},
         program::Shape,
     },
-    graph::{AttentionSpec, Recompute, RopeSpec, Temperature},
+    graph::{AttentionSpec, Recompute, RopeSpec, StateSlots, Temperature},
 };
 
 /// Two layers that share k and v, with sinks, and with RoPE on three pairs of each head. Heads of 12 are normed.
@@ -93,4 +93,54 @@ fn an_encoder_sees_its_whole_span() {
         VOCAB,
     );
     Setup::all().iter().for_each(|setup| assert_agrees(setup, &b.g, std::slice::from_ref(&step)));
+}
+
+#[test]
+fn every_kernel_reads_every_type_of_cache() {
+    for setup in Setup::all().into_iter().map(without_coop_products) {
+        let other = if setup.math == Math::Exact { CacheType::F16 } else { CacheType::F32 };
+        for (cache, size) in [(CacheType::Q8, if setup.math == Math::Exact { 10 } else { 32 }), (other, 10)] {
+            let setup = Setup { cache: Some(cache), checked: true, ..setup.clone() };
+            assert_agrees(
+                &setup,
+                &shared_layers(size),
+                &[step_of(&[(0, 35, &[2, 0, 1])], VOCAB), step_of(&[(35, 1, &[2, 0, 1])], VOCAB)],
+            );
+        }
+    }
+}
+
+#[test]
+fn a_window_reads_only_its_own_pages_and_none_before_it() {
+    let mut b = Builder::default();
+    let [q, k, v] = [(); 3].map(|()| {
+        // The token after the vocabulary is NaN.
+        let values = [Tensor::random(VOCAB, 8, -2.0..2.0, b.g.weights().len() as u64).to_f32(), vec![f32::NAN; 8]].concat();
+        let table = b.g.weight("table", Tensor::from_f32(8, &values).unwrap());
+        b.g.embed(table, Lookup::Token)
+    });
+    let spec = AttentionSpec { window: 17.try_into().ok(), ..AttentionSpec::new(Heads { query: 1, kv: 1, size: 8 }) };
+    let (y, tokens) = (b.g.attention_with(q, k, v, spec), |positions: std::ops::Range<u32>| positions.map(Token::Id));
+    let settings = Settings { window_slots: 64, ..Settings::new(Math::Fast, 80, 1, 96) };
+    let mut cpu = crate::cpu::Cpu::new(&b.g, &Settings::new(Math::Exact, 80, 1, 96)).unwrap();
+    let mut whole = Step::default();
+    whole.push(tokens(0..65), 0, &pages(5));
+    run(&mut cpu, &whole);
+    let expected = cpu.read(y).unwrap().unwrap();
+
+    let gpus = Setup::all().into_iter().map(|setup| Box::new(setup.load(&b.g, &settings)) as Box<dyn Backend>);
+    for mut backend in gpus.chain([Box::new(crate::cpu::Cpu::new(&b.g, &settings).unwrap()) as _]) {
+        let mut spoil = Step::default();
+        spoil.push([Token::Id(VOCAB as u32); 16], 0, &[0]);
+        run(&mut *backend, &spoil);
+        // Each page is used again once the window has left it, and page 0 takes its old place.
+        for (positions, window_pages) in [(0..48, [3, 1, 2, 0, 0]), (48..64, [0, 0, 2, 3, 0]), (64..65, [0, 0, 0, 3, 1])] {
+            let (mut step, first) = (Step::default(), positions.start as usize);
+            step.push_with(tokens(positions), first, &[5, 4, 3, 2, 1], &window_pages, StateSlots::default());
+            run(&mut *backend, &step);
+            let found = backend.read(y).unwrap().unwrap();
+            let error = crate::verify::largest_error(&found, &expected[8 * first..][..found.len()], 8);
+            assert!(error < 3e-3, "{error} from position {first} on {}", backend.device());
+        }
+    }
 }

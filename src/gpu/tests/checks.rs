@@ -28,7 +28,7 @@ fn device(choice: DeviceChoice, kernels: Kernels, variants: &[Variant]) -> crate
 }
 
 fn inference(dtype: DType) -> [Probe; 1] {
-    [Probe { subject: Subject::Matrices(dtype), math: Math::Fast, training: false }]
+    [Probe { subject: Subject::Matrices(dtype), math: Math::Fast, training: false, cache: None }]
 }
 
 #[test]
@@ -89,7 +89,7 @@ fn a_variant_is_dropped_only_for_the_weights_that_it_gets_wrong() {
 #[test]
 fn a_model_is_checked_on_its_own_weight_types_and_heads() {
     let model = transformer(DType::Q4, HEADS, None);
-    let names = |graph: &Graph, math| Vec::from_iter(Probe::all_for(graph, math).iter().map(Probe::to_string));
+    let names = |graph: &Graph, math| Vec::from_iter(Probe::all_for(graph, math, None).iter().map(Probe::to_string));
     assert_eq!(names(&model, Math::Fast), ["inference on q4 weights", "inference on heads of 6 in groups of 3"]);
     assert_eq!(
         names(&training::backward(&model), Math::Exact),
@@ -106,7 +106,7 @@ fn a_gradient_that_is_one_percent_off_fails_only_the_check_for_training() {
         )
     };
     let (mut tuning, gpu) = (Tuning::open_in(&ADAPTER, None), device(DeviceChoice::Gpu, Kernels::Auto, &[]));
-    let probe = |training| [Probe { subject: Subject::Attention { size: 8, group: 2 }, math: Math::Fast, training }];
+    let probe = |training| [Probe { subject: Subject::Attention { size: 8, group: 2 }, math: Math::Fast, training, cache: None }];
     gpu.checked_with(&probe(false), &mut tuning, &faulty).unwrap();
     assert_refused(gpu.checked_with(&probe(true), &mut tuning, &faulty), &["gelu_grad", "training on heads of 8"]);
 }

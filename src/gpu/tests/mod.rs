@@ -24,7 +24,9 @@ use super::{
     Adapter, Device, Gpu, Tiling, Variant, Variants, adapter::MatrixUnits, kernels::Target, pipeline::Pipelines, program::Program,
 };
 use crate::{
-    graph::{Activation, Backend, Choice, Graph, Heads, Lookup, Math, Pairing, Rope, Settings, Step, Token, Value, Weight},
+    graph::{
+        Activation, Backend, CacheType, Choice, Graph, Heads, Lookup, Math, Pairing, Rope, Settings, Step, Token, Value, Weight,
+    },
     tensor::{DType, Tensor},
 };
 use std::sync::{Arc, LazyLock};
@@ -37,6 +39,7 @@ static ADAPTER: LazyLock<Adapter> =
 struct Setup {
     variants: Variants,
     math: Math,
+    cache: Option<CacheType>,
     fuse: bool,
     checked: bool,
     /// Loads matrices as on Metal.
@@ -53,6 +56,7 @@ impl Setup {
         Self {
             variants: variants.iter().copied().collect(),
             math,
+            cache: None,
             fuse: true,
             checked: false,
             scalar_pointers: false,
@@ -92,7 +96,11 @@ impl Setup {
     }
 
     fn tolerance(&self) -> f32 {
-        if self.math == Math::Exact { 2e-5 } else { 3e-3 }
+        match (self.cache, self.math) {
+            (Some(CacheType::Q8), _) => 3e-2,
+            (None | Some(CacheType::F32), Math::Exact) => 2e-5,
+            _ => 3e-3,
+        }
     }
 
     fn device(&self) -> Device {
@@ -244,7 +252,7 @@ fn assert_agrees(setup: &Setup, graph: &Graph, steps: &[Step]) {
         most(|step| step.picks.len()),
         most(|step| step.slots_needed(crate::graph::Pool::Pages)),
     );
-    let mut gpu = setup.load(graph, &Settings { keep_values: true, ..settings });
+    let mut gpu = setup.load(graph, &Settings { keep_values: true, cache: setup.cache, ..settings });
     let mut cpu = crate::cpu::Cpu::new(graph, &Settings { math: Math::Exact, ..settings }).unwrap();
     for step in steps {
         run(&mut gpu, step);

@@ -76,8 +76,11 @@ fn assemble() -> Vec<Shader> {
         }
     }
     let target = target(&[], None, Math::Fast, Tiling::default());
-    let options = shaders_of(&attention_options::shared_layers(12), &target, true);
-    shaders.extend(options.into_iter().map(|shader| (shader.parts.clone(), shader)));
+    let (graph, q8) =
+        (attention_options::shared_layers(12), Settings { cache: Some(CacheType::Q8), ..Settings::new(Math::Fast, 8, 1, 16) });
+    let of_q8 =
+        Vec::from_iter(Program::new(&graph, &q8, target.clone(), true).unwrap().stages().flatten().map(|launch| launch.shader));
+    shaders.extend(shaders_of(&graph, &target, true).into_iter().chain(of_q8).map(|shader| (shader.parts.clone(), shader)));
     let matrices = [16, 8].map(|side| peaks::matrix_shader(MatrixUnits { side, lanes: 32, scalar_pointers: false }));
     shaders.into_values().chain(peaks::plain_shaders()).chain(matrices).chain([Breadcrumbs::shader()]).collect()
 }

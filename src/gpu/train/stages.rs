@@ -8,7 +8,7 @@ use crate::{
         program::{Staged, check_support},
         train_table::Layout,
     },
-    graph::{Graph, Op, TrainSettings, Value},
+    graph::{CacheType, Graph, Op, TrainSettings, Value},
 };
 use anyhow::{Context, Result};
 
@@ -42,7 +42,8 @@ pub fn stages(graph: &Graph, train_settings: &TrainSettings, target: Target, fus
     let in_f16 = target.product_units().is_some();
     let arenas = Arenas::new(graph, &joined, target.binding_limit, in_f16);
     let training = Training { arenas, layout, keeps_prepared_rows: in_f16 && !recomputes_layers };
-    let selector = KernelSelector { graph: graph.clone(), target, rows, picks: 0, training: Some(training) };
+    let selector =
+        KernelSelector { graph: graph.clone(), target, rows, picks: 0, cache: CacheType::F32, training: Some(training) };
 
     let mut prepared = Prepared::default();
     let mut lowered = Vec::from_iter(tasks.iter().map(|task| prepared.needed(selector.launches(task, class_of(rows)))));

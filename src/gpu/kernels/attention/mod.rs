@@ -39,7 +39,8 @@ impl KernelSelector {
             Attention::Prepare { qkv, heads, ref rope } => vec![self.prepare_qkv(value, qkv, heads, rope.as_ref())],
             Attention::Forward { heads } => {
                 let rows = if self.training.is_some() { Vec::new() } else { self.attend_rows(value, heads) };
-                rows.into_iter().chain((class >= SHORTEST_TILED).then(|| self.attend_tiles(value, heads))).collect()
+                let tiles = (class >= SHORTEST_TILED).then(|| self.attend_tiles(value, heads));
+                self.quantize_heads(value).into_iter().chain(rows).chain(tiles).collect()
             }
             Attention::Backward(ref backward) => self.attention_backward(value, backward),
         }
@@ -77,7 +78,7 @@ impl KernelSelector {
     /// A launch on the tiles of the attention op `value`, which takes `products` dot products for each query and key.
     fn over_tiles(&self, name: &str, value: Value, heads: Heads, key_tiles: bool, products: usize) -> Launch {
         let (launch, rows) = (self.start(name, Count::Tiles), tile_rows(&self.graph, &self.target));
-        let cached = |launch| self.with_cache(launch, value, heads).with(part!("attention/cached"));
+        let cached = |launch| self.reading_cache(launch, value).with(part!("attention/cached"));
         let launch = match self.attention_units() {
             Some(units) if self.training.is_some() => with_heads(on_matrix_units(launch, units), self.spec(value))
                 .with(part!("attention/fetch_halves"))
@@ -95,7 +96,7 @@ impl KernelSelector {
             .set("KEY_TILES", key_tiles)
             .groups(1, if key_tiles { heads.kv } else { heads.query })
             .work(0, products * heads.query * heads.size)
-            .moves(Per::Count, rows * (8 * heads.query * heads.size + self.slot_bytes(heads)))
+            .moves(Per::Count, rows * (8 * heads.query * heads.size + self.slot_bytes(value)))
     }
 
     fn with_sinks(&self, launch: Launch, value: Value) -> Launch {
