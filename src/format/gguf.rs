@@ -153,9 +153,10 @@ impl<'a> Reader<'a> {
         let name = self.name().context("the table of tensors")?;
         let mut read = || {
             let rank = self.cursor.read::<u32>()?;
-            ensure!(matches!(rank, 1 | 2), "it has {rank} dimensions, so it is neither a vector nor a matrix");
+            ensure!(matches!(rank, 1..=3), "it has {rank} dimensions, so it is no vector, matrix or stack of matrices");
             let cols = checked_size("columns", self.cursor.read()?)?;
-            let rows = if rank == 2 { checked_size("rows", self.cursor.read()?)? } else { 1 };
+            // A stack is read as the rows of each matrix in turn.
+            let rows = (1..rank).map(|_| checked_size("rows", self.cursor.read()?)).product::<Result<usize>>()?;
             let id = self.cursor.read::<u32>()?;
             let Some(&(dtype, ..)) = TYPES.iter().find(|entry| entry.1 == id) else {
                 let name = |id: u32| TYPE_NAMES.split(' ').nth(id as usize).map_or(id.to_string(), String::from);
@@ -213,8 +214,8 @@ impl<T: Field> Field for Vec<T> {
 pub struct Writer {
     keys: Vec<u8>,
     count: u64,
-    /// Each tensor's name, its values, and whether it is a vector.
-    tensors: Vec<(String, Tensor, bool)>,
+    /// Each tensor's name, its values, and its dimensions from the outermost.
+    tensors: Vec<(String, Tensor, Vec<usize>)>,
 }
 
 impl Writer {
@@ -225,10 +226,15 @@ impl Writer {
         self.count += 1;
     }
 
-    /// A type that GGUF lacks is widened to f32.
+    /// Adds a vector or a matrix.
     pub fn tensor(&mut self, name: String, tensor: &Tensor, is_vector: bool) {
+        self.shaped_tensor(name, tensor, [tensor.rows(), tensor.cols()][usize::from(is_vector)..].into());
+    }
+
+    /// A type that GGUF lacks is widened to f32. The `shape` starts with the outermost dimension.
+    pub fn shaped_tensor(&mut self, name: String, tensor: &Tensor, shape: Vec<usize>) {
         let known = TYPES.iter().any(|entry| entry.0 == tensor.dtype());
-        self.tensors.push((name, if known { tensor.clone() } else { tensor.convert(DType::F32) }, is_vector));
+        self.tensors.push((name, if known { tensor.clone() } else { tensor.convert(DType::F32) }, shape));
     }
 
     pub fn finish(mut self, out: &mut impl Write) -> Result<()> {
@@ -248,11 +254,10 @@ impl Writer {
         [self.tensors.len() as u64, self.count].iter().for_each(|field| field.put(&mut header));
         header.extend(self.keys);
         let mut offset = 0;
-        for (name, tensor, is_vector) in &self.tensors {
-            let sizes = &[tensor.cols() as u64, tensor.rows() as u64][..if *is_vector { 1 } else { 2 }];
+        for (name, tensor, shape) in &self.tensors {
             name.as_str().put(&mut header);
-            (sizes.len() as u32).put(&mut header);
-            sizes.iter().for_each(|size| size.put(&mut header));
+            (shape.len() as u32).put(&mut header);
+            shape.iter().rev().for_each(|&size| (size as u64).put(&mut header));
             entry(tensor.dtype()).1.put(&mut header);
             (offset as u64).put(&mut header);
             offset += tensor.size().next_multiple_of(ALIGNMENT);

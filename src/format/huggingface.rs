@@ -16,8 +16,8 @@ pub const INDEX: &str = "model.safetensors.index.json";
 pub const PICKLE: &str = "is a PyTorch pickle, which is not supported; load the model in transformers and call \
     save_pretrained, which writes safetensors";
 
-/// The names of the files that hold the folder's weights.
-pub fn weight_files(folder: &Path) -> Result<BTreeSet<String>> {
+/// The names of the files that hold the folder's weights, without the shards in which no tensor `is_wanted`.
+pub fn weight_files(folder: &Path, is_wanted: impl Fn(&str) -> bool) -> Result<BTreeSet<String>> {
     if folder.join(WEIGHTS).exists() {
         return Ok([WEIGHTS.into()].into());
     }
@@ -26,7 +26,7 @@ pub fn weight_files(folder: &Path) -> Result<BTreeSet<String>> {
         return Err(no_weights(folder));
     }
     let map: BTreeMap<String, String> = Json::read(&path)?.require("weight_map").with_context(|| path.display().to_string())?;
-    let shards: BTreeSet<_> = map.into_values().collect();
+    let shards: BTreeSet<_> = map.into_iter().filter_map(|(name, shard)| is_wanted(&name).then_some(shard)).collect();
     for shard in &shards {
         ensure!(Path::new(shard).file_name() == Some(shard.as_ref()), "{}: `{shard}` is not in its folder", path.display());
     }

@@ -1,15 +1,22 @@
 //! The safetensors container: a JSON header, then the bytes of each tensor.
 
 use crate::tensor::{Bytes, DType, Tensor};
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use safetensors::{
     Dtype, SafeTensorError, SafeTensors,
     tensor::{Metadata, TensorInfo},
 };
 use std::{collections::BTreeMap, io::Write};
 
-/// `place` gives a stored tensor its name and says whether it is transposed, or leaves it out.
-pub fn read_safetensors(bytes: &Bytes, place: impl Fn(String) -> Option<(String, bool)>) -> Result<Vec<(String, Tensor)>> {
+/// A tensor as the file describes it.
+pub struct Entry {
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    pub bytes: Bytes,
+}
+
+/// Every tensor of a file, by its name.
+pub fn read_safetensors(bytes: &Bytes) -> Result<BTreeMap<String, Entry>> {
     let (header, metadata) = SafeTensors::read_metadata(bytes).map_err(|error| {
         let cause = match error {
             SafeTensorError::HeaderTooLarge => "not a safetensors file",
@@ -20,29 +27,34 @@ pub fn read_safetensors(bytes: &Bytes, place: impl Fn(String) -> Option<(String,
         anyhow::Error::msg(format!("the file ({} bytes) is {cause}", bytes.len()))
     })?;
     let data = bytes.slice(size_of::<u64>() + header..bytes.len());
-    let mut tensors = Vec::new();
-    for (name, info) in BTreeMap::from_iter(metadata.tensors()) {
-        if let Some((name, transposed)) = place(name) {
-            let tensor = read_tensor(info, &data, transposed).with_context(|| format!("the tensor `{name}`"))?;
-            tensors.push((name, tensor));
-        }
-    }
-    Ok(tensors)
+    let entry = |&TensorInfo { dtype, ref shape, data_offsets: (start, end) }| Entry {
+        dtype,
+        shape: shape.clone(),
+        bytes: data.slice(start..end),
+    };
+    Ok(metadata.tensors().into_iter().map(|(name, info)| (name, entry(info))).collect())
 }
 
-fn read_tensor(info: &TensorInfo, data: &Bytes, transposed: bool) -> Result<Tensor> {
-    let dtype = match info.dtype {
-        Dtype::F32 => DType::F32,
-        Dtype::F16 => DType::F16,
-        Dtype::BF16 => DType::Bf16,
-        other => bail!("the type {other} is not supported; shadelm reads F32, F16 and BF16"),
-    };
-    let bytes = data.slice(info.data_offsets.0..info.data_offsets.1);
-    match info.shape[..] {
-        [cols] => Tensor::new(1, cols, dtype, bytes),
-        [cols, rows] if transposed => Tensor::transposed(rows, cols, dtype, bytes),
-        [rows, cols] => Tensor::new(rows, cols, dtype, bytes),
-        _ => bail!("the shape {:?} is neither a vector nor a matrix", info.shape),
+impl Entry {
+    /// Floats, with the last dimension as the columns and all others as the rows.
+    pub fn tensor(&self) -> Result<Tensor> {
+        let dtype = match self.dtype {
+            Dtype::F32 => DType::F32,
+            Dtype::F16 => DType::F16,
+            Dtype::BF16 => DType::Bf16,
+            other => bail!("the type {other} is not supported; shadelm reads F32, F16, BF16, and FP8 or MXFP4 with their scales"),
+        };
+        let (cols, leading) = self.shape.split_last().unwrap_or((&1, &[]));
+        Tensor::new(leading.iter().product(), *cols, dtype, self.bytes.clone())
+    }
+
+    /// As [`Self::tensor`], with the last two dimensions swapped.
+    pub fn transposed(&self) -> Result<Tensor> {
+        let (dtype, [.., cols, rows]) = (self.tensor()?.dtype(), &self.shape[..]) else { bail!("it is no matrix") };
+        let size = rows * dtype.row_bytes(*cols);
+        let matrix = |start| Tensor::transposed(*rows, *cols, dtype, self.bytes.slice(start..start + size));
+        let mut matrices = (0..self.bytes.len()).step_by(size).map(matrix).collect::<Result<Vec<_>>>()?;
+        Ok(if matrices.len() == 1 { matrices.remove(0) } else { Tensor::stack(matrices) })
     }
 }
 

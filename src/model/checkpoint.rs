@@ -19,7 +19,9 @@ pub struct Checkpoint {
     pub format: String,
     /// The family and its sizes, which decide what `tensors` must hold.
     pub config: Config,
-    /// The tensors under their full Hugging Face names, with matrices as `[out, in]`, whatever the format. A tied head is left out.
+    /// The tensors under their names in a text-only Hugging Face model, with matrices as `[out, in]`, whatever the format.
+    ///
+    /// A tied head is left out. A layer's experts are three matrices, such as `mlp.experts.up_proj`, with each expert's rows in turn.
     pub tensors: BTreeMap<String, Tensor>,
     /// Its default sampling, and its start and end tokens.
     pub generation: Generation,
@@ -65,10 +67,24 @@ impl Checkpoint {
         Ok(model)
     }
 
+    /// The same model, with every tensor in the order that a GGUF file keeps in memory. Weights are quantized in this order.
+    pub(crate) fn in_gguf_order(&self) -> Result<Self> {
+        let mut model = self.with_pairing(self.config.family.gguf_pairing)?;
+        model.config.is_in_gguf_order = true;
+        let layouts = self.config.layout().into_iter().zip(model.config.layout());
+        for (param, _) in layouts.filter(|(before, after)| before.gguf_order != after.gguf_order) {
+            model.tensors.entry(param.name).and_modify(|tensor| *tensor = param.gguf_order.apply(tensor));
+        }
+        Ok(model)
+    }
+
     /// Fails unless the tensors are exactly those that the config describes.
     pub fn check(&self) -> Result<()> {
-        let layout = self.config.layout();
-        for Param { name, rows, cols, .. } in &layout {
+        self.check_layout(&self.config.layout())
+    }
+
+    fn check_layout(&self, layout: &[Param]) -> Result<()> {
+        for Param { name, rows, cols, .. } in layout {
             let Some(tensor) = self.tensors.get(name) else {
                 let reason = if name == HEAD { ", and the config does not tie the head to the embedding" } else { "" };
                 bail!("{}: the tensor `{name}` is missing{reason}", self.name);
@@ -89,6 +105,7 @@ impl Checkpoint {
 /// Each weight has the name of its tensor in the checkpoint. The parts of a fused tensor share its name: joined in the
 /// order of [`Graph::weights`], they give it back.
 pub fn build(checkpoint: &Checkpoint) -> Result<Graph> {
-    checkpoint.check()?;
-    checkpoint.config.module().into_graph(&checkpoint.tensors)
+    let module = checkpoint.config.module();
+    checkpoint.check_layout(&module.layout)?;
+    module.into_graph(&checkpoint.tensors)
 }

@@ -1,6 +1,6 @@
 //! A model that has not been trained yet.
 
-use super::{Checkpoint, Config, Role, shape};
+use super::{Checkpoint, Config, Role, architecture::GgufValues, shape};
 use crate::{
     format::{file, huggingface::CONFIG, json::Json},
     graph::Pairing,
@@ -11,6 +11,8 @@ use anyhow::{Context, Result};
 use std::path::Path;
 
 const DEVIATION: f32 = 0.02;
+/// The matrices whose results are added to the residual stream.
+const BRANCH_OUTPUTS: [&str; 6] = ["attn_output", "ffn_down", "ffn_down_exps", "ffn_down_shexp", "shortconv.out_proj", "ssm_out"];
 
 impl Checkpoint {
     /// An f32 model to train from scratch, in a named shape or as a `config.json` (or its folder) describes it.
@@ -36,13 +38,16 @@ impl Checkpoint {
         config.pairing = Pairing::HalfSplit;
 
         let (deviation, mut seeds) = (deviation.unwrap_or(DEVIATION), fastrand::Rng::with_seed(seed));
-        let residual = deviation / (2.0 * config.module().layer_sizes().len() as f32).sqrt();
-        let tensors = config.layout().into_iter().map(|param| {
-            let tensor = match (param.role, param.kind) {
-                (Role::Gain, _) => Tensor::constant(1, param.cols, 1.0),
-                (Role::Bias, _) => Tensor::constant(1, param.cols, 0.0),
-                (_, "attn_output" | "ffn_down") => Tensor::normal(param.rows, param.cols, residual, seeds.u64(..)),
-                _ => Tensor::normal(param.rows, param.cols, deviation, seeds.u64(..)),
+        let module = config.module();
+        let residual = deviation / (2.0 * module.layer_count() as f32).sqrt();
+        let tensors = module.layout.into_iter().map(|param| {
+            let (rows, cols) = (param.rows, param.cols);
+            let tensor = match param.role {
+                Role::Gain if param.gguf_values != GgufValues::PlusOne => Tensor::constant(rows, cols, 1.0),
+                Role::Gain | Role::Bias => Tensor::constant(rows, cols, 0.0),
+                Role::Vector => Tensor::random(rows, cols, param.initial, seeds.u64(..)),
+                _ if BRANCH_OUTPUTS.contains(&param.kind) => Tensor::normal(rows, cols, residual, seeds.u64(..)),
+                _ => Tensor::normal(rows, cols, deviation, seeds.u64(..)),
             };
             (param.name, tensor)
         });

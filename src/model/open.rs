@@ -65,7 +65,7 @@ pub(super) fn read(path: &Path) -> Result<Checkpoint> {
         return gpt_weights::read(path);
     }
     if path.is_dir() {
-        let is_adapter = Adapter::is_in(path) && weight_files(path).is_err();
+        let is_adapter = Adapter::is_in(path) && weight_files(path, |_| true).is_err();
         ensure!(
             !is_adapter,
             "{0} is an adapter and no whole model; name its model, and add `Options::adapter = {0}`",

@@ -1,6 +1,6 @@
 //! `shape:NAME`: a published model's sizes with seeded random weights, for timing and checking with no download.
 
-use super::{Checkpoint, Config, Param, Role};
+use super::{Checkpoint, Config, Param, Role, architecture::GgufValues};
 use crate::{
     format::json::Json,
     graph::Pairing,
@@ -83,9 +83,11 @@ fn llama([width, ffn, layers, query, kv, vocab, context]: [usize; 7], keys: Valu
 fn random(param: &Param, seed: u64) -> Tensor {
     let bound = (3.0 / param.cols as f32).sqrt();
     let range = match param.role {
-        Role::Table | Role::Matrix => -bound..bound,
+        Role::Table | Role::Matrix | Role::Kernel => -bound..bound,
+        Role::Gain if param.gguf_values == GgufValues::PlusOne => -0.1..0.1,
         Role::Gain => 0.9..1.1,
         Role::Bias => -0.02..0.02,
+        Role::Vector => param.initial.clone(),
     };
     Tensor::random(param.rows, param.cols, range, seed)
 }

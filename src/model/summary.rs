@@ -1,7 +1,13 @@
 //! A model's shape and size, from its headers alone.
 
-use super::{Checkpoint, architecture::Layer};
-use crate::{graph::Math, text::TokenizerSource};
+use super::{
+    Checkpoint, Role,
+    architecture::{LayerType, Module},
+};
+use crate::{
+    graph::{Heads, Math, Op},
+    text::TokenizerSource,
+};
 use serde::Serialize;
 use std::collections::BTreeMap;
 
@@ -16,13 +22,17 @@ pub struct Summary {
     pub layers: usize,
     /// Channels between layers.
     pub width: usize,
-    /// The query heads of each layer.
+    /// How each layer mixes positions: `full_attention`, `sliding_attention`, `linear_attention` or `conv`.
+    pub layer_types: Vec<&'static str>,
+    /// The query heads of each layer, or 0 where it has no attention.
     pub heads: Vec<usize>,
     /// The key/value heads of each layer.
     pub kv_heads: Vec<usize>,
-    /// Channels inside the feed-forward network.
+    /// Channels inside each layer's feed-forward network, or inside one expert where it has only those.
     pub ffn: Vec<usize>,
-    /// Channels in a head, the same in every layer.
+    /// The experts of a layer, or 0 in a dense model.
+    pub experts: usize,
+    /// Channels in the largest head.
     pub head_size: usize,
     /// Rows of the embedding.
     pub vocab: usize,
@@ -52,7 +62,8 @@ impl Checkpoint {
         for tensor in self.tensors.values() {
             *types.entry(tensor.dtype().name()).or_default() += tensor.size() as u64;
         }
-        let layers = config.module().layer_sizes();
+        let module = config.module();
+        let layers = layers(&module);
         let each = |field: fn(&Layer) -> usize| layers.iter().map(field).collect::<Vec<_>>();
         let cached = each(|layer| layer.heads.kv_slot_bytes(1, 1)).into_iter().sum::<usize>() as u64;
         let (weight_bytes, cache_bytes_per_token) = (types.values().sum(), cached * if math == Math::Exact { 4 } else { 2 });
@@ -61,10 +72,12 @@ impl Checkpoint {
             family: config.family.name(),
             layers: layers.len(),
             width: config.width,
+            layer_types: layers.iter().map(|layer| layer.kind.into()).collect(),
             heads: each(|layer| layer.heads.query),
             kv_heads: each(|layer| layer.heads.kv),
             ffn: each(|layer| layer.ffn),
-            head_size: layers[0].heads.size,
+            experts: module.layout.iter().find_map(|param| param.experts).unwrap_or(0),
+            head_size: layers.iter().map(|layer| layer.heads.size).fold(0, usize::max),
             vocab: config.vocab,
             context: config.context,
             tied: config.tied,
@@ -79,4 +92,33 @@ impl Checkpoint {
             memory_bytes: cache_bytes_per_token.saturating_mul(config.context as u64).saturating_add(weight_bytes),
         }
     }
+}
+
+#[derive(Clone, Copy)]
+struct Layer {
+    kind: LayerType,
+    heads: Heads,
+    ffn: usize,
+}
+
+/// Each layer, as its ops and tensors show it.
+fn layers(module: &Module) -> Vec<Layer> {
+    let mut layers =
+        vec![Layer { kind: LayerType::Conv, heads: Heads { query: 0, kv: 0, size: 0 }, ffn: 0 }; module.layer_count()];
+    for param in module.layout.iter().filter(|param| param.role == Role::Matrix) {
+        let Some(layer) = param.layer.map(|index| &mut layers[index]) else { continue };
+        match param.kind {
+            "ffn_down" => layer.ffn = param.cols,
+            "ffn_down_exps" if layer.ffn == 0 => layer.ffn = param.cols,
+            "ssm_out" => layer.kind = LayerType::LinearAttention,
+            _ => {}
+        }
+    }
+    for node in module.nodes() {
+        if let (Op::Attention { spec, .. }, Some(index)) = (&node.op, node.layer) {
+            let kind = if spec.window.is_some() { LayerType::SlidingAttention } else { LayerType::FullAttention };
+            layers[index] = Layer { kind, heads: spec.heads, ..layers[index] };
+        }
+    }
+    layers
 }

@@ -96,6 +96,7 @@ impl Generation {
 
     /// Takes the token ids that `config.json` or `generation_config.json` names.
     pub(crate) fn read_tokens(&mut self, json: &Json) -> Result<()> {
+        json.get("text_config")?.map_or(Ok(()), |text| self.read_tokens(&text))?;
         if let Some(ends) = json.one_or_list("eos_token_id")? {
             self.end_tokens = ends;
         }

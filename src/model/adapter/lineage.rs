@@ -10,7 +10,7 @@ use super::{Adapter, linears};
 use crate::{
     format::{file, json::Json},
     graph::Pairing,
-    model::{Checkpoint, Param, Role},
+    model::{Checkpoint, Param, Role, architecture::GgufValues},
     tensor::DType,
 };
 use anyhow::{Context, Result, ensure};
@@ -50,7 +50,7 @@ impl Sample {
     fn of(base: &Checkpoint, param: &Param) -> Result<Self> {
         let stored = base.tensors.get(&param.name).with_context(|| format!("the model has no `{}`", param.name))?;
         let bits = stored.dtype().quant().map(|quant| quant.bits).or(stored.int8_parts().map(|_| 8));
-        let tensor = param.for_pairing(stored, base.config.pairing, Pairing::HalfSplit);
+        let tensor = param.huggingface_order.apply(&param.for_pairing(stored, base.config.pairing, Pairing::HalfSplit));
         let mut weights = tensor.slice(0..COUNT.div_ceil(param.cols).min(param.rows)).to_f32();
         // Half a step of the coarsest block in these rows.
         let largest = weights.iter().fold(0.0, |largest, weight| weight.abs().max(largest));
@@ -82,10 +82,12 @@ impl Sample {
 
 /// The matrices and gains of the middle and the last layer. Quantization spares the gains, so they show even a slight fine-tune.
 fn sampled_params(base: &Checkpoint) -> impl Iterator<Item = Param> {
-    let layers = base.config.module().layer_sizes().len();
-    // What GGUF stores as several tensors may have several types.
-    let is_sampled = |param: &Param| matches!(param.role, Role::Matrix | Role::Gain) && !param.kind.contains('+');
-    let params = base.config.layout().into_iter().filter(is_sampled);
+    let module = base.config.module();
+    let layers = module.layer_count();
+    // What GGUF stores as several tensors may have several types, and what it stores as a sum has other roundings.
+    let is_plain = |param: &Param| !param.kind.contains('+') && param.gguf_values == GgufValues::Same;
+    let params =
+        module.layout.into_iter().filter(move |param| matches!(param.role, Role::Matrix | Role::Gain) && is_plain(param));
     params.filter(move |param| param.layer.is_some_and(|layer| layer == (layers - 1) / 2 || layer == layers - 1))
 }
 

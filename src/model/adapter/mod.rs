@@ -36,10 +36,12 @@ pub struct Adapter {
 }
 
 impl Adapter {
-    /// An adapter that changes nothing yet, on the modules whose names end in one of `targets`, or on every linear of the layers.
+    /// An adapter that changes nothing yet, on the modules whose names end in one of `targets`, or on every linear of the layers
+    /// but the routers. Experts take no adapter.
     pub fn initial(base: &Checkpoint, rank: usize, alpha: f32, targets: &[String], seed: u64) -> Result<Self> {
         ensure!((1..=MAX_RANK).contains(&rank), "the rank is {rank}, but must be from 1 to {MAX_RANK}");
-        let mut all = Vec::from_iter(linears(base).filter_map(|param| module(&param).rsplit('.').next().map(str::to_owned)));
+        let last_word = |param: Param| module(&param).rsplit('.').next().map(str::to_owned);
+        let mut all = Vec::from_iter(linears(base).filter(|param| !param.is_router()).filter_map(last_word));
         all.sort();
         all.dedup();
         let targets = if targets.is_empty() { &all } else { targets };
@@ -110,7 +112,10 @@ fn keeping_type(stored: impl IntoIterator<Item = DType>) -> DType {
 
 /// The matrices that an adapter may change.
 fn linears(base: &Checkpoint) -> impl Iterator<Item = Param> {
-    base.config.layout().into_iter().filter(|param| param.role == Role::Matrix && param.layer.is_some())
+    base.config
+        .layout()
+        .into_iter()
+        .filter(|param| param.role == Role::Matrix && param.layer.is_some() && param.experts.is_none())
 }
 
 fn module(param: &Param) -> &str {

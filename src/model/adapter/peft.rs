@@ -5,7 +5,7 @@ use crate::{
     format::{
         file,
         json::{Json, real},
-        safetensors::{read_safetensors, write_safetensors_header},
+        safetensors::{Entry, read_safetensors, write_safetensors_header},
     },
     graph::{LowRank, Pairing},
     model::Checkpoint,
@@ -57,8 +57,8 @@ impl Adapter {
             pickle.display()
         );
         ensure!(weights.exists(), "{} has no {WEIGHTS}", folder.display());
-        let tensors = read_safetensors(&file::map(&weights)?, |name| Some((name, false)));
-        let tensors = tensors.and_then(check_tensors).with_context(|| weights.display().to_string())?;
+        let tensors =
+            read_safetensors(&file::map(&weights)?).and_then(read_tensors).with_context(|| weights.display().to_string())?;
 
         adapter
             .take_tensors(tensors, base)
@@ -93,8 +93,9 @@ impl Adapter {
         let mut tensors = Vec::new();
         for param in linears(base) {
             let Some(LowRank { a, b }) = self.changes.get(&param.name) else { continue };
-            let b = param.for_pairing(b, base.config.pairing, Pairing::HalfSplit);
-            tensors.extend(stored_names(&param.name).into_iter().zip([a, &b].map(|factor| factor.convert(DType::F32))));
+            let (order, b) = (&param.huggingface_order, param.for_pairing(b, base.config.pairing, Pairing::HalfSplit));
+            let factors = [order.apply_to_columns(a), order.apply_to_rows(&b)].map(|factor| factor.convert(DType::F32));
+            tensors.extend(stored_names(&param.name).into_iter().zip(factors));
         }
         file::write_atomically(&folder.join(WEIGHTS), |out| {
             let entries = tensors.iter().map(|(name, tensor)| (name.clone(), Dtype::F32, vec![tensor.rows(), tensor.cols()]));
@@ -120,8 +121,9 @@ impl Adapter {
                 "at rank {rank}, the shape of `{}` needs an A of {rank}×{cols} and a B of {rows}×{rank}, not {a:?} and {b:?}",
                 module(&param),
             );
-            let b = param.for_pairing(&b, Pairing::HalfSplit, base.config.pairing);
-            self.changes.insert(param.name, LowRank { a, b });
+            let order = param.huggingface_order.inverse();
+            let b = param.for_pairing(&order.apply_to_rows(&b), Pairing::HalfSplit, base.config.pairing);
+            self.changes.insert(param.name, LowRank { a: order.apply_to_columns(&a), b });
         }
         match tensors.keys().next() {
             Some(name) => bail!("`{name}` belongs to none of the linear layers in the model's blocks"),
@@ -153,12 +155,14 @@ fn read_settings(json: &Json) -> Result<Adapter> {
     Ok(Adapter { changes: BTreeMap::new(), rank, alpha, scale: alpha / divisor, tokenizer: None, settings })
 }
 
-fn check_tensors(tensors: Vec<(String, Tensor)>) -> Result<BTreeMap<String, Tensor>> {
-    ensure!(!tensors.is_empty(), "it has no tensors");
-    for (name, tensor) in &tensors {
+fn read_tensors(entries: BTreeMap<String, Entry>) -> Result<BTreeMap<String, Tensor>> {
+    ensure!(!entries.is_empty(), "it has no tensors");
+    let read = |(name, entry): (String, Entry)| {
         let is_factor = LowRank::names("").iter().any(|ending| name.ends_with(ending));
         ensure!(is_factor, "the tensor `{name}` is not supported; shadelm reads only lora_A and lora_B matrices; {MERGE}");
+        let tensor = entry.tensor().with_context(|| format!("the tensor `{name}`"))?;
         ensure!(tensor.to_f32().iter().all(|value| value.is_finite()), "the tensor `{name}` is not finite");
-    }
-    Ok(BTreeMap::from_iter(tensors))
+        Ok((name, tensor))
+    };
+    entries.into_iter().map(read).collect()
 }

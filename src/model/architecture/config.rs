@@ -62,6 +62,10 @@ pub struct Config {
     pub tied: bool,
     /// Which channels RoPE pairs. It follows the order in which the file stores the rows of q and k.
     pub pairing: Pairing,
+    /// Whether the tensors that GGUF reorders in any other way are in its order, and not in Hugging Face's.
+    pub(crate) is_in_gguf_order: bool,
+    /// Whether the file was a multimodal model's, of which this is the language model.
+    pub(crate) is_wrapped: bool,
     pub(crate) architecture: Arc<dyn Architecture>,
 }
 
@@ -81,6 +85,8 @@ impl Config {
             width,
             tied,
             pairing: Pairing::HalfSplit,
+            is_in_gguf_order: false,
+            is_wrapped: false,
             architecture: Arc::new(architecture),
         }
     }
@@ -104,16 +110,15 @@ impl Config {
 
     /// The model's ops and the shapes of its weights, with no values yet.
     pub(crate) fn module(&self) -> Module {
-        let mut module = Module::new(self.family, self.sizes(), self.pairing);
+        let mut module = Module::new(self.family, self.sizes(), self.pairing, self.is_in_gguf_order);
         self.architecture.build(&mut module);
+        self.architecture.sort(&mut module.layout);
         module
     }
 
     /// Every tensor of the model.
     pub(crate) fn layout(&self) -> Vec<Param> {
-        let mut layout = self.module().layout;
-        self.architecture.sort(&mut layout);
-        layout
+        self.module().layout
     }
 
     /// Every tensor, by the place of its kind among the words of `kinds`. Of each kind come all weights, then all biases.

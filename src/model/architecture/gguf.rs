@@ -35,12 +35,21 @@ impl GgufReader<'_> {
         self.keys.size(&key).inspect(|_| drop(self.keys.0.remove(&key)))
     }
 
+    /// Removes the key as [`Self::take_size`] does, if the file has it.
+    pub fn take<T: serde::de::DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>> {
+        let key = self.family.gguf_key(name);
+        self.keys.get(&key).inspect(|_| drop(self.keys.0.remove(&key)))
+    }
+
     pub fn layers(&self) -> Result<Vec<Layer>> {
         let (keys, key) = (&*self.keys, |name| self.family.gguf_key(name));
         let count = keys.size(&key("block_count"))?;
-        let (ffn, query) = (keys.sizes(&key("feed_forward_length"), count)?, keys.sizes(&key("attention.head_count"), count)?);
-        let kv = key("attention.head_count_kv");
-        let kv = if keys.0.contains_key(&kv) { keys.sizes(&kv, count)? } else { query.clone() };
+        // A model whose every layer has experts may state no other width.
+        let ffn = ["feed_forward_length", "expert_feed_forward_length"].map(key);
+        let ffn = keys.sizes(ffn.iter().find(|key| keys.is_set(key)).unwrap_or(&ffn[0]), count)?;
+        let (query, kv) = (keys.sizes(&key("attention.head_count"), count)?, key("attention.head_count_kv"));
+        let kv = if keys.0.contains_key(&kv) { keys.per_layer(&kv, count)? } else { query.clone() };
+        ensure!(self.family.is_hybrid || !kv.contains(&0), "`{}` is 0, but must be above 0", key("attention.head_count_kv"));
         let size = keys.optional_size(&key("attention.key_length"))?.map_or_else(|| head_size(self.width, query[0]), Ok)?;
         keys.allow(&key("attention.value_length"), &[size])?;
         (0..count)
@@ -67,9 +76,10 @@ impl GgufWriter<'_> {
         self.size("block_count", layers.len());
         self.size("attention.key_length", layers[0].heads.size);
         self.size("attention.value_length", layers[0].heads.size);
-        let mut per_layer = |name, field: fn(&Layer) -> usize| match Layer::uniform(layers) {
-            Ok(layer) => self.size(name, field(&layer)),
-            Err(_) => self.key(name, Vec::from_iter(layers.iter().map(|layer| field(layer) as i32))),
+        let mut per_layer = |name, field: fn(&Layer) -> usize| match layers.iter().all(|layer| field(layer) == field(&layers[0]))
+        {
+            true => self.size(name, field(&layers[0])),
+            false => self.key(name, Vec::from_iter(layers.iter().map(|layer| field(layer) as i32))),
         };
         per_layer("feed_forward_length", |layer| layer.ffn);
         per_layer("attention.head_count", |layer| layer.heads.query);

@@ -1,10 +1,11 @@
 //! The sizes of a model and of its layers.
 
 use crate::{
-    format::json::{MAX_LAYERS, MAX_SIZE},
+    format::json::{Json, MAX_LAYERS, MAX_SIZE},
     graph::Heads,
 };
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use serde::Serialize;
 
 /// The settings that every family has, as the fields of `Config` describe them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,7 +19,7 @@ pub struct Sizes {
 /// The sizes of one transformer block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Layer {
-    /// Together the heads need not be as wide as the model.
+    /// Together the heads need not be as wide as the model. A layer with no attention has no key/value heads.
     pub heads: Heads,
     /// Channels inside the feed-forward network.
     pub ffn: usize,
@@ -28,7 +29,7 @@ impl Layer {
     /// Fails unless a model can have this layer.
     pub fn checked(self) -> Result<Self> {
         let Heads { query, kv, size } = self.heads;
-        ensure!(query.is_multiple_of(kv), "{query} query heads cannot share {kv} key/value heads evenly");
+        ensure!(kv == 0 || query.is_multiple_of(kv), "{query} query heads cannot share {kv} key/value heads evenly");
         ensure!(self.ffn.max(query * size) <= MAX_SIZE, "a layer is wider than the limit of {MAX_SIZE}");
         Ok(self)
     }
@@ -48,6 +49,42 @@ impl Layer {
     pub fn repeat(self, count: usize) -> Result<Vec<Self>> {
         ensure!(count <= MAX_LAYERS, "{count} layers are more than the limit of {MAX_LAYERS}");
         Ok(vec![self.checked()?; count])
+    }
+}
+
+/// How a layer mixes positions, as `layer_types` in `config.json` spells it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(into = "&str")]
+pub enum LayerType {
+    FullAttention,
+    SlidingAttention,
+    /// A gated delta net.
+    LinearAttention,
+    /// A short convolution.
+    Conv,
+}
+
+impl From<LayerType> for &str {
+    fn from(kind: LayerType) -> Self {
+        match kind {
+            LayerType::FullAttention => "full_attention",
+            LayerType::SlidingAttention => "sliding_attention",
+            LayerType::LinearAttention => "linear_attention",
+            LayerType::Conv => "conv",
+        }
+    }
+}
+
+impl LayerType {
+    /// The type of each of `count` layers, if the config lists them. Only those that are `allowed` pass.
+    #[allow(dead_code)]
+    pub fn read(json: &Json, count: usize, allowed: &[Self]) -> Result<Option<Vec<Self>>> {
+        const KEY: &str = "layer_types";
+        let find = |name: String| {
+            let found = allowed.iter().find(|&&kind| <&str>::from(kind) == name);
+            found.copied().with_context(|| format!("`{KEY}` has `{name}`, which is not supported"))
+        };
+        json.is_set(KEY).then(|| json.per_layer(KEY, count)?.into_iter().map(find).collect()).transpose()
     }
 }
 

@@ -1,6 +1,7 @@
 //! What a family's file is written with.
 
 mod config;
+mod declare;
 mod gguf;
 mod layer;
 mod module;
@@ -10,8 +11,8 @@ mod rope;
 
 pub use config::{Architecture, Config};
 pub use gguf::{GgufReader, GgufWriter, LAYER_NORM_EPS, RMS_NORM_EPS};
-pub use layer::{Layer, Sizes, head_size};
+pub use layer::{Layer, LayerType, Sizes, head_size};
 pub use module::Module;
-pub use names::Family;
-pub use param::{HEAD, Param, Role};
+pub use names::{ExpertLayout, Family};
+pub use param::{Axis, GgufValues, HEAD, Order, Param, Role};
 pub use rope::Rotary;

@@ -1,6 +1,6 @@
 //! The graph that a family builds, with the weights that it asks for by their modules' names.
 
-use super::{Family, HEAD, Layer, Param, Role, Rotary, Sizes};
+use super::{Family, HEAD, Param, Role, Rotary, Sizes};
 use crate::{
     graph::{Graph, Heads, Lookup, Op, Pairing, RopeSpec, Value, Weight},
     tensor::Tensor,
@@ -18,20 +18,24 @@ pub struct Module {
     pub sizes: Sizes,
     /// The tensors that have been asked for.
     pub layout: Vec<Param>,
+    /// The tensors that a file may hold besides.
+    pub unused: Vec<Param>,
+    /// Whether the tensors that [GGUF reorders](Self::gguf_order) are in its order, and not in Hugging Face's.
+    pub is_in_gguf_order: bool,
     /// Until [`Self::into_graph`], its weights are placeholders that take no memory.
     graph: Graph,
-    family: Family,
+    pub(super) family: Family,
     pairing: Pairing,
     /// What the names of the next tensors start with.
-    scope: String,
-    layer: Option<usize>,
+    pub(super) scope: String,
+    pub(super) layer: Option<usize>,
     embedding: Option<Weight>,
 }
 
 impl Module {
-    pub(super) fn new(family: Family, sizes: Sizes, pairing: Pairing) -> Self {
-        let (layout, graph, layer, embedding) = Default::default();
-        Self { sizes, layout, graph, family, pairing, scope: family.prefix.into(), layer, embedding }
+    pub(super) fn new(family: Family, sizes: Sizes, pairing: Pairing, is_in_gguf_order: bool) -> Self {
+        let (layout, unused, graph, layer, embedding) = Default::default();
+        Self { sizes, layout, unused, is_in_gguf_order, graph, family, pairing, scope: family.prefix.into(), layer, embedding }
     }
 
     pub fn embed_tokens(&mut self, module: &str) -> Value {
@@ -91,7 +95,7 @@ impl Module {
 
     /// An RMS norm of each head of `size` channels. The heads share one gain.
     pub fn head_norm(&mut self, module: &str, x: Value, size: usize, eps: f32) -> Value {
-        let gain = self.parameter(module, Role::Gain, 1, size);
+        let gain = self.gain(module, size);
         self.graph.rms_norm(x, gain, eps)
     }
 
@@ -119,17 +123,16 @@ impl Module {
         self.graph.linear(x, matrix, None);
     }
 
-    /// The sizes of each layer, as its ops show them.
-    pub fn layer_sizes(&self) -> Vec<Layer> {
-        let ffn = self.layout.iter().filter(|param| param.kind == "ffn_down" && param.role == Role::Matrix);
-        self.heads(0).zip(ffn).map(|(heads, down)| Layer { heads, ffn: down.cols }).collect()
+    /// The number of layers.
+    pub fn layer_count(&self) -> usize {
+        self.layout.iter().filter_map(|param| param.layer).max().map_or(0, |last| last + 1)
     }
 
     /// The graph with `tensors` as its weights. They must be those of the layout.
     pub fn into_graph(self, tensors: &BTreeMap<String, Tensor>) -> Result<Graph> {
         // The parts of a fused tensor share its name, and follow each other in it.
         let (mut graph, mut taken) = (self.graph.clone(), BTreeMap::<&str, usize>::new());
-        for (weight, placeholder) in self.graph.all_weights().into_iter().zip(self.graph.weights()) {
+        for (weight, placeholder) in (0..).map(Weight).zip(self.graph.weights()) {
             let (stored, rows, cols) = (&tensors[&placeholder.name], placeholder.tensor.rows(), placeholder.tensor.cols());
             let mut take = |count| {
                 let end = taken.entry(&placeholder.name).or_default();
@@ -138,8 +141,8 @@ impl Module {
             };
             let part = match (stored.rows() == rows, stored.cols() == cols) {
                 (true, true) => stored.clone(),
-                (true, false) => Tensor::from_f32(cols, &stored.to_f32()[take(cols)])?,
-                (false, _) => stored.part(take(rows)),
+                (_, false) => Tensor::from_f32(cols, &stored.to_f32()[take(cols)])?,
+                (false, true) => stored.part(take(rows)),
             };
             graph.set_weight(weight, part);
         }
@@ -156,23 +159,6 @@ impl Module {
     fn enter(&mut self, scope: String, layer: Option<usize>) {
         (self.scope, self.layer) = (scope, layer);
         self.graph.set_layer(layer);
-    }
-
-    fn parameter(&mut self, module: &str, role: Role, rows: usize, cols: usize) -> Weight {
-        let name = self.declare(module, role, rows, cols);
-        self.placeholder(&name, rows, cols)
-    }
-
-    /// Adds a tensor to the layout, and returns its name.
-    fn declare(&mut self, module: &str, role: Role, rows: usize, cols: usize) -> String {
-        let name = format!("{}{module}.{}", self.scope, if role == Role::Bias { "bias" } else { "weight" });
-        let kind = self.family.gguf_name(module);
-        self.layout.push(Param { name: name.clone(), kind, layer: self.layer, rows, cols, role, head_size: None });
-        name
-    }
-
-    fn placeholder(&mut self, name: &str, rows: usize, cols: usize) -> Weight {
-        self.graph.weight(name, Tensor::constant(rows, cols, 0.0))
     }
 }
 

@@ -16,9 +16,26 @@ const GGUF_NAMES: &[(&str, &str)] = &[
     ("mlp.gate_proj", "ffn_gate"),
     ("mlp.up_proj", "ffn_up"),
     ("mlp.down_proj", "ffn_down"),
+    ("mlp.gate", "ffn_gate_inp"),
+    ("mlp.router", "ffn_gate_inp"),
+    ("mlp.shared_expert_gate", "ffn_gate_inp_shexp"),
+    ("mlp.shared_expert.gate_proj", "ffn_gate_shexp"),
+    ("mlp.shared_expert.up_proj", "ffn_up_shexp"),
+    ("mlp.shared_expert.down_proj", "ffn_down_shexp"),
     ("norm", "output_norm"),
     ("lm_head", "output"),
 ];
+
+/// How a Hugging Face folder stores a layer's experts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ExpertLayout {
+    /// Each expert is a module with three matrices.
+    Separate,
+    /// `gate_up_proj` is `[experts, 2 · ffn, width]` with the gate's rows first, and `down_proj` is `[experts, width, ffn]`.
+    Stacked,
+    /// Stacked as `[experts, in, out]`, with the outputs of gate and up alternating.
+    Interleaved,
+}
 
 /// The names and conventions of a family's files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,10 +43,17 @@ pub struct Family {
     pub(crate) model_type: &'static str,
     /// The model's class in `transformers`.
     pub(crate) class: &'static str,
+    /// The `model_type` of each multimodal model that holds this one as its `text_config`.
+    pub(crate) wrappers: &'static [&'static str],
+    /// Whether some layers may have no attention, which GGUF marks with no key/value heads.
+    pub(crate) is_hybrid: bool,
     /// Starts the Hugging Face name of every tensor but the head. Some files leave it out.
     pub(crate) prefix: &'static str,
     /// Whether a Hugging Face folder stores the layers' matrices as `[in, out]`.
     pub(crate) transposed: bool,
+    pub(crate) experts: ExpertLayout,
+    /// Other spellings of parts of a stored name, each with the family's own.
+    pub(crate) aliases: &'static [(&'static str, &'static str)],
     /// The endings of the names of stored tensors that are not weights.
     pub(crate) buffers: &'static [&'static str],
     /// The value of `general.architecture`, which also starts the family's keys.
@@ -39,6 +63,7 @@ pub struct Family {
     /// It is `Interleaved` where llama.cpp's converter reorders the rows of q and k.
     pub(crate) gguf_pairing: Pairing,
     /// GGUF's names for the modules that [`GGUF_NAMES`] lacks or has otherwise. A `+` joins two that the family fuses.
+    /// That of a [vector](super::Module::vector) is its whole name.
     pub(crate) gguf_names: &'static [(&'static str, &'static str)],
 }
 
@@ -48,8 +73,12 @@ impl Family {
         Self {
             model_type,
             class,
+            wrappers: &[],
+            is_hybrid: false,
             prefix: "model.",
             transposed: false,
+            experts: ExpertLayout::Stacked,
+            aliases: &[],
             buffers: &[".rotary_emb.inv_freq"],
             gguf_architecture: model_type,
             gguf_marker: None,

@@ -1,14 +1,16 @@
 //! The description of a tensor that a model must have.
 
 use crate::{graph::Pairing, tensor::Tensor};
+use anyhow::Result;
+use std::{ops::Range, sync::Arc};
 
 /// The output matrix of a model that does not tie it to the embedding.
 pub const HEAD: &str = "lm_head.weight";
 
 /// A tensor that a model must have.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Param {
-    /// Its Hugging Face name.
+    /// Its name in the Hugging Face folder of a text-only model. Experts are named as one matrix, however they are stored.
     pub name: String,
     /// GGUF's name for its module, which is the same in every family: `attn_q`, `ffn_down` and so on.
     /// A `+` joins two that the family fuses.
@@ -21,8 +23,17 @@ pub struct Param {
     pub cols: usize,
     /// Decides how it is initialised and stored.
     pub role: Role,
+    /// The number of experts whose matrices or biases its rows hold in turn.
+    pub experts: Option<usize>,
+    /// What the values of a [`Role::Vector`] start as.
+    pub(crate) initial: Range<f32>,
     /// The channels in a head of its layer's attention.
     pub(crate) head_size: Option<usize>,
+    /// Where a Hugging Face folder has the rows and columns that are in memory.
+    pub(crate) huggingface_order: Order,
+    /// Where a GGUF file has them. The RoPE pairing is not part of this.
+    pub(crate) gguf_order: Order,
+    pub(crate) gguf_values: GgufValues,
 }
 
 /// What kind of tensor a [`Param`] holds.
@@ -34,19 +45,64 @@ pub enum Role {
     Matrix,
     /// A norm's scale, as one row.
     Gain,
-    /// One row.
+    /// One row, or one for each expert.
     Bias,
+    /// Any other row of values. Its names have no `.weight` added.
+    Vector,
+    /// A depthwise convolution, `[channels, taps]`.
+    Kernel,
+}
+
+/// What GGUF stores for each value `w` of a tensor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GgufValues {
+    Same,
+    /// `1 + w`
+    PlusOne,
+    /// `−exp(w)`
+    #[allow(dead_code)]
+    NegativeExp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(dead_code)]
+pub enum Axis {
+    Rows,
+    Columns,
+}
+
+/// How a file arranges a tensor: its row i is row `rows[i]` in memory, and likewise its columns. `None` moves nothing.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Order {
+    pub rows: Option<Arc<[usize]>>,
+    pub columns: Option<Arc<[usize]>>,
+}
+
+impl Role {
+    /// What both formats add to a module's name.
+    pub fn ending(self) -> &'static str {
+        match self {
+            Self::Bias => ".bias",
+            Self::Vector => "",
+            _ => ".weight",
+        }
+    }
 }
 
 impl Param {
-    /// Whether it is a gain or a bias, which files store with one dimension.
+    /// Whether files store it with one dimension.
     pub fn is_vector(&self) -> bool {
-        matches!(self.role, Role::Gain | Role::Bias)
+        matches!(self.role, Role::Gain | Role::Bias | Role::Vector) && self.experts.is_none()
     }
 
-    /// Whether it multiplies or embeds tokens. These are the tensors that are worth quantizing.
+    /// Whether it multiplies or embeds tokens, and is worth quantizing. Rounding a router would change which experts run.
     pub fn is_matrix(&self) -> bool {
-        !self.is_vector() && self.kind != "position_embd"
+        matches!(self.role, Role::Table | Role::Matrix) && self.kind != "position_embd" && !self.is_router()
+    }
+
+    /// Whether it scores experts.
+    pub(crate) fn is_router(&self) -> bool {
+        self.kind.starts_with("ffn_gate_inp")
     }
 
     /// Reorders a `tensor` that has the rows of this one for another RoPE pairing. Only those of q and k move.
@@ -57,5 +113,50 @@ impl Param {
             Pairing::HalfSplit => row % (size / 2) * 2 + row / (size / 2),
         };
         tensor.reorder((0..size).map(source).collect())
+    }
+}
+
+impl GgufValues {
+    pub fn write(self, tensor: &Tensor) -> Result<Tensor> {
+        self.map(tensor, |value| value + 1.0, |value| -value.exp())
+    }
+
+    pub fn read(self, stored: &Tensor) -> Result<Tensor> {
+        self.map(stored, |value| value - 1.0, |value| (-value).ln())
+    }
+
+    /// Only vectors change, so the copy is small.
+    fn map(self, tensor: &Tensor, plus_one: fn(f32) -> f32, negative_exp: fn(f32) -> f32) -> Result<Tensor> {
+        let map = match self {
+            Self::Same => return Ok(tensor.clone()),
+            Self::PlusOne => plus_one,
+            Self::NegativeExp => negative_exp,
+        };
+        Tensor::from_f32(tensor.cols(), &Vec::from_iter(tensor.to_f32().into_iter().map(map)))
+    }
+}
+
+impl Order {
+    /// The order that undoes this one.
+    pub fn inverse(&self) -> Self {
+        let invert = |order: &Arc<[usize]>| {
+            let mut inverse = vec![0; order.len()];
+            order.iter().enumerate().for_each(|(to, &from)| inverse[from] = to);
+            inverse.into()
+        };
+        Self { rows: self.rows.as_ref().map(invert), columns: self.columns.as_ref().map(invert) }
+    }
+
+    /// A tensor in memory as the file has it.
+    pub fn apply(&self, tensor: &Tensor) -> Tensor {
+        self.apply_to_columns(&self.apply_to_rows(tensor))
+    }
+
+    pub fn apply_to_rows(&self, tensor: &Tensor) -> Tensor {
+        self.rows.as_ref().map_or_else(|| tensor.clone(), |order| tensor.reorder(order.to_vec()))
+    }
+
+    pub fn apply_to_columns(&self, tensor: &Tensor) -> Tensor {
+        self.columns.as_ref().map_or_else(|| tensor.clone(), |order| tensor.reorder_columns(order.clone()))
     }
 }

@@ -10,7 +10,8 @@ mod smollm3;
 
 use super::architecture::{Architecture, Config, Family, GgufReader, Sizes};
 use crate::format::json::Json;
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
 use std::collections::BTreeSet;
 
 const FAMILIES: &[Entry] = &[
@@ -22,6 +23,8 @@ const FAMILIES: &[Entry] = &[
     Entry::of::<qwen3::Qwen3>(),
     Entry::of::<smollm3::SmolLm3>(),
 ];
+
+const TIED: &str = "tie_word_embeddings";
 
 /// The functions of an [`Architecture`] that are needed before there is one.
 pub(super) struct Entry {
@@ -46,7 +49,8 @@ impl Entry {
         let rank =
             |family: Family| family.gguf_marker.map_or(1, |marker| if json.is_set(&family.gguf_key(marker)) { 2 } else { 0 });
         named.max_by_key(|entry| rank((entry.family)())).with_context(|| {
-            let all = BTreeSet::from_iter(FAMILIES.iter().map(|entry| name((entry.family)())));
+            let mut all = BTreeSet::from_iter(FAMILIES.iter().map(|entry| name((entry.family)())));
+            all.extend(wrappers().filter(|_| key == "model_type"));
             format!("`{key}` is `{wanted}`, which is not supported; shadelm runs {}", Vec::from_iter(all).join(", "))
         })
     }
@@ -56,18 +60,40 @@ impl Entry {
     }
 }
 
+fn wrappers() -> impl Iterator<Item = &'static str> {
+    FAMILIES.iter().flat_map(|entry| (entry.family)().wrappers).copied()
+}
+
 impl Config {
-    /// Reads a `config.json`.
+    /// Reads a `config.json`. Of a multimodal model it reads the language model.
     pub(super) fn from_json(json: &Json) -> Result<Self> {
-        let entry = Entry::find(json, "model_type", Family::name)?;
-        if let Some(quantization) = json.get::<Json>("quantization_config")?.filter(|settings| !settings.0.is_empty()) {
-            bail!(
-                "the weights are quantized with {}, as `quantization_config` says, which is not supported; take the model's \
-                 unquantized folder, with `Options::weights = q8` or q4 to save memory, or a GGUF file of it",
-                quantization.get::<String>("quant_method")?.unwrap_or("a method that it does not name".into())
-            );
-        }
-        json.refuse(&["transformers_weights"])?;
-        (entry.from_json)(json)
+        check_storage(json)?;
+        let model_type: String = json.require("model_type")?;
+        let Some(entry) = FAMILIES.iter().find(|entry| (entry.family)().wrappers.contains(&model_type.as_str())) else {
+            return (Entry::find(json, "model_type", Family::name)?.from_json)(json);
+        };
+        let mut text = json.require::<Json>("text_config")?.with_defaults(json!({"model_type": (entry.family)().name()}));
+        // Either level may tie the head. A stored head that differs from the embedding unties it again.
+        let ties = [json.get::<bool>(TIED)?, text.get(TIED)?];
+        text.0.insert(TIED.into(), (ties.contains(&Some(true)) || ties == [None; 2]).into());
+        let config = Entry::find(&text, "model_type", Family::name).and_then(|entry| (entry.from_json)(&text));
+        let mut config = config.context("`text_config`")?;
+        config.is_wrapped = true;
+        Ok(config)
     }
+}
+
+/// Refuses weights that are stored in a way that the folder's reader lacks.
+fn check_storage(json: &Json) -> Result<()> {
+    if let Some(quantization) = json.get::<Json>("quantization_config")?.filter(|settings| !settings.0.is_empty()) {
+        let method = quantization.get::<String>("quant_method")?.unwrap_or("a method that it does not name".into());
+        ensure!(
+            matches!(method.as_str(), "fp8" | "mxfp4"),
+            "the weights are quantized with {method}, as `quantization_config` says, which is not supported; take the model's \
+             unquantized folder, with `Options::weights = q8` or q4 to save memory, or a GGUF file of it"
+        );
+        quantization.allow("fmt", &["e4m3"])?;
+        quantization.allow("weight_block_size", &[json!([128, 128])])?;
+    }
+    json.refuse(&["transformers_weights"])
 }

@@ -7,9 +7,10 @@ use super::{gguf, huggingface, part::Part};
 use crate::{
     format::{
         file::READABLE,
-        huggingface::{CONFIG, GENERATION, INDEX, WEIGHTS, weight_files},
+        huggingface::{CONFIG, GENERATION, INDEX, WEIGHTS},
     },
     hub::{Hub, Id, Snapshot},
+    model::Config,
     text::tokenizer_files::{COMPANIONS, TOKENIZER},
 };
 use anyhow::{Result, anyhow, bail, ensure};
@@ -30,7 +31,7 @@ pub(super) fn fetch(hub: &Hub, id: &Id, part: Part) -> Result<PathBuf> {
         match file {
             CONFIG | INDEX => drop(within(prefix).get(part)?),
             TOKENIZER => within(prefix).get_tokenizer()?,
-            _ if file.ends_with(".safetensors") => within(prefix).get_all_but_weights()?,
+            _ if file.ends_with(".safetensors") => drop(within(prefix).get_all_but_weights()?),
             // A tokenizer can be taken from a model that cannot run.
             _ if is_gguf(file) && part == Part::Model => {
                 return snapshot.get_checked(name, Some(&|start| gguf::check_header(&start.into())));
@@ -115,21 +116,21 @@ impl Folder<'_> {
             self.get_tokenizer()?;
             return Ok(self.path());
         }
-        self.get_all_but_weights()?;
+        let config = self.get_all_but_weights()?;
         self.get_present(&[if self.has(WEIGHTS) { WEIGHTS } else { INDEX }])?;
-        for shard in weight_files(&self.path())? {
+        for shard in huggingface::text_weight_files(&self.path(), &config)? {
             self.snapshot.get(&format!("{}{shard}", self.prefix))?;
         }
         Ok(self.path())
     }
 
     /// Refuses a model that cannot run.
-    fn get_all_but_weights(&self) -> Result<()> {
+    fn get_all_but_weights(&self) -> Result<Config> {
         self.get_present(&[CONFIG, GENERATION])?;
         // The user knows the repository's name, and not its long path in the cache.
         let rename = |error| anyhow!(format!("{error:#}").replace(&self.snapshot.folder().display().to_string(), self.repo));
-        huggingface::read_settings(&self.path()).map_err(rename)?;
-        self.get_tokenizer()
+        let (config, _) = huggingface::read_settings(&self.path()).map_err(rename)?;
+        self.get_tokenizer().map(|()| config)
     }
 
     /// `tokenizer.json` comes last, so that the cache never has it without the others.

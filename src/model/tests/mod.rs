@@ -240,7 +240,7 @@ fn a_tensor_that_does_not_belong_is_named() {
     assert_refused(llama().set("config.json", json!({"num_hidden_layers": 1})).open(), &["model.layers.1.", "no place"]);
     assert_refused(llama().set("config.json", json!({"num_hidden_layers": 3})).open(), &["model.layers.2.", "missing"]);
     assert_refused(llama().edit(|all| all.get_mut(HEAD).unwrap().0 = Dtype::I32).open(), &[HEAD, "I32"]);
-    assert_refused(llama().edit(|all| drop(all.insert(HEAD.into(), zeros(&[1, 131, 48])))).open(), &[HEAD, "[1, 131, 48]"]);
+    assert_refused(llama().edit(|all| drop(all.insert(HEAD.into(), zeros(&[1, 131, 48])))).open(), &[HEAD, "1×131×48"]);
 }
 
 #[test]

@@ -1,10 +1,11 @@
 //! Reads a model from GGUF's keys and tensor names.
 
+use super::tensors;
 use crate::{
     format::{cursor::Truncated, gguf, json::Json},
     graph::Sampling,
     model::{
-        Checkpoint, Config, Param, Role,
+        Checkpoint, Config,
         architecture::{GgufReader, Sizes},
         family::Entry,
     },
@@ -14,7 +15,7 @@ use crate::{
         tokenizer_files::{self, TOKENIZER},
     },
 };
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use std::{collections::BTreeMap, path::Path};
 
 /// Every end token, in order. llama.cpp has room for only the three of [`END_KEYS`].
@@ -61,22 +62,7 @@ fn check_kind(keys: &Json) -> Result<()> {
 fn read_model(path: &Path, bytes: &Bytes, header_only: bool) -> Result<Checkpoint> {
     let (mut keys, mut stored) = gguf::read(bytes, header_only, check_kind)?;
     let config = read_config(&mut keys, &mut stored)?;
-    let mut tensors = BTreeMap::new();
-    for param in config.layout() {
-        let count = names(&param).count();
-        let parts = names(&param).map(|name| {
-            let (tensor, rows) =
-                (stored.remove(&name).with_context(|| format!("the tensor `{name}` is missing"))?, param.rows / count);
-            let fits = (tensor.rows(), tensor.cols()) == (rows, param.cols);
-            ensure!(fits, "`{name}` is {tensor:?}, but the keys make it {rows}×{}", param.cols);
-            Ok(tensor)
-        });
-        let mut parts = parts.collect::<Result<Vec<_>>>()?;
-        tensors.insert(param.name, if count == 1 { parts.remove(0) } else { Tensor::stack(parts) });
-    }
-    if let Some(name) = stored.keys().next() {
-        bail!("the tensor `{name}` has no place in this {} model", config.family.name());
-    }
+    let tensors = tensors::read(&config, stored)?;
     let tokenizer = match keys.get::<String>(tokenizer_files::gguf::MODEL)?.as_deref() {
         None | Some("none" | "no_vocab") => TokenizerSource::beside(path, &[TOKENIZER]),
         Some(_) => Some(TokenizerSource::File(path.into())),
@@ -91,12 +77,6 @@ fn read_model(path: &Path, bytes: &Bytes, header_only: bool) -> Result<Checkpoin
     })
 }
 
-/// The names that a tensor is stored under: two where the family fuses what GGUF keeps apart.
-pub(super) fn names(param: &Param) -> impl Iterator<Item = String> {
-    let scope = param.layer.map(|index| format!("blk.{index}.")).unwrap_or_default();
-    param.kind.split('+').map(move |kind| format!("{scope}{kind}.{}", if param.role == Role::Bias { "bias" } else { "weight" }))
-}
-
 fn read_config(keys: &mut Json, tensors: &mut BTreeMap<String, Tensor>) -> Result<Config> {
     let entry = Entry::of_gguf(keys)?;
     let family = (entry.family)();
@@ -106,11 +86,28 @@ fn read_config(keys: &mut Json, tensors: &mut BTreeMap<String, Tensor>) -> Resul
         vocab: tensors.get("token_embd.weight").context("the tensor `token_embd.weight` is missing")?.rows(),
         tied: !tensors.contains_key("output.weight"),
     };
-    let mut config = (entry.from_gguf)(sizes, &mut GgufReader { family, width: sizes.width, keys, tensors })?;
+    let mut gguf = GgufReader { family, width: sizes.width, keys, tensors };
+    remove_draft_layers(&mut gguf)?;
+    let mut config = (entry.from_gguf)(sizes, &mut gguf)?;
     UNSUPPORTED.iter().try_for_each(|name| keys.refuse(&[&family.gguf_key(name)]))?;
     keys.allow(&family.gguf_key("attention.causal"), &[true])?;
-    config.pairing = family.gguf_pairing;
+    (config.pairing, config.is_in_gguf_order) = (family.gguf_pairing, true);
     Ok(config)
+}
+
+/// The last layers of some files draft further tokens. The model is whole without them.
+fn remove_draft_layers(gguf: &mut GgufReader) -> Result<()> {
+    let Some(drafts @ 1..) = gguf.take::<usize>("nextn_predict_layers")? else { return Ok(()) };
+    let (key, own) = (gguf.family.gguf_key("block_count"), gguf.family.gguf_key(""));
+    let all = gguf.keys.size(&key)?;
+    ensure!(drafts < all, "`{key}` is {all}, but {drafts} layers only draft tokens");
+    let is_per_layer = |key: &str| key.starts_with(&own) && !key.contains(".rope.");
+    let lists = gguf.keys.0.iter_mut().filter(|(key, _)| is_per_layer(key)).filter_map(|(_, value)| value.as_array_mut());
+    lists.filter(|list| list.len() == all).for_each(|list| list.truncate(all - drafts));
+    gguf.keys.0.insert(key, (all - drafts).into());
+    let layer = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse::<usize>().ok();
+    gguf.tensors.retain(|name, _| layer(name).is_none_or(|layer| !(all - drafts..all).contains(&layer)));
+    Ok(())
 }
 
 /// The keys after `general.sampling.`, with their names in `generation_config.json`.

@@ -1,6 +1,9 @@
 //! Writes a file that llama.cpp loads.
 
-use super::read::{ALL_ENDS, END_KEYS, SAMPLING, names};
+use super::{
+    read::{ALL_ENDS, END_KEYS, SAMPLING},
+    tensors::{names, shape},
+};
 use crate::{
     format::gguf::Writer,
     graph::Sampling,
@@ -12,7 +15,7 @@ use anyhow::Result;
 use std::io::Write;
 
 pub fn write(model: &Checkpoint, weights: Option<DType>, out: &mut impl Write) -> Result<()> {
-    let model = model.with_pairing(model.config.family.gguf_pairing)?;
+    let model = model.in_gguf_order()?;
     let mut writer = Writer::default();
     write_config(&model.config, &mut writer)?;
     let lexicon = model.tokenizer.as_ref().map(|source| source.lexicon()).transpose()?;
@@ -23,13 +26,14 @@ pub fn write(model: &Checkpoint, weights: Option<DType>, out: &mut impl Write) -
     write_generation(&model.generation, bos, eos, &mut writer);
 
     for (param, tensor) in model.params() {
+        let tensor = param.gguf_values.write(&param.gguf_order.apply(tensor))?;
         let rows = param.rows / names(&param).count();
         for (name, index) in names(&param).zip(0..) {
             let part = tensor.part(index * rows..(index + 1) * rows);
             let wanted = if param.is_matrix() { weights.unwrap_or(part.dtype()) } else { DType::F32 };
             // A block may not span rows, and a row may not be padded.
             let dtype = if param.cols.is_multiple_of(wanted.block()) { wanted } else { DType::F16 };
-            writer.tensor(name, &part.convert(dtype), param.is_vector());
+            writer.shaped_tensor(name, &part.convert(dtype), shape(&param, rows));
         }
     }
     writer.finish(out)

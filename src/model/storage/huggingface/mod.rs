@@ -1,6 +1,9 @@
 //! A model in a Hugging Face folder.
 
+mod entries;
+mod experts;
+mod names;
 mod read;
 mod write;
 
-pub use read::{read, read_settings};
+pub use read::{read, read_settings, text_weight_files};

@@ -1,5 +1,6 @@
 //! Writes a folder that `transformers` loads.
 
+use super::{experts, read::shape};
 use crate::{
     format::{
         file,
@@ -7,7 +8,7 @@ use crate::{
         safetensors::write_safetensors_header,
     },
     graph::Pairing,
-    model::{Checkpoint, Param},
+    model::Checkpoint,
     tensor::{DType, Tensor},
 };
 use anyhow::Result;
@@ -15,21 +16,41 @@ use safetensors::Dtype;
 use serde_json::json;
 use std::{cmp::Reverse, io::Write, path::Path};
 
+/// A tensor of the file.
+pub struct Output {
+    pub name: String,
+    /// Its dimensions in memory, of which the last is the tensor's columns.
+    pub shape: Vec<usize>,
+    pub tensor: Tensor,
+    /// Whether the file swaps the last two dimensions.
+    pub transposed: bool,
+}
+
 impl Checkpoint {
     /// Writes the settings, the tokenizer and the weights into a folder that exists, each file atomically.
     ///
     /// The weights are streamed, and come last. Quantized tensors are widened to f32.
     pub fn write_huggingface(&self, folder: &Path) -> Result<()> {
         self.check()?;
-        let model = self.with_pairing(Pairing::HalfSplit)?;
-        let widen = |tensor: &Tensor| if tensor.dtype().is_float() { tensor.clone() } else { tensor.convert(DType::F32) };
-        let mut tensors: Vec<_> = model.params().map(|(param, tensor)| (param, widen(tensor))).collect();
+        let mut model = self.with_pairing(Pairing::HalfSplit)?;
+        for tensor in model.tensors.values_mut().filter(|tensor| !tensor.dtype().is_float()) {
+            *tensor = tensor.convert(DType::F32);
+        }
+        let (mut outputs, mut matrices) = (Vec::new(), Vec::new());
+        for (param, tensor) in model.params() {
+            matrices.extend(param.is_matrix().then_some(tensor.dtype()));
+            if let Some(count) = param.experts {
+                outputs.extend(experts::outputs(&param, count, model.config.family.experts, &model.tensors)?);
+            } else {
+                let (shape, transposed) = shape(&model.config, &param);
+                outputs.push(Output { tensor: param.huggingface_order.apply(tensor), name: param.name, shape, transposed });
+            }
+        }
         // With the widest type first, every tensor is aligned.
-        tensors.sort_by_key(|(_, tensor)| Reverse(tensor.dtype().row_bytes(1)));
+        outputs.sort_by_key(|output| Reverse(output.tensor.dtype().row_bytes(1)));
 
-        let matrices = || tensors.iter().filter(|(param, _)| param.is_matrix()).map(|(_, tensor)| tensor.dtype());
         let names = [(DType::F16, "float16"), (DType::Bf16, "bfloat16")];
-        let dtype = names.iter().find(|(dtype, _)| matrices().all(|other| other == *dtype)).map_or("float32", |pair| pair.1);
+        let dtype = names.iter().find(|(dtype, _)| matrices.iter().all(|other| other == dtype)).map_or("float32", |pair| pair.1);
         let mut config = model.config.to_json()?;
         config.0.extend(model.generation.tokens_json().0);
         config.0.insert("torch_dtype".into(), json!(dtype));
@@ -39,31 +60,31 @@ impl Checkpoint {
         }
         config.write(&folder.join(CONFIG))?;
         model.generation.to_json().write(&folder.join(GENERATION))?;
-        file::write_atomically(&folder.join(WEIGHTS), |out| write_weights(&tensors, model.config.family.transposed, out))
+        file::write_atomically(&folder.join(WEIGHTS), |out| write_weights(&outputs, out))
     }
 }
 
-fn write_weights(tensors: &[(Param, Tensor)], transposed: bool, out: &mut impl Write) -> Result<()> {
-    let is_transposed = |param: &Param| transposed && param.layer.is_some() && !param.is_vector();
-    let entries = tensors.iter().map(|(param, tensor)| {
+fn write_weights(outputs: &[Output], out: &mut impl Write) -> Result<()> {
+    let entries = outputs.iter().map(|Output { name, shape, tensor, transposed }| {
         let dtype = match tensor.dtype() {
             DType::F16 => Dtype::F16,
             DType::Bf16 => Dtype::BF16,
             _ => Dtype::F32,
         };
-        let shape = match param {
-            _ if param.is_vector() => vec![param.cols],
-            _ if is_transposed(param) => vec![param.cols, param.rows],
-            _ => vec![param.rows, param.cols],
-        };
-        (param.name.clone(), dtype, shape)
+        let (rank, mut shape) = (shape.len(), shape.clone());
+        if *transposed {
+            shape.swap(rank - 2, rank - 1);
+        }
+        (name.clone(), dtype, shape)
     });
     write_safetensors_header(out, entries)?;
-    for (param, tensor) in tensors {
-        if is_transposed(param) {
-            file::write_tensor(out, &Tensor::transposed(param.cols, param.rows, tensor.dtype(), tensor.bytes())?)?;
-        } else {
+    for Output { shape, tensor, transposed, .. } in outputs {
+        let (true, &[.., rows, cols]) = (*transposed, &shape[..]) else {
             file::write_tensor(out, tensor)?;
+            continue;
+        };
+        for matrix in (0..tensor.rows()).step_by(rows).map(|first| tensor.part(first..first + rows)) {
+            file::write_tensor(out, &Tensor::transposed(cols, rows, matrix.dtype(), matrix.bytes())?)?;
         }
     }
     Ok(())
