@@ -11,6 +11,16 @@ pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
 }
 
+/// The fixtures that are whole models and have this `file`. `SHADELM_CASES` keeps those whose names contain it.
+pub fn cases(file: &str) -> Vec<String> {
+    let names = fs::read_dir(fixture("")).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    let is_case = |name: &String| fixture(name).join(file).exists() && !fixture(name).join("adapter_config.json").exists();
+    let wanted = env::var("SHADELM_CASES").unwrap_or_default();
+    let cases = Vec::from_iter(names.filter(|name| is_case(name) && name.contains(&wanted)));
+    assert!(!cases.is_empty(), "no fixture has {file}");
+    cases
+}
+
 pub fn reference(name: &str) -> PathBuf {
     Path::new(&env::var_os("SHADELM_REFERENCE").expect("SHADELM_REFERENCE names the reference data")).join(name)
 }

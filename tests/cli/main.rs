@@ -59,11 +59,17 @@ fn fixture(name: &str) -> String {
     format!("{}/tests/fixtures/{name}", env!("CARGO_MANIFEST_DIR"))
 }
 
-/// Every fixture that is a whole model with expected values.
+/// Every fixture that is a whole model with expected values. `SHADELM_CASES` keeps those whose names contain it.
 fn cases() -> Vec<String> {
     let names = fs::read_dir(fixture("")).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
     let expected = |name: &String| fixture(&format!("{name}/expected.json"));
-    names.filter(|name| Path::new(&expected(name)).exists() && read_json(expected(name))["adapter"].is_null()).collect()
+    let mut cases = Vec::from_iter(
+        names.filter(|name| Path::new(&expected(name)).exists() && read_json(expected(name))["adapter"].is_null()),
+    );
+    assert!(cases.len() >= 18, "{cases:?}");
+    cases.retain(|name| name.contains(&env::var("SHADELM_CASES").unwrap_or_default()));
+    assert!(!cases.is_empty(), "no fixture's name contains SHADELM_CASES");
+    cases
 }
 
 fn reference(name: &str) -> String {

@@ -9,15 +9,13 @@ use crate::{
     graph::{Batch, Learner, Outcome, Pass, Recompute, State, TooLarge, TrainSettings, UpdateSettings},
     model::Checkpoint,
     tensor::DType,
-    testing::{assert_refused, fixture, read_json},
+    testing::{assert_refused, cases, fixture, read_json},
 };
-use safetensors::SafeTensors;
 use std::{collections::BTreeMap, fs};
 
 pub const LESSON: TrainSettings =
     TrainSettings { math: Math::Exact, rows: 600, longest: 100, memory: Some(1 << 30), keep_values: false, profile: false };
 const ADAMW: UpdateSettings = UpdateSettings { step: 1, lr: 1e-3, beta1: 0.9, beta2: 0.95, weight_decay: 0.1, clip: 1.0 };
-const CASES: [&str; 7] = ["hf-gpt2", "hf-llama3", "hf-qwen2", "hf-qwen3", "hf-openelm", "hf-mistral", "hf-smollm3"];
 
 pub fn trainable(graph: &Graph, recompute: Recompute) -> Graph {
     graph.differentiate(&(0..graph.weights().len()).map(Weight).collect(), recompute).unwrap()
@@ -60,38 +58,31 @@ fn reference(case: &str) -> (Graph, serde_json::Value, Vec<Batch>) {
         weights: vec![1.0 / rows as f32; rows],
         lengths: vec![length; count],
     });
-    (trainable(&graph, Recompute::Cheap), train, batches.collect())
+    (graph.differentiate(&graph.trainable(), Recompute::Cheap).unwrap(), train, batches.collect())
 }
 
 #[test]
 fn gradients_match_pytorch() {
-    for (case, level) in CASES.into_iter().flat_map(|case| levels().into_iter().map(move |level| (case, level))) {
+    for (case, level) in cases("train.json").iter().flat_map(|case| levels().into_iter().map(move |level| (case, level))) {
         let (graph, _, batches) = reference(case);
         let mut learner = CpuLearner::on(&graph, &LESSON, level, 2).unwrap();
         pass(&mut learner, &batches[0], Pass::Accumulate);
         let mut joined = BTreeMap::<_, Vec<f32>>::new();
-        for (weight, gradient) in graph.weights().iter().zip(states(&mut learner, &graph, State::Gradient)) {
-            joined.entry(&weight.name).or_default().extend(gradient);
+        for (weight, gradient) in graph.trained().iter().zip(states(&mut learner, &graph, State::Gradient)) {
+            joined.entry(&graph.weights()[weight.0].name).or_default().extend(gradient);
         }
-        let file = fs::read(fixture(case).join("grads.safetensors")).unwrap();
-        let file = SafeTensors::deserialize(&file).unwrap();
-        assert_eq!(joined.len(), file.len());
+        // The gradients are stored as the model's weights are.
+        let expected = Checkpoint::open(fixture(case).join("grads.safetensors").to_str().unwrap()).unwrap().tensors;
+        assert!(joined.keys().copied().eq(expected.keys()), "{case} trains {:?}", joined.keys());
         for (name, gradient) in joined {
-            let stored = file.tensor(name).unwrap();
-            let expected = match *stored.shape() {
-                [cols, rows] if name.contains(".h.") => {
-                    Tensor::transposed(rows, cols, DType::F32, stored.data().to_vec().into()).unwrap().to_f32()
-                }
-                _ => bytemuck::pod_collect_to_vec(stored.data()),
-            };
-            assert_near(&gradient, &expected, 1e-4, &format!("{name} on {}", learner.device()));
+            assert_near(&gradient, &expected[name].to_f32(), 1e-4, &format!("{case}: {name} on {}", learner.device()));
         }
     }
 }
 
 #[test]
 fn steps_match_pytorch() {
-    for case in CASES {
+    for case in &cases("train.json") {
         let (graph, train, batches) = reference(case);
         assert_eq!(batches.len(), 8);
         let [lr, beta1, beta2, weight_decay, clip] =

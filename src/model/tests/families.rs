@@ -2,19 +2,17 @@ use super::*;
 use crate::{
     cpu::Cpu,
     graph::{Backend, Graph, Math, PAGE, Pick, Rule, Settings, Step, Token},
-    testing::{fixture, read_json},
+    testing::{cases, fixture, read_json},
 };
 
-const CASES: [(&str, &str); 6] =
-    [("hf-gpt2", ""), ("hf-llama3", ""), ("hf-openelm", ""), ("hf-qwen2", ""), ("hf-qwen3", ""), ("llama2c-v0", "model.bin")];
-
-fn open((folder, file): (&str, &str)) -> Checkpoint {
-    Checkpoint::open(fixture(folder).join(file).to_str().unwrap()).unwrap()
+fn open(case: &str) -> Checkpoint {
+    let model = read_json(&fixture(case).join("expected.json"))["model"].take();
+    Checkpoint::open(fixture(case).join(model.as_str().unwrap()).to_str().unwrap()).unwrap()
 }
 
 #[test]
 fn the_graphs_weights_join_to_the_checkpoints_tensors() {
-    for checkpoint in CASES.map(open) {
+    for checkpoint in cases("expected.json").iter().map(|case| open(case)) {
         let mut joined = BTreeMap::<_, Vec<f32>>::new();
         for weight in build(&checkpoint).unwrap().weights() {
             joined.entry(weight.name.clone()).or_default().extend(weight.tensor.to_f32());
@@ -39,8 +37,8 @@ fn run(graph: &Graph, ids: &[u32]) -> Cpu {
 
 #[test]
 fn logits_match_the_original_implementations() {
-    for case in CASES {
-        let mut expected = read_json(&fixture(case.0).join("expected.json"));
+    for case in &cases("expected.json") {
+        let mut expected = read_json(&fixture(case).join("expected.json"));
         let ids: Vec<u32> = serde_json::from_value(expected["prompt_ids"].take()).unwrap();
         let expected: Vec<f32> = serde_json::from_value(expected["last_logits"].take()).unwrap();
         let graph = build(&open(case)).unwrap();
@@ -53,7 +51,7 @@ fn logits_match_the_original_implementations() {
 /// The order decides the bytes of a written file and the seed of each random tensor.
 #[test]
 fn the_order_of_the_layout_is_fixed() {
-    let kinds = |case| Vec::from_iter(open((case, "")).config.layout().into_iter().map(|param| param.kind)).join(" ");
+    let kinds = |case| Vec::from_iter(open(case).config.layout().into_iter().map(|param| param.kind)).join(" ");
     assert!(kinds("hf-gpt2").starts_with("token_embd position_embd attn_norm attn_norm ffn_norm ffn_norm attn_qkv attn_qkv"));
     assert!(kinds("hf-qwen2").ends_with("ffn_down output_norm attn_q attn_k attn_v attn_q attn_k attn_v"));
     assert!(kinds("hf-qwen3").ends_with("ffn_down output_norm attn_q_norm attn_k_norm attn_q_norm attn_k_norm"));
