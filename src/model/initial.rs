@@ -1,6 +1,6 @@
 //! A model that has not been trained yet.
 
-use super::{Checkpoint, Config, Role, architecture::GgufValues, shape};
+use super::{Checkpoint, Config, Role, shape};
 use crate::{
     format::{file, huggingface::CONFIG, json::Json},
     graph::Pairing,
@@ -43,8 +43,8 @@ impl Checkpoint {
         let tensors = module.layout.into_iter().map(|param| {
             let (rows, cols) = (param.rows, param.cols);
             let tensor = match param.role {
-                Role::Gain if param.gguf_values != GgufValues::PlusOne => Tensor::constant(rows, cols, 1.0),
-                Role::Gain | Role::Bias => Tensor::constant(rows, cols, 0.0),
+                Role::Gain => Tensor::constant(rows, cols, param.unit_gain()),
+                Role::Bias => Tensor::constant(rows, cols, 0.0),
                 Role::Vector => Tensor::random(rows, cols, param.initial, seeds.u64(..)),
                 _ if BRANCH_OUTPUTS.contains(&param.kind) => Tensor::normal(rows, cols, residual, seeds.u64(..)),
                 _ => Tensor::normal(rows, cols, deviation, seeds.u64(..)),

@@ -1,6 +1,6 @@
 //! `shape:NAME`: a published model's sizes with seeded random weights, for timing and checking with no download.
 
-use super::{Checkpoint, Config, Param, Role, architecture::GgufValues};
+use super::{Checkpoint, Config, Param, Role};
 use crate::{
     format::json::Json,
     graph::Pairing,
@@ -84,8 +84,7 @@ fn random(param: &Param, seed: u64) -> Tensor {
     let bound = (3.0 / param.cols as f32).sqrt();
     let range = match param.role {
         Role::Table | Role::Matrix | Role::Kernel => -bound..bound,
-        Role::Gain if param.gguf_values == GgufValues::PlusOne => -0.1..0.1,
-        Role::Gain => 0.9..1.1,
+        Role::Gain => param.unit_gain() - 0.1..param.unit_gain() + 0.1,
         Role::Bias => -0.02..0.02,
         Role::Vector => param.initial.clone(),
     };

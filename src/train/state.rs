@@ -146,7 +146,11 @@ pub fn trained_weights(entries: &[(Entry, Bytes)], model: &Model) -> Result<(Che
     let (mut checkpoint, mut adapter) = (model.checkpoint.clone(), model.adapter.clone());
     match &mut adapter {
         Some(adapter) => adapter.tensors_mut().try_for_each(|(name, tensor)| replace(&name, tensor))?,
-        None => checkpoint.tensors.iter_mut().try_for_each(|(name, tensor)| replace(name, tensor))?,
+        None => checkpoint
+            .tensors
+            .iter_mut()
+            .filter(|(name, _)| saved.contains_key(name.as_str()))
+            .try_for_each(|(name, tensor)| replace(name, tensor))?,
     }
     Ok((checkpoint, adapter))
 }

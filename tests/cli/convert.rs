@@ -2,6 +2,7 @@
 
 use super::*;
 use serde_json::json;
+use shadelm::model::Checkpoint;
 use tempfile::{TempDir, tempdir};
 
 fn path(folder: &TempDir, name: &str) -> String {
@@ -42,7 +43,10 @@ fn a_round_trip_gives_the_same_bits() {
         let (folder, model) = (tempdir().unwrap(), model_of(&fixture(&case)));
         let weights = |model: &str| {
             convert(model, &path(&folder, "f32"), "--weights f32 --force");
-            fs::read(path(&folder, "f32/model.safetensors")).unwrap()
+            let tensors = Checkpoint::open(&path(&folder, "f32")).unwrap().tensors.into_iter();
+            // GGUF holds an exponential of `A_log`, and a query scalar only as a factor of the queries' gain.
+            let is_recomputed = |name: &str| name.ends_with("A_log") || case == "hf-gemma3" && name.ends_with("q_norm.weight");
+            Vec::from_iter(tensors.filter(|(name, _)| !is_recomputed(name)).map(|(name, tensor)| (name, tensor.bytes().to_vec())))
         };
         let original = weights(&model);
         for name in lossless(&case) {

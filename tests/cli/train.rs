@@ -73,8 +73,11 @@ fn recipe(case: &Value) -> String {
     keys.map(|key| format!("--{} {} ", key.replace('_', "-"), case[key])).concat() + "--schedule constant --warmup 0 --no-shuffle"
 }
 
-fn assert_steps_match_pytorch(device: &str, cases: &[&str]) {
-    for case in cases {
+/// A software GPU takes seconds to compile each model's kernels, so it leaves out the cases that are `skipped`.
+fn assert_steps_match_pytorch(device: &str, skipped: &[&str]) {
+    let is_wanted =
+        |case: &&String| Path::new(&fixture(&format!("{case}/train.json"))).exists() && !skipped.contains(&case.as_str());
+    for case in cases().iter().filter(is_wanted) {
         let (expected, tokens) = (read_json(fixture(&format!("{case}/train.json"))), fixture(&format!("{case}/tokens.bin")));
         let (out, flags) = (Out::new(), format!("{} --device {device} --math exact --json", recipe(&expected)));
         let lines = stdout(out.train(case, &flags).assert());
@@ -89,23 +92,25 @@ fn assert_steps_match_pytorch(device: &str, cases: &[&str]) {
         // The folder, read as a model, has the last validation's loss.
         let out = Out::new();
         out.train(case, &flags).args(["--val", &tokens, "--val-batches", "2"]).assert().success();
-        let loss = json("eval --device cpu --math exact --seq 37 --windows 6 --data", &[&tokens, &out.path()])["loss"].clone();
+        let eval = format!(
+            "eval --device cpu --math exact --seq {} --windows {} --data",
+            expected["seq"],
+            2 * expected["batch"].as_u64().unwrap()
+        );
+        let loss = json(&eval, &[&tokens, &out.path()])["loss"].clone();
         assert_close(&vec![loss].into(), &vec![out.metrics("val_loss")[1].clone()].into(), 1e-4);
     }
 }
 
 #[test]
 fn steps_on_the_cpu_match_pytorch_and_leave_the_trained_model() {
-    assert_steps_match_pytorch(
-        "cpu",
-        &["hf-gpt2", "hf-llama3", "hf-qwen2", "hf-qwen3", "hf-openelm", "hf-mistral", "hf-smollm3"],
-    );
+    assert_steps_match_pytorch("cpu", &[]);
 }
 
-/// OpenELM has the head norms of Qwen 3, and a software GPU takes seconds to compile each model's kernels.
+/// OpenELM has the head norms of Qwen 3, and `hf-gemma3` has every op of the text-only one.
 #[test]
 fn steps_on_the_gpu_match_pytorch_and_leave_the_trained_model() {
-    assert_steps_match_pytorch("gpu", &["hf-gpt2", "hf-llama3", "hf-qwen2", "hf-openelm", "hf-mistral", "hf-smollm3"]);
+    assert_steps_match_pytorch("gpu", &["hf-qwen3", "hf-gemma3-text"]);
 }
 
 #[test]

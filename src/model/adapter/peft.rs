@@ -8,7 +8,7 @@ use crate::{
         safetensors::{Entry, read_safetensors, write_safetensors_header},
     },
     graph::{LowRank, Pairing},
-    model::Checkpoint,
+    model::{Checkpoint, Family, storage::huggingface::text_name},
     tensor::{DType, Tensor},
     text::TokenizerSource,
 };
@@ -20,6 +20,8 @@ use std::{collections::BTreeMap, path::Path};
 const CONFIG: &str = "adapter_config.json";
 const WEIGHTS: &str = "adapter_model.safetensors";
 const PREFIX: &str = "base_model.model.";
+/// Where a multimodal model of `transformers` has the modules that a text-only one has under `model.`.
+const LANGUAGE_MODEL: &str = "model.language_model.";
 const MERGE: &str = "merge the adapter with PEFT's merge_and_unload, and run the model that save_pretrained then writes";
 
 /// Keys that are written back as they were read.
@@ -57,8 +59,9 @@ impl Adapter {
             pickle.display()
         );
         ensure!(weights.exists(), "{} has no {WEIGHTS}", folder.display());
-        let tensors =
-            read_safetensors(&file::map(&weights)?).and_then(read_tensors).with_context(|| weights.display().to_string())?;
+        let tensors = read_safetensors(&file::map(&weights)?)
+            .and_then(|entries| read_tensors(entries, base.config.family))
+            .with_context(|| weights.display().to_string())?;
 
         adapter
             .take_tensors(tensors, base)
@@ -83,8 +86,10 @@ impl Adapter {
             "lora_dropout": 0.0,
             "bias": "none",
             "fan_in_fan_out": base.config.family.transposed,
+            // The other towers have modules of the same names.
+            "exclude_modules": base.config.is_wrapped.then_some(r"(?!.*language_model\.).*(vision|visual|audio|projector).*"),
         });
-        Json::from(config).with(Some(self.settings.clone())).write(&folder.join(CONFIG))?;
+        Json::default().with(Some(config.into())).with(Some(self.settings.clone())).write(&folder.join(CONFIG))?;
         lineage::write(folder, base, self)?;
         if let Some(tokenizer) = &self.tokenizer {
             tokenizer.write_huggingface(folder)?;
@@ -95,7 +100,8 @@ impl Adapter {
             let Some(LowRank { a, b }) = self.changes.get(&param.name) else { continue };
             let (order, b) = (&param.huggingface_order, param.for_pairing(b, base.config.pairing, Pairing::HalfSplit));
             let factors = [order.apply_to_columns(a), order.apply_to_rows(&b)].map(|factor| factor.convert(DType::F32));
-            tensors.extend(stored_names(&param.name).into_iter().zip(factors));
+            let name = if base.config.is_wrapped { param.name.replacen("model.", LANGUAGE_MODEL, 1) } else { param.name };
+            tensors.extend(stored_names(&name).into_iter().zip(factors));
         }
         file::write_atomically(&folder.join(WEIGHTS), |out| {
             let entries = tensors.iter().map(|(name, tensor)| (name.clone(), Dtype::F32, vec![tensor.rows(), tensor.cols()]));
@@ -155,8 +161,14 @@ fn read_settings(json: &Json) -> Result<Adapter> {
     Ok(Adapter { changes: BTreeMap::new(), rank, alpha, scale: alpha / divisor, tokenizer: None, settings })
 }
 
-fn read_tensors(entries: BTreeMap<String, Entry>) -> Result<BTreeMap<String, Tensor>> {
-    ensure!(!entries.is_empty(), "it has no tensors");
+/// The factors of the language model, under the names that they have in a text-only model.
+fn read_tensors(entries: BTreeMap<String, Entry>, family: Family) -> Result<BTreeMap<String, Tensor>> {
+    let rename = |(name, entry): (String, Entry)| match name.strip_prefix(PREFIX).filter(|_| !family.wrappers.is_empty()) {
+        Some(rest) => Some((format!("{PREFIX}{}", text_name(family, true, rest)?), entry)),
+        None => Some((name, entry)),
+    };
+    let entries = Vec::from_iter(entries.into_iter().filter_map(rename));
+    ensure!(!entries.is_empty(), "it has no tensors of a language model");
     let read = |(name, entry): (String, Entry)| {
         let is_factor = LowRank::names("").iter().any(|ending| name.ends_with(ending));
         ensure!(is_factor, "the tensor `{name}` is not supported; shadelm reads only lora_A and lora_B matrices; {MERGE}");

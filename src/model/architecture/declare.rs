@@ -21,7 +21,7 @@ impl Module {
     /// The `w` of a norm that scales by `1 + w`.
     pub fn offset_gain(&mut self, module: &str, size: usize) -> Weight {
         let gain = self.gain(module, size);
-        self.gguf_values(module, GgufValues::PlusOne);
+        self.gguf_values(module, GgufValues::PlusOne { times: 1.0 });
         gain
     }
 

@@ -2,7 +2,7 @@
 
 use super::{Family, HEAD, Param, Role, Rotary, Sizes};
 use crate::{
-    graph::{Graph, Heads, Lookup, Op, Pairing, RopeSpec, Value, Weight},
+    graph::{Activation, Graph, Heads, Lookup, Op, Pairing, RopeSpec, Value, Weight},
     tensor::Tensor,
 };
 use anyhow::Result;
@@ -55,7 +55,7 @@ impl Module {
         module: &str,
         count: usize,
         mut x: Value,
-        block: impl Fn(&mut Self, usize, Value) -> Value,
+        mut block: impl FnMut(&mut Self, usize, Value) -> Value,
     ) -> Value {
         for index in 0..count {
             let (first_node, first_param) = (self.graph.nodes().len(), self.layout.len());
@@ -87,6 +87,13 @@ impl Module {
             let bias = bias.as_ref().map(|bias| self.placeholder(bias, 1, width));
             self.graph.linear(x, matrix, bias)
         })
+    }
+
+    /// `down_proj(activation(gate_proj(x)) · up_proj(x))` under `module`, with `ffn` channels inside.
+    pub fn gated_mlp(&mut self, module: &str, x: Value, ffn: usize, activation: Activation) -> Value {
+        let [gate, up] = ["gate_proj", "up_proj"].map(|name| self.linear(&format!("{module}.{name}"), x, ffn));
+        let h = self.graph.gated(gate, up, activation);
+        self.linear(&format!("{module}.down_proj"), h, self.sizes.width)
     }
 
     pub fn rms_norm(&mut self, module: &str, x: Value, eps: f32) -> Value {

@@ -43,6 +43,8 @@ pub struct Family {
     pub(crate) model_type: &'static str,
     /// The model's class in `transformers`.
     pub(crate) class: &'static str,
+    /// Other values of `model_type` that mean the same model.
+    pub(crate) synonyms: &'static [&'static str],
     /// The `model_type` of each multimodal model that holds this one as its `text_config`.
     pub(crate) wrappers: &'static [&'static str],
     /// Whether some layers may have no attention, which GGUF marks with no key/value heads.
@@ -73,6 +75,7 @@ impl Family {
         Self {
             model_type,
             class,
+            synonyms: &[],
             wrappers: &[],
             is_hybrid: false,
             prefix: "model.",

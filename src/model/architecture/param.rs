@@ -54,11 +54,13 @@ pub enum Role {
 }
 
 /// What GGUF stores for each value `w` of a tensor.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum GgufValues {
     Same,
-    /// `1 + w`
-    PlusOne,
+    /// `(1 + w) · times`, for a norm that scales by `1 + w`.
+    PlusOne {
+        times: f32,
+    },
     /// `−exp(w)`
     #[allow(dead_code)]
     NegativeExp,
@@ -100,6 +102,11 @@ impl Param {
         matches!(self.role, Role::Table | Role::Matrix) && self.kind != "position_embd" && !self.is_router()
     }
 
+    /// The value of a [`Role::Gain`] that changes nothing.
+    pub(crate) fn unit_gain(&self) -> f32 {
+        if matches!(self.gguf_values, GgufValues::PlusOne { .. }) { 0.0 } else { 1.0 }
+    }
+
     /// Whether it scores experts.
     pub(crate) fn is_router(&self) -> bool {
         self.kind.starts_with("ffn_gate_inp")
@@ -118,22 +125,24 @@ impl Param {
 
 impl GgufValues {
     pub fn write(self, tensor: &Tensor) -> Result<Tensor> {
-        self.map(tensor, |value| value + 1.0, |value| -value.exp())
+        match self {
+            Self::Same => Ok(tensor.clone()),
+            Self::PlusOne { times } => map(tensor, |value| (1.0 + value) * times),
+            Self::NegativeExp => map(tensor, |value| -value.exp()),
+        }
     }
 
     pub fn read(self, stored: &Tensor) -> Result<Tensor> {
-        self.map(stored, |value| value - 1.0, |value| (-value).ln())
+        match self {
+            Self::Same => Ok(stored.clone()),
+            Self::PlusOne { times } => map(stored, |value| value / times - 1.0),
+            Self::NegativeExp => map(stored, |value| (-value).ln()),
+        }
     }
+}
 
-    /// Only vectors change, so the copy is small.
-    fn map(self, tensor: &Tensor, plus_one: fn(f32) -> f32, negative_exp: fn(f32) -> f32) -> Result<Tensor> {
-        let map = match self {
-            Self::Same => return Ok(tensor.clone()),
-            Self::PlusOne => plus_one,
-            Self::NegativeExp => negative_exp,
-        };
-        Tensor::from_f32(tensor.cols(), &Vec::from_iter(tensor.to_f32().into_iter().map(map)))
-    }
+fn map(vector: &Tensor, change: impl Fn(f32) -> f32) -> Result<Tensor> {
+    Tensor::from_f32(vector.cols(), &Vec::from_iter(vector.to_f32().into_iter().map(change)))
 }
 
 impl Order {

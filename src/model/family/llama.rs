@@ -21,6 +21,16 @@ pub struct Llama {
 impl Llama {
     /// Builds the model around `attention`, which gets a layer's index, its sizes and its normed input, and mixes the heads.
     pub fn build_with(&self, m: &mut Module, attention: impl Fn(&mut Module, usize, Layer, Value) -> Value) {
+        self.build_with_ffn(m, attention, |m, layer, x| m.gated_mlp("mlp", x, layer.ffn, Activation::Silu));
+    }
+
+    /// As [`Self::build_with`], with another feed-forward network.
+    pub fn build_with_ffn(
+        &self,
+        m: &mut Module,
+        attention: impl Fn(&mut Module, usize, Layer, Value) -> Value,
+        ffn: impl Fn(&mut Module, Layer, Value) -> Value,
+    ) {
         let width = m.sizes.width;
         let x = m.embed_tokens("embed_tokens");
         let x = m.layers("layers", self.layers.len(), x, |m, index, x| {
@@ -31,15 +41,46 @@ impl Llama {
             let x = m.add(x, h);
 
             let h = m.rms_norm("post_attention_layernorm", x, self.norm_eps);
-            let gate = m.linear("mlp.gate_proj", h, layer.ffn);
-            let up = m.linear("mlp.up_proj", h, layer.ffn);
-            let h = m.gated(gate, up, Activation::Silu);
-            let h = m.linear("mlp.down_proj", h, width);
+            let h = ffn(m, layer, h);
             m.add(x, h)
         });
         let x = m.select_rows(x);
         let x = m.rms_norm("norm", x, self.norm_eps);
         m.lm_head(x);
+    }
+
+    /// Reads the keys that other families spell alike. The caller checks the activation and the types of the layers.
+    pub fn read(json: &Json, rotary: impl Fn(&Json, usize) -> Result<Rotary>) -> Result<(Sizes, Self)> {
+        json.refuse(&["attention_bias", "mlp_bias", "rope_interleaved"])?;
+        let (width, query) = (json.size("hidden_size")?, json.size("num_attention_heads")?);
+        let heads = Heads {
+            query,
+            kv: json.optional_size("num_key_value_heads")?.unwrap_or(query),
+            size: json.optional_size("head_dim")?.map_or_else(|| head_size(width, query), Ok)?,
+        };
+        let (vocab, context) = (json.size("vocab_size")?, json.size("max_position_embeddings")?);
+        let llama = Self {
+            layers: Layer { heads, ffn: json.size("intermediate_size")? }.repeat(json.size("num_hidden_layers")?)?,
+            norm_eps: json.positive("rms_norm_eps")?.unwrap_or(1e-6),
+            rotary: rotary(json, heads.size)?,
+        };
+        Ok((Sizes { vocab, context, width, tied: json.get("tie_word_embeddings")?.unwrap_or(false) }, llama))
+    }
+
+    /// The keys that [`Self::read`] reads, without RoPE's.
+    pub fn sizes_json(&self, sizes: Sizes) -> Result<Json> {
+        let Layer { heads, ffn } = Layer::uniform(&self.layers)?;
+        Ok(Json::from(json!({
+            "hidden_size": sizes.width,
+            "num_hidden_layers": self.layers.len(),
+            "num_attention_heads": heads.query,
+            "num_key_value_heads": heads.kv,
+            "head_dim": heads.size,
+            "intermediate_size": ffn,
+            "max_position_embeddings": sizes.context,
+            "rms_norm_eps": real(self.norm_eps),
+            "tie_word_embeddings": sizes.tied,
+        })))
     }
 }
 
@@ -64,44 +105,19 @@ impl Architecture for Llama {
 
     fn from_json(json: &Json) -> Result<(Sizes, Self)> {
         json.allow("hidden_act", &["silu", "swish"])?;
-        json.refuse(&["attention_bias", "mlp_bias", "use_sliding_window", "rope_interleaved"])?;
+        json.refuse(&["use_sliding_window"])?;
         let kinds: Vec<String> = json.get("layer_types")?.unwrap_or_default();
         if let Some(kind) = kinds.iter().find(|kind| *kind != "full_attention") {
             bail!("`layer_types` has `{kind}`, which is not supported");
         }
-        let (width, query) = (json.size("hidden_size")?, json.size("num_attention_heads")?);
-        let heads = Heads {
-            query,
-            kv: json.optional_size("num_key_value_heads")?.unwrap_or(query),
-            size: json.optional_size("head_dim")?.map_or_else(|| head_size(width, query), Ok)?,
-        };
-        let (vocab, context) = (json.size("vocab_size")?, json.size("max_position_embeddings")?);
-        let llama = Self {
-            layers: Layer { heads, ffn: json.size("intermediate_size")? }.repeat(json.size("num_hidden_layers")?)?,
-            norm_eps: json.positive("rms_norm_eps")?.unwrap_or(1e-6),
-            rotary: Rotary::from_json(json, heads.size)?,
-        };
-        Ok((Sizes { vocab, context, width, tied: json.get("tie_word_embeddings")?.unwrap_or(false) }, llama))
+        Self::read(json, Rotary::from_json)
     }
 
     fn to_json(&self, sizes: Sizes) -> Result<Json> {
-        let Layer { heads, ffn } = Layer::uniform(&self.layers)?;
-        let keys = json!({
-            "hidden_size": sizes.width,
-            "num_hidden_layers": self.layers.len(),
-            "num_attention_heads": heads.query,
-            "num_key_value_heads": heads.kv,
-            "head_dim": heads.size,
-            "intermediate_size": ffn,
-            "max_position_embeddings": sizes.context,
-            "hidden_act": "silu",
-            "rms_norm_eps": real(self.norm_eps),
-            "rope_theta": real(self.rotary.theta),
-            "rope_scaling": self.rotary.scaling_json()?,
-            "tie_word_embeddings": sizes.tied,
-        });
+        let keys =
+            json!({"hidden_act": "silu", "rope_theta": real(self.rotary.theta), "rope_scaling": self.rotary.scaling_json()?});
         // `with` leaves out a null `rope_scaling`.
-        Ok(Json::default().with(Some(keys.into())))
+        Ok(self.sizes_json(sizes)?.with(Some(keys.into())))
     }
 
     fn from_gguf(gguf: &mut GgufReader) -> Result<Self> {

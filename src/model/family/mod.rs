@@ -42,42 +42,38 @@ impl Entry {
         }
     }
 
-    /// The family whose `name` is the value of `key`. Where two have that name, [`Family::gguf_marker`] decides.
-    fn find(json: &Json, key: &str, name: fn(Family) -> &'static str) -> Result<&'static Self> {
+    /// The family that has the value of `key` among its `names`. Where two have it, [`Family::gguf_marker`] decides.
+    fn find(json: &Json, key: &str, names: fn(Family) -> Vec<&'static str>) -> Result<&'static Self> {
         let wanted: String = json.require(key)?;
-        let named = FAMILIES.iter().filter(|entry| name((entry.family)()) == wanted);
+        let named = FAMILIES.iter().filter(|entry| names((entry.family)()).contains(&wanted.as_str()));
         let rank =
             |family: Family| family.gguf_marker.map_or(1, |marker| if json.is_set(&family.gguf_key(marker)) { 2 } else { 0 });
         named.max_by_key(|entry| rank((entry.family)())).with_context(|| {
-            let mut all = BTreeSet::from_iter(FAMILIES.iter().map(|entry| name((entry.family)())));
-            all.extend(wrappers().filter(|_| key == "model_type"));
+            let all = BTreeSet::from_iter(FAMILIES.iter().flat_map(|entry| names((entry.family)())));
             format!("`{key}` is `{wanted}`, which is not supported; shadelm runs {}", Vec::from_iter(all).join(", "))
         })
     }
 
     pub fn of_gguf(keys: &Json) -> Result<&'static Self> {
-        Self::find(keys, "general.architecture", |family| family.gguf_architecture)
+        Self::find(keys, "general.architecture", |family| vec![family.gguf_architecture])
     }
-}
-
-fn wrappers() -> impl Iterator<Item = &'static str> {
-    FAMILIES.iter().flat_map(|entry| (entry.family)().wrappers).copied()
 }
 
 impl Config {
     /// Reads a `config.json`. Of a multimodal model it reads the language model.
     pub(super) fn from_json(json: &Json) -> Result<Self> {
         check_storage(json)?;
-        let model_type: String = json.require("model_type")?;
-        let Some(entry) = FAMILIES.iter().find(|entry| (entry.family)().wrappers.contains(&model_type.as_str())) else {
-            return (Entry::find(json, "model_type", Family::name)?.from_json)(json);
-        };
-        let mut text = json.require::<Json>("text_config")?.with_defaults(json!({"model_type": (entry.family)().name()}));
+        let entry = Entry::find(json, "model_type", |family| [&[family.model_type], family.synonyms, family.wrappers].concat())?;
+        let family = (entry.family)();
+        if !family.wrappers.contains(&json.require::<String>("model_type")?.as_str()) {
+            return (entry.from_json)(json);
+        }
+        let mut text = json.require::<Json>("text_config")?.with_defaults(json!({"model_type": family.model_type}));
         // Either level may tie the head. A stored head that differs from the embedding unties it again.
         let ties = [json.get::<bool>(TIED)?, text.get(TIED)?];
         text.0.insert(TIED.into(), (ties.contains(&Some(true)) || ties == [None; 2]).into());
-        let config = Entry::find(&text, "model_type", Family::name).and_then(|entry| (entry.from_json)(&text));
-        let mut config = config.context("`text_config`")?;
+        let entry = Entry::find(&text, "model_type", |family| [&[family.model_type], family.synonyms].concat());
+        let mut config = entry.and_then(|entry| (entry.from_json)(&text)).context("`text_config`")?;
         config.is_wrapped = true;
         Ok(config)
     }

@@ -6,4 +6,5 @@ mod names;
 mod read;
 mod write;
 
+pub use names::text_name;
 pub use read::{read, read_settings, text_weight_files};

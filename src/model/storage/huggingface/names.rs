@@ -1,6 +1,6 @@
 //! From the names in a folder to those of the text-only model.
 
-use crate::model::Config;
+use crate::model::Family;
 
 /// What a multimodal model's files put in place of `model.`.
 const LANGUAGE_MODEL: [&str; 2] = ["language_model.model.", "model.language_model."];
@@ -12,8 +12,7 @@ const DRAFT: &str = "mtp.";
 const ACTIVATION_SCALES: [&str; 2] = [".activation_scale", ".input_scale"];
 
 /// `None` for a tensor that is not read: a buffer, a draft layer, or part of another tower.
-pub fn text_name(config: &Config, stored: &str) -> Option<String> {
-    let family = config.family;
+pub fn text_name(family: Family, is_wrapped: bool, stored: &str) -> Option<String> {
     if stored.starts_with(DRAFT) || family.buffers.iter().chain(&ACTIVATION_SCALES).any(|ending| stored.ends_with(ending)) {
         return None;
     }
@@ -22,7 +21,7 @@ pub fn text_name(config: &Config, stored: &str) -> Option<String> {
         return Some(format!("{}{rest}", family.prefix));
     }
     let name = stored.strip_prefix("language_model.").unwrap_or(stored);
-    if config.is_wrapped {
+    if is_wrapped {
         return TEXT_MODULES.iter().any(|module| name.starts_with(module)).then(|| name.into());
     }
     let is_whole = name.starts_with(family.prefix) || name.starts_with("lm_head.");

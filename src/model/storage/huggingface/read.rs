@@ -33,7 +33,9 @@ pub fn read(folder: &Path, weights: Option<&Path>) -> Result<Checkpoint> {
     let mut entries = Entries::default();
     for path in files.into_iter().map(Rc::<Path>::from) {
         let stored = read_safetensors(&file::map(&path)?).with_context(|| path.display().to_string())?;
-        for (name, entry) in stored.into_iter().filter_map(|(name, entry)| Some((text_name(&config, &name)?, entry))) {
+        for (name, entry) in
+            stored.into_iter().filter_map(|(name, entry)| Some((text_name(config.family, config.is_wrapped, &name)?, entry)))
+        {
             ensure!(entries.0.insert(name.clone(), (entry, path.clone())).is_none(), "{} is stored twice", place(&path, &name));
         }
     }
@@ -56,7 +58,7 @@ pub fn read_settings(folder: &Path) -> Result<(Config, Generation)> {
 
 /// The files that hold any tensor of the language model.
 pub fn text_weight_files(folder: &Path, config: &Config) -> Result<BTreeSet<String>> {
-    weight_files(folder, |name| text_name(config, name).is_some())
+    weight_files(folder, |name| text_name(config.family, config.is_wrapped, name).is_some())
 }
 
 /// The dimensions that a folder gives a tensor which holds no experts, and whether it swaps them.
