@@ -9,7 +9,7 @@ use crate::{
     graph::Heads,
     tensor::Tensor,
 };
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use std::collections::BTreeMap;
 
 pub const LAYER_NORM_EPS: &str = "attention.layer_norm_epsilon";

@@ -114,10 +114,7 @@ impl Architecture for Llama {
     }
 
     fn to_json(&self, sizes: Sizes) -> Result<Json> {
-        let keys =
-            json!({"hidden_act": "silu", "rope_theta": real(self.rotary.theta), "rope_scaling": self.rotary.scaling_json()?});
-        // `with` leaves out a null `rope_scaling`.
-        Ok(self.sizes_json(sizes)?.with(Some(keys.into())))
+        Ok(self.sizes_json(sizes)?.with(Some(self.rotary.to_json()?)).with_defaults(json!({"hidden_act": "silu"})))
     }
 
     fn from_gguf(gguf: &mut GgufReader) -> Result<Self> {
