@@ -1,4 +1,4 @@
-//! Lists the shaders' parts for `#import`, and hashes the kernels so that what was learned about a GPU expires with them.
+//! Lists the shaders' parts for `#import`, and hashes the GPU back end so that what was learned about a GPU expires with it.
 
 use std::{
     env, fs,
@@ -9,10 +9,10 @@ use std::{
 
 fn main() -> io::Result<()> {
     let (shaders, mut hasher) = (files("shaders".as_ref())?, DefaultHasher::new());
-    for file in shaders.iter().chain(&files("src/gpu/kernels".as_ref())?) {
+    for file in shaders.iter().chain(&files("src/gpu".as_ref())?).filter(|file| !file.starts_with("src/gpu/tests")) {
         hasher.write(&fs::read(file)?);
     }
-    println!("cargo::rerun-if-changed=shaders\ncargo::rerun-if-changed=src/gpu/kernels");
+    println!("cargo::rerun-if-changed=shaders\ncargo::rerun-if-changed=src/gpu");
     println!("cargo::rustc-env=SHADELM_KERNELS_HASH={:x}", hasher.finish());
 
     let parts = shaders.iter().filter_map(|file| {

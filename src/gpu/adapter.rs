@@ -3,7 +3,9 @@
 use super::{
     Variant, Variants,
     shader::{Part, part},
+    tune::Findings,
 };
+use std::sync::{Arc, Mutex};
 use wgpu::{Backend, CooperativeScalarType, DeviceType, Features};
 
 /// A GPU, or a driver that imitates one, before it is opened.
@@ -11,6 +13,8 @@ use wgpu::{Backend, CooperativeScalarType, DeviceType, Features};
 pub struct Adapter {
     pub(super) raw: wgpu::Adapter,
     pub(super) info: wgpu::AdapterInfo,
+    /// What [`super::Tuning`] could not save. Clones share it, and so do the devices that are opened from them.
+    pub(super) unsaved: Arc<Mutex<Option<Findings>>>,
 }
 
 /// How a device's matrix units are driven.
@@ -35,7 +39,8 @@ impl Adapter {
     pub fn list() -> Vec<Self> {
         let instance = wgpu::Instance::new(wgpu::InstanceDescriptor::new_without_display_handle_from_env());
         let found = pollster::block_on(instance.enumerate_adapters(wgpu::Backends::all()));
-        let mut adapters: Vec<_> = found.into_iter().map(|raw| Self { info: raw.get_info(), raw }).collect();
+        let mut adapters: Vec<_> =
+            found.into_iter().map(|raw| Self { info: raw.get_info(), raw, unsaved: Arc::default() }).collect();
         let kinds =
             [DeviceType::DiscreteGpu, DeviceType::IntegratedGpu, DeviceType::VirtualGpu, DeviceType::Other, DeviceType::Cpu];
         // Of two APIs for one GPU, DX12 is the one without matrix units.

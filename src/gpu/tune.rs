@@ -43,8 +43,8 @@ pub(crate) struct Failure {
     pub reason: String,
 }
 
-#[derive(Default, Serialize, Deserialize)]
-struct Findings {
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Findings {
     verdicts: BTreeMap<String, Verdict>,
     /// There is none until the first-use trial has finished.
     tiling: Option<Tiling>,
@@ -94,7 +94,8 @@ impl Tuning {
             file.lock().ok().map(|()| file)
         });
         let found = file.as_ref().and_then(|file| serde_json::from_str::<Findings>(&std::io::read_to_string(file).ok()?).ok());
-        let found = found.filter(|found| found.tiling.is_none_or(|tiling| tiling.check().is_ok())).unwrap_or_default();
+        let found = found.filter(|found| found.tiling.is_none_or(|tiling| tiling.check().is_ok()));
+        let found = found.or_else(|| adapter.unsaved.lock().ok()?.clone()).unwrap_or_default();
         Self { adapter: adapter.clone(), found, file }
     }
 
@@ -199,9 +200,14 @@ impl Tuning {
         Ok(result)
     }
 
-    /// What cannot be saved is only found again.
+    /// What cannot be saved stays with the adapter, so that this process does not find it twice.
     fn save_if_possible(&self) {
-        let _ = self.save();
+        if self.save().is_err()
+            && let Ok(mut unsaved) = self.adapter.unsaved.lock()
+        {
+            // Work that another thread has begun is no death.
+            *unsaved = Some(Findings { deaths: BTreeMap::new(), ..self.found.clone() });
+        }
     }
 
     fn save(&self) -> Result<()> {

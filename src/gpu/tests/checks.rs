@@ -27,6 +27,11 @@ fn device(choice: DeviceChoice, kernels: Kernels, variants: &[Variant]) -> crate
     crate::Device::Gpu { device: open(&variants, None).unwrap(), variants, choice, kernels }
 }
 
+/// The adapter with nothing known about it.
+fn unseen() -> Adapter {
+    Adapter { unsaved: Arc::default(), ..ADAPTER.clone() }
+}
+
 fn inference(dtype: DType) -> [Probe; 1] {
     [Probe { subject: Subject::Matrices(dtype), math: Math::Fast, training: false, cache: None }]
 }
@@ -53,7 +58,7 @@ fn a_variant_that_is_one_percent_off_or_crashes_is_never_used_again() {
 
 #[test]
 fn a_baseline_that_is_one_percent_off_is_an_error_or_gives_way_to_the_cpu() {
-    let (mut tuning, faulty) = (Tuning::open_in(&ADAPTER, None), |variants: &Variants| open(variants, Some(STORE_1_PERCENT)));
+    let (mut tuning, faulty) = (Tuning::open_in(&unseen(), None), |variants: &Variants| open(variants, Some(STORE_1_PERCENT)));
     let words = ["failed its check against the CPU", "embed differs by 1.0e-2", "q8 weights", "`Options::device = cpu`"];
     assert_refused(first_use_with(&mut tuning, &faulty), &words);
 
@@ -68,22 +73,27 @@ fn a_baseline_that_is_one_percent_off_is_an_error_or_gives_way_to_the_cpu() {
 
 #[test]
 fn a_variant_is_dropped_only_for_the_weights_that_it_gets_wrong() {
-    let (mut tuning, opened) = (Tuning::open_in(&ADAPTER, None), Cell::new(0));
+    let (adapter, opened) = (unseen(), Cell::new(0));
     let faulty = |variants: &Variants| {
         opened.set(opened.get() + 1);
         open(variants, Some(DOT4_1_PERCENT))
     };
+    // With no cache folder, the adapter remembers.
+    let tuning = || Tuning::open_in(&adapter.clone(), None);
     let auto = device(DeviceChoice::Auto, Kernels::Auto, &[Variant::Dot4]);
     for remembered in [false, true] {
         opened.set(0);
         for (dtype, expected) in [(DType::Q4K, 0), (DType::Bf16, 1)] {
-            let checked = auto.checked_with(&inference(dtype), &mut tuning, &faulty).unwrap();
+            let checked = auto.checked_with(&inference(dtype), &mut tuning(), &faulty).unwrap();
             assert_eq!(checked.variants().unwrap().len(), expected, "{dtype}");
         }
         assert_eq!(opened.get() == 0, remembered);
     }
     let named = device(DeviceChoice::Auto, "dot4".parse().unwrap(), &[Variant::Dot4]);
-    assert_refused(named.checked_with(&inference(DType::Q4K), &mut tuning, &faulty), &["`dot4` kernels failed", "q4_k weights"]);
+    assert_refused(
+        named.checked_with(&inference(DType::Q4K), &mut tuning(), &faulty),
+        &["`dot4` kernels failed", "q4_k weights"],
+    );
 }
 
 #[test]
@@ -102,10 +112,13 @@ fn a_gradient_that_is_one_percent_off_fails_only_the_check_for_training() {
     let faulty = |variants: &Variants| {
         open(
             variants,
-            Some(("result *= activation_slope(other[at], SLOPE);", "result *= 1.01 * activation_slope(other[at], SLOPE);")),
+            Some((
+                "result *= activation_slope(other[at], ACTIVATION);",
+                "result *= 1.01 * activation_slope(other[at], ACTIVATION);",
+            )),
         )
     };
-    let (mut tuning, gpu) = (Tuning::open_in(&ADAPTER, None), device(DeviceChoice::Gpu, Kernels::Auto, &[]));
+    let (mut tuning, gpu) = (Tuning::open_in(&unseen(), None), device(DeviceChoice::Gpu, Kernels::Auto, &[]));
     let probe = |training| [Probe { subject: Subject::Attention { size: 8, group: 2 }, math: Math::Fast, training, cache: None }];
     gpu.checked_with(&probe(false), &mut tuning, &faulty).unwrap();
     assert_refused(gpu.checked_with(&probe(true), &mut tuning, &faulty), &["gelu_grad", "training on heads of 8"]);
