@@ -27,6 +27,8 @@ pub struct Interpreter {
     pub staging: Buffer,
     /// The two products of a linear op's LoRA.
     lora: Buffer,
+    /// The A and the input whose product starts `lora`. The parts of a fused matrix share that product.
+    low_rank_of: Option<(Weight, Value)>,
     /// The latest step's token for each row.
     pub ids: Vec<u32>,
     rope_table: RopeTable,
@@ -68,6 +70,7 @@ impl Interpreter {
             },
             staging: Buffer::new(plan.staging)?,
             lora: Buffer::new(plan.lora)?,
+            low_rank_of: None,
             ids: Vec::with_capacity(settings.rows),
             rope_table: RopeTable::new(plan.rope_table),
             pairs: 0,
@@ -84,6 +87,7 @@ impl Interpreter {
     /// Sizes every value for the step's rows.
     pub fn begin(&mut self, step: &Step) {
         self.rope_table.forget();
+        self.low_rank_of = None;
         self.pairs = step.pairs();
         for (length, node) in self.values.lengths.iter_mut().zip(&self.nodes) {
             *length = step.count(node.rows) * node.width;
@@ -122,10 +126,12 @@ impl Interpreter {
                 };
                 linear(input(x), weight, bias, y);
                 if let Some(Lora { a, b, scale }) = lora {
-                    let (delta, rest) = self.lora.get_mut().split_at_mut(y.len());
-                    let low_rank = &mut rest[..y.len() / width * self.weights.matrix(a).rows];
-                    linear(input(x), a, None, low_rank);
-                    low_rank.iter_mut().for_each(|low_rank| *low_rank *= scale);
+                    let (low_rank, rest) = self.lora.get_mut().split_at_mut(y.len() / width * self.weights.matrix(a).rows);
+                    let delta = &mut rest[..y.len()];
+                    if self.low_rank_of.replace((a, x)) != Some((a, x)) {
+                        linear(input(x), a, None, low_rank);
+                        low_rank.iter_mut().for_each(|low_rank| *low_rank *= scale);
+                    }
                     linear(low_rank, b, None, delta);
                     y.iter_mut().zip(delta).for_each(|(y, delta)| *y += *delta);
                 }
@@ -182,6 +188,12 @@ impl Interpreter {
         let (bytes, multiplications) = match *op {
             _ if length(value) == 0 && width(value) > 0 => return Cost::default(),
             Op::SelectRows { .. } => return Cost { bytes: 8 * length(value) as u64, flops: 0 },
+            Op::Linear { x, weight, lora: Some(Lora { a, b, .. }), .. } => {
+                let is_same = |op: &Op| matches!(*op, Op::Linear { x: input, lora: Some(lora), .. } if (input, lora.a) == (x, a));
+                let computes_low_rank = usize::from(!is_same(&self.nodes[value.0 - 1].op));
+                let thin = (computes_low_rank * length(x) + length(value)) * self.weights.matrix(a).rows;
+                (size(weight) + computes_low_rank * size(a) + size(b), length(x) * width(value) + thin)
+            }
             Op::Linear { x, weight, .. } | Op::LinearGrad { dy: x, weight } => (size(weight), length(x) * width(value)),
             Op::CrossEntropy { x, head, .. } => (4 * size(head), 3 * length(x) * self.weights.matrix(head).rows),
             Op::Accumulate { weight, term: Term::Outer { dy, x } } => (2 * size(weight), length(dy) * width(x)),

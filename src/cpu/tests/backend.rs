@@ -210,3 +210,20 @@ fn the_pool_visits_each_element_once_and_survives_a_panic() {
         assert_eq!(matrix, Vec::from_iter(1..=height * width));
     }
 }
+
+#[test]
+fn a_profile_counts_a_shared_low_rank_product_once() {
+    let (mut graph, random) = (Graph::default(), |rows, cols| Tensor::random(rows, cols, -1.0..1.0, 1));
+    let x = input(&mut graph, 10, &[0.5; 30]);
+    for rows in [7, 4] {
+        let part = graph.weight("fused", random(rows, 10));
+        graph.linear(x, part, None);
+    }
+    let change = crate::graph::LowRank { a: random(2, 10), b: random(11, 2) };
+    let graph = graph.with_low_rank(&[("fused".into(), change)].into(), 1.0);
+    let mut cpu = Cpu::new(&graph, &Settings { profile: true, ..settings(Math::Exact) }).unwrap();
+    run(&mut cpu, &graph, &counting(3, 0));
+    let flops =
+        Vec::from_iter(cpu.take_timings().iter().filter(|timing| timing.name == "linear").map(|timing| timing.cost.flops));
+    assert_eq!(flops, [7 * 10 + 2 * 10 + 7 * 2, 4 * 10 + 4 * 2].map(|in_a_row| 2 * 3 * in_a_row));
+}
