@@ -59,8 +59,14 @@ impl<'a> Fuser<'a> {
     pub(super) fn joined_linears(&self, value: Value) -> Option<(&'a Matrix, Value, Vec<Value>)> {
         let Op::Linear { x, weight, .. } = self.graph[value].op else { return None };
         let matrix = self.joined_with(weight)?;
+        // A layer that is computed again may read the same `x`, so only the ops on this side of the loss count.
+        let loss = self.find(|op| matches!(op, Op::CrossEntropy { .. }))?;
         let find = |segment: &Segment| {
-            self.find(|op| matches!(*op, Op::Linear { x: input, weight, .. } if (input, weight) == (x, segment.weight)))
+            let is_its = |op: &Op| matches!(*op, Op::Linear { x: input, weight, .. } if (input, weight) == (x, segment.weight));
+            self.graph
+                .values()
+                .find(|&(other, node)| (other < loss) == (value < loss) && is_its(&node.op))
+                .map(|(other, _)| other)
         };
         Some((matrix, x, matrix.segments.iter().map(find).collect::<Option<_>>()?))
     }

@@ -4,7 +4,7 @@ use super::{
     training::{assert_gradients_agree, backward, batch},
     *,
 };
-use crate::gpu::program::Shape;
+use crate::{gpu::program::Shape, graph::Recompute};
 
 const ACTIVATIONS: [Activation; 7] = [
     Activation::Gelu,
@@ -102,6 +102,19 @@ fn their_gradients_agree_and_a_scalar_is_not_trained() {
     for setup in training::setups() {
         assert_gradients_agree(&setup, &graph, &batch(&[20], 0.05));
     }
+}
+
+#[test]
+fn joined_products_of_a_layer_s_own_input_are_computed_again() {
+    let mut b = Builder::default();
+    let x = b.embed(VOCAB, 20, 1.0);
+    b.g.set_layer(Some(0));
+    let [gate, up] = [(); 2].map(|()| b.linear(x, 12, DType::F32, false));
+    let hidden = b.g.gated_silu(gate, up);
+    b.g.set_layer(None);
+    b.linear(hidden, VOCAB, DType::F32, false);
+    let graph = b.g.differentiate(&b.g.all_weights(), Recompute::Layers).unwrap();
+    assert_gradients_agree(&Setup::exact(), &graph, &batch(&[9], 0.05));
 }
 
 #[test]
