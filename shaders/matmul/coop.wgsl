@@ -5,8 +5,9 @@
 #import matmul/coop_*: ELEMENTS_IN_QUAD, Inputs, SIDE, Sums, TileElement, Weights
 #import matmul/coop_scales: balance, deliver_bias_sums, fetch_scales, result_scale, stage_scales, start_scales
 #import matmul/form_*: LEFT_TRANSPOSED, RIGHT_TRANSPOSED
+#import matmul/result: TILE_ROWS
 #import matmul/slice: fetch_slice, slice_after, stage_slice
-#import matmul/tile: TILE_COLS, TILE_ROWS, Tile, deliver, group_count, sums_bias, tile_of
+#import matmul/tile: TILE_COLS, Tile, deliver, group_count, sums_bias, tile_of
 #import weights/*: LOAD_QUADS, Load, decode_f16
 
 enable f16;

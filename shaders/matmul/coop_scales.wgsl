@@ -6,8 +6,9 @@
 #import matmul/*: DEPTH, LEFT_ROW_LOADS, THREADS, prepared
 #import matmul/coop: PREPARED_PITCH, results
 #import matmul/form_*: LEFT_TRANSPOSED
-#import matmul/result: BIAS_GRAD
-#import matmul/tile: TILE_ROWS, Tile, deliver_bias, sums_bias
+#import matmul/result: BIAS_GRAD, TILE_ROWS
+#import matmul/rows_*: left_row, right_row
+#import matmul/tile: Tile, deliver_bias, sums_bias
 #import weights/matrix: LOADS
 
 override X_SCALE_AT: u32; // A row of X has its scale at this offset, counted in loads.
@@ -22,11 +23,11 @@ var<private> with_bias: bool;
 var<private> bias_sums: array<vec4f, 2>; // a thread stages the same eight channels of every row
 
 fn left_scale(row: u32) -> f32 {
-    return bitcast<f32>(prepared[min(row, row_count() - 1u) * 2u * PREPARED_PITCH + LEFT_ROW_LOADS].x);
+    return bitcast<f32>(prepared[left_row(row) * 2u * PREPARED_PITCH + LEFT_ROW_LOADS].x);
 }
 
 fn scales_of(row: u32) -> vec2f {
-    return vec2(left_scale(row), bitcast<f32>(x_scales[min(row, row_count() - 1u) * LOADS + X_SCALE_AT].x));
+    return vec2(left_scale(row), bitcast<f32>(x_scales[min(right_row(row), row_count() - 1u) * LOADS + X_SCALE_AT].x));
 }
 
 // `row` counts from the top of the tile.

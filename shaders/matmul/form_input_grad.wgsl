@@ -1,11 +1,10 @@
 // dX = dY W, over the channels of one part of W.
-#import common/step: row_count
-#import matmul/merge | weights/matrix: CHANNELS, FIRST_CHANNEL
+#import matmul/rows_*: FIRST_TAKEN, TAKEN_CHANNELS, taken_rows
 
 const LEFT_TRANSPOSED = false;
 const RIGHT_TRANSPOSED = true;
-const LEFT_FIRST_CHUNK = FIRST_CHANNEL / 16u;
-const LEFT_CHUNKS = (CHANNELS + 15u) / 16u;
+const LEFT_FIRST_CHUNK = FIRST_TAKEN / 16u;
+const LEFT_CHUNKS = (TAKEN_CHANNELS + 15u) / 16u;
 
-fn result_rows() -> u32 { return row_count(); }
+fn result_rows() -> u32 { return taken_rows(); }
 fn depth() -> u32 { return LEFT_CHUNKS; }

@@ -1,27 +1,32 @@
 // y = W x for BATCH rows. The threads of a workgroup share out x, and each keeps its part in registers for ROUNDS rounds
 // of four channels. The next round's weights are fetched while the current ones are multiplied.
-// A product_*.wgsl says in which type x is kept.
+// A product_*.wgsl says in which type x is kept, and a batch_*.wgsl which rows and weights a workgroup takes.
 #import common/reduce: THREADS
-#import common/step: flat_group, row_count
+#import common/step: flat_group
 #import common/subgroup_*: MAX_SUBGROUPS, Thread, is_leader, subgroup_count, subgroup_of, subgroup_sum
 #import input/*: Moments, RMS_NORM, measure, normed, scale_of
-#import input/rows: BATCH, raw_input
+#import input/rows: BATCH
+#import matmul/batch_*: SUMMED_LOADS, batch_of, fetch_input, fetch_weights
 #import matmul/product_*: Operand, operand, product
 #import output/*: epilogue
 #import weights/*: LOAD_QUADS, Load
-#import weights/matrix: CHANNELS, LOADS, fetch
 
 override ROUNDS: u32;
-override BATCHES: u32; // neighbouring workgroups take the other batches, while the weights are still in cache
 
-const PASSES = (LOADS + THREADS - 1u) / THREADS; // over x
+const PASSES = (SUMMED_LOADS + THREADS - 1u) / THREADS; // over x
 const SUMS = ROUNDS * BATCH;
+
+// The first row of y and of x, and the first quad of y. A spare workgroup has no work.
+struct Batch { row: u32, input_row: u32, first_quad: u32, spare: bool }
 
 // Each subgroup's sums as [round, row], and then its sums of x².
 var<workgroup> subgroup_sums: array<vec4f, MAX_SUBGROUPS * (SUMS + 1u)>;
 
 fn fetch_round(quad: u32, index: u32) -> array<Load, 4> {
-    return array(fetch(4u * quad, index), fetch(4u * quad + 1u, index), fetch(4u * quad + 2u, index), fetch(4u * quad + 3u, index));
+    let first = 4u * quad;
+    return array(
+        fetch_weights(first, index), fetch_weights(first + 1u, index), fetch_weights(first + 2u, index), fetch_weights(first + 3u, index),
+    );
 }
 
 fn add_up_subgroups(at: u32, thread: Thread) -> vec4f {
@@ -32,15 +37,15 @@ fn add_up_subgroups(at: u32, thread: Thread) -> vec4f {
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
-    let first_quad = flat_group(group) / BATCHES * ROUNDS;
-    let first_row = flat_group(group) % BATCHES * BATCH;
-    if first_quad >= CHANNELS / 4u || (BATCHES > 1u && first_row >= row_count()) { return; }
+    let batch = batch_of(flat_group(group));
+    if batch.spare { return; }
+    let first_quad = batch.first_quad;
     let own_sums = subgroup_of(thread) * (SUMS + 1u);
 
     var next = fetch_round(first_quad, thread.index);
     // An RMS norm's scale is applied to the results, so that no product waits for it.
     var moments = Moments(vec4f(), vec4(1.0));
-    if !RMS_NORM { moments = measure(first_row, thread); }
+    if !RMS_NORM { moments = measure(batch.input_row, thread); }
     var squares = vec4f();
     var sums: array<vec4f, BATCH>;
 
@@ -50,7 +55,7 @@ fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
             var quads: array<vec4f, LOAD_QUADS>;
             /* unroll */ for (var q = 0u; q < LOAD_QUADS; q++) {
                 let quad = (turn * THREADS + thread.index) * LOAD_QUADS + q;
-                let raw = raw_input(first_row + r, quad);
+                let raw = fetch_input(batch.input_row + r, quad);
                 squares[r] += dot(raw, raw);
                 quads[q] = normed(raw, quad, moments, r);
             }
@@ -85,6 +90,6 @@ fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
     if thread.index < SUMS {
         var sum = add_up_subgroups(thread.index, thread);
         if RMS_NORM { sum *= scale_of(add_up_subgroups(SUMS, thread))[thread.index % BATCH]; }
-        epilogue(first_row + thread.index % BATCH, first_quad + thread.index / BATCH, sum);
+        epilogue(batch.row + thread.index % BATCH, first_quad + thread.index / BATCH, sum);
     }
 }

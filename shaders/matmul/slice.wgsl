@@ -5,10 +5,11 @@
 //   fetch_left(row, index) -> Left
 //   stage_left(place, left, inside)     `place` is the row and load in the slice; it stages zeros unless `inside`
 //   stage_right(place, load)
-#import common/step: row_count
 #import matmul/*: DEPTH, LEFT_LOAD_QUADS, LEFT_ROW_LOADS, Left, THREADS, fetch_left, stage_left, stage_right
 #import matmul/form_*: LEFT_CHUNKS, LEFT_FIRST_CHUNK, LEFT_TRANSPOSED, RIGHT_TRANSPOSED
-#import matmul/tile: TILE_COLS, TILE_ROWS, Tile
+#import matmul/result: TILE_ROWS
+#import matmul/rows_*: left_row, right_row, taken_rows
+#import matmul/tile: TILE_COLS, Tile
 #import weights/*: LOAD_QUADS, Load
 #import weights/matrix: fetch
 
@@ -45,12 +46,12 @@ fn slice_after(tile: Tile, slice: u32) -> u32 { return select(slice, slice + DEP
 fn fetch_slice(tile: Tile, slice: u32, thread: u32) -> Slice {
     var fetched: Slice;
     /* unroll */ for (var n = 0u; n < LEFT_HELD; n++) {
-        let at = min(left_origin(tile, slice) + left_place(n * THREADS + thread), vec2(row_count(), LEFT_END) - 1u);
-        if is_load(n * THREADS + thread, LEFT_LOADS) { fetched.left[n] = fetch_left(at.x, at.y); }
+        let at = left_origin(tile, slice) + left_place(n * THREADS + thread);
+        if is_load(n * THREADS + thread, LEFT_LOADS) { fetched.left[n] = fetch_left(left_row(at.x), min(at.y, LEFT_END - 1u)); }
     }
     /* unroll */ for (var n = 0u; n < RIGHT_HELD; n++) {
         let at = origin_of(RIGHT_TRANSPOSED, tile.col, slice, LOAD_QUADS) + right_place(n * THREADS + thread);
-        if is_load(n * THREADS + thread, RIGHT_LOADS) { fetched.right[n] = fetch(at.x, at.y); }
+        if is_load(n * THREADS + thread, RIGHT_LOADS) { fetched.right[n] = fetch(right_row(at.x), at.y); }
     }
     return fetched;
 }
@@ -60,7 +61,7 @@ fn stage_slice(fetched: Slice, tile: Tile, slice: u32, thread: u32) {
     /* unroll */ for (var n = 0u; n < LEFT_HELD; n++) {
         let place = left_place(n * THREADS + thread);
         let at = left_origin(tile, slice) + place;
-        let inside = select(WHOLE_SLICES || at.y < LEFT_END, at.x < row_count(), LEFT_TRANSPOSED);
+        let inside = select(WHOLE_SLICES || at.y < LEFT_END, at.x < taken_rows(), LEFT_TRANSPOSED);
         if is_load(n * THREADS + thread, LEFT_LOADS) { stage_left(place, fetched.left[n], inside); }
     }
     /* unroll */ for (var n = 0u; n < RIGHT_HELD; n++) {

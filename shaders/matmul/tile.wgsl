@@ -3,9 +3,9 @@
 #import matmul/*: DEPTH
 #import matmul/form_*: depth, result_rows
 #import matmul/result: BIAS_GRAD, RESULT_QUADS, SPLITS
+#import matmul/rows_*: enter_tiles, result_row, tiles_down
 #import matmul/sum_*: store_sum
 
-override TILE_ROWS: u32;
 override TILE_COLS: u32;
 
 const TILES_IN_ROW = (4u * RESULT_QUADS + TILE_COLS - 1u) / TILE_COLS;
@@ -15,7 +15,6 @@ const STRIPE = 8u;
 // The sum runs from chunk `first` to `end`. The last splits may be empty.
 struct Tile { row: u32, col: u32, split: u32, first: u32, end: u32 }
 
-fn tiles_down() -> u32 { return (result_rows() + TILE_ROWS - 1u) / TILE_ROWS; }
 fn group_count() -> u32 { return tiles_down() * TILES_IN_ROW * SPLITS; }
 
 fn tile_of(group: vec3u) -> Tile {
@@ -23,16 +22,19 @@ fn tile_of(group: vec3u) -> Tile {
     let top = index / (STRIPE * TILES_IN_ROW) * STRIPE;
     let in_stripe = index % (STRIPE * TILES_IN_ROW);
     let height = min(STRIPE, tiles_down() - top);
+    let row = enter_tiles(top + in_stripe % height);
 
     let split = flat_group(group) % SPLITS;
     let length = (depth() + SPLITS * DEPTH - 1u) / (SPLITS * DEPTH) * DEPTH;
     let first = split * length;
-    return Tile((top + in_stripe % height) * TILE_ROWS, in_stripe / height * TILE_COLS, split, first, min(first + length, depth()));
+    return Tile(row, in_stripe / height * TILE_COLS, split, first, min(first + length, depth()));
 }
 
 // `row` and `quad` count from the tile's corner.
 fn deliver(tile: Tile, row: u32, quad: u32, sum: vec4f) {
-    if tile.row + row < result_rows() && tile.col / 4u + quad < RESULT_QUADS { store_sum(tile.split, tile.row + row, tile.col / 4u + quad, sum); }
+    if tile.row + row < result_rows() && tile.col / 4u + quad < RESULT_QUADS {
+        store_sum(tile.split, result_row(tile.row + row), tile.col / 4u + quad, sum);
+    }
 }
 
 // The tiles of the first column also find the gradient of the bias.

@@ -4,8 +4,9 @@
 #import input/from_*: source
 #import input/rows: IN_QUADS, source_row, within_width
 #import matmul/form_*: LEFT_TRANSPOSED, RIGHT_TRANSPOSED
+#import matmul/result: TILE_ROWS
 #import matmul/slice: fetch_slice, slice_after, stage_slice
-#import matmul/tile: TILE_COLS, TILE_ROWS, deliver, deliver_bias, group_count, sums_bias, tile_of
+#import matmul/tile: TILE_COLS, deliver, deliver_bias, group_count, sums_bias, tile_of
 #import weights/*: LOAD_QUADS, Load
 #import weights/matrix: decode
 

@@ -2,8 +2,9 @@
 #import common/quad: LANES
 #import common/step: flat_group
 #import input/round: Digits, Rounded, dot_digits, sum_digits
+#import matmul/result: TILE_ROWS
 #import matmul/slice: fetch_slice, slice_after, stage_slice
-#import matmul/tile: TILE_COLS, TILE_ROWS, deliver, group_count, tile_of
+#import matmul/tile: TILE_COLS, deliver, group_count, tile_of
 #import weights/*: LOAD_QUADS, Load, scaling
 #import weights/blocks: signed_bytes
 #import weights/matrix: CHUNKS, OFFSET

@@ -156,6 +156,7 @@ impl Interpreter {
                     y.copy_from_slice(&input(x)[pick.row * width..][..width]);
                 }
             }
+            Op::Experts(op) => self.run_expert(value, op, y),
             _ => bail!("{} runs only in training", op.name()),
         }
         Ok(())
@@ -199,6 +200,7 @@ impl Interpreter {
             Op::Accumulate { weight, term: Term::Outer { dy, x } } => (2 * size(weight), length(dy) * width(x)),
             Op::Attention { q, .. } => (0, 2 * self.pairs * width(q)),
             Op::AttentionGrad { dy, .. } => (0, 2 * self.pairs * width(dy)),
+            Op::Experts(op) => self.expert_cost(value, op).unwrap_or_default(),
             _ => (0, 0),
         };
         let floats: usize = op.inputs().into_iter().chain([value]).map(length).sum();

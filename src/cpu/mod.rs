@@ -9,6 +9,7 @@ mod attention;
 mod buffer;
 mod cache;
 mod element;
+mod experts;
 mod interpreter;
 mod kv_caches;
 mod learner;

@@ -2,6 +2,7 @@
 
 use super::{
     attention::Attention,
+    experts,
     kv_caches::{CachePlan, KvCaches},
     linear::Linear,
     sample,
@@ -31,7 +32,7 @@ impl Plan {
             buffer_of: Vec::new(),
             buffers: Vec::new(),
             caches: CachePlan::all(graph, settings),
-            staging: 0,
+            staging: experts::staging_bytes(graph, settings.rows),
             lora: 0,
             rope_table: 0,
         };
@@ -72,7 +73,7 @@ impl Plan {
             Op::Attention { spec, .. } => Attention::scratch_bytes(spec.heads, slots),
             _ => 0,
         });
-        ops.fold(sample::scratch_bytes(graph[graph.logits()].width), usize::max)
+        ops.fold(sample::scratch_bytes(graph[graph.logits()].width), usize::max).max(experts::scratch_bytes(graph))
     }
 
     /// The total, without the KV caches and the threads' scratch memory.
@@ -95,7 +96,7 @@ impl Plan {
 
 fn max_rows(node: &Node, settings: &Settings) -> usize {
     match node.rows {
-        Rows::Tokens => settings.rows,
+        Rows::Tokens | Rows::Routed(_) => settings.rows * node.rows.per_token(),
         Rows::Picks => settings.picks,
     }
 }

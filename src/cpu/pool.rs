@@ -82,14 +82,38 @@ impl Pool {
         work: impl Fn(Tile<T>, &mut [u8]) + Sync,
     ) {
         let height = matrix.len() / width;
-        let down = height.div_ceil(rows);
+        self.cut(matrix, width, (height.div_ceil(rows), |band| band * rows..height.min((band + 1) * rows)), cols, work);
+    }
+
+    /// As [`Self::tiles`], for tiles of unequal heights. Their rows go from each of `cuts` to the next.
+    pub fn bands<T: Send>(
+        &mut self,
+        matrix: &mut [T],
+        width: usize,
+        cuts: &[usize],
+        cols: usize,
+        work: impl Fn(Tile<T>, &mut [u8]) + Sync,
+    ) {
+        assert!(cuts.is_sorted() && cuts.last() == Some(&(matrix.len() / width)));
+        self.cut(matrix, width, (cuts.len() - 1, |band| cuts[band]..cuts[band + 1]), cols, work);
+    }
+
+    /// There are `down` bands of rows. They must lie within the matrix, and must not overlap.
+    fn cut<T: Send>(
+        &mut self,
+        matrix: &mut [T],
+        width: usize,
+        (down, rows_of): (usize, impl Fn(usize) -> Range<usize> + Sync),
+        cols: usize,
+        work: impl Fn(Tile<T>, &mut [u8]) + Sync,
+    ) {
         let tasks = down * width.div_ceil(cols);
         // Unlike a bare pointer, an atomic one may be shared.
         let matrix = AtomicPtr::new(matrix.as_mut_ptr());
         self.run(tasks, &|countdown, scratch| {
             let task = tasks - 1 - countdown;
-            let (row, col) = (task % down * rows, task / down * cols);
-            let (rows, cols) = (row..height.min(row + rows), col..width.min(col + cols));
+            let col = task / down * cols;
+            let (rows, cols) = (rows_of(task % down), col..width.min(col + cols));
             work(Tile { rows, cols, width, matrix: matrix.load(Relaxed), borrow: PhantomData }, scratch);
         });
     }
@@ -184,7 +208,7 @@ impl<T> Tile<'_, T> {
     #[expect(unsafe_code)]
     pub fn row(&mut self, row: usize) -> &mut [T] {
         assert!(self.rows.contains(&row));
-        // SAFETY: `Pool::tiles` borrows the matrix mutably, and makes each tile once. They lie within it and do not overlap.
+        // SAFETY: `Pool::cut` borrows the matrix mutably, and makes each tile once. They lie within it and do not overlap.
         unsafe { std::slice::from_raw_parts_mut(self.matrix.add(row * self.width + self.cols.start), self.cols.len()) }
     }
 }

@@ -8,7 +8,7 @@ use crate::{
         buffer::{ALIGNMENT, Buffer, Weights, vector_bytes},
         matrix::{CHUNK, Matrix},
     },
-    graph::{Graph, Method, Op, State, Weight},
+    graph::{ExpertOp, Graph, Method, Op, State, Weight},
 };
 use std::{collections::HashMap, ops::Range};
 
@@ -59,6 +59,7 @@ impl Arenas {
             let vectors = match *op {
                 Op::Norm { .. } | Op::ScaleBy { .. } | Op::Attention { .. } => op.weights(),
                 Op::Linear { bias, .. } => bias.into_iter().collect(),
+                Op::Experts(op) => op.vector().into_iter().collect(),
                 _ => Vec::new(),
             };
             // A norm binds its gain and bias as one, so both come even if one is frozen. That one gets no gradient.
@@ -66,11 +67,20 @@ impl Arenas {
                 let rows = vectors.iter().map(|&vector| (vector, 0..1, vector_bytes(graph, vector) as usize / 4));
                 arenas.place(rows.collect(), Method::Adam, binding_limit);
             }
-            if let Op::Embed { table: weight, .. } | Op::Linear { weight, .. } | Op::CrossEntropy { head: weight, .. } = *op
-                && graph.trained().contains(&weight)
-            {
+            let (weight, experts) = match *op {
+                Op::Embed { table: weight, .. } | Op::Linear { weight, .. } | Op::CrossEntropy { head: weight, .. } => {
+                    (weight, None)
+                }
+                Op::Experts(ExpertOp::Linear { weight, choice, .. }) => (weight, Some(graph.expert_count(choice))),
+                _ => continue,
+            };
+            if graph.trained().contains(&weight) {
                 let matrix = Matrix::of(weight);
-                for rows in matrix.parts(graph, binding_limit) {
+                let parts = match experts {
+                    Some(count) => matrix.expert_parts(graph, count, binding_limit).into_iter().map(|(_, rows)| rows).collect(),
+                    None => matrix.parts(graph, binding_limit),
+                };
+                for rows in parts {
                     arenas.place(vec![(weight, rows, matrix.chunks(graph) * CHUNK)], graph.method(weight), binding_limit);
                 }
             }

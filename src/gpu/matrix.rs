@@ -91,6 +91,25 @@ impl Matrix {
         runs.collect()
     }
 
+    /// For the stacked matrices of `count` experts: runs of whole experts that each fit in one binding, with their channels.
+    pub fn expert_parts(&self, graph: &Graph, count: usize, binding_limit: u64) -> Vec<(Range<usize>, Range<usize>)> {
+        let (all, each) = (self.channels(graph), self.expert_channels(graph, count));
+        let fit = binding_limit as usize / self.pitches(graph, &(0..all)).iter().sum::<usize>();
+        // A part is whole quads of channels, and the last one has the padding.
+        let step = if each.is_multiple_of(4) { 1 } else { 4 };
+        let most = (fit.saturating_sub(all - count * each) / each / step).max(1) * step;
+        let part = |first: usize| match first + most {
+            end if end < count => (first..end, first * each..end * each),
+            _ => (first..count, first * each..all),
+        };
+        (0..count).step_by(most).map(part).collect()
+    }
+
+    /// The channels of one of `count` experts. The segments alternate.
+    pub fn expert_channels(&self, graph: &Graph, count: usize) -> usize {
+        self.segments.len() * graph[self.segments[0].weight].rows() / count
+    }
+
     /// Cuts `channels` into runs of at most `bytes`, but at least one step.
     pub fn split(&self, graph: &Graph, channels: Range<usize>, bytes: u64) -> Vec<Range<usize>> {
         let fit = bytes as usize / self.pitches(graph, &channels).iter().sum::<usize>();

@@ -48,7 +48,8 @@ impl Program {
         check_support(graph)?;
         for node in graph.nodes() {
             let count = if node.rows == Rows::Picks { &mut picks } else { &mut rows };
-            *count = (*count).min(target.binding_limit as usize / (BYTES_PER_LOGIT * node.width.next_multiple_of(32)));
+            let floats = node.rows.per_token() * node.width.next_multiple_of(32);
+            *count = (*count).min(target.binding_limit as usize / (BYTES_PER_LOGIT * floats));
             ensure!(*count > 0, "a row of {} channels is past the GPU's binding limit", node.width);
         }
         let mut graph = graph.clone();

@@ -140,7 +140,7 @@ impl Table {
     pub fn count(&self, count: Count) -> usize {
         let when = |needed: bool, count: usize| if needed { count } else { 0 };
         match count {
-            Count::Rows(Rows::Tokens) => self.rows,
+            Count::Rows(rows @ (Rows::Tokens | Rows::Routed(_))) => self.rows * rows.per_token(),
             Count::Rows(Rows::Picks) => self.picks,
             Count::Tiles => self.tiles,
             Count::Spans => self.spans,

@@ -138,7 +138,7 @@ impl Tables {
 
     pub fn count(&self, count: Count) -> usize {
         match count {
-            Count::Rows(Rows::Tokens) => self.rows,
+            Count::Rows(rows @ (Rows::Tokens | Rows::Routed(_))) => self.rows * rows.per_token(),
             Count::Tiles => self.tiles,
             Count::Spans => self.spans,
             Count::Slice(index) => self.layout.slice(index, self.rows).len(),

@@ -1,6 +1,6 @@
 //! Turns a model's graph into one that also computes its loss and gradients.
 
-use super::{Activation, Graph, Lora, Node, Op, Qkv, Rows, Term, Value, Weight};
+use super::{Activation, ExpertOp, Graph, Lora, Node, Op, Qkv, Rows, Term, Value, Weight};
 use crate::tensor::DType;
 use anyhow::{Result, bail};
 use std::collections::{BTreeSet, HashMap};
@@ -66,21 +66,25 @@ impl Graph {
         Ok(pass.graph)
     }
 
-    fn append(&mut self, op: Op, width: usize, layer: Option<usize>) -> Value {
-        self.nodes.push(Node { op, width, rows: Rows::Tokens, layer });
+    pub(super) fn append(&mut self, op: Op, width: usize, layer: Option<usize>) -> Value {
+        let rows = match op {
+            Op::Experts(op) => op.rows(self),
+            _ => op.inputs().first().map_or(Rows::Tokens, |&x| self[x].rows),
+        };
+        self.nodes.push(Node { op, width, rows, layer });
         Value(self.nodes.len() - 1)
     }
 }
 
-struct Backward {
-    graph: Graph,
+pub(super) struct Backward {
+    pub(super) graph: Graph,
     recompute: Recompute,
     /// Whether a forward value depends on a trained weight.
     wanted: Vec<bool>,
     gradients: HashMap<Value, Value>,
     /// The second computation of a forward value.
     again: HashMap<Value, Value>,
-    layer: Option<usize>,
+    pub(super) layer: Option<usize>,
 }
 
 impl Backward {
@@ -128,19 +132,20 @@ impl Backward {
                 self.flow(x, |_| Op::ScaleBy { x: dy, weight });
             }
             Op::Columns { x, map } => self.flow(x, |_| Op::Columns { x: dy, map: map.transposed() }),
+            Op::Experts(op) => self.visit_expert(op, dy),
             op => bail!("{} has no gradient", op.name()),
         }
         Ok(())
     }
 
-    fn accumulate(&mut self, weight: Option<Weight>, term: impl FnOnce(&mut Self) -> Term) {
+    pub(super) fn accumulate(&mut self, weight: Option<Weight>, term: impl FnOnce(&mut Self) -> Term) {
         if let Some(weight) = weight.filter(|weight| self.graph.trained.contains(weight)) {
             let term = term(self);
             self.graph.append(Op::Accumulate { weight, term }, 0, self.layer);
         }
     }
 
-    fn flow(&mut self, x: Value, rule: impl FnOnce(&mut Self) -> Op) {
+    pub(super) fn flow(&mut self, x: Value, rule: impl FnOnce(&mut Self) -> Op) {
         if self.wanted[x.0] {
             let op = rule(self);
             let dx = self.graph.append(op, self.graph[x].width, self.layer);
@@ -157,10 +162,12 @@ impl Backward {
     }
 
     /// A forward value for the backward pass to read: the original, or a copy that is recomputed here.
-    fn saved(&mut self, value: Value) -> Value {
+    pub(super) fn saved(&mut self, value: Value) -> Value {
         let Node { op, width, layer, .. } = self.graph[value].clone();
         let cheap = matches!(op, Op::Norm { .. } | Op::Activate { .. } | Op::Gated { .. });
-        if !cheap && (self.recompute == Recompute::Cheap || layer.is_none() || layer != self.layer) {
+        // If rounding tipped a near tie the other way, the gradients would be another expert's.
+        let is_choice = matches!(op, Op::Experts(ExpertOp::Choose { .. }));
+        if !cheap && (self.recompute == Recompute::Cheap || is_choice || layer.is_none() || layer != self.layer) {
             return value;
         }
         if !self.again.contains_key(&value) {

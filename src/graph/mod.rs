@@ -5,6 +5,7 @@ mod autodiff;
 mod backend;
 mod cache;
 mod elementwise;
+mod experts;
 mod learner;
 mod limits;
 mod low_rank;
@@ -22,6 +23,7 @@ pub(crate) use autodiff::Recompute;
 pub use backend::{Backend, Capacity, Math, Settings, Stats};
 pub use cache::CacheType;
 pub use elementwise::ColumnMap;
+pub use experts::{ExpertOp, ExpertTerm, Routing};
 pub(crate) use learner::{Batch, Learner, Outcome, Pass, State, TooLarge, TrainSettings, UpdateSettings};
 pub(crate) use limits::Limits;
 pub(crate) use low_rank::LowRank;
@@ -74,6 +76,8 @@ pub enum Rows {
     Tokens,
     /// Each token whose logits are wanted, after [`Graph::select_rows`].
     Picks,
+    /// Each token and each of this many experts that it chose, after [`Graph::route`].
+    Routed(usize),
 }
 
 /// What a [`Weight`] stands for.
@@ -112,6 +116,7 @@ impl Graph {
             Op::Embed { table: matrix, .. } | Op::Linear { weight: matrix, .. } | Op::CrossEntropy { head: matrix, .. } => {
                 matrix == weight
             }
+            Op::Experts(op) => op.matrix() == Some(weight),
             _ => false,
         })
     }
@@ -132,10 +137,15 @@ impl Graph {
         Value(self.nodes.len().checked_sub(1).expect("the graph has no ops"))
     }
 
-    /// Converts every matrix that multiplies or embeds tokens. Vectors and position tables are small and stay as they are.
+    /// Converts every matrix that multiplies or embeds tokens. Vectors, position tables and routers are small and stay as they are.
     pub fn convert_matrices(&mut self, dtype: DType) {
+        let routers = self.routers();
         for node in &self.nodes {
-            if let Op::Linear { weight, .. } | Op::Embed { table: weight, by: Lookup::Token } = node.op {
+            if let Op::Linear { weight, .. }
+            | Op::Embed { table: weight, by: Lookup::Token }
+            | Op::Experts(ExpertOp::Linear { weight, .. }) = node.op
+                && !routers.contains(&weight)
+            {
                 let tensor = &mut self.weights[weight.0].tensor;
                 *tensor = tensor.convert(dtype);
             }
@@ -161,6 +171,7 @@ impl Graph {
     /// `weight · x + bias`, with `weight` as `[out, in]` and `bias` as one row.
     pub fn linear(&mut self, x: Value, weight: Weight, bias: Option<Weight>) -> Value {
         let width = self[weight].rows();
+        assert!(!matches!(self[x].rows, Rows::Routed(_)), "routed rows go through `expert_linear`");
         assert_eq!(self[weight].cols(), self[x].width, "the input of {}", self.weights[weight.0].name);
         self.check_vectors(bias, width);
         self.push(Op::Linear { x, weight, bias, lora: None }, width, self[x].rows)

@@ -1,6 +1,6 @@
 //! The ops. Activations are f32 `[rows, width]`, and a row is a token.
 
-use super::{Activation, ColumnMap, RopeSpec};
+use super::{Activation, ColumnMap, ExpertOp, ExpertTerm, RopeSpec};
 use std::{num::NonZeroUsize, sync::Arc};
 
 /// The result of an op: its index in [`super::Graph::nodes`].
@@ -39,6 +39,8 @@ pub enum Op {
     ScaleBy { x: Value, weight: Weight },
     /// A slice of the columns of `x`, a broadcast of them, or the gradient of either.
     Columns { x: Value, map: ColumnMap },
+    /// A step of a mixture of experts, or its gradient.
+    Experts(ExpertOp),
     /// The rows that the step's picks name, in their order.
     SelectRows { x: Value },
 
@@ -100,6 +102,8 @@ pub enum Term {
     Gain { dy: Value, x: Value, norm: Norm },
     /// `dy`, for the entry of an embedding that the row read.
     Scatter { dy: Value, by: Lookup },
+    /// A term for the weights of the row's expert.
+    Experts(ExpertTerm),
 }
 
 impl Op {
@@ -118,6 +122,7 @@ impl Op {
             Self::Scale { .. } => "scale",
             Self::ScaleBy { .. } => "scale_by",
             Self::Columns { map, .. } => map.name(),
+            Self::Experts(op) => op.name(),
             Self::SelectRows { .. } => "select_rows",
             Self::CrossEntropy { .. } => "cross_entropy",
             Self::LinearGrad { .. } => "linear_grad",
@@ -131,6 +136,7 @@ impl Op {
             Self::Accumulate { term: Term::Sum { .. }, .. } => "bias_grad",
             Self::Accumulate { term: Term::Gain { .. }, .. } => "gain_grad",
             Self::Accumulate { term: Term::Scatter { .. }, .. } => "embed_grad",
+            Self::Accumulate { term: Term::Experts(term), .. } => term.name(),
         }
     }
 
@@ -159,6 +165,7 @@ impl Op {
                 [weight].into_iter().chain(bias).chain(lora.into_iter().flat_map(|lora| [lora.a, lora.b])).collect()
             }
             Self::Norm { norm, .. } | Self::NormGrad { norm, .. } => norm.weights(),
+            Self::Experts(op) => op.matrix().into_iter().chain(op.vector()).collect(),
             Self::Attention { spec, .. } | Self::AttentionGrad { spec, .. } => spec.sinks.into_iter().collect(),
             _ => Vec::new(),
         }
@@ -178,6 +185,8 @@ impl Op {
             | Self::CrossEntropy { x, .. } => vec![x],
             Self::Gated { gate: a, up: b, .. } | Self::Add { a, b } | Self::HeadDots { a, b } => vec![a, b],
             Self::Attention { q, k, v, .. } => vec![q, k, v],
+            Self::Experts(op) => op.inputs_mut(),
+            Self::Accumulate { term: Term::Experts(term), .. } => term.inputs_mut(),
             Self::LinearGrad { dy, .. } | Self::Accumulate { term: Term::Sum { dy } | Term::Scatter { dy, .. }, .. } => vec![dy],
             Self::NormGrad { dy, x, .. }
             | Self::ActivateGrad { dy, x, .. }

@@ -249,7 +249,7 @@ impl Step {
 
     pub(crate) fn count(&self, rows: Rows) -> usize {
         match rows {
-            Rows::Tokens => self.tokens.len(),
+            Rows::Tokens | Rows::Routed(_) => self.tokens.len() * rows.per_token(),
             Rows::Picks => self.picks.len(),
         }
     }

@@ -59,17 +59,21 @@ pub struct GradientGroup {
 }
 
 impl Graph {
-    /// Chooses [`Muon`] for the hidden matrices: those of linear ops, except the head and the embeddings.
+    /// Chooses [`Muon`] for the hidden matrices: those of linear ops, except the head, the embeddings and stacked experts.
     pub(crate) fn use_muon(&mut self) {
         self.muon = true;
     }
 
     /// How a weight is updated, in a graph from [`Self::differentiate`].
     pub(crate) fn method(&self, weight: Weight) -> Method {
-        let is_table = |op: &Op| matches!(*op, Op::Embed { table, .. } | Op::CrossEntropy { head: table, .. } if table == weight);
+        let is_other = |op: &Op| match *op {
+            Op::Embed { table, .. } | Op::CrossEntropy { head: table, .. } => table == weight,
+            Op::Experts(op) => op.matrix() == Some(weight),
+            _ => false,
+        };
         match self.decays(weight) {
             false => Method::Adam,
-            true if self.muon && !self.nodes.iter().any(|node| is_table(&node.op)) => Method::Muon,
+            true if self.muon && !self.nodes.iter().any(|node| is_other(&node.op)) => Method::Muon,
             true => Method::AdamW,
         }
     }

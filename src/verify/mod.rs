@@ -9,8 +9,8 @@ pub(crate) use probe::{Probe, Subject, matrix, rms_norm};
 use crate::{
     cpu::{Cpu, CpuLearner},
     graph::{
-        Backend, Batch, CacheType, Choice, Graph, Learner, Math, Op, PAGE, Pass, Pick, Rule, Settings, State, Step, Term, Token,
-        TrainSettings, UpdateSettings, Value,
+        Backend, Batch, CacheType, Choice, ExpertOp, Graph, Learner, Math, Op, PAGE, Pass, Pick, Rule, Settings, State, Step,
+        Term, Token, TrainSettings, UpdateSettings, Value,
     },
 };
 use anyhow::{Result, ensure};
@@ -285,6 +285,8 @@ impl<'a> Follower<'a> {
                 let coarseness = if self.graph.cache_type(value, self.cache) == CacheType::Q8 { Q8_COARSENESS } else { 1.0 };
                 coarseness * (F16_ROUNDING * largest_term).clamp(FAST_TOLERANCE, MAX_ATTENTION_TOLERANCE)
             }
+            // The CPU has the GPU's scores, so even in a near tie both must choose the same experts.
+            Op::Experts(ExpertOp::Choose { .. }) => 0.0,
             // A GPU runs RoPE's gradient in the same kernel as attention's.
             Op::Rope { x, .. } if matches!(self.graph[x].op, Op::AttentionGrad { .. }) => self.tolerance(x),
             _ => self.report.tolerance,

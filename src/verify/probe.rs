@@ -4,7 +4,7 @@ use super::{Report, sequence, verify_backward, verify_steps};
 use crate::{
     gpu::{Device, Gpu, GpuLearner, Variants},
     graph::{
-        Batch, CacheType, Draw, Graph, Heads, Lookup, Math, Op, Pairing, Recompute, Rope, Rule, Sampling, Settings,
+        Batch, CacheType, Draw, ExpertOp, Graph, Heads, Lookup, Math, Op, Pairing, Recompute, Rope, Rule, Sampling, Settings,
         TrainSettings, Value, Weight,
     },
     tensor::{DType, Tensor},
@@ -30,6 +30,7 @@ pub(crate) struct Probe {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Subject {
     Matrices(DType),
+    Experts(DType),
     /// Heads of `size`, with `group` queries for each key.
     Attention {
         size: usize,
@@ -47,6 +48,7 @@ impl Probe {
                 Op::Linear { weight, .. }
                 | Op::Embed { table: weight, by: Lookup::Token }
                 | Op::CrossEntropy { head: weight, .. } => Subject::Matrices(graph[weight].dtype()),
+                Op::Experts(ExpertOp::Linear { weight, .. }) => Subject::Experts(graph[weight].dtype()),
                 Op::Attention { spec, .. } => Subject::Attention { size: spec.heads.size, group: spec.heads.group() },
                 _ => continue,
             };
@@ -72,6 +74,8 @@ impl Probe {
         let model = match self.subject {
             Subject::Matrices(dtype @ DType::Int8 { .. }) => dtype.check_writable().map(|()| feed_forward(dtype))?,
             Subject::Matrices(dtype) => feed_forward(dtype),
+            Subject::Experts(dtype @ DType::Int8 { .. }) => dtype.check_writable().map(|()| mixture(dtype))?,
+            Subject::Experts(dtype) => mixture(dtype),
             Subject::Attention { size, group } => attention(Heads { query: 2 * group, kv: 2, size }),
         };
         // A budget that another program has made small must not refuse the probe in the model's name.
@@ -97,6 +101,7 @@ impl fmt::Display for Probe {
         match self.subject {
             Subject::Matrices(DType::Int8 { block }) => write!(f, " on int8 weights in blocks of {block}")?,
             Subject::Matrices(dtype) => write!(f, " on {dtype} weights")?,
+            Subject::Experts(dtype) => write!(f, " on {dtype} experts")?,
             Subject::Attention { size, group } => write!(f, " on heads of {size} in groups of {group}")?,
         }
         self.cache.iter().try_for_each(|cache| write!(f, " with the {cache:?} cache"))?;
@@ -117,6 +122,29 @@ fn feed_forward(dtype: DType) -> Graph {
     let x = g.add(x, update);
     let x = g.select_rows(x);
     let x = rms_norm(&mut g, x);
+    g.linear(x, table, None);
+    g
+}
+
+/// Six experts with biases and scales, of which a token takes two.
+fn mixture(dtype: DType) -> Graph {
+    let (mut g, experts) = (Graph::default(), 6);
+    let [table, router] = [VOCAB, experts].map(|rows| matrix(&mut g, (rows, RUN), DType::F32));
+    let x = g.embed(table, Lookup::Token);
+    let normed = rms_norm(&mut g, x);
+    let (scores, scale) = (g.linear(normed, router, None), g.weight("scale", Tensor::random(1, experts, 0.5..1.5, 0)));
+    let routing = g.route(scores, 2, Some(scale));
+    let linear = |g: &mut Graph, x: Value| {
+        let weight = matrix(g, (experts * RUN, RUN), dtype);
+        let bias = g.weight("bias", Tensor::random(1, experts * RUN, -0.1..0.1, weight.0 as u64));
+        g.expert_linear(x, routing, weight, Some(bias))
+    };
+    let [gate, up] = [(); 2].map(|()| linear(&mut g, normed));
+    let gated = g.gated_silu(gate, up);
+    let results = linear(&mut g, gated);
+    let update = g.combine(results, routing);
+    let x = g.add(x, update);
+    let x = g.select_rows(x);
     g.linear(x, table, None);
     g
 }

@@ -59,7 +59,7 @@ impl Ops<'_> {
             }
             Op::Accumulate { weight, term } => {
                 let gradient = self.optimizer.gradient(weight).expect("only trained weights accumulate");
-                accumulate(interpreter, self.step, term, gradient);
+                accumulate(interpreter, value, self.step, term, gradient);
             }
             _ => return interpreter.forward(value, self.step, y),
         }
@@ -67,12 +67,8 @@ impl Ops<'_> {
     }
 }
 
-fn accumulate(
-    Interpreter { nodes, workers, values, staging, ids, .. }: &mut Interpreter,
-    step: &Step,
-    term: Term,
-    gradient: &mut [f32],
-) {
+fn accumulate(interpreter: &mut Interpreter, value: Value, step: &Step, term: Term, gradient: &mut [f32]) {
+    let Interpreter { nodes, workers, values, staging, ids, .. } = interpreter;
     match term {
         Term::Outer { dy, x } => {
             let x = Matrix::of_floats(values.get(x), nodes[x.0].width);
@@ -84,6 +80,7 @@ fn accumulate(
             Rowwise::GainTerm { dy: values.get(dy), x: values.get(x), norm }.run(workers, terms, nodes[x.0].width);
             add_rows(workers, terms, norm.size, |_| 0, gradient);
         }
+        Term::Experts(term) => interpreter.accumulate_by_expert(value, term, gradient),
         Term::Scatter { dy, by } => {
             add_rows(workers, values.get(dy), nodes[dy.0].width, |row| entry(by, step, ids, row), gradient)
         }

@@ -5,6 +5,7 @@
 //! a sequence gets the same bits alone, in any batch, and however its prompt is cut.
 
 mod blocks;
+mod by_expert;
 mod float_panel;
 mod floats;
 mod format;
@@ -12,6 +13,7 @@ mod grad;
 mod integers;
 mod panel;
 
+pub use by_expert::Stacked;
 pub use grad::{LinearGrad, MatrixGrad};
 
 use super::{
@@ -24,7 +26,7 @@ use super::{
 use crate::graph::Math;
 use blocks::PART;
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use fearless_simd::{f32x16, prelude::*};
+use fearless_simd::{Level, f32x16, prelude::*};
 use format::{Decoder, Format, MAX_BLOCK};
 use integers::Activations;
 use panel::{BAND, Floats, Integers, MAX_ROWS};
@@ -39,6 +41,21 @@ pub struct Linear<'a> {
     pub x: &'a [f32],
     pub weight: Matrix<'a>,
     pub bias: Option<&'a [f32]>,
+}
+
+/// How rows of `x` are staged for a matrix, and which kernels multiply them.
+#[derive(Clone, Copy)]
+struct Product {
+    level: Level,
+    format: Format,
+    integers: Option<Integers>,
+    /// Up to this many rows are multiplied straight from the stored weights.
+    few: usize,
+    /// The columns, in whole blocks.
+    padded: usize,
+    /// As in [`Staged`].
+    length: usize,
+    pitch: usize,
 }
 
 /// The rows of `x`, packed for the kernels. Each is padded to whole blocks, and followed by its scale.
@@ -70,8 +87,34 @@ impl Linear<'_> {
     }
 
     pub fn run(&self, Workers { level, pool }: &mut Workers, math: Math, staging: &mut [f32], y: &mut [f32]) {
-        let (Matrix { rows: width, cols, dtype, .. }, level) = (self.weight, *level);
-        let (format, rows) = (Format::of(dtype), self.x.len() / cols);
+        let (Matrix { rows: width, cols, .. }, product) = (self.weight, Product::new(*level, math, self.weight));
+        let (rows, pitch) = (self.x.len() / cols, product.pitch);
+        pool.tiles(&mut staging[..rows * pitch], pitch, [LANES, pitch], |tile, scratch| {
+            product.stage(rows, &|row| &self.x[row * cols..][..cols], tile, scratch);
+        });
+
+        let x = product.staged(staging);
+        pool.tiles(y, width, self.tile_shape(rows, pool.threads()), |tile, scratch| {
+            let (weights, bias) = (self.weight.slice(tile.cols()), self.bias.map(|bias| &bias[tile.cols()]));
+            product.multiply(rows, weights, &mut Output { tile, x, bias }, scratch);
+        });
+    }
+
+    fn tile_shape(&self, rows: usize, threads: usize) -> [usize; 2] {
+        let (tasks, width) = (2 * threads, self.weight.rows);
+        if rows <= 3 * STRIP {
+            return [3 * STRIP, Product::run_of(self.weight, width.div_ceil(tasks)).next_multiple_of(LANES)];
+        }
+        // Each tile decodes its own weights, so rows are split only as far as they must be.
+        let bands = width.div_ceil(BAND * LANES);
+        let rows = rows.div_ceil(rows.div_ceil(MAX_ROWS).max((2 * tasks).div_ceil(bands))).next_multiple_of(STRIP);
+        [rows, BAND * LANES * (bands / (2 * tasks)).min(512 / rows).max(1)]
+    }
+}
+
+impl Product {
+    fn new(level: Level, math: Math, weight: Matrix) -> Self {
+        let format = Format::of(weight.dtype);
         let (integers, few) = match format.decoder {
             Decoder::Blocks(unpack, layout) if math == Math::Fast => {
                 (Some(Integers(unpack, layout)), dispatch!(level, simd => integers::few(simd)))
@@ -79,44 +122,39 @@ impl Linear<'_> {
             Decoder::Blocks(..) => (None, 0),
             Decoder::Floats(..) => (None, MAX_MATVEC_ROWS),
         };
-
-        let padded = cols.next_multiple_of(format.block);
+        let padded = weight.cols.next_multiple_of(format.block);
         let length = if integers.is_some() { padded / PART * size_of::<Activations>() / 4 } else { padded };
-        let pitch = Staged::pitch(length);
-        pool.tiles(&mut staging[..rows * pitch], pitch, [LANES, pitch], |mut tile, mut scratch| {
-            let numbers = carve(&mut scratch, padded);
-            dispatch!(level, simd => for row in tile.rows() {
-                let (x, (staged, scale)) = (&self.x[row * cols..][..cols], tile.row(row).split_at_mut(length));
-                scale[0] = match integers {
-                    Some(Integers(_, layout)) => integers::stage(simd, x, layout, rows <= few, numbers, cast_slice_mut(staged)),
-                    None => f32::narrow(simd, x, staged),
-                };
-            });
-        });
+        Self { level, format, integers, few, padded, length, pitch: Staged::pitch(length) }
+    }
 
-        let x = Staged { words: staging, length, pitch };
-        pool.tiles(y, width, self.tile_shape(rows, pool.threads()), |tile, scratch| {
-            let (weights, bias) = (self.weight.slice(tile.cols()), self.bias.map(|bias| &bias[tile.cols()]));
-            let y = &mut Output { tile, x, bias };
-            match integers {
-                _ if rows <= few => (format.direct)(level, weights, y),
-                Some(integers) => panel::product(integers, level, weights, y, scratch),
-                None => panel::product(Floats(format.decoder), level, weights, y, scratch),
-            }
+    /// About `wanted` rows of weights for a tile. Long runs stream best, but none is so long that the other threads wait for its end.
+    fn run_of(weight: Matrix, wanted: usize) -> usize {
+        wanted.clamp((32 << 10) / weight.pitch(), (1 << 20) / weight.pitch()).max(1)
+    }
+
+    /// Fills a tile of the staged rows, of which `rows` will be multiplied by the same weights. `x` gives each one's values.
+    fn stage<'a>(self, rows: usize, x: &dyn Fn(usize) -> &'a [f32], mut tile: Tile<f32>, mut scratch: &mut [u8]) {
+        let numbers = carve(&mut scratch, self.padded);
+        dispatch!(self.level, simd => for row in tile.rows() {
+            let (x, (staged, scale)) = (x(row), tile.row(row).split_at_mut(self.length));
+            scale[0] = match self.integers {
+                Some(Integers(_, layout)) => integers::stage(simd, x, layout, rows <= self.few, numbers, cast_slice_mut(staged)),
+                None => f32::narrow(simd, x, staged),
+            };
         });
     }
 
-    fn tile_shape(&self, rows: usize, threads: usize) -> [usize; 2] {
-        let (tasks, width, pitch) = (2 * threads, self.weight.rows, self.weight.pitch());
-        if rows <= 3 * STRIP {
-            // Long runs of weights stream best, but none is so long that the other threads wait for its end.
-            let run = width.div_ceil(tasks).clamp((32 << 10) / pitch, (1 << 20) / pitch);
-            return [3 * STRIP, run.max(1).next_multiple_of(LANES)];
+    fn staged(self, words: &[f32]) -> Staged<'_> {
+        Staged { words, length: self.length, pitch: self.pitch }
+    }
+
+    /// `rows` is what [`Self::stage`] was given.
+    fn multiply(self, rows: usize, weights: Matrix, y: &mut Output, scratch: &mut [u8]) {
+        match self.integers {
+            _ if rows <= self.few => (self.format.direct)(self.level, weights, y),
+            Some(integers) => panel::product(integers, self.level, weights, y, scratch),
+            None => panel::product(Floats(self.format.decoder), self.level, weights, y, scratch),
         }
-        // Each tile decodes its own weights, so rows are split only as far as they must be.
-        let bands = width.div_ceil(BAND * LANES);
-        let rows = rows.div_ceil(rows.div_ceil(MAX_ROWS).max((2 * tasks).div_ceil(bands))).next_multiple_of(STRIP);
-        [rows, BAND * LANES * (bands / (2 * tasks)).min(512 / rows).max(1)]
     }
 }
 

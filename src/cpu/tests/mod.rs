@@ -3,6 +3,7 @@
 mod attention;
 mod backend;
 mod elementwise;
+mod experts;
 mod gradients;
 mod learner;
 mod muon;

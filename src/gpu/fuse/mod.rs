@@ -1,6 +1,7 @@
 //! Groups the graph's ops into tasks that each make one trip through memory. What cannot fuse runs alone.
 
 pub mod attention;
+pub mod experts;
 mod inference;
 mod training;
 
@@ -42,6 +43,7 @@ pub enum FusedOp {
         scale: Option<Weight>,
     },
     Attention(attention::Attention),
+    Experts(experts::ExpertWork),
     /// The sum of `dy · matrix` over the terms.
     InputGrad {
         terms: Vec<(Prologue, Matrix)>,
@@ -202,6 +204,9 @@ impl<'a> Fuser<'a> {
     }
 
     fn work(&mut self, value: Value) -> FusedOp {
+        if let Some(work) = self.expert_work(value) {
+            return FusedOp::Experts(work);
+        }
         let op = &self.graph[value].op;
         let alone = |input| FusedOp::rows(input, Epilogue::PLAIN);
         match *op {
@@ -249,6 +254,7 @@ impl<'a> Fuser<'a> {
                 let matrix = Matrix { segments: vec![Segment { weight, bias }], order: Order::Alternating };
                 FusedOp::Project { input: self.input(x, 1), matrix, lora: None, output }
             }
+            Op::Experts(op) => FusedOp::Experts(self.expert_ending_in(op, output)?),
             Op::LinearGrad { dy, weight } => FusedOp::InputGrad { terms: vec![(self.input(dy, 1), Matrix::of(weight))], output },
             Op::NormGrad { dy, x, norm } => FusedOp::NormGrad { dy, x, norm, affine: self.affine_grads(value, dy, norm), output },
             _ => return None,

@@ -106,19 +106,19 @@ impl KernelSelector {
         parts.collect()
     }
 
-    fn with_gradient(&self, launch: Launch, matrix: &Matrix, channels: Range<usize>) -> Launch {
+    pub(super) fn with_gradient(&self, launch: Launch, matrix: &Matrix, channels: Range<usize>) -> Launch {
         self.with_part(launch, matrix, &channels)
             .bind("gradient", self.gradient(&Weights::Matrix { matrix: matrix.clone(), channels }))
     }
 
-    fn gradient(&self, weights: &Weights) -> Buffer {
+    pub(super) fn gradient(&self, weights: &Weights) -> Buffer {
         self.training().arenas.find(&self.graph, weights, State::Gradient).expect("every trained weight has a place")
     }
 
     /// The gradient of a weight that joined no other kernel.
     pub(super) fn accumulate(&self, value: Value, weight: Weight, term: Term) -> Vec<Launch> {
         match term {
-            Term::Outer { .. } => unreachable!("a matrix's gradient always has work of its own"),
+            Term::Outer { .. } | Term::Experts(_) => unreachable!("{term:?} always has work of its own"),
             Term::Sum { dy } => {
                 let width = self.graph[weight].cols();
                 let launch = self.launch("bias grad", dy).in_parts(self.graph[dy].width / width);

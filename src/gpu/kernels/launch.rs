@@ -65,6 +65,17 @@ pub enum Per {
     Pair,
 }
 
+impl Count {
+    /// How many of it there are for each row of a kernel's table.
+    pub(super) fn row_parts(self) -> usize {
+        match self {
+            Self::Fixed(rows) => rows,
+            Self::Rows(rows) => rows.per_token(),
+            _ => 1,
+        }
+    }
+}
+
 impl Grid {
     pub fn multiplications(&self, count: usize, pairs: usize) -> u64 {
         (self.work_per_count * count + self.work_per_pair * pairs) as u64
@@ -153,7 +164,8 @@ impl Launch {
 
     /// Makes a kernel that has a workgroup for each row take `parts` parts of a row as rows of their own.
     pub(super) fn in_parts(self, parts: usize) -> Self {
-        Self { grid: Grid { row_parts: parts, ..self.grid }, ..self }.set("ROW_PARTS", parts).groups(1, parts)
+        let in_all = parts * self.grid.count.row_parts();
+        Self { grid: Grid { row_parts: parts, ..self.grid }, ..self }.set("ROW_PARTS", in_all).groups(1, parts)
     }
 
     /// Puts a word before its name.

@@ -22,7 +22,7 @@ use crate::{
 const MAX_SUMS: usize = 8;
 
 /// Attaches what takes a product's results.
-type AttachEpilogue<'a> = &'a dyn Fn(Launch) -> Launch;
+pub type AttachEpilogue<'a> = &'a dyn Fn(Launch) -> Launch;
 
 impl KernelSelector {
     pub(super) fn embed(&self, value: Value, table: Weight, by: Lookup, output: &Epilogue) -> Vec<Launch> {
@@ -113,6 +113,21 @@ impl KernelSelector {
 
     /// `width` is that of the matrix, with its padding.
     fn matvec(&self, launch: Launch, input: &Operand, dtype: DType, [class, channels, width]: [usize; 3]) -> Launch {
+        let (launch, batch, taken) = self.matvec_body(launch, input, dtype, [class, channels, width]);
+        launch
+            .with(part!("matmul/batch_dense"))
+            .set("BATCHES", class / batch)
+            .groups(class, channels.div_ceil(taken) * class / batch)
+    }
+
+    /// All of a matvec but its `batch_*.wgsl` and its grid, with the rows and the channels that a workgroup takes.
+    pub(super) fn matvec_body(
+        &self,
+        launch: Launch,
+        input: &Operand,
+        dtype: DType,
+        [class, channels, width]: [usize; 3],
+    ) -> (Launch, usize, usize) {
         let Tiling { matvec_threads, matvec_groups, dot4_work, .. } = self.target.tiling;
         let dot4 = dtype.quant().is_some() && self.uses(Variant::Dot4) && class * channels * width >= dot4_work * 1_000_000;
         let in_load = dtype.quant().map_or(8, |quant| if quant.bits == 8 { 16 } else { 32 });
@@ -131,13 +146,10 @@ impl KernelSelector {
             (threads_for(width / in_load, matvec_threads), [8, 4, 2].into_iter().find(fits).unwrap_or(1))
         };
         let launch = self.with_input(launch, input, threads, batch);
-        match dot4 {
+        let launch = match dot4 {
             true => launch.called("matvec dot4").with(part!("matmul/product_int8")),
             false => launch.called("matvec").with(part!("matmul/product_float")),
-        }
-        .with(part!("matmul/matvec"))
-        .set("ROUNDS", rounds)
-        .set("BATCHES", class / batch)
-        .groups(class, channels.div_ceil(4 * rounds) * class / batch)
+        };
+        (launch.with(part!("matmul/matvec")).set("ROUNDS", rounds), batch, 4 * rounds)
     }
 }

@@ -3,6 +3,7 @@
 mod attention;
 mod backward;
 mod cache;
+mod experts;
 mod launch;
 mod matmul;
 mod muon;
@@ -112,6 +113,7 @@ impl KernelSelector {
             }
             FusedOp::Rows { ref input, ref output, scale } => self.rows(value, input, output, scale),
             FusedOp::Attention(ref work) => self.attention(value, work, class),
+            FusedOp::Experts(ref work) => self.experts(value, work, class),
             FusedOp::InputGrad { ref terms, ref output } => {
                 let terms = Vec::from_iter(terms.iter().map(|(dy, matrix)| (self.input(dy), matrix)));
                 self.input_grad(&terms, self.destination(value, output), class)
@@ -140,7 +142,7 @@ impl KernelSelector {
     }
 
     fn max_rows(&self, value: Value) -> usize {
-        if self.graph[value].rows == Rows::Picks { self.picks } else { self.rows }
+        if self.graph[value].rows == Rows::Picks { self.picks } else { self.rows * self.graph[value].rows.per_token() }
     }
 
     /// A launch with a workgroup for each of `count`, and its table.
@@ -154,7 +156,7 @@ impl KernelSelector {
             .set("ON_PICKS", matches!(count, Count::Rows(Rows::Picks)))
             .set("WINDOW_PAGES", false)
             .set("TRAINING", self.training.is_some())
-            .set("ROW_PARTS", if let Count::Fixed(rows) = count { rows } else { 1 })
+            .set("ROW_PARTS", count.row_parts())
             .bind("table", table)
     }
 

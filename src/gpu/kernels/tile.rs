@@ -1,6 +1,6 @@
 //! Cuts a product into tiles, and a tile among the subgroups that drive the matrix units.
 
-use super::Target;
+use super::{Launch, Target};
 use crate::gpu::{Tiling, adapter::MatrixUnits, matrix::CHUNK};
 
 /// One thread adds up all the partial sums of a result.
@@ -15,6 +15,9 @@ pub struct Tile {
 }
 
 impl Tile {
+    /// The fewest rows that every body takes.
+    pub const MIN_ROWS: usize = 16;
+
     /// For a result of `shape` whose sums have `terms`. `units` are the matrix units, if it runs on them.
     pub fn choose(target: &Target, shape: [usize; 2], terms: usize, units: Option<MatrixUnits>) -> Self {
         let Tiling { large_tiles: cores, small_tiles, split_terms, .. } = target.tiling;
@@ -22,8 +25,7 @@ impl Tile {
         let room = (target.binding_limit as usize / 2 / partial_bytes(shape)).min(MAX_SPLITS);
         let max_splits = |least_terms: usize| terms.checked_div(least_terms).unwrap_or(0).min(room).max(1);
 
-        // A large tile of 8×8 matrices would need more registers than a thread has.
-        if units.is_none_or(|units| units.side == 16) && shape.iter().all(|&size| size > 64) {
+        if may_be_large(shape, units) {
             // One large tile keeps a core busy, so they run in waves. Each also pays to store its results.
             let tiles = shape[0].div_ceil(128) * shape[1].div_ceil(128);
             let time = |&splits: &usize| (tiles * splits).div_ceil(cores) * (terms / splits + 2 * split_terms);
@@ -32,12 +34,34 @@ impl Tile {
                 return Self { rows: 128, cols: 128, splits };
             }
         }
-        let rows = shape[0].next_power_of_two().clamp(units.map_or(16, |units| units.side), 64);
+        let rows = shape[0].next_power_of_two().clamp(units.map_or(Self::MIN_ROWS, |units| units.side), 64);
         let tiles = shape[0].div_ceil(rows) * shape[1].div_ceil(64);
         // A short sum takes less time than the dispatch that would merge it.
         let splits = if terms < 4 * split_terms { 1 } else { (small_tiles / tiles).clamp(1, max_splits(split_terms)) };
         Self { rows, cols: 64, splits }
     }
+
+    /// For each expert's result of about `shape`. The experts together fill a GPU, so no sum is split.
+    pub fn for_experts(shape: [usize; 2], units: Option<MatrixUnits>) -> Self {
+        match may_be_large(shape, units) {
+            true => Self { rows: 128, cols: 128, splits: 1 },
+            false => Self { rows: shape[0].next_power_of_two().clamp(Self::MIN_ROWS, 64), cols: 64, splits: 1 },
+        }
+    }
+
+    /// Sets the constants of a product whose result has `cols` columns.
+    pub fn attach(self, launch: Launch, cols: usize) -> Launch {
+        launch
+            .set("RESULT_QUADS", cols.div_ceil(4))
+            .set("SPLITS", self.splits)
+            .set("TILE_ROWS", self.rows)
+            .set("TILE_COLS", self.cols)
+    }
+}
+
+/// A large tile of 8×8 matrices would need more registers than a thread has.
+fn may_be_large(shape: [usize; 2], units: Option<MatrixUnits>) -> bool {
+    units.is_none_or(|units| units.side == 16) && shape.iter().all(|&size| size > 64)
 }
 
 /// The bytes of one split's partial sums, with a quad in each row for the gradient of a bias.

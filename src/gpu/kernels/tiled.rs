@@ -23,8 +23,19 @@ pub enum Form<'a> {
     WeightGrad { x: &'a Operand, bias: bool },
 }
 
+/// What multiplies a tile.
+#[derive(Clone, Copy)]
+pub enum Body {
+    Floats,
+    /// A row of the weights is `chunks` long.
+    Int8 {
+        chunks: usize,
+    },
+    Units(MatrixUnits),
+}
+
 impl Form<'_> {
-    fn attach(self, launch: Launch) -> Launch {
+    pub fn attach(self, launch: Launch) -> Launch {
         match self {
             Self::Forward { .. } => launch.with(part!("matmul/form_forward")),
             Self::InputGrad { .. } => launch.with(part!("matmul/form_input_grad")).with(part!("output/direct")),
@@ -50,32 +61,39 @@ impl Form<'_> {
 impl KernelSelector {
     /// Completes `launch`, whose result is at most `shape`, with the launches that prepare its operands and merge its sums.
     pub(super) fn tiled(&self, launch: Launch, left: &Operand, form: Form, shape: [usize; 2]) -> Vec<Launch> {
-        // Training keeps to the bodies that have all three forms.
-        let prefers_int8 = self.training.is_none()
-            && self.uses(Variant::Dot4Tiled)
-            && (self.target.product_units().is_none() || shape[0] <= self.target.tiling.int8_rows);
-        let int8_chunks = match form {
-            Form::Forward { dtype, chunks } if prefers_int8 && dtype.quant().is_some() => Some(chunks),
-            _ => None,
-        };
-        let units = self.target.product_units().filter(|_| int8_chunks.is_none());
+        let body = self.body(form, shape[0]);
+        let units = if let Body::Units(units) = body { Some(units) } else { None };
         let tile = Tile::choose(&self.target, shape, if form.transposed()[0] { left.rows } else { left.width }, units);
 
-        let launch = form.attach(launch).set("RESULT_QUADS", shape[1].div_ceil(4)).set("SPLITS", tile.splits);
+        let launch = tile.attach(form.attach(launch).with(part!("matmul/rows_dense")), shape[1]);
         let (launch, merge) = match tile.splits {
             1 => (launch.with(part!("matmul/sum_whole")), None),
             splits => self.split(launch, left.owner, form, shape, splits),
         };
-        let launch = form
-            .cover(launch, shape[0], tile.rows, shape[1].div_ceil(tile.cols) * tile.splits)
-            .set("TILE_ROWS", tile.rows)
-            .set("TILE_COLS", tile.cols);
-        let (prepared, launch) = match (int8_chunks, units) {
-            (Some(chunks), _) => on_int8(launch, left, chunks),
-            (None, Some(units)) => self.on_matrix_units(launch, left, form, units, tile),
-            (None, None) => on_floats(launch, left, form),
+        let launch = form.cover(launch, shape[0], tile.rows, shape[1].div_ceil(tile.cols) * tile.splits);
+        self.with_body(launch, left, form, body, tile).into_iter().chain(merge).collect()
+    }
+
+    /// The body for a result of `rows`.
+    pub(super) fn body(&self, form: Form, rows: usize) -> Body {
+        let units = self.target.product_units();
+        // Training keeps to the bodies that have all three forms.
+        let prefers_int8 =
+            self.training.is_none() && self.uses(Variant::Dot4Tiled) && (units.is_none() || rows <= self.target.tiling.int8_rows);
+        match form {
+            Form::Forward { dtype, chunks } if prefers_int8 && dtype.quant().is_some() => Body::Int8 { chunks },
+            _ => units.map_or(Body::Floats, Body::Units),
+        }
+    }
+
+    /// The launches that prepare the operands, and then `launch` with its body.
+    pub(super) fn with_body(&self, launch: Launch, left: &Operand, form: Form, body: Body, tile: Tile) -> Vec<Launch> {
+        let (prepared, launch) = match body {
+            Body::Floats => on_floats(launch, left, form),
+            Body::Int8 { chunks } => on_int8(launch, left, chunks),
+            Body::Units(units) => self.on_matrix_units(launch, left, form, units, tile),
         };
-        prepared.iter().filter_map(|rows| self.prepare(rows)).chain([launch]).chain(merge).collect()
+        prepared.iter().filter_map(|rows| self.prepare(rows)).chain([launch]).collect()
     }
 
     /// Parts a product from its epilogue, which goes to the launch that merges the partial sums.

@@ -7,6 +7,7 @@ mod compilers;
 mod dispatches;
 mod elementwise;
 mod emulation;
+mod experts;
 mod failures;
 mod imports;
 mod kernels;

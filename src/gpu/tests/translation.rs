@@ -63,6 +63,10 @@ fn assemble() -> Vec<Shader> {
         shaders.extend(
             shaders_of(&elementwise::gated_layers(), &target, fuse).into_iter().map(|shader| (shader.parts.clone(), shader)),
         );
+        for dtype in [DType::F32, DType::Q4] {
+            let mixture = shaders_of(&experts::mixture(dtype, experts::SIZES, true), &target, fuse);
+            shaders.extend(mixture.into_iter().map(|shader| (shader.parts.clone(), shader)));
+        }
         for (dtype, pairing) in DType::ALL.into_iter().flat_map(|dtype| [(dtype, None), (dtype, Some(Pairing::HalfSplit))]) {
             let graph = transformer(dtype, if dtype == DType::Q4 { NORMED_HEADS } else { HEADS }, pairing);
             shaders.extend(shaders_of(&graph, &target, fuse).into_iter().map(|shader| (shader.parts.clone(), shader)));
