@@ -17,6 +17,7 @@ mod linear;
 mod peaks;
 mod plan;
 mod pool;
+mod recurrent;
 mod rope;
 mod rowwise;
 mod sample;
@@ -36,6 +37,7 @@ use interpreter::Interpreter;
 use kv_caches::KvCaches;
 use plan::Plan;
 use pool::Workers;
+use recurrent::States;
 use simd::{describe, dispatch};
 use token_history::TokenHistory;
 
@@ -52,6 +54,7 @@ pub struct Cpu {
     /// The mapped files that every step reads its weights from.
     files: MappedFiles,
     caches: KvCaches,
+    states: States,
     history: TokenHistory,
     choices: Vec<Choice>,
     uncollected: bool,
@@ -87,6 +90,7 @@ impl Cpu {
                 graph.weights().iter().map(|weight| &weight.tensor).filter(|tensor| tensor.stored().is_some()),
             ),
             caches: KvCaches::new(graph, &plan.caches, capacity)?,
+            states: States::new(graph, capacity.states)?,
             history: TokenHistory::new(pages * PAGE)?,
             choices: Vec::with_capacity(settings.picks),
             uncollected: false,
@@ -107,8 +111,11 @@ impl Cpu {
 
         for value in (0..interpreter.nodes.len()).map(Value) {
             interpreter.compute(value, after, |interpreter, y| {
-                let Op::Attention { .. } = interpreter.nodes[value.0].op else { return interpreter.forward(value, step, y) };
-                self.caches.attend(interpreter, step, value, y);
+                match interpreter.nodes[value.0].op {
+                    Op::Attention { .. } => self.caches.attend(interpreter, step, value, y),
+                    Op::Recurrent(_) => recurrent::run(interpreter, value, step, Some(&mut self.states), y),
+                    _ => interpreter.forward(value, step, y)?,
+                }
                 Ok(())
             })?;
         }

@@ -5,7 +5,7 @@ use super::{
     experts,
     kv_caches::{CachePlan, KvCaches},
     linear::Linear,
-    sample,
+    recurrent, sample,
     token_history::TokenHistory,
 };
 use crate::graph::{Footprint, Graph, Lora, Node, Op, PerPool, Pool, Rows, Settings, Value};
@@ -71,6 +71,7 @@ impl Plan {
         let ops = graph.nodes().iter().map(|node| match node.op {
             Op::Linear { x, lora, .. } => Linear::scratch_bytes(widest_input(graph, x, lora)),
             Op::Attention { spec, .. } => Attention::scratch_bytes(spec.heads, slots),
+            Op::Recurrent(op) => recurrent::scratch_bytes(op, slots),
             _ => 0,
         });
         ops.fold(sample::scratch_bytes(graph[graph.logits()].width), usize::max).max(experts::scratch_bytes(graph))
@@ -88,7 +89,12 @@ impl Plan {
             activations: activations as u64,
             slot: PerPool::from_fn(|pool| {
                 let caches = self.caches.iter().filter(|cache| cache.pool == pool).map(|cache| cache.slot_bytes);
-                (caches.sum::<usize>() + if pool == Pool::Pages { TokenHistory::SLOT_BYTES } else { 0 }) as u64
+                let besides = match pool {
+                    Pool::Pages => TokenHistory::SLOT_BYTES,
+                    Pool::WindowPages => 0,
+                    Pool::States => recurrent::States::slot_bytes(graph),
+                };
+                (caches.sum::<usize>() + besides) as u64
             }),
         }
     }

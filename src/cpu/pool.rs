@@ -118,6 +118,24 @@ impl Pool {
         });
     }
 
+    /// Cuts a matrix into tiles of all its rows and at most `cols` columns. Each comes with its own `share` of `state`, or with
+    /// what is left of that.
+    pub fn columns<T: Send>(
+        &mut self,
+        matrix: &mut [T],
+        [width, cols]: [usize; 2],
+        (state, share): (&mut [T], usize),
+        work: impl Fn(Tile<T>, &mut [T], &mut [u8]) + Sync,
+    ) {
+        let (length, state) = (state.len(), AtomicPtr::new(state.as_mut_ptr()));
+        self.tiles(matrix, width, [matrix.len() / width, cols], |tile, scratch| {
+            let start = tile.cols.start / cols * share;
+            let cols = length.min(start)..length.min(start + share);
+            let mut own = Tile { rows: 0..1, cols, width: length, matrix: state.load(Relaxed), borrow: PhantomData };
+            work(tile, own.row(0), scratch);
+        });
+    }
+
     /// Calls `work` with each item's index, the item and some scratch memory.
     pub fn each<T: Send>(&mut self, items: &mut [T], work: impl Fn(usize, &mut T, &mut [u8]) + Sync) {
         self.tiles(items, 1, [1, 1], |mut tile, scratch| {
@@ -208,7 +226,7 @@ impl<T> Tile<'_, T> {
     #[expect(unsafe_code)]
     pub fn row(&mut self, row: usize) -> &mut [T] {
         assert!(self.rows.contains(&row));
-        // SAFETY: `Pool::cut` borrows the matrix mutably, and makes each tile once. They lie within it and do not overlap.
+        // SAFETY: the pool borrows the matrix mutably, and makes each tile once. They lie within it and do not overlap.
         unsafe { std::slice::from_raw_parts_mut(self.matrix.add(row * self.width + self.cols.start), self.cols.len()) }
     }
 }

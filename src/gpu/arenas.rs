@@ -57,15 +57,17 @@ impl Arenas {
         }
         for op in graph.nodes().iter().map(|node| &node.op) {
             let vectors = match *op {
-                Op::Norm { .. } | Op::ScaleBy { .. } | Op::Attention { .. } => op.weights(),
+                Op::Norm { .. } | Op::ScaleBy { .. } | Op::Recurrent(_) | Op::Attention { .. } => op.weights(),
                 Op::Linear { bias, .. } => bias.into_iter().collect(),
                 Op::Experts(op) => op.vector().into_iter().collect(),
                 _ => Vec::new(),
             };
             // A norm binds its gain and bias as one, so both come even if one is frozen. That one gets no gradient.
             if vectors.iter().any(|vector| graph.trained().contains(vector)) {
-                let rows = vectors.iter().map(|&vector| (vector, 0..1, vector_bytes(graph, vector) as usize / 4));
-                arenas.place(rows.collect(), Method::Adam, binding_limit);
+                // A convolution's weight decays. It then lies among matrices, which must stay aligned in the f16 copy.
+                let (method, step) = if graph.decays(vectors[0]) { (Method::AdamW, 2 * ALIGNMENT) } else { (Method::Adam, 1) };
+                let floats = |vector| vector_bytes(graph, vector).next_multiple_of(step) as usize / 4;
+                arenas.place(vectors.iter().map(|&vector| (vector, 0..1, floats(vector))).collect(), method, binding_limit);
             }
             let (weight, experts) = match *op {
                 Op::Embed { table: weight, .. } | Op::Linear { weight, .. } | Op::CrossEntropy { head: weight, .. } => {

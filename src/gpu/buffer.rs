@@ -60,7 +60,6 @@ pub enum Contents {
     /// The same, for one with a sliding window.
     WindowCache(Value),
     /// The state of this recurrent op.
-    #[expect(dead_code, reason = "no op is recurrent yet")]
     State(Value),
     History,
     /// RoPE's cosines and sines for these frequencies, given as bits. A sequence has no more positions than slots.

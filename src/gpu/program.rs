@@ -4,13 +4,14 @@ use super::{
     Device,
     fuse::{self, Fusion, Task},
     kernels::{
-        BYTES_PER_LOGIT, CLASSES, Grid, KernelSelector, LARGEST_HEAD, Launch, Prepared, Target, class_of, fuse_preparations,
+        BYTES_PER_LOGIT, CLASSES, Grid, KernelSelector, LARGEST_HEAD, Launch, Prepared, Target, check_delta_heads, class_of,
+        fuse_preparations,
     },
     low_rank,
     memory::Memory,
     plan::BufferPlan,
 };
-use crate::graph::{Graph, Op, Rows, Settings, Step};
+use crate::graph::{Graph, Op, Recurrent, Rows, Settings, Step};
 use anyhow::{Context, Result, ensure};
 
 pub struct Program {
@@ -101,6 +102,9 @@ pub fn check_support(graph: &Graph) -> Result<()> {
         if let Op::Attention { spec, .. } = node.op {
             let size = spec.heads.size;
             ensure!(size <= LARGEST_HEAD, "a head size of {size} is past the GPU's limit of {LARGEST_HEAD}");
+        }
+        if let Op::Recurrent(Recurrent::DeltaRule { rule, .. }) = node.op {
+            check_delta_heads(rule.heads)?;
         }
     }
     Ok(())

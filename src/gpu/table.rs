@@ -25,9 +25,12 @@ const MAX_SPLITS: usize = 32;
 pub enum Count {
     Rows(Rows),
     Tiles,
-    /// The sequences.
-    #[expect(dead_code, reason = "no op is recurrent yet")]
-    Spans,
+    /// The sequences, if any is long enough for tiles. With `tiled` false, if any is too short for them.
+    Spans {
+        tiled: bool,
+    },
+    /// The rows, if any sequence is long enough for tiles.
+    TiledRows,
     /// Lone rows times splits, if that is within these bounds. A layer with a window takes at `most` some splits.
     Splits {
         most: usize,
@@ -143,7 +146,8 @@ impl Table {
             Count::Rows(rows @ (Rows::Tokens | Rows::Routed(_))) => self.rows * rows.per_token(),
             Count::Rows(Rows::Picks) => self.picks,
             Count::Tiles => self.tiles,
-            Count::Spans => self.spans,
+            Count::Spans { tiled } => when(if tiled { self.tiles } else { self.lone_rows } > 0, self.spans),
+            Count::TiledRows => when(self.tiles > 0, self.rows),
             Count::Splits { most, above, up_to } => {
                 let splits = self.lone_rows * self.splits.min(most);
                 when(above < splits && splits <= up_to, splits)

@@ -139,8 +139,9 @@ impl Tables {
     pub fn count(&self, count: Count) -> usize {
         match count {
             Count::Rows(rows @ (Rows::Tokens | Rows::Routed(_))) => self.rows * rows.per_token(),
+            Count::TiledRows => self.rows,
             Count::Tiles => self.tiles,
-            Count::Spans => self.spans,
+            Count::Spans { tiled: true } => self.spans,
             Count::Slice(index) => self.layout.slice(index, self.rows).len(),
             Count::Fixed(rows) => rows,
             _ => 0,

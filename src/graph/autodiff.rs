@@ -1,6 +1,6 @@
 //! Turns a model's graph into one that also computes its loss and gradients.
 
-use super::{Activation, ExpertOp, Graph, Lora, Node, Op, Qkv, Rows, Term, Value, Weight};
+use super::{Activation, ExpertOp, Graph, Lora, Node, Op, Qkv, Recurrent, Rows, Term, Value, Weight};
 use crate::tensor::DType;
 use anyhow::{Result, bail};
 use std::collections::{BTreeSet, HashMap};
@@ -133,6 +133,8 @@ impl Backward {
             }
             Op::Columns { x, map } => self.flow(x, |_| Op::Columns { x: dy, map: map.transposed() }),
             Op::Experts(op) => self.visit_expert(op, dy),
+            Op::Recurrent(Recurrent::Conv { x, conv }) => self.conv(dy, x, conv),
+            Op::Recurrent(Recurrent::DeltaRule { inputs, rule }) => self.delta_rule(dy, inputs, rule),
             op => bail!("{} has no gradient", op.name()),
         }
         Ok(())
@@ -164,7 +166,8 @@ impl Backward {
     /// A forward value for the backward pass to read: the original, or a copy that is recomputed here.
     pub(super) fn saved(&mut self, value: Value) -> Value {
         let Node { op, width, layer, .. } = self.graph[value].clone();
-        let cheap = matches!(op, Op::Norm { .. } | Op::Activate { .. } | Op::Gated { .. });
+        let cheap =
+            matches!(op, Op::Recurrent(Recurrent::Conv { .. }) | Op::Norm { .. } | Op::Activate { .. } | Op::Gated { .. });
         // If rounding tipped a near tie the other way, the gradients would be another expert's.
         let is_choice = matches!(op, Op::Experts(ExpertOp::Choose { .. }));
         if !cheap && (self.recompute == Recompute::Cheap || is_choice || layer.is_none() || layer != self.layer) {

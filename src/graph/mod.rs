@@ -13,6 +13,7 @@ mod memory;
 mod op;
 mod pool;
 mod profile;
+mod recurrent;
 mod rope;
 mod step;
 mod update;
@@ -34,6 +35,7 @@ pub use pool::{PAGE, Pool};
 pub(crate) use pool::{PerPool, pages_for_window};
 pub(crate) use profile::Peaks;
 pub use profile::{Cost, Lane, Timing};
+pub use recurrent::{Conv, ConvKind, DeltaHeads, DeltaInput, DeltaRule, Recurrent};
 pub use rope::{RopeSpec, Temperature};
 pub use step::{Choice, Draw, LogitsProcessor, MAX_TOP, Pick, Rule, Sampling, Span, StateSlots, Step, Token};
 pub(crate) use update::{GradientGroup, Method, Muon};
@@ -117,6 +119,7 @@ impl Graph {
                 matrix == weight
             }
             Op::Experts(op) => op.matrix() == Some(weight),
+            Op::Recurrent(Recurrent::Conv { conv, .. }) => conv.weight == weight,
             _ => false,
         })
     }

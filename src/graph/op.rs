@@ -43,6 +43,8 @@ pub enum Op {
     Experts(ExpertOp),
     /// The rows that the step's picks name, in their order.
     SelectRows { x: Value },
+    /// An op with a state for each sequence, or a gradient of one.
+    Recurrent(super::Recurrent),
 
     /// The head and the loss, `Σ weight · cross_entropy(head · x, target)` over the rows. The result is the loss's
     /// gradient for `x`, and a trained `head` accumulates its own. It takes a slice of rows at a time, so full logits
@@ -104,6 +106,8 @@ pub enum Term {
     Scatter { dy: Value, by: Lookup },
     /// A term for the weights of the row's expert.
     Experts(ExpertTerm),
+    /// `dsum` times the input that each tap read, for a convolution's weight.
+    Taps { dsum: Value, x: Value, conv: super::Conv },
 }
 
 impl Op {
@@ -124,6 +128,7 @@ impl Op {
             Self::Columns { map, .. } => map.name(),
             Self::Experts(op) => op.name(),
             Self::SelectRows { .. } => "select_rows",
+            Self::Recurrent(op) => op.name(),
             Self::CrossEntropy { .. } => "cross_entropy",
             Self::LinearGrad { .. } => "linear_grad",
             Self::NormGrad { .. } => "norm_grad",
@@ -137,6 +142,7 @@ impl Op {
             Self::Accumulate { term: Term::Gain { .. }, .. } => "gain_grad",
             Self::Accumulate { term: Term::Scatter { .. }, .. } => "embed_grad",
             Self::Accumulate { term: Term::Experts(term), .. } => term.name(),
+            Self::Accumulate { term: Term::Taps { .. }, .. } => "taps_grad",
         }
     }
 
@@ -167,6 +173,7 @@ impl Op {
             Self::Norm { norm, .. } | Self::NormGrad { norm, .. } => norm.weights(),
             Self::Experts(op) => op.matrix().into_iter().chain(op.vector()).collect(),
             Self::Attention { spec, .. } | Self::AttentionGrad { spec, .. } => spec.sinks.into_iter().collect(),
+            Self::Recurrent(op) => op.weights(),
             _ => Vec::new(),
         }
     }
@@ -174,6 +181,8 @@ impl Op {
     fn inputs_mut(&mut self) -> Vec<&mut Value> {
         match self {
             Self::Embed { .. } => vec![],
+            Self::Recurrent(op) => op.inputs_mut(),
+            Self::Accumulate { term: Term::Taps { dsum, x, .. }, .. } => vec![dsum, x],
             Self::Linear { x, .. }
             | Self::Norm { x, .. }
             | Self::Rope { x, .. }

@@ -1,6 +1,6 @@
 //! How each trained weight is updated, and when its gradient is complete.
 
-use super::{Graph, Op, State, Value, Weight};
+use super::{Graph, Op, Recurrent, State, Value, Weight};
 use anyhow::{Result, ensure};
 use std::collections::BTreeSet;
 
@@ -69,6 +69,7 @@ impl Graph {
         let is_other = |op: &Op| match *op {
             Op::Embed { table, .. } | Op::CrossEntropy { head: table, .. } => table == weight,
             Op::Experts(op) => op.matrix() == Some(weight),
+            Op::Recurrent(Recurrent::Conv { conv, .. }) => conv.weight == weight,
             _ => false,
         };
         match self.decays(weight) {

@@ -2,6 +2,7 @@
 
 mod checker;
 mod probe;
+pub(crate) mod recurrent;
 
 pub(crate) use checker::{Checker, Open, Unusable, blame};
 pub(crate) use probe::{Probe, Subject, matrix, rms_norm};

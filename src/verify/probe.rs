@@ -1,11 +1,11 @@
 //! Small models with seeded weights, each of which reaches the kernels for one weight type or one kind of head.
 
-use super::{Report, sequence, verify_backward, verify_steps};
+use super::{Report, recurrent, sequence, verify_backward, verify_steps};
 use crate::{
     gpu::{Device, Gpu, GpuLearner, Variants},
     graph::{
-        Batch, CacheType, Draw, ExpertOp, Graph, Heads, Lookup, Math, Op, Pairing, Recompute, Rope, Rule, Sampling, Settings,
-        TrainSettings, Value, Weight,
+        Batch, CacheType, ConvKind, DeltaHeads, Draw, ExpertOp, Graph, Heads, Lookup, Math, Op, Pairing, Recompute, Recurrent,
+        Rope, Rule, Sampling, Settings, TrainSettings, Value, Weight,
     },
     tensor::{DType, Tensor},
 };
@@ -13,7 +13,7 @@ use anyhow::Result;
 use std::fmt;
 
 /// No multiple of a tile.
-const VOCAB: usize = 203;
+pub(super) const VOCAB: usize = 203;
 /// A whole number of blocks, in every type.
 const RUN: usize = 256;
 
@@ -31,6 +31,9 @@ pub(crate) struct Probe {
 pub(crate) enum Subject {
     Matrices(DType),
     Experts(DType),
+    /// A convolution with this many taps.
+    Conv(usize, ConvKind),
+    DeltaRule(DeltaHeads),
     /// Heads of `size`, with `group` queries for each key.
     Attention {
         size: usize,
@@ -50,6 +53,10 @@ impl Probe {
                 | Op::CrossEntropy { head: weight, .. } => Subject::Matrices(graph[weight].dtype()),
                 Op::Experts(ExpertOp::Linear { weight, .. }) => Subject::Experts(graph[weight].dtype()),
                 Op::Attention { spec, .. } => Subject::Attention { size: spec.heads.size, group: spec.heads.group() },
+                Op::Recurrent(Recurrent::Conv { conv, .. }) => Subject::Conv(conv.taps, conv.kind),
+                Op::Recurrent(Recurrent::DeltaRule { rule, .. }) => {
+                    Subject::DeltaRule(DeltaHeads { key: 2, value: 4, ..rule.heads })
+                }
                 _ => continue,
             };
             let cache =
@@ -76,6 +83,8 @@ impl Probe {
             Subject::Matrices(dtype) => feed_forward(dtype),
             Subject::Experts(dtype @ DType::Int8 { .. }) => dtype.check_writable().map(|()| mixture(dtype))?,
             Subject::Experts(dtype) => mixture(dtype),
+            Subject::Conv(taps, kind) => recurrent::conv(taps, kind),
+            Subject::DeltaRule(heads) => recurrent::delta_rule(heads),
             Subject::Attention { size, group } => attention(Heads { query: 2 * group, kv: 2, size }),
         };
         // A budget that another program has made small must not refuse the probe in the model's name.
@@ -102,6 +111,11 @@ impl fmt::Display for Probe {
             Subject::Matrices(DType::Int8 { block }) => write!(f, " on int8 weights in blocks of {block}")?,
             Subject::Matrices(dtype) => write!(f, " on {dtype} weights")?,
             Subject::Experts(dtype) => write!(f, " on {dtype} experts")?,
+            Subject::Conv(taps, ConvKind::Gated) => write!(f, " on gated convolutions of {taps} taps")?,
+            Subject::Conv(taps, _) => write!(f, " on convolutions of {taps} taps")?,
+            Subject::DeltaRule(DeltaHeads { key_size, value_size, tiled, .. }) => {
+                write!(f, " on {}delta net heads of {key_size}×{value_size}", if tiled { "tiled " } else { "" })?;
+            }
             Subject::Attention { size, group } => write!(f, " on heads of {size} in groups of {group}")?,
         }
         self.cache.iter().try_for_each(|cache| write!(f, " with the {cache:?} cache"))?;

@@ -6,6 +6,7 @@ use crate::{
         interpreter::{Interpreter, entry},
         linear::{LinearGrad, MatrixGrad},
         pool::Workers,
+        recurrent,
         rowwise::Rowwise,
         simd::dispatch,
         weights::Matrix,
@@ -61,6 +62,7 @@ impl Ops<'_> {
                 let gradient = self.optimizer.gradient(weight).expect("only trained weights accumulate");
                 accumulate(interpreter, value, self.step, term, gradient);
             }
+            Op::Recurrent(_) => recurrent::run(interpreter, value, self.step, None, y),
             _ => return interpreter.forward(value, self.step, y),
         }
         Ok(())
@@ -81,6 +83,7 @@ fn accumulate(interpreter: &mut Interpreter, value: Value, step: &Step, term: Te
             add_rows(workers, terms, norm.size, |_| 0, gradient);
         }
         Term::Experts(term) => interpreter.accumulate_by_expert(value, term, gradient),
+        Term::Taps { dsum, x, conv } => recurrent::add_taps_grad(workers, step, conv, [dsum, x].map(|x| values.get(x)), gradient),
         Term::Scatter { dy, by } => {
             add_rows(workers, values.get(dy), nodes[dy.0].width, |row| entry(by, step, ids, row), gradient)
         }

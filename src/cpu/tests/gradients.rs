@@ -24,6 +24,11 @@ fn softmax(scores: Vec<f64>) -> Vec<f64> {
 fn loss(graph: &Graph, weights: &[Vec<f64>], batch: &Batch) -> f64 {
     let mut values: Vec<Rows> = Vec::new();
     for node in graph.nodes() {
+        if let Op::Recurrent(op) = node.op {
+            let sequences = batch.sequences().flat_map(|rows| recurrent::by_formula(op, weights, |x| &values[x.0][rows.clone()]));
+            values.push(sequences.collect());
+            continue;
+        }
         let row = |first: usize, row: usize| match node.op {
             Op::Embed { table, .. } => weights[table.0][batch.tokens[row] as usize * node.width..][..node.width].to_vec(),
             Op::Linear { x, weight, .. } => weights[weight.0].chunks(graph[x].width).map(|w| dot(w, &values[x.0][row])).collect(),
@@ -47,7 +52,7 @@ fn loss(graph: &Graph, weights: &[Vec<f64>], batch: &Batch) -> f64 {
 }
 
 /// Compares the loss, and each trained weight's gradient along random directions with the loss's central difference.
-fn check(graph: &Graph, differentiated: &Graph, batch: &Batch, case: &str) {
+pub fn check(graph: &Graph, differentiated: &Graph, batch: &Batch, case: &str) {
     let weights: Rows =
         graph.weights().iter().map(|weight| weight.tensor.to_f32().into_iter().map(f64::from).collect()).collect();
     let (mut rng, mut slopes) = (Rng::with_seed(12), Vec::new());
@@ -73,7 +78,7 @@ fn check(graph: &Graph, differentiated: &Graph, batch: &Batch, case: &str) {
     }
 }
 
-fn linear(g: &mut Graph, rng: &mut Rng, x: Value, width: usize) -> Value {
+pub fn linear(g: &mut Graph, rng: &mut Rng, x: Value, width: usize) -> Value {
     let cols = g[x].width;
     let matrix = weight(g, cols, &random(rng, width * cols, (4.0 / cols as f32).sqrt()));
     g.linear(x, matrix, None)

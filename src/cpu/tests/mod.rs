@@ -8,6 +8,7 @@ mod gradients;
 mod learner;
 mod muon;
 mod ops;
+mod recurrent;
 mod rope;
 mod sample;
 

@@ -53,7 +53,9 @@ impl Fuser<'_> {
         for task in tasks {
             let layer = self.graph[task.value].layer;
             let mut earlier = merged.iter_mut().rev().take_while(|earlier| self.graph[earlier.value].layer == layer);
-            if !earlier.any(|earlier| self.join_products(earlier, &task) || self.join_scale(earlier, &task)) {
+            if !earlier.any(|earlier| {
+                self.join_products(earlier, &task) || self.join_scale(earlier, &task) || self.join_gated_norm(earlier, &task)
+            }) {
                 merged.push(task);
             }
         }

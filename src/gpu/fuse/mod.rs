@@ -3,6 +3,7 @@
 pub mod attention;
 pub mod experts;
 mod inference;
+pub mod recurrent;
 mod training;
 
 pub use training::training_tasks;
@@ -44,6 +45,7 @@ pub enum FusedOp {
     },
     Attention(attention::Attention),
     Experts(experts::ExpertWork),
+    GatedDeltaRule(recurrent::GatedNorm),
     /// The sum of `dy · matrix` over the terms.
     InputGrad {
         terms: Vec<(Prologue, Matrix)>,

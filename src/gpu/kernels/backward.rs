@@ -129,6 +129,7 @@ impl KernelSelector {
                 let unread = Destination::plain(self.temporary(value, "dx", 4 * width.next_multiple_of(4)), width);
                 self.norm_grad(value, [dy, x], norm, &[weight], unread)
             }
+            Term::Taps { dsum, x, conv } => vec![self.taps_grad(dsum, x, conv)],
             Term::Scatter { dy, by } => {
                 let launch = self.operand(dy).attach(self.launch("embed grad", dy), 1).with(part!("backward/embed"));
                 let (launch, table) = (launch.set("BY_POSITION", by == Lookup::Position), Matrix::of(weight));

@@ -10,6 +10,7 @@ mod muon;
 mod operand;
 mod parts;
 mod prepare;
+mod recurrent;
 mod sample;
 mod tile;
 mod tiled;
@@ -19,6 +20,7 @@ mod update;
 pub use attention::{LARGEST_HEAD, tile_rows};
 pub use launch::{Grid, Launch, Per, Phase, Prepared};
 pub use prepare::fuse_preparations;
+pub use recurrent::check_delta_heads;
 pub use sample::BYTES_PER_LOGIT;
 
 use super::{
@@ -114,6 +116,7 @@ impl KernelSelector {
             FusedOp::Rows { ref input, ref output, scale } => self.rows(value, input, output, scale),
             FusedOp::Attention(ref work) => self.attention(value, work, class),
             FusedOp::Experts(ref work) => self.experts(value, work, class),
+            FusedOp::GatedDeltaRule(norm) => self.delta_rule(value, Some(norm), class),
             FusedOp::InputGrad { ref terms, ref output } => {
                 let terms = Vec::from_iter(terms.iter().map(|(dy, matrix)| (self.input(dy), matrix)));
                 self.input_grad(&terms, self.destination(value, output), class)
@@ -125,6 +128,7 @@ impl KernelSelector {
             FusedOp::Alone => match self.graph[value].op {
                 Op::Rope { x, ref rope } => vec![self.rope(value, x, rope)],
                 Op::CrossEntropy { x, head, soft_cap } => self.cross_entropy(value, x, head, soft_cap),
+                Op::Recurrent(op) => self.recurrent(value, op, class),
                 Op::Accumulate { weight, term } => self.accumulate(value, weight, term),
                 ref op => unreachable!("{} always has work of its own", op.name()),
             },

@@ -15,6 +15,7 @@ mod limits;
 mod lora;
 mod matrix_units;
 mod models;
+mod recurrent;
 mod registers;
 mod sampling;
 mod training;

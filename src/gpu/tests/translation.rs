@@ -85,6 +85,10 @@ fn assemble() -> Vec<Shader> {
     let of_q8 =
         Vec::from_iter(Program::new(&graph, &q8, target.clone(), true).unwrap().stages().flatten().map(|launch| launch.shader));
     shaders.extend(shaders_of(&graph, &target, true).into_iter().chain(of_q8).map(|shader| (shader.parts.clone(), shader)));
+    for fuse in [false, true] {
+        let hybrid = shaders_of(&recurrent::hybrid(recurrent::ODD_HEADS), &target, fuse);
+        shaders.extend(hybrid.into_iter().map(|shader| (shader.parts.clone(), shader)));
+    }
     let matrices = [16, 8].map(|side| peaks::matrix_shader(MatrixUnits { side, lanes: 32, scalar_pointers: false }));
     shaders.into_values().chain(peaks::plain_shaders()).chain(matrices).chain([Breadcrumbs::shader()]).collect()
 }
