@@ -1,6 +1,7 @@
 //! What a family's file is written with.
 
 mod config;
+mod conv;
 mod declare;
 mod gguf;
 mod layer;
@@ -10,6 +11,7 @@ mod param;
 mod rope;
 
 pub use config::{Architecture, Config};
+pub use conv::conv_taps;
 pub use gguf::{GgufReader, GgufWriter, LAYER_NORM_EPS, RMS_NORM_EPS};
 pub use layer::{Layer, LayerType, Sizes, head_size};
 pub use module::Module;

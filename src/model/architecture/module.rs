@@ -106,6 +106,12 @@ impl Module {
         self.graph.rms_norm(x, gain, eps)
     }
 
+    /// As [`Self::head_norm`], with a gain of `1 + w`. A `size` as wide as `x` norms whole rows.
+    pub fn offset_norm(&mut self, module: &str, x: Value, size: usize, eps: f32) -> Value {
+        let gain = self.offset_gain(module, size);
+        self.graph.rms_norm_with_offset(x, gain, 1.0, eps)
+    }
+
     pub fn layer_norm(&mut self, module: &str, x: Value, eps: f32) -> Value {
         let [gain, bias] = [Role::Gain, Role::Bias].map(|role| self.parameter(module, role, 1, self.graph[x].width));
         self.graph.layer_norm(x, gain, bias, eps)

@@ -1,11 +1,14 @@
 //! One file a family, and the list that finds a file's family.
 
 pub(super) mod gpt2;
+mod lfm2;
+mod lfm3;
 pub(super) mod llama;
 mod mistral;
 pub(super) mod openelm;
 mod qwen2;
 mod qwen3;
+mod qwen3_5;
 mod smollm3;
 
 use super::architecture::{Architecture, Config, Family, GgufReader, Sizes};
@@ -16,11 +19,14 @@ use std::collections::BTreeSet;
 
 const FAMILIES: &[Entry] = &[
     Entry::of::<gpt2::Gpt2>(),
+    Entry::of::<lfm2::Lfm2>(),
+    Entry::of::<lfm3::Lfm3>(),
     Entry::of::<llama::Llama>(),
     Entry::of::<mistral::Mistral>(),
     Entry::of::<openelm::OpenElm>(),
     Entry::of::<qwen2::Qwen2>(),
     Entry::of::<qwen3::Qwen3>(),
+    Entry::of::<qwen3_5::Qwen35>(),
     Entry::of::<smollm3::SmolLm3>(),
 ];
 

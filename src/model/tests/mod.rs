@@ -1,5 +1,6 @@
 mod binary;
 mod families;
+mod hybrids;
 mod initial;
 
 use super::*;
