@@ -7,6 +7,7 @@ use super::{
 use crate::model::{Checkpoint, Summary, TensorStatistics};
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
+use std::collections::BTreeSet;
 
 #[derive(clap::Args)]
 #[command(mut_args = without_device)]
@@ -44,10 +45,14 @@ impl Inspect {
 }
 
 fn describe(summary: &Summary) -> String {
-    let range = |sizes: &[usize]| match (sizes.iter().min(), sizes.iter().max()) {
+    let range = |sizes: &[usize]| match (sizes.iter().filter(|&&size| size > 0).min(), sizes.iter().max()) {
         (Some(least), Some(most)) if least < most => format!("{least} to {most}"),
-        _ => sizes[0].to_string(),
+        (least, _) => least.unwrap_or(&0).to_string(),
     };
+    let count = |kind: &&str| format!("{} {kind}", summary.layer_types.iter().filter(|other| *other == kind).count());
+    let kinds = Vec::from_iter(BTreeSet::from_iter(&summary.layer_types).into_iter().map(count));
+    let kinds = if kinds.len() > 1 { format!(" ({})", kinds.join(", ")) } else { String::new() };
+    let experts = if summary.experts > 0 { format!(", {} experts", summary.experts) } else { String::new() };
     let Summary { format, family, layers, width, head_size, vocab, context, parameters, .. } = summary;
     let (heads, kv_heads, ffn) = (range(&summary.heads), range(&summary.kv_heads), range(&summary.ffn));
     let types: Vec<_> = summary.types.iter().map(|(name, bytes)| format!("{name} {}", ByteSize(*bytes))).collect();
@@ -55,7 +60,7 @@ fn describe(summary: &Summary) -> String {
     let lines = [
         ("format", format.clone()),
         ("family", (*family).into()),
-        ("shape", format!("{layers} layers, width {width}, feed-forward {ffn}")),
+        ("shape", format!("{layers} layers{kinds}, width {width}, feed-forward {ffn}{experts}")),
         ("attention", format!("{heads} heads of {head_size}, {kv_heads} for keys and values")),
         ("vocabulary", format!("{vocab}, with {}", if summary.tied { "a tied head" } else { "a head of its own" })),
         ("context", context.to_string()),

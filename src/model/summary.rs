@@ -48,9 +48,9 @@ pub struct Summary {
     pub types: BTreeMap<&'static str, u64>,
     /// The sum of `types`.
     pub weight_bytes: u64,
-    /// Keys and values of all layers: 2 bytes each with fast math, and 4 with exact.
+    /// Keys and values of all layers that have their own: 2 bytes each with fast math, and 4 with exact.
     pub cache_bytes_per_token: u64,
-    /// The weights, and the cache for a full context. Activations come on top, and depend on the device.
+    /// The weights, and the cache for a full context or window. Activations come on top, and depend on the device.
     pub memory_bytes: u64,
 }
 
@@ -65,8 +65,8 @@ impl Checkpoint {
         let module = config.module();
         let layers = layers(&module);
         let each = |field: fn(&Layer) -> usize| layers.iter().map(field).collect::<Vec<_>>();
-        let cached = each(|layer| layer.heads.kv_slot_bytes(1, 1)).into_iter().sum::<usize>() as u64;
-        let (weight_bytes, cache_bytes_per_token) = (types.values().sum(), cached * if math == Math::Exact { 4 } else { 2 });
+        let slot = |layer: &Layer| layer.heads.kv_slot_bytes(1, if math == Math::Exact { 4 } else { 2 }) as u64;
+        let (weight_bytes, caches) = (types.values().sum(), layers.iter().filter(|layer| layer.cached > 0));
         Summary {
             format: self.format.clone(),
             family: config.family.name(),
@@ -88,8 +88,8 @@ impl Checkpoint {
             parameters: self.parameters(),
             types,
             weight_bytes,
-            cache_bytes_per_token,
-            memory_bytes: cache_bytes_per_token.saturating_mul(config.context as u64).saturating_add(weight_bytes),
+            cache_bytes_per_token: caches.clone().map(slot).sum(),
+            memory_bytes: caches.map(|layer| slot(layer) * layer.cached as u64).fold(weight_bytes, u64::saturating_add),
         }
     }
 }
@@ -99,12 +99,14 @@ struct Layer {
     kind: LayerType,
     heads: Heads,
     ffn: usize,
+    /// The most positions in its own KV cache, or 0 if it has none.
+    cached: usize,
 }
 
 /// Each layer, as its ops and tensors show it.
 fn layers(module: &Module) -> Vec<Layer> {
     let mut layers =
-        vec![Layer { kind: LayerType::Conv, heads: Heads { query: 0, kv: 0, size: 0 }, ffn: 0 }; module.layer_count()];
+        vec![Layer { kind: LayerType::Conv, heads: Heads { query: 0, kv: 0, size: 0 }, ffn: 0, cached: 0 }; module.layer_count()];
     for param in module.layout.iter().filter(|param| param.role == Role::Matrix) {
         let Some(layer) = param.layer.map(|index| &mut layers[index]) else { continue };
         match param.kind {
@@ -114,10 +116,11 @@ fn layers(module: &Module) -> Vec<Layer> {
             _ => {}
         }
     }
-    for node in module.nodes() {
+    for (value, node) in module.values() {
         if let (Op::Attention { spec, .. }, Some(index)) = (&node.op, node.layer) {
             let kind = if spec.window.is_some() { LayerType::SlidingAttention } else { LayerType::FullAttention };
-            layers[index] = Layer { kind, heads: spec.heads, ..layers[index] };
+            let cached = if module.cache_owner(value) == value { spec.max_keys().min(module.sizes.context) } else { 0 };
+            layers[index] = Layer { kind, heads: spec.heads, cached, ..layers[index] };
         }
     }
     layers

@@ -77,7 +77,6 @@ impl From<LayerType> for &str {
 
 impl LayerType {
     /// The type of each of `count` layers, if the config lists them. Only those that are `allowed` pass.
-    #[allow(dead_code)]
     pub fn read(json: &Json, count: usize, allowed: &[Self]) -> Result<Option<Vec<Self>>> {
         const KEY: &str = "layer_types";
         let find = |name: String| {

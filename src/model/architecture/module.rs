@@ -44,6 +44,12 @@ impl Module {
         self.graph.embed(table, Lookup::Token)
     }
 
+    /// A further embedding of the tokens, which no head is tied to.
+    pub fn embed_extra(&mut self, module: &str, width: usize) -> Value {
+        let table = self.parameter(module, Role::Table, self.sizes.vocab, width);
+        self.graph.embed(table, Lookup::Token)
+    }
+
     pub fn embed_positions(&mut self, module: &str) -> Value {
         let table = self.parameter(module, Role::Table, self.sizes.context, self.sizes.width);
         self.graph.embed(table, Lookup::Position)

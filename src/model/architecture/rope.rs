@@ -1,8 +1,6 @@
 //! The settings of rotary positions, and the frequencies that follow from them.
 
-#[allow(dead_code)]
 mod gguf;
-#[allow(dead_code)]
 mod json;
 #[cfg(test)]
 mod tests;

@@ -3,34 +3,42 @@
 use super::llama::{Llama, qkv};
 use crate::{
     format::json::Json,
-    graph::AttentionSpec,
-    model::architecture::{Architecture, Family, GgufReader, GgufWriter, Module, Sizes},
+    graph::{AttentionSpec, Value},
+    model::architecture::{Architecture, Family, GgufReader, GgufWriter, Layer, Module, Sizes},
 };
 use anyhow::Result;
 use serde_json::json;
 use std::num::NonZeroUsize;
 
-const GGUF_WINDOW: &str = "attention.sliding_window";
+pub(super) const GGUF_WINDOW: &str = "attention.sliding_window";
 
 #[derive(Debug, PartialEq)]
 pub struct Mistral {
-    llama: Llama,
+    pub llama: Llama,
     /// How many positions a token sees, its own included. `None` is all of them.
-    window: Option<usize>,
+    pub window: Option<usize>,
+}
+
+impl Mistral {
+    /// RoPE and attention. A window that holds the whole context is no window.
+    pub fn attend(&self, m: &mut Module, layer: Layer, [q, k, v]: [Value; 3]) -> Value {
+        let window = self.window.filter(|&window| window < m.sizes.context).and_then(NonZeroUsize::new);
+        let (q, k) = m.rope(q, k, &self.llama.rotary);
+        m.attention_with(q, k, v, AttentionSpec { window, ..AttentionSpec::new(layer.heads) })
+    }
 }
 
 impl Architecture for Mistral {
     /// llama.cpp calls it `llama`. Without a window, it is one.
     fn family() -> Family {
-        Family { model_type: "mistral", class: "MistralForCausalLM", gguf_marker: Some(GGUF_WINDOW), ..Llama::family() }
+        let (model_type, class) = ("mistral", "MistralForCausalLM");
+        Family { model_type, class, wrappers: &["mistral3"], gguf_marker: Some(GGUF_WINDOW), ..Llama::family() }
     }
 
     fn build(&self, m: &mut Module) {
-        let window = self.window.and_then(NonZeroUsize::new);
         self.llama.build_with(m, |m, _, layer, x| {
-            let [q, k, v] = qkv(m, layer, x, Module::linear);
-            let (q, k) = m.rope(q, k, &self.llama.rotary);
-            m.attention_with(q, k, v, AttentionSpec { window, ..AttentionSpec::new(layer.heads) })
+            let qkv = qkv(m, layer, x, Module::linear);
+            self.attend(m, layer, qkv)
         });
     }
 
@@ -47,7 +55,7 @@ impl Architecture for Mistral {
     }
 
     fn from_gguf(gguf: &mut GgufReader) -> Result<Self> {
-        Ok(Self { window: Some(gguf.take_size(GGUF_WINDOW)?), llama: Llama::from_gguf(gguf)? })
+        Ok(Self { window: gguf.take(GGUF_WINDOW)?.filter(|&window| window > 0), llama: Llama::from_gguf(gguf)? })
     }
 
     fn to_gguf(&self, gguf: &mut GgufWriter) -> Result<()> {

@@ -1,11 +1,15 @@
 //! One file a family, and the list that finds a file's family.
 
+mod gemma3;
+mod gemma4;
 pub(super) mod gpt2;
 mod lfm2;
 mod lfm3;
 pub(super) mod llama;
+mod ministral3;
 mod mistral;
 pub(super) mod openelm;
+mod phi3;
 mod qwen2;
 mod qwen3;
 mod qwen3_5;
@@ -18,12 +22,16 @@ use serde_json::json;
 use std::collections::BTreeSet;
 
 const FAMILIES: &[Entry] = &[
+    Entry::of::<gemma3::Gemma3>(),
+    Entry::of::<gemma4::Gemma4>(),
     Entry::of::<gpt2::Gpt2>(),
     Entry::of::<lfm2::Lfm2>(),
     Entry::of::<lfm3::Lfm3>(),
     Entry::of::<llama::Llama>(),
+    Entry::of::<ministral3::Ministral3>(),
     Entry::of::<mistral::Mistral>(),
     Entry::of::<openelm::OpenElm>(),
+    Entry::of::<phi3::Phi3>(),
     Entry::of::<qwen2::Qwen2>(),
     Entry::of::<qwen3::Qwen3>(),
     Entry::of::<qwen3_5::Qwen35>(),
@@ -74,7 +82,7 @@ impl Config {
         if !family.wrappers.contains(&json.require::<String>("model_type")?.as_str()) {
             return (entry.from_json)(json);
         }
-        let mut text = json.require::<Json>("text_config")?.with_defaults(json!({"model_type": family.model_type}));
+        let mut text = json.require::<Json>("text_config")?;
         // Either level may tie the head. A stored head that differs from the embedding unties it again.
         let ties = [json.get::<bool>(TIED)?, text.get(TIED)?];
         text.0.insert(TIED.into(), (ties.contains(&Some(true)) || ties == [None; 2]).into());
