@@ -1,6 +1,7 @@
 // The norm as a prologue: (x - mean) / sqrt(variance + eps) * (offset + gain) + bias.
 #import common/reduce: THREADS, workgroup_sum
 #import common/subgroup_*: Thread
+#import input/affine: affine
 #import input/rows: BATCH, IN_QUADS, WIDTH, raw_input, within_width
 
 override RMS_NORM: bool; // it has no mean and no bias
@@ -9,8 +10,6 @@ override NORM_HAS_GAIN: bool;
 override NORM_OFFSET: f32;
 
 const BIAS_AT = (IN_QUADS + 15u) / 16u * 16u;
-
-@group(0) @binding(2) var<storage> affine: array<vec4f>; // the gains, then at BIAS_AT the biases
 
 // Those of BATCH rows, one in each lane.
 struct Moments { mean: vec4f, scale: vec4f }

@@ -4,7 +4,7 @@
 #import common/reduce: THREADS
 #import common/step: flat_group
 #import common/subgroup_*: MAX_SUBGROUPS, Thread, is_leader, subgroup_count, subgroup_of, subgroup_sum
-#import input/*: Moments, RMS_NORM, measure, normed, scale_of
+#import input/*: Moments, RMS_NORM, begin_rows, measure, normed, scale_of
 #import input/rows: BATCH
 #import matmul/batch_*: SUMMED_LOADS, batch_of, fetch_input, fetch_weights
 #import matmul/product_*: Operand, operand, product
@@ -43,6 +43,7 @@ fn main(@builtin(workgroup_id) group: vec3u, thread: Thread) {
     let own_sums = subgroup_of(thread) * (SUMS + 1u);
 
     var next = fetch_round(first_quad, thread.index);
+    begin_rows(batch.input_row, first_quad == 0u, thread);
     // An RMS norm's scale is applied to the results, so that no product waits for it.
     var moments = Moments(vec4f(), vec4(1.0));
     if !RMS_NORM { moments = measure(batch.input_row, thread); }

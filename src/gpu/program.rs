@@ -92,6 +92,7 @@ impl Program {
             Prepared::default().needed(self.selector.launches(task, class))
         }));
         fuse_preparations(&mut lowered);
+        self.selector.fuse_residuals(&mut lowered);
         lowered
     }
 }

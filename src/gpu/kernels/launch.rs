@@ -1,5 +1,6 @@
 //! A dispatch before it is compiled and bound, and the means to put one together.
 
+use super::residual::NormedResidual;
 use crate::{
     gpu::{
         buffer::Buffer,
@@ -21,6 +22,8 @@ pub struct Launch {
     pub reusable: bool,
     /// If it only prepares the rows of this buffer: what the kernel that stores them needs to do that in its place.
     pub prepares: Option<Box<(Buffer, Launch)>>,
+    /// If it only adds a normed update to the residual stream: what a matvec needs to do that in its place.
+    pub residual: Option<Box<NormedResidual>>,
 }
 
 /// The reusable launches of a pass so far.
@@ -100,6 +103,7 @@ impl Launch {
             phase: Phase::Forward,
             reusable: false,
             prepares: None,
+            residual: None,
         }
     }
 
@@ -110,7 +114,15 @@ impl Launch {
 
     /// Whether a workgroup stores whole rows, and could go on to prepare them.
     pub(super) fn ends_rows(&self) -> bool {
-        self.grid.row_parts == 1 && self.shader.parts.iter().any(|part| part.name == "input/unprepared")
+        self.grid.row_parts == 1 && self.has("input/unprepared")
+    }
+
+    pub(super) fn has(&self, name: &str) -> bool {
+        self.shader.parts.iter().any(|part| part.name == name)
+    }
+
+    pub(super) fn bound(&self, name: &str) -> Option<&Buffer> {
+        self.buffers.iter().find(|(bound, _)| *bound == name).map(|(_, buffer)| buffer)
     }
 
     /// Goes on to do the work of `tail`, which has no entry point of its own.

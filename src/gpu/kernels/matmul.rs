@@ -150,6 +150,6 @@ impl KernelSelector {
             true => launch.called("matvec dot4").with(part!("matmul/product_int8")),
             false => launch.called("matvec").with(part!("matmul/product_float")),
         };
-        (launch.with(part!("matmul/matvec")).set("ROUNDS", rounds), batch, 4 * rounds)
+        (launch.with(part!("matmul/matvec")).with(part!("input/no_residual")).set("ROUNDS", rounds), batch, 4 * rounds)
     }
 }

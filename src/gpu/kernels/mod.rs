@@ -11,6 +11,7 @@ mod operand;
 mod parts;
 mod prepare;
 mod recurrent;
+mod residual;
 mod sample;
 mod tile;
 mod tiled;

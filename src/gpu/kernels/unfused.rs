@@ -18,7 +18,8 @@ impl KernelSelector {
     pub(super) fn rows(&self, value: Value, input: &Prologue, output: &Epilogue, scale: Option<Weight>) -> Vec<Launch> {
         let (rows, y) = (self.input(input), self.destination(value, output));
         let Some(size) = input.norm.map(|norm| norm.size).filter(|&size| size < rows.width) else {
-            return vec![self.row_kernel(value, &rows, 1, y, scale)];
+            let residual = self.normed_residual(&rows, &y, scale).map(Box::new);
+            return vec![Launch { residual, ..self.row_kernel(value, &rows, 1, y, scale) }];
         };
         // A norm of each head takes the heads as rows.
         let heads = rows.width / size;

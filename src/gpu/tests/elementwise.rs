@@ -38,7 +38,7 @@ pub fn gated_layers() -> Graph {
     let x = b.g.scale(x, 1.5);
     let per_layer = b.embed(VOCAB, 90, 1.0);
 
-    // Gemma 4: a clamped gate stands in for its GELU here. Then come a per-layer input and the layer's scalar.
+    // Gemma 4: a norm after each branch, a per-layer input and a scalar. One feed-forward block has gpt-oss's gate.
     b.g.set_layer(Some(0));
     let h = b.offset_norm(x, width);
     let [gate, up] = [(); 2].map(|()| b.linear(h, 28, DType::F32, true));
@@ -49,6 +49,12 @@ pub fn gated_layers() -> Graph {
     let x = b.add_normed(x, hidden);
     let scalar = b.g.weight("scalar", Tensor::constant(1, 1, 0.8));
     let x = b.g.scale_by(x, scalar);
+
+    let h = b.offset_norm(x, width);
+    let [gate, up] = [(); 2].map(|()| b.linear(h, 28, DType::Q4, false));
+    let hidden = b.g.gated(gate, up, Activation::Gelu);
+    let update = b.linear(hidden, width, DType::F32, false);
+    let x = b.g.add(x, update);
 
     // Qwen3.5 and LFM3: several products of one norm, a gated norm of each head, and a gate for each head.
     b.g.set_layer(Some(1));
@@ -64,7 +70,7 @@ pub fn gated_layers() -> Graph {
     // A shared expert's gate for the whole row, a slice that starts within a quad, a vector of factors, and heads
     // that are no whole quads.
     b.g.set_layer(Some(2));
-    let (gate, own) = (b.linear(x, 1, DType::F32, false), b.g.slice(per_layer, 3..48));
+    let (gate, own) = (b.embed(VOCAB, 1, 1.0), b.g.slice(per_layer, 3..48));
     let update = b.g.mul(gate, own);
     let x = b.g.add(x, update);
     let factors = b.weight(1, width, 1.5, DType::F32);
@@ -89,7 +95,7 @@ fn picking(rows: usize) -> Step {
 #[test]
 fn gates_scales_and_norms_agree_fused_and_alone() {
     for setup in Setup::all() {
-        assert_agrees(&setup, &gated_layers(), &[picking(1), picking(70)]);
+        assert_agrees(&setup, &gated_layers(), &[picking(1), picking(7), picking(70)]);
     }
     assert_agrees(&Setup { fuse: false, ..Setup::exact() }, &gated_layers(), &[picking(3)]);
 }
