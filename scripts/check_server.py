@@ -15,6 +15,7 @@ from typing import Any
 import openai
 import pexpect
 import pydantic
+from check_agents import check_agents
 from playwright.sync_api import Page, expect, sync_playwright
 from serving import SMOLLM2, serving
 
@@ -70,8 +71,6 @@ def check_chat_endpoint(client: Any, expected: dict[str, Any]) -> None:
     assert isinstance(parsed.choices[0].message.parsed, city), parsed
     assert ask(messages=[user(QUESTION), parsed.choices[0].message, user("And of Italy?")], max_tokens=1).usage.completion_tokens
 
-    tools = [{"type": "function", "function": {"name": "now"}}]
-    assert_raises(openai.BadRequestError, "`tools`", lambda: ask(messages=[user("Hi")], tools=tools))
     assert_raises(openai.BadRequestError, "context_length_exceeded", lambda: ask(messages=[user("a " * CONTEXT)]))
 
 
@@ -211,7 +210,8 @@ def main() -> None:
         with openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0, _strict_response_validation=True) as client:
             check_chat_endpoint(client, expected)
             check_other_endpoints(client)
-        print("ok: the openai client", flush=True)
+            check_agents(client, url, KEY)
+        print("ok: the openai and anthropic clients", flush=True)
         with sync_playwright() as playwright:
             expect.set_options(timeout=60_000)
             browser = playwright.chromium.launch(executable_path=args.chromium, args=["--disable-gpu", "--disable-quic"])

@@ -41,6 +41,7 @@ impl FromStr for DeviceChoice {
 /// An open device.
 #[derive(Clone)]
 #[non_exhaustive]
+#[allow(clippy::large_enum_variant, reason = "a program has one or two")]
 pub enum Device {
     /// On wgpu.
     Gpu {

@@ -41,4 +41,4 @@ pub use generate::{Engine, Failure, Feed, Finish, Generating, Output, Prediction
 pub use graph::{CacheType, Choice, Math, Sampling};
 pub use load::{Model, Options};
 pub use tensor::DType;
-pub use text::{ChatOptions, Message, ToolCall};
+pub use text::{ChatOptions, Message, ToolCall, ToolCallDelta, ToolChoice};

@@ -8,6 +8,7 @@ use super::{
     hints::with_flags,
     interrupt, profile,
     prompts::StrayPrompt,
+    thinking::{ReasoningPrinter, ThinkFlag},
 };
 use crate::{Engine, Finish, Message, Request};
 use anyhow::{Result, ensure};
@@ -33,6 +34,8 @@ pub struct Chat {
     #[arg(short = 'n', long, value_name = "N")]
     max_tokens: Option<usize>,
     #[command(flatten)]
+    think: ThinkFlag,
+    #[command(flatten)]
     engine: EngineFlags,
     #[command(flatten)]
     flags: ModelFlags,
@@ -46,6 +49,7 @@ pub struct Chat {
 #[derive(Default, Serialize)]
 struct Answer {
     text: String,
+    reasoning: String,
     /// Why the answer ended, or `None` if it was interrupted.
     finish: Option<Finish>,
     prompt_tokens: usize,
@@ -85,7 +89,7 @@ impl Chat {
                     Ok((request, dropped_turns)) => {
                         let answer = self.answer(&mut engine, request, dropped_turns, ctrl_c)?;
                         turns.drain(..2 * dropped_turns);
-                        turns.extend([Message::user(line), Message::assistant(answer)]);
+                        turns.extend([Message::user(line), answer]);
                     }
                     // Someone who is typing can try again, and keeps the chat.
                     Err(error) if input.is_terminal() => note(format_args!("error: {}", with_flags(error))),
@@ -100,7 +104,7 @@ impl Chat {
     fn fit(&self, engine: &Engine, turns: &[Message], message: &str) -> Result<(Request, usize)> {
         let without = |dropped: usize| {
             let (system, kept) = (self.system.iter().map(Message::system), turns[2 * dropped..].iter().cloned());
-            engine.chat_request(&Vec::from_iter(system.chain(kept).chain([Message::user(message)])))
+            engine.chat_request_with(&Vec::from_iter(system.chain(kept).chain([Message::user(message)])), &self.think.options())
         };
         let (context, max_tokens) = (engine.context(), self.max_tokens.filter(|&count| count > 0));
         let (mut request, mut dropped) = (without(0)?, 0);
@@ -117,7 +121,13 @@ impl Chat {
     }
 
     /// Streams the answer, and returns as much of it as came before any Ctrl-C. Only a terminal has `ctrl_c`.
-    fn answer(&self, engine: &mut Engine, request: Request, dropped_turns: usize, ctrl_c: Option<&AtomicBool>) -> Result<String> {
+    fn answer(
+        &self,
+        engine: &mut Engine,
+        request: Request,
+        dropped_turns: usize,
+        ctrl_c: Option<&AtomicBool>,
+    ) -> Result<Message> {
         match dropped_turns {
             0 => {}
             1 => note("the context is full: dropped the oldest turn"),
@@ -127,7 +137,7 @@ impl Chat {
         // A Ctrl-C from before this answer must not end it.
         interrupted();
         let mut answer = Answer { prompt_tokens: request.prompt.len(), dropped_turns, ..Answer::default() };
-        let (id, mut first_token) = (engine.add(request)?, None);
+        let (id, mut first_token, mut printer) = (engine.add(request)?, None, ReasoningPrinter::default());
         while answer.finish.is_none() && !interrupted() {
             for output in engine.step()? {
                 let output = output.map_err(|failure| failure.error)?;
@@ -137,7 +147,9 @@ impl Chat {
                 answer.cached_tokens = answer.cached_tokens.max(output.cached);
                 answer.finish = output.finish;
                 answer.text += &output.text;
+                answer.reasoning += &output.reasoning;
                 if !self.flags.json {
+                    printer.print(&output.reasoning, !output.text.is_empty());
                     io::stdout().write_all(printable(&output.text).as_bytes())?;
                     io::stdout().flush()?;
                 }
@@ -146,14 +158,14 @@ impl Chat {
         engine.cancel(id);
 
         say(if self.flags.json { serde_json::to_string(&answer)? } else { String::new() })?;
-        let Answer { text, finish, new_tokens, decode_tok_s, .. } = answer;
+        let Answer { text, reasoning, finish, new_tokens, decode_tok_s, .. } = answer;
         let end = match finish {
-            Some(Finish::Stop) => "",
+            Some(Finish::Stop | Finish::ToolCalls) => "",
             Some(Finish::Length) if self.max_tokens == Some(new_tokens) => "; cut short by -n",
             Some(Finish::Length) => "; cut short by the end of the context",
             None => "; stopped",
         };
         note(format_args!("({new_tokens} tokens, {decode_tok_s:.1} tok/s{end}){}", if ctrl_c.is_some() { "\n" } else { "" }));
-        Ok(text)
+        Ok(Message { reasoning_content: reasoning, ..Message::assistant(text) })
     }
 }

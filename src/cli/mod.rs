@@ -16,6 +16,7 @@ mod prompts;
 mod results;
 mod run;
 mod serve;
+mod thinking;
 mod tokenize;
 mod train;
 mod tune;

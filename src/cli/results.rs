@@ -3,6 +3,7 @@
 use super::{
     console::{note, printable, say},
     prompts::Prompt,
+    thinking::ReasoningPrinter,
 };
 use crate::{Engine, Finish, Output, Request, generate::RequestId};
 use anyhow::{Context, Result};
@@ -22,6 +23,7 @@ struct Completion {
     prompt_ids: Vec<u32>,
     ids: Vec<u32>,
     text: String,
+    reasoning: String,
     logprobs: Vec<f32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     last_logits: Option<Vec<f32>>,
@@ -35,13 +37,15 @@ struct Pending {
     completion: Completion,
     /// The text that is still to be printed, without `--json`.
     unshown: String,
+    /// How much of the reasoning has been printed.
+    reasoning_shown: usize,
     /// When the prefill started, and later when decoding started.
     since: Instant,
 }
 
 impl Pending {
-    fn take(&mut self, Output { token, logprob, text, finish, logits, .. }: Output, has_text: bool) {
-        let Self { completion, unshown, since } = self;
+    fn take(&mut self, Output { token, logprob, text, reasoning, finish, logits, .. }: Output, has_text: bool) {
+        let Self { completion, unshown, since, .. } = self;
         let first = completion.ids.is_empty();
         if first {
             completion.prefill_tok_s = speed(completion.prompt_ids.len(), mem::replace(since, Instant::now()));
@@ -58,6 +62,7 @@ impl Pending {
         completion.ids.push(token);
         completion.logprobs.push(logprob);
         completion.text += &text;
+        completion.reasoning += &reasoning;
         completion.finish = finish;
     }
 }
@@ -70,7 +75,7 @@ pub fn print(
     batch: usize,
     json: bool,
 ) -> Result<()> {
-    let (has_text, mut totals) = (engine.tokenizer().is_ok(), Totals::new());
+    let (has_text, mut totals, mut reasoning) = (engine.tokenizer().is_ok(), Totals::new(), ReasoningPrinter::default());
     let show = if io::stdout().is_terminal() { printable } else { str::to_owned };
     let (mut pending, mut running) = (BTreeMap::<RequestId, Pending>::new(), 0);
     loop {
@@ -78,12 +83,16 @@ pub fn print(
             let (Prompt { ids, echo }, mut request) = (prompt?, request.clone());
             request.prompt.clone_from(&ids);
             let completion = Completion { prompt_ids: ids, device: engine.device().to_owned(), ..Default::default() };
-            pending.insert(engine.add(request)?, Pending { completion, unshown: echo, since: Instant::now() });
+            pending
+                .insert(engine.add(request)?, Pending { completion, unshown: echo, reasoning_shown: 0, since: Instant::now() });
             running += 1;
         }
         let Some(mut oldest) = pending.first_entry() else { break };
         let unshown = mem::take(&mut oldest.get_mut().unshown);
         if !json {
+            let Pending { completion, reasoning_shown, .. } = oldest.get_mut();
+            reasoning
+                .print(&completion.reasoning[mem::replace(reasoning_shown, completion.reasoning.len())..], !unshown.is_empty());
             io::stdout().write_all(show(&unshown).as_bytes())?;
             io::stdout().flush()?;
         }

@@ -6,6 +6,7 @@ use super::{
     profile,
     prompts::{Prompt, PromptFile, StrayPrompt},
     results,
+    thinking::ThinkFlag,
 };
 use crate::{Engine, Message, Model, Options};
 use anyhow::{Context, Result, ensure};
@@ -21,6 +22,7 @@ const DEFAULT_TOKENS: usize = 256;
 const SCHEMA_FILE_BYTES: u64 = 4 << 20;
 
 #[derive(clap::Args)]
+#[command(mut_arg("think", |think| think.requires("chat")))]
 pub struct Run {
     /// The text to continue [default: standard input, unless that is a terminal]
     #[arg(short = 'i', long, value_name = "TEXT", allow_hyphen_values = true)]
@@ -40,6 +42,8 @@ pub struct Run {
     /// The system message of the chat
     #[arg(short = 'y', long, value_name = "TEXT", requires = "chat", allow_hyphen_values = true)]
     system: Option<String>,
+    #[command(flatten)]
+    think: ThinkFlag,
     /// The most new tokens; 0 fills the context [default: 256; with --chat or --schema, to the end of the answer]
     #[arg(short = 'n', long, value_name = "N")]
     max_tokens: Option<usize>,
@@ -96,7 +100,11 @@ impl Run {
         prompts: impl Iterator<Item = Result<Prompt>>,
         batch: usize,
     ) -> Result<()> {
-        let mut request = engine.request(Vec::new());
+        // Each prompt takes the place of this one, and its answer has the same format.
+        let mut request = match self.chat {
+            true => engine.chat_request_with(&self.messages("a"), &self.think.options())?,
+            false => engine.request(Vec::new()),
+        };
         let ends_itself = self.chat || schema.is_some();
         request.max_tokens = self.max_tokens.or((!ends_itself).then_some(DEFAULT_TOKENS)).filter(|&count| count > 0);
         request.sampling = self.sampling.over(request.sampling);
@@ -135,8 +143,11 @@ impl Run {
             });
         }
         ensure!(!text.is_empty(), "--chat needs a message; give one with -i");
-        let messages: Vec<_> = self.system.iter().map(Message::system).chain([Message::user(text)]).collect();
-        Ok(tokenizer.encode_chat(&messages)?.into())
+        Ok(tokenizer.encode_chat_with(&self.messages(text), &self.think.options())?.into())
+    }
+
+    fn messages(&self, text: &str) -> Vec<Message> {
+        self.system.iter().map(Message::system).chain([Message::user(text)]).collect()
     }
 }
 

@@ -122,7 +122,7 @@ impl From<Option<Finish>> for ShadelmFinish {
     fn from(finish: Option<Finish>) -> Self {
         match finish {
             None => Self::None,
-            Some(Finish::Stop) => Self::Stop,
+            Some(Finish::Stop | Finish::ToolCalls) => Self::Stop,
             Some(Finish::Length) => Self::Length,
         }
     }

@@ -19,6 +19,9 @@ use crate::{
 use anyhow::{Context, Result, anyhow, ensure};
 use std::collections::{HashMap, VecDeque};
 
+/// The owner of a pick that no request wants any more.
+const NO_REQUEST: RequestId = RequestId(u64::MAX);
+
 /// A model on a device, ready for requests.
 pub struct Engine {
     backend: Box<dyn Backend>,
@@ -26,7 +29,7 @@ pub struct Engine {
     generation: Generation,
     /// The schema compiler, which is made for the first request that has a schema.
     schemas: Option<Schemas>,
-    /// The latest schema's text and its compiled guide. Requests that come together mostly have the same schema.
+    /// The latest grammar's key and its compiled guide. Requests that come together mostly have the same schema.
     latest_schema: Option<(String, Guide)>,
     logits: Value,
     vocab: usize,
@@ -255,11 +258,11 @@ impl Engine {
             }
             return Ok(());
         }
-        let owners = self.in_flight.pop_front().context("an earlier step failed")?;
+        let mut owners = self.in_flight.pop_front().context("an earlier step failed")?;
         self.backend.collect(&mut self.choices)?;
         let logits = if self.wants_logits(&owners) { self.backend.read(self.logits)? } else { None };
-        for (pick, &owner) in owners.iter().enumerate() {
-            let (request, choice) = (owner.request, self.choices[pick]);
+        for pick in 0..owners.len() {
+            let (owner, request, choice) = (owners[pick], owners[pick].request, self.choices[pick]);
             // A request that has ended may still have picks in the steps that were in flight.
             let Some(state) = self.states.get_mut(&request) else { continue };
             if !self.scheduler.postprocess(owner, choice.token) {
@@ -271,12 +274,16 @@ impl Engine {
             let top = self.choices.len() / owners.len() - 1;
             let mut output =
                 state.process_token(owner, choice, &self.choices[owners.len() + pick * top..], &self.generation.end_tokens);
-            if let (Ok(output), true) = (&mut output, std::mem::take(&mut state.wants_logits)) {
+            if let Ok(Some(output)) = &mut output
+                && std::mem::take(&mut state.wants_logits)
+            {
                 output.logits = logits.as_ref().map(|logits| logits[pick * self.vocab..][..self.vocab].to_vec());
             }
-            if let Some(mask) = state.mask.take() {
-                self.scheduler.set_mask(request, mask);
+            if state.grammar.is_some() && self.scheduler.set_mask(request, state.mask.take(), matches!(output, Ok(None))) {
+                let in_flight = self.in_flight.iter_mut().chain([&mut owners]).flatten();
+                in_flight.filter(|owner| owner.request == request).for_each(|owner| owner.request = NO_REQUEST);
             }
+            let Some(output) = output.transpose() else { continue };
             if !output.as_ref().is_ok_and(|output| output.finish.is_none()) {
                 self.remove_request(request);
             }

@@ -18,4 +18,4 @@ mod tests;
 pub use engine::{Engine, Feed, Generating, Prediction};
 pub(crate) use policy::Policy;
 pub use request::{Failure, Finish, Output, Request, RequestId, Usage};
-pub(crate) use schema::{Guide, Schemas};
+pub(crate) use schema::{Grammar, Guide, Schemas};

@@ -1,6 +1,9 @@
 //! What is asked of an engine, and what comes back.
 
-use crate::graph::{Choice, Sampling};
+use crate::{
+    graph::{Choice, Sampling},
+    text::{AnswerFormat, ToolCallDelta},
+};
 use anyhow::Error;
 use serde::Serialize;
 
@@ -28,6 +31,8 @@ pub struct Request {
     pub logits: bool,
     /// A JSON schema that the text must fit. The request ends when the JSON is complete.
     pub schema: Option<serde_json::Value>,
+    /// For a chat: sets the reasoning and the tool calls apart from the text, and holds each call to its tool's schema.
+    pub answer_format: Option<AnswerFormat>,
     /// How many of the likeliest tokens come with each output, at most 20.
     pub top_logprobs: usize,
     /// Subtracted from the logit of each token that this request has generated. From -2 to 2.
@@ -58,6 +63,12 @@ pub struct Output {
     /// The text that this token completes. It is empty for an end token, for part of a character or of a stop string,
     /// and without a tokenizer.
     pub text: String,
+    /// As `text`, for the reasoning that comes before it. Only a request with an [`AnswerFormat`] has any.
+    pub reasoning: String,
+    /// The parts of tool calls that this token completes. They come after the text.
+    pub tool_calls: Vec<ToolCallDelta>,
+    /// The stop string that ended the text, if one did.
+    pub stop_string: Option<String>,
     /// Set on a request's last output.
     pub finish: Option<Finish>,
     /// `[vocab]`, on the first output of a request that set [`Request::logits`].
@@ -86,6 +97,8 @@ pub enum Finish {
     Stop,
     /// The token limit or a full context.
     Length,
+    /// The answer is complete, and calls tools.
+    ToolCalls,
 }
 
 /// How busy an engine is.

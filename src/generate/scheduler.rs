@@ -130,11 +130,21 @@ impl Scheduler {
         accepted
     }
 
-    /// Gives a sequence its grammar's mask for the next token.
-    pub fn set_mask(&mut self, id: RequestId, mask: Arc<[u32]>) {
-        if let Some(sequence) = self.running.iter_mut().find(|sequence| sequence.id == id) {
-            sequence.set_mask(mask);
+    /// Gives a sequence its grammar's mask for the next token. With `resample`, that token takes the place of its last one.
+    ///
+    /// A sequence that had no mask may have run ahead without this one. It then goes back to the tokens that the host knows,
+    /// mostly through the prefix cache, and this returns true: its picks in flight mean nothing.
+    pub fn set_mask(&mut self, id: RequestId, mask: Option<Arc<[u32]>>, resample: bool) -> bool {
+        let Some(index) = self.running.iter().position(|sequence| sequence.id == id) else { return false };
+        let goes_back = resample || mask.is_some() && self.running[index].has_picks_in_flight();
+        self.running[index].set_mask(mask);
+        if goes_back {
+            let mut sequence = self.running.remove(index);
+            sequence.discard_picks(resample);
+            sequence.preempt(&mut self.blocks);
+            self.waiting.push_front(sequence);
         }
+        goes_back
     }
 
     /// Reserves the next KV slots of each running sequence, the oldest first. While none can get them, the youngest is
@@ -223,7 +233,7 @@ impl Scheduler {
         }
         let span_rows = self.blocks.span_limit(&sequence.block_table, computed) - computed;
         // In scoring, every row is a pick.
-        let all_picks = sequence.is_decoding() || matches!(sequence.task, Task::Score);
+        let all_picks = sequence.is_decoding() || matches!(sequence.task, Task::Score { .. });
         let room = span_rows.min(if all_picks { rows_left.min(picks_left) } else { rows_left });
         if !sequence.is_decoding() {
             let chunk = (known - computed).min(room).min(budget.prefill).min((MAX_ATTENTION_PAIRS / (computed + 1)).max(1));

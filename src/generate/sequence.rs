@@ -48,8 +48,10 @@ pub struct Sequence {
 
 pub enum Task {
     Generate(SamplingParams),
-    /// Gives the log-probability of every token but the first.
-    Score,
+    /// Gives the log-probability of every token but the first, each with the `top` likeliest.
+    Score {
+        top: usize,
+    },
     /// For `Engine::forward`: computes the rest of the parked sequence `name`, and picks the likeliest next token.
     Extend {
         name: usize,
@@ -100,7 +102,7 @@ impl Sequence {
     pub fn final_length(&self) -> usize {
         match &self.task {
             Task::Generate(params) => self.prompt_length + params.count - 1,
-            Task::Score => self.prompt_length - 1,
+            Task::Score { .. } => self.prompt_length - 1,
             Task::Extend { .. } => self.prompt_length,
         }
     }
@@ -135,7 +137,8 @@ impl Sequence {
 
     /// The length of the draft that it proposes now, or 0.
     pub fn draft_length(&self) -> usize {
-        self.lookup.as_ref().map(PromptLookup::length).filter(|length| self.computed + length < self.final_length()).unwrap_or(0)
+        let length = self.lookup.as_ref().filter(|_| !self.is_masked()).map(PromptLookup::length);
+        length.filter(|length| self.computed + length < self.final_length()).unwrap_or(0)
     }
 
     /// Skips the tokens that the prefix cache has.
@@ -193,7 +196,10 @@ impl Sequence {
         let rows_of_step = step.push_with(tokens, self.computed, &self.block_table.pages, self.block_table.window_pages(), state);
         for (row, position) in rows_of_step.zip(positions) {
             let rule = match &self.task {
-                Task::Score => Rule::Score(self.tokens[position + 1]),
+                Task::Score { top } => {
+                    step.top = step.top.max(*top);
+                    Rule::Score(self.tokens[position + 1])
+                }
                 // The next token is known already, so this row needs no logits.
                 _ if position + 1 < known_end => continue,
                 Task::Extend { .. } => Rule::GREEDY,
@@ -228,9 +234,18 @@ impl Sequence {
         true
     }
 
-    pub fn set_mask(&mut self, mask: Arc<[u32]>) {
+    /// Gives up the picks in flight, and with `drop_last` also the last token. The sequence must then be preempted.
+    pub fn discard_picks(&mut self, drop_last: bool) {
+        self.draft.clear();
+        if drop_last {
+            self.tokens.pop();
+            self.lookup = None;
+        }
+    }
+
+    pub fn set_mask(&mut self, mask: Option<Arc<[u32]>>) {
         if let Task::Generate(params) = &mut self.task {
-            params.processor.mask = Some(mask);
+            params.processor.mask = mask;
         }
     }
 }

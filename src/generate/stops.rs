@@ -22,4 +22,9 @@ impl StopStrings {
         piece.extend(self.held.drain(..safe));
         stop.is_some()
     }
+
+    /// The stop that the text has ended at.
+    pub fn found(&self) -> Option<&String> {
+        self.stops.iter().find(|stop| self.held.starts_with(*stop))
+    }
 }

@@ -30,6 +30,7 @@ pub struct Device {
     pub(super) raw: wgpu::Device,
     pub(super) queue: wgpu::Queue,
     pub(super) pipelines: Arc<Pipelines>,
+    pub(super) shared_weights: Option<Arc<super::shared_weights::SharedWeights>>,
     tiling: Tiling,
     failure: Arc<OnceLock<String>>,
     #[cfg(test)]
@@ -94,6 +95,7 @@ impl Device {
             raw,
             queue,
             pipelines: Arc::default(),
+            shared_weights: None,
             tiling: Tiling::for_adapter(adapter),
             failure,
             #[cfg(test)]

@@ -53,7 +53,7 @@ impl Memory {
                 Buffer::Temporary { .. } => blocks[plan.block_of[name]].clone(),
                 Buffer::Lasting { bytes, .. } => memory.allocate(*bytes)?,
                 Buffer::View { .. } => continue,
-                Buffer::Weights(weights) => memory.upload(graph, weights)?,
+                Buffer::Weights(weights) => device.share(graph, weights, || memory.upload(graph, weights))?,
                 Buffer::KvSlots { contents, bytes } => memory.allocate_slots(contents, slots[contents.pool()], *bytes)?,
             };
             memory.buffers.insert(name.clone(), buffer);

@@ -27,6 +27,7 @@ mod program;
 mod repack;
 mod runner;
 mod shader;
+mod shared_weights;
 mod table;
 #[cfg(test)]
 pub(crate) mod tests;

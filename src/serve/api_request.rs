@@ -1,25 +1,22 @@
-//! Parses and checks the body of an OpenAI API call, and turns it into the engine's requests.
+//! The one inner request that every endpoint's body becomes, and the parameters that all of them share.
 
 use super::{
+    anthropic,
     error::{ApiError, ApiResult},
     fields::Fields,
-    served_model::ServedModel,
+    openai, responses,
+    served_model::{Models, ServedModel},
 };
-use crate::{
-    Message, Request, Sampling,
-    graph::{LogitsProcessor, MAX_TOP},
-};
+use crate::{ChatOptions, Message, Request, Sampling, generate::Grammar, graph::LogitsProcessor};
 use serde_json::{Number, Value, json};
-use std::{collections::BTreeMap, hash::BuildHasher};
+use std::{collections::BTreeMap, hash::BuildHasher, sync::Arc};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 /// The most choices in one call: `n` times the number of prompts.
-const MAX_ANSWERS: usize = 128;
+pub const MAX_ANSWERS: usize = 128;
+pub const MAX_TOKENS: usize = u32::MAX as usize;
 const MAX_STOPS: usize = 16;
 const MAX_STOP_BYTES: usize = 256;
-const MAX_TOKENS: usize = u32::MAX as usize;
-/// OpenAI's default for `/v1/completions`.
-const DEFAULT_COMPLETION_TOKENS: usize = 16;
 /// Requests share cached prompts only if they agree in all of these, and in their API key.
 const CACHE_SCOPE_KEYS: [&str; 4] = ["user", "safety_identifier", "prompt_cache_key", "cache_salt"];
 
@@ -27,96 +24,136 @@ const CACHE_SCOPE_KEYS: [&str; 4] = ["user", "safety_identifier", "prompt_cache_
 pub enum Endpoint {
     Chat,
     Completions,
+    Responses,
+    Messages,
+    /// As `Messages`, but the prompt is only counted.
+    CountTokens,
 }
 
 /// What one call asks for.
 pub struct ApiRequest {
+    pub served: Arc<ServedModel>,
     /// One for each choice: `n` of the first prompt, then `n` of the second.
     pub requests: Vec<Request>,
-    /// The JSON schema of all the choices. It is not in `requests`, since it is compiled before they reach the engine.
-    pub schema: Option<Value>,
-    pub n: usize,
-    pub logprobs: bool,
+    /// What all the choices are held to. It is compiled before they reach the engine.
+    pub grammar: Option<Grammar>,
+    /// The parameter that an error in the grammar is about.
+    pub grammar_key: &'static str,
     pub stream: bool,
-    /// End the stream with the counts of tokens.
-    pub include_usage: bool,
+    pub shape: ReplyShape,
 }
 
-enum Prompt {
+/// What a call asks of its reply, beyond the answers.
+#[derive(Default)]
+pub struct ReplyShape {
+    /// The number of choices for each prompt.
+    pub n: usize,
+    pub logprobs: bool,
+    /// End the stream with the counts of tokens.
+    pub include_usage: bool,
+    /// With `echo`, the text of each prompt. It is `None` for one that was given as ids.
+    pub echo: Option<Vec<Option<String>>>,
+    /// The parameters that the reply repeats.
+    pub repeated: Value,
+}
+
+/// The part of a call that each endpoint spells in its own way.
+#[derive(Default)]
+pub struct Input {
+    pub prompts: Vec<Prompt>,
+    pub max_tokens: Option<usize>,
+    pub stop: Option<Vec<String>>,
+    pub schema: Option<Value>,
+    pub top_logprobs: usize,
+    /// Another name that requests must agree in to share cached prompts.
+    pub user: Option<Value>,
+    pub shape: ReplyShape,
+}
+
+pub enum Prompt {
     Text(String),
     Ids(Vec<u32>),
-    Chat(Vec<Message>),
+    Chat(Vec<Message>, ChatOptions),
 }
 
 impl ApiRequest {
     /// This tokenizes the prompts, so it may take a while. `api_key` is the index of the client's key.
-    pub fn parse(endpoint: Endpoint, body: &[u8], api_key: usize, served: &ServedModel) -> ApiResult<Self> {
-        let (mut fields, mut request) = (Fields::of_body(body)?, served.defaults.clone());
-        let limits = [fields.within("max_completion_tokens", 1..=MAX_TOKENS)?, fields.within("max_tokens", 1..=MAX_TOKENS)?];
-        request.max_tokens = limits.into_iter().flatten().min();
-        let (key, prompts, alternatives) = match endpoint {
-            Endpoint::Chat => ("messages", vec![Prompt::Chat(messages(&mut fields)?)], chat_alternatives(&mut fields)?),
-            Endpoint::Completions => {
-                request.max_tokens.get_or_insert(DEFAULT_COMPLETION_TOKENS);
-                ("prompt", prompts(&mut fields)?, fields.within("logprobs", 0..=MAX_TOP)?)
-            }
+    pub fn parse(endpoint: Endpoint, body: &[u8], api_key: usize, models: &Models) -> ApiResult<Self> {
+        let mut fields = Fields::of_body(body)?;
+        let served = models.choose(fields.value("model"))?.clone();
+        let (input, key, schema_key) = match endpoint {
+            Endpoint::Chat => (openai::chat(&mut fields)?, "messages", "response_format"),
+            Endpoint::Completions => (openai::completion(&mut fields)?, "prompt", "response_format"),
+            Endpoint::Responses => (responses::input(&mut fields)?, "input", "text.format"),
+            Endpoint::Messages | Endpoint::CountTokens => (anthropic::input(&mut fields)?, "messages", "output_config.format"),
         };
-        request.top_logprobs = alternatives.unwrap_or(0);
+        let Input { prompts, max_tokens, stop, schema, top_logprobs, user, mut shape } = input;
+        let mut request = served.defaults.clone();
+        (request.max_tokens, request.schema, request.top_logprobs) = (max_tokens, schema, top_logprobs);
         request.sampling = sampling(&mut fields, request.sampling)?;
         request.presence_penalty = fields.within("presence_penalty", -2.0..=2.0)?.unwrap_or(request.presence_penalty);
         request.frequency_penalty = fields.within("frequency_penalty", -2.0..=2.0)?.unwrap_or(request.frequency_penalty);
         request.logit_bias = biases(&mut fields, served.vocab)?;
-        request.stop = stops(&mut fields)?.unwrap_or(request.stop);
-        let schema = schema(&mut fields)?;
+        request.stop = stop.unwrap_or(request.stop);
         let names = CACHE_SCOPE_KEYS.map(|key| fields.value(key).map(|name| name.to_string()));
-        request.cache_salt = served.salts.hash_one((api_key, names));
+        request.cache_salt = models.salts.hash_one((api_key, names, user.map(|name| name.to_string())));
         request.ignore_eos = fields.flag("ignore_eos")?;
-        let (seed, n) = (seed(&mut fields)?, fields.within("n", 1..=MAX_ANSWERS)?.unwrap_or(1));
-        let (stream, include_usage) = (fields.flag("stream")?, include_usage(&mut fields)?);
-        fields.finish(|key, value| changes_nothing(key, value) || key == "best_of" && value == n)?;
-        if prompts.len() * n > MAX_ANSWERS {
-            let why = format!("{} prompts with n = {n} make more than {MAX_ANSWERS} answers", prompts.len());
+        let (seed, stream) = (seed(&mut fields)?.or(models.seed), fields.flag("stream")?);
+        fields.finish(changes_nothing)?;
+        shape.n = shape.n.max(1);
+        if prompts.len() * shape.n > MAX_ANSWERS {
+            let why = format!("{} prompts with n = {} make more than {MAX_ANSWERS} answers", prompts.len(), shape.n);
             return Err(ApiError::invalid(key, why));
         }
 
-        let mut requests = Vec::new();
-        for prompt in prompts {
-            request.prompt = prompt.encode(key, served)?;
-            requests.extend((0..n as u64).map(|choice| {
+        let (mut requests, mut grammar) = (Vec::new(), None);
+        for mut prompt in prompts {
+            let mut request = request.clone();
+            if let (Prompt::Chat(_, options), Some(thinking)) = (&mut prompt, models.thinking) {
+                options.chat_template_kwargs.entry(ChatOptions::ENABLE_THINKING).or_insert(thinking.into());
+            }
+            request.prompt = prompt.encode(key, &served, endpoint != Endpoint::CountTokens)?;
+            if let Prompt::Chat(messages, options) = &prompt {
+                let format = served.tokenizer.answer_format(messages, options, &request.prompt);
+                request.answer_format = Some(format.map_err(|error| ApiError::invalid("tools", error))?);
+            }
+            grammar = Grammar::take(&mut request);
+            requests.extend((0..shape.n as u64).map(|choice| {
                 let mut request = request.clone();
                 request.seed = seed.map_or(0, |seed| seed_of_choice(seed, choice));
                 request
             }));
         }
-        Ok(Self { requests, schema, n, logprobs: alternatives.is_some(), stream, include_usage })
+        let grammar_key = if request.schema.is_some() { schema_key } else { "tools" };
+        Ok(Self { served, requests, grammar, grammar_key, stream, shape })
     }
 }
 
 impl Prompt {
-    fn encode(self, key: &str, ServedModel { tokenizer, context, .. }: &ServedModel) -> ApiResult<Vec<u32>> {
+    fn encode(&self, key: &str, ServedModel { tokenizer, context, .. }: &ServedModel, must_fit: bool) -> ApiResult<Vec<u32>> {
         let too_long = |size: String| {
             let why = format!("the prompt has {size}, but the context holds {context} tokens");
             Err(ApiError::invalid(key, why).coded("context_length_exceeded"))
         };
         // Tokenizing takes many times the memory of its text, so what cannot fit is refused first.
-        let (bytes, turns) = match &self {
+        let (bytes, turns) = match self {
             Self::Text(text) => (text.len(), 0),
             Self::Ids(_) => (0, 0),
-            Self::Chat(messages) => (messages.iter().map(|message| message.content.len()).sum(), messages.len()),
+            Self::Chat(messages, _) => (messages.iter().map(|message| message.content.len()).sum(), messages.len()),
         };
-        if bytes > context.saturating_mul(tokenizer.max_token_bytes()) {
+        if must_fit && bytes > context.saturating_mul(tokenizer.max_token_bytes()) {
             return too_long(format!("{bytes} bytes, in tokens of at most {}", tokenizer.max_token_bytes()));
         }
-        if turns > *context {
+        if must_fit && turns > *context {
             return too_long(format!("{turns} messages"));
         }
         let ids = match self {
-            Self::Text(text) => tokenizer.encode_prompt(&text),
-            Self::Ids(ids) => Ok(ids),
-            Self::Chat(messages) => tokenizer.encode_chat(&messages),
+            Self::Text(text) => tokenizer.encode_prompt(text),
+            Self::Ids(ids) => Ok(ids.clone()),
+            Self::Chat(messages, options) => tokenizer.encode_chat_with(messages, options),
         };
         let ids = ids.map_err(|error| ApiError::invalid(key, error))?;
-        if ids.len() > *context {
+        if must_fit && ids.len() > *context {
             return too_long(format!("{} tokens", ids.len()));
         }
         Ok(ids)
@@ -126,73 +163,21 @@ impl Prompt {
 /// Whether a parameter that we do not apply leaves the answer as it would be if we did.
 fn changes_nothing(key: &str, value: &Value) -> bool {
     match key {
-        "model" | "metadata" | "store" | "service_tier" | "parallel_tool_calls" => true,
-        "prediction" | "prompt_cache_options" | "prompt_cache_retention" => true,
+        "metadata" | "client_metadata" | "store" | "service_tier" | "inference_geo" | "keep_alive" | "parallel_tool_calls" => {
+            true
+        }
+        "prediction" | "prompt_cache_options" | "prompt_cache_retention" | "cache_control" | "context_management" => true,
         "cache_prompt" => value == true,
-        "tools" | "functions" => *value == json!([]),
+        "tools" | "functions" | "mcp_servers" => *value == json!([]),
         "tool_choice" | "function_call" => value == "none" || value == "auto",
+        "reasoning_format" => value == "auto" || value == "deepseek",
         "modalities" => *value == json!(["text"]),
         "verbosity" => value == "medium",
-        "best_of" => value == 1,
-        "echo" => value == false,
+        "truncation" => value == "disabled",
+        "top_logprobs" => value == 0,
+        "echo" | "background" => value == false,
         "suffix" => value == "",
         _ => false,
-    }
-}
-
-fn messages(fields: &mut Fields) -> ApiResult<Vec<Message>> {
-    let list: Vec<Value> = fields.require("messages")?;
-    list.into_iter().enumerate().map(|(index, value)| message(fields.inner(&format!("messages[{index}]"), value)?)).collect()
-}
-
-fn message(mut fields: Fields) -> ApiResult<Message> {
-    let role = match fields.require::<String>("role")?.as_str() {
-        "developer" => "system".to_owned(),
-        role @ ("system" | "user" | "assistant") => role.to_owned(),
-        role => return Err(fields.invalid("role", format!("`{role}` is none of system, developer, user and assistant"))),
-    };
-    let content = match fields.value("content") {
-        Some(Value::String(text)) => text,
-        Some(Value::Array(parts)) => {
-            let texts = (0..).zip(parts).map(|(index, part)| text_part(fields.inner(&format!("content[{index}]"), part)?));
-            texts.collect::<ApiResult<Vec<_>>>()?.join("\n")
-        }
-        None if role == "assistant" => String::new(),
-        _ => return Err(fields.invalid("content", "expected a string or a list of text parts")),
-    };
-    // Clients send an earlier answer back with all its empty fields, and with what they have parsed of its content.
-    fields.finish(|key, value| matches!(key, "name" | "annotations" | "parsed") || key == "tool_calls" && *value == json!([]))?;
-    Ok(Message::new(role, content))
-}
-
-fn text_part(mut fields: Fields) -> ApiResult<String> {
-    let kind: String = fields.require("type")?;
-    if kind != "text" {
-        return Err(fields.invalid("type", format!("this server reads `text`, not `{kind}`")));
-    }
-    let text = fields.require("text")?;
-    fields.finish(|key, _| matches!(key, "cache_control" | "prompt_cache_breakpoint"))?;
-    Ok(text)
-}
-
-/// Reads `prompt`: a text, a list of ids, or a list of those.
-fn prompts(fields: &mut Fields) -> ApiResult<Vec<Prompt>> {
-    let list = match fields.require("prompt")? {
-        Value::Array(list) if list.first().is_some_and(|first| !first.is_number()) => list,
-        one => vec![one],
-    };
-    let prompt = |value| match value {
-        Value::String(text) => Ok(Prompt::Text(text)),
-        ids => fields.parse("prompt", ids).map(Prompt::Ids),
-    };
-    list.into_iter().map(prompt).collect()
-}
-
-/// How many of the likeliest tokens go with each log-probability, if those are wanted.
-fn chat_alternatives(fields: &mut Fields) -> ApiResult<Option<usize>> {
-    match (fields.flag("logprobs")?, fields.within("top_logprobs", 0..=MAX_TOP)?.unwrap_or(0)) {
-        (false, 1..) => Err(fields.invalid("top_logprobs", "it needs `logprobs` to be true")),
-        (wanted, count) => Ok(wanted.then_some(count)),
     }
 }
 
@@ -237,44 +222,14 @@ fn biases(fields: &mut Fields, vocab: usize) -> ApiResult<Vec<(u32, f32)>> {
     Ok(processor.bias.to_vec())
 }
 
-fn stops(fields: &mut Fields) -> ApiResult<Option<Vec<String>>> {
-    let stops = match fields.value("stop") {
+pub fn stops(fields: &mut Fields, key: &str) -> ApiResult<Option<Vec<String>>> {
+    let stops = match fields.value(key) {
         None => return Ok(None),
         Some(Value::String(stop)) => vec![stop],
-        Some(list) => fields.parse("stop", list)?,
+        Some(list) => fields.parse(key, list)?,
     };
     if stops.len() > MAX_STOPS || stops.iter().any(|stop| !(1..=MAX_STOP_BYTES).contains(&stop.len())) {
-        return Err(fields.invalid("stop", format!("it takes up to {MAX_STOPS} strings, each of 1 to {MAX_STOP_BYTES} bytes")));
+        return Err(fields.invalid(key, format!("it takes up to {MAX_STOPS} strings, each of 1 to {MAX_STOP_BYTES} bytes")));
     }
     Ok(Some(stops))
-}
-
-fn schema(fields: &mut Fields) -> ApiResult<Option<Value>> {
-    let any_object = || json!({"type": "object"});
-    let Some(mut format) = fields.object("response_format")? else { return Ok(None) };
-    let schema = match format.require::<String>("type")?.as_str() {
-        "text" => None,
-        "json_object" => Some(any_object()),
-        "json_schema" => {
-            let wrapper = format.require("json_schema")?;
-            let mut wrapper = format.inner("json_schema", wrapper)?;
-            let schema = wrapper.value("schema").unwrap_or_else(any_object);
-            // The compiler checks this too, but a call would hold a larger one while it waited its turn.
-            if schema.to_string().len() > Request::MAX_SCHEMA_BYTES {
-                return Err(wrapper.invalid("schema", format!("it has more than {} bytes", Request::MAX_SCHEMA_BYTES)));
-            }
-            wrapper.finish(|key, _| matches!(key, "name" | "description" | "strict"))?;
-            Some(schema)
-        }
-        kind => return Err(format.invalid("type", format!("`{kind}` is none of text, json_object and json_schema"))),
-    };
-    format.finish(|_, _| false)?;
-    Ok(schema)
-}
-
-fn include_usage(fields: &mut Fields) -> ApiResult<bool> {
-    let Some(mut options) = fields.object("stream_options")? else { return Ok(false) };
-    let wanted = options.flag("include_usage")?;
-    options.finish(|key, _| key == "include_obfuscation")?;
-    Ok(wanted)
 }

@@ -1,4 +1,4 @@
-//! Compiles the schemas of requests, on threads that neither the engine nor the tokenizers wait for.
+//! Compiles the schemas and tools of requests, on threads that neither the engine nor the tokenizers wait for.
 
 use super::{
     api_request::ApiRequest,
@@ -7,7 +7,8 @@ use super::{
 };
 use crate::generate::{Guide, Schemas};
 use std::{
-    sync::{Arc, OnceLock},
+    collections::VecDeque,
+    sync::{Arc, Mutex, OnceLock, PoisonError},
     thread,
     time::Duration,
 };
@@ -21,34 +22,60 @@ const THREADS_PER_KEY: usize = 2;
 /// Far more than a schema within the limits of size is known to take.
 const TIME_LIMIT: Duration = Duration::from_secs(10);
 
+/// An agent sends the same tools with every call, and may take turns with a few other sets.
+const CACHED_PER_KEY: usize = 4;
+
 pub struct SchemaCompiler {
-    served: Arc<ServedModel>,
-    /// Indexing the vocabulary takes time and memory, so it waits for the first schema.
-    schemas: Arc<OnceLock<ApiResult<Schemas>>>,
-    /// The free threads of each API key.
-    threads: Vec<Arc<Semaphore>>,
+    /// One for each model. Indexing a vocabulary takes time and memory, so it waits for the first schema.
+    schemas: Arc<[OnceLock<ApiResult<Schemas>>]>,
+    keys: Vec<Arc<PerKey>>,
     time_limit: Duration,
 }
 
+/// The model, the cache salt and the grammar's own key. With the salt, timing tells no client what another has sent.
+type CacheKey = (usize, u64, String);
+
+struct PerKey {
+    free_threads: Arc<Semaphore>,
+    /// The most recently used comes first.
+    cache: Mutex<VecDeque<(CacheKey, Guide)>>,
+}
+
+impl PerKey {
+    fn get_or_compile(&self, key: CacheKey, compile: impl FnOnce() -> anyhow::Result<Guide>) -> anyhow::Result<Guide> {
+        let cache = || self.cache.lock().unwrap_or_else(PoisonError::into_inner);
+        let found = cache().iter().find(|(known, _)| *known == key).map(|(_, guide)| guide.clone());
+        let (guide, mut cache) = (found.map_or_else(compile, Ok)?, cache());
+        cache.retain(|(known, _)| *known != key);
+        cache.push_front((key, guide.clone()));
+        cache.truncate(CACHED_PER_KEY);
+        Ok(guide)
+    }
+}
+
 impl SchemaCompiler {
-    pub fn new(served: Arc<ServedModel>, keys: usize) -> Self {
-        let threads = (0..keys.max(1)).map(|_| Arc::new(Semaphore::new(THREADS_PER_KEY))).collect();
-        Self { served, schemas: Arc::default(), threads, time_limit: TIME_LIMIT }
+    pub fn new(models: usize, keys: usize) -> Self {
+        let per_key = |_| Arc::new(PerKey { free_threads: Arc::new(Semaphore::new(THREADS_PER_KEY)), cache: Mutex::default() });
+        let schemas = (0..models).map(|_| OnceLock::new()).collect();
+        Self { schemas, keys: (0..keys.max(1)).map(per_key).collect(), time_limit: TIME_LIMIT }
     }
 
-    /// Returns a guide for each choice, or none if there is no schema. Dropping the future stops the work between phases.
+    /// Returns a guide for each choice, or none if there is no grammar. Dropping the future stops the work between phases.
     pub async fn compile(&self, api_request: &ApiRequest, key: usize) -> ApiResult<Vec<Guide>> {
-        let Some(schema) = api_request.schema.clone() else { return Ok(Vec::new()) };
-        let (count, ends_at_eos) = (api_request.requests.len(), !api_request.requests[0].ignore_eos);
-        let permit = self.threads[key].clone().acquire_owned().await.map_err(ApiError::internal)?;
-        let (served, schemas, (sender, guides)) = (self.served.clone(), self.schemas.clone(), oneshot::channel());
-        let refusal = |why| ApiError::invalid("response_format", why);
+        let ApiRequest { grammar: Some(grammar), requests, served, grammar_key, .. } = api_request else { return Ok(Vec::new()) };
+        let (count, ends_at_eos, salt) = (requests.len(), !requests[0].ignore_eos, requests[0].cache_salt);
+        let permit = self.keys[key].free_threads.clone().acquire_owned().await.map_err(ApiError::internal)?;
+        let (grammar, served, schemas, per_key) = (grammar.clone(), served.clone(), self.schemas.clone(), self.keys[key].clone());
+        let (param, (sender, guides)) = (*grammar_key, oneshot::channel());
+        let refusal = move |why| ApiError::invalid(param, why);
         // The thread is not joined, so that it cannot keep the server from stopping.
         let compile = move || {
-            let ServedModel { tokenizer, vocab, end_tokens, .. } = &*served;
-            let schemas = schemas.get_or_init(|| Schemas::new(tokenizer, *vocab, end_tokens).map_err(ApiError::internal));
-            let start = schemas.as_ref().map_err(Clone::clone);
-            let start = start.and_then(|schemas| schemas.compile(schema, || !sender.is_closed()).map_err(refusal));
+            let ServedModel { index, tokenizer, vocab, end_tokens, .. } = &*served;
+            let schemas = schemas[*index].get_or_init(|| Schemas::new(tokenizer, *vocab, end_tokens).map_err(ApiError::internal));
+            let start = schemas.as_ref().map_err(Clone::clone).and_then(|schemas| {
+                let compile = || schemas.compile(&grammar, || !sender.is_closed());
+                grammar.key().and_then(|text| per_key.get_or_compile((*index, salt, text), compile)).map_err(refusal)
+            });
             let _ = sender.send(start.map(|start| (0..count).map(|_| start.fork(ends_at_eos)).collect()));
             drop(permit);
         };
@@ -65,21 +92,21 @@ impl SchemaCompiler {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::serve::tests::{SERVED, api_request};
+    use crate::serve::tests::{MODELS, api_request};
     use futures_util::FutureExt;
     use serde_json::json;
     use std::sync::Barrier;
 
     /// Runs `test` on a compiler whose threads are stuck until `test` calls the function that it is given.
     fn with_stuck_compiler(time_limit: Duration, test: impl AsyncFnOnce(&SchemaCompiler, &ApiRequest, &dyn Fn())) {
-        let compiler = SchemaCompiler { time_limit, ..SchemaCompiler::new(SERVED.clone(), 2) };
+        let compiler = SchemaCompiler { time_limit, ..SchemaCompiler::new(1, 2) };
         let barrier = Arc::new(Barrier::new(2));
         let (schemas, stuck) = (compiler.schemas.clone(), barrier.clone());
         thread::spawn(move || {
-            schemas.get_or_init(|| {
+            schemas[0].get_or_init(|| {
                 stuck.wait();
                 stuck.wait();
-                Ok(Schemas::new(&SERVED.tokenizer, SERVED.vocab, &[]).unwrap())
+                Ok(Schemas::new(&MODELS.all[0].tokenizer, MODELS.all[0].vocab, &[]).unwrap())
             });
         });
         barrier.wait();
@@ -98,12 +125,27 @@ mod tests {
     }
 
     #[test]
+    fn a_grammar_is_compiled_once_until_others_push_it_out() {
+        let (served, compiler, mut compiled) = (&MODELS.all[0], SchemaCompiler::new(1, 2), Vec::new());
+        let grammar = api_request(json!({"response_format": {"type": "json_object"}})).grammar.unwrap();
+        let guide = Schemas::new(&served.tokenizer, served.vocab, &[]).unwrap().compile(&grammar, || true).unwrap();
+        for (key, salt) in [(0, 1), (0, 1), (1, 1), (0, 2), (0, 3), (0, 1), (0, 4), (0, 5), (0, 1), (0, 2)] {
+            let compile = || {
+                compiled.push((key, salt));
+                Ok(guide.clone())
+            };
+            compiler.keys[key].get_or_compile((0, salt, String::new()), compile).unwrap();
+        }
+        assert_eq!(compiled, [(0, 1), (1, 1), (0, 2), (0, 3), (0, 4), (0, 5), (0, 2)]);
+    }
+
+    #[test]
     fn clients_that_hang_up_occupy_only_the_threads_of_their_own_key_until_those_stop() {
         with_stuck_compiler(Duration::from_secs(3600), async |compiler, request, release| {
             for _ in 0..3 * THREADS_PER_KEY {
                 assert!(compiler.compile(request, 0).now_or_never().is_none());
             }
-            assert_eq!([0, 1].map(|key| compiler.threads[key].available_permits()), [0, THREADS_PER_KEY]);
+            assert_eq!([0, 1].map(|key| compiler.keys[key].free_threads.available_permits()), [0, THREADS_PER_KEY]);
             release();
             assert_eq!(compiler.compile(request, 0).await.unwrap().len(), 1);
         });

@@ -1,7 +1,7 @@
-//! Errors in OpenAI's shape.
+//! A refusal or a failure, and its body in OpenAI's shape.
 
 use axum::{
-    Json,
+    Extension, Json,
     http::{HeaderValue, StatusCode, header},
     response::{IntoResponse, Response},
 };
@@ -10,9 +10,9 @@ use std::fmt::Display;
 
 #[derive(Clone, Debug)]
 pub struct ApiError {
-    status: StatusCode,
-    message: String,
-    param: Option<String>,
+    pub status: StatusCode,
+    pub message: String,
+    pub param: Option<String>,
     code: Option<&'static str>,
 }
 
@@ -58,7 +58,8 @@ impl ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let mut response = (self.status, Json(self.body())).into_response();
+        // The outermost layer logs the error, and gives it another API's shape.
+        let mut response = (self.status, Extension(self.clone()), Json(self.body())).into_response();
         let (name, value) = match self.status {
             StatusCode::UNAUTHORIZED => (header::WWW_AUTHENTICATE, "Bearer"),
             StatusCode::TOO_MANY_REQUESTS => (header::RETRY_AFTER, "1"),

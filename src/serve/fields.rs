@@ -25,6 +25,20 @@ impl Fields {
         Ok(Self { prefix: format!("{}{place}.", self.prefix), left })
     }
 
+    /// As [`Self::inner`], for each item of a list.
+    pub fn inner_list(&self, key: &str, list: Value) -> ApiResult<Vec<Self>> {
+        let Value::Array(items) = list else { return Err(self.invalid(key, "expected a list")) };
+        (0..).zip(items).map(|(index, item)| self.inner(&format!("{key}[{index}]"), item)).collect()
+    }
+
+    pub fn unsupported(&self, key: &str) -> ApiError {
+        self.invalid(key, "this server does not support it").coded("unsupported_parameter")
+    }
+
+    pub fn peek(&self, key: &str) -> Option<&Value> {
+        self.left.get(key).filter(|value| !value.is_null())
+    }
+
     pub fn invalid(&self, key: &str, why: impl Display) -> ApiError {
         ApiError::invalid(&format!("{}{key}", self.prefix), why)
     }
@@ -43,6 +57,14 @@ impl Fields {
 
     pub fn require<T: DeserializeOwned>(&mut self, key: &str) -> ApiResult<T> {
         self.take(key)?.ok_or_else(|| self.invalid(key, "it is required"))
+    }
+
+    /// The object's `type`, which must be one of `known`.
+    pub fn require_type(&mut self, known: &[&str]) -> ApiResult<String> {
+        match self.require::<String>("type")? {
+            kind if known.contains(&&*kind) => Ok(kind),
+            kind => Err(self.invalid("type", format!("this server reads `{}`, not `{kind}`", known.join("`, `")))),
+        }
     }
 
     pub fn flag(&mut self, key: &str) -> ApiResult<bool> {
@@ -65,10 +87,31 @@ impl Fields {
         self.value(key).map(|value| self.inner(key, value)).transpose()
     }
 
+    /// Takes the object at `key` apart with `read`, which may leave only `labels` in it.
+    pub fn read_object<T: Default>(
+        &mut self,
+        key: &str,
+        labels: &[&str],
+        read: impl FnOnce(&mut Self) -> ApiResult<T>,
+    ) -> ApiResult<T> {
+        let Some(mut object) = self.object(key)? else { return Ok(T::default()) };
+        let value = read(&mut object)?;
+        object.finish(|key, _| labels.contains(&key)).map(|()| value)
+    }
+
+    /// A list of objects, which is empty if it is absent.
+    pub fn objects(&mut self, key: &str) -> ApiResult<Vec<Self>> {
+        self.value(key).map_or(Ok(Vec::new()), |list| self.inner_list(key, list))
+    }
+
+    pub fn required_objects(&mut self, key: &str) -> ApiResult<Vec<Self>> {
+        self.require(key).and_then(|list| self.inner_list(key, list))
+    }
+
     /// Refuses any key that was not taken, unless `changes_nothing` says that it can be ignored.
     pub fn finish(self, changes_nothing: impl Fn(&str, &Value) -> bool) -> ApiResult<()> {
         match self.left.iter().find(|(key, value)| !value.is_null() && !changes_nothing(key, value)) {
-            Some((key, _)) => Err(self.invalid(key, "this server does not support it").coded("unsupported_parameter")),
+            Some((key, _)) => Err(self.unsupported(key)),
             None => Ok(()),
         }
     }

@@ -7,6 +7,7 @@ use std::net::IpAddr;
 
 pub struct Guard {
     pub keys: Vec<String>,
+    pub origins: Vec<String>,
 }
 
 impl Guard {
@@ -14,7 +15,9 @@ impl Guard {
     ///
     /// After DNS rebinding both match, so `Host` must be a loopback name, which no attacker can own.
     /// With a key any name will do, since such a page does not have the key.
-    pub fn check_site(&self, headers: &HeaderMap) -> ApiResult<()> {
+    ///
+    /// Returns the CORS headers for a call from an origin that is allowed.
+    pub fn check_site(&self, headers: &HeaderMap) -> ApiResult<HeaderMap> {
         let forbid = |message| Err(ApiError::new(StatusCode::FORBIDDEN, message));
         let host = headers.get(header::HOST).map(|host| host.as_bytes());
         if self.keys.is_empty() && !host.is_none_or(is_loopback) {
@@ -24,10 +27,21 @@ impl Guard {
             let site = origin.strip_prefix(b"http://").or(origin.strip_prefix(b"https://"));
             site.zip(host).is_some_and(|(site, host)| site.eq_ignore_ascii_case(host))
         };
-        if !headers.get_all(header::ORIGIN).iter().all(|origin| is_ours(origin.as_bytes())) {
-            return forbid("a page from another origin cannot call this server");
+        let is_allowed =
+            |origin: &[u8]| self.origins.iter().any(|known| known == "*" || known.as_bytes().eq_ignore_ascii_case(origin));
+        let mut cors = HeaderMap::new();
+        for origin in headers.get_all(header::ORIGIN).iter().filter(|origin| !is_ours(origin.as_bytes())) {
+            if !is_allowed(origin.as_bytes()) {
+                return forbid("a page from another origin cannot call this server, unless --allow-origin names it");
+            }
+            cors.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin.clone());
+            cors.insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, header::RETRY_AFTER.into());
+            cors.insert(header::VARY, header::ORIGIN.into());
+            if let Some(wanted) = headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS) {
+                cors.insert(header::ACCESS_CONTROL_ALLOW_HEADERS, wanted.clone());
+            }
         }
-        Ok(())
+        Ok(cors)
     }
 
     /// Returns the index of the client's key, or 0 if the server has no keys.
@@ -36,8 +50,11 @@ impl Guard {
             return Ok(0);
         }
         let given = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        let token = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("Bearer")).map_or("", |(_, token)| token.trim());
-        if let Some(key) = self.keys.iter().position(|key| constant_time_eq(token.as_bytes(), key.as_bytes())) {
+        let bearer = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("Bearer")).map(|(_, token)| token);
+        // Anthropic's clients have a header of their own.
+        let tokens = bearer.into_iter().chain(headers.get("x-api-key").and_then(|value| value.to_str().ok()));
+        let find = |token: &str| self.keys.iter().position(|key| constant_time_eq(token.trim().as_bytes(), key.as_bytes()));
+        if let Some(key) = tokens.filter_map(find).min() {
             return Ok(key);
         }
         let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";

@@ -1,6 +1,6 @@
-//! An HTTP server with OpenAI's API and a chat page, on one [`Engine`].
+//! An HTTP server with OpenAI's and Anthropic's APIs and a chat page, on one [`Engine`] or several.
 //!
-//! The engine has the caller's thread to itself. One more thread carries all the connections, and a few others tokenize
+//! The engines have the caller's thread to themselves. One more thread carries all the connections, and a few others tokenize
 //! and compile schemas.
 //!
 //! ```no_run
@@ -12,23 +12,31 @@
 //! # anyhow::Ok(())
 //! ```
 
+mod anthropic;
 mod api_request;
+mod blocks;
+mod chat_fields;
 mod compiler;
 mod connections;
+mod engines;
 mod error;
 mod fields;
 mod guard;
-mod logprobs;
+mod monitor;
+mod openai;
 mod queue;
 mod reply;
+mod responses;
 mod routes;
 mod served_model;
 #[cfg(test)]
 mod tests;
 
+pub use engines::load_engines;
+
 use crate::Engine;
 use anyhow::{Context, Result, ensure};
-use served_model::ServedModel;
+use served_model::Models;
 use std::{
     net::{SocketAddr, TcpListener, ToSocketAddrs},
     sync::Arc,
@@ -40,10 +48,13 @@ use tokio::sync::watch;
 /// Threads that parse and tokenize. Each may need many times the size of a body.
 const TOKENIZER_THREADS: usize = 4;
 
+/// Takes a line of the log. It is called on the thread of all the connections, so it must not block.
+pub type Logger = Arc<dyn Fn(&str) + Send + Sync>;
+
 /// Who may call a server, and its limits.
 #[derive(Clone)]
 pub struct ServerSettings {
-    /// What answers and `/v1/models` call the model.
+    /// What answers and `/v1/models` call the model of [`Server::run`].
     pub name: String,
     /// Clients must send one of these as a bearer token, and share no cached prompt with those of another. Without any,
     /// only a loopback address can be served.
@@ -52,11 +63,21 @@ pub struct ServerSettings {
     pub max_concurrent: usize,
     /// How long a client may take over its headers, over its body, or to accept more of an answer.
     pub client_timeout: Duration,
+    /// The origins, such as `http://localhost:5173`, whose pages may call the server. `*` is any, and needs an API key.
+    pub allowed_origins: Vec<String>,
+    /// The seed of a request that has none.
+    pub seed: Option<u64>,
+    /// Whether the model reasons, in a chat that does not say. By default the template decides.
+    pub thinking: Option<bool>,
+    /// Gets a line for each call of the API, with its status, its time and its counts of tokens, and none of its text.
+    pub log: Option<Logger>,
 }
 
 impl Default for ServerSettings {
     fn default() -> Self {
-        Self { name: "shadelm".into(), api_keys: Vec::new(), max_concurrent: 256, client_timeout: Duration::from_secs(30) }
+        let (api_keys, allowed_origins, seed, thinking, log) = Default::default();
+        let (name, client_timeout) = ("shadelm".into(), Duration::from_secs(30));
+        Self { name, api_keys, max_concurrent: 256, client_timeout, allowed_origins, seed, thinking, log }
     }
 }
 
@@ -79,6 +100,17 @@ impl Server {
             !settings.api_keys.is_empty() || addresses.iter().all(|address| address.ip().is_loopback()),
             "other machines can reach this address, so it needs `ServerSettings::api_keys` or SHADELM_API_KEY"
         );
+        for origin in &settings.allowed_origins {
+            let is_origin = origin.split_once("://").is_some_and(|(_, host)| !host.is_empty() && !host.contains(['/', '*']));
+            ensure!(
+                is_origin || origin == "*",
+                "`{origin}` is not an origin; write one like http://localhost:5173, with no path"
+            );
+            ensure!(
+                is_origin || !settings.api_keys.is_empty(),
+                "with `*` any web page could call the server, so it needs `ServerSettings::api_keys`"
+            );
+        }
         Ok(Self { listener: TcpListener::bind(&addresses[..])?, settings, stopping: watch::Sender::new(false) })
     }
 
@@ -97,16 +129,23 @@ impl Server {
     ///
     /// If the engine fails, `report` is called at once. Requests and `/health` then fail, and in the end so does this call.
     pub fn run(self, engine: &mut Engine, report: impl FnOnce(&anyhow::Error)) -> Result<()> {
+        let name = self.settings.name.clone();
+        self.run_all(vec![(name, engine)], report)
+    }
+
+    /// As [`Self::run`], for several engines. A call's `model` chooses one by its name, and by default the first.
+    pub fn run_all(self, engines: Vec<(String, &mut Engine)>, report: impl FnOnce(&anyhow::Error)) -> Result<()> {
         let Self { listener, settings, stopping } = self;
-        let served = ServedModel::new(settings.name.clone(), engine)?;
+        let models = Models::new(&engines, &settings)?;
+        let mut engines = Vec::from_iter(engines.into_iter().map(|(_, engine)| engine));
         let runtime =
             tokio::runtime::Builder::new_current_thread().max_blocking_threads(TOKENIZER_THREADS).enable_all().build()?;
-        let (queue, worker) = queue::pair(engine.usage(), settings.max_concurrent);
-        let router = routes::router(Arc::new(served), queue.clone(), &settings);
+        let (queue, worker) = queue::pair(engines.iter().map(|engine| engine.usage()).collect(), settings.max_concurrent);
+        let router = routes::router(models, queue.clone(), &settings);
         let network = thread::Builder::new().name("shadelm-http".into()).spawn(move || {
             runtime.block_on(connections::serve(listener, router, settings.client_timeout, stopping.subscribe(), &queue))
         })?;
-        let worked = worker.run(engine).inspect_err(report);
+        let worked = worker.run(&mut engines).inspect_err(report);
         network.join().ok().context("the server's network thread panicked")??;
         worked
     }

@@ -1,4 +1,4 @@
-//! The request queue between the connections and the engine, and the worker loop that runs the engine.
+//! The request queue between the connections and the engines, and the worker loop that gives each engine a step in turn.
 
 use super::error::{ApiError, ApiResult};
 use crate::{
@@ -24,8 +24,8 @@ const MAX_ADMISSION_TIME: Duration = Duration::from_millis(5);
 /// A token, and the index of the choice that it belongs to.
 pub type ChoiceOutput = (usize, Output);
 
-/// The engine's load, or the error that stopped it.
-type Status = ApiResult<Usage>;
+/// The load of each engine, or the error that stopped them.
+type Status = ApiResult<Vec<Usage>>;
 
 /// A share of the concurrency limit, with one permit for each choice. Dropping it frees them.
 pub type Permits = OwnedSemaphorePermit;
@@ -33,15 +33,22 @@ pub type Permits = OwnedSemaphorePermit;
 /// The channel is unbounded, so the engine never waits for a slow client. The permits bound how much can pile up.
 type OutputSender = mpsc::UnboundedSender<ApiResult<ChoiceOutput>>;
 
+/// The work for one choice.
+pub enum Task {
+    Generate(Box<Request>, Option<Box<Guide>>),
+    /// The log-probabilities of a prompt's own tokens, each with this many of the likeliest.
+    Score(Vec<u32>, usize),
+}
+
 struct Job {
+    model: usize,
     choice: usize,
-    request: Request,
-    guide: Option<Guide>,
+    task: Task,
     accepted: oneshot::Sender<ApiResult<()>>,
     sender: OutputSender,
 }
 
-pub fn pair(usage: Usage, limit: usize) -> (RequestQueue, Worker) {
+pub fn pair(usage: Vec<Usage>, limit: usize) -> (RequestQueue, Worker) {
     let ((jobs, inbox), status) = (mpsc::unbounded_channel(), watch::Sender::new(Ok(usage)));
     let queue = RequestQueue { jobs, status: status.clone(), limit, free: Arc::new(Semaphore::new(limit)) };
     (queue, Worker { inbox, status, clients: HashMap::new() })
@@ -60,36 +67,39 @@ impl RequestQueue {
         self.status.borrow().clone()
     }
 
-    /// Takes the permit of a call's first choice, before the call is parsed. [`Self::submit`] takes the others.
+    /// Takes the permit of a call's first choice, before the call is parsed. [`Self::acquire_rest`] takes the others.
     pub fn acquire_permit(&self) -> ApiResult<Permits> {
         self.reserve(1)
     }
 
-    /// Returns once the engine has accepted all of `requests`. If it refuses one, the others are cancelled.
-    /// `guides` has one guide for each request, or is empty if there is no schema.
-    pub async fn submit(&self, requests: Vec<Request>, guides: Vec<Guide>, mut permits: Permits) -> ApiResult<OutputStream> {
-        let unfinished = requests.len();
-        if unfinished > self.limit {
-            return Err(ApiError::invalid("n", format!("{unfinished} answers exceed the server's limit of {}", self.limit)));
+    /// Takes more permits, to have one for each of a call's choices.
+    pub fn acquire_rest(&self, mut permits: Permits, choices: usize) -> ApiResult<Permits> {
+        if choices > self.limit {
+            return Err(ApiError::invalid("n", format!("{choices} answers exceed the server's limit of {}", self.limit)));
         }
-        permits.merge(self.reserve(unfinished - 1)?);
-        let (sender, receiver) = mpsc::unbounded_channel();
-        let mut guides = guides.into_iter();
-        let admissions = requests.into_iter().enumerate().map(|(choice, request)| {
+        permits.merge(self.reserve(choices - 1)?);
+        Ok(permits)
+    }
+
+    /// Returns once the model's engine has accepted all of `tasks`, each with the index that its outputs will have.
+    /// If it refuses one, the others are cancelled.
+    pub async fn submit(&self, model: usize, tasks: Vec<(usize, Task)>) -> ApiResult<OutputStream> {
+        let (unfinished, (sender, receiver)) = (tasks.len(), mpsc::unbounded_channel());
+        let admissions = tasks.into_iter().map(|(choice, task)| {
             let (accepted, admission) = oneshot::channel();
             // A stopped engine drops the job, and waiting for its admission then fails.
-            let _ = self.jobs.send(Job { choice, request, guide: guides.next(), accepted, sender: sender.clone() });
+            let _ = self.jobs.send(Job { model, choice, task, accepted, sender: sender.clone() });
             admission
         });
         for admission in Vec::from_iter(admissions) {
             admission.await.map_err(|_| self.engine_error())??;
         }
-        Ok(OutputStream { receiver, unfinished, queue: self.clone(), _permits: permits })
+        Ok(OutputStream { receiver, unfinished, queue: self.clone() })
     }
 
     /// Returns once the engine has had no work for this long.
     pub async fn idle_for(&self, time: Duration) {
-        let busy = |status: &Status| status.as_ref().is_ok_and(|usage| usage.running + usage.waiting > 0);
+        let busy = |status: &Status| status.as_ref().is_ok_and(|all| all.iter().any(|usage| usage.running + usage.waiting > 0));
         let mut status = self.status.subscribe();
         while timeout(time, status.wait_for(busy)).await.is_ok() {
             let _ = status.wait_for(|status| !busy(status)).await;
@@ -113,7 +123,6 @@ pub struct OutputStream {
     receiver: mpsc::UnboundedReceiver<ApiResult<ChoiceOutput>>,
     unfinished: usize,
     queue: RequestQueue,
-    _permits: Permits,
 }
 
 impl OutputStream {
@@ -131,52 +140,58 @@ impl OutputStream {
 pub struct Worker {
     inbox: mpsc::UnboundedReceiver<Job>,
     status: watch::Sender<Status>,
-    /// For each request in the engine, the index of its choice and the channel to its client.
-    clients: HashMap<RequestId, (usize, OutputSender)>,
+    /// For each request in an engine, the index of its choice and the channel to its client.
+    clients: HashMap<(usize, RequestId), (usize, OutputSender)>,
 }
 
 impl Worker {
-    /// Runs the engine until every [`RequestQueue`] is dropped, or the engine fails.
-    pub fn run(mut self, engine: &mut Engine) -> Result<()> {
-        let worked = panic::catch_unwind(AssertUnwindSafe(|| self.work(engine))).unwrap_or_else(|_| Err(anyhow!("it panicked")));
+    /// Runs the engines until every [`RequestQueue`] is dropped, or one fails. They share a device, so that stops them all.
+    pub fn run(mut self, engines: &mut [&mut Engine]) -> Result<()> {
+        let worked = panic::catch_unwind(AssertUnwindSafe(|| self.work(engines))).unwrap_or_else(|_| Err(anyhow!("it panicked")));
         worked.map_err(|error| error.context("the engine has stopped")).inspect_err(|error| {
             let _ = self.status.send_replace(Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, error)));
         })
     }
 
-    fn work(&mut self, engine: &mut Engine) -> Result<()> {
+    fn work(&mut self, engines: &mut [&mut Engine]) -> Result<()> {
         loop {
             let start = Instant::now();
             while start.elapsed() < MAX_ADMISSION_TIME
                 && let Ok(job) = self.inbox.try_recv()
             {
-                self.admit(engine, job);
+                self.admit(engines, job);
             }
-            self.clients.extract_if(|_, (_, sender)| sender.is_closed()).for_each(|(id, _)| engine.cancel(id));
-            let _ = self.status.send_replace(Ok(engine.usage()));
+            self.clients.extract_if(|_, (_, sender)| sender.is_closed()).for_each(|((model, id), _)| engines[model].cancel(id));
+            let _ = self.status.send_replace(Ok(engines.iter().map(|engine| engine.usage()).collect()));
             if self.clients.is_empty() {
                 let Some(job) = self.inbox.blocking_recv() else { return Ok(()) };
-                self.admit(engine, job);
-            } else {
-                engine.step()?.into_iter().for_each(|result| self.deliver(result));
+                self.admit(engines, job);
+                continue;
+            }
+            for (model, engine) in engines.iter_mut().enumerate() {
+                engine.step()?.into_iter().for_each(|result| self.deliver(model, result));
             }
         }
     }
 
-    fn admit(&mut self, engine: &mut Engine, Job { choice, request, guide, accepted, sender }: Job) {
+    fn admit(&mut self, engines: &mut [&mut Engine], Job { model, choice, task, accepted, sender }: Job) {
         if !sender.is_closed() {
-            let admission = engine.add_guided(request, guide).map(|id| drop(self.clients.insert(id, (choice, sender))));
+            let admission = match task {
+                Task::Generate(request, guide) => engines[model].add_guided(*request, guide.map(|guide| *guide)),
+                Task::Score(tokens, top) => engines[model].add_scoring_with(tokens, top),
+            };
+            let admission = admission.map(|id| drop(self.clients.insert((model, id), (choice, sender))));
             let _ = accepted.send(admission.map_err(ApiError::bad_request));
         }
     }
 
-    fn deliver(&mut self, result: Result<Output, Failure>) {
+    fn deliver(&mut self, model: usize, result: Result<Output, Failure>) {
         let (id, last) = result.as_ref().map_or_else(|failure| (failure.request, true), |ok| (ok.request, ok.finish.is_some()));
-        if let Some((choice, sender)) = self.clients.get(&id) {
+        if let Some((choice, sender)) = self.clients.get(&(model, id)) {
             let _ = sender.send(result.map(|output| (*choice, output)).map_err(|failure| ApiError::internal(failure.error)));
         }
         if last {
-            self.clients.remove(&id);
+            self.clients.remove(&(model, id));
         }
     }
 }

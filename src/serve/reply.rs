@@ -1,195 +1,137 @@
-//! From the engine's tokens to OpenAI's replies, whole or streamed.
+//! From the engine's tokens to a reply, whole or streamed. Each API gives the reply its own shape.
 
 use super::{
-    api_request::{ApiRequest, Endpoint},
-    error::ApiResult,
-    logprobs::{Logprobs, Position},
-    queue::OutputStream,
-    served_model::ServedModel,
-    served_model::unix_time,
+    api_request::ApiRequest,
+    error::{ApiError, ApiResult},
+    monitor::Record,
+    queue::{OutputStream, Permits},
 };
-use crate::{Finish, Output};
-use axum::{
-    Json,
-    response::{
-        IntoResponse, Response, Sse,
-        sse::{Event, KeepAlive},
-    },
+use crate::Output;
+use axum::response::{
+    IntoResponse, Response, Sse,
+    sse::{Event, KeepAlive},
 };
 use futures_util::{StreamExt, stream};
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 use std::sync::Arc;
 
-/// The state of one call's reply.
-pub struct Reply {
-    served: Arc<ServedModel>,
-    endpoint: Endpoint,
-    id: String,
-    created: u64,
-    streamed: bool,
-    logprobs: bool,
-    include_usage: bool,
+pub trait Reply: Send {
+    fn start(&mut self, counts: TokenCounts, events: &mut Events);
+
+    /// Takes the next token of the choice `index`.
+    fn add(&mut self, index: usize, output: Output, events: &mut Events);
+
+    /// Returns the whole reply, which a stream has no use for.
+    fn finish(&mut self, counts: TokenCounts, events: &mut Events) -> Response;
+
+    /// The last event of a stream that fails half way.
+    fn fail(&mut self, error: &ApiError, events: &mut Events);
+}
+
+/// The events that are ready to be sent. A reply that is not streamed has none.
+pub struct Events(Option<Vec<Result<Event, axum::Error>>>);
+
+impl Events {
+    pub fn are_wanted(&self) -> bool {
+        self.0.is_some()
+    }
+
+    pub fn push(&mut self, event: impl FnOnce(Event) -> Result<Event, axum::Error>) {
+        if let Some(events) = &mut self.0 {
+            events.push(event(Event::default()));
+        }
+    }
+
+    pub fn data(&mut self, data: impl Serialize) {
+        self.push(|event| event.json_data(data));
+    }
+
+    /// An event that is named by the `type` in its data.
+    pub fn typed(&mut self, data: Value) {
+        self.push(|event| event.event(data["type"].as_str().unwrap_or_default()).json_data(&data));
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct TokenCounts {
+    pub prompt: usize,
+    /// The part of `prompt` that was found in the prefix cache.
+    pub cached: usize,
+    pub new: usize,
+}
+
+/// A name for a reply or a part of one, which no other has.
+pub fn new_id(prefix: &str) -> String {
+    format!("{prefix}{:032x}", fastrand::u128(..))
+}
+
+/// Carries one call's tokens to its client.
+pub struct Delivery {
+    reply: Box<dyn Reply>,
+    record: Arc<Record>,
+    counts: TokenCounts,
     /// The number of choices for each prompt.
     n: usize,
-    positions: Vec<Position>,
-    prompt_tokens: usize,
-    completion_tokens: usize,
     /// For each prompt, the tokens that its first choice found in the prefix cache.
-    cached_tokens: Vec<usize>,
+    cached: Vec<usize>,
+    _permits: Permits,
 }
 
-/// A choice, or in a stream the next part of one.
-struct Part {
-    index: usize,
-    text: String,
-    logprobs: Option<Logprobs>,
-    finish: Option<Finish>,
-}
-
-#[derive(Serialize)]
-struct Envelope<'a> {
-    id: &'a str,
-    object: &'static str,
-    created: u64,
-    model: &'a str,
-    choices: Vec<Choice>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    usage: Option<Value>,
-}
-
-#[derive(Serialize)]
-struct Choice {
-    index: usize,
-    #[serde(flatten)]
-    content: Content,
-    logprobs: Option<Logprobs>,
-    finish_reason: Option<Finish>,
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Content {
-    Text(String),
-    Message {
-        role: &'static str,
-        content: String,
-        refusal: (),
-    },
-    Delta {
-        #[serde(skip_serializing_if = "Option::is_none")]
-        role: Option<&'static str>,
-        content: String,
-    },
-}
-
-impl Reply {
-    pub fn new(endpoint: Endpoint, api_request: &ApiRequest, served: Arc<ServedModel>) -> Self {
-        let ApiRequest { ref requests, n, logprobs, stream, include_usage, .. } = *api_request;
-        let kind = if endpoint == Endpoint::Chat { "chatcmpl" } else { "cmpl" };
-        Self {
-            served,
-            endpoint,
-            id: format!("{kind}-{:032x}", fastrand::u128(..)),
-            created: unix_time(),
-            streamed: stream,
-            logprobs,
-            include_usage,
-            n,
-            positions: requests.iter().map(|each| Position { previous: each.prompt.last().copied(), characters: 0 }).collect(),
-            prompt_tokens: requests.iter().step_by(n).map(|request| request.prompt.len()).sum(),
-            completion_tokens: 0,
-            cached_tokens: vec![0; requests.len() / n],
-        }
+impl Delivery {
+    pub fn new(reply: Box<dyn Reply>, api_request: &ApiRequest, record: Arc<Record>, permits: Permits) -> Self {
+        let (requests, n) = (&api_request.requests, api_request.shape.n);
+        let counts =
+            TokenCounts { prompt: requests.iter().step_by(n).map(|request| request.prompt.len()).sum(), cached: 0, new: 0 };
+        record.count(counts);
+        Self { reply, record, counts, n, cached: vec![0; requests.len() / n], _permits: permits }
     }
 
     pub async fn whole(mut self, mut outputs: OutputStream) -> ApiResult<Response> {
-        let mut parts = Vec::from_iter((0..self.positions.len()).map(|index| self.part(index)));
+        let events = &mut Events(None);
+        self.reply.start(self.counts, events);
         while let Some((index, output)) = outputs.next().await? {
-            self.add(&mut parts[index], output);
+            self.add(index, output, events);
         }
-        let choices = parts.into_iter().map(|part| self.choice(part)).collect();
-        Ok(Json(self.envelope(choices, Some(self.usage()))).into_response())
+        Ok(self.reply.finish(self.counts, events))
     }
 
     /// Replies with server-sent events. If the request fails half way, the error is the last event.
-    pub fn stream(self, outputs: OutputStream) -> Response {
-        let opening = (0..self.positions.len()).filter(|_| self.endpoint == Endpoint::Chat).map(|index| {
-            let content = Content::Delta { role: Some("assistant"), content: String::new() };
-            self.event(Choice { index, content, logprobs: None, finish_reason: None })
-        });
-        let opening = stream::iter(Vec::from_iter(opening));
+    pub fn stream(mut self, outputs: OutputStream) -> Response {
+        let mut opening = Events(Some(Vec::new()));
+        self.reply.start(self.counts, &mut opening);
+        self.record.start_stream();
         let rest = stream::unfold(Some((self, outputs)), |state| async {
-            let (mut reply, mut outputs) = state?;
-            Some(match outputs.next().await {
-                Ok(Some((index, output))) => (Vec::from_iter(reply.token_event(index, output)), Some((reply, outputs))),
-                Ok(None) => (reply.closing_events(), None),
-                Err(error) => (vec![Event::default().json_data(error.body())], None),
-            })
+            let ((mut this, mut outputs), mut events) = (state?, Events(Some(Vec::new())));
+            match outputs.next().await {
+                Ok(Some((index, output))) => {
+                    this.add(index, output, &mut events);
+                    return Some((events, Some((this, outputs))));
+                }
+                Ok(None) => {
+                    this.reply.finish(this.counts, &mut events);
+                    this.record.end_stream(None);
+                }
+                Err(error) => {
+                    this.reply.fail(&error, &mut events);
+                    this.record.end_stream(Some(&error));
+                }
+            }
+            Some((events, None))
         });
-        let events = Sse::new(opening.chain(rest.flat_map(stream::iter))).keep_alive(KeepAlive::default());
+        let events = stream::iter([opening]).chain(rest).flat_map(|events| stream::iter(events.0.unwrap_or_default()));
         // A proxy would hold the events back.
-        ([("x-accel-buffering", "no")], events).into_response()
+        ([("x-accel-buffering", "no")], Sse::new(events).keep_alive(KeepAlive::default())).into_response()
     }
 
-    /// `None` if the token gives nothing to show yet.
-    fn token_event(&mut self, index: usize, output: Output) -> Option<Result<Event, axum::Error>> {
-        let mut part = self.part(index);
-        self.add(&mut part, output);
-        (!part.text.is_empty() || part.finish.is_some() || self.logprobs).then(|| self.event(self.choice(part)))
-    }
-
-    fn closing_events(&self) -> Vec<Result<Event, axum::Error>> {
-        let usage = self.include_usage.then(|| Event::default().json_data(self.envelope(Vec::new(), Some(self.usage()))));
-        usage.into_iter().chain([Ok(Event::default().data("[DONE]"))]).collect()
-    }
-
-    fn event(&self, choice: Choice) -> Result<Event, axum::Error> {
-        Event::default().json_data(self.envelope(vec![choice], self.include_usage.then_some(Value::Null)))
-    }
-
-    fn part(&self, index: usize) -> Part {
-        Part { index, text: String::new(), logprobs: self.logprobs.then(|| Logprobs::new(self.endpoint)), finish: None }
-    }
-
-    fn add(&mut self, part: &mut Part, output: Output) {
-        self.completion_tokens += 1;
-        if part.index.is_multiple_of(self.n) {
-            let cached = &mut self.cached_tokens[part.index / self.n];
-            *cached = output.cached.max(*cached);
+    fn add(&mut self, index: usize, output: Output, events: &mut Events) {
+        self.counts.new += 1;
+        if index.is_multiple_of(self.n) {
+            let more = output.cached.saturating_sub(self.cached[index / self.n]);
+            self.cached[index / self.n] += more;
+            self.counts.cached += more;
         }
-        let is_end_token = output.finish == Some(Finish::Stop) && self.served.end_tokens.contains(&output.token);
-        if let Some(logprobs) = part.logprobs.as_mut().filter(|_| !is_end_token) {
-            logprobs.push(&output, &mut self.positions[part.index], &self.served.tokenizer);
-        }
-        part.text += &output.text;
-        part.finish = output.finish;
-    }
-
-    fn choice(&self, Part { index, text, logprobs, finish }: Part) -> Choice {
-        let content = match self.endpoint {
-            Endpoint::Completions => Content::Text(text),
-            Endpoint::Chat if self.streamed => Content::Delta { role: None, content: text },
-            Endpoint::Chat => Content::Message { role: "assistant", content: text, refusal: () },
-        };
-        Choice { index, content, logprobs, finish_reason: finish }
-    }
-
-    fn envelope(&self, choices: Vec<Choice>, usage: Option<Value>) -> Envelope<'_> {
-        let object = match self.endpoint {
-            Endpoint::Completions => "text_completion",
-            Endpoint::Chat if self.streamed => "chat.completion.chunk",
-            Endpoint::Chat => "chat.completion",
-        };
-        Envelope { id: &self.id, object, created: self.created, model: &self.served.name, choices, usage }
-    }
-
-    fn usage(&self) -> Value {
-        json!({
-            "prompt_tokens": self.prompt_tokens,
-            "completion_tokens": self.completion_tokens,
-            "total_tokens": self.prompt_tokens + self.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": self.cached_tokens.iter().sum::<usize>()},
-        })
+        self.record.count(self.counts);
+        self.reply.add(index, output, events);
     }
 }

@@ -2,19 +2,24 @@
 
 use super::{
     ServerSettings,
+    anthropic::{self, MessageReply},
     api_request::{ApiRequest, Endpoint},
     compiler::SchemaCompiler,
     error::{ApiError, ApiResult},
     guard::Guard,
-    queue::RequestQueue,
-    reply::Reply,
-    served_model::ServedModel,
+    monitor::{Monitor, Record},
+    openai::CompletionReply,
+    queue::{RequestQueue, Task},
+    reply::{Delivery, Reply},
+    responses::ResponseReply,
+    served_model::{Models, ServedModel},
 };
+use crate::{Output, generate::Usage};
 use axum::{
-    Json, Router,
+    Extension, Json, Router,
     body::{Bytes, HttpBody},
-    extract::{DefaultBodyLimit, FromRequest, Path, Request, State, rejection::PathRejection},
-    http::{HeaderMap, HeaderName, StatusCode, Uri, header},
+    extract::{DefaultBodyLimit, FromRequest, MatchedPath, Path, Request, State, rejection::PathRejection},
+    http::{HeaderMap, HeaderName, Method, StatusCode, Uri, header},
     middleware::{self, Next},
     response::{IntoResponse, Response},
     routing::{get, post},
@@ -24,6 +29,14 @@ use std::{sync::Arc, time::Duration};
 use tokio::{task::spawn_blocking, time::timeout};
 
 const MAX_BODY_BYTES: usize = 4 << 20;
+
+const ENDPOINTS: [(&str, Endpoint); 5] = [
+    ("/v1/chat/completions", Endpoint::Chat),
+    ("/v1/completions", Endpoint::Completions),
+    ("/v1/responses", Endpoint::Responses),
+    ("/v1/messages", Endpoint::Messages),
+    ("/v1/messages/count_tokens", Endpoint::CountTokens),
+];
 
 /// The page's files: path, type and text.
 const ASSETS: [(&str, &str, &str); 4] = [
@@ -41,24 +54,29 @@ const ON_EVERY_RESPONSE: [(HeaderName, &str); 3] =
     [(header::CONTENT_SECURITY_POLICY, CSP), (header::X_CONTENT_TYPE_OPTIONS, "nosniff"), (header::CACHE_CONTROL, "no-store")];
 
 struct App {
-    served: Arc<ServedModel>,
+    models: Models,
     queue: RequestQueue,
     guard: Guard,
     compiler: SchemaCompiler,
+    monitor: Arc<Monitor>,
     client_timeout: Duration,
 }
 
 type Shared = State<Arc<App>>;
+type CallRecord = Extension<Arc<Record>>;
 
-pub fn router(served: Arc<ServedModel>, queue: RequestQueue, settings: &ServerSettings) -> Router {
-    let (guard, compiler) =
-        (Guard { keys: settings.api_keys.clone() }, SchemaCompiler::new(served.clone(), settings.api_keys.len()));
-    let app = Arc::new(App { served, queue, guard, compiler, client_timeout: settings.client_timeout });
-    let api = Router::new()
-        .route("/v1/chat/completions", post(|app, call| complete(app, call, Endpoint::Chat)))
-        .route("/v1/completions", post(|app, call| complete(app, call, Endpoint::Completions)))
-        .route("/v1/models", get(models))
+pub fn router(models: Models, queue: RequestQueue, settings: &ServerSettings) -> Router {
+    let guard = Guard { keys: settings.api_keys.clone(), origins: settings.allowed_origins.clone() };
+    let (compiler, monitor) = (SchemaCompiler::new(models.all.len(), guard.keys.len()), Monitor::new(settings.log.clone()));
+    let app = Arc::new(App { models, queue, guard, compiler, monitor: monitor.into(), client_timeout: settings.client_timeout });
+    let api = ENDPOINTS
+        .into_iter()
+        .fold(Router::new(), |router, (path, endpoint)| {
+            router.route(path, post(move |app, record, call| complete(app, record, call, endpoint)))
+        })
+        .route("/v1/models", get(list_models))
         .route("/v1/models/{*name}", get(model))
+        .route("/metrics", get(metrics))
         .route_layer(middleware::from_fn_with_state(app.clone(), require_key));
     ASSETS
         .into_iter()
@@ -68,35 +86,85 @@ pub fn router(served: Arc<ServedModel>, queue: RequestQueue, settings: &ServerSe
         .method_not_allowed_fallback(async || ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "this path takes another method"))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .layer(middleware::from_fn_with_state(app.clone(), require_own_site))
+        .layer(middleware::from_fn_with_state(app.clone(), record_call))
         .with_state(app)
 }
 
 async fn not_found(uri: Uri) -> ApiError {
-    let message = format!("there is nothing at {}; the API has /v1/chat/completions, /v1/completions and /v1/models", uri.path());
+    let message =
+        format!("there is nothing at {}; the API has {} and /v1/models", uri.path(), ENDPOINTS.map(|(path, _)| path).join(", "));
     ApiError::new(StatusCode::NOT_FOUND, message)
 }
 
-async fn require_own_site(app: Shared, call: Request, next: Next) -> ApiResult<impl IntoResponse> {
-    app.guard.check_site(call.headers())?;
-    Ok((ON_EVERY_RESPONSE, next.run(call).await))
+async fn record_call(app: Shared, mut call: Request, next: Next) -> Response {
+    let route = call.extensions().get::<MatchedPath>().map_or("-", MatchedPath::as_str);
+    let is_anthropic = route.starts_with("/v1/messages");
+    let record = Arc::new(Record::new(app.monitor.clone(), call.method().clone(), route));
+    call.extensions_mut().insert(record.clone());
+    let mut response = next.run(call).await;
+    let error = response.extensions_mut().remove::<ApiError>();
+    record.set_status(response.status(), error.as_ref());
+    if let Some(error) = error.filter(|_| is_anthropic) {
+        response.headers_mut().remove(header::CONTENT_LENGTH);
+        *response.body_mut() = anthropic::error_body(&error).to_string().into();
+    }
+    response
 }
 
-async fn require_key(app: Shared, call: Request, next: Next) -> ApiResult<Response> {
-    app.guard.check_key(call.headers())?;
+async fn require_own_site(app: Shared, call: Request, next: Next) -> ApiResult<impl IntoResponse> {
+    let cors = app.guard.check_site(call.headers())?;
+    // A browser asks before it sends the key.
+    let is_preflight = call.method() == Method::OPTIONS && !cors.is_empty();
+    let response = if is_preflight { StatusCode::NO_CONTENT.into_response() } else { next.run(call).await };
+    Ok((ON_EVERY_RESPONSE, cors, response))
+}
+
+async fn require_key(app: Shared, record: CallRecord, call: Request, next: Next) -> ApiResult<Response> {
+    let key = app.guard.check_key(call.headers())?;
+    if !app.guard.keys.is_empty() {
+        record.set_key(key);
+    }
     Ok(next.run(call).await)
 }
 
-async fn complete(app: Shared, call: Request, endpoint: Endpoint) -> ApiResult<Response> {
+async fn complete(app: Shared, Extension(record): CallRecord, call: Request, endpoint: Endpoint) -> ApiResult<Response> {
     let key = app.guard.check_key(call.headers())?;
     let body = read_body(call, app.client_timeout).await?;
-    let (served, permit) = (app.served.clone(), app.queue.acquire_permit()?);
+    let (shared, permit) = (app.0.clone(), app.queue.acquire_permit()?);
     // The permit moves into the task, since tokenizing goes on even if the client hangs up.
-    let reading = spawn_blocking(move || ApiRequest::parse(endpoint, &body, key, &served).map(|parsed| (parsed, permit)));
+    let reading = spawn_blocking(move || ApiRequest::parse(endpoint, &body, key, &shared.models).map(|parsed| (parsed, permit)));
     let (parsed, permit) = reading.await.map_err(ApiError::internal)??;
-    let reply = Reply::new(endpoint, &parsed, app.served.clone());
-    let guides = app.compiler.compile(&parsed, key).await?;
-    let outputs = app.queue.submit(parsed.requests, guides, permit).await?;
-    if parsed.stream { Ok(reply.stream(outputs)) } else { reply.whole(outputs).await }
+    if endpoint == Endpoint::CountTokens {
+        return Ok(Json(json!({"input_tokens": parsed.requests[0].prompt.len()})).into_response());
+    }
+    record.set_model(&parsed.served.name);
+    let mut guides = app.compiler.compile(&parsed, key).await?.into_iter();
+    let permits = app.queue.acquire_rest(permit, parsed.requests.len())?;
+    let reply: Box<dyn Reply> = match endpoint {
+        Endpoint::Chat | Endpoint::Completions => {
+            Box::new(CompletionReply::new(endpoint, &parsed, &score(&app, &parsed).await?)?)
+        }
+        Endpoint::Responses => Box::new(ResponseReply::new(&parsed)),
+        Endpoint::Messages | Endpoint::CountTokens => Box::new(MessageReply::new(&parsed)),
+    };
+    let delivery = Delivery::new(reply, &parsed, record, permits);
+    let requests = parsed.requests.into_iter().enumerate().filter(|(_, request)| request.max_tokens != Some(0));
+    let tasks = requests.map(|(index, request)| (index, Task::Generate(request.into(), guides.next().map(Box::new))));
+    let outputs = app.queue.submit(parsed.served.index, tasks.collect()).await?;
+    if parsed.stream { Ok(delivery.stream(outputs)) } else { delivery.whole(outputs).await }
+}
+
+/// If the call asks for `echo` with `logprobs`, scores the tokens of each prompt.
+async fn score(app: &App, ApiRequest { served, requests, shape, .. }: &ApiRequest) -> ApiResult<Vec<Vec<Output>>> {
+    let prompts = requests.iter().step_by(shape.n).filter(|_| shape.logprobs && shape.echo.is_some()).enumerate();
+    let mut scores = vec![Vec::new(); prompts.clone().count()];
+    let scored = prompts.filter(|(_, request)| request.prompt.len() > 1);
+    let tasks = Vec::from_iter(scored.map(|(index, request)| (index, Task::Score(request.prompt.clone(), request.top_logprobs))));
+    let mut outputs = app.queue.submit(served.index, tasks).await?;
+    while let Some((index, output)) = outputs.next().await? {
+        scores[index].push(output);
+    }
+    Ok(scores)
 }
 
 async fn read_body(call: Request, client_timeout: Duration) -> ApiResult<Bytes> {
@@ -116,30 +184,34 @@ fn describe(ServedModel { name, created, context, .. }: &ServedModel) -> Value {
     json!({"id": name, "object": "model", "created": created, "owned_by": "shadelm", "context_length": context})
 }
 
-async fn models(app: Shared) -> Json<Value> {
-    Json(json!({"object": "list", "data": [describe(&app.served)]}))
+async fn list_models(app: Shared) -> Json<Value> {
+    Json(json!({"object": "list", "data": Vec::from_iter(app.models.all.iter().map(|served| describe(served)))}))
 }
 
 async fn model(app: Shared, name: Result<Path<String>, PathRejection>) -> ApiResult<Json<Value>> {
     let Path(name) = name.map_err(ApiError::bad_request)?;
-    if name != app.served.name {
-        return Err(ApiError::new(StatusCode::NOT_FOUND, format!("there is no model `{name}`")).coded("model_not_found"));
-    }
-    Ok(Json(describe(&app.served)))
+    Ok(Json(describe(app.models.find(&name)?)))
+}
+
+/// It answers even after the engines have failed, since the counts of errors matter most then.
+async fn metrics(app: Shared) -> ApiResult<impl IntoResponse> {
+    let text = app.monitor.encode(&app.models, &app.queue.status().unwrap_or_default()).map_err(ApiError::internal)?;
+    Ok(([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text))
 }
 
 /// A health check needs no key, but without one it learns nothing of the load.
 async fn health(app: Shared, headers: HeaderMap) -> ApiResult<Json<Value>> {
-    let usage = app.queue.status()?;
+    let usages = app.queue.status()?;
     if app.guard.check_key(&headers).is_err() {
         return Ok(Json(json!({"status": "ok"})));
     }
+    let sum = |count: fn(&Usage) -> usize| usages.iter().map(count).sum::<usize>();
     Ok(Json(json!({
         "status": "ok",
-        "running": usage.running,
-        "waiting": usage.waiting,
-        "held_pages": usage.held_pages,
-        "cached_pages": usage.cached_pages,
-        "pages": usage.pages,
+        "running": sum(|usage| usage.running),
+        "waiting": sum(|usage| usage.waiting),
+        "held_pages": sum(|usage| usage.held_pages),
+        "cached_pages": sum(|usage| usage.cached_pages),
+        "pages": sum(|usage| usage.pages),
     })))
 }

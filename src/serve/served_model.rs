@@ -1,10 +1,18 @@
-//! What request handlers need to know of the model, away from the engine's thread.
+//! What request handlers need to know of the models, away from the engines' thread.
 
+use super::{
+    ServerSettings,
+    error::{ApiError, ApiResult},
+};
 use crate::{Engine, Request, text::Tokenizer};
-use anyhow::Result;
-use std::{hash::RandomState, time::SystemTime};
+use anyhow::{Context, Result, ensure};
+use axum::http::StatusCode;
+use serde_json::Value;
+use std::{hash::RandomState, sync::Arc, time::SystemTime};
 
 pub struct ServedModel {
+    /// Its place among the server's models.
+    pub index: usize,
     pub name: String,
     pub created: u64,
     pub tokenizer: Tokenizer,
@@ -13,21 +21,50 @@ pub struct ServedModel {
     pub end_tokens: Vec<u32>,
     pub context: usize,
     pub vocab: usize,
-    /// Hashes a client's identity into its cache salt. The hash's keys are secret, so no client can forge another's salt.
-    pub salts: RandomState,
 }
 
-impl ServedModel {
-    pub fn new(name: String, engine: &Engine) -> Result<Self> {
-        Ok(Self {
-            name,
-            created: unix_time(),
-            tokenizer: engine.tokenizer()?.clone(),
-            defaults: engine.request(Vec::new()),
-            end_tokens: engine.end_tokens().to_vec(),
-            context: engine.context(),
-            vocab: engine.vocab(),
-            salts: RandomState::new(),
+pub struct Models {
+    pub all: Vec<Arc<ServedModel>>,
+    /// Hashes a client's identity into its cache salt. The hash's keys are secret, so no client can forge another's salt.
+    pub salts: RandomState,
+    pub seed: Option<u64>,
+    pub thinking: Option<bool>,
+}
+
+impl Models {
+    pub fn new(engines: &[(String, &mut Engine)], settings: &ServerSettings) -> Result<Self> {
+        ensure!(!engines.is_empty(), "a server needs a model");
+        let served = |(index, (name, engine)): (usize, &(String, &mut Engine))| {
+            ensure!(engines[..index].iter().all(|(earlier, _)| earlier != name), "two models are named `{name}`");
+            Ok(Arc::new(ServedModel {
+                index,
+                name: name.clone(),
+                created: unix_time(),
+                tokenizer: engine.tokenizer().with_context(|| name.clone())?.clone(),
+                defaults: engine.request(Vec::new()),
+                end_tokens: engine.end_tokens().to_vec(),
+                context: engine.context(),
+                vocab: engine.vocab(),
+            }))
+        };
+        let all = engines.iter().enumerate().map(served).collect::<Result<_>>()?;
+        Ok(Self { all, salts: RandomState::new(), seed: settings.seed, thinking: settings.thinking })
+    }
+
+    /// The model for a call's `model`. Clients must name one even where there is no choice, so a lone model has any name.
+    pub fn choose(&self, name: Option<Value>) -> ApiResult<&Arc<ServedModel>> {
+        match name.filter(|_| self.all.len() > 1) {
+            Some(Value::String(name)) => self.find(&name),
+            Some(_) => Err(ApiError::invalid("model", "expected a string")),
+            None => Ok(&self.all[0]),
+        }
+    }
+
+    pub fn find(&self, name: &str) -> ApiResult<&Arc<ServedModel>> {
+        self.all.iter().find(|served| served.name == name).ok_or_else(|| {
+            let names = Vec::from_iter(self.all.iter().map(|served| served.name.as_str())).join("`, `");
+            let message = format!("there is no model `{name}`; the server has `{names}`");
+            ApiError::new(StatusCode::NOT_FOUND, message).about("model").coded("model_not_found")
         })
     }
 }

@@ -1,25 +1,26 @@
 use super::{
+    ServerSettings,
     api_request::{ApiRequest, Endpoint},
-    served_model::ServedModel,
+    served_model::Models,
 };
 use crate::{Engine, Options, Sampling, testing::seeded, text::Generation};
 use proptest::{collection::vec, prelude::*, sample::select};
 use serde_json::{Value, json};
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 
 /// The byte tokenizer, a context of 512, and sampling settings of its own.
-pub static SERVED: LazyLock<Arc<ServedModel>> = LazyLock::new(|| {
+pub static MODELS: LazyLock<Models> = LazyLock::new(|| {
     let engine = Engine::load("shape:stories260k", &Options { device: "cpu".parse().unwrap(), ..Options::default() }).unwrap();
     let generation = Generation { sampling: OWN, presence_penalty: 1.5, stop: vec!["own".into()], ..Generation::default() };
     let tokenizer = engine.tokenizer().unwrap().clone();
-    ServedModel::new("tiny".into(), &engine.with_text(Some(tokenizer), generation)).unwrap().into()
+    Models::new(&[("tiny".into(), &mut engine.with_text(Some(tokenizer), generation))], &ServerSettings::default()).unwrap()
 });
 
 const OWN: Sampling = Sampling { temperature: 0.7, top_k: 20, top_p: 0.8, min_p: 0.0, repeat_penalty: 1.1 };
 
 pub fn api_request(mut body: Value) -> ApiRequest {
     body["prompt"] = "a".into();
-    ApiRequest::parse(Endpoint::Completions, body.to_string().as_bytes(), 0, &SERVED).unwrap()
+    ApiRequest::parse(Endpoint::Completions, body.to_string().as_bytes(), 0, &MODELS).unwrap()
 }
 
 #[test]
@@ -56,13 +57,14 @@ fn penalties_biases_and_schemas_reach_the_request() {
         (json!({"type": "json_schema", "json_schema": {"name": "a"}}), Some(json!({"type": "object"}))),
         (json!({"type": "json_schema", "json_schema": {"name": "a", "strict": true, "schema": schema}}), Some(schema)),
     ] {
-        assert_eq!(api_request(json!({"response_format": format})).schema, expected);
+        assert_eq!(api_request(json!({"response_format": format})).grammar.and_then(|grammar| grammar.schema), expected);
     }
 }
 
 fn key() -> impl Strategy<Value = &'static str> {
     let keys = "messages prompt role content type text user n seed stop max_tokens temperature top_k top_p logprobs top_logprobs \
-        logit_bias response_format json_schema schema stream stream_options best_of 7";
+        logit_bias response_format json_schema schema stream stream_options best_of 7 input tools tool_choice function name \
+        system thinking reasoning format tool_use tool_result function_call assistant tool auto";
     select(Vec::from_iter(keys.split_whitespace()))
 }
 
@@ -78,15 +80,18 @@ proptest! {
     #![proptest_config(seeded(3000))]
 
     #[test]
-    fn any_body_gives_sound_requests_or_names_a_parameter(chat: bool, changes in vec((key(), any_json()), 0..3)) {
-        let (endpoint, mut body) = match chat {
-            true => (Endpoint::Chat, json!({"messages": [{"role": "user", "content": "a"}]})),
-            false => (Endpoint::Completions, json!({"prompt": "a"})),
+    fn any_body_gives_sound_requests_or_names_a_parameter(kind in 0..4, changes in vec((key(), any_json()), 0..3)) {
+        let chat = json!({"messages": [{"role": "user", "content": "a"}]});
+        let (endpoint, mut body) = match kind {
+            0 => (Endpoint::Chat, chat),
+            1 => (Endpoint::Messages, chat),
+            2 => (Endpoint::Responses, json!({"input": "a"})),
+            _ => (Endpoint::Completions, json!({"prompt": "a"})),
         };
         changes.into_iter().for_each(|(key, value)| body[key] = value);
-        match ApiRequest::parse(endpoint, body.to_string().as_bytes(), 0, &SERVED) {
-            Ok(ApiRequest { requests, n, .. }) => {
-                prop_assert!((1..=128).contains(&requests.len()) && requests.len().is_multiple_of(n));
+        match ApiRequest::parse(endpoint, body.to_string().as_bytes(), 0, &MODELS) {
+            Ok(ApiRequest { requests, shape, .. }) => {
+                prop_assert!((1..=128).contains(&requests.len()) && requests.len().is_multiple_of(shape.n));
                 prop_assert!(requests.iter().all(|request| request.sampling.check().is_ok() && request.max_tokens != Some(0)));
             }
             Err(error) => prop_assert!(error.body()["error"]["param"].is_string(), "{error:?}"),

@@ -4,6 +4,7 @@ mod bytes;
 mod derived;
 mod dtype;
 mod grids;
+mod identity;
 mod mapped;
 mod origin;
 mod quant;

@@ -1,7 +1,13 @@
 //! Conversations, written out as a model was trained to see them.
 
+mod answer_format;
+mod arguments;
 mod capabilities;
 mod jinja;
+mod marks;
+mod parser;
+#[cfg(test)]
+pub(crate) mod parser_tests;
 pub(crate) mod syntax;
 mod template;
 #[cfg(test)]
@@ -9,7 +15,11 @@ pub(crate) mod tests;
 #[cfg(test)]
 pub(crate) mod tool_tests;
 
+pub use answer_format::AnswerFormat;
+pub(crate) use answer_format::{Start, Tool, constants, types};
 pub(crate) use capabilities::Capabilities;
+pub use parser::ToolCallDelta;
+pub(crate) use parser::{AnswerParser, Delta};
 pub(super) use template::Template;
 
 use super::{

@@ -1,5 +1,6 @@
 //! The messages of a chat, and what else its template is given.
 
+use anyhow::ensure;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -112,15 +113,48 @@ impl From<ToolCall> for Value {
 pub struct ChatOptions {
     /// The functions that the model may call, each as `{"type": "function", "function": {"name", "description", "parameters"}}`.
     pub tools: Vec<Value>,
+    /// Whether the answer may or must call a tool.
+    pub tool_choice: ToolChoice,
+    /// With `Some(false)`, an answer has at most one call.
+    pub parallel_tool_calls: Option<bool>,
     /// More variables for the template, such as `enable_thinking` and `reasoning_effort`.
     pub chat_template_kwargs: Map<String, Value>,
     /// The prompt ends inside the last message, and the model goes on with it.
     pub continue_final_message: bool,
 }
 
+/// OpenAI's `tool_choice`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum ToolChoice {
+    /// The model decides.
+    #[default]
+    Auto,
+    /// The model is not shown the tools.
+    None,
+    /// The answer is one or more calls.
+    Required,
+    /// The answer is one call of the function with this name.
+    Function(String),
+}
+
 impl ChatOptions {
     /// The variable by which templates turn reasoning on and off.
     pub(crate) const ENABLE_THINKING: &str = "enable_thinking";
+
+    /// Fails if `tool_choice` asks for a tool that is not there.
+    pub(crate) fn check_tool_choice(&self) -> anyhow::Result<()> {
+        if let ToolChoice::Function(name) = &self.tool_choice {
+            let is_named = |tool: &Value| tool.get("function").unwrap_or(tool)["name"] == **name;
+            ensure!(self.tools.iter().any(is_named), "a call of `{name}` is required, and it is not among the tools");
+        }
+        ensure!(self.tool_choice != ToolChoice::Required || !self.tools.is_empty(), "a call is required, and there are no tools");
+        Ok(())
+    }
+
+    /// The tools that the model is shown.
+    pub(super) fn offered_tools(&self) -> &[Value] {
+        if self.tool_choice == ToolChoice::None { &[] } else { &self.tools }
+    }
 
     /// Visits every text in the tools and the variables.
     pub(super) fn each_text(&mut self, visit: &mut dyn FnMut(&mut String)) {

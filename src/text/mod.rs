@@ -19,8 +19,9 @@ mod vocabulary;
 
 pub(crate) use crate::format::file::clean;
 pub(crate) use answers::Exchange;
+pub use chat::{AnswerFormat, ToolCallDelta};
 pub use generation::Generation;
-pub use message::{ChatOptions, Message, ToolCall};
+pub use message::{ChatOptions, Message, ToolCall, ToolChoice};
 pub(crate) use probe::check_same_ids;
 pub use stream::TextStream;
 pub use tokenizer::Tokenizer;

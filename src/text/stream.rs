@@ -5,6 +5,7 @@ use anyhow::Result;
 use std::sync::Arc;
 
 /// Turns ids into text one at a time. It holds back the first bytes of a character until the rest arrive.
+#[derive(Clone)]
 pub struct TextStream {
     vocabulary: Arc<dyn Vocabulary>,
     previous: Option<u32>,
@@ -32,6 +33,11 @@ impl TextStream {
     pub fn finish(&mut self, out: &mut String) {
         out.push_str(&String::from_utf8_lossy(&self.pending));
         self.pending.clear();
+    }
+
+    /// The first bytes of a character that is not complete yet.
+    pub(crate) fn pending(&self) -> &[u8] {
+        &self.pending
     }
 
     fn advance(&mut self, id: u32, out: &mut String) {

@@ -172,11 +172,16 @@ impl Tokenizer {
         xxhash_rust::xxh3::xxh3_64(&bytes)
     }
 
-    /// The bytes that each id adds in the middle of a text. A special token has none.
+    /// The bytes that each id adds in the middle of a text. A special token has none, unless an answer needs it as a mark.
     pub(crate) fn spellings(&self) -> Vec<Vec<u8>> {
         let mut spellings = vec![Vec::new(); self.vocabulary.size()];
         (0..).zip(&mut spellings).for_each(|(id, bytes)| self.vocabulary.decode(Some(u32::MAX), id, bytes));
-        self.vocabulary.specials().into_iter().for_each(|id| spellings[id as usize].clear());
+        let marks = self.chat.as_ref().map_or(String::new(), |chat| chat.capabilities().marks());
+        for id in self.vocabulary.specials() {
+            if !marks.contains(&*String::from_utf8_lossy(&spellings[id as usize])) {
+                spellings[id as usize].clear();
+            }
+        }
         spellings
     }
 

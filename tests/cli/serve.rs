@@ -1,8 +1,10 @@
 //! `shadelm serve`, through its port.
 
+mod agents;
 mod api;
 pub(super) mod client;
 mod load;
+mod operating;
 mod safety;
 mod stepped;
 

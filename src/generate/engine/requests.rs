@@ -6,12 +6,12 @@ use crate::{
         Request, RequestId,
         request_state::RequestState,
         rng::Xorshift,
-        schema::{Guide, Schemas, check_size},
+        schema::{Grammar, Guide, Schemas},
         sequence::{SamplingParams, Sequence, Task},
         stops::StopStrings,
     },
     graph::{LogitsProcessor, MAX_TOP},
-    text::{Generation, Message},
+    text::{ChatOptions, Generation, Message, chat::AnswerParser},
 };
 use anyhow::{Context, Result, bail, ensure};
 
@@ -28,6 +28,7 @@ impl Engine {
             ignore_eos: false,
             logits: false,
             schema: None,
+            answer_format: None,
             top_logprobs: 0,
             presence_penalty,
             frequency_penalty,
@@ -41,19 +42,25 @@ impl Engine {
         Ok(self.request(self.tokenizer()?.encode_prompt(text)?))
     }
 
-    /// As [`Self::request`], for the assistant's next turn.
+    /// As [`Self::request`], for the assistant's next turn. Any reasoning comes apart from the text.
     pub fn chat_request(&self, messages: &[Message]) -> Result<Request> {
-        Ok(self.request(self.tokenizer()?.encode_chat(messages)?))
+        self.chat_request_with(messages, &ChatOptions::default())
     }
 
-    /// Queues a request, to run in a batch with the others. Its schema, if it has one, is compiled here.
+    /// As [`Self::chat_request`], with tools and other inputs for the template.
+    pub fn chat_request_with(&self, messages: &[Message], options: &ChatOptions) -> Result<Request> {
+        let prompt = self.tokenizer()?.encode_chat_with(messages, options)?;
+        Ok(Request { answer_format: Some(self.tokenizer()?.answer_format(messages, options, &prompt)?), ..self.request(prompt) })
+    }
+
+    /// Queues a request, to run in a batch with the others. Its schema and its tools are compiled here.
     pub fn add(&mut self, mut request: Request) -> Result<RequestId> {
-        let guide = request.schema.take().map(|schema| self.guide(schema, !request.ignore_eos)).transpose()?;
+        let guide = Grammar::take(&mut request).map(|grammar| self.guide(&grammar, !request.ignore_eos)).transpose()?;
         self.add_guided(request, guide)
     }
 
-    /// As [`Self::add`], but `guide` is a schema that is compiled already, and the request's own schema is ignored.
-    pub(crate) fn add_guided(&mut self, request: Request, mut guide: Option<Guide>) -> Result<RequestId> {
+    /// As [`Self::add`], but `guide` is a grammar that is compiled already, and the request's own schema is ignored.
+    pub(crate) fn add_guided(&mut self, request: Request, guide: Option<Guide>) -> Result<RequestId> {
         let Request {
             prompt,
             max_tokens,
@@ -63,6 +70,7 @@ impl Engine {
             ignore_eos,
             logits,
             schema: _,
+            answer_format,
             top_logprobs,
             presence_penalty,
             frequency_penalty,
@@ -77,37 +85,47 @@ impl Engine {
             self.tokenizer().context("stop strings need a tokenizer")?;
         }
         ensure!(top_logprobs <= MAX_TOP, "`top_logprobs` is at most {MAX_TOP}, not {top_logprobs}");
+        if let Some(banned) = answer_format.as_ref().and_then(|format| format.banned_token) {
+            logit_bias.retain(|&(id, _)| id != banned);
+            logit_bias.push((banned, -100.0));
+        }
         logit_bias.sort_unstable_by_key(|&(id, _)| id);
         let mut processor =
             LogitsProcessor { generated: prompt.len(), presence_penalty, frequency_penalty, bias: logit_bias.into(), mask: None };
         processor.check(self.vocab)?;
-        if let Some(guide) = &mut guide {
-            processor.mask = guide.mask()?;
-        }
 
         let count = (self.context - prompt.len()).max(1).min(max_tokens.unwrap_or(usize::MAX));
         let (top, stream) = (top_logprobs.min(self.vocab), self.tokenizer.as_ref().map(|tokenizer| tokenizer.stream(&prompt)));
         // The model's own stop strings would cut the JSON short.
-        let stops = StopStrings::new(if guide.is_some() && stop == self.generation.stop { Vec::new() } else { stop });
-        let state = RequestState {
+        let has_schema = guide.as_ref().is_some_and(Guide::has_schema);
+        let stops = StopStrings::new(if has_schema && stop == self.generation.stop { Vec::new() } else { stop });
+        let mut state = RequestState {
             ends_at_eos: !ignore_eos,
             wants_logits: logits,
             top,
             stream,
             stops,
-            guide,
+            parser: answer_format.map(|format| AnswerParser::new(format, has_schema)),
             ..RequestState::ids(count)
         };
+        guide.map(|grammar| state.set_grammar(grammar)).transpose()?;
+        processor.mask = state.mask.take();
         let task = Task::Generate(SamplingParams { count, sampling, rng: Xorshift::new(seed), processor, top });
         self.enqueue(prompt, task, cache_salt, state)
     }
 
     /// Queues a text to be scored. Each token but the first comes back as an output, with its log-probability.
     pub fn add_scoring(&mut self, tokens: Vec<u32>) -> Result<RequestId> {
+        self.add_scoring_with(tokens, 0)
+    }
+
+    /// As [`Self::add_scoring`], with the `top` likeliest tokens in each place.
+    pub(crate) fn add_scoring_with(&mut self, tokens: Vec<u32>, top: usize) -> Result<RequestId> {
+        let top = top.min(self.vocab);
         ensure!(tokens.len() >= 2, "scoring needs at least two tokens");
         let remaining = tokens.len() - 1;
         self.check_tokens(&tokens, remaining)?;
-        self.enqueue(tokens, Task::Score, 0, RequestState::ids(remaining))
+        self.enqueue(tokens, Task::Score { top }, 0, RequestState { top, ..RequestState::ids(remaining) })
     }
 
     /// Fails on a prompt that is empty, is longer than the context or has an id past the vocabulary.
@@ -119,11 +137,11 @@ impl Engine {
     /// Fails on a schema that [`Self::add`] would refuse. The first schema also indexes the vocabulary, so a call with
     /// `true` spares a later request that wait.
     pub fn check_schema(&mut self, schema: serde_json::Value) -> Result<()> {
-        self.guide(schema, true).map(drop)
+        self.guide(&Grammar { schema: Some(schema), format: None }, true).map(drop)
     }
 
-    fn guide(&mut self, schema: serde_json::Value, ends_at_eos: bool) -> Result<Guide> {
-        let text = check_size(&schema)?;
+    fn guide(&mut self, grammar: &Grammar, ends_at_eos: bool) -> Result<Guide> {
+        let text = grammar.key()?;
         if let Some((_, start)) = self.latest_schema.as_ref().filter(|(latest, _)| *latest == text) {
             return Ok(start.fork(ends_at_eos));
         }
@@ -132,7 +150,7 @@ impl Engine {
             Some(schemas) => schemas,
             None => Schemas::new(self.tokenizer().context("a schema needs a tokenizer")?, self.vocab, end_tokens)?,
         };
-        let start = self.schemas.insert(schemas).compile(schema, || true)?;
+        let start = self.schemas.insert(schemas).compile(grammar, || true)?;
         Ok(self.latest_schema.insert((text, start)).1.fork(ends_at_eos))
     }
 

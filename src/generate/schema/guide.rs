@@ -1,6 +1,6 @@
 //! The tokens that may come next: those that the grammar allows and that break none of the scanner's rules.
 
-use super::scanner::Scanner;
+use super::{Grammar, scanner::Scanner};
 use anyhow::{Error, Result, anyhow};
 use llguidance::{
     Matcher,
@@ -24,11 +24,15 @@ impl Vocabulary {
     }
 }
 
-/// Follows one text through its schema.
+/// Follows one text through its grammar.
+#[derive(Clone)]
 pub struct Guide {
     matcher: Matcher,
-    scanner: Scanner,
+    /// `None` if the text is not JSON.
+    scanner: Option<Scanner>,
     vocabulary: Arc<Vocabulary>,
+    /// Whether the grammar has a schema for the answer's text.
+    has_schema: bool,
     /// Whether the schema has `patternProperties`. Only then can the start of a key have no ending but an earlier key.
     has_key_patterns: bool,
     /// Whether an end token may end a text that is complete but could go on, as a bare number can.
@@ -36,17 +40,28 @@ pub struct Guide {
 }
 
 impl Guide {
-    pub(super) fn new(matcher: Matcher, vocabulary: Arc<Vocabulary>, has_key_patterns: bool) -> Self {
-        Self { matcher, scanner: Scanner::default(), vocabulary, has_key_patterns, ends_at_eos: true }
+    pub(super) fn new(matcher: Matcher, vocabulary: Arc<Vocabulary>, grammar: &Grammar, has_key_patterns: bool) -> Self {
+        let scanner = grammar.is_json().then(|| Scanner::new(!grammar.tools().is_empty()));
+        Self { matcher, scanner, vocabulary, has_schema: grammar.schema.is_some(), has_key_patterns, ends_at_eos: true }
     }
 
     /// Copies the guide for one request.
     pub fn fork(&self, ends_at_eos: bool) -> Self {
-        let (matcher, scanner, vocabulary) = (self.matcher.deep_clone(), self.scanner.clone(), self.vocabulary.clone());
-        Self { matcher, scanner, vocabulary, ends_at_eos, ..*self }
+        Self { matcher: self.matcher.deep_clone(), ends_at_eos, ..self.clone() }
     }
 
-    /// A bit for each token that may come next, or `None` if the JSON is complete.
+    pub fn has_schema(&self) -> bool {
+        self.has_schema
+    }
+
+    /// A copy that has also taken `text`, if the grammar allows that.
+    pub fn after(&self, text: &[u8]) -> Option<Self> {
+        let (mut guide, tokens) = (self.clone(), self.vocabulary.trie().greedy_tokenize(text));
+        let is_allowed = guide.matcher.try_consume_tokens(&tokens).is_ok_and(|count| count == tokens.len());
+        (is_allowed && guide.scanner.as_mut().is_none_or(|scanner| scanner.push(text))).then_some(guide)
+    }
+
+    /// A bit for each token that may come next, or `None` if the text is complete.
     pub fn mask(&mut self) -> Result<Option<Arc<[u32]>>> {
         let mut allowed = self.matcher.compute_mask_or_eos().map_err(dead_end)?;
         let end = self.vocabulary.trie().eos_token();
@@ -62,12 +77,14 @@ impl Guide {
 
     /// Takes a token of text that the mask allowed.
     pub fn push(&mut self, token: u32) -> Result<()> {
-        self.scanner.push(self.vocabulary.trie().token(token));
+        if let Some(scanner) = &mut self.scanner {
+            scanner.push(self.vocabulary.trie().token(token));
+        }
         self.matcher.consume_token(token).map_err(dead_end)
     }
 
     fn apply_rules(&mut self, allowed: &mut SimpleVob, may_end: bool) {
-        let Self { matcher, scanner, vocabulary, has_key_patterns, .. } = self;
+        let Self { matcher, scanner: Some(scanner), vocabulary, has_key_patterns, .. } = self else { return };
         let (mut probe, mut verdicts) = (Probe { matcher, vocabulary, path: Vec::new(), left: MAX_PROBES }, HashMap::new());
         let by_grammar = scanner.is_in_number().then(|| allowed.clone());
         let all =
@@ -152,5 +169,6 @@ pub fn reword(error: Error) -> Error {
         return anyhow!("in a pattern, {cause}");
     }
     let cause = message.lines().next().unwrap_or_default();
+    let cause = cause.split_once("failed to compile JSON schema: ").map_or(cause, |(_, cause)| cause);
     anyhow!("{}", cause.split(". Enable").next().unwrap_or(cause).replace("Unimplemented keys", "unsupported keywords"))
 }

@@ -25,6 +25,21 @@ pub fn prepare(schema: &mut Value, text: &str) -> Result<()> {
     walk(schema, text, true)
 }
 
+/// Keeps only the keywords that give a value its shape. llguidance compiles those in any schema.
+pub fn loosen(schema: &mut Value) {
+    let Value::Object(keywords) = schema else { return };
+    keywords.retain(|keyword, value| {
+        match (keyword.as_str(), value) {
+            ("properties" | "$defs" | "definitions", Value::Object(named)) => named.values_mut().for_each(loosen),
+            ("anyOf" | "oneOf" | "allOf", Value::Array(branches)) => branches.iter_mut().for_each(loosen),
+            ("items" | "additionalProperties", value @ (Value::Object(_) | Value::Bool(_))) => loosen(value),
+            ("required", Value::Array(_)) | ("type" | "const" | "enum" | "$ref", _) => {}
+            _ => return false,
+        }
+        true
+    });
+}
+
 /// `is_schema` is false under an unknown keyword, such as OpenAPI's `components`, where an object need not be a schema.
 fn walk(value: &mut Value, text: &str, is_schema: bool) -> Result<()> {
     let keywords = match value {

@@ -13,7 +13,7 @@ pub const MAX_BYTES: usize = Request::MAX_SCHEMA_BYTES;
 /// The deepest nesting of objects and arrays in the schema's own JSON.
 const MAX_DEPTH: usize = 64;
 const MAX_PROPERTIES: usize = 256;
-const MAX_MERGED_VALUES: usize = 500_000;
+pub const MAX_MERGED_VALUES: usize = 500_000;
 /// The most patterns that one string must match. The cost of their intersection is exponential in their number.
 const MAX_PATTERNS: usize = 4;
 
@@ -37,11 +37,11 @@ pub fn check_size(schema: &Value) -> Result<String> {
 }
 
 /// Estimates the schema's size after merging. It recurses along references, as the compiler does, so it needs a large stack.
-pub fn check_growth(root: &Value, text: &str) -> Result<()> {
+pub fn check_growth(root: &Value, text: &str) -> Result<usize> {
     // An inner `$id`, or `id` in draft 4, changes what a pointer starts from.
     let rebased = text.matches("\"$id\":").count() > usize::from(root.get("$id").is_some())
         || text.contains("draft-04") && text.contains("\"id\":\"");
-    Estimate { root: (!rebased).then_some(root), targets: HashMap::new() }.cost(root, false).map(drop)
+    Estimate { root: (!rebased).then_some(root), targets: HashMap::new() }.cost(root, false).map(|cost| cost.values)
 }
 
 fn is_within(value: &Value, depth: usize) -> bool {

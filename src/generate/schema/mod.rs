@@ -1,29 +1,29 @@
-//! Structured output: llguidance compiles a JSON schema to a grammar, which gives a mask over the vocabulary for each token.
+//! Structured output: llguidance compiles schemas and tools to a grammar, which gives a mask over the vocabulary for each token.
 
+mod arguments;
+mod grammar;
 mod guide;
 mod keywords;
+mod lark;
 mod limits;
 mod scanner;
 
+pub use grammar::Grammar;
 pub use guide::Guide;
-pub use limits::check_size;
 
 use crate::text::Tokenizer;
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use guide::{Vocabulary, reword};
 use llguidance::{
-    JsonCompileOptions, Matcher, ParserFactory,
-    api::{GrammarInit, TopLevelGrammar},
+    Matcher, ParserFactory,
+    api::GrammarInit,
     toktrie::{ApproximateTokEnv, TokRxInfo, TokTrie},
 };
 use scanner::Scanner;
-use serde_json::{Value, json};
 use std::{sync::Arc, thread};
 
 /// llguidance recurses along every `$ref`, so only the schema's size bounds its depth. Untouched stack costs no memory.
 const COMPILER_STACK: usize = 4096 * limits::MAX_BYTES;
-/// The whitespace that is allowed between JSON tokens. With no bound, a model can write blanks until its token limit.
-const WHITESPACE: &str = r" |\n[ \t]{0,32}";
 /// llguidance's trie cannot hold a much longer token.
 const MAX_TOKEN_BYTES: usize = 1000;
 
@@ -57,37 +57,44 @@ impl Schemas {
     }
 
     /// Returns a guide at the start of a text. Between the phases of compiling, it gives up if `is_wanted` returns false.
-    pub fn compile(&self, mut schema: Value, is_wanted: impl Fn() -> bool + Send) -> Result<Guide> {
-        let text = check_size(&schema)?;
-        let compile = move || {
-            let go_on = || is_wanted().then_some(()).context("it is no longer wanted");
-            limits::check_growth(&schema, &text)?;
-            keywords::prepare(&mut schema, &text)?;
-            go_on()?;
-            let (tokens, limits) = (self.vocabulary.tokens.clone(), self.factory.limits().clone());
-            let (rules, lexer) = GrammarInit::Serialized(grammar(schema)?).to_internal(Some(tokens), limits).map_err(reword)?;
-            go_on()?;
-            let parser = self.factory.create_parser_from_init_default(GrammarInit::Internal(rules, lexer)).map_err(reword)?;
-            go_on()?;
-            let mut guide = Guide::new(Matcher::new(Ok(parser)), self.vocabulary.clone(), text.contains("\"patternProperties\""));
-            guide.mask()?.context("it allows no text")?;
-            Ok(guide)
+    pub fn compile(&self, grammar: &Grammar, is_wanted: impl Fn() -> bool + Sync) -> Result<Guide> {
+        let has_key_patterns = grammar.key()?.contains("\"patternProperties\"");
+        let build = |grammar: &Grammar| self.build(grammar, has_key_patterns, &is_wanted);
+        let compile = || {
+            let whole = build(grammar);
+            if whole.is_ok() || grammar.tools().is_empty() {
+                return whole.context("the schema cannot be used");
+            }
+            // Agents bring tools from many hands, so a tool that is not strict loses the keywords that do not compile.
+            let mut tools = grammar.tools().to_vec();
+            for tool in tools.chunks_mut(1) {
+                let mut built = build(&grammar.of_tools(tool));
+                if built.is_err() && !tool[0].strict {
+                    keywords::loosen(&mut tool[0].parameters);
+                    built = build(&grammar.of_tools(tool));
+                }
+                built.with_context(|| format!("the tool `{}` cannot be used", tool[0].name))?;
+            }
+            build(&Grammar { schema: grammar.schema.clone(), ..grammar.of_tools(&tools) }).context("the schemas cannot be used")
         };
-        let compiled = thread::scope(|scope| {
+        thread::scope(|scope| {
             let compiled = thread::Builder::new().stack_size(COMPILER_STACK).spawn_scoped(scope, compile)?.join();
-            compiled.unwrap_or_else(|_| Err(anyhow!("the compiler failed on it")))
-        });
-        compiled.context("the schema cannot be used")
+            compiled.unwrap_or_else(|_| Err(anyhow!("the schema cannot be used: the compiler failed on it")))
+        })
     }
-}
 
-fn grammar(schema: Value) -> Result<TopLevelGrammar> {
-    let mut schema = match schema {
-        Value::Object(ref keywords) if keywords.contains_key("x-guidance") => bail!("`x-guidance` is not supported"),
-        Value::Object(_) => schema,
-        Value::Bool(true) => json!({}),
-        _ => bail!("it must be a JSON object"),
-    };
-    JsonCompileOptions { whitespace_pattern: Some(WHITESPACE.into()), ..Default::default() }.apply_to(&mut schema);
-    Ok(TopLevelGrammar::from_json_schema(schema))
+    fn build(&self, grammar: &Grammar, has_key_patterns: bool, is_wanted: impl Fn() -> bool) -> Result<Guide> {
+        let go_on = || is_wanted().then_some(()).context("it is no longer wanted");
+        go_on()?;
+        let written = grammar.write()?;
+        go_on()?;
+        let (tokens, limits) = (self.vocabulary.tokens.clone(), self.factory.limits().clone());
+        let (rules, lexer) = GrammarInit::Serialized(written).to_internal(Some(tokens), limits).map_err(reword)?;
+        go_on()?;
+        let parser = self.factory.create_parser_from_init_default(GrammarInit::Internal(rules, lexer)).map_err(reword)?;
+        go_on()?;
+        let mut guide = Guide::new(Matcher::new(Ok(parser)), self.vocabulary.clone(), grammar, has_key_patterns);
+        guide.mask()?.context("it allows no text")?;
+        Ok(guide)
+    }
 }

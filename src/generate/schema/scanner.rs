@@ -18,6 +18,8 @@ pub struct Scanner {
     entries: Vec<Entry>,
     top: Option<usize>,
     state: State,
+    /// Whether what lies outside any object is passed over, as the marks and the name of a tool call must be.
+    only_objects: bool,
 }
 
 #[derive(Clone)]
@@ -54,6 +56,10 @@ enum State {
 }
 
 impl Scanner {
+    pub fn new(only_objects: bool) -> Self {
+        Self { only_objects, ..Self::default() }
+    }
+
     /// Takes the next bytes. Returns false if they break a rule.
     pub fn push(&mut self, bytes: &[u8]) -> bool {
         bytes.iter().filter(|&&byte| !self.push_byte(byte)).count() == 0
@@ -107,6 +113,9 @@ impl Scanner {
     }
 
     fn push_byte(&mut self, byte: u8) -> bool {
+        if self.only_objects && self.top.is_none() && byte != b'{' {
+            return true;
+        }
         let at = self.text.len();
         self.text.push(byte);
         let count = |digits: u8, significant: u8| {

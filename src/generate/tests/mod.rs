@@ -3,6 +3,7 @@ mod fitting;
 mod requests;
 mod scheduling;
 mod schemas;
+mod tools;
 
 use super::{Engine, Output, Policy, Request, RequestId, rng::Xorshift, stops::StopStrings};
 use crate::{

@@ -116,7 +116,7 @@ fn random_request(random: &mut Rng, id: u64, texts: &[Vec<u32>]) -> (Sequence, E
     text.truncate(random.usize(..70));
     text.extend((0..random.usize(if text.len() < 2 { 2..40 } else { 0..9 })).map(|_| random.u32(..50)));
     if random.u8(..6) == 0 {
-        return (Sequence::new(RequestId(id), text.clone(), Task::Score), Expected { text, known: 1, masked: false });
+        return (Sequence::new(RequestId(id), text.clone(), Task::Score { top: 0 }), Expected { text, known: 1, masked: false });
     }
     let (known, count, masked) = (text.len(), random.usize(1..50), random.u8(..5) == 0);
     let processor = LogitsProcessor { mask: masked.then(|| [known as u32].into()), ..LogitsProcessor::default() };
@@ -183,7 +183,7 @@ fn run_random_requests(sliding: bool, recurrent: bool) {
                 reused += owner.cached;
                 *known += 1;
                 if *masked {
-                    scheduler.set_mask(owner.request, [*known as u32].into());
+                    assert!(!scheduler.set_mask(owner.request, Some([*known as u32].into()), false));
                 }
                 if *known == text.len() {
                     scheduler.remove(owner.request);
@@ -201,7 +201,7 @@ fn run_random_requests(sliding: bool, recurrent: bool) {
         assert_eq!((usage.running, usage.waiting, usage.held_pages), (0, 0, 0));
 
         // Only a cache with no page held or promised can take this.
-        scheduler.add(Sequence::new(RequestId(99), vec![0; pages * PAGE + 1], Task::Score));
+        scheduler.add(Sequence::new(RequestId(99), vec![0; pages * PAGE + 1], Task::Score { top: 0 }));
         assert!(scheduler.schedule(&mut step, &mut owners));
     }
     assert!(restarts > 20 && reused > 1000 && wrong_guesses > 100, "{restarts} {reused} {wrong_guesses}");

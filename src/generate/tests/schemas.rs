@@ -208,7 +208,10 @@ fn compiling_stops_after_the_phase_in_which_it_is_cancelled() {
     let schemas = crate::generate::Schemas::new(&tokenizers()[0].0, VOCAB, &[]).unwrap();
     for phases in 0..3 {
         let asked = AtomicUsize::new(0);
-        let compiled = schemas.compile(json!({"type": "object"}), || asked.fetch_add(1, Relaxed) < phases);
+        let compiled = schemas
+            .compile(&crate::generate::Grammar { schema: Some(json!({"type": "object"})), format: None }, || {
+                asked.fetch_add(1, Relaxed) < phases
+            });
         assert_refused(compiled.map(drop), &["no longer wanted"]);
         assert_eq!(asked.into_inner(), phases + 1);
     }

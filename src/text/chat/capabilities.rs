@@ -2,7 +2,7 @@
 
 use super::{
     jinja::dumps,
-    syntax::{CALL_SYNTAXES, CallSyntax, HERMES, Notation, PYTHON, REASONING_SYNTAXES, ReasoningSyntax, THINK},
+    syntax::{CALL_SYNTAXES, CallSyntax, HERMES, Notation, PYTHON, PYTHON_WORDS, REASONING_SYNTAXES, ReasoningSyntax, THINK},
 };
 use crate::text::{ChatOptions, Message, ToolCall};
 use anyhow::{Result, ensure};
@@ -20,8 +20,12 @@ const REASONING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"]
 pub struct Capabilities {
     pub calls: &'static CallSyntax,
     pub reasoning: &'static ReasoningSyntax,
+    /// Whether the template itself has the marks of reasoning.
+    pub reasons: bool,
     /// Whether it writes `tools`, and `tool` messages.
     writes_tools: bool,
+    /// Whether it fails on a tool that has only a name.
+    needs_whole_tools: bool,
     writes_calls: bool,
     has_system_role: bool,
     /// The key of a message that it takes the reasoning from.
@@ -34,7 +38,9 @@ impl Capabilities {
     pub const GENERIC: Self = Self {
         calls: &HERMES,
         reasoning: &THINK,
+        reasons: false,
         writes_tools: false,
+        needs_whole_tools: false,
         writes_calls: false,
         has_system_role: true,
         reasoning_key: None,
@@ -79,7 +85,10 @@ impl Capabilities {
         Self {
             calls: calls.unwrap_or(&HERMES),
             reasoning: reasoning.unwrap_or(&THINK),
+            reasons: reasoning.is_some(),
             writes_tools: calls.is_some(),
+            needs_whole_tools: render(std::slice::from_ref(&user), &[json!({"type": "function", "function": {"name": "a"}})])
+                .is_empty(),
             writes_calls,
             has_system_role: render(&[json!({"role": "system", "content": "probe_rule"}), user.clone()], &[])
                 .contains("probe_rule"),
@@ -89,7 +98,7 @@ impl Capabilities {
     }
 
     /// The messages and the tools as the template takes them.
-    pub fn adapt<'a>(&self, messages: &[Message], options: &'a ChatOptions) -> Result<(Vec<Message>, &'a [Value])> {
+    pub fn adapt(&self, messages: &[Message], options: &ChatOptions) -> Result<(Vec<Message>, Vec<Value>)> {
         let (mut adapted, mut names) = (Vec::<Message>::new(), HashMap::new());
         for (index, message) in messages.iter().enumerate() {
             names.extend(message.tool_calls.iter().map(|call| (&call.id, &call.name)));
@@ -106,17 +115,26 @@ impl Capabilities {
                 }
             }
         }
-        if self.writes_tools || options.tools.is_empty() {
-            return Ok((adapted, &options.tools));
+        let tools = options.offered_tools();
+        if self.writes_tools || tools.is_empty() {
+            return Ok((adapted, tools.iter().map(|tool| self.adapt_tool(tool.clone())).collect()));
         }
-        let list = options.tools.iter().map(|tool| Ok(dumps(tool)? + "\n")).collect::<Result<String>>()?;
+        let list = tools.iter().map(|tool| Ok(dumps(tool)? + "\n")).collect::<Result<String>>()?;
         let prompt = TOOLS_PROMPT.join(&list);
         match adapted.first_mut() {
             Some(first) if first.role == "system" => first.content += &format!("\n\n{prompt}"),
             Some(first) if !self.has_system_role => first.content.insert_str(0, &(prompt + "\n\n")),
             _ => adapted.insert(0, Message::system(prompt)),
         }
-        Ok((adapted, &[]))
+        Ok((adapted, Vec::new()))
+    }
+
+    fn adapt_tool(&self, mut tool: Value) -> Value {
+        if let Some(Value::Object(function)) = tool.get_mut("function").filter(|_| self.needs_whole_tools) {
+            function.entry("description").or_insert("".into());
+            function.entry("parameters").or_insert(json!({"type": "object", "properties": {}}));
+        }
+        tool
     }
 
     fn adapt_answer(&self, mut message: Message) -> Result<Message> {
@@ -146,10 +164,9 @@ impl Capabilities {
 
     fn write_calls(&self, calls: &[ToolCall]) -> Result<String> {
         let CallSyntax { open, before_name, after_name, arguments: notation, close, between, end, .. } = self.calls;
-        let keyword = |(key, value): (&String, &Value)| match value {
-            Value::Null => Ok(format!("{key}=None")),
-            Value::Bool(flag) => Ok(format!("{key}={}", if *flag { "True" } else { "False" })),
-            _ => Ok(format!("{key}={}", dumps(value)?)),
+        let keyword = |(key, value): (&String, &Value)| {
+            let json = dumps(value)?;
+            Ok(format!("{key}={}", PYTHON_WORDS.iter().find(|(_, word)| *word == json).map_or(&*json, |(python, _)| python)))
         };
         let write = |ToolCall { name, arguments, .. }: &ToolCall| {
             let arguments = match notation {

@@ -60,6 +60,9 @@ pub enum Notation {
     Tags { before_key: &'static str, after_key: &'static str, after_value: &'static str, end: &'static str },
 }
 
+/// Python's words for JSON's. Templates write either, in every notation but JSON itself.
+pub const PYTHON_WORDS: [(&str, &str); 3] = [("True", "true"), ("False", "false"), ("None", "null")];
+
 /// Hermes, Qwen2.5 and Qwen3. It is also the generic form.
 pub const HERMES: CallSyntax = CallSyntax {
     open: &["<tool_call>"],

@@ -93,7 +93,14 @@ impl Template {
         let capabilities = self.capabilities();
         let (messages, tools) = capabilities.adapt(messages, options)?;
         let messages = Vec::from_iter(messages.iter().map(|message| capabilities.to_json(message)));
-        self.render_json(&messages, tools, options, add_generation_prompt)
+        let mut text = self.render_json(&messages, &tools, options, add_generation_prompt)?;
+        // A template that has no switch for its reasoning gets an empty one.
+        let is_off = options.chat_template_kwargs.get(ChatOptions::ENABLE_THINKING).is_some_and(|flag| flag == false);
+        if add_generation_prompt && is_off && capabilities.reasons && !self.source.contains(ChatOptions::ENABLE_THINKING) {
+            let opened = text.trim_end().strip_suffix(capabilities.reasoning.open.trim());
+            text = [opened.unwrap_or(&text), &capabilities.write_reasoning("")].concat();
+        }
+        Ok(text)
     }
 
     fn render_json(

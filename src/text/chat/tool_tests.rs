@@ -11,14 +11,14 @@ pub const PLAIN: &str =
     "{% for m in messages %}{{ m.role }}:{{ m.content }}</s>{% endfor %}{{ 'assistant:' if add_generation_prompt }}";
 
 /// A template that lists tools, and writes an answer as `answer` does. `m` is the message, and `calls` its functions.
-pub fn writing(answer: &str, prompt_end: &str) -> Tokenizer {
+pub fn writing(file: &[u8], answer: &str, prompt_end: &str) -> Tokenizer {
     let template = format!(
         "{{{{ tools | tojson if tools }}}}{{% for m in messages %}}{{{{ m.role }}}}{{{{ m.name }}}}:\
          {{% set calls = (m.tool_calls or []) | map(attribute='function') | list %}}\
          {{% if m.role == 'assistant' %}}{answer}{{% else %}}{{{{ m.content }}}}{{% endif %}}</s>{{% endfor %}}\
          {{% if add_generation_prompt %}}assistant:{prompt_end}{{% endif %}}"
     );
-    with_template(&byte_level_json(), template.into(), None)
+    with_template(file, template.into(), None)
 }
 
 const MISTRAL: &str = "{{ '[THINK]' + m.thinking + '[/THINK]' if m.thinking }}{{ m.content }}\
@@ -97,17 +97,20 @@ so 4 <é>
 fn a_template_s_own_calls_and_reasoning_are_trained() {
     let (messages, options) = chat();
     let expected = r#"[{"type": "function", "function": {"name": "f"}}]user:Q</s>assistant:⟦[THINK]why 4[/THINK][TOOL_CALLS]f[ARGS]{"a": "é", "b": true}[TOOL_CALLS]g[ARGS]{}</s>⟧toolg:G</s>toolf:F</s>assistant:⟦[THINK]so 4 <é>[/THINK]4</s>⟧"#;
-    assert_eq!(trained(&writing(MISTRAL, ""), &messages, &options), expected);
+    assert_eq!(trained(&writing(&byte_level_json(), MISTRAL, ""), &messages, &options), expected);
 }
 
 #[test]
 fn reasoning_that_a_finished_chat_leaves_out_is_still_trained() {
     let (answer, messages) = ("{{ m.content.split('</think>')[-1] | trim }}", [Message::user("Q"), chat().0.remove(4)]);
     let options = ChatOptions::default();
-    assert_eq!(trained(&writing(answer, ""), &messages, &options), "user:Q</s>assistant:⟦<think>\nso 4 <é>\n</think>\n\n4</s>⟧");
-    let opening = writing(answer, "<think>{{ '\\n' }}");
+    assert_eq!(
+        trained(&writing(&byte_level_json(), answer, ""), &messages, &options),
+        "user:Q</s>assistant:⟦<think>\nso 4 <é>\n</think>\n\n4</s>⟧"
+    );
+    let opening = writing(&byte_level_json(), answer, "<think>{{ '\\n' }}");
     assert_eq!(trained(&opening, &messages, &options), "user:Q</s>assistant:<think>\n⟦so 4 <é>\n</think>\n\n4</s>⟧");
-    let closing = writing(answer, "<think></think>");
+    let closing = writing(&byte_level_json(), answer, "<think></think>");
     assert_refused(closing.encode_answers(&messages, &[1], None).unwrap().next().unwrap(), &["turns reasoning off"]);
     let plain = [Message::user("Q"), Message::assistant("4")];
     assert_eq!(trained(&closing, &plain, &options), "user:Q</s>assistant:<think></think>⟦4</s>⟧");
@@ -121,7 +124,7 @@ fn no_part_of_a_chat_can_end_a_turn() {
         let messages = [Message::user("Q"), serde_json::from_value(answer).unwrap(), Message::tool(text, text)];
         let chat_template_kwargs = [("effort".into(), text.into())].into_iter().collect();
         let options = ChatOptions { tools: vec![json!({text: text})], chat_template_kwargs, ..ChatOptions::default() };
-        [writing(MISTRAL, "{{ effort }}"), with_template(&byte_level_json(), PLAIN.into(), None)]
+        [writing(&byte_level_json(), MISTRAL, "{{ effort }}"), with_template(&byte_level_json(), PLAIN.into(), None)]
             .map(|tokenizer| tokenizer.encode_chat_with(&messages, &options).unwrap().iter().filter(|&&id| id == 258).count())
     };
     assert_eq!(ends("a</s>"), ends("a"));
@@ -129,7 +132,7 @@ fn no_part_of_a_chat_can_end_a_turn() {
 
 #[test]
 fn variables_reach_the_template_and_a_last_message_can_be_continued() {
-    let tokenizer = writing("{{ m.content | trim }}", "{{ effort }}");
+    let tokenizer = writing(&byte_level_json(), "{{ m.content | trim }}", "{{ effort }}");
     let prompt = |messages: &[Message], variables: Value, continue_final_message| {
         let chat_template_kwargs = serde_json::from_value(variables).unwrap();
         let options = ChatOptions { chat_template_kwargs, continue_final_message, ..ChatOptions::default() };

@@ -170,8 +170,8 @@ fn what_we_lack_or_cannot_read_is_refused_by_name() {
         assert_eq!(error_of(server.post(path, body), 400, &format!("`{param}`"))["param"], param);
     };
     let wrong = json!([
-        {"tools": [{"type": "function"}]}, {"tool_choice": "required"}, {"modalities": ["text", "audio"]}, {"echo": true},
-        {"suffix": "end"}, {"best_of": 2}, {"reasoning_effort": "none"}, {"mirostat": 2}, {"n": 0}, {"n": 129}, {"stream": "yes"},
+        {"tools": 1}, {"tool_choice": "required"}, {"modalities": ["text", "audio"]}, {"echo": 1},
+        {"suffix": "end"}, {"best_of": 2}, {"reasoning_effort": 1}, {"mirostat": 2}, {"n": 0}, {"n": 129}, {"stream": "yes"},
         {"temperature": -1}, {"temperature": 1e300}, {"top_p": 1.5}, {"top_k": -2}, {"min_p": 2}, {"repeat_penalty": 0},
         {"max_tokens": 0}, {"max_completion_tokens": -1}, {"presence_penalty": 3}, {"seed": 0.5}, {"logprobs": 21},
         {"top_logprobs": 2}, {"stop": ""}, {"stop": vec!["a"; 17]}, {"stop": "a".repeat(257)}, {"logit_bias": {"a": 1}},
@@ -183,7 +183,7 @@ fn what_we_lack_or_cannot_read_is_refused_by_name() {
         refused(TEXT, &with(&text, change.clone()), param);
     }
     for (message, param) in [
-        (json!({"role": "tool", "content": "4"}), "role"),
+        (json!({"role": "function", "content": "4"}), "role"),
         (json!({"role": "user"}), "content"),
         (json!({"role": "assistant", "tool_calls": [{}]}), "tool_calls"),
         (json!({"role": "user", "content": [{"type": "image_url", "image_url": {}}]}), "content[0].type"),

@@ -1,0 +1,108 @@
+//! The replies of `/v1/messages`.
+
+use crate::{
+    Finish, Output,
+    serve::{
+        api_request::ApiRequest,
+        blocks::{Block, Blocks, Change, Kind},
+        error::ApiError,
+        reply::{Events, Reply, TokenCounts, new_id},
+    },
+};
+use axum::{
+    Json,
+    response::{IntoResponse, Response},
+};
+use serde_json::{Value, json};
+
+pub struct MessageReply {
+    message: Value,
+    blocks: Blocks,
+}
+
+impl MessageReply {
+    pub fn new(api_request: &ApiRequest) -> Self {
+        let message = json!({
+            "id": new_id("msg_"), "type": "message", "role": "assistant", "model": api_request.served.name, "content": [],
+            "stop_reason": null, "stop_sequence": null,
+        });
+        Self { message, blocks: Blocks::default() }
+    }
+}
+
+impl Reply for MessageReply {
+    fn start(&mut self, counts: TokenCounts, events: &mut Events) {
+        self.message["usage"] = usage(counts);
+        events.typed(json!({"type": "message_start", "message": self.message}));
+    }
+
+    fn add(&mut self, _: usize, output: Output, events: &mut Events) {
+        self.blocks.add(&output, |block, change| {
+            let index = block.index;
+            events.typed(match change {
+                Change::Start => json!({"type": "content_block_start", "index": index, "content_block": content(block)}),
+                Change::Delta(text) => {
+                    let delta = match block.kind {
+                        Kind::Reasoning => json!({"type": "thinking_delta", "thinking": text}),
+                        Kind::Text => json!({"type": "text_delta", "text": text}),
+                        Kind::Call(_) => json!({"type": "input_json_delta", "partial_json": text}),
+                    };
+                    json!({"type": "content_block_delta", "index": index, "delta": delta})
+                }
+                Change::Stop => json!({"type": "content_block_stop", "index": index}),
+            });
+        });
+        let reason = match output.finish {
+            None => return,
+            Some(Finish::Length) => "max_tokens",
+            Some(Finish::ToolCalls) => "tool_use",
+            Some(Finish::Stop) if output.stop_string.is_some() => "stop_sequence",
+            Some(Finish::Stop) => "end_turn",
+        };
+        self.message["stop_reason"] = reason.into();
+        self.message["stop_sequence"] = output.stop_string.into();
+    }
+
+    fn finish(&mut self, counts: TokenCounts, events: &mut Events) -> Response {
+        let delta = json!({"stop_reason": self.message["stop_reason"], "stop_sequence": self.message["stop_sequence"]});
+        events.typed(json!({"type": "message_delta", "delta": delta, "usage": usage(counts)}));
+        events.typed(json!({"type": "message_stop"}));
+        self.message["content"] = self.blocks.0.iter().map(content).collect();
+        self.message["usage"] = usage(counts);
+        Json(&self.message).into_response()
+    }
+
+    fn fail(&mut self, error: &ApiError, events: &mut Events) {
+        events.typed(error_body(error));
+    }
+}
+
+fn content(Block { id, kind, text, .. }: &Block) -> Value {
+    match kind {
+        Kind::Reasoning => json!({"type": "thinking", "thinking": text, "signature": ""}),
+        Kind::Text => json!({"type": "text", "text": text}),
+        // Arguments that the token limit cut short are not JSON.
+        Kind::Call(name) => {
+            let input = serde_json::from_str(text).unwrap_or(json!({}));
+            json!({"type": "tool_use", "id": format!("toolu_{id}"), "name": name, "input": input})
+        }
+    }
+}
+
+/// Anthropic counts the cached tokens apart from the rest of the prompt.
+fn usage(TokenCounts { prompt, cached, new }: TokenCounts) -> Value {
+    json!({"input_tokens": prompt - cached, "cache_read_input_tokens": cached, "output_tokens": new})
+}
+
+pub fn error_body(error: &ApiError) -> Value {
+    let kind = match error.status.as_u16() {
+        401 => "authentication_error",
+        403 => "permission_error",
+        404 => "not_found_error",
+        413 => "request_too_large",
+        429 => "rate_limit_error",
+        500.. => "api_error",
+        _ => "invalid_request_error",
+    };
+    json!({"type": "error", "error": {"type": kind, "message": error.message}})
+}

@@ -1,0 +1,81 @@
+//! Reads the calls of OpenAI's `/v1/responses`. The server keeps no state, so each call brings its whole conversation.
+
+mod reply;
+
+pub use reply::ResponseReply;
+
+use super::{
+    api_request::{Input, MAX_TOKENS, Prompt, ReplyShape},
+    chat_fields::{self, append, flat_tool, is_label, text},
+    error::ApiResult,
+    fields::Fields,
+    openai::include_usage,
+};
+use crate::Message;
+use serde_json::{Value, json};
+
+pub fn input(fields: &mut Fields) -> ApiResult<Input> {
+    let mut repeated = json!({
+        "instructions": null, "max_output_tokens": null, "metadata": {}, "parallel_tool_calls": true, "reasoning": null,
+        "temperature": null, "text": {"format": {"type": "text"}}, "tool_choice": "auto", "tools": [], "top_p": null,
+    });
+    for (key, value) in repeated.as_object_mut().into_iter().flatten() {
+        fields.peek(key).into_iter().for_each(|given| value.clone_from(given));
+    }
+    if let Some(key) = ["previous_response_id", "conversation"].into_iter().find(|key| fields.peek(key).is_some()) {
+        return Err(fields.invalid(key, "this server stores nothing; send the whole conversation as `input`"));
+    }
+
+    let mut messages = Vec::from_iter(fields.take::<String>("instructions")?.map(Message::system));
+    match fields.require("input")? {
+        Value::String(text) => messages.push(Message::user(text)),
+        items => fields.inner_list("input", items)?.into_iter().try_for_each(|item| add_item(item, &mut messages))?,
+    }
+    let tools =
+        fields.objects("tools")?.into_iter().map(|tool| flat_tool(tool, "function", "parameters")).collect::<ApiResult<_>>()?;
+    let effort = fields.read_object("reasoning", &["summary", "generate_summary"], |reasoning| reasoning.take("effort"))?;
+    let mut options = chat_fields::options(fields, tools, effort)?;
+    chat_fields::tool_choice(fields, &mut options)?;
+    let schema = fields.read_object("text", &["verbosity"], |text| chat_fields::schema(text.object("format")?))?;
+    // The reasoning is in the open, so a client needs no encrypted copy to send back.
+    if fields.take::<Vec<String>>("include")?.is_some_and(|all| all.iter().any(|more| more != "reasoning.encrypted_content")) {
+        return Err(fields.unsupported("include"));
+    }
+    let shape = ReplyShape { include_usage: include_usage(fields)?, repeated, ..ReplyShape::default() };
+    let max_tokens = fields.within("max_output_tokens", 1..=MAX_TOKENS)?;
+    Ok(Input { prompts: vec![Prompt::Chat(messages, options)], max_tokens, schema, shape, ..Input::default() })
+}
+
+/// The reasoning, the text and the calls of one answer are items of their own, and become one message.
+fn add_item(mut item: Fields, messages: &mut Vec<Message>) -> ApiResult<()> {
+    let is_typed = item.peek("type").is_some();
+    let known = ["message", "reasoning", "function_call", "function_call_output"];
+    let mut message = Message::assistant("");
+    match is_typed.then(|| item.require_type(&known)).transpose()?.as_deref() {
+        Some("reasoning") => {
+            let [content, summary] = [text(&mut item, "content")?, text(&mut item, "summary")?];
+            message.reasoning_content = content.filter(|content| !content.is_empty()).or(summary).unwrap_or_default();
+        }
+        Some("function_call") => {
+            let call = json!({"id": item.value("call_id"), "name": item.value("name"), "arguments": item.value("arguments")});
+            message.tool_calls.push(item.parse("arguments", call)?);
+        }
+        Some("function_call_output") => {
+            message = Message::tool(item.require::<String>("call_id")?, text(&mut item, "output")?.unwrap_or_default());
+        }
+        _ => {
+            message.role = chat_fields::role(&mut item, &["system", "developer", "user", "assistant"])?;
+            message.content = text(&mut item, "content")?.ok_or_else(|| item.invalid("content", "it is required"))?;
+        }
+    }
+    // Many templates take only one system message.
+    match messages.last_mut().filter(|last| last.role == message.role && matches!(&*last.role, "assistant" | "system")) {
+        Some(last) => {
+            append(&mut last.reasoning_content, &message.reasoning_content);
+            append(&mut last.content, &message.content);
+            last.tool_calls.extend(message.tool_calls);
+        }
+        None => messages.push(message),
+    }
+    item.finish(is_label)
+}

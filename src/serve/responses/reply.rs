@@ -1,0 +1,148 @@
+//! The replies of `/v1/responses`.
+
+use crate::{
+    Finish, Output,
+    serve::{
+        api_request::ApiRequest,
+        blocks::{Block, Blocks, Change, Kind},
+        error::ApiError,
+        reply::{Events, Reply, TokenCounts, new_id},
+        served_model::unix_time,
+    },
+};
+use axum::{
+    Json,
+    response::{IntoResponse, Response},
+};
+use serde_json::{Value, json};
+
+pub struct ResponseReply {
+    response: Value,
+    blocks: Blocks,
+    /// The number of events so far.
+    sequence: usize,
+    tokens: usize,
+    reasoning_tokens: usize,
+    is_cut_short: bool,
+}
+
+impl ResponseReply {
+    pub fn new(api_request: &ApiRequest) -> Self {
+        let own = json!({
+            "id": new_id("resp_"), "object": "response", "created_at": unix_time(), "model": api_request.served.name,
+            "status": "in_progress", "error": null, "incomplete_details": null, "output": [], "store": false, "usage": null,
+        });
+        let response = merged(own, api_request.shape.repeated.clone());
+        Self { response, blocks: Blocks::default(), sequence: 0, tokens: 0, reasoning_tokens: 0, is_cut_short: false }
+    }
+
+    fn send_response(&mut self, kind: &str, events: &mut Events) {
+        send(events, &mut self.sequence, kind, json!({"response": self.response}));
+    }
+}
+
+impl Reply for ResponseReply {
+    fn start(&mut self, _: TokenCounts, events: &mut Events) {
+        ["created", "in_progress"].into_iter().for_each(|kind| self.send_response(kind, events));
+    }
+
+    fn add(&mut self, _: usize, output: Output, events: &mut Events) {
+        self.tokens += 1;
+        if !output.reasoning.is_empty() {
+            self.reasoning_tokens = self.tokens;
+        }
+        self.is_cut_short = output.finish == Some(Finish::Length);
+        let status = if self.is_cut_short { "incomplete" } else { "completed" };
+        self.blocks.add(&output, |block, change| {
+            for (kind, fields) in events_of(block, change, status) {
+                send(events, &mut self.sequence, &kind, merged(json!({"output_index": block.index}), fields));
+            }
+        });
+    }
+
+    fn finish(&mut self, TokenCounts { prompt, cached, new }: TokenCounts, events: &mut Events) -> Response {
+        let status = if self.is_cut_short { "incomplete" } else { "completed" };
+        let is_last = |block: &Block| block.index + 1 == self.blocks.0.len();
+        let output =
+            Vec::from_iter(self.blocks.0.iter().map(|block| item(block, if is_last(block) { status } else { "completed" })));
+        let usage = json!({
+            "input_tokens": prompt, "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
+            "output_tokens": new, "output_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
+            "total_tokens": prompt + new,
+        });
+        let why = self.is_cut_short.then(|| json!({"reason": "max_output_tokens"}));
+        let end = json!({"status": status, "incomplete_details": why, "output": output, "usage": usage});
+        self.response = merged(self.response.take(), end);
+        self.send_response(status, events);
+        Json(&self.response).into_response()
+    }
+
+    fn fail(&mut self, error: &ApiError, events: &mut Events) {
+        self.response["status"] = "failed".into();
+        self.response["error"] = json!({"code": "server_error", "message": error.message});
+        self.send_response("failed", events);
+    }
+}
+
+fn send(events: &mut Events, sequence: &mut usize, kind: &str, fields: Value) {
+    events.typed(merged(json!({"type": format!("response.{kind}"), "sequence_number": *sequence}), fields));
+    *sequence += 1;
+}
+
+fn merged(mut object: Value, more: Value) -> Value {
+    if let (Value::Object(object), Value::Object(more)) = (&mut object, more) {
+        object.extend(more);
+    }
+    object
+}
+
+/// The kind and the fields of each event for one change. `status` is that of a block that stops now.
+fn events_of(block: &Block, change: Change, status: &str) -> Vec<(String, Value)> {
+    let (stem, whole_key, extra) = match &block.kind {
+        Kind::Reasoning => ("reasoning_text", "text", json!({"content_index": 0})),
+        Kind::Text => ("output_text", "text", json!({"content_index": 0, "logprobs": []})),
+        Kind::Call(name) => ("function_call_arguments", "arguments", json!({"name": name})),
+    };
+    let inner = |kind: &str, fields| (kind.to_owned(), merged(merged(json!({"item_id": item_id(block)}), extra.clone()), fields));
+    let part_event = |kind| part(block).map(|part| inner(kind, json!({"part": part})));
+    let item_event = |kind: &str, status| Some((kind.to_owned(), json!({"item": item(block, status)})));
+    let events = match change {
+        Change::Start => [item_event("output_item.added", "in_progress"), part_event("content_part.added"), None],
+        Change::Delta(text) => [Some(inner(&format!("{stem}.delta"), json!({"delta": text}))), None, None],
+        Change::Stop => [
+            Some(inner(&format!("{stem}.done"), json!({whole_key: block.text}))),
+            part_event("content_part.done"),
+            item_event("output_item.done", status),
+        ],
+    };
+    events.into_iter().flatten().collect()
+}
+
+fn item_id(block: &Block) -> String {
+    let prefix = match block.kind {
+        Kind::Reasoning => "rs",
+        Kind::Text => "msg",
+        Kind::Call(_) => "fc",
+    };
+    format!("{prefix}_{}", block.id)
+}
+
+fn part(block: &Block) -> Option<Value> {
+    match block.kind {
+        Kind::Reasoning => Some(json!({"type": "reasoning_text", "text": block.text})),
+        Kind::Text => Some(json!({"type": "output_text", "text": block.text, "annotations": [], "logprobs": []})),
+        Kind::Call(_) => None,
+    }
+}
+
+fn item(block: &Block, status: &str) -> Value {
+    let content = Vec::from_iter(part(block).filter(|_| !block.text.is_empty()));
+    let fields = match &block.kind {
+        Kind::Reasoning => json!({"type": "reasoning", "summary": [], "content": content}),
+        Kind::Text => json!({"type": "message", "role": "assistant", "content": content}),
+        Kind::Call(name) => {
+            json!({"type": "function_call", "call_id": format!("call_{}", block.id), "name": name, "arguments": block.text})
+        }
+    };
+    merged(json!({"id": item_id(block), "status": status}), fields)
+}
