@@ -24,6 +24,7 @@ pub(crate) use autodiff::Recompute;
 pub use backend::{Backend, Capacity, Math, Settings, Stats};
 pub use cache::CacheType;
 pub use elementwise::ColumnMap;
+pub(crate) use experts::MAX_EXPERTS;
 pub use experts::{ExpertOp, ExpertTerm, Routing};
 pub(crate) use learner::{Batch, Learner, Outcome, Pass, State, TooLarge, TrainSettings, UpdateSettings};
 pub(crate) use limits::Limits;

@@ -5,6 +5,7 @@ mod chat;
 mod commands;
 mod convert;
 mod errors;
+mod experts;
 mod libraries;
 mod prompts;
 mod reference;

@@ -3,6 +3,7 @@
 mod config;
 mod conv;
 mod declare;
+mod experts;
 mod gguf;
 mod layer;
 mod module;
@@ -12,6 +13,7 @@ mod rope;
 
 pub use config::{Architecture, Config};
 pub use conv::conv_taps;
+pub use experts::{Experts, ExpertsForm};
 pub use gguf::{GgufReader, GgufWriter, LAYER_NORM_EPS, RMS_NORM_EPS};
 pub use layer::{Layer, LayerType, Sizes, head_size};
 pub use module::Module;

@@ -3,6 +3,7 @@
 mod gemma3;
 mod gemma4;
 pub(super) mod gpt2;
+mod gpt_oss;
 mod lfm2;
 mod lfm3;
 pub(super) mod llama;
@@ -13,6 +14,7 @@ mod phi3;
 mod qwen2;
 mod qwen3;
 mod qwen3_5;
+mod qwen3_moe;
 mod smollm3;
 
 use super::architecture::{Architecture, Config, Family, GgufReader, Sizes};
@@ -25,6 +27,7 @@ const FAMILIES: &[Entry] = &[
     Entry::of::<gemma3::Gemma3>(),
     Entry::of::<gemma4::Gemma4>(),
     Entry::of::<gpt2::Gpt2>(),
+    Entry::of::<gpt_oss::GptOss>(),
     Entry::of::<lfm2::Lfm2>(),
     Entry::of::<lfm3::Lfm3>(),
     Entry::of::<llama::Llama>(),
@@ -35,6 +38,7 @@ const FAMILIES: &[Entry] = &[
     Entry::of::<qwen2::Qwen2>(),
     Entry::of::<qwen3::Qwen3>(),
     Entry::of::<qwen3_5::Qwen35>(),
+    Entry::of::<qwen3_moe::Qwen3Moe>(),
     Entry::of::<smollm3::SmolLm3>(),
 ];
 

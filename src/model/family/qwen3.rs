@@ -3,7 +3,8 @@
 use super::llama::{Llama, qkv};
 use crate::{
     format::json::Json,
-    model::architecture::{Architecture, Family, GgufReader, GgufWriter, HEAD, Module, Param, Sizes},
+    graph::Value,
+    model::architecture::{Architecture, Family, GgufReader, GgufWriter, HEAD, Layer, Module, Param, Sizes},
 };
 use anyhow::Result;
 use serde_json::json;
@@ -11,19 +12,21 @@ use serde_json::json;
 #[derive(Debug, PartialEq)]
 pub struct Qwen3(Llama);
 
+pub fn attention(m: &mut Module, llama: &Llama, layer: Layer, x: Value) -> Value {
+    let [q, k, v] = qkv(m, layer, x, Module::linear);
+    let q = m.head_norm("self_attn.q_norm", q, layer.heads.size, llama.norm_eps);
+    let k = m.head_norm("self_attn.k_norm", k, layer.heads.size, llama.norm_eps);
+    let (q, k) = m.rope(q, k, &llama.rotary);
+    m.attention(q, k, v, layer.heads)
+}
+
 impl Architecture for Qwen3 {
     fn family() -> Family {
         Family::new("qwen3", "Qwen3ForCausalLM")
     }
 
     fn build(&self, m: &mut Module) {
-        self.0.build_with(m, |m, _, layer, x| {
-            let [q, k, v] = qkv(m, layer, x, Module::linear);
-            let q = m.head_norm("self_attn.q_norm", q, layer.heads.size, self.0.norm_eps);
-            let k = m.head_norm("self_attn.k_norm", k, layer.heads.size, self.0.norm_eps);
-            let (q, k) = m.rope(q, k, &self.0.rotary);
-            m.attention(q, k, v, layer.heads)
-        });
+        self.0.build_with(m, |m, _, layer, x| attention(m, &self.0, layer, x));
     }
 
     fn sort(&self, layout: &mut [Param]) {

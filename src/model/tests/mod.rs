@@ -1,4 +1,5 @@
 mod binary;
+mod experts;
 mod families;
 mod hybrids;
 mod initial;
