@@ -1,231 +1,218 @@
-// The chat page: a client of the server's own API. Text reaches the page only through `textContent`.
+// The chat page: what each control does, and what the page shows of the open conversation.
 
-const $ = (id) => document.getElementById(id);
-const savedKey = () => sessionStorage.getItem("apiKey");
+import { answerTurn } from "./answer.js";
+import { ApiError, chatModels } from "./api.js";
+import { button, byId, element, followEnd } from "./dom.js";
+import * as store from "./store.js";
+import { TurnView } from "./turn.js";
 
-/** User and assistant in turn. */
-let turns = [];
-/** The tokens that the turns took after the last whole answer, and the most that they may. */
-let used = 0;
-let context = Infinity;
-/** The model's own, until the slider moves. */
-let temperature;
-/** Stops the answer in progress, if there is one. */
-let answering = null;
+/** @import { Conversation, Turn } from "./store.js" */
 
-function element(tag, className, textContent = "") {
-  return Object.assign(document.createElement(tag), { className, textContent, dir: "auto" });
+/** An answer is saved this often while it comes, in milliseconds. */
+const SAVE_EVERY = 1000;
+
+const [message, system] = ["message", "system"].map((id) => byId(id, HTMLTextAreaElement));
+const [send, stop, reset] = ["send", "stop", "reset"].map((id) => byId(id, HTMLButtonElement));
+const [log, chats, problem] = ["log", "chats", "problem"].map((id) => byId(id, HTMLElement));
+const [settings, drawer] = ["settings", "drawer"].map((id) => byId(id, HTMLDialogElement));
+const [picker, temperature] = [byId("model", HTMLSelectElement), byId("temperature", HTMLInputElement)];
+const composer = byId("composer", HTMLFormElement);
+const scrollToEnd = followEnd(byId("scroller", HTMLElement), log);
+
+/** @type {Map<string, AbortController>} The answers in progress, by conversation. */
+const running = new Map();
+/** @type {WeakMap<Turn, TurnView>} */
+const views = new WeakMap();
+let current = store.newConversation();
+let frame = 0;
+
+/** @param {Conversation} conversation */
+function save(conversation) {
+  if (!store.save(conversation)) problem.textContent = "The browser has no room to save this chat. Delete some older ones.";
+  frame ||= requestAnimationFrame(draw);
 }
 
-/** Makes a change to the log, and keeps its end in view unless the reader has scrolled away. */
-function following(change) {
-  const scroller = $("scroller");
-  const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40;
-  change();
-  if (atEnd) scroller.scrollTop = scroller.scrollHeight;
+/** @param {Conversation} conversation */
+function open(conversation) {
+  current = conversation;
+  sessionStorage.setItem("conversation", current.id);
+  message.value = current.draft;
+  system.value = current.system;
+  temperature.valueAsNumber = current.temperature ?? 1;
+  draw();
+  drawChats();
+  scrollToEnd();
 }
 
-function showError(error) {
-  const message = error instanceof TypeError ? "The server cannot be reached." : error.message;
-  following(() => ($("error").textContent = message.replace(`\`${error.param}\`: `, "")));
-}
-
-/** Resolves to whether a key was entered. */
-function askForKey() {
-  if (savedKey()) $("unlock-hint").textContent = "That key is wrong. Enter the one that the server was started with.";
-  $("key").value = "";
-  $("unlock").returnValue = "";
-  $("unlock").showModal();
-  return new Promise((resolve) => {
-    const closed = () => {
-      const entered = $("unlock").returnValue === "entered";
-      if (entered) sessionStorage.setItem("apiKey", $("key").value.trim());
-      resolve(entered);
-    };
-    $("unlock").addEventListener("close", closed, { once: true });
+function draw() {
+  frame = 0;
+  const [{ turns }, isBusy] = [current, running.has(current.id)];
+  const nodes = turns.map((turn, index) => {
+    const actions = { onChange: () => save(current), onRetry: () => answer(current), onSend: sendEdit.bind(null, turn) };
+    const view = views.get(turn) ?? new TurnView(turn, actions);
+    views.set(turn, view);
+    view.draw({ isLast: index === turns.length - 1, isBusy, droppedBefore: turns[index - 1]?.dropped?.turns ?? 0 });
+    return view.node;
   });
-}
+  if (nodes.length !== log.children.length || nodes.some((node, index) => node !== log.children[index])) log.replaceChildren(...nodes);
 
-/** Keeps this tab's prompts in the server's cache apart from those of everyone else. */
-const cacheSalt = crypto.getRandomValues(new Uint32Array(4)).join("-");
-
-/** Calls the API, and throws the error that it answers with. */
-async function call(path, options = {}) {
-  const headers = { "Content-Type": "application/json" };
-  if (savedKey()) headers.Authorization = `Bearer ${savedKey()}`;
-  const response = await fetch(path, { ...options, headers });
-  if (response.ok) return response;
-  if (response.status === 401 && (await askForKey())) return call(path, options);
-  const body = await response.json().catch(() => ({ error: { message: `The server answered ${response.status}.` } }));
-  throw Object.assign(new Error(), body.error);
-}
-
-/** The chunks of a streamed answer. */
-async function* chunks(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let unfinished = "";
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
-    const lines = (unfinished + read.value).split("\n");
-    unfinished = lines.pop();
-    for (const line of lines.filter((line) => line.startsWith("data: "))) {
-      if (line === "data: [DONE]") return;
-      const chunk = JSON.parse(line.slice("data: ".length));
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
-    }
-  }
-  throw new Error("The answer broke off.");
-}
-
-/** Starts the answer to `question`, without the oldest turns if the context is full. */
-async function start(question, signal) {
-  const system = $("system").value.trim() ? [{ role: "system", content: $("system").value }] : [];
-  // What is kept has to run again, so half of the turns go at once.
-  const more = (dropped) => dropped + Math.ceil((turns.length / 2 - dropped) / 2);
-  for (let dropped = used > 0.75 * context ? more(0) : 0; ; dropped = more(dropped)) {
-    const messages = [...system, ...turns.slice(2 * dropped), question];
-    const body = JSON.stringify({ messages, temperature, cache_salt: cacheSalt, stream: true, stream_options: { include_usage: true } });
-    try {
-      return { response: await call("v1/chat/completions", { method: "POST", body, signal }), dropped };
-    } catch (error) {
-      if (error.code !== "context_length_exceeded" || 2 * dropped >= turns.length) throw error;
-    }
-  }
-}
-
-/** An answer on the page, as it grows. */
-class Answer {
-  text = "";
-  tokens = 0;
-  end = "";
-  node = element("article", "assistant");
-  #body = this.node.appendChild(element("div", "text"));
-  #stats = this.node.appendChild(element("p", "stats"));
-  #firstAt;
-  #lastAt;
-  #frame;
-
-  constructor() {
-    this.node.ariaBusy = "true";
-  }
-
-  take({ choices: [choice], usage }) {
-    if (choice?.delta.content) {
-      this.text += choice.delta.content;
-      // A chunk is nearly always one token. The true count comes last.
-      this.tokens++;
-      this.#lastAt = performance.now();
-      this.#firstAt ??= this.#lastAt;
-    }
-    if (choice?.finish_reason === "length") this.end = "the context is full";
-    if (usage) this.tokens = usage.completion_tokens;
-    this.#frame ??= requestAnimationFrame(() => following(() => this.#draw()));
-  }
-
-  finish() {
-    following(() => this.#draw());
-    this.node.ariaBusy = "false";
-  }
-
-  #draw() {
-    this.#frame = undefined;
-    // Every other piece lies between fences, and is code.
-    const pieces = this.text.split(/^ *```[\w+#-]* *$/m);
-    pieces.forEach((piece, index) => {
-      const block = this.#body.children[index] ?? this.#body.appendChild(element(index % 2 ? "pre" : "p", ""));
-      const shown = index % 2 ? piece.replace(/^\n|\n$/g, "") : piece.trim();
-      if (block.textContent !== shown) block.textContent = shown;
-      block.hidden = !shown;
-    });
-    // What began as a fence may turn out to be none.
-    while (this.#body.children.length > pieces.length) this.#body.lastChild.remove();
-    const seconds = (this.#lastAt - this.#firstAt) / 1000;
-    const count = this.tokens && `${this.tokens} ${this.tokens === 1 ? "token" : "tokens"}`;
-    const speed = seconds > 0 && `${((this.tokens - 1) / seconds).toFixed(1)} tokens/s`;
-    this.#stats.textContent = [count, speed, this.end].filter(Boolean).join(" · ");
-  }
-}
-
-async function send(content) {
-  const [question, asked, answer] = [{ role: "user", content }, element("p", "user", content), new Answer()];
-  $("log").append(asked, answer.node);
-  $("scroller").scrollTop = $("scroller").scrollHeight;
-  answering = new AbortController();
-  $("message").value = "";
-  updateComposer();
-  try {
-    const { response, dropped } = await start(question, answering.signal);
-    if (dropped) {
-      [turns, used] = [turns.slice(2 * dropped), 0];
-      const which = dropped === 1 ? "oldest turn" : `${dropped} oldest turns`;
-      following(() => asked.before(element("p", "notice", `The context is full, so the model no longer sees the ${which}.`)));
-    }
-    for await (const chunk of chunks(response)) {
-      answer.take(chunk);
-      used = chunk.usage?.total_tokens ?? used;
-    }
-  } catch (error) {
-    if (error.name === "AbortError") {
-      answer.end = "stopped";
-    } else {
-      showError(error);
-      if (!answer.text) {
-        // Nothing came of the message, so it goes back to be sent again.
-        asked.remove();
-        answer.node.remove();
-        $("message").value ||= content;
-      }
-    }
-  }
-  answer.finish();
-  if (answer.node.isConnected) turns.push(question, { role: "assistant", content: answer.text });
-  answering = null;
-  updateComposer();
-}
-
-function updateComposer() {
-  const message = $("message");
+  if ([...picker.options].some((option) => option.value === current.model)) picker.value = current.model;
+  document.title = [picker.value, "shadelm"].filter(Boolean).join(" · ");
+  byId("degrees", HTMLOutputElement).value = current.temperature?.toFixed(2) ?? "the model’s own";
+  reset.hidden = current.temperature === undefined;
+  send.disabled = !message.value.trim();
+  [send.hidden, stop.hidden] = [isBusy, !isBusy];
   message.style.height = "auto";
   message.style.height = `${message.scrollHeight}px`;
-  $("send").disabled = !message.value.trim();
-  $("send").hidden = Boolean(answering);
-  $("stop").hidden = !answering;
 }
 
-$("composer").addEventListener("submit", (event) => {
-  event.preventDefault();
-  if (answering || !$("message").value.trim()) return;
-  $("error").textContent = "";
-  send($("message").value);
-});
-$("message").addEventListener("input", updateComposer);
-$("message").addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  $("composer").requestSubmit();
-});
-$("stop").addEventListener("click", () => {
-  answering?.abort();
-  $("message").focus();
-});
-$("clear").addEventListener("click", () => {
-  answering?.abort();
-  [turns, used] = [[], 0];
-  $("log").replaceChildren();
-  $("error").textContent = "";
-  $("message").focus();
-});
-$("temperature").addEventListener("input", () => {
-  temperature = $("temperature").valueAsNumber;
-  $("degrees").textContent = temperature.toFixed(2);
-});
-
-updateComposer();
-try {
-  const { data: [model] } = await (await call("v1/models")).json();
-  context = model.context_length;
-  $("model").textContent = model.id;
-  document.title = `${model.id} · shadelm`;
-} catch (error) {
-  showError(error);
+function drawChats() {
+  const items = store.list().map((conversation) => {
+    const title = (conversation.turns[0]?.question ?? conversation.draft).trim().slice(0, 80) || "New chat";
+    const link = button(title, () => {
+      drawer.close();
+      open(conversation);
+    });
+    const remove = button("Delete", () => {
+      if (!confirm(`Delete “${title}”?`)) return;
+      running.get(conversation.id)?.abort();
+      store.remove(conversation);
+      open(conversation === current ? store.newConversation(current) : current);
+    });
+    link.ariaCurrent = String(conversation === current);
+    remove.ariaLabel = `Delete ${title}`;
+    return element("li", "", link, remove);
+  });
+  chats.replaceChildren(...items);
 }
+
+/**
+ * The server may have been started again with other models, so this runs before every answer.
+ * @param {AbortSignal} [signal]
+ */
+async function refreshModels(signal) {
+  const models = await chatModels(signal);
+  if (!models.length) throw new ApiError("This server has no model that can chat.");
+  picker.replaceChildren(...models.map(({ id }) => new Option(id, id)));
+  picker.disabled = models.length === 1;
+  problem.textContent = "";
+  draw();
+  return models;
+}
+
+/**
+ * Answers the last turn, or answers it again.
+ * @param {Conversation} conversation
+ */
+async function answer(conversation) {
+  const [turn, controller] = [conversation.turns[conversation.turns.length - 1], new AbortController()];
+  const before = turn.answer;
+  turn.answer = store.newAnswer();
+  running.set(conversation.id, controller);
+  let savedAt = (conversation.updated = Date.now());
+  save(conversation);
+  draw();
+  scrollToEnd();
+  message.focus();
+  try {
+    const models = await refreshModels(controller.signal);
+    const model = models.find(({ id }) => id === conversation.model) ?? models[0];
+    await answerTurn(conversation, turn, model, controller.signal, () => {
+      frame ||= requestAnimationFrame(draw);
+      if (Date.now() < savedAt + SAVE_EVERY) return;
+      savedAt = Date.now();
+      save(conversation);
+    });
+  } catch (error) {
+    turn.answer.state = controller.signal.aborted ? "stopped" : "failed";
+    if (!controller.signal.aborted) turn.answer.error = error instanceof ApiError ? error.message : "The server’s answer cannot be read.";
+    // A try that brought nothing does not cost the answer that was there.
+    if (before.text && !turn.answer.text) turn.answer = { ...before, error: turn.answer.error ?? before.error };
+  }
+  running.delete(conversation.id);
+  if (store.list().includes(conversation)) save(conversation);
+}
+
+/** @param {string} question */
+function ask(question) {
+  current.turns.push({ question, answer: store.newAnswer() });
+  answer(current);
+}
+
+/**
+ * Asks another question in the place of `turn`. If later turns follow it, they stay as they are and a copy goes on.
+ * @param {Turn} turn
+ * @param {string} question
+ */
+function sendEdit(turn, question) {
+  const earlier = current.turns.slice(0, current.turns.indexOf(turn));
+  turn.edit = undefined;
+  if (turn !== current.turns.at(-1)) {
+    save(current);
+    open(store.newConversation(current));
+  }
+  current.turns = structuredClone(earlier);
+  ask(question);
+}
+
+/**
+ * Makes each input of a control change the open conversation.
+ * @param {HTMLElement} control
+ * @param {() => Partial<Conversation>} change
+ */
+function bind(control, change) {
+  control.addEventListener(control instanceof HTMLButtonElement ? "click" : "input", () => save(Object.assign(current, change())));
+}
+
+bind(message, () => ({ draft: message.value }));
+bind(system, () => ({ system: system.value }));
+bind(picker, () => ({ model: picker.value }));
+bind(temperature, () => ({ temperature: temperature.valueAsNumber }));
+bind(reset, () => ({ temperature: undefined }));
+reset.addEventListener("click", () => (temperature.valueAsNumber = 1));
+
+composer.addEventListener("submit", (event) => {
+  event.preventDefault();
+  const question = message.value;
+  if (running.has(current.id) || !question.trim()) return;
+  current.draft = message.value = "";
+  ask(question);
+});
+message.addEventListener("keydown", (event) => {
+  // A touch keyboard has no Shift+Enter, so there Enter adds a line.
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing || matchMedia("(pointer: coarse)").matches) return;
+  event.preventDefault();
+  composer.requestSubmit();
+});
+stop.addEventListener("click", (event) => {
+  // The second click of a double click on Send lands here.
+  if (event.detail < 2) running.get(current.id)?.abort();
+  message.focus();
+});
+addEventListener("keydown", (event) => {
+  if (event.key === "Escape" && !event.isComposing && !document.querySelector("dialog[open]")) running.get(current.id)?.abort();
+});
+byId("new", HTMLButtonElement).addEventListener("click", () => {
+  if (current.turns.length) open(store.newConversation(current));
+  message.focus();
+});
+for (const dialog of [settings, drawer]) {
+  byId(`open-${dialog.id}`, HTMLButtonElement).addEventListener("click", () => {
+    drawChats();
+    dialog.showModal();
+  });
+  // Only the backdrop is the dialog itself, since its content fills it.
+  dialog.addEventListener("click", (event) => event.target === dialog && dialog.close());
+}
+addEventListener("pagehide", () => store.list().filter(({ id }) => running.has(id)).forEach(save));
+
+store.load(
+  (id) => running.has(id),
+  () => {
+    const changed = store.list().find(({ id }) => id === current.id);
+    if (changed && changed !== current) open(changed);
+  },
+);
+const lastOpen = sessionStorage.getItem("conversation");
+open(store.list().find(({ id }) => !lastOpen || id === lastOpen) ?? store.newConversation(store.list()[0]));
+refreshModels().catch((error) => (problem.textContent = error.message));

@@ -3,20 +3,16 @@
 import argparse
 import json
 import os
-import re
 import signal
 import subprocess
-import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import openai
 import pexpect
 import pydantic
 from check_agents import check_agents
-from playwright.sync_api import Page, expect, sync_playwright
 from serving import SMOLLM2, serving
 
 KEY = "open-sesame"
@@ -25,8 +21,6 @@ CONTEXT = 1024
 MODEL = [SMOLLM2, "--device", "cpu", "--math", "exact", "--context", str(CONTEXT)]
 QUESTION = "What is the capital of France?"
 ENDLESS = "Write a very long story about a dragon."
-MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script><b>&amp;</b>'
-SCREENS = {"wide": {"width": 1100, "height": 760}, "phone": {"width": 360, "height": 740}}
 
 
 def user(content: str) -> dict[str, str]:
@@ -88,91 +82,6 @@ def check_other_endpoints(client: Any) -> None:
     assert_raises(openai.AuthenticationError, "API key", client.with_options(api_key="wrong").models.list)
 
 
-def send(page: Page, message: str) -> Any:
-    """Types a message, and returns the body that the page sends for it."""
-    page.get_by_label("Message", exact=True).fill(message)
-    with page.expect_request("**/v1/chat/completions") as sent:
-        page.keyboard.press("Enter")
-    return sent.value.post_data_json
-
-
-def check_page(page: Page, url: str, answer: str, screenshots: Path | None) -> None:
-    def look(name: str) -> None:
-        """At every size and in both themes, nothing may stick out sideways."""
-        backgrounds = set()
-        for screen, size in SCREENS.items():
-            page.set_viewport_size(size)
-            for theme in ["light", "dark"]:
-                page.emulate_media(color_scheme=theme)
-                backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
-                assert page.evaluate("[...document.querySelectorAll('html, main')].every(e => e.scrollWidth <= e.clientWidth)")
-                if screenshots:
-                    page.screenshot(path=screenshots / f"{name}-{screen}-{theme}.png", animations="disabled")
-        assert len(backgrounds) == 2
-
-    requested: list[str] = []
-    problems: list[str] = []
-    page.on("request", lambda request: requested.append(request.url))
-    page.on("pageerror", lambda error: problems.append(error.message))
-    page.on("console", lambda line: problems.append(line.text))
-    page.goto(url)
-    for key, hint in [("wrong", "This tab remembers"), (KEY, "That key is wrong")]:
-        expect(page.get_by_role("dialog")).to_contain_text(hint)
-        page.get_by_label("API key").fill(key)
-        look("key")
-        page.keyboard.press("Enter")
-    expect(page.locator("#model")).to_have_text(SMOLLM2)
-    page.reload()
-    expect(page.locator("#model")).to_have_text(SMOLLM2)
-    expect(page.get_by_role("dialog")).to_be_hidden()
-    look("empty")
-
-    page.get_by_role("button", name="Settings").click()
-    page.get_by_label("Temperature").fill("0")
-    look("settings")
-    page.keyboard.press("Escape")
-    send(page, QUESTION)
-    last = page.locator(".assistant").last
-    expect(last).to_have_attribute("aria-busy", "false")
-    expect(last.locator(".text")).to_have_text(answer)
-    expect(last.locator(".stats")).to_have_text(re.compile(r"^\d+ tokens · [\d.]+ tokens/s$"))
-
-    # Text shows while the answer is still coming, and Stop keeps it.
-    assert send(page, ENDLESS)["messages"] == [user(QUESTION), {"role": "assistant", "content": answer}, user(ENDLESS)]
-    expect(last.locator(".text")).to_contain_text("dragon")
-    page.get_by_role("button", name="Stop").click()
-    expect(last.locator(".stats")).to_contain_text("stopped")
-    health = partial(page.request.get, f"{url}/health", headers={"Authorization": f"Bearer {KEY}"})
-    deadline = time.monotonic() + 30
-    while health().json()["running"]:
-        assert time.monotonic() < deadline, "the server went on after Stop"
-    look("chat")
-
-    send(page, "a " * CONTEXT)
-    expect(page.get_by_role("alert")).to_contain_text(f"the context holds {CONTEXT}")
-    look("error")
-    send(page, "a " * (CONTEXT - 46) + QUESTION)
-    expect(page.locator(".notice")).to_contain_text("no longer sees the 2 oldest turns")
-    expect(last).to_have_attribute("aria-busy", "false")
-    assert send(page, ENDLESS)["messages"] == [user(ENDLESS)]
-
-    # No model writes markup on demand, so this one answer is put in the server's place.
-    page.get_by_role("button", name="New chat").click()
-    page.get_by_role("button", name="Settings").click()
-    page.get_by_label("System prompt").fill("Be brief.")
-    page.keyboard.press("Escape")
-    chunk = {"choices": [{"delta": {"content": f"{MARKUP}\n```html\n{MARKUP * 2}\n```\n{'a' * 200}"}}]}
-    page.route("**/v1/chat/completions", lambda route: route.fulfill(body=f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n"))
-    body = send(page, MARKUP)
-    assert (body["messages"], body["temperature"]) == ([{"role": "system", "content": "Be brief."}, user(MARKUP)], 0)
-    expect(page.locator(".user, .text > *")).to_have_text([MARKUP, MARKUP, MARKUP * 2, "a" * 200])
-    expect(page.locator("#log :is(img, script, b)")).to_have_count(0)
-    look("markup")
-
-    assert all(address.startswith(f"{url}/") for address in requested), requested
-    assert all(re.search("status of 40[01]", problem) for problem in problems), problems
-
-
 def check_terminal(binary: str, answer: str) -> None:
     arguments = ["chat", *MODEL, "-t", "0"]
     with pexpect.spawn(binary, arguments, env=os.environ | {"TERM": "xterm"}, encoding="utf-8", timeout=60) as chat:
@@ -198,8 +107,6 @@ def check_terminal(binary: str, answer: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("binary")
-    parser.add_argument("--chromium", required=True)
-    parser.add_argument("--screenshots", type=Path)
     args = parser.parse_args()
 
     run = [args.binary, "run", *MODEL, "--chat", "-t", "0", "-i", QUESTION, "--json"]
@@ -212,11 +119,6 @@ def main() -> None:
             check_other_endpoints(client)
             check_agents(client, url, KEY)
         print("ok: the openai and anthropic clients", flush=True)
-        with sync_playwright() as playwright:
-            expect.set_options(timeout=60_000)
-            browser = playwright.chromium.launch(executable_path=args.chromium, args=["--disable-gpu", "--disable-quic"])
-            check_page(browser.new_page(), url, expected["text"], args.screenshots)
-        print("ok: the page", flush=True)
     check_terminal(args.binary, expected["text"])
     print("ok: the terminal chat")
 

@@ -24,6 +24,7 @@ mod fields;
 mod guard;
 mod monitor;
 mod openai;
+mod page;
 mod queue;
 mod reply;
 mod responses;

@@ -9,6 +9,7 @@ use super::{
     guard::Guard,
     monitor::{Monitor, Record},
     openai::CompletionReply,
+    page::{CSP, with_page},
     queue::{RequestQueue, Task},
     reply::{Delivery, Reply},
     responses::ResponseReply,
@@ -38,18 +39,6 @@ const ENDPOINTS: [(&str, Endpoint); 5] = [
     ("/v1/messages/count_tokens", Endpoint::CountTokens),
 ];
 
-/// The page's files: path, type and text.
-const ASSETS: [(&str, &str, &str); 4] = [
-    ("/", "text/html; charset=utf-8", include_str!("../../assets/index.html")),
-    ("/chat.css", "text/css; charset=utf-8", include_str!("../../assets/chat.css")),
-    ("/chat.js", "text/javascript; charset=utf-8", include_str!("../../assets/chat.js")),
-    ("/icon.svg", "image/svg+xml", include_str!("../../assets/icon.svg")),
-];
-
-/// The page loads only its own files, cannot be framed, and cannot turn a string into markup.
-const CSP: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
-    base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
-
 const ON_EVERY_RESPONSE: [(HeaderName, &str); 3] =
     [(header::CONTENT_SECURITY_POLICY, CSP), (header::X_CONTENT_TYPE_OPTIONS, "nosniff"), (header::CACHE_CONTROL, "no-store")];
 
@@ -78,9 +67,7 @@ pub fn router(models: Models, queue: RequestQueue, settings: &ServerSettings) ->
         .route("/v1/models/{*name}", get(model))
         .route("/metrics", get(metrics))
         .route_layer(middleware::from_fn_with_state(app.clone(), require_key));
-    ASSETS
-        .into_iter()
-        .fold(api, |router, (path, kind, text)| router.route(path, get(([(header::CONTENT_TYPE, kind)], text))))
+    with_page(api)
         .route("/health", get(health))
         .fallback(not_found)
         .method_not_allowed_fallback(async || ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "this path takes another method"))
