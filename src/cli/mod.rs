@@ -1,6 +1,8 @@
 //! The `shadelm` command, with one file for each subcommand.
 
 mod bench;
+#[cfg(feature = "hub")]
+mod cache;
 mod chat;
 mod completions;
 mod console;
@@ -46,6 +48,15 @@ enum Command {
     Inspect(inspect::Inspect),
     /// Turn text into token ids
     Tokenize(tokenize::Tokenize),
+    /// Download a model from the Hugging Face hub
+    #[cfg(feature = "hub")]
+    Pull(cache::Pull),
+    /// List the downloaded models and data sets
+    #[cfg(feature = "hub")]
+    List(cache::List),
+    /// Delete a download
+    #[cfg(feature = "hub")]
+    Rm(cache::Remove),
     /// Check the GPU's kernels against the CPU, op by op
     Verify(verify::Verify),
     /// Time prefill, decoding or training
@@ -69,6 +80,12 @@ impl Command {
             Self::Convert(command) => command.run(),
             Self::Inspect(command) => command.run(),
             Self::Tokenize(command) => command.run(),
+            #[cfg(feature = "hub")]
+            Self::Pull(command) => command.run(),
+            #[cfg(feature = "hub")]
+            Self::List(command) => command.run(),
+            #[cfg(feature = "hub")]
+            Self::Rm(command) => command.run(),
             Self::Verify(command) => command.run(),
             Self::Bench(command) => command.run(),
             Self::Devices(command) => command.run(),

@@ -28,6 +28,10 @@ impl Cache {
         Self { root: cache.join(&name), locks: cache.join(".locks").join(name) }
     }
 
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
     pub fn snapshot(&self, commit: &str) -> PathBuf {
         self.root.join("snapshots").join(commit)
     }

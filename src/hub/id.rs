@@ -23,6 +23,13 @@ impl Id {
         (is_plain && id.repo.split('/').count() == 2).then_some(id)
     }
 
+    /// Whether a GGUF file has `tag` as a word of its name, in any letter case, as for llama.cpp's `owner/name:Q4_K_M`.
+    pub fn has_tag(name: &str, tag: &str) -> bool {
+        let (name, tag) = (format!("/{}", name.to_lowercase()), tag.to_lowercase());
+        let is_word = |at: usize| name[..at].ends_with(['/', '-', '.', '_']) && name[at + tag.len()..].starts_with(['-', '.']);
+        name.ends_with(".gguf") && name.match_indices(&tag).any(|(at, _)| is_word(at))
+    }
+
     fn from_name(text: &str) -> Option<Self> {
         let head = |text: &str| text.split(['@', ':']).next().map(String::from);
         let after = |mark| head(text.split_once(mark)?.1);

@@ -6,6 +6,8 @@
 #[cfg(feature = "hub")]
 mod cache;
 #[cfg(feature = "hub")]
+mod contents;
+#[cfg(feature = "hub")]
 mod download;
 #[cfg(feature = "hub")]
 mod http;
@@ -21,4 +23,4 @@ mod tests;
 
 pub use id::Id;
 #[cfg(feature = "hub")]
-pub use {settings::Hub, snapshot::Snapshot};
+pub use {contents::Cached, settings::Hub, snapshot::Snapshot};

@@ -1,6 +1,7 @@
 //! The product as users run it. Tests that need outside data are ignored unless `SHADELM_REFERENCE` is given.
 
 mod c_library;
+mod cache;
 mod chat;
 mod commands;
 mod convert;
@@ -102,10 +103,16 @@ fn assert_close(found: &Value, expected: &Value, tolerance: f64) {
 /// A writable copy of a fixture's folder.
 fn copy_of(name: &str) -> tempfile::TempDir {
     let folder = tempfile::tempdir().unwrap();
-    for entry in fs::read_dir(fixture(name)).unwrap().map(Result::unwrap) {
-        fs::write(folder.path().join(entry.file_name()), fs::read(entry.path()).unwrap()).unwrap();
-    }
+    copy_files(Path::new(&fixture(name)), folder.path());
     folder
+}
+
+fn copy_files(from: &Path, to: &Path) {
+    fs::create_dir_all(to).unwrap();
+    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
+        let (from, to) = (entry.path(), to.join(entry.file_name()));
+        if from.is_dir() { copy_files(&from, &to) } else { fs::write(to, fs::read(from).unwrap()).unwrap() }
+    }
 }
 
 /// Checks a case's `expected.json` with exact math.
