@@ -4,16 +4,18 @@ use crate::{
     Device, DeviceChoice,
     generate::{Engine, Policy},
     gpu::Kernels,
-    graph::{CacheType, Graph, Math, Rows, Settings},
+    graph::{CacheType, Graph, Math, Pooling, Rows, Settings},
     model::{self, Adapter, Checkpoint, missing_tokenizer},
     tensor::{DType, MappedFiles},
-    text::{Generation, Tokenizer},
+    text::{Embedding, Generation, Tokenizer},
 };
 use anyhow::{Result, ensure};
 use std::path::PathBuf;
 
 /// Tokens in one chunk of a prompt.
 const CHUNK_ROWS: usize = 512;
+/// Tokens in one step of an encoder, which cannot take a text in chunks.
+const ENCODER_ROWS: usize = 2048;
 
 /// How to load a model. The defaults suit one request at a time on the best device.
 #[derive(Clone, Debug)]
@@ -115,6 +117,17 @@ impl Model {
         Ok(Self { graph: adapter.attach(&base_graph(&self.checkpoint, options)?), adapter: Some(adapter), ..self })
     }
 
+    /// Whether the model gives embeddings, and no text.
+    pub fn embeds(&self) -> bool {
+        self.checkpoint.config.embedding.is_some()
+    }
+
+    /// Makes any model give embeddings. As in sentence-transformers, a model of text gives the state of the last token.
+    pub fn for_embeddings(mut self) -> Self {
+        let pooling = self.checkpoint.config.embedding.get_or_insert(Embedding::new(Pooling::Last)).pooling;
+        Self { graph: self.graph.pooled(pooling), ..self }
+    }
+
     /// The checkpoint with any adapter [merged](Adapter::merge) in.
     pub fn merged(&self, weights: Option<DType>) -> Checkpoint {
         self.adapter.as_ref().map_or_else(|| self.checkpoint.clone(), |adapter| adapter.merge(&self.checkpoint, weights))
@@ -141,7 +154,9 @@ impl Model {
     /// Puts the weights on `device`.
     pub fn load(&self, device: &Device, options: &Options) -> Result<Engine> {
         let longest = self.checkpoint.config.context;
-        let context = options.context.unwrap_or(longest);
+        let embedding = self.checkpoint.config.embedding.clone();
+        let meant = embedding.as_ref().and_then(|embedding| embedding.max_tokens).map_or(longest, |limit| limit.min(longest));
+        let context = options.context.unwrap_or(meant);
         ensure!(
             (1..=longest).contains(&context),
             "{} takes a context of 1 to {longest} tokens, not {context}",
@@ -152,7 +167,7 @@ impl Model {
         if let Some(tokenizer) = &self.tokenizer {
             generation = tokenizer.with_end_tokens(generation, self.checkpoint.config.vocab);
         }
-        Ok(engine.with_text(self.tokenizer.clone(), generation))
+        Ok(engine.with_text(self.tokenizer.clone(), generation).with_embedding(embedding))
     }
 }
 
@@ -172,7 +187,7 @@ impl Engine {
         model.load(&device, options)
     }
 
-    /// Puts any graph that ends in a row of logits for each pick on `device`, for sequences of up to `longest` tokens.
+    /// Puts any graph that ends in a row of logits or an embedding for each pick on `device`, for sequences of up to `longest` tokens.
     ///
     /// The `options` that choose the model and the device have no effect here.
     pub fn from_graph(graph: &Graph, longest: usize, device: &Device, options: &Options) -> Result<Self> {
@@ -187,11 +202,12 @@ impl Engine {
         // Whoever reads the values expects a row for each token, and no others.
         let [reuse_prefixes, speculate] = [options.reuse_prefixes, options.speculate].map(|wanted| wanted && !keep_values);
         let policy = Policy { batch, reuse_prefixes, speculate, responsive: options.responsive };
-        let settings = policy.settings(graph, math, CHUNK_ROWS, context);
+        let is_encoder = graph.needs_whole_sequences();
+        let settings = policy.settings(graph, math, if is_encoder { ENCODER_ROWS } else { CHUNK_ROWS }, context);
         let graph = &graph.for_context(context);
         let backend = device.load(graph, &Settings { cache, memory, keep_values, fuse: !keep_values, profile, ..settings })?;
         MappedFiles::of(graph.weights().iter().map(|weight| &weight.tensor)).check()?;
-        let granted = backend.capacity().context();
+        let granted = backend.capacity().context().min(if is_encoder { backend.capacity().rows } else { usize::MAX });
         ensure!(
             options.context.is_none() || context <= granted,
             "a context of {context} tokens does not fit on {}, which has room for {granted}",

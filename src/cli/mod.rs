@@ -8,6 +8,7 @@ mod completions;
 mod console;
 mod convert;
 mod devices;
+mod embed;
 mod eval;
 mod flags;
 mod hints;
@@ -38,6 +39,8 @@ enum Command {
     Chat(chat::Chat),
     /// Serve a model with OpenAI's API and a chat page
     Serve(serve::Serve),
+    /// Turn texts into vectors, for search and clustering
+    Embed(embed::Embed),
     /// Fine-tune a model, or train a new one
     Train(train::Train),
     /// Measure loss and perplexity on a text, JSON Lines or a token shard
@@ -80,6 +83,7 @@ impl Command {
             Self::Convert(command) => command.run(),
             Self::Inspect(command) => command.run(),
             Self::Tokenize(command) => command.run(),
+            Self::Embed(command) => command.run(),
             #[cfg(feature = "hub")]
             Self::Pull(command) => command.run(),
             #[cfg(feature = "hub")]

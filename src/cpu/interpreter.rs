@@ -157,6 +157,14 @@ impl Interpreter {
                 }
             }
             Op::Experts(op) => self.run_expert(value, op, y),
+            Op::Pool { x, pooling } => {
+                for (pick, y) in step.picks.iter().zip(y.chunks_mut(width)) {
+                    let rows = pooling.rows(pick.row, locate(step, pick.row).1);
+                    y.fill(0.0);
+                    rows.clone().for_each(|row| y.iter_mut().zip(&input(x)[row * width..]).for_each(|(y, x)| *y += x));
+                    y.iter_mut().for_each(|y| *y /= rows.len() as f32);
+                }
+            }
             _ => bail!("{} runs only in training", op.name()),
         }
         Ok(())
@@ -213,5 +221,6 @@ pub fn entry(by: Lookup, step: &Step, ids: &[u32], row: usize) -> usize {
     match by {
         Lookup::Token => ids[row] as usize,
         Lookup::Position => locate(step, row).1,
+        Lookup::TokenType => 0,
     }
 }

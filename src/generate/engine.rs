@@ -1,5 +1,6 @@
 //! Drives a back end with the scheduler's steps, keeping several in flight.
 
+mod embed;
 mod forward;
 mod requests;
 
@@ -13,8 +14,8 @@ use super::{
     sequence::{PickOwner, Sequence, Task},
 };
 use crate::{
-    graph::{Backend, Choice, Graph, PAGE, PerPool, Pool, Stats, Step, Timing, Value},
-    text::{Generation, Tokenizer},
+    graph::{Backend, Choice, Graph, Lookup, PAGE, PerPool, Pool, Stats, Step, Timing, Value},
+    text::{Embedding, Generation, Tokenizer, normalize},
 };
 use anyhow::{Context, Result, anyhow, ensure};
 use std::collections::{HashMap, VecDeque};
@@ -27,11 +28,16 @@ pub struct Engine {
     backend: Box<dyn Backend>,
     tokenizer: Option<Tokenizer>,
     generation: Generation,
+    /// Set if the graph's output is embeddings.
+    embedding: Option<Embedding>,
+    needs_whole_sequences: bool,
     /// The schema compiler, which is made for the first request that has a schema.
     schemas: Option<Schemas>,
     /// The latest grammar's key and its compiled guide. Requests that come together mostly have the same schema.
     latest_schema: Option<(String, Guide)>,
     logits: Value,
+    /// The numbers in a row of logits, or in an embedding.
+    output_width: usize,
     vocab: usize,
     context: usize,
 
@@ -72,8 +78,11 @@ impl Engine {
             backend,
             tokenizer,
             generation,
+            embedding: graph.pooling().map(Embedding::new),
+            needs_whole_sequences: graph.needs_whole_sequences(),
             logits: graph.logits(),
-            vocab: graph[graph.logits()].width,
+            output_width: graph[graph.logits()].width,
+            vocab: if graph.pooling().is_some() { graph.entries(Lookup::Token) } else { graph[graph.logits()].width },
             context,
             states: HashMap::new(),
             next_id: 0,
@@ -277,7 +286,11 @@ impl Engine {
             if let Ok(Some(output)) = &mut output
                 && std::mem::take(&mut state.wants_logits)
             {
-                output.logits = logits.as_ref().map(|logits| logits[pick * self.vocab..][..self.vocab].to_vec());
+                output.logits = logits.as_ref().map(|logits| logits[pick * self.output_width..][..self.output_width].to_vec());
+                if let Some(embedding) = &self.embedding {
+                    output.embedding = output.logits.take();
+                    output.embedding.iter_mut().filter(|_| embedding.normalize).for_each(|vector| normalize(vector));
+                }
             }
             if state.grammar.is_some() && self.scheduler.set_mask(request, state.mask.take(), matches!(output, Ok(None))) {
                 let in_flight = self.in_flight.iter_mut().chain([&mut owners]).flatten();

@@ -73,6 +73,8 @@ pub struct Output {
     pub finish: Option<Finish>,
     /// `[vocab]`, on the first output of a request that set [`Request::logits`].
     pub logits: Option<Vec<f32>>,
+    /// On the one output of [`super::Engine::add_embedding`], whose token and text mean nothing.
+    pub embedding: Option<Vec<f32>>,
     /// The [`Request::top_logprobs`] likeliest tokens, best first, with the same kind of log-probability.
     pub top: Vec<Choice>,
     /// The tokens of the prompt that were found in the cache, and not run again.

@@ -85,7 +85,20 @@ impl RequestState {
         };
         let (PickOwner { request, cached, .. }, top, stop_string) =
             (owner, top[..self.top].to_vec(), self.stops.found().cloned());
-        Ok(Some(Output { request, token, logprob, text, reasoning, tool_calls, stop_string, finish, logits: None, top, cached }))
+        Ok(Some(Output {
+            request,
+            token,
+            logprob,
+            text,
+            reasoning,
+            tool_calls,
+            stop_string,
+            finish,
+            logits: None,
+            embedding: None,
+            top,
+            cached,
+        }))
     }
 
     /// Passes a token of text, or with `None` an end token, to the parser and the grammar. Returns false if it is refused.

@@ -237,6 +237,9 @@ impl Scheduler {
         let room = span_rows.min(if all_picks { rows_left.min(picks_left) } else { rows_left });
         if !sequence.is_decoding() {
             let chunk = (known - computed).min(room).min(budget.prefill).min((MAX_ATTENTION_PAIRS / (computed + 1)).max(1));
+            if matches!(sequence.task, Task::Embed { whole: true }) && chunk < known {
+                return 0;
+            }
             budget.prefill -= chunk;
             return chunk;
         }

@@ -56,6 +56,10 @@ pub enum Task {
     Extend {
         name: usize,
     },
+    /// Picks its last row, for the pooled output. A `whole` sequence is not cut into chunks.
+    Embed {
+        whole: bool,
+    },
 }
 
 pub struct SamplingParams {
@@ -103,7 +107,7 @@ impl Sequence {
         match &self.task {
             Task::Generate(params) => self.prompt_length + params.count - 1,
             Task::Score { .. } => self.prompt_length - 1,
-            Task::Extend { .. } => self.prompt_length,
+            Task::Extend { .. } | Task::Embed { .. } => self.prompt_length,
         }
     }
 
@@ -202,7 +206,7 @@ impl Sequence {
                 }
                 // The next token is known already, so this row needs no logits.
                 _ if position + 1 < known_end => continue,
-                Task::Extend { .. } => Rule::GREEDY,
+                Task::Extend { .. } | Task::Embed { .. } => Rule::GREEDY,
                 Task::Generate(SamplingParams { sampling, rng, processor, top, .. }) => {
                     step.processors.extend(processor.is_on().then(|| (step.picks.len(), processor.clone())));
                     step.top = step.top.max(*top);

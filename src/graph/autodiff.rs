@@ -2,7 +2,7 @@
 
 use super::{Activation, ExpertOp, Graph, Lora, Node, Op, Qkv, Recurrent, Rows, Term, Value, Weight};
 use crate::tensor::DType;
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use std::collections::{BTreeSet, HashMap};
 
 /// What the backward pass computes again, so that the forward pass need not keep it.
@@ -20,6 +20,7 @@ impl Graph {
     ///
     /// Only the `trained` weights get gradients, and they become f32. Weights keep their indices.
     pub(crate) fn differentiate(&self, trained: &BTreeSet<Weight>, recompute: Recompute) -> Result<Self> {
+        ensure!(self.pooling().is_none(), "training an embedding model is not supported");
         let (logits, soft_cap) = match self[self.logits()].op {
             Op::Activate { x, activation: Activation::SoftCap(cap) } => (x, Some(cap)),
             _ => (self.logits(), None),

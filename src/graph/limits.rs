@@ -15,6 +15,7 @@ pub struct Limits {
     positions: usize,
     /// The width of a row of logits, or 0 if the graph's last value has no row for each pick.
     logits: usize,
+    needs_whole_sequences: bool,
 }
 
 impl Limits {
@@ -37,13 +38,14 @@ impl Limits {
     }
 
     pub fn new(graph: &Graph, capacity: Capacity) -> Self {
-        let entries = |lookup| entries(graph, lookup);
+        let entries = |lookup| graph.entries(lookup);
         let last = &graph[graph.logits()];
         Self {
             capacity,
             tokens: entries(Lookup::Token),
             positions: entries(Lookup::Position).min(capacity.pages * PAGE),
             logits: if last.rows == Rows::Picks { last.width } else { 0 },
+            needs_whole_sequences: graph.needs_whole_sequences(),
         }
     }
 
@@ -58,8 +60,8 @@ impl Limits {
             .nodes()
             .iter()
             .filter_map(|node| if let Op::CrossEntropy { head, .. } = node.op { Some(graph[head].rows()) } else { None });
-        let longest = longest.min(entries(graph, Lookup::Position));
-        Ok((TrainSettings { longest, ..*settings }, heads.fold(entries(graph, Lookup::Token), usize::min)))
+        let longest = longest.min(graph.entries(Lookup::Position));
+        Ok((TrainSettings { longest, ..*settings }, heads.fold(graph.entries(Lookup::Token), usize::min)))
     }
 
     pub fn check(&self, step: &Step) -> Result<()> {
@@ -77,6 +79,7 @@ impl Limits {
                 span.rows.start == next_row && !span.rows.is_empty() && span.rows.end <= count,
                 "a step's spans cover its rows in order"
             );
+            ensure!(span.position == 0 || !self.needs_whole_sequences, "this graph takes each sequence whole, in one span");
             ensure!(span.end() <= self.positions, "a sequence has at most {} positions, not {}", self.positions, span.end());
             ensure!(span.pages.end <= step.pages.len() && span.pages.len() * PAGE >= span.end(), "a span lacks pages");
             ensure!(span.end() <= step.slots_needed(Pool::Pages), "a span names a page twice");
@@ -128,11 +131,13 @@ impl Limits {
     }
 }
 
-/// The number of rows in the smallest embedding table that is indexed by `lookup`.
-fn entries(graph: &Graph, lookup: Lookup) -> usize {
-    let tables = graph.nodes().iter().filter_map(|node| match node.op {
-        Op::Embed { table, by } if by == lookup => Some(graph[table].rows()),
-        _ => None,
-    });
-    tables.fold(i32::MAX as usize, usize::min)
+impl Graph {
+    /// The number of rows in the smallest embedding table that is indexed by `lookup`.
+    pub(crate) fn entries(&self, lookup: Lookup) -> usize {
+        let tables = self.nodes().iter().filter_map(|node| match node.op {
+            Op::Embed { table, by } if by == lookup => Some(self[table].rows()),
+            _ => None,
+        });
+        tables.fold(i32::MAX as usize, usize::min)
+    }
 }

@@ -12,6 +12,7 @@ mod low_rank;
 mod memory;
 mod op;
 mod pool;
+mod pooling;
 mod profile;
 mod recurrent;
 mod rope;
@@ -34,6 +35,7 @@ pub use op::{AttentionSpec, Heads, Lookup, Norm, Op, Pairing, Rope, Value, Weigh
 pub(crate) use op::{Lora, Qkv, Term};
 pub use pool::{PAGE, Pool};
 pub(crate) use pool::{PerPool, pages_for_window};
+pub use pooling::Pooling;
 pub(crate) use profile::Peaks;
 pub use profile::{Cost, Lane, Timing};
 pub use recurrent::{Conv, ConvKind, DeltaHeads, DeltaInput, DeltaRule, Recurrent};
@@ -44,7 +46,7 @@ pub(crate) use update::{GradientGroup, Method, Muon};
 use crate::tensor::{DType, Tensor};
 use std::{collections::BTreeSet, ops::Index};
 
-/// Ops in the order that they run. The last one gives the logits.
+/// Ops in the order that they run. The last one gives the output: logits, or [embeddings](Self::pool).
 ///
 /// # Panics
 /// The builder methods do, on shapes that do not agree and on a [`Value`] or [`Weight`] that the graph does not have: a

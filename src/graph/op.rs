@@ -1,6 +1,6 @@
 //! The ops. Activations are f32 `[rows, width]`, and a row is a token.
 
-use super::{Activation, ColumnMap, ExpertOp, ExpertTerm, RopeSpec};
+use super::{Activation, ColumnMap, ExpertOp, ExpertTerm, Pooling, RopeSpec};
 use std::{num::NonZeroUsize, sync::Arc};
 
 /// The result of an op: its index in [`super::Graph::nodes`].
@@ -45,6 +45,8 @@ pub enum Op {
     SelectRows { x: Value },
     /// An op with a state for each sequence, or a gradient of one.
     Recurrent(super::Recurrent),
+    /// For each pick, the mean of the rows of its sequence that `pooling` names.
+    Pool { x: Value, pooling: Pooling },
 
     /// The head and the loss, `Σ weight · cross_entropy(head · x, target)` over the rows. The result is the loss's
     /// gradient for `x`, and a trained `head` accumulates its own. It takes a slice of rows at a time, so full logits
@@ -129,6 +131,7 @@ impl Op {
             Self::Experts(op) => op.name(),
             Self::SelectRows { .. } => "select_rows",
             Self::Recurrent(op) => op.name(),
+            Self::Pool { .. } => "pool",
             Self::CrossEntropy { .. } => "cross_entropy",
             Self::LinearGrad { .. } => "linear_grad",
             Self::NormGrad { .. } => "norm_grad",
@@ -191,6 +194,7 @@ impl Op {
             | Self::ScaleBy { x, .. }
             | Self::Columns { x, .. }
             | Self::SelectRows { x }
+            | Self::Pool { x, .. }
             | Self::CrossEntropy { x, .. } => vec![x],
             Self::Gated { gate: a, up: b, .. } | Self::Add { a, b } | Self::HeadDots { a, b } => vec![a, b],
             Self::Attention { q, k, v, .. } => vec![q, k, v],
@@ -214,6 +218,8 @@ pub enum Lookup {
     Token,
     /// The row's place in its sequence, from 0.
     Position,
+    /// Always the first entry, which is BERT's token type for a single text.
+    TokenType,
 }
 
 /// With a bias, layer norm: `(x − mean) / √(variance + eps) · (offset + gain) + bias`.

@@ -107,5 +107,6 @@ impl Checkpoint {
 pub fn build(checkpoint: &Checkpoint) -> Result<Graph> {
     let module = checkpoint.config.module();
     checkpoint.check_layout(&module.layout)?;
-    module.into_graph(&checkpoint.tensors)
+    let graph = module.into_graph(&checkpoint.tensors)?;
+    Ok(if let Some(embedding) = &checkpoint.config.embedding { graph.pooled(embedding.pooling) } else { graph })
 }

@@ -86,6 +86,10 @@ impl Checkpoint {
     fn convert_checked(&self, out: &Path, conversion: &Conversion) -> Result<Converted> {
         let Conversion { format, weights, force, allow_tokenizer_change } = *conversion;
         weights.map_or(Ok(()), DType::check_writable)?;
+        ensure!(
+            self.config.embedding.is_none(),
+            "converting an embedding model is not supported; `Options::weights` changes its weights' type as it loads"
+        );
         let format = format.map_or_else(|| Format::of(out, &self.config), Ok)?;
         let is_folder = format == Format::HuggingFace;
         let inputs = MappedFiles::of(self.tensors.values());

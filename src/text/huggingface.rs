@@ -23,16 +23,19 @@ enum Spelling {
     ByteLevel,
     /// `▁` for a space and `<0x0A>` for a byte.
     SentencePiece { drops_first_space: bool },
+    /// BERT's spelling: a token starts a word unless `##` is before it.
+    WordPiece,
 }
 
 pub(super) fn tokenizer(json: Value, conventions: Conventions) -> Result<Tokenizer> {
     let pipeline = Pipeline::new(json)?;
     let inner = &pipeline.inner;
     let prefix: Vec<_> = inner.get_post_processor().single().prefix.iter().map(|(token, _)| token.id()).collect();
+    let suffix = inner.get_post_processor().single().suffix.iter().map(|(token, _)| token.id()).collect();
     let bos = conventions.named.get("bos_token").and_then(|token| inner.token_to_id(token)).or(prefix.first().copied());
     let eos = conventions.eos_candidates().find_map(|token| inner.token_to_id(token).filter(|id| pipeline.added.contains(id)));
     let added = inner.get_added_vocabulary().get_added_tokens_decoder().map(|(id, token)| (id, token.content)).collect();
-    Ok(Tokenizer { bos, eos, prefix: prefix.into(), ..Tokenizer::of(pipeline, added, conventions) })
+    Ok(Tokenizer { bos, eos, prefix: prefix.into(), suffix, ..Tokenizer::of(pipeline, added, conventions) })
 }
 
 impl Pipeline {
@@ -43,6 +46,7 @@ impl Pipeline {
         let inner = tokenizers::from_json(&canonical).map_err(Error::from_boxed)?;
         let spelling = match inner.get_model() {
             Model::BPE(model) if model.is_byte_level() => Spelling::ByteLevel,
+            Model::WordPiece(_) => Spelling::WordPiece,
             _ => {
                 let sample = inner.get_decoder().map(|decoder| decoder.decode(["▁a", "b", "▁c"].map(String::from).into()));
                 match sample.transpose().map_err(Error::from_boxed)?.as_deref() {
@@ -72,6 +76,10 @@ impl Vocabulary for Pipeline {
         match self.spelling {
             Spelling::ByteLevel if self.added.contains(&id) => bytes.extend(token.bytes()),
             Spelling::ByteLevel => bytes.extend(token.chars().filter_map(spelled_byte)),
+            Spelling::WordPiece => match token.strip_prefix("##") {
+                Some(rest) => bytes.extend(rest.bytes()),
+                None => bytes.extend(previous.map(|_| b' ').into_iter().chain(token.bytes())),
+            },
             Spelling::SentencePiece { drops_first_space } => {
                 let piece = byte_piece(&token).map_or_else(|| token.replace('▁', " ").into_bytes(), |byte| vec![byte]);
                 bytes.extend(piece.strip_prefix(b" ").filter(|_| drops_first_space && previous.is_none()).unwrap_or(&piece));

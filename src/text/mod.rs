@@ -3,6 +3,7 @@
 mod answers;
 mod bytes;
 pub(crate) mod chat;
+mod embedding;
 mod generation;
 mod huggingface;
 mod message;
@@ -20,6 +21,8 @@ mod vocabulary;
 pub(crate) use crate::format::file::clean;
 pub(crate) use answers::Exchange;
 pub use chat::{AnswerFormat, ToolCallDelta};
+pub use embedding::Embedding;
+pub(crate) use embedding::{EMBEDDING_FILES, normalize};
 pub use generation::Generation;
 pub use message::{ChatOptions, Message, ToolCall, ToolChoice};
 pub(crate) use probe::check_same_ids;

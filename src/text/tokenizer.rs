@@ -41,6 +41,8 @@ pub struct Tokenizer {
     pub(super) eos: Option<u32>,
     /// The ids that every prompt starts with, such as BOS.
     pub(super) prefix: Arc<[u32]>,
+    /// The ids that end a text that is embedded, such as `[SEP]`.
+    pub(super) suffix: Arc<[u32]>,
     /// The tokens that are found whole in a text, by rising id.
     pub(super) added: Arc<[(u32, String)]>,
     pub(super) chat: Option<Arc<Chat>>,
@@ -55,8 +57,8 @@ impl Tokenizer {
         added.sort_unstable();
         let specials = added.iter().filter(|(id, _)| specials.binary_search(id).is_ok()).map(|(_, text)| text.clone());
         let chat = Template::new(conventions, specials.collect()).map(|template| Arc::new(Chat::Template(template)));
-        let (bos, eos, prefix, max_token_bytes) = Default::default();
-        Self { vocabulary: Arc::new(vocabulary), bos, eos, prefix, added: added.into(), chat, max_token_bytes }
+        let (bos, eos, prefix, suffix, max_token_bytes) = Default::default();
+        Self { vocabulary: Arc::new(vocabulary), bos, eos, prefix, suffix, added: added.into(), chat, max_token_bytes }
     }
 
     pub(super) fn is_llama2c(&self) -> bool {

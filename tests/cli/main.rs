@@ -5,6 +5,7 @@ mod cache;
 mod chat;
 mod commands;
 mod convert;
+mod embed;
 mod errors;
 mod experts;
 mod libraries;

@@ -85,6 +85,7 @@ impl Engine {
 
     fn check_feeds(&self, feeds: &[Feed]) -> Result<()> {
         ensure!(self.is_idle(), "requests are in progress; finish or cancel them first");
+        self.check_output(&Task::Extend { name: 0 })?;
         let (mut seen, mut needed, mut room) = (HashSet::new(), 0, self.scheduler.free_slots());
         for feed @ &Feed { sequence, position, tokens } in feeds {
             let length = self.length(sequence);

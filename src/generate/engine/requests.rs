@@ -162,7 +162,8 @@ impl Engine {
         }
     }
 
-    fn enqueue(&mut self, tokens: Vec<u32>, task: Task, cache_salt: u64, state: RequestState) -> Result<RequestId> {
+    pub(super) fn enqueue(&mut self, tokens: Vec<u32>, task: Task, cache_salt: u64, state: RequestState) -> Result<RequestId> {
+        self.check_output(&task)?;
         let mut sequence = Sequence::new(RequestId(self.next_id), tokens, task);
         sequence.cache_salt = cache_salt;
         let (needed, room) =

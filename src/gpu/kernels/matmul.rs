@@ -26,7 +26,10 @@ pub type AttachEpilogue<'a> = &'a dyn Fn(Launch) -> Launch;
 
 impl KernelSelector {
     pub(super) fn embed(&self, value: Value, table: Weight, by: Lookup, output: &Epilogue) -> Vec<Launch> {
-        let launch = with_history(self.launch("embed", value)).with(part!("embed")).set("BY_POSITION", by == Lookup::Position);
+        let launch = with_history(self.launch("embed", value))
+            .with(part!("embed"))
+            .set("BY_TOKEN", by == Lookup::Token)
+            .set("BY_POSITION", by == Lookup::Position);
         let (launch, table) = (self.with_output(launch, value, output), Matrix::of(table));
         self.parts_of(&table).iter().map(|channels| self.with_weights(launch.clone(), &table, channels)).collect()
     }

@@ -9,6 +9,7 @@ mod matmul;
 mod muon;
 mod operand;
 mod parts;
+mod pool;
 mod prepare;
 mod recurrent;
 mod residual;
@@ -128,6 +129,7 @@ impl KernelSelector {
             }
             FusedOp::Alone => match self.graph[value].op {
                 Op::Rope { x, ref rope } => vec![self.rope(value, x, rope)],
+                Op::Pool { x, pooling } => vec![self.pool(value, x, pooling)],
                 Op::CrossEntropy { x, head, soft_cap } => self.cross_entropy(value, x, head, soft_cap),
                 Op::Recurrent(op) => self.recurrent(value, op, class),
                 Op::Accumulate { weight, term } => self.accumulate(value, weight, term),

@@ -1,7 +1,11 @@
 //! A model's settings, whatever file they came from: the few that every model has, and its family's own.
 
 use super::{Family, GgufReader, GgufWriter, Module, Param, Role, Sizes};
-use crate::{format::json::Json, graph::Pairing};
+use crate::{
+    format::json::Json,
+    graph::{Pairing, Pooling},
+    text::Embedding,
+};
 use anyhow::Result;
 use serde_json::json;
 use std::{any::Any, fmt::Debug, sync::Arc};
@@ -62,6 +66,8 @@ pub struct Config {
     pub tied: bool,
     /// Which channels RoPE pairs. It follows the order in which the file stores the rows of q and k.
     pub pairing: Pairing,
+    /// Set if the model gives embeddings, and no logits.
+    pub embedding: Option<Embedding>,
     /// Whether the tensors that GGUF reorders in any other way are in its order, and not in Hugging Face's.
     pub(crate) is_in_gguf_order: bool,
     /// Whether the file was a multimodal model's, of which this is the language model.
@@ -85,6 +91,7 @@ impl Config {
             width,
             tied,
             pairing: Pairing::HalfSplit,
+            embedding: A::family().is_encoder.then(|| Embedding::new(Pooling::Mean)),
             is_in_gguf_order: false,
             is_wrapped: false,
             architecture: Arc::new(architecture),

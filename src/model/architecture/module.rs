@@ -55,6 +55,11 @@ impl Module {
         self.graph.embed(table, Lookup::Position)
     }
 
+    pub fn embed_token_types(&mut self, module: &str, count: usize) -> Value {
+        let table = self.parameter(module, Role::Table, count, self.sizes.width);
+        self.graph.embed(table, Lookup::TokenType)
+    }
+
     /// Passes `x` through `block` for each of `count` layers, which are called `module.0`, `module.1` and so on.
     pub fn layers(
         &mut self,

@@ -49,6 +49,8 @@ pub struct Family {
     pub(crate) wrappers: &'static [&'static str],
     /// Whether some layers may have no attention, which GGUF marks with no key/value heads.
     pub(crate) is_hybrid: bool,
+    /// Whether it has no head, and gives only embeddings.
+    pub(crate) is_encoder: bool,
     /// Starts the Hugging Face name of every tensor but the head. Some files leave it out.
     pub(crate) prefix: &'static str,
     /// Whether a Hugging Face folder stores the layers' matrices as `[in, out]`.
@@ -78,6 +80,7 @@ impl Family {
             synonyms: &[],
             wrappers: &[],
             is_hybrid: false,
+            is_encoder: false,
             prefix: "model.",
             transposed: false,
             experts: ExpertLayout::Stacked,

@@ -99,7 +99,9 @@ impl Param {
 
     /// Whether it multiplies or embeds tokens, and is worth quantizing. Rounding a router would change which experts run.
     pub fn is_matrix(&self) -> bool {
-        matches!(self.role, Role::Table | Role::Matrix) && self.kind != "position_embd" && !self.is_router()
+        matches!(self.role, Role::Table | Role::Matrix)
+            && !matches!(self.kind, "position_embd" | "token_types")
+            && !self.is_router()
     }
 
     /// The value of a [`Role::Gain`] that changes nothing.

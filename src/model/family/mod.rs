@@ -1,5 +1,6 @@
 //! One file a family, and the list that finds a file's family.
 
+mod bert;
 mod gemma3;
 mod gemma4;
 pub(super) mod gpt2;
@@ -24,6 +25,7 @@ use serde_json::json;
 use std::collections::BTreeSet;
 
 const FAMILIES: &[Entry] = &[
+    Entry::of::<bert::Bert>(),
     Entry::of::<gemma3::Gemma3>(),
     Entry::of::<gemma4::Gemma4>(),
     Entry::of::<gpt2::Gpt2>(),

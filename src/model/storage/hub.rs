@@ -11,7 +11,10 @@ use crate::{
     },
     hub::{Hub, Id, Snapshot},
     model::Config,
-    text::tokenizer_files::{COMPANIONS, TOKENIZER},
+    text::{
+        EMBEDDING_FILES,
+        tokenizer_files::{COMPANIONS, TOKENIZER},
+    },
 };
 use anyhow::{Result, anyhow, bail, ensure};
 use std::path::PathBuf;
@@ -52,15 +55,10 @@ fn ggufs<'a>(snapshot: &'a Snapshot) -> Vec<&'a str> {
     snapshot.files().filter(|name| is_gguf(name) && !name.contains("mmproj") && !is_later_part(name)).collect()
 }
 
-/// The GGUF file that has `tag` as a word of its name, in any letter case, as llama.cpp's `owner/name:Q4_K_M` does.
+/// The GGUF file that [has the tag](Id::has_tag).
 fn find_gguf<'a>(snapshot: &'a Snapshot, repo: &str, tag: &str) -> Result<&'a str> {
-    let has_tag = |name: &&str| {
-        let (name, tag) = (format!("/{}", name.to_lowercase()), tag.to_lowercase());
-        let is_word = |at: usize| name[..at].ends_with(['/', '-', '.', '_']) && name[at + tag.len()..].starts_with(['-', '.']);
-        name.match_indices(&tag).any(|(at, _)| is_word(at))
-    };
     let all = ggufs(snapshot);
-    match Vec::from_iter(all.iter().copied().filter(has_tag))[..] {
+    match Vec::from_iter(all.iter().copied().filter(|name| Id::has_tag(name, tag)))[..] {
         [name] => Ok(name),
         [] if all.is_empty() => bail!("{repo} has no file {tag}; it holds: {}", listed(snapshot.files())),
         [] => bail!("{repo} has no file {tag}; its GGUF files are: {}", listed(all)),
@@ -126,7 +124,7 @@ impl Folder<'_> {
 
     /// Refuses a model that cannot run.
     fn get_all_but_weights(&self) -> Result<Config> {
-        self.get_present(&[CONFIG, GENERATION])?;
+        self.get_present(&[&[CONFIG, GENERATION][..], &EMBEDDING_FILES].concat())?;
         // The user knows the repository's name, and not its long path in the cache.
         let rename = |error| anyhow!(format!("{error:#}").replace(&self.snapshot.folder().display().to_string(), self.repo));
         let (config, _) = huggingface::read_settings(&self.path()).map_err(rename)?;

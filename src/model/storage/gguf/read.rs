@@ -11,7 +11,7 @@ use crate::{
     },
     tensor::{Bytes, Tensor},
     text::{
-        Generation, TokenizerSource,
+        Embedding, Generation, TokenizerSource,
         tokenizer_files::{self, TOKENIZER},
     },
 };
@@ -91,6 +91,7 @@ fn read_config(keys: &mut Json, tensors: &mut BTreeMap<String, Tensor>) -> Resul
     let mut config = (entry.from_gguf)(sizes, &mut gguf)?;
     UNSUPPORTED.iter().try_for_each(|name| keys.refuse(&[&family.gguf_key(name)]))?;
     keys.allow(&family.gguf_key("attention.causal"), &[true])?;
+    config.embedding = Embedding::from_gguf(keys, &family.gguf_key("pooling_type"))?;
     (config.pairing, config.is_in_gguf_order) = (family.gguf_pairing, true);
     Ok(config)
 }

@@ -14,7 +14,7 @@ use crate::{
     },
     model::{Checkpoint, Config, HEAD, Param, Role},
     tensor::{DType, Tensor},
-    text::{Generation, TokenizerSource},
+    text::{Embedding, Generation, TokenizerSource},
 };
 use anyhow::{Context, Result, ensure};
 use std::{
@@ -52,7 +52,11 @@ fn are_equal(a: &Tensor, b: &Tensor) -> bool {
 pub fn read_settings(folder: &Path) -> Result<(Config, Generation)> {
     let path = folder.join(CONFIG);
     ensure!(path.exists(), "{} has no {CONFIG}; {READABLE}", folder.display());
-    let config = Config::from_json(&Json::read(&path)?).with_context(|| path.display().to_string())?;
+    let mut config = Config::from_json(&Json::read(&path)?).with_context(|| path.display().to_string())?;
+    if let Some(embedding) = Embedding::read(folder)? {
+        // Such a folder need not store a head, whatever its config says.
+        (config.embedding, config.tied) = (Some(embedding), true);
+    }
     Ok((config, Generation::read(folder)?))
 }
 
