@@ -29,6 +29,8 @@ pub(crate) const FAST_TOLERANCE: f32 = 5e-3;
 /// Rounding moves the attention of stories260K, which has large scores, by 2%.
 const MAX_ATTENTION_TOLERANCE: f32 = 5e-2;
 const EXACT_TOLERANCE: f32 = 1e-3;
+/// The fewest channels of a row whose own largest value gives the scale of its errors.
+const MIN_ROW: usize = 8;
 /// The most that rounding to f16 changes a number, as a share of it.
 const F16_ROUNDING: f32 = 1.0 / 2048.0;
 /// Rounding to 8 bits moves a number this many times as far, at most, as a share of the largest in its head.
@@ -269,7 +271,14 @@ impl<'a> Follower<'a> {
         let (node, largest) = (&self.graph[value], self.peaks.entry(value).or_default());
         *largest = largest.max(peak(expected));
         let Some(found) = found else { return self.fused.push(node.op.name()) };
-        let (error, fused) = (largest_error(&found, expected, width), std::mem::take(&mut self.fused));
+        // All of a narrow row, such as a gate with one entry, may cancel to near zero, so its scale is the value's peak.
+        let error = match width {
+            ..MIN_ROW => {
+                largest_error(&[&found[..], &[*largest]].concat(), &[expected, &[*largest][..]].concat(), found.len() + 1)
+            }
+            _ => largest_error(&found, expected, width),
+        };
+        let fused = std::mem::take(&mut self.fused);
         let difference = Difference { op: node.op.name(), layer: node.layer, weight: None, fused, rows, error };
         self.report.note_within(self.tolerance(value), difference);
         expected.copy_from_slice(&found);

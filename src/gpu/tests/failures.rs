@@ -10,6 +10,24 @@ use crate::{
 };
 
 #[test]
+fn verify_accepts_a_gate_of_one_entry_that_cancels_to_zero() {
+    let (mut g, weights) = (Graph::default(), Tensor::random(1, 64, 0.5..1.5, 1));
+    let mut table = Tensor::random(VOCAB, 64, -1.0..1.0, 2).to_f32();
+    // Token 0 is made orthogonal to the gate's weights, so its gate is nothing but rounding.
+    let w = weights.to_f32();
+    table[0] = -table[1..64].iter().zip(&w[1..]).map(|(x, w)| x * w).sum::<f32>() / w[0];
+    let (table, weights) = (g.weight("table", Tensor::from_f32(64, &table).unwrap()), g.weight("gate", weights));
+    let x = g.embed(table, Lookup::Token);
+    let gate = g.linear(x, weights, None);
+    let x = g.gated(gate, x, Activation::Sigmoid);
+    let x = g.select_rows(x);
+    g.linear(x, table, None);
+    let (ids, settings) = (Vec::from_iter((0..22).map(|at| at % 21)), verify::settings(Math::Exact, 22));
+    let report = verify::verify(&mut Setup::baseline().load(&g, &settings), &g, &settings, &ids).unwrap();
+    assert!(report.first_difference.is_none(), "{:?}", report.first_difference);
+}
+
+#[test]
 fn verify_names_the_op_behind_a_planted_error() {
     let graph = transformer(DType::Q8, HEADS, Some(Pairing::HalfSplit));
     let ids: Vec<_> = (0..22).collect();
