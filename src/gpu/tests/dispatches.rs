@@ -11,6 +11,7 @@ use crate::{
         program::{Shape, Staged},
         train::stages::stages,
     },
+    testing::fixture,
 };
 
 fn large_gpu() -> Target {
@@ -28,6 +29,21 @@ fn open(shape: &str, weights: Option<DType>) -> Graph {
 
 fn of_second_layer(launches: impl IntoIterator<Item = Staged>) -> Vec<String> {
     launches.into_iter().filter(|(layer, _)| *layer == Some(1)).map(|(_, launch)| launch.name).collect()
+}
+
+/// These are the tiny models, whose layers have the ops of the real ones.
+#[test]
+fn a_decoding_layer_of_the_newer_families_takes_few_dispatches() {
+    let hybrids = [("hf-lfm2", 0, 5), ("hf-lfm3", 1, 7), ("hf-lfm3", 2, 5), ("hf-qwen35", 0, 7), ("hf-qwen35", 3, 7)];
+    for (name, layer, most) in hybrids.into_iter().chain([("hf-gemma3", 1, 6), ("hf-gemma4", 4, 8)]) {
+        let graph = Model::open(fixture(name).to_str().unwrap(), &Options::default()).unwrap().graph;
+        let program = Program::new(&graph, &Settings::new(Math::Fast, 1, 1, 16), large_gpu(), true).unwrap();
+        let launches = program.launches(Shape::DECODE).into_iter().filter(|(of, _)| *of == Some(layer));
+        let mut names = Vec::from_iter(launches.map(|(_, launch)| launch.name));
+        // Only one of attention's kernels has work in a short context.
+        names.dedup_by(|a, b| a.starts_with("attention") && b.starts_with("attention"));
+        assert!((5..=most).contains(&names.len()), "layer {layer} of {name}: {names:#?}");
+    }
 }
 
 #[test]
