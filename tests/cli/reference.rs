@@ -58,7 +58,9 @@ fn perplexity_matches_pytorch_and_survives_fast_math_and_q8() {
                 let expected = case["loss"].as_f64().unwrap();
                 let q8 = if model == GPT2 { 0.02 } else { 0.01 };
                 // A difference in loss is a relative difference in perplexity.
-                for (flags, limit) in [("--math exact", 1e-4 * expected), ("", 0.002), ("--weights q8", q8)] {
+                for (flags, limit) in
+                    [("--math exact", 1e-4 * expected), ("", 0.002), ("--weights q8", q8), ("--cache q8", 0.005)]
+                {
                     let found = loss(model, device, &case, flags);
                     assert!(
                         (found - expected).abs().exp_m1() <= limit,

@@ -182,7 +182,7 @@ fn an_op_with_the_keys_and_values_of_an_earlier_one_reads_its_cache() {
 fn an_8_bit_cache_is_half_the_size_and_spreads_the_outliers_of_keys() {
     let (mut rng, spec) = (Rng::with_seed(10), AttentionSpec::new(Heads { query: 2, kv: 1, size: 64 }));
     let mut case = Case::new(&mut rng, spec, [3.0, 1.0, 1.0]);
-    // Rounded in place, the other channels would have steps of 0.3, and the results errors of 0.1.
+    // Without the Hadamard matrix, this outlier would give the other channels steps of 0.3.
     case.tables[1].iter_mut().step_by(64).for_each(|key| *key += 40.0);
     case.graph.set_weight(Weight(1), Tensor::from_f32(64, &case.tables[1]).unwrap());
     let (step, expected) = whole_sequences(&mut rng, |row, tokens| case.expected(&tokens[..=row], 0.04));

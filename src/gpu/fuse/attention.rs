@@ -44,6 +44,8 @@ pub struct HeadNorms {
     pub query: Norm,
     /// An op that reads another's cache has no keys.
     pub key: Option<Norm>,
+    /// It has no gain.
+    pub value: Option<Norm>,
 }
 
 /// With no RoPE, the channels keep their order.
@@ -140,28 +142,32 @@ impl Fuser<'_> {
         }
         let (unrotated, rope) = self.before_rope(y);
         let unrotated = &unrotated[..stored.len()];
-        let (linears, norms) =
+        let (mut linears, norms) =
             self.head_norms(unrotated, heads).map_or((unrotated.to_vec(), None), |(linears, norms)| (linears, Some(norms)));
+        // Where k and v come from one linear op, the norms' kernel reads that op's heads twice.
+        let read_twice = if norms.is_some() && linears.len() == 3 && linears[1] == linears[2] { linears.pop() } else { None };
         // The norms' kernel reorders the channels by itself.
         let split_pairs = if norms.is_some() { 0 } else { split_pairs(rope.as_ref()) };
-        let (input, matrix) = self.linears(&linears, Order::Heads { size: heads.size, split_pairs })?;
+        read_twice.iter().for_each(|k| self.uses[k.0] -= 1);
+        let joined = self.linears(&linears, Order::Heads { size: heads.size, split_pairs });
+        read_twice.iter().for_each(|k| self.uses[k.0] += 1);
+        let (input, matrix) = joined?;
         stored.iter().chain(unrotated).for_each(|value| self.absorbed[value.0] = true);
         Some(FusedOp::Project { input, matrix, lora: None, output: Epilogue::Heads { heads, norms, rope } })
     }
 
     /// If q and k are the norms of their heads: what q, k and v are before any norm, and the norms.
     fn head_norms(&self, qkv: &[Value], heads: Heads) -> Option<(Vec<Value>, HeadNorms)> {
-        let head_norm = |value| match *self.private(value, 1)? {
-            Op::Norm { x, norm }
-                if norm.bias.is_none() && norm.gain.is_some() && norm.size == heads.size && heads.size.is_multiple_of(4) =>
-            {
+        let head_norm = |value, with_gain| match *self.private(value, 1)? {
+            Op::Norm { x, norm } if norm.bias.is_none() && norm.gain.is_some() == with_gain && norm.size == heads.size => {
                 Some((x, norm))
             }
             _ => None,
         };
-        let (q, query) = head_norm(qkv[0])?;
-        let [_, k, v] = *qkv else { return Some((vec![q], HeadNorms { query, key: None })) };
-        let (k, key) = head_norm(k).filter(|(_, key)| key.offset == query.offset)?;
-        Some((vec![q, k, v], HeadNorms { query, key: Some(key) }))
+        let (q, query) = head_norm(qkv[0], true).filter(|_| heads.size.is_multiple_of(4))?;
+        let [_, k, v] = *qkv else { return Some((vec![q], HeadNorms { query, key: None, value: None })) };
+        let (k, key) = head_norm(k, true).filter(|(_, key)| key.offset == query.offset)?;
+        let (unnormed, value) = head_norm(v, false).unzip();
+        Some((vec![q, k, unnormed.unwrap_or(v)], HeadNorms { query, key: Some(key), value }))
     }
 }

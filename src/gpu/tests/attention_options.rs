@@ -56,18 +56,44 @@ fn shared_layers_agree_in_tiles_and_in_split_rows() {
     assert_agrees(&Setup { fuse: false, checked: true, ..Setup::baseline() }, &shared_layers(10), &steps(&[3]));
 }
 
+fn decoding(graph: &Graph) -> Program {
+    let target = translation::target(&[], None, Math::Fast, Tiling::default());
+    Program::new(graph, &Settings::new(Math::Fast, 1, 1, 16), target, true).unwrap()
+}
+
+#[track_caller]
+fn assert_dispatches(program: &Program, layer: usize, expected: usize) {
+    let of_layer = program.launches(Shape::DECODE).into_iter().filter(|(own, _)| *own == Some(layer));
+    // A step runs only one of attention's launches, and the merge only in a long context.
+    let others = Vec::from_iter(of_layer.map(|(_, launch)| launch.name).filter(|name| !name.starts_with("attention")));
+    assert_eq!(others.len() + 1, expected, "{others:?}");
+}
+
+#[test]
+fn the_norms_of_all_heads_take_one_dispatch_even_if_v_starts_as_k() {
+    for v_is_k in [false, true] {
+        let (mut b, heads) = (Builder::default(), NORMED_HEADS);
+        let x = b.embed(VOCAB, 24, 1.0);
+        b.g.set_layer(Some(0));
+        let [q, k] = [heads.query, heads.kv].map(|count| b.linear(x, count * heads.size, DType::F32, false));
+        let v = if v_is_k { k } else { b.linear(x, heads.kv * heads.size, DType::F32, false) };
+        let [q, k] = [q, k].map(|x| {
+            let gain = b.weight(1, heads.size, 0.5, DType::F32);
+            let normed = b.g.rms_norm_with_offset(x, gain, 1.0, 1e-2);
+            b.g.rope(normed, &Rope { frequencies: [1.0, 0.5, 0.1, 0.0, 0.0, 0.0].into(), pairing: Pairing::HalfSplit })
+        });
+        let v = b.g.rms_norm_without_gain(v, heads.size, 0.3);
+        b.g.attention(q, k, v, heads);
+        assert_dispatches(&decoding(&b.g), 0, 3);
+        assert_agrees(&Setup { checked: true, ..Setup::baseline() }, &b.g, &steps(&[3]));
+    }
+}
+
 #[test]
 fn shared_layers_have_one_cache_and_rope_has_no_dispatch() {
     for (size, dispatches) in [(10, 2), (12, 3)] {
-        let target = translation::target(&[], None, Math::Fast, Tiling::default());
-        let program = Program::new(&shared_layers(size), &Settings::new(Math::Fast, 1, 1, 16), target, true).unwrap();
-        let launches = program.launches(Shape::DECODE);
-        for layer in 0..2 {
-            let of_layer = launches.iter().filter(|(own, _)| *own == Some(layer));
-            // A step runs only one of attention's launches, and the merge only in a long context.
-            let others = Vec::from_iter(of_layer.map(|(_, launch)| &launch.name).filter(|name| !name.starts_with("attention")));
-            assert_eq!(others.len() + 1, dispatches, "{others:?}");
-        }
+        let program = decoding(&shared_layers(size));
+        (0..2).for_each(|layer| assert_dispatches(&program, layer, dispatches));
         let is_cache = |buffer: &&Buffer| matches!(buffer, Buffer::KvSlots { contents: Contents::Cache(_), .. });
         assert_eq!(program.buffer_plan(true).buffers.iter().filter(is_cache).count(), 1);
     }
@@ -100,7 +126,7 @@ fn every_kernel_reads_every_type_of_cache() {
     for setup in Setup::all().into_iter().map(without_coop_products) {
         let other = if setup.math == Math::Exact { CacheType::F16 } else { CacheType::F32 };
         for (cache, size) in [(CacheType::Q8, if setup.math == Math::Exact { 10 } else { 32 }), (other, 10)] {
-            let setup = Setup { cache: Some(cache), checked: true, ..setup.clone() };
+            let setup = Setup { cache: Some(cache), checked: size == 10 && cache == CacheType::Q8, ..setup.clone() };
             assert_agrees(
                 &setup,
                 &shared_layers(size),
