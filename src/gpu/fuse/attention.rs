@@ -44,8 +44,8 @@ pub struct HeadNorms {
     pub query: Norm,
     /// An op that reads another's cache has no keys.
     pub key: Option<Norm>,
-    /// It has no gain.
-    pub value: Option<Norm>,
+    /// The norm of the values has no gain.
+    pub value_eps: Option<f32>,
 }
 
 /// With no RoPE, the channels keep their order.
@@ -165,9 +165,9 @@ impl Fuser<'_> {
             _ => None,
         };
         let (q, query) = head_norm(qkv[0], true).filter(|_| heads.size.is_multiple_of(4))?;
-        let [_, k, v] = *qkv else { return Some((vec![q], HeadNorms { query, key: None, value: None })) };
+        let [_, k, v] = *qkv else { return Some((vec![q], HeadNorms { query, key: None, value_eps: None })) };
         let (k, key) = head_norm(k, true).filter(|(_, key)| key.offset == query.offset)?;
         let (unnormed, value) = head_norm(v, false).unzip();
-        Some((vec![q, k, unnormed.unwrap_or(v)], HeadNorms { query, key: Some(key), value }))
+        Some((vec![q, k, unnormed.unwrap_or(v)], HeadNorms { query, key: Some(key), value_eps: value.map(|norm| norm.eps) }))
     }
 }

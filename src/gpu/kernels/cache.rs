@@ -42,7 +42,7 @@ impl KernelSelector {
     /// Norms the heads in `joined`, and hands them to `output`.
     pub(super) fn head_norm(&self, value: Value, joined: Destination, norms: HeadNorms, output: &Epilogue) -> Launch {
         let Epilogue::Heads { heads, rope, .. } = output else { unreachable!("only heads have norms") };
-        let HeadNorms { query, key, .. } = norms;
+        let HeadNorms { query, key, value_eps } = norms;
         let gains = [query].into_iter().chain(key).filter_map(|norm| norm.gain);
         self.with_output(self.launch("head norm", value), value, output)
             .with(part!("attention/head_norm"))
@@ -50,8 +50,8 @@ impl KernelSelector {
             .set("OUT_HEADS", self.stored_heads(value))
             .set("QUERY_EPS", query.eps)
             .set("KEY_EPS", key.map_or(0.0, |norm| norm.eps))
-            .set("VALUE_EPS", norms.value.map_or(0.0, |norm| norm.eps))
-            .set("NORMS_VALUES", norms.value.is_some())
+            .set("VALUE_EPS", value_eps.unwrap_or(0.0))
+            .set("NORMS_VALUES", value_eps.is_some())
             .set("GAIN_OFFSET", query.offset)
             .set("SPLIT_PAIRS", split_pairs(rope.as_ref()))
             .bind("x", joined.buffer)
