@@ -7,7 +7,7 @@ use crate::{
     graph::{CacheType, Graph, Math, Pooling, Rows, Settings},
     model::{self, Adapter, Checkpoint, missing_tokenizer},
     tensor::{DType, MappedFiles},
-    text::{Embedding, Generation, Tokenizer},
+    text::{Embedding, Generation, Tokenizer, TokenizerSource},
 };
 use anyhow::{Result, ensure};
 use std::path::PathBuf;
@@ -92,15 +92,24 @@ pub struct Model {
 }
 
 impl Model {
-    /// `name` is a file, a folder, a hub id or `shape:NAME`.
+    /// `name` is a file, a folder, a hub id, `shape:NAME`, or the folder of an adapter that names its model.
     pub fn open(name: &str, options: &Options) -> Result<Self> {
-        Self::new(Checkpoint::open(name)?, options)
+        let (base, options) = Self::resolve_adapter(name, options)?;
+        Self::new(if base == name { Checkpoint::open(name) } else { Checkpoint::open_base(&base, name.as_ref()) }?, &options)
+    }
+
+    /// If `name` is an adapter, the model that it names and options that apply it. Otherwise, both as they are.
+    pub(crate) fn resolve_adapter(name: &str, options: &Options) -> Result<(String, Options)> {
+        Ok(match Adapter::base_of(name.as_ref())?.filter(|_| options.adapter.is_none()) {
+            Some(base) => (base, Options { adapter: Some(name.into()), ..options.clone() }),
+            None => (name.into(), options.clone()),
+        })
     }
 
     /// A tokenizer in `options`, or else the adapter's, becomes the checkpoint's own, so it is saved with it.
     pub fn new(mut checkpoint: Checkpoint, options: &Options) -> Result<Self> {
-        let mut graph = base_graph(&checkpoint, options)?;
         let adapter = checkpoint.open_adapter(options.adapter.as_deref(), options.tokenizer.as_deref(), options.force_adapter)?;
+        let mut graph = base_graph(&checkpoint, options)?;
         if let Some(adapter) = &adapter {
             // Folding rounds the sums to 16 bits, and in return the model runs as fast as it does alone.
             let folded = if options.math == Math::Fast { adapter.fold(&graph) } else { None };
@@ -111,10 +120,13 @@ impl Model {
 
     /// The model with `adapter` as its only [trainable](Graph::trainable) weights, in place of any that it had.
     pub(crate) fn adapted(self, mut adapter: Adapter, options: &Options) -> Result<Self> {
-        if options.tokenizer.is_some() {
+        adapter.check_trainable()?;
+        if options.tokenizer.is_some() || matches!(self.checkpoint.tokenizer, Some(TokenizerSource::InMemory(_))) {
             adapter.tokenizer = self.checkpoint.tokenizer.clone();
         }
-        Ok(Self { graph: adapter.attach(&base_graph(&self.checkpoint, options)?), adapter: Some(adapter), ..self })
+        let mut graph = adapter.attach(&base_graph(&self.checkpoint, options)?);
+        graph.unfreeze(&adapter.modules_to_save);
+        Ok(Self { graph, adapter: Some(adapter), ..self })
     }
 
     /// Whether the model gives embeddings, and no text.

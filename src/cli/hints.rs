@@ -5,8 +5,9 @@
 use std::fmt::Display;
 
 /// The types whose fields are the flags of the same names.
-const OWNERS: [&str; 5] = ["Options", "Job", "Recipe", "RecordSettings", "Conversion"];
-const RENAMED: [(&str, &str); 5] = [
+const OWNERS: [&str; 6] = ["Shape", "Options", "Job", "Recipe", "RecordSettings", "Conversion"];
+const RENAMED: [(&str, &str); 6] = [
+    ("Lora::train_embeddings", "--train-embeddings"),
     ("Options::tokenizer", "-z"),
     ("Lora::rank", "--lora"),
     ("Lora::alpha", "--lora-alpha"),

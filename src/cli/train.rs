@@ -7,12 +7,11 @@ use super::{
     interrupt, profile,
 };
 use crate::{
-    Device, Model,
+    Device, Model, Options,
     graph::Recompute,
-    model::Checkpoint,
-    train::{Event, Job, Metric, MicroBatch, ProcessGroup, Recipe, RunSummary, Trainer},
+    train::{Best, Event, Job, Metric, MicroBatch, Preference, ProcessGroup, Recipe, RunSummary, Trainer},
 };
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::error::ErrorKind;
 use serde::Serialize;
 use std::sync::atomic::Ordering;
@@ -20,23 +19,33 @@ use std::sync::atomic::Ordering;
 /// Bytes that are shown from each end of a part of an example.
 const SHOWN: usize = 300;
 
-const EXAMPLE: &str = r#"A line of JSON Lines is one of:
+const EXAMPLE: &str = r#"A record of JSON, or a row of CSV or Parquet, is Alpaca's, ShareGPT's, or one of:
   {"messages": [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]}
   {"prompt": "...", "completion": "..."}
+  {"prompt": "...", "chosen": "...", "rejected": "..."}
   {"text": "..."}
 
 From such a file to a GGUF:
   shadelm train MODEL --data chats.jsonl --lora 16 --out my-adapter
-  shadelm run MODEL --adapter my-adapter --chat -i "..."
-  shadelm convert MODEL tuned.gguf --adapter my-adapter --weights q8"#;
+  shadelm run my-adapter --chat -i "..."
+  shadelm convert my-adapter tuned.gguf --weights q8"#;
+/// The shape of `--new` with no MODEL.
+const DEFAULT_SHAPE: &str = "stories15m";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLE, mut_arg("adapter", |flag| flag.help("Train this adapter further").help_heading("Adapter")))]
+#[command(mut_arg("model", optional_model))]
 pub struct Train {
     #[command(flatten)]
     flags: ModelFlags,
     #[command(flatten)]
     job: Job,
+}
+
+/// A resumed run knows its model, and a new one has a default shape.
+fn optional_model(model: clap::Arg) -> clap::Arg {
+    let defaults = [("new", "true", DEFAULT_SHAPE), ("resume", "true", "")];
+    model.required(false).required_unless_present_any(["new", "resume"]).default_value_ifs(defaults)
 }
 
 #[derive(Serialize)]
@@ -53,12 +62,24 @@ enum Ending {
 }
 
 impl Train {
-    pub fn run(self) -> Result<()> {
+    pub fn run(mut self) -> Result<()> {
+        let mut options = self.flags.options();
+        if self.job.resume && (self.flags.model.is_empty() || self.job.out.as_os_str().is_empty()) {
+            // In `--resume DIR`, the folder stands where a model would.
+            if self.job.out.as_os_str().is_empty() {
+                self.job.out = std::mem::take(&mut self.flags.model).into();
+            }
+            ensure!(
+                !self.job.out.as_os_str().is_empty(),
+                "--resume needs the folder of a run, as in `shadelm train --resume DIR`"
+            );
+            (self.flags.model, options, self.job) = self.job.resumed(&options)?;
+        }
         if let Err(error) = self.job.check() {
             clap::Error::raw(ErrorKind::ValueValidation, with_flags(error) + "\n").exit();
         }
         let group = ProcessGroup::from_launcher()?;
-        let (ended, is_main) = (group.all_succeed(self.train(&group)), group.is_main());
+        let (ended, is_main) = (group.all_succeed(self.train(&group, options)), group.is_main());
         drop(group);
         match ended {
             // Only rank 0 reports an error. If another rank failed too, mpirun might end rank 0 before it had said why.
@@ -68,13 +89,12 @@ impl Train {
         }
     }
 
-    fn train(&self, group: &ProcessGroup) -> Result<Ending> {
-        let options = group.share_machine(self.flags.options())?;
+    fn train(&self, group: &ProcessGroup, options: Options) -> Result<Ending> {
+        let (name, options) = Model::resolve_adapter(&self.flags.model, &group.share_machine(options)?)?;
         let (model, device) = if self.job.new {
-            let checkpoint = Checkpoint::initial(&self.flags.model, self.job.seed)?;
-            (Model::new(checkpoint, &options)?, Device::open(&options.device, &options.kernels)?)
+            (self.job.new_model(&name, &options)?, Device::open(&options.device, &options.kernels)?)
         } else {
-            Model::open_with_device(&self.flags.model, &options)?
+            Model::open_with_device(&name, &options)?
         };
         let vocab = model.checkpoint.config.vocab;
         let mut trainer = Trainer::distributed(group, model, &device, &options, &self.job)?;
@@ -87,8 +107,15 @@ impl Train {
         for (rank, device) in devices.iter().enumerate() {
             note(if group.world_size() > 1 { format!("rank {rank}, {device}") } else { device.clone() });
         }
-        if self.job.new && trainer.reads_bytes() && vocab > 256 {
-            note(format_args!("tokenizer: bytes, which use 256 of the model's {vocab} tokens; -z names another"));
+        if self.job.new && trainer.reads_bytes() {
+            note(format_args!(
+                "tokenizer: bytes, which use 256 of the model's {vocab} tokens; --vocab N trains one, and -z names one"
+            ));
+        } else if let Some(asked) = self.job.shape.vocab {
+            note(format_args!(
+                "tokenizer: {vocab} tokens, trained on the data{}",
+                if vocab < asked { ", which has no more to merge" } else { "" }
+            ));
         }
         describe(&trainer)?;
 
@@ -98,6 +125,9 @@ impl Train {
             if let Event::Measured { metric: Metric::Step { step, loss, .. }, tok_s } = event {
                 bar.set_message(format!("at {tok_s:.0} tok/s, loss {loss:.3}"));
                 bar.set_position(step as u64);
+            } else if let Event::Scored { done, total } = event {
+                bar.set_message(format!("after scoring the reference: {done} of {total}"));
+                bar.reset_eta();
             }
             // With nobody left to read the results, the run is saved and ends.
             if let Err(error) = bar.suspend(|| self.show(event, steps)) {
@@ -107,16 +137,23 @@ impl Train {
         })?;
         drop(bar);
         profile::report(&self.flags, &trainer.take_timings())?;
-        if trainer.step() < steps {
-            note(format_args!("stopped after step {} of {steps}; add --resume to go on", trainer.step()));
+        let (step, out) = (trainer.step(), self.job.out.display());
+        if step < steps && !trainer.is_out_of_patience() {
+            note(format_args!("stopped after step {step} of {steps}; go on with `shadelm train --resume {out}`"));
             return shown.map(|()| Ending::Stopped);
         }
-        let (model, out) = (&self.flags.model, self.job.out.display());
-        match trainer.recipe().lora {
-            Some(_) => note(format_args!(
-                "all {steps} steps are done; add --adapter {out} to use it, as in `shadelm convert {model} tuned.gguf --adapter {out}`"
-            )),
-            None => note(format_args!("all {steps} steps are done; the model is {out}")),
+        let ended = if step < steps {
+            format!("--patience ended the run at step {step} of {steps}")
+        } else {
+            format!("all {steps} steps are done")
+        };
+        let kind = if trainer.recipe().lora.is_some() { "adapter" } else { "model" };
+        note(format_args!("{ended}; the last {kind} is {out}, as in `shadelm run {out}` or `shadelm convert {out} tuned.gguf`"));
+        if let Some(Best { step, val_loss }) = trainer.best() {
+            note(format_args!(
+                "the best {kind} is {}, from step {step}, with a validation loss of {val_loss:.4}",
+                trainer.best_folder().display()
+            ));
         }
         shown.map(|()| Ending::Done)
     }
@@ -127,12 +164,18 @@ impl Train {
             Event::Measured { metric, tok_s } if self.flags.json => {
                 say(serde_json::to_string(&Line { metric, tok_s: matches!(metric, Metric::Step { .. }).then_some(tok_s) })?)?
             }
-            Event::Measured { metric: Metric::Step { step, loss, grad_norm, lr }, tok_s } => say(format_args!(
-                "step {step:>digits$}/{steps}  loss {loss:.4}  grad norm {grad_norm:.3}  lr {lr:.2e}  {tok_s:.0} tok/s"
+            Event::Measured { metric: metric @ Metric::Step { step, loss, grad_norm, lr, .. }, tok_s } => say(format_args!(
+                "step {step:>digits$}/{steps}  loss {loss:.4}{}  grad norm {grad_norm:.3}  lr {lr:.2e}  {tok_s:.0} tok/s",
+                rewards(metric)
             ))?,
-            Event::Measured { metric: Metric::Validation { step, val_loss }, .. } => {
-                say(format_args!("step {step:>digits$}/{steps}  validation loss {val_loss:.4}"))?
+            Event::Measured { metric: metric @ Metric::Validation { step, val_loss, .. }, .. } => {
+                say(format_args!("step {step:>digits$}/{steps}  validation loss {val_loss:.4}{}", rewards(metric)))?
             }
+            Event::Scored { done: 1, total } => {
+                note(format_args!("DPO: scoring {total} steps of pairs with the reference first"))
+            }
+            Event::Scored { .. } => {}
+            Event::SavedBest(Best { step, .. }) => note(format_args!("step {step} is the best so far")),
             Event::Sampled { step, text } => note(format_args!("sample after step {step}:\n{}", quote(&text))),
             Event::Saved { step } => note(format_args!("saved step {step} in {}", self.job.out.display())),
         }
@@ -140,21 +183,28 @@ impl Train {
     }
 }
 
+fn rewards(metric: Metric) -> String {
+    metric
+        .preference()
+        .map_or_else(String::new, |Preference { margin, accuracy }| format!("  margin {margin:.3}  accuracy {accuracy:.3}"))
+}
+
 fn describe(trainer: &Trainer) -> Result<()> {
     let &Recipe { steps, batch, seq, lora, .. } = trainer.recipe();
-    let (RunSummary { train, val, divided, example, parameters, notes, .. }, per_step) =
+    let (RunSummary { train, val, divided, example, rejected, parameters, notes, .. }, per_step) =
         (trainer.summary()?, trainer.recipe().per_step());
     notes.into_iter().for_each(note_with_flags);
     if let Some(rank) = lora {
         note(format_args!("adapter: rank {rank}, {parameters} parameters"));
     }
     if let Some(runs) = example {
+        let unit = if rejected.is_some() { "preference pairs" } else { "examples" };
         note(format_args!(
-            "data: {} examples with {} trained tokens of {}, and {} examples for validation; {steps} steps of {per_step}, the longest {seq} tokens",
+            "data: {} {unit} with {} trained tokens of {}, and {} {unit} for validation; {steps} steps of {per_step}, the longest {seq} tokens",
             train.sequences, train.trained, train.tokens, val.sequences,
         ));
-        let marked = runs.iter().map(|(text, trained)| if *trained { format!("⟦{}⟧", shorten(text)) } else { shorten(text) });
-        note(format_args!("the first example, with its trained part in ⟦ ⟧:\n{}", quote(&String::from_iter(marked))));
+        note(format_args!("the first example, with its trained part in ⟦ ⟧:\n{}", marked(&runs)));
+        rejected.inspect(|runs| note(format_args!("which is preferred to:\n{}", marked(&runs[runs.len() - 1..]))));
     } else {
         note(format_args!(
             "data: {} tokens to train on, {} for validation; {steps} steps of {per_step} × {seq}",
@@ -171,6 +221,12 @@ fn describe(trainer: &Trainer) -> Result<()> {
         note(format_args!("resuming after step {}", trainer.step()));
     }
     Ok(())
+}
+
+fn marked(runs: &[(String, bool)]) -> String {
+    quote(&String::from_iter(
+        runs.iter().map(|(text, trained)| if *trained { format!("⟦{}⟧", shorten(text)) } else { shorten(text) }),
+    ))
 }
 
 /// Indents a text as a quotation, without its control characters.

@@ -30,6 +30,12 @@ impl Buffer {
     }
 }
 
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
 /// A bump allocator: takes `count` items off the front of `scratch`. The rest stays aligned.
 pub fn carve<'a, T: Pod>(scratch: &mut &'a mut [u8], count: usize) -> &'a mut [T] {
     let (front, rest) = std::mem::take(scratch).split_at_mut(carved_bytes::<T>(count));

@@ -4,16 +4,16 @@
 use super::buffer::Buffer;
 use crate::{
     graph::{Graph, Weight},
-    tensor::{DType, Tensor},
+    tensor::{Bytes, DType, Tensor},
 };
 use anyhow::Result;
 use bytemuck::{cast_slice, cast_slice_mut};
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 pub struct Weights {
     /// Each tensor with its part of `converted`, which is empty if it is read in place.
     tensors: Vec<(Tensor, Range<usize>)>,
-    converted: Buffer,
+    converted: Arc<Buffer>,
     /// Each frozen tensor of one row, as f32.
     vectors: Vec<Option<Vec<f32>>>,
 }
@@ -41,7 +41,7 @@ impl Weights {
         for (tensor, part) in tensors.iter().filter(|(_, part)| !part.is_empty()) {
             tensor.write(&mut converted.get_mut()[part.clone()]);
         }
-        Ok(Self { tensors, converted, vectors })
+        Ok(Self { tensors, converted: Arc::new(converted), vectors })
     }
 
     pub fn matrix(&self, weight: Weight) -> Matrix<'_> {
@@ -58,8 +58,21 @@ impl Weights {
         cast_slice(&self.converted.get::<u8>()[self.tensors[weight.0].1.clone()])
     }
 
+    /// Every weight as a tensor that reads it in place.
+    pub fn shared(&self) -> Result<Vec<Tensor>> {
+        let converted = Bytes::shared(self.converted.clone());
+        let share = |(tensor, part): &(Tensor, Range<usize>)| match part.is_empty() {
+            true => Ok(tensor.clone()),
+            false => Tensor::new(tensor.rows(), tensor.cols(), tensor.dtype(), converted.slice(part.clone())),
+        };
+        self.tensors.iter().map(share).collect()
+    }
+
+    /// # Panics
+    /// If a tensor from [`Self::shared`] is still alive.
     pub fn trained_mut(&mut self, weight: Weight) -> &mut [f32] {
-        cast_slice_mut(&mut self.converted.get_mut::<u8>()[self.tensors[weight.0].1.clone()])
+        let converted = Arc::get_mut(&mut self.converted).expect("the weights are still shared");
+        cast_slice_mut(&mut converted.get_mut::<u8>()[self.tensors[weight.0].1.clone()])
     }
 }
 

@@ -88,6 +88,12 @@ impl Corpus {
         Some(self.starts[part])
     }
 
+    /// The rejected example of a preference pair.
+    pub fn rejected(&self, index: usize) -> Option<Example> {
+        let (Part::Examples { examples, pieces }, index) = self.locate(index) else { return None };
+        examples.rejected(pieces[index].clone())
+    }
+
     /// A sequence, or the chosen example of a preference pair.
     pub fn example(&self, index: usize) -> Example {
         let (part, index) = self.locate(index);

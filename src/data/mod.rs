@@ -20,6 +20,7 @@ mod spool;
 mod tally;
 #[cfg(test)]
 mod tests;
+mod texts;
 mod tokens;
 mod turn;
 
@@ -28,7 +29,8 @@ pub use container::Container;
 pub use dataset::Dataset;
 pub use encoder::Reader;
 pub use example::Example;
-pub use source::{Source, Sources, Split};
+pub use source::{HUB_PREFIX, Source, Sources, Split};
+pub use texts::{for_each_text, has_shard};
 #[cfg(test)]
 pub use tokens::read_tokens;
 pub use tokens::write_shard;

@@ -35,7 +35,11 @@ fn join(graph: &mut Graph, matrix: &Matrix, loras: &BTreeMap<Weight, Lora>) -> O
         let b = match loras.get(&weight) {
             Some(lora) => {
                 let before = factors.iter().take_while(|&&a| a != lora.a).map(|&a| graph[a].rows()).sum();
-                graph[lora.b].padded(before, a.rows())
+                let (own, factor) = (&graph[lora.b], lora.scale / scale);
+                // One scale serves the joined product, so a module that has another carries the difference in its B.
+                let rescaled =
+                    || Tensor::from_f32(own.cols(), &Vec::from_iter(own.to_f32().iter().map(|value| value * factor))).ok();
+                (factor != 1.0).then(rescaled).flatten().unwrap_or(own.clone()).padded(before, a.rows())
             }
             None => Tensor::constant(graph[weight].rows(), a.rows(), 0.0),
         };

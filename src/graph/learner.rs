@@ -1,6 +1,7 @@
 //! What every back end offers for training.
 
 use super::{Math, Stats, Timing, Value, Weight};
+use crate::tensor::Tensor;
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use std::{fmt, ops::Range};
@@ -28,6 +29,12 @@ pub trait Learner: Send {
     /// Waits for the oldest pass that is not yet collected.
     fn collect(&mut self) -> Result<Outcome>;
 
+    /// Each row's weighted cross-entropy in the latest pass.
+    fn losses(&mut self) -> Result<Vec<f32>>;
+
+    /// A way to generate text with the present weights that copies none of them. No pass may be in flight.
+    fn predictor(&mut self) -> Result<Predictor<'_>>;
+
     /// One part of a trained weight's state as `[rows, cols]`, after all passes submitted so far.
     fn read_state(&mut self, weight: Weight, state: State) -> Result<Vec<f32>>;
 
@@ -42,6 +49,17 @@ pub trait Learner: Send {
 
     /// The kernel timings since the last call, if [`TrainSettings::profile`] is set.
     fn take_timings(&mut self) -> Vec<Timing>;
+}
+
+/// Gives the logits that follow a sequence of at most [`TrainSettings::longest`] ids.
+pub type LogitsAfter<'a> = Box<dyn FnMut(&[u32]) -> Result<Vec<f32>> + 'a>;
+
+/// How text is generated from a learner's weights.
+pub enum Predictor<'a> {
+    /// Every weight of the graph, in place in host memory, for an engine on the CPU. They must be dropped before the next pass.
+    Weights(Vec<Tensor>),
+    /// A forward pass over the whole sequence for each token, since training keeps no KV cache.
+    Logits(LogitsAfter<'a>),
 }
 
 /// The settings with which a learner loads a graph.
@@ -92,7 +110,7 @@ pub struct Batch {
     pub tokens: Vec<u32>,
     /// The id that each row should predict.
     pub targets: Vec<u32>,
-    /// Each row's weight in the loss: 0 for a masked row, or else one over the step's trained tokens.
+    /// Each row's weight in the loss: 0 for a masked row, and as a rule one over the step's trained tokens. It may be negative.
     pub weights: Vec<f32>,
     /// The length of each sequence. The lengths add up to the number of rows.
     pub lengths: Vec<usize>,

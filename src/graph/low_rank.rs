@@ -1,7 +1,7 @@
 //! Gives a graph's linear ops their LoRA, so that every family has it.
 
 use super::{Graph, Lora, Op, Weight};
-use crate::tensor::Tensor;
+use crate::tensor::{DType, Tensor};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 /// A change to a matrix of `[out, in]`, as the product of two thin ones.
@@ -40,10 +40,30 @@ impl Graph {
         graph
     }
 
-    /// The weights that training changes: those from [`Self::with_low_rank`] if there are any, else all.
+    /// Gives the changes to some matrices, by name, a scale of their own.
+    pub(crate) fn with_scales(mut self, scales: &BTreeMap<String, f32>) -> Self {
+        for node in &mut self.nodes {
+            if let Op::Linear { weight, lora: Some(lora), .. } = &mut node.op {
+                lora.scale = scales.get(&self.weights[weight.0].name).copied().unwrap_or(lora.scale);
+            }
+        }
+        self
+    }
+
+    /// Puts these tensors in the place of the weights of their names, to be trained beside the adapter.
+    pub(crate) fn unfreeze(&mut self, tensors: &BTreeMap<String, Tensor>) {
+        for weight in self.all_weights() {
+            if let Some(tensor) = tensors.get(&self.weights[weight.0].name) {
+                self.set_weight(weight, tensor.convert(DType::F32));
+                self.unfrozen.insert(weight);
+            }
+        }
+    }
+
+    /// The weights that training changes: those from [`Self::with_low_rank`] and [`Self::unfreeze`] if there are any, else all.
     pub(crate) fn trainable(&self) -> BTreeSet<Weight> {
         let loras = self.nodes.iter().filter_map(|node| if let Op::Linear { lora, .. } = node.op { lora } else { None });
-        let found: BTreeSet<_> = loras.flat_map(|lora| [lora.a, lora.b]).collect();
+        let found: BTreeSet<_> = loras.flat_map(|lora| [lora.a, lora.b]).chain(self.unfrozen.iter().copied()).collect();
         if found.is_empty() { &self.all_weights() - &self.constants() } else { found }
     }
 }

@@ -27,7 +27,7 @@ pub use cache::CacheType;
 pub use elementwise::ColumnMap;
 pub(crate) use experts::MAX_EXPERTS;
 pub use experts::{ExpertOp, ExpertTerm, Routing};
-pub(crate) use learner::{Batch, Learner, Outcome, Pass, State, TooLarge, TrainSettings, UpdateSettings};
+pub(crate) use learner::{Batch, Learner, Outcome, Pass, Predictor, State, TooLarge, TrainSettings, UpdateSettings};
 pub(crate) use limits::Limits;
 pub(crate) use low_rank::LowRank;
 pub(crate) use memory::Footprint;
@@ -56,6 +56,8 @@ pub struct Graph {
     nodes: Vec<Node>,
     weights: Vec<NamedTensor>,
     trained: BTreeSet<Weight>,
+    /// The weights that are trained whole beside an adapter.
+    unfrozen: BTreeSet<Weight>,
     muon: bool,
     layer: Option<usize>,
 }

@@ -14,6 +14,13 @@ const DEVIATION: f32 = 0.02;
 /// The matrices whose results are added to the residual stream.
 const BRANCH_OUTPUTS: [&str; 6] = ["attn_output", "ffn_down", "ffn_down_exps", "ffn_down_shexp", "shortconv.out_proj", "ssm_out"];
 
+impl Config {
+    /// A new model's config, from the keys of [`Self::to_json`] after some have been changed.
+    pub(crate) fn of_edited(json: &Json) -> Result<Self> {
+        Self::from_json(json)
+    }
+}
+
 impl Checkpoint {
     /// An f32 model to train from scratch, in a named shape or as a `config.json` (or its folder) describes it.
     ///
@@ -21,9 +28,18 @@ impl Checkpoint {
     /// stream are scaled by 1/√(2·layers). Gains are 1 and biases 0. The tokenizer is the one beside the `config.json`, else
     /// the byte tokenizer if the vocabulary has room for it.
     pub fn initial(shape_or_config_json: &str, seed: u64) -> Result<Self> {
+        Self::initial_with(shape_or_config_json, seed, Ok)
+    }
+
+    /// As [`Self::initial`], with the config that `change` makes of the named one.
+    pub(crate) fn initial_with(
+        shape_or_config_json: &str,
+        seed: u64,
+        change: impl FnOnce(Config) -> Result<Config>,
+    ) -> Result<Self> {
         let (name, path) = (shape_or_config_json, Path::new(shape_or_config_json));
         let path = if path.is_dir() { path.join(CONFIG) } else { path.into() };
-        let (mut config, generation, deviation, tokenizer) = if path.exists() {
+        let (config, generation, deviation, tokenizer) = if path.exists() {
             let json = Json::read(&path)?;
             let mut generation = Generation::default();
             let read =
@@ -34,6 +50,7 @@ impl Checkpoint {
             let shape = shape::open(name.trim_start_matches("shape:")).with_context(|| format!("there is no file {name}"))?;
             (shape.config, Generation::default(), None, None)
         };
+        let mut config = change(config)?;
         // A saved model then has its rows where they were trained.
         config.pairing = Pairing::HalfSplit;
 

@@ -21,7 +21,26 @@ use std::path::Path;
 
 impl Checkpoint {
     /// Opens a file, a folder, a hub id (`owner/name[@revision][:file]`) or `shape:NAME`.
+    ///
+    /// The folder of an adapter that names its model gives that model with the adapter [merged](Adapter::merge) in.
     pub fn open(model: &str) -> Result<Self> {
+        let Some(base) = Adapter::base_of(Path::new(model))? else { return Self::open_whole(model) };
+        let mut base = Self::open_base(&base, Path::new(model))?;
+        let adapter = base.open_adapter(Some(Path::new(model)), None, false)?;
+        Ok(adapter.map(|adapter| adapter.merge(&base, None)).unwrap_or(base))
+    }
+
+    /// Opens the model that the `adapter` names.
+    pub(crate) fn open_base(model: &str, adapter: &Path) -> Result<Self> {
+        Self::open_whole(model).with_context(|| {
+            format!(
+                "{0} is an adapter, and its model cannot be opened; name the model, and add `Options::adapter = {0}`",
+                adapter.display()
+            )
+        })
+    }
+
+    fn open_whole(model: &str) -> Result<Self> {
         let checkpoint = match model.strip_prefix("shape:") {
             Some(name) if !Path::new(model).exists() => shape::open(name)?,
             _ => read(&location::resolve(model, Part::Model)?)?,
@@ -37,7 +56,7 @@ impl Checkpoint {
 
     /// Opens the adapter in `folder`, if any, and settles the tokenizer: the one named, else the adapter's, else the model's.
     ///
-    /// `force` takes an adapter that was trained on other weights.
+    /// The adapter's whole modules take their places in the model. `force` takes an adapter that was trained on other weights.
     pub fn open_adapter(&mut self, folder: Option<&Path>, tokenizer: Option<&str>, force: bool) -> Result<Option<Adapter>> {
         tokenizer.map_or(Ok(()), |name| self.set_tokenizer(name))?;
         let Some(folder) = folder else {
@@ -51,6 +70,7 @@ impl Checkpoint {
             return Ok(None);
         };
         let mut adapter = Adapter::read(folder, self, force)?;
+        *self = adapter.replace_modules(self);
         match tokenizer {
             Some(_) => adapter.tokenizer = self.tokenizer.clone(),
             None => self.tokenizer = adapter.tokenizer.clone().or(self.tokenizer.take()),

@@ -19,7 +19,7 @@ pub struct Bytes {
 
 enum Owner {
     Map(Mmap, MappedFiles),
-    Heap(Vec<u8>),
+    Shared(Arc<dyn AsRef<[u8]> + Send + Sync>),
 }
 
 impl Bytes {
@@ -39,6 +39,11 @@ impl Bytes {
         // SAFETY: the map is only read. Nothing can keep others from writing to the file, so readers check `origin` afterwards.
         let map = unsafe { Mmap::map(file) }?;
         Ok(Self { range: 0..map.len(), owner: Arc::new(Owner::Map(map, origin)) })
+    }
+
+    /// All the bytes of an owner that others also hold.
+    pub(crate) fn shared(owner: Arc<dyn AsRef<[u8]> + Send + Sync>) -> Self {
+        Self { range: 0..(*owner).as_ref().len(), owner: Arc::new(Owner::Shared(owner)) }
     }
 
     pub(crate) fn file(&self) -> Option<&MappedFiles> {
@@ -69,7 +74,7 @@ impl Bytes {
 
 impl From<Vec<u8>> for Bytes {
     fn from(bytes: Vec<u8>) -> Self {
-        Self { range: 0..bytes.len(), owner: Arc::new(Owner::Heap(bytes)) }
+        Self::shared(Arc::new(bytes))
     }
 }
 
@@ -79,7 +84,7 @@ impl Deref for Bytes {
     fn deref(&self) -> &[u8] {
         match &*self.owner {
             Owner::Map(map, _) => &map[self.range.clone()],
-            Owner::Heap(bytes) => &bytes[self.range.clone()],
+            Owner::Shared(bytes) => &(**bytes).as_ref()[self.range.clone()],
         }
     }
 }

@@ -6,6 +6,7 @@
 use super::{
     metrics::METRICS,
     record::{RECORD, Record},
+    tensorboard::EVENTS,
 };
 use crate::format::temp_path::TempPath;
 use anyhow::{Context, Result, bail, ensure};
@@ -16,6 +17,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+/// The folder within a run's that holds the weights with the lowest validation loss. It is saved in the same way.
+pub const BEST: &str = "best";
 const SAVING: &str = ".saving";
 const SAVED: &str = ".saved";
 
@@ -23,11 +26,11 @@ const SAVED: &str = ".saved";
 pub fn check(folder: &Path, resume: bool) -> Result<()> {
     let name = folder.display();
     let record = last_record(folder)?;
-    if record.as_ref().is_some_and(|record| record.step > 0) {
+    if record.as_ref().is_some_and(|record| has_weights(folder, record)) {
         ensure!(resume, "{name} already holds a run; go on with it with `Job::resume`, or name another `Job::out`");
     } else if folder.exists() && !(resume && record.is_some()) {
         let is_leftover = |path: &PathBuf| match record {
-            Some(_) => [SAVING, SAVED, METRICS, RECORD].iter().any(|own| path.ends_with(own)),
+            Some(_) => [SAVING, SAVED, METRICS, EVENTS, RECORD].iter().any(|own| path.ends_with(own)),
             None => {
                 path.ends_with(SAVING) || path.ends_with(METRICS) && path.metadata().is_ok_and(|metadata| metadata.len() == 0)
             }
@@ -40,6 +43,11 @@ pub fn check(folder: &Path, resume: bool) -> Result<()> {
     Ok(())
 }
 
+/// Whether the run of `record` has saved anything that another run would destroy.
+pub fn has_weights(folder: &Path, record: &Record) -> bool {
+    record.step > 0 || folder.join(BEST).exists()
+}
+
 /// The record of the last save, even if its files have not moved into place.
 pub fn last_record(folder: &Path) -> Result<Option<Record>> {
     Record::read(&folder.join(SAVED)).transpose().or_else(|| Record::read(folder).transpose()).transpose()
@@ -50,10 +58,10 @@ pub fn free_space(folder: &Path) -> Option<u64> {
     fs4::statvfs(folder).ok().filter(|stats| stats.total_space() > 0).map(|stats| stats.available_space())
 }
 
-/// Fails unless a save of `size` bytes fits in `free` bytes. With `twice`, the next save must fit beside it.
-pub fn check_room(folder: &Path, free: u64, size: u64, twice: bool) -> Result<()> {
-    let needed = if twice { 2 * size } else { size };
-    let less = if twice && size <= free { ", or save only once with `Job::save_every = 0`" } else { "" };
+/// Fails unless a save of `size` bytes fits in `free` bytes, beside the `best` weights. With `twice`, the next save must fit too.
+pub fn check_room(folder: &Path, free: u64, [size, best]: [u64; 2], twice: bool) -> Result<()> {
+    let needed = best + if twice { 2 * size } else { size };
+    let less = if twice && best + size <= free { ", or save only once with `Job::save_every = 0`" } else { "" };
     ensure!(
         needed <= free,
         "the disk of {} has {} free, and saving needs {}; free some room or name another `Job::out`{less}",

@@ -1,8 +1,8 @@
 //! What a user asks for, and the recipe that it becomes once the model and the data are known.
 
-use super::lora::Lora;
+use super::{lora::Lora, scratch::Shape};
 use crate::{
-    data::RecordSettings,
+    data::{RecordSettings, corpus::Corpus},
     graph::{Math, UpdateSettings},
     load::{Model, Options},
     model::Adapter,
@@ -12,34 +12,50 @@ use serde::{Deserialize, Serialize};
 use std::{f64::consts::PI, ops::Range, path::PathBuf};
 
 /// A training run. Each field is also the `shadelm train` flag of the same name.
-#[derive(Clone, Debug, clap::Args)]
+#[derive(Clone, Debug, clap::Args, Serialize, Deserialize)]
+#[serde(default, rename_all = "kebab-case")]
 pub struct Job {
     /// Records (JSON, CSV, Parquet), text or token shards: a file, a folder, a quoted pattern, - or hf://datasets/owner/name
-    #[arg(long, value_name = "FILE", num_args = 1.., required = true)]
+    #[arg(long, value_name = "FILE", num_args = 1.., required_unless_present = "resume")]
     pub data: Vec<PathBuf>,
     /// Data for the validation loss [default: the validation split of --data, or else a part held out of it]
     #[arg(long, value_name = "FILE")]
     pub val: Vec<PathBuf>,
     /// How rows become examples
     #[command(flatten)]
+    #[serde(flatten)]
     pub records: RecordSettings,
     /// A new or empty folder, which becomes the trained model or adapter
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", required = false, required_unless_present = "resume", default_value_if("resume", "true", ""), value_parser = any_path())]
+    #[serde(skip)]
     pub out: PathBuf,
     /// Start from random weights; MODEL is then a shape, such as gpt2-124m, or a config.json
     #[arg(long)]
     pub new: bool,
-    /// Go on from the last save in --out; the data and the settings must be the same
+    /// Go on from the last save in --out, with the same data and settings; `--resume DIR` alone takes them from the folder
     #[arg(long)]
+    #[serde(skip)]
     pub resume: bool,
     /// With --resume, keep the saved weights, optimizer state and step, though the data now gives other tokens
     #[arg(long, requires = "resume")]
+    #[serde(skip)]
     pub allow_data_change: bool,
+    /// Teach the model this chat template, and add the tokens that it needs: chatml, a Jinja file, or a model that has it
+    #[arg(long, value_name = "NAME|FILE")]
+    pub chat_template: Option<String>,
+    /// With preference pairs, how closely DPO holds the model to the one that it starts from [default: 0.1]
+    #[arg(long)]
+    pub beta: Option<f32>,
     /// With no rank, and no adapter on the model, every weight is trained
     #[command(flatten)]
+    #[serde(flatten)]
     pub lora: Lora,
+    /// The sizes of a new model
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub shape: Shape,
 
-    /// Examples, or windows of text, in one pass; a batch that does not fit in memory is split
+    /// Examples, preference pairs or windows of text in one pass; a batch that does not fit in memory is split
     #[arg(long, value_name = "B", default_value_t = Self::default().batch, help_heading = "Steps")]
     pub batch: usize,
     /// The most tokens in a sequence [default: 256, or 1024 with --new, within the model's context; with records, room for every answer]
@@ -64,7 +80,7 @@ pub struct Job {
     /// How gradients become updates
     #[arg(long, value_enum, default_value_t, ignore_case = true, help_heading = "Optimizer")]
     pub optimizer: Optimizer,
-    /// The learning rate at its peak [default: 1e-4; 5e-4 for an adapter; 6e-4 with --new, or 2e-3 with --new and muon]
+    /// The learning rate at its peak [default: 1e-4; 5e-4 for an adapter; 6e-4 with --new, or 2e-3 with --new and muon; with DPO, 1e-6, or 5e-5 for an adapter]
     #[arg(long, help_heading = "Optimizer")]
     pub lr: Option<f32>,
     /// How the learning rate falls after the warm-up
@@ -92,12 +108,20 @@ pub struct Job {
     /// The most data in a validation, in steps' worth
     #[arg(long, value_name = "N", default_value_t = Self::default().val_batches, help_heading = "Along the way")]
     pub val_batches: usize,
+    /// Stop after this many validations in a row that are no better than the best
+    #[arg(long, value_name = "N", help_heading = "Along the way")]
+    pub patience: Option<usize>,
     /// Steps between samples of text; 0 is off [default: as --val-every]
     #[arg(long, value_name = "N", help_heading = "Along the way")]
     pub sample_every: Option<usize>,
     /// Steps between saves; 0 saves only at the end [default: a save every five minutes]
     #[arg(long, value_name = "N", help_heading = "Along the way")]
     pub save_every: Option<usize>,
+}
+
+/// Unlike clap's own parser, it takes the empty path that stands for none.
+fn any_path() -> impl clap::builder::TypedValueParser<Value = PathBuf> {
+    clap::builder::TypedValueParser::map(clap::builder::OsStringValueParser::new(), PathBuf::from)
 }
 
 impl Default for Job {
@@ -110,7 +134,10 @@ impl Default for Job {
             new: false,
             resume: false,
             allow_data_change: false,
+            chat_template: None,
+            beta: None,
             lora: Lora::default(),
+            shape: Shape::default(),
             batch: 4,
             seq: None,
             accumulate: 1,
@@ -128,6 +155,7 @@ impl Default for Job {
             clip: 1.0,
             val_every: None,
             val_batches: 10,
+            patience: None,
             sample_every: None,
             save_every: None,
         }
@@ -137,6 +165,8 @@ impl Default for Job {
 /// The limit of each count, so that the product of three fits in 64 bits.
 const MAX_COUNT: usize = 1 << 20;
 const MAX_STEPS: usize = u32::MAX as usize;
+/// DPO's default β.
+const BETA: f32 = 0.1;
 
 impl Job {
     /// Fails on a setting that is invalid whatever the model and the data are.
@@ -150,6 +180,7 @@ impl Job {
             ("`Job::seq`", self.seq.unwrap_or(1), MAX_COUNT),
             ("`Job::accumulate`", self.accumulate, MAX_COUNT / ranks),
             ("`Job::val_batches`", self.val_batches, MAX_STEPS),
+            ("`Job::patience`", self.patience.unwrap_or(1), MAX_STEPS),
             ("`Job::steps`", self.steps.unwrap_or(1), MAX_STEPS),
         ];
         for (name, count, max) in counts {
@@ -172,6 +203,9 @@ impl Job {
             self.val.is_empty() || self.val_every != Some(0),
             "`Job::val_every = 0` turns validation off, so `Job::val` would go unread"
         );
+        let beta = self.beta.unwrap_or(BETA);
+        ensure!(beta.is_finite() && beta > 0.0, "`Job::beta` is {beta}, but must be finite and above 0");
+        self.shape.check(self.new)?;
         self.lora.check()?;
         ensure!(
             !self.new || self.lora.rank.is_none(),
@@ -199,13 +233,16 @@ impl Job {
         Ok(seq)
     }
 
-    /// Fills in the defaults. `epoch` is the number of sequences in the training data.
-    pub(super) fn recipe(&self, ranks: usize, seq: usize, epoch: usize, model: &Model, options: &Options) -> Recipe {
+    /// Fills in the defaults for the training `data`.
+    pub(super) fn recipe(&self, ranks: usize, seq: usize, data: &Corpus, model: &Model, options: &Options) -> Recipe {
         let Self { batch, accumulate, no_shuffle, seed, optimizer, schedule, beta1, beta2, weight_decay, clip, .. } = *self;
         let epochs = self.steps.is_none().then_some(self.epochs);
-        let steps = self.steps.unwrap_or(sequences(self.epochs, epoch).div_ceil(self.per_step(ranks)));
+        let steps = self.steps.unwrap_or(sequences(self.epochs, data.len()).div_ceil(self.per_step(ranks)));
         let adapter = model.adapter.as_ref();
+        let beta = data.has_pairs().then(|| self.beta.unwrap_or(BETA));
         let lr = match adapter {
+            Some(_) if beta.is_some() => 5e-5,
+            None if beta.is_some() => 1e-6,
             Some(_) => 5e-4,
             None if self.new && optimizer == Optimizer::Muon => 2e-3,
             None if self.new => 6e-4,
@@ -230,10 +267,13 @@ impl Job {
             clip,
             val_every: self.val_every.unwrap_or(steps.div_ceil(10).max(50)),
             val_batches: self.val_batches,
+            beta,
+            vocab: self.shape.vocab,
             math: options.math,
             lora: adapter.map(|adapter| adapter.rank),
             lora_alpha: adapter.map(|adapter| adapter.alpha),
             lora_targets: adapter.map(Adapter::targets),
+            train_embeddings: adapter.is_some_and(|adapter| !adapter.modules_to_save.is_empty()),
             weights: adapter.and(options.weights).map(|dtype| dtype.to_string()),
         }
     }
@@ -313,6 +353,10 @@ pub struct Recipe {
     pub val_every: usize,
     /// The most data in a validation, in steps' worth.
     pub val_batches: usize,
+    /// DPO's β, or `None` unless the data is preference pairs.
+    pub beta: Option<f32>,
+    /// The size that was asked of a tokenizer that was trained on the data.
+    pub vocab: Option<usize>,
     /// The precision, from [`Options::math`].
     pub math: Math,
     /// The adapter's rank. It and the fields below are `None` unless an adapter is trained.
@@ -321,6 +365,9 @@ pub struct Recipe {
     pub lora_alpha: Option<f32>,
     /// The adapted modules, by their names within a layer.
     pub lora_targets: Option<Vec<String>>,
+    /// The adapter also trains whole modules, such as the embedding.
+    #[serde(default)]
+    pub train_embeddings: bool,
     /// The weight type that the frozen model was converted to.
     pub weights: Option<String>,
 }

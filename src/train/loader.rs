@@ -1,6 +1,7 @@
 //! The data loader: reads a run's files, splits them into training and validation data, and gives each step its sequences.
 
 use super::{
+    dpo::Pair,
     hold_out,
     job::{Job, Recipe},
     record::Identity,
@@ -86,18 +87,36 @@ impl DataLoader {
         Ok(Self { train, val, seq, divided, train_files, val_files, is_foreign, mapped, notes })
     }
 
-    /// One rank's sequences for a step, which counts from 1. The recipe determines them, so a save records no position.
-    pub fn step(&self, recipe: &Recipe, step: usize, rank: usize) -> impl Iterator<Item = Batch> + Clone {
+    /// The indices of one rank's sequences for a step, which counts from 1. The recipe determines them, so a save records no position.
+    fn step_indices(&self, recipe: &Recipe, step: usize, rank: usize) -> impl Iterator<Item = usize> + Clone {
         let (count, positions) = (self.train.len(), recipe.positions(step, self.train.len()).skip(rank).step_by(recipe.ranks));
-        positions
-            .map(move |position| if recipe.no_shuffle { position % count } else { shuffled(position, count, recipe.seed) })
-            .map(|index| batch(self.train.example(index)))
+        positions.map(move |position| if recipe.no_shuffle { position % count } else { shuffled(position, count, recipe.seed) })
+    }
+
+    fn validation_indices(&self, recipe: &Recipe, rank: usize) -> impl Iterator<Item = usize> + Clone {
+        (rank..self.val.len().min(recipe.val_batches.saturating_mul(recipe.per_step()))).step_by(recipe.ranks)
+    }
+
+    pub fn step(&self, recipe: &Recipe, step: usize, rank: usize) -> impl Iterator<Item = Batch> + Clone {
+        self.step_indices(recipe, step, rank).map(|index| batch(self.train.example(index)))
     }
 
     pub fn validation(&self, recipe: &Recipe, rank: usize) -> impl Iterator<Item = Batch> + Clone {
-        let max = recipe.val_batches.saturating_mul(recipe.per_step());
-        (rank..self.val.len().min(max)).step_by(recipe.ranks).map(|index| batch(self.val.example(index)))
+        self.validation_indices(recipe, rank).map(|index| batch(self.val.example(index)))
     }
+
+    /// As [`Self::step`], for preference pairs. Each comes with its index.
+    pub fn step_pairs(&self, recipe: &Recipe, step: usize, rank: usize) -> Vec<(usize, Pair)> {
+        pairs(&self.train, self.step_indices(recipe, step, rank))
+    }
+
+    pub fn validation_pairs(&self, recipe: &Recipe, rank: usize) -> Vec<(usize, Pair)> {
+        pairs(&self.val, self.validation_indices(recipe, rank))
+    }
+}
+
+fn pairs(corpus: &Corpus, indices: impl Iterator<Item = usize>) -> Vec<(usize, Pair)> {
+    indices.filter_map(|index| Some((index, [corpus.example(index), corpus.rejected(index)?].map(batch)))).collect()
 }
 
 impl Model {

@@ -7,8 +7,9 @@ use crate::{
 use anyhow::{Result, ensure};
 
 /// An adapter to train in place of the model's own weights.
-#[derive(Clone, Debug, Default, clap::Args)]
+#[derive(Clone, Debug, Default, clap::Args, serde::Serialize, serde::Deserialize)]
 #[command(about = None, long_about = None)]
+#[serde(default, rename_all = "kebab-case")]
 pub struct Lora {
     /// Train a LoRA adapter of this rank, such as 16; the model stays as it is, and may be quantized
     #[arg(long = "lora", value_name = "RANK", help_heading = "Adapter")]
@@ -19,6 +20,9 @@ pub struct Lora {
     /// The modules to adapt, such as q_proj,v_proj [default: all-linear]
     #[arg(long = "lora-targets", value_name = "NAMES", value_delimiter = ',', num_args = 1.., help_heading = "Adapter")]
     pub targets: Vec<String>,
+    /// Also train the embedding and the head whole, and save them as PEFT's modules_to_save
+    #[arg(long, help_heading = "Adapter")]
+    pub train_embeddings: bool,
 }
 
 impl Lora {
@@ -37,16 +41,19 @@ impl Lora {
     /// Attaches the adapter to train: the one that the model already has, or else a new one if a rank is set.
     pub(crate) fn prepare(&self, model: Model, options: &Options, seed: u64) -> Result<Model> {
         self.check()?;
-        let Some(rank) = self.rank else {
-            return match model.adapter.clone() {
-                Some(adapter) => model.adapted(adapter, options),
-                None => Ok(model),
-            };
-        };
+        let Some(mut adapter) = self.adapter(&model, seed)? else { return Ok(model) };
+        if self.train_embeddings {
+            adapter.save_embeddings(&model.checkpoint)?;
+        }
+        model.adapted(adapter, options)
+    }
+
+    fn adapter(&self, model: &Model, seed: u64) -> Result<Option<Adapter>> {
+        let Some(rank) = self.rank else { return Ok(model.adapter.clone()) };
         let targets = self.targets.iter().map(|target| target.trim().to_lowercase()).filter(|target| !target.is_empty());
         let targets = if targets.clone().eq(["all-linear"]) { Vec::new() } else { targets.collect() };
         let new = Adapter::initial(&model.checkpoint, rank, self.alpha.unwrap_or(2.0 * rank as f32), &targets, seed)?;
-        let Some(own) = model.adapter.clone() else { return model.adapted(new, options) };
+        let Some(own) = model.adapter.clone() else { return Ok(Some(new)) };
         ensure!(
             own.rank == rank
                 && self.alpha.is_none_or(|alpha| alpha == own.alpha)
@@ -55,6 +62,6 @@ impl Lora {
             own.rank,
             own.alpha,
         );
-        model.adapted(own, options)
+        Ok(Some(own))
     }
 }

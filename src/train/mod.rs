@@ -11,10 +11,15 @@
 //! # }
 //! ```
 
+mod bpe;
+mod card;
+mod chat_template;
 mod collectives;
+mod dpo;
 mod folder;
 mod group;
 mod hold_out;
+mod invocation;
 mod job;
 mod launch;
 mod loader;
@@ -25,9 +30,11 @@ mod mpi;
 mod plot;
 mod record;
 mod sample;
+mod scratch;
 mod setup;
 mod state;
 mod stepper;
+mod tensorboard;
 #[cfg(test)]
 mod tests;
 mod trainer;
@@ -37,6 +44,8 @@ pub use crate::data::{Column, RecordSettings, TooLong, corpus::Counts};
 pub use group::ProcessGroup;
 pub use job::{Job, Optimizer, Recipe, Schedule};
 pub use lora::Lora;
-pub use metrics::Metric;
+pub use metrics::{Metric, Preference};
+pub use record::Best;
+pub use scratch::Shape;
 pub(crate) use stepper::{MicroBatch, Stepper};
 pub use trainer::{Event, RunSummary, Trainer};

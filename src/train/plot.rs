@@ -22,7 +22,7 @@ fn draw(metrics: &[Metric]) -> Result<String> {
     for &metric in metrics {
         match metric {
             Metric::Step { step, loss, .. } => training.push((step, f64::from(loss))),
-            Metric::Validation { step, val_loss } => validation.push((step, f64::from(val_loss))),
+            Metric::Validation { step, val_loss, .. } => validation.push((step, f64::from(val_loss))),
         }
     }
     let curves = [("training", TRAINING.stroke_width(1), training), ("validation", VALIDATION.stroke_width(2), validation)]

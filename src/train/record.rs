@@ -49,6 +49,21 @@ pub struct Record {
     /// The hash of `training.state`. Saves from shadelm 0.2.0 have none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub state_hash: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub best: Option<Best>,
+    /// What `Job::resumed` reads. Earlier versions of shadelm saved none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub invocation: Option<Value>,
+}
+
+/// The validation with the lowest loss after any step. The weights that it scored are in `best/`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Best {
+    /// The step before the validation.
+    pub step: usize,
+    /// The validation's loss.
+    pub val_loss: f32,
 }
 
 /// An input of the run, identified by a hash of its content so that it may be moved.
@@ -81,6 +96,7 @@ impl Identity {
         for factor in adapter.changes.values().flat_map(|change| [&change.a, &change.b]) {
             hash.update(bytemuck::cast_slice(&factor.to_f32()));
         }
+        adapter.modules_to_save.values().for_each(|tensor| hash.update(bytemuck::cast_slice(&tensor.slice(0..1).to_f32())));
         Self::new(folder.display(), hash.digest())
     }
 

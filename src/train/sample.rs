@@ -2,11 +2,11 @@
 
 use super::{job::Recipe, stepper::Stepper};
 use crate::{
+    cpu::CpuLearner,
     data::{Example, corpus::Corpus},
     device::Device,
-    graph::State,
+    graph::{Draw, Predictor},
     load::{Model, Options},
-    tensor::Tensor,
 };
 use anyhow::{Context, Result};
 
@@ -18,7 +18,7 @@ const CANDIDATES: usize = 32;
 /// How many of the prompt's last tokens are shown.
 const SHOWN: usize = 32;
 
-/// Generates on the CPU, because the learner may have taken all of the device's memory.
+/// Generates on the learner's device, from the weights where they are.
 pub fn sample(
     model: &Model,
     stepper: &mut Stepper,
@@ -26,27 +26,39 @@ pub fn sample(
     &Recipe { seq, math, .. }: &Recipe,
     seed: u64,
 ) -> Result<String> {
-    let mut graph = model.graph.clone();
-    for weight in stepper.graph().trained().clone() {
-        let values = stepper.learner_mut().read_state(weight, State::Weights)?;
-        graph.set_weight(weight, Tensor::from_f32(graph[weight].cols(), &values)?);
-    }
     let start = |example: &Example| example.trained.iter().position(|&trained| trained).unwrap_or(0);
     let example =
         (0..corpus.len().min(CANDIDATES)).map(|index| corpus.example(index)).min_by_key(start).context("there is no data")?;
     let is_text = start(&example) == 1;
-    // A new model knows no position past those that it was trained on.
-    let (prompt, longest) =
-        if is_text { (TEXT_PROMPT.min(example.ids.len() / 2), seq) } else { (start(&example), model.checkpoint.config.context) };
-    let mut ids = example.ids[..prompt].to_vec();
+    let prompt = if is_text { TEXT_PROMPT.min(example.ids.len() / 2) } else { start(&example) };
+    let (mut ids, tokenizer, config) = (example.ids[..prompt].to_vec(), model.tokenizer()?, &model.checkpoint.config);
 
-    let options = Options { context: Some(longest.min(ids.len() + NEW_TOKENS)), math, ..Options::default() };
-    let mut engine = Model { graph, ..model.clone() }.load(&Device::Cpu { fallback: None }, &options)?;
-    let mut request = engine.request(ids.clone());
-    (request.seed, request.ignore_eos) = (seed, is_text);
-    ids.drain(..ids.len().saturating_sub(SHOWN));
-    for output in engine.generate(request)? {
-        ids.push(output?.token);
+    match stepper.learner_mut().predictor()? {
+        Predictor::Weights(tensors) => {
+            let mut graph = model.graph.clone();
+            graph.all_weights().into_iter().zip(tensors).for_each(|(weight, tensor)| graph.set_weight(weight, tensor));
+            // A new model knows no position past those that it was trained on.
+            let context = (prompt + NEW_TOKENS).min(if is_text { seq } else { config.context });
+            let options = Options { context: Some(context), math, ..Options::default() };
+            let mut engine = Model { graph, ..model.clone() }.load(&Device::Cpu { fallback: None }, &options)?;
+            let mut request = engine.request(ids.clone());
+            (request.seed, request.ignore_eos) = (seed, is_text);
+            for output in engine.generate(request)? {
+                ids.push(output?.token);
+            }
+        }
+        Predictor::Logits(mut logits_after) => {
+            let generation = tokenizer.with_end_tokens(model.checkpoint.generation.clone(), config.vocab);
+            let mut random = fastrand::Rng::with_seed(seed);
+            while ids.len() < (prompt + NEW_TOKENS).min(seq + 1) {
+                let token =
+                    CpuLearner::draw(&logits_after(&ids)?, Draw { sampling: generation.sampling, uniform: random.f32() }, &ids)?;
+                ids.push(token);
+                if !is_text && generation.end_tokens.contains(&token) {
+                    break;
+                }
+            }
+        }
     }
-    model.tokenizer()?.decode(&ids)
+    tokenizer.decode(&ids[prompt.saturating_sub(SHOWN)..])
 }

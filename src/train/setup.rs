@@ -1,10 +1,13 @@
 //! The stages that start a run or resume it, in the order that every rank goes through them.
 
 use super::{
+    chat_template::{self, Taught},
     folder,
     group::ProcessGroup,
+    invocation::Invocation,
     job::{Job, Optimizer},
     loader::DataLoader,
+    lora::Lora,
     metrics::Metrics,
     record::{Identity, Record, VERSION},
     state,
@@ -44,12 +47,26 @@ impl Setup<'_> {
         if group.is_main() { folder::check(&job.out, job.resume) } else { Ok(()) }
     }
 
+    /// Gives the model its chat template and its adapter, and notes what that took.
+    fn prepare(&self, model: Model) -> Result<(Model, Vec<String>)> {
+        let Self { job, options, .. } = *self;
+        let Some(name) = &job.chat_template else { return Ok((job.lora.prepare(model, options, job.seed)?, Vec::new())) };
+        let (model, Taught { added, needs_embeddings }) = chat_template::apply(model, name, options)?;
+        let lora = Lora { train_embeddings: job.lora.train_embeddings || needs_embeddings, ..job.lora.clone() };
+        let model = lora.prepare(model, options, job.seed)?;
+        let mut notes = Vec::from_iter((!added.is_empty()).then(|| format!("new tokens: {}", added.join(" "))));
+        if model.adapter.is_some() && needs_embeddings && !job.lora.train_embeddings {
+            notes.push("the model does not know the template's tokens, so `Lora::train_embeddings` is on".into());
+        }
+        Ok((model, notes))
+    }
+
     /// Prepares the model for training, reads the data, and describes the run as it is before its first step.
     pub fn load(&self, model: Model, device: &Device) -> Result<(Model, DataLoader, Record)> {
         let Self { group, job, options } = *self;
         let adapter =
             options.adapter.as_ref().zip(model.adapter.as_ref()).map(|(folder, adapter)| Identity::of_adapter(folder, adapter));
-        let mut model = job.lora.prepare(model, options, job.seed)?;
+        let (mut model, notes) = self.prepare(model)?;
         if job.optimizer == Optimizer::Muon {
             model.graph.use_muon();
         }
@@ -66,7 +83,15 @@ impl Setup<'_> {
             let hint = "shadelm 0.2.0 saved this run, and accepted some data that is now refused. Once the data is corrected";
             if is_from_0_2 && !job.allow_data_change { anyhow!("{error:#}. {hint}, {GO_ON}") } else { error }
         })?;
-        ensure!(!data.train.has_pairs(), "preference pairs cannot be trained on");
+        data.notes.extend(notes);
+        ensure!(
+            job.beta.is_none() || data.train.has_pairs(),
+            "`Job::beta` is for DPO, and the data has no `chosen` and `rejected`"
+        );
+        ensure!(
+            job.patience.is_none() || data.val.len() > 0,
+            "`Job::patience` counts validations, and the run has none; give it `Job::val`, and do not set `Job::val_every = 0`"
+        );
         if model.adapter.is_some() {
             data.mapped.extend(&MappedFiles::of(model.checkpoint.tensors.values()));
         }
@@ -77,7 +102,7 @@ impl Setup<'_> {
         if let Some(tokenizer) = &model.tokenizer {
             tokenizer.complete(&mut model.checkpoint.generation, model.checkpoint.config.vocab);
         }
-        let recipe = job.recipe(group.world_size(), data.seq, data.train.len(), &model, options);
+        let recipe = job.recipe(group.world_size(), data.seq, &data.train, &model, options);
         ensure!(recipe.warmup <= recipe.steps, "`Job::warmup` is {}, but the run has {} steps", recipe.warmup, recipe.steps);
         let record = Record {
             version,
@@ -94,6 +119,8 @@ impl Setup<'_> {
             tiling: device.tiling(),
             kernels: None,
             state_hash: None,
+            best: None,
+            invocation: Invocation::to_json(&model.checkpoint.name, options, job),
         };
         Ok((model, data, record))
     }
@@ -114,6 +141,8 @@ impl Setup<'_> {
         let Some(saved) = self.group.broadcast(saved.flatten())? else {
             return Ok((metrics, MicroBatch::choices(self.job.batch).collect()));
         };
+        // A loss on other validation data says nothing of the best step.
+        record.best = saved.best.filter(|_| saved.has_same_tokens(record));
         (record.step, record.tiling) = (saved.step, saved.tiling.or(record.tiling));
         (record.kernels, record.state_hash) = (saved.kernels, saved.state_hash);
         let is_longer = record.recipe.seq > saved.recipe.seq;
@@ -141,9 +170,10 @@ impl Setup<'_> {
     }
 
     /// On rank 0, loads the saved state into `stepper`, or else writes a new run's first record.
-    pub fn restore(&self, stepper: &mut Stepper, model: &Model, record: &Record) -> Result<()> {
+    pub fn restore(&self, stepper: &mut Stepper, model: &Model, record: &Record, validates: bool) -> Result<()> {
         let out = &self.job.out;
-        check_room(self.job, record, state::save_size(stepper.graph(), model.checkpoint.config.vocab))?;
+        let [size, best] = state::save_sizes(stepper.graph(), model.checkpoint.config.vocab);
+        check_room(self.job, record, [size, if validates && record.best.is_none() { best } else { 0 }])?;
         match record.step {
             0 => folder::commit(out, |staging| record.write(staging)),
             _ => state::restore(out, stepper, record, |entries| unhashed::check(out, entries, model, record)),
@@ -152,10 +182,10 @@ impl Setup<'_> {
 }
 
 /// Finds a full disk before any step is wasted. After a resume, the earlier save already has its room on the disk.
-fn check_room(job: &Job, Record { step, recipe, .. }: &Record, size: u64) -> Result<()> {
+fn check_room(job: &Job, Record { step, recipe, .. }: &Record, sizes: [u64; 2]) -> Result<()> {
     let Some(free) = folder::free_space(&job.out).filter(|_| *step < recipe.steps) else { return Ok(()) };
     let saves_again = job.save_every.map_or(recipe.steps > 1, |every| (1..recipe.steps).contains(&every));
-    folder::check_room(&job.out, free, size, *step == 0 && saves_again)
+    folder::check_room(&job.out, free, sizes, *step == 0 && saves_again)
 }
 
 /// Locks the folder for the run in `record`, and finds the record of its last save.
@@ -163,10 +193,11 @@ fn lock(job @ Job { out, resume, .. }: &Job, record: &Record) -> Result<(Metrics
     let metrics = Metrics::open(out)?;
     // Another run may have come and gone while the data was read.
     folder::check(out, *resume)?;
-    folder::recover(out).with_context(|| format!("cannot finish the last save in {}", out.display()))?;
-    let Some(saved) = Record::read(out)?.filter(|saved| saved.step > 0) else { return Ok((metrics, None)) };
+    let recovered = folder::recover(out).and_then(|()| folder::recover(&out.join(folder::BEST)));
+    recovered.with_context(|| format!("cannot finish the last save in {}", out.display()))?;
+    let Some(saved) = Record::read(out)?.filter(|saved| folder::has_weights(out, saved)) else { return Ok((metrics, None)) };
     check_resumable(job, &saved, record)?;
-    Ok((metrics, Some(saved)))
+    Ok((metrics, Some(saved).filter(|saved| saved.step > 0)))
 }
 
 /// Fails, with a way to go on, unless `now` is the `saved` run or differs from it only by data that the job allows to change.

@@ -52,22 +52,37 @@ fn entries(graph: &Graph) -> Vec<Entry> {
     PARTS.into_iter().flat_map(part).collect()
 }
 
-/// Estimates the bytes of one save: the state, the exported weights, a tokenizer and the small files.
-pub fn save_size(graph: &Graph, vocab: usize) -> u64 {
+/// Estimates the bytes of one save, and of its exported weights with their tokenizer and small files.
+pub fn save_sizes(graph: &Graph, vocab: usize) -> [u64; 2] {
     const BYTES_PER_TOKEN: usize = 100;
     const SMALL_FILES: usize = 256 << 10;
-    let copies = |entry: &Entry| if entry.state == State::Weights { 2 } else { 1 };
-    (entries(graph).iter().map(|entry| copies(entry) * entry.size()).sum::<usize>() + vocab * BYTES_PER_TOKEN + SMALL_FILES)
-        as u64
+    let size = |entries: Vec<Entry>| entries.iter().map(Entry::size).sum::<usize>();
+    let exported = size(weight_entries(graph)) + vocab * BYTES_PER_TOKEN + SMALL_FILES;
+    [size(entries(graph)) + exported, exported].map(|bytes| bytes as u64)
+}
+
+fn weight_entries(graph: &Graph) -> Vec<Entry> {
+    entries(graph).into_iter().filter(|entry| entry.state == State::Weights).collect()
 }
 
 /// Writes the state one tensor at a time, and returns the hash of the tensors' bytes. Fails on a value that is not finite.
 pub fn write(folder: &Path, stepper: &mut Stepper) -> Result<String> {
-    let (entries, mut hash) = (entries(stepper.graph()), Xxh3::new());
+    write_entries(folder, &entries(stepper.graph()), stepper)
+}
+
+/// Writes the model or its adapter with the learner's weights, and no state.
+pub fn export_learner(folder: &Path, stepper: &mut Stepper, model: &Model) -> Result<()> {
+    write_entries(folder, &weight_entries(stepper.graph()), stepper)?;
+    export(folder, stepper.graph(), model)?;
+    Ok(std::fs::remove_file(folder.join(STATE))?)
+}
+
+fn write_entries(folder: &Path, entries: &[Entry], stepper: &mut Stepper) -> Result<String> {
+    let mut hash = Xxh3::new();
     file::write_atomically(&folder.join(STATE), |out| {
         let tensors = entries.iter().map(|entry| (entry.key.clone(), Dtype::F32, vec![entry.size() / size_of::<f32>()]));
         write_safetensors_header(out, tensors)?;
-        for Entry { key, state, weights, .. } in &entries {
+        for Entry { key, state, weights, .. } in entries {
             for &(weight, _) in weights {
                 let values = stepper.learner_mut().read_state(weight, *state)?;
                 ensure!(values.iter().all(|value| value.is_finite()), "`{key}` is not finite; lower `Job::lr`");
@@ -85,7 +100,7 @@ fn hex(hash: &Xxh3) -> String {
 }
 
 /// Each entry with its mapped bytes.
-fn read(folder: &Path, graph: &Graph) -> Result<Vec<(Entry, Bytes)>> {
+fn read(folder: &Path, entries: Vec<Entry>) -> Result<Vec<(Entry, Bytes)>> {
     let path = folder.join(STATE);
     let bytes = file::map(&path)?;
     let damaged = || format!("{} is truncated or damaged; {DAMAGED}", path.display());
@@ -97,7 +112,7 @@ fn read(folder: &Path, graph: &Graph) -> Result<Vec<(Entry, Bytes)>> {
         let range = range.with_context(|| format!("{} has no `{}` of the model's size", path.display(), entry.key))?;
         Ok((entry, data.slice(range)))
     };
-    entries(graph).into_iter().map(find).collect()
+    entries.into_iter().map(find).collect()
 }
 
 /// Loads the state into the learner. Fails if the file is not the one that was saved with `record`.
@@ -109,7 +124,7 @@ pub fn restore(
     record: &Record,
     check_unhashed: impl FnOnce(&[(Entry, Bytes)]) -> Result<()>,
 ) -> Result<()> {
-    let (entries, mut hash) = (read(folder, stepper.graph())?, Xxh3::new());
+    let (entries, mut hash) = (read(folder, entries(stepper.graph()))?, Xxh3::new());
     for (entry, bytes) in &entries {
         let mut rest = &bytes[..];
         for &(weight, size) in &entry.weights {
@@ -129,7 +144,7 @@ pub fn restore(
 
 /// Writes the model, or its adapter, with the saved weights. They are read from the mapped file as they are written.
 pub fn export(folder: &Path, graph: &Graph, model: &Model) -> Result<()> {
-    match trained_weights(&read(folder, graph)?, model)? {
+    match trained_weights(&read(folder, weight_entries(graph))?, model)? {
         (base, Some(adapter)) => adapter.write(folder, &base),
         (checkpoint, None) => checkpoint.write_huggingface(folder),
     }

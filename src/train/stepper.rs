@@ -3,7 +3,7 @@
 use super::{collectives, group::ProcessGroup};
 use crate::{
     device::Device,
-    graph::{Batch, Graph, Learner, Outcome, Pass, Recompute, TooLarge, TrainSettings},
+    graph::{Batch, Graph, Learner, Outcome, Pass, Recompute, State, TooLarge, TrainSettings},
     load::Options,
 };
 use anyhow::{Context, Result, bail, ensure};
@@ -115,6 +115,15 @@ impl Stepper {
         &mut *self.learner
     }
 
+    /// Puts back the weights that the run started from.
+    pub(super) fn reset_weights(&mut self) -> Result<()> {
+        for &weight in self.graph.trained() {
+            self.learner.write_state(weight, State::Weights, &self.graph[weight].to_f32())?;
+            self.graph[weight].release();
+        }
+        Ok(())
+    }
+
     /// Gives every rank the weights and moments of rank 0.
     pub(super) fn broadcast_state(&mut self) -> Result<()> {
         collectives::broadcast_state(&self.group, &mut *self.learner, &self.graph)
@@ -122,14 +131,29 @@ impl Stepper {
 
     /// Starts a step whose last pass is `pass`. The step's loss is the weighted mean over the rows of all `sequences`.
     pub fn submit(&mut self, sequences: impl Iterator<Item = Batch> + Clone, pass: Pass) -> Result<()> {
-        let (mut tokens, mut total) = (0, 0.0);
-        for Batch { weights, .. } in sequences.clone() {
-            (tokens, total) = (tokens + weights.len(), total + f64::from(weights.iter().sum::<f32>()));
-        }
-        let (tokens, total) = (self.group.all_gather(tokens)?.into_iter().sum(), self.group.sum(total)?);
+        let total = self.group.sum(sequences.clone().map(|sequence| f64::from(sequence.weights.iter().sum::<f32>())).sum())?;
         ensure!(total > 0.0, "a step has no token to train on");
+        self.submit_sum(sequences, total as f32, pass)
+    }
 
-        let mut batches = pack(sequences, self.rows, total as f32);
+    /// Waits for every step, and then gives each sequence's log-probability: the weighted sum over its rows.
+    pub(super) fn logprobs(&mut self, sequences: impl Iterator<Item = Batch>) -> Result<Vec<f64>> {
+        self.wait()?;
+        let mut logprobs = Vec::new();
+        for batch in pack(sequences, self.rows, 1.0) {
+            self.learner.submit(&batch, Pass::Evaluate)?;
+            self.learner.collect()?;
+            let losses = self.learner.losses()?;
+            logprobs.extend(batch.sequences().map(|rows| -losses[rows].iter().copied().map(f64::from).sum::<f64>()));
+        }
+        Ok(logprobs)
+    }
+
+    /// As [`Self::submit`], with the weighted sum over the rows divided by `divisor`. A weight may be negative.
+    pub(super) fn submit_sum(&mut self, sequences: impl Iterator<Item = Batch> + Clone, divisor: f32, pass: Pass) -> Result<()> {
+        let tokens = sequences.clone().map(|sequence| sequence.tokens.len()).sum::<usize>();
+        let tokens = self.group.all_gather(tokens)?.into_iter().sum();
+        let mut batches = pack(sequences, self.rows, divisor);
         let mut last = batches.next();
         for next in batches {
             if let Some(batch) = last.replace(next) {

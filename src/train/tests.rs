@@ -4,7 +4,7 @@ use super::{folder, loader::DataLoader, state, *};
 use crate::{
     Device, Math, Model, Options,
     cpu::CpuLearner,
-    data::{shuffle::shuffled, write_shard},
+    data::{corpus::Corpus, shuffle::shuffled, write_shard},
     graph::{Batch, Learner, Recompute, State, TrainSettings, Weight},
     testing::{assert_refused, fixture, seeded},
     verify::verify_backward,
@@ -33,7 +33,7 @@ fn counting_in_version(version: u32, lengths: &[u32], job: Job) -> (DataLoader, 
     }
     let (seq, job) = (job.seq.unwrap(), Job { data: vec![folder.path().join("*.bin")], ..job });
     let data = DataLoader::read(&job, 1, &model(), version).unwrap();
-    let recipe = job.recipe(1, seq, data.train.len(), &model(), &Options::default());
+    let recipe = job.recipe(1, seq, &data.train, &model(), &Options::default());
     (data, recipe)
 }
 
@@ -112,7 +112,7 @@ fn the_learning_rate_warms_up_and_then_follows_its_schedule() {
         let recipe = Job { schedule, lr: Some(1.0), warmup: Some(2), steps: Some(5), ..Job::default() }.recipe(
             1,
             1,
-            1,
+            &Corpus::new(Vec::new(), 1),
             &model(),
             &Options::default(),
         );
@@ -135,7 +135,8 @@ fn train(out: &Path, stop_after: usize) {
 }
 
 fn files(folder: &Path) -> std::collections::BTreeMap<std::ffi::OsString, Vec<u8>> {
-    fs::read_dir(folder).unwrap().map(Result::unwrap).map(|file| (file.file_name(), fs::read(file.path()).unwrap())).collect()
+    let files = fs::read_dir(folder).unwrap().map(Result::unwrap).filter(|file| file.file_name() != folder::BEST);
+    files.map(|file| (file.file_name(), fs::read(file.path()).unwrap())).collect()
 }
 
 /// A kill seldom lands between two renames, so each such moment is laid out here.
@@ -154,7 +155,11 @@ fn a_save_cut_short_at_any_file_resumes_to_the_same_bits() {
         fs::create_dir(&staging).unwrap();
         earlier.iter().for_each(|(name, bytes)| fs::write(out.join(name), bytes).unwrap());
         for (index, (name, bytes)) in later.iter().enumerate() {
-            fs::write(if index < moved || name == "metrics.jsonl" { out } else { &staging }.join(name), bytes).unwrap();
+            fs::write(
+                if index < moved || name == "metrics.jsonl" || name == tensorboard::EVENTS { out } else { &staging }.join(name),
+                bytes,
+            )
+            .unwrap();
         }
         train(out, usize::MAX);
         assert!(files(out) == whole, "{} after {moved} files", staging.display());
@@ -197,11 +202,12 @@ fn a_save_takes_no_more_than_the_room_that_is_asked_for() {
     let (out, graph) = (tempfile::tempdir().unwrap(), model().graph);
     train(out.path(), 1);
     let written = files(out.path()).values().map(|bytes| bytes.len() as u64).sum::<u64>();
-    let size = state::save_size(&graph.differentiate(&graph.trainable(), Recompute::Cheap).unwrap(), 203);
+    let [size, _] = state::save_sizes(&graph.differentiate(&graph.trainable(), Recompute::Cheap).unwrap(), 203);
     assert!((written..written + (300 << 10)).contains(&size), "{size} for {written}");
     assert!(folder::free_space(out.path()).is_some());
 
-    folder::check_room(out.path(), size, size, false).unwrap();
-    assert_refused(folder::check_room(out.path(), size - 1, size, false), &["free, and saving needs", "Job::out"]);
-    assert_refused(folder::check_room(out.path(), 2 * size - 1, size, true), &["`Job::save_every = 0`"]);
+    folder::check_room(out.path(), size, [size, 0], false).unwrap();
+    assert_refused(folder::check_room(out.path(), size - 1, [size, 0], false), &["free, and saving needs", "Job::out"]);
+    assert_refused(folder::check_room(out.path(), size, [size, 1], false), &["saving needs"]);
+    assert_refused(folder::check_room(out.path(), 2 * size - 1, [size, 0], true), &["`Job::save_every = 0`"]);
 }

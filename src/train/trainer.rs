@@ -1,20 +1,22 @@
 //! The loop: steps, and between them validations, samples and saves.
 
 use super::{
+    card,
+    dpo::{Reference, Scores},
     folder,
     group::ProcessGroup,
     job::{Job, Recipe},
     loader::DataLoader,
     metrics::{Metric, Metrics},
     plot,
-    record::Record,
+    record::{Best, Record},
     sample::sample,
     setup::Setup,
     state,
     stepper::{MicroBatch, Stepper},
 };
 use crate::{
-    data::corpus::Counts,
+    data::{Example, corpus::Counts},
     device::Device,
     graph::{Outcome, Pass, Timing},
     load::{Model, Options},
@@ -23,6 +25,9 @@ use crate::{
 };
 use anyhow::{Context, Result, ensure};
 use std::{
+    collections::VecDeque,
+    fs,
+    path::PathBuf,
     sync::atomic::{AtomicBool, Ordering},
     time::{Duration, Instant},
 };
@@ -47,6 +52,15 @@ pub enum Event {
         /// The prompt's end and what follows it, with special tokens.
         text: String,
     },
+    /// DPO has scored more of its pairs with the reference, which comes before any step. Only rank 0 reports it.
+    Scored {
+        /// Steps' worth of pairs so far.
+        done: usize,
+        /// Steps' worth in all.
+        total: usize,
+    },
+    /// The latest validation is the best so far, and its weights are in [`Trainer::best_folder`]. Only rank 0 reports it.
+    SavedBest(Best),
     /// A save is complete, so the folder can be run or resumed.
     Saved {
         /// The saved step. A resumed run starts with the next.
@@ -66,6 +80,8 @@ pub struct RunSummary {
     pub divided: usize,
     /// With records, the first example as runs of text, each with whether it is trained.
     pub example: Option<Vec<(String, bool)>>,
+    /// With preference pairs, the first one's rejected example, which `example` is preferred to.
+    pub rejected: Option<Vec<(String, bool)>>,
     /// The number of trainable parameters.
     pub parameters: usize,
     /// What was passed over, cut or left out of the data.
@@ -84,6 +100,10 @@ pub struct Trainer {
     record: Record,
     /// The metrics file, which only rank 0 opens.
     metrics: Option<Metrics>,
+    /// With DPO, the reference for the training data and for the validation data, once it has been computed.
+    reference: Option<[Reference; 2]>,
+    /// With DPO, the scores of the steps in flight.
+    scores: VecDeque<Scores>,
     /// The start of the interval over which the next speed is measured.
     clock: Instant,
 }
@@ -91,7 +111,7 @@ pub struct Trainer {
 impl Trainer {
     /// Reads the data, and starts the run in `job.out` or goes back to its last save.
     ///
-    /// With `job.new`, `model` is from [`crate::model::Checkpoint::initial`].
+    /// With `job.new`, `model` is from [`Job::new_model`].
     /// With `job.lora` or an adapter on `model`, only the adapter is trained and saved.
     pub fn new(model: Model, device: &Device, options: &Options, job: &Job) -> Result<Self> {
         Self::distributed(&ProcessGroup::single(), model, device, options, job)
@@ -116,12 +136,24 @@ impl Trainer {
         record.micro_batch = stepper.micro_batch();
         MappedFiles::of(model.graph.weights().iter().map(|weight| &weight.tensor)).check()?;
         if let Some(metrics) = &mut metrics {
-            setup.restore(&mut stepper, &model, &record)?;
-            metrics.rewind(record.step)?;
+            setup.restore(&mut stepper, &model, &record, data.val.len() > 0)?;
+            metrics.rewind(&job.out, record.step)?;
         }
         stepper.broadcast_state()?;
         let (group, job) = (group.clone(), job.clone());
-        Ok(Self { group, job, model, data, device, stepper, record, metrics, clock: Instant::now() })
+        Ok(Self {
+            group,
+            job,
+            model,
+            data,
+            device,
+            stepper,
+            record,
+            metrics,
+            reference: None,
+            scores: VecDeque::new(),
+            clock: Instant::now(),
+        })
     }
 
     /// The device's name.
@@ -154,6 +186,22 @@ impl Trainer {
         self.record.step
     }
 
+    /// The lowest validation loss after any step so far.
+    pub fn best(&self) -> Option<Best> {
+        self.record.best
+    }
+
+    /// The folder of the model or adapter that [`Self::best`] scored.
+    pub fn best_folder(&self) -> PathBuf {
+        self.job.out.join(folder::BEST)
+    }
+
+    /// Whether [`Job::patience`] has ended the run.
+    pub fn is_out_of_patience(&self) -> bool {
+        let since = |best: Best| self.step().saturating_sub(best.step).checked_div(self.recipe().val_every);
+        self.best().and_then(since).zip(self.job.patience).is_some_and(|(validations, patience)| validations >= patience)
+    }
+
     /// The tokens in one epoch, and the tokens in the validation data.
     pub fn tokens(&self) -> (usize, usize) {
         (self.data.train.tokens(), self.data.val.tokens())
@@ -162,9 +210,20 @@ impl Trainer {
     /// Counts the data and the parameters. It reads the loss mask of every example, so it is slow on large data.
     pub fn summary(&self) -> Result<RunSummary> {
         let (DataLoader { train, val, divided, notes, .. }, graph) = (&self.data, self.stepper.graph());
-        let example = train.first_example().map(|index| train.example(index).runs(self.model.tokenizer()?)).transpose()?;
+        let runs = |example: Option<Example>| example.map(|example| example.runs(self.model.tokenizer()?)).transpose();
+        let first = train.first_example();
+        let (example, rejected) =
+            (runs(first.map(|index| train.example(index)))?, runs(first.and_then(|index| train.rejected(index)))?);
         let parameters = graph.trained().iter().map(|&weight| graph[weight].rows() * graph[weight].cols()).sum();
-        Ok(RunSummary { train: train.counts(), val: val.counts(), divided: *divided, example, parameters, notes: notes.clone() })
+        Ok(RunSummary {
+            train: train.counts(),
+            val: val.counts(),
+            divided: *divided,
+            example,
+            rejected,
+            parameters,
+            notes: notes.clone(),
+        })
     }
 
     /// The kernel timings since the last call, if [`Options::profile`] is set.
@@ -172,7 +231,7 @@ impl Trainer {
         self.stepper.learner_mut().take_timings()
     }
 
-    /// Trains to the last step, or to the end of the step in which `stop` is set on any rank, and saves.
+    /// Trains to the last step, until patience runs out, or to the end of the step in which `stop` is set on any rank, and saves.
     ///
     /// After an error the folder has its last good save, and only a new trainer can go on from that.
     pub fn run(&mut self, stop: &AtomicBool, report: impl FnMut(Event)) -> Result<()> {
@@ -182,21 +241,27 @@ impl Trainer {
 
     fn train(&mut self, stop: &AtomicBool, mut report: impl FnMut(Event)) -> Result<()> {
         let Recipe { steps, val_every, .. } = self.record.recipe;
+        if self.step() == steps || self.is_out_of_patience() {
+            return Ok(());
+        }
+        if self.recipe().beta.is_some() && self.reference.is_none() {
+            let Some(reference) = self.score_reference(stop, &mut report)? else { return Ok(()) };
+            self.reference = Some(reference);
+        }
         let mut last_save = Instant::now();
         self.clock = last_save;
         if self.step() == 0 {
             self.validate(&mut report)?;
         }
         for step in self.step() + 1..=steps {
-            let recipe = &self.record.recipe;
-            self.stepper.submit(self.data.step(recipe, step, self.group.rank()), Pass::Update(recipe.update(step)))?;
+            self.submit(step)?;
             self.log_steps(&mut report)?;
 
             let due = |every: usize| every > 0 && (step.is_multiple_of(every) || step == steps);
             let (validate, ending) = (due(val_every), step == steps || self.group.any(stop.load(Ordering::Relaxed))?);
             // Rank 0 saves and samples by itself, and the others wait for it within the next step.
             let sample = self.group.is_main() && due(self.job.sample_every.unwrap_or(val_every));
-            let save = self.group.is_main() && (ending || self.job.save_every.map_or(last_save.elapsed() >= SAVE_INTERVAL, due));
+            let save = self.group.is_main() && self.job.save_every.map_or(last_save.elapsed() >= SAVE_INTERVAL, due);
             if !(validate || sample || save || ending) {
                 continue;
             }
@@ -206,7 +271,8 @@ impl Trainer {
             if validate {
                 self.validate(&mut report)?;
             }
-            if save {
+            let ending = ending || self.is_out_of_patience();
+            if save || ending && self.group.is_main() {
                 self.save().with_context(|| format!("cannot save step {step}; any earlier save is intact"))?;
                 report(Event::Saved { step });
                 last_save = Instant::now();
@@ -224,16 +290,59 @@ impl Trainer {
         Ok(())
     }
 
+    /// Scores the pairs that the rest of the run needs with the weights that it started from. `None` if `stop` was set meanwhile.
+    ///
+    /// A pair is scored among those of its first step, so a resumed run gets the same bits.
+    fn score_reference(&mut self, stop: &AtomicBool, report: &mut impl FnMut(Event)) -> Result<Option<[Reference; 2]>> {
+        let Self { group, job, data, stepper, record, .. } = self;
+        let (recipe, rank, epoch) = (&record.recipe, group.rank(), data.train.len());
+        if record.step > 0 {
+            stepper.reset_weights()?;
+        }
+        let first = if recipe.positions(recipe.steps, epoch).end <= epoch { record.step + 1 } else { 1 };
+        let steps = first..recipe.steps.min(epoch.div_ceil(recipe.per_step())) + 1;
+        let [mut train, mut val] = [epoch, data.val.len()].map(Reference::new);
+        for (step, done) in steps.clone().zip(1..) {
+            if group.any(stop.load(Ordering::Relaxed))? {
+                return Ok(None);
+            }
+            train.add(group, stepper, &data.step_pairs(recipe, step, rank))?;
+            if group.is_main() {
+                report(Event::Scored { done, total: steps.len() });
+            }
+        }
+        val.add(group, stepper, &data.validation_pairs(recipe, rank))?;
+        if record.step > 0 {
+            if group.is_main() {
+                state::restore(&job.out, stepper, record, |_| Ok(()))?;
+            }
+            stepper.broadcast_state()?;
+        }
+        Ok(Some([train, val]))
+    }
+
+    fn submit(&mut self, step: usize) -> Result<()> {
+        let Self { group, data, stepper, record: Record { recipe, .. }, .. } = self;
+        let pass = Pass::Update(recipe.update(step));
+        let (Some([reference, _]), Some(beta)) = (&self.reference, recipe.beta) else {
+            return stepper.submit(data.step(recipe, step, group.rank()), pass);
+        };
+        let mut pairs = data.step_pairs(recipe, step, group.rank());
+        self.scores.push_back(reference.weigh(group, stepper, beta, &mut pairs)?);
+        stepper.submit_sum(pairs.into_iter().flat_map(|(_, pair)| pair), 1.0, pass)
+    }
+
     fn log_steps(&mut self, report: &mut impl FnMut(Event)) -> Result<()> {
         let finished = self.stepper.take_finished();
         let tok_s = self.speed(&finished);
         for (Outcome { loss, grad_norm }, _) in finished {
-            let step = self.step() + 1;
+            let (step, scores) = (self.step() + 1, self.scores.pop_front());
+            let (loss, (margin, accuracy)) = (scores.map_or(loss, |scores| scores.loss), rewards(scores));
             ensure!(
                 loss.is_finite() && grad_norm.is_finite(),
                 "step {step} is not finite (loss {loss}, gradient norm {grad_norm}), and is in no save; try a lower `Job::lr`"
             );
-            let metric = Metric::Step { step, loss, grad_norm, lr: self.recipe().update(step).lr };
+            let metric = Metric::Step { step, loss, grad_norm, lr: self.recipe().update(step).lr, margin, accuracy };
             self.metrics.iter_mut().try_for_each(|metrics| metrics.push(metric))?;
             self.record.step = step;
             report(Event::Measured { metric, tok_s });
@@ -245,15 +354,39 @@ impl Trainer {
         if self.data.val.len() == 0 {
             return Ok(());
         }
-        self.stepper.submit(self.data.validation(&self.record.recipe, self.group.rank()), Pass::Evaluate)?;
-        self.stepper.wait()?;
-        let finished = self.stepper.take_finished();
-        let (step, val_loss) = (self.step(), finished[0].0.loss);
+        let Self { group, data, stepper, record: Record { recipe, step, .. }, .. } = self;
+        let (step, val_loss, scores, finished) = if let (Some([_, reference]), Some(beta)) = (&self.reference, recipe.beta) {
+            let scores = reference.weigh(group, stepper, beta, &mut data.validation_pairs(recipe, group.rank()))?;
+            (*step, scores.loss, Some(scores), Vec::new())
+        } else {
+            stepper.submit(data.validation(recipe, group.rank()), Pass::Evaluate)?;
+            stepper.wait()?;
+            let finished = stepper.take_finished();
+            (*step, finished[0].0.loss, None, finished)
+        };
         ensure!(val_loss.is_finite(), "the validation loss at step {step} is not finite, and that step is in no save");
-        let metric = Metric::Validation { step, val_loss };
+        let (val_margin, val_accuracy) = rewards(scores);
+        let metric = Metric::Validation { step, val_loss, val_margin, val_accuracy };
         self.metrics.iter_mut().try_for_each(|metrics| metrics.push(metric))?;
         report(Event::Measured { metric, tok_s: self.speed(&finished) });
+        self.clock = Instant::now();
+        if step > 0 && self.best().is_none_or(|best| val_loss < best.val_loss) {
+            let best = *self.record.best.insert(Best { step, val_loss });
+            if self.group.is_main() {
+                self.save_best().with_context(|| format!("cannot save step {step} as the best; any earlier save is intact"))?;
+                report(Event::SavedBest(best));
+            }
+        }
         Ok(())
+    }
+
+    fn save_best(&mut self) -> Result<()> {
+        let (best, metrics) = (self.best_folder(), self.metrics.as_ref().context("only rank 0 saves")?);
+        fs::create_dir_all(&best)?;
+        folder::commit(&best, |staging| {
+            state::export_learner(staging, &mut self.stepper, &self.model)?;
+            card::write(staging, &best, &self.record, metrics.all())
+        })
     }
 
     /// Tokens a second since the previous measurement.
@@ -272,6 +405,7 @@ impl Trainer {
             self.record.state_hash = Some(state::write(staging, &mut self.stepper)?);
             state::export(staging, self.stepper.graph(), &self.model)?;
             plot::write(staging, metrics.all())?;
+            card::write(staging, &self.job.out, &self.record, metrics.all())?;
             self.record.write(staging)
         })
     }
@@ -280,4 +414,9 @@ impl Trainer {
         let corpus = if self.data.val.len() > 0 { &self.data.val } else { &self.data.train };
         sample(&self.model, &mut self.stepper, corpus, &self.record.recipe, self.record.step as u64)
     }
+}
+
+/// DPO's margin and accuracy.
+fn rewards(scores: Option<Scores>) -> (Option<f32>, Option<f32>) {
+    scores.map(|Scores { preference, .. }| (preference.margin, preference.accuracy)).unzip()
 }

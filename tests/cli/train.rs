@@ -6,7 +6,9 @@ mod crashes;
 mod examples;
 mod muon;
 mod ranks;
+mod results;
 mod tokenizers;
+mod tuning;
 
 use super::{
     reference::{MODELS, in_full},
@@ -43,8 +45,13 @@ impl Out {
     }
 
     fn files(&self) -> BTreeMap<String, Vec<u8>> {
-        let entries = fs::read_dir(self.path()).unwrap().map(Result::unwrap);
-        entries.map(|entry| (entry.file_name().into_string().unwrap(), fs::read(entry.path()).unwrap())).collect()
+        let entries = ["", "best/"].map(|folder| {
+            fs::read_dir(self.beside(&format!("out/{folder}"))).into_iter().flatten().map(move |entry| (folder, entry.unwrap()))
+        });
+        let files = entries.into_iter().flatten().filter(|(_, entry)| entry.file_name() != "best");
+        files
+            .map(|(folder, entry)| (format!("{folder}{}", entry.file_name().display()), fs::read(entry.path()).unwrap()))
+            .collect()
     }
 
     fn record(&self) -> Value {
@@ -270,7 +277,7 @@ fn a_step_that_is_not_finite_is_named_and_never_saved() {
         // The loss and the gradients are finite here, and the update is not.
         let (out, flags) = (Out::new(), format!("--device {device} --steps 1 --lr 3e38 --weight-decay 1e3 --val-every 0"));
         assert_fails(&mut out.train("hf-gpt2", &flags), 1, &["step 1", "not finite"]);
-        assert_eq!(Vec::from_iter(out.files().into_keys()), ["metrics.jsonl", "training.json"]);
+        assert_eq!(Vec::from_iter(out.files().into_keys()), ["events.out.tfevents.0.shadelm", "metrics.jsonl", "training.json"]);
         // Such a folder has no save to protect.
         out.train("hf-gpt2", "--device cpu --steps 1").args((device == "gpu").then_some("--resume")).assert().success();
     }

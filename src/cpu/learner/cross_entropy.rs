@@ -21,6 +21,8 @@ pub struct CrossEntropy<'a> {
     pub head: Matrix<'a>,
     pub soft_cap: Option<f32>,
     pub batch: &'a Batch,
+    /// Gets each row's weighted loss.
+    pub losses: &'a mut [f32],
     /// The gradient for `x`, unless only the loss is wanted.
     pub dx: Option<&'a mut [f32]>,
     /// The gradient for the head's weights, if they are trained.
@@ -40,6 +42,7 @@ impl CrossEntropy<'_> {
         let (Matrix { rows: vocabulary, cols: width, .. }, Batch { targets, weights, .. }) = (self.head, self.batch);
         let counted = Vec::from_iter((0..weights.len()).filter(|&row| weights[row] != 0.0));
         self.dx.iter_mut().for_each(|dx| dx.fill(0.0));
+        self.losses.fill(0.0);
         let mut loss = 0.0;
         for rows in counted.chunks(counted.len().div_ceil(counted.len().div_ceil(SLICE).max(1)).max(1)) {
             let mut staging = staging.get_mut();
@@ -57,6 +60,7 @@ impl CrossEntropy<'_> {
                 *loss = dispatch!(level, simd => cross_entropy(simd, logits, soft_cap, target, weight));
             });
             loss += scored.iter().map(|(_, loss)| loss).sum::<f64>();
+            rows.iter().zip(&scored).for_each(|(&row, (_, loss))| self.losses[row] = *loss as f32);
 
             if let Some(gradient) = &mut self.gradient {
                 MatrixGrad { dy: logits, x: Matrix::of_floats(x, width) }.run(workers, staging, gradient);

@@ -7,15 +7,17 @@ mod ops;
 mod optimizer;
 
 use super::{
+    buffer::Buffer,
     interpreter::{After, Interpreter},
     kv_caches::attention_ops,
     linear::{Linear, LinearGrad, MatrixGrad},
     plan::Plan,
-    simd::describe,
+    sample,
+    simd::{describe, dispatch},
 };
 use crate::graph::{
-    Batch, Footprint, GradientGroup, Graph, Heads, Learner, Limits, Method, Op, Outcome, PAGE, Pass, Settings, State, Stats,
-    Step, Term, Timing, Token, TooLarge, TrainSettings, UpdateSettings, Value, Weight,
+    Batch, Draw, Footprint, GradientGroup, Graph, Heads, Learner, Limits, Method, Op, Outcome, PAGE, Pass, Predictor, Rule,
+    Settings, State, Stats, Step, Term, Timing, Token, TooLarge, TrainSettings, UpdateSettings, Value, Weight,
 };
 use anyhow::{Context, Result, ensure};
 use attention::{AttentionSizes, TrainAttention};
@@ -41,6 +43,8 @@ pub struct CpuLearner {
     pages: Vec<u32>,
     /// The number of values that the latest pass computed.
     reached: usize,
+    /// Each row's weighted loss in the latest pass.
+    losses: Vec<f32>,
     outcomes: VecDeque<Outcome>,
 }
 
@@ -81,8 +85,16 @@ impl CpuLearner {
             step: Step::default(),
             pages: (0..pages as u32).collect(),
             reached: 0,
+            losses: Vec::with_capacity(rows),
             outcomes: VecDeque::new(),
         })
+    }
+
+    /// Samples the token after `history` from logits that any learner gave.
+    pub fn draw(logits: &[f32], draw: Draw, history: &[u32]) -> Result<u32> {
+        let (mut scratch, history) = (Buffer::new(sample::scratch_bytes(logits.len()))?, history.iter().copied());
+        Ok(dispatch!(Level::new(), simd => sample::choose(simd, logits, Rule::Sample(draw), None, history, scratch.get_mut()))
+            .token)
     }
 
     /// Does what [`Learner::submit`] does, and calls `after` with each op's result as `[rows, width]`. Later ops see
@@ -102,7 +114,8 @@ impl CpuLearner {
         interpreter.begin(step);
 
         let backward = !matches!(pass, Pass::Evaluate);
-        let mut ops = Ops { batch, step, attention, optimizer, backward, loss: f32::NAN };
+        self.losses.resize(batch.tokens.len(), 0.0);
+        let mut ops = Ops { batch, step, attention, optimizer, backward, loss: f32::NAN, losses: &mut self.losses };
         let mut groups = self.groups.iter().peekable();
         self.reached = 0;
         for value in (0..if backward { interpreter.nodes.len() } else { self.cross_entropy.0 }).map(Value) {
@@ -177,6 +190,14 @@ impl Learner for CpuLearner {
 
     fn collect(&mut self) -> Result<Outcome> {
         self.outcomes.pop_front().context("there is no pass to collect")
+    }
+
+    fn losses(&mut self) -> Result<Vec<f32>> {
+        Ok(self.losses.clone())
+    }
+
+    fn predictor(&mut self) -> Result<Predictor<'_>> {
+        self.interpreter.weights.shared().map(Predictor::Weights)
     }
 
     fn read_state(&mut self, weight: Weight, state: State) -> Result<Vec<f32>> {

@@ -28,6 +28,8 @@ pub struct Ops<'a> {
     /// Whether gradients are wanted.
     pub backward: bool,
     pub loss: f32,
+    /// Each row's part of `loss`.
+    pub losses: &'a mut [f32],
 }
 
 impl Ops<'_> {
@@ -38,8 +40,16 @@ impl Ops<'_> {
             Op::Attention { .. } | Op::AttentionGrad { .. } => self.attention.run(interpreter, self.step, value, y),
             Op::CrossEntropy { x, head, soft_cap } => {
                 let (dx, gradient) = if self.backward { (Some(y), self.optimizer.gradient(head)) } else { (None, None) };
-                self.loss = CrossEntropy { x: input(x), head: weights.matrix(head), soft_cap, batch: self.batch, dx, gradient }
-                    .run(workers, staging);
+                self.loss = CrossEntropy {
+                    x: input(x),
+                    head: weights.matrix(head),
+                    soft_cap,
+                    batch: self.batch,
+                    losses: self.losses,
+                    dx,
+                    gradient,
+                }
+                .run(workers, staging);
             }
             Op::LinearGrad { dy, weight } => LinearGrad { dy: input(dy), weight: weights.matrix(weight) }.run(workers, y),
             Op::NormGrad { dy, x, norm } => {

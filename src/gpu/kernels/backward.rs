@@ -66,7 +66,7 @@ impl KernelSelector {
     }
 
     /// Each row's weighted loss.
-    pub(super) fn losses(&self) -> Buffer {
+    pub fn losses(&self) -> Buffer {
         Buffer::Lasting { role: "losses", index: 0, bytes: 4 * self.rows as u64 }
     }
 

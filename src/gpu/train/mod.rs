@@ -1,5 +1,6 @@
 //! The GPU's learner: plans a differentiated graph once, then replays the plan for every pass.
 
+mod logits;
 pub(super) mod stages;
 
 use super::{
@@ -15,8 +16,8 @@ use super::{
     train_table::Tables,
 };
 use crate::graph::{
-    Batch, Graph, Learner, Limits, Outcome, Pass, PerPool, Pool, State, Stats, Timing, TooLarge, TrainSettings, UpdateSettings,
-    Value, Weight,
+    Batch, Graph, Learner, Limits, Outcome, Pass, PerPool, Pool, Predictor, Rows, State, Stats, Timing, TooLarge, TrainSettings,
+    UpdateSettings, Value, Weight,
 };
 use anyhow::{Context, Result, ensure};
 use half::{f16, slice::HalfFloatSliceExt};
@@ -154,18 +155,22 @@ impl GpuLearner {
         let mut fetch =
             |index: usize, memory: &Memory| receive(travelling.replace(Gradients::start(&device, memory, &groups[index].0)?));
         self.tables.write(batch, pass);
-        let pairs = batch.lengths.iter().map(|length| length * (length + 1) / 2).sum();
-        self.runner.submit_in_parts(
-            &parts,
-            &self.tables.words,
-            &|count| self.tables.count(count),
-            pairs,
-            OUTCOME_BYTES,
-            &mut fetch,
-        )?;
+        submit(&mut self.runner, &self.tables, batch, &parts, &mut fetch)?;
         self.updates.push_back(phases.contains(&Phase::Update));
         receive(travelling)
     }
+}
+
+/// Starts the dispatches of a `batch` whose `tables` have been written, and calls `between` after each part but the last.
+fn submit(
+    runner: &mut Runner,
+    tables: &Tables,
+    batch: &Batch,
+    parts: &[&[Dispatch]],
+    between: &mut dyn FnMut(usize, &Memory) -> Result<()>,
+) -> Result<()> {
+    let pairs = batch.lengths.iter().map(|length| length * (length + 1) / 2).sum();
+    runner.submit_in_parts(parts, &tables.words, &|count| tables.count(count), pairs, OUTCOME_BYTES, between)
 }
 
 /// A group of gradients on its way to the host.
@@ -221,6 +226,16 @@ impl Learner for GpuLearner {
             loss: f32::from_bits(words[0]),
             grad_norm: if updated { f32::from_bits(words[1]) } else { 0.0 },
         })
+    }
+
+    fn losses(&mut self) -> Result<Vec<f32>> {
+        let rows = self.tables.count(Count::Rows(Rows::Tokens));
+        self.runner.memory.read(&self.selector.losses(), 1, rows, rows)?.context("the losses are missing")
+    }
+
+    fn predictor(&mut self) -> Result<Predictor<'_>> {
+        let mut plans = HashMap::new();
+        Ok(Predictor::Logits(Box::new(move |ids| self.logits_after(ids, &mut plans))))
     }
 
     fn read_state(&mut self, weight: Weight, state: State) -> Result<Vec<f32>> {

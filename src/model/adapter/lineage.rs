@@ -110,8 +110,8 @@ pub fn write(folder: &Path, base: &Checkpoint, adapter: &Adapter) -> Result<()> 
 pub fn check(folder: &Path, base: &Checkpoint, adapter: &Adapter) -> Result<()> {
     let path = folder.join(FILE);
     let (json, in_file) = (Json::read_optional(&path)?, || path.display().to_string());
-    let param = last_changed(base, adapter)?;
     let Some(expected) = json.get::<Vec<f32>>("first_weights").with_context(in_file)? else { return Ok(()) };
+    let param = last_changed(base, adapter)?;
     let found = Sample::of(base, &param)?.weights;
     ensure!(expected.len() == found.len(), "{} should have {} `first_weights`", path.display(), found.len());
 

@@ -4,6 +4,7 @@ mod lineage;
 mod peft;
 #[cfg(test)]
 mod tests;
+mod whole;
 
 use super::{Checkpoint, Param, Role};
 use crate::{
@@ -23,16 +24,22 @@ pub const MAX_RANK: usize = 1024;
 pub struct Adapter {
     /// A and B, by the name of the matrix that they change. B's rows are in the same order as that matrix's.
     pub changes: BTreeMap<String, LowRank>,
-    /// The rows of each A, and the columns of each B.
+    /// Tensors that take the place of the model's own, by name, as with PEFT's `modules_to_save`.
+    pub modules_to_save: BTreeMap<String, Tensor>,
+    /// The rows of each A, and the columns of each B, unless PEFT's `rank_pattern` gives a module another.
     pub rank: usize,
     /// PEFT's `lora_alpha`. The scale is this over the rank, or over its root with `use_rslora`.
     pub alpha: f32,
-    /// The factor that multiplies B·A.
+    /// The factor that multiplies B·A, unless a module has its own rank or alpha.
     pub scale: f32,
     /// The tokenizer that the adapter is trained with, if that is not its model's own. It is saved with the adapter.
     pub tokenizer: Option<TokenizerSource>,
     /// The keys of `adapter_config.json` that say which modules have a change, and how it is scaled.
     settings: Json,
+    /// The scales that differ from `scale`, by the name of the matrix.
+    scales: BTreeMap<String, f32>,
+    /// A LoRA on the embedding or the head has been merged into `modules_to_save`, so its A and B are gone.
+    has_merged: bool,
 }
 
 impl Adapter {
@@ -57,17 +64,35 @@ impl Adapter {
         };
         let changes = linears(base).filter(|param| targets.iter().any(|target| is_target(param, target))).map(change).collect();
         let settings = serde_json::json!({"target_modules": targets}).into();
-        Ok(Self { changes, rank, alpha, scale: alpha / rank as f32, tokenizer: None, settings })
+        Ok(Self { changes, ..Self::empty(rank, alpha, alpha / rank as f32, settings) })
+    }
+
+    fn empty(rank: usize, alpha: f32, scale: f32, settings: Json) -> Self {
+        let (changes, modules_to_save, scales) = Default::default();
+        Self { changes, modules_to_save, rank, alpha, scale, tokenizer: None, settings, scales, has_merged: false }
+    }
+
+    fn scale_of(&self, matrix: &str) -> f32 {
+        self.scales.get(matrix).copied().unwrap_or(self.scale)
+    }
+
+    /// Fails unless all that the adapter changes can be trained and saved again.
+    pub(crate) fn check_trainable(&self) -> Result<()> {
+        ensure!(
+            !self.has_merged,
+            "an adapter with a LoRA on the embedding or the head cannot be trained further; merge it with `shadelm convert`, and train that model"
+        );
+        Ok(())
     }
 
     /// The model with the changes added to its matrices, in f32 and then as `dtype`.
     ///
     /// With no `dtype`, an f32 model stays so and any other becomes f16, since bf16 or blocks would round much of the change away.
     pub fn merge(&self, base: &Checkpoint, dtype: Option<DType>) -> Checkpoint {
-        let mut merged = base.clone();
+        let mut merged = self.replace_modules(base);
         for (name, tensor) in &mut merged.tensors {
             if let Some(LowRank { a, b }) = self.changes.get(name) {
-                *tensor = tensor.plus_product(b, a, self.scale);
+                *tensor = tensor.plus_product(b, a, self.scale_of(name));
             }
         }
         let stored = base.params().filter(|(param, _)| param.is_matrix()).map(|(_, tensor)| tensor.dtype());
@@ -76,8 +101,10 @@ impl Adapter {
     }
 
     /// The graph of its model, with each change as the LoRA of a linear op, which can be trained.
+    ///
+    /// Here and in [`Self::fold`], `graph` is built from the result of [`Self::replace_modules`].
     pub fn attach(&self, graph: &Graph) -> Graph {
-        graph.with_low_rank(&self.changes, self.scale)
+        graph.with_low_rank(&self.changes, self.scale).with_scales(&self.scales)
     }
 
     /// The same model with no extra ops, if its changed matrices are floats. Blocks cannot take a change in.
@@ -87,7 +114,7 @@ impl Adapter {
             let Some(LowRank { a, b }) = self.changes.get(&named.name) else { continue };
             let (matrix, first) =
                 (Some(&named.tensor).filter(|matrix| matrix.dtype().is_float())?, taken.entry(&named.name).or_default());
-            let sum = matrix.plus_product(&b.slice(*first..*first + matrix.rows()), a, self.scale);
+            let sum = matrix.plus_product(&b.slice(*first..*first + matrix.rows()), a, self.scale_of(&named.name));
             folded.set_weight(weight, sum.convert(keeping_type([matrix.dtype()])));
             *first += matrix.rows();
         }
@@ -100,9 +127,10 @@ impl Adapter {
         BTreeSet::from_iter(self.changes.keys().filter_map(within_layer)).into_iter().collect()
     }
 
-    /// Each A and B, under its name in a graph.
+    /// Each A and B, and each whole tensor, under its name in a graph.
     pub fn tensors_mut(&mut self) -> impl Iterator<Item = (String, &mut Tensor)> {
-        self.changes.iter_mut().flat_map(|(name, LowRank { a, b })| LowRank::names(name).into_iter().zip([a, b]))
+        let factors = self.changes.iter_mut().flat_map(|(name, LowRank { a, b })| LowRank::names(name).into_iter().zip([a, b]));
+        factors.chain(self.modules_to_save.iter_mut().map(|(name, tensor)| (name.clone(), tensor)))
     }
 }
 

@@ -4,11 +4,12 @@ use super::{Adapter, MAX_RANK, is_target, lineage, linears, module};
 use crate::{
     format::{
         file,
+        huggingface::weight_files,
         json::{Json, real},
         safetensors::{Entry, read_safetensors, write_safetensors_header},
     },
     graph::{LowRank, Pairing},
-    model::{Checkpoint, Family, storage::huggingface::text_name},
+    model::{Checkpoint, Family, HEAD, storage::huggingface::text_name},
     tensor::{DType, Tensor},
     text::TokenizerSource,
 };
@@ -25,15 +26,35 @@ const LANGUAGE_MODEL: &str = "model.language_model.";
 const MERGE: &str = "merge the adapter with PEFT's merge_and_unload, and run the model that save_pretrained then writes";
 
 /// Keys that are written back as they were read.
-const KEPT: [&str; 5] = ["target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "use_rslora"];
+const KEPT: [&str; 7] =
+    ["rank_pattern", "alpha_pattern", "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "use_rslora"];
 /// Keys that are checked one by one, or that do not change what an adapter computes. Any other must be off.
 const KNOWN: &str = "peft_type task_type r lora_alpha bias init_lora_weights auto_mapping base_model_name_or_path revision \
-    peft_version inference_mode fan_in_fan_out lora_dropout megatron_core qalora_group_size eva_config runtime_config";
+    peft_version inference_mode fan_in_fan_out lora_dropout megatron_core qalora_group_size eva_config runtime_config \
+    modules_to_save ensure_weight_tying";
 
 impl Adapter {
     /// Whether `folder` holds an adapter.
     pub fn is_in(folder: &Path) -> bool {
         folder.join(CONFIG).exists()
+    }
+
+    /// The model that the adapter in `folder` names, if `folder` holds no model itself.
+    ///
+    /// A relative path is tried from the current folder, from the adapter's, and from the one around that.
+    pub(crate) fn base_of(folder: &Path) -> Result<Option<String>> {
+        if !Self::is_in(folder) || weight_files(folder, |_| true).is_ok() {
+            return Ok(None);
+        }
+        let name = Json::read(&folder.join(CONFIG))?.get::<String>("base_model_name_or_path")?.filter(|name| !name.is_empty());
+        let name = name.with_context(|| {
+            format!(
+                "{0} is an adapter that does not name its model; name the model, and add `Options::adapter = {0}`",
+                folder.display()
+            )
+        })?;
+        let places = [Path::new(""), folder, &folder.join("..")].map(|start| start.join(&name));
+        Ok(Some(places.into_iter().find(|path| path.exists()).map_or(name, |path| path.to_string_lossy().into_owned())))
     }
 
     /// Reads an adapter, and fails unless it fits `base`.
@@ -64,7 +85,7 @@ impl Adapter {
             .with_context(|| weights.display().to_string())?;
 
         adapter
-            .take_tensors(tensors, base)
+            .take_tensors(tensors, base, &json)
             .and_then(|()| if force { Ok(()) } else { lineage::check(folder, base, &adapter) })
             .with_context(|| {
                 let made_for = json.0.get("base_model_name_or_path").and_then(Value::as_str);
@@ -77,6 +98,8 @@ impl Adapter {
 
     /// Writes a folder that PEFT loads, each file atomically and the weights last.
     pub fn write(&self, folder: &Path, base: &Checkpoint) -> Result<()> {
+        let (whole, modules_to_save) = self.whole_tensors(base)?;
+        let has_head = whole.iter().any(|(param, _)| param.name == HEAD);
         let config = json!({
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
@@ -86,6 +109,8 @@ impl Adapter {
             "lora_dropout": 0.0,
             "bias": "none",
             "fan_in_fan_out": base.config.family.transposed,
+            "modules_to_save": (!whole.is_empty()).then_some(modules_to_save),
+            "ensure_weight_tying": (has_head && self.replace_modules(base).config.tied).then_some(true),
             // The other towers have modules of the same names.
             "exclude_modules": base.config.is_wrapped.then_some(r"(?!.*language_model\.).*(vision|visual|audio|projector).*"),
         });
@@ -95,33 +120,38 @@ impl Adapter {
             tokenizer.write_huggingface(folder)?;
         }
 
+        let own = |name: &str| if base.config.is_wrapped { name.replacen("model.", LANGUAGE_MODEL, 1) } else { name.into() };
         let mut tensors = Vec::new();
         for param in linears(base) {
             let Some(LowRank { a, b }) = self.changes.get(&param.name) else { continue };
             let (order, b) = (&param.huggingface_order, param.for_pairing(b, base.config.pairing, Pairing::HalfSplit));
             let factors = [order.apply_to_columns(a), order.apply_to_rows(&b)].map(|factor| factor.convert(DType::F32));
-            let name = if base.config.is_wrapped { param.name.replacen("model.", LANGUAGE_MODEL, 1) } else { param.name };
-            tensors.extend(stored_names(&name).into_iter().zip(factors));
+            tensors
+                .extend(LowRank::names(&own(&param.name)).into_iter().zip(factors).map(|(name, factor)| (name, factor, false)));
         }
+        tensors.extend(whole.iter().map(|(param, tensor)| (own(&param.name), tensor.convert(DType::F32), param.is_vector())));
         file::write_atomically(&folder.join(WEIGHTS), |out| {
-            let entries = tensors.iter().map(|(name, tensor)| (name.clone(), Dtype::F32, vec![tensor.rows(), tensor.cols()]));
+            let entries = tensors.iter().map(|(name, tensor, is_vector)| {
+                (format!("{PREFIX}{name}"), Dtype::F32, [tensor.rows(), tensor.cols()][usize::from(*is_vector)..].to_vec())
+            });
             write_safetensors_header(out, entries)?;
-            tensors.iter().try_for_each(|(_, tensor)| file::write_tensor(out, tensor))
+            tensors.iter().try_for_each(|(_, tensor, _)| file::write_tensor(out, tensor))
         })
     }
 
-    fn take_tensors(&mut self, mut tensors: BTreeMap<String, Tensor>, base: &Checkpoint) -> Result<()> {
+    fn take_tensors(&mut self, mut tensors: BTreeMap<String, Tensor>, base: &Checkpoint, config: &Json) -> Result<()> {
         // A pattern, or a choice of layers, leaves it to the tensors to say which modules have a change.
         let is_whole =
             self.settings.refuse(&["exclude_modules"]).is_ok() && self.settings.get::<Value>("layers_to_transform")?.is_none();
         let targets: Vec<String> = self.settings.get("target_modules").ok().flatten().filter(|_| is_whole).unwrap_or_default();
         for param in linears(base) {
-            let [a, b] = match stored_names(&param.name).map(|name| tensors.remove(&name)) {
+            let [a, b] = match LowRank::names(&param.name).map(|name| tensors.remove(&name)) {
                 [Some(a), Some(b)] => [a, b],
                 [None, None] if !targets.iter().any(|target| is_target(&param, target)) => continue,
                 _ => bail!("it lacks a tensor for `{}`", module(&param)),
             };
-            let (rank, rows, cols) = (self.rank, param.rows, param.cols);
+            let ((rank, scale), rows, cols) = (self.rank_and_scale(module(&param))?, param.rows, param.cols);
+            self.scales.extend((scale != self.scale).then(|| (param.name.clone(), scale)));
             ensure!(
                 [a.rows(), a.cols(), b.rows(), b.cols()] == [rank, cols, rows, rank],
                 "at rank {rank}, the shape of `{}` needs an A of {rank}×{cols} and a B of {rows}×{rank}, not {a:?} and {b:?}",
@@ -131,15 +161,50 @@ impl Adapter {
             let b = param.for_pairing(&order.apply_to_rows(&b), Pairing::HalfSplit, base.config.pairing);
             self.changes.insert(param.name, LowRank { a: order.apply_to_columns(&a), b });
         }
+        let copied: Vec<String> = config.get("modules_to_save")?.unwrap_or_default();
+        let is_copied = |module: &str| !config.is_set("ensure_weight_tying") && copied.iter().any(|name| module.ends_with(name));
+        self.take_whole_tensors(&mut tensors, base, is_copied)?;
         match tensors.keys().next() {
-            Some(name) => bail!("`{name}` belongs to none of the linear layers in the model's blocks"),
+            Some(name) if name.contains(".lora_") => bail!("`{name}` belongs to none of the model's linear layers"),
+            Some(name) => {
+                bail!("`{name}` is not supported; within the layers, shadelm reads only lora_A and lora_B matrices; {MERGE}")
+            }
             None => Ok(()),
         }
     }
+
+    /// A module's own settings, from `rank_pattern` and `alpha_pattern`.
+    pub(super) fn rank_and_scale(&self, module: &str) -> Result<(usize, f32)> {
+        let own = |key: &str| {
+            let patterns: Json = self.settings.get(key)?.unwrap_or_default();
+            for (pattern, value) in &patterns.0 {
+                // PEFT takes a regular expression for the end of a name, and people write names.
+                let name = pattern.trim_start_matches('^').trim_end_matches('$').replace("\\.", ".");
+                let is_name = name.chars().all(|c| c.is_alphanumeric() || "_.".contains(c));
+                ensure!(
+                    is_name,
+                    "`{key}` has the regular expression `{pattern}`, and only names of modules are supported; {MERGE}"
+                );
+                if module
+                    .strip_suffix(&name)
+                    .is_some_and(|start| start.is_empty() || start.ends_with('.') && !pattern.starts_with('^'))
+                {
+                    return value
+                        .as_f64()
+                        .filter(|&value| value > 0.0)
+                        .map(Some)
+                        .with_context(|| format!("`{key}` has {value} for `{pattern}`"));
+                }
+            }
+            Ok(None)
+        };
+        let rank = own("rank_pattern")?.map_or(self.rank, |rank| rank as usize);
+        Ok((rank, scale(&self.settings, rank, own("alpha_pattern")?.map_or(self.alpha, |alpha| alpha as f32))?))
+    }
 }
 
-fn stored_names(matrix: &str) -> [String; 2] {
-    LowRank::names(matrix).map(|name| format!("{PREFIX}{name}"))
+fn scale(settings: &Json, rank: usize, alpha: f32) -> Result<f32> {
+    Ok(alpha / if settings.get("use_rslora")? == Some(true) { (rank as f32).sqrt() } else { rank as f32 })
 }
 
 fn read_settings(json: &Json) -> Result<Adapter> {
@@ -156,12 +221,11 @@ fn read_settings(json: &Json) -> Result<Adapter> {
 
     let (rank, alpha) = (json.size("r")?, json.positive("lora_alpha")?.context("`lora_alpha` is missing")?);
     ensure!(rank <= MAX_RANK, "`r` is {rank}, but must be at most {MAX_RANK}");
-    let divisor = if json.get("use_rslora")? == Some(true) { (rank as f32).sqrt() } else { rank as f32 };
     let settings = Json(json.0.clone().into_iter().filter(|(key, _)| KEPT.contains(&key.as_str())).collect());
-    Ok(Adapter { changes: BTreeMap::new(), rank, alpha, scale: alpha / divisor, tokenizer: None, settings })
+    Ok(Adapter::empty(rank, alpha, scale(json, rank, alpha)?, settings))
 }
 
-/// The factors of the language model, under the names that they have in a text-only model.
+/// The tensors of the language model, under the names that they have in a text-only model.
 fn read_tensors(entries: BTreeMap<String, Entry>, family: Family) -> Result<BTreeMap<String, Tensor>> {
     let rename = |(name, entry): (String, Entry)| match name.strip_prefix(PREFIX).filter(|_| !family.wrappers.is_empty()) {
         Some(rest) => Some((format!("{PREFIX}{}", text_name(family, true, rest)?), entry)),
@@ -170,11 +234,13 @@ fn read_tensors(entries: BTreeMap<String, Entry>, family: Family) -> Result<BTre
     let entries = Vec::from_iter(entries.into_iter().filter_map(rename));
     ensure!(!entries.is_empty(), "it has no tensors of a language model");
     let read = |(name, entry): (String, Entry)| {
-        let is_factor = LowRank::names("").iter().any(|ending| name.ends_with(ending));
-        ensure!(is_factor, "the tensor `{name}` is not supported; shadelm reads only lora_A and lora_B matrices; {MERGE}");
+        let own = name
+            .strip_prefix(PREFIX)
+            .with_context(|| format!("the tensor `{name}` is not an adapter's, whose names start with {PREFIX}"))?;
         let tensor = entry.tensor().with_context(|| format!("the tensor `{name}`"))?;
-        ensure!(tensor.to_f32().iter().all(|value| value.is_finite()), "the tensor `{name}` is not finite");
-        Ok((name, tensor))
+        let is_finite = file::pieces(&tensor).all(|piece| piece.to_f32().iter().all(|value| value.is_finite()));
+        ensure!(is_finite, "the tensor `{name}` is not finite");
+        Ok((own.to_owned(), tensor))
     };
     entries.into_iter().map(read).collect()
 }

@@ -151,12 +151,14 @@ fn a_setting_is_applied_or_refused_by_name() {
     assert_eq!(open("use_rslora", true.into()).unwrap().scale, 6.0);
     assert_eq!(open("target_modules", ".*_proj".into()).unwrap().scale, 3.0);
     let refused = json!({
-        "use_dora": true, "modules_to_save": ["lm_head"], "rank_pattern": {"q_proj": 2}, "alpha_pattern": {"q_proj": 2}, "bias": "all",
+        "use_dora": true, "trainable_token_indices": [1], "bias": "all",
         "peft_type": "IA3", "init_lora_weights": "pissa", "task_type": "SEQ_CLS", "not_invented_yet": 1, "r": 0, "lora_alpha": null,
     });
     for (key, value) in refused.as_object().unwrap() {
         assert_refused(open(key, value.clone()), &["adapter_config.json", key]);
     }
+    assert_refused(open("rank_pattern", json!({"q_proj": 2})), &["at rank 2", "q_proj"]);
+    assert_refused(open("alpha_pattern", json!({"[qk]_proj": 2})), &["`alpha_pattern`", "regular expression"]);
     assert_refused(open("r", 8.into()), &["at rank 8"]);
 }
 
@@ -172,5 +174,5 @@ fn damaged_tensors_are_refused() {
     fs::write(&path, &fs::read(&path).unwrap()[..9000]).unwrap();
     assert_refused(Adapter::open(folder.path(), &base), &["adapter_model.safetensors", "truncated"]);
     file::copy(&fixture("hf-llama3/model.safetensors"), &path).unwrap();
-    assert_refused(Adapter::open(folder.path(), &base), &["only lora_A and lora_B"]);
+    assert_refused(Adapter::open(folder.path(), &base), &["is not an adapter's"]);
 }

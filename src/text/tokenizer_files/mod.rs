@@ -3,6 +3,7 @@
 pub mod end_tokens;
 pub mod gguf;
 mod huggingface;
+mod in_memory;
 mod lexicon;
 pub mod llama2c;
 pub mod llmc;

@@ -54,6 +54,8 @@ pub enum TokenizerSource {
         /// The folder holds a `tokenizer.json`, settings, a chat template, or several of them.
         folder: PathBuf,
     },
+    /// One that training has made or changed.
+    InMemory(std::sync::Arc<super::in_memory::InMemory>),
     /// Each byte of a text is its own id.
     Bytes,
 }
@@ -63,6 +65,7 @@ impl fmt::Display for TokenizerSource {
         match self {
             Self::File(path) => write!(f, "{}", path.display()),
             Self::Layered { base, folder } => write!(f, "{} with the files in {}", base.display(), folder.display()),
+            Self::InMemory(_) => write!(f, "the run's own tokenizer"),
             Self::Bytes => write!(f, "the byte tokenizer"),
         }
     }
@@ -100,7 +103,7 @@ impl Contents {
         contents.with_context(|| path.display().to_string())
     }
 
-    fn into_json(self) -> Result<(Json, Conventions)> {
+    pub(super) fn into_json(self) -> Result<(Json, Conventions)> {
         match self {
             Self::Json(json, conventions) => Ok((json, conventions)),
             Self::Llama2c(lexicon) | Self::Lexicon(lexicon) => Ok((lexicon.to_json()?.into(), lexicon.conventions())),
@@ -189,6 +192,7 @@ impl TokenizerSource {
                 let conventions = settings::resolve(&mut json, own.as_ref().unwrap_or(base), folder, inherited)?;
                 Ok(Contents::Json(json, conventions))
             }
+            Self::InMemory(tokenizer) => tokenizer.contents(),
             Self::Bytes => Ok(Contents::Lexicon(Lexicon::bytes())),
         }
     }

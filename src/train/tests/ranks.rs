@@ -103,6 +103,26 @@ fn three_ranks_on_either_back_end_equal_one_with_three_times_the_batch() {
 }
 
 #[test]
+fn two_ranks_equal_one_with_twice_the_pairs_in_dpo() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = |group: &ProcessGroup, batch: usize| {
+        let (Run { job, options, .. }, data) =
+            (Run::new(&folder.path().join(batch.to_string())), vec![fixture("tuning/pairs.jsonl")]);
+        let job = Job { val: data.clone(), data, batch, accumulate: 1, seq: None, steps: Some(5), sample_every: Some(0), ..job };
+        let model = Model::open(fixture("tuning/base").to_str().unwrap(), &options).unwrap();
+        let mut trainer = Trainer::distributed(group, model, &Device::Cpu { fallback: None }, &options, &job).unwrap();
+        let mut margins = Vec::new();
+        let watch = |event| margins.extend(if let Event::Measured { metric, .. } = event { metric.preference() } else { None });
+        trainer.run(&false.into(), watch).unwrap();
+        Vec::from_iter(margins.into_iter().map(|preference| preference.margin))
+    };
+    let expected = run(&ProcessGroup::single(), 8);
+    for found in on_ranks(2, |group| run(group, 4)) {
+        assert!(found.len() == 7 && largest_error(&found, &expected, 1) < 1e-4, "{found:?}\n{expected:?}");
+    }
+}
+
+#[test]
 fn any_rank_stops_the_run_and_only_as_many_resume_it_to_the_same_bits() {
     let [broken, unbroken] = [(); 2].map(|()| tempfile::tempdir().unwrap());
     let run = |out: &Path, group: &ProcessGroup, stop_after: Option<usize>| {

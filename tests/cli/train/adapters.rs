@@ -113,7 +113,7 @@ fn another_fine_tune_takes_an_adapter_only_by_force() {
 #[test]
 fn slips_with_adapters_get_a_hint() {
     let (out, adapter) = (Out::new(), fixture("lora"));
-    assert_fails(&mut shadelm("run --ids 1", &[&adapter]), 1, &["is an adapter", "--adapter"]);
+    assert_fails(shadelm("run --ids 1", &[]).arg(copy_of("lora").path()), 1, &["is an adapter", "--adapter", "../hf-llama3"]);
     assert_fails(&mut shadelm("run --ids 1", &[&fixture("hf-gpt2"), "--adapter", &adapter]), 1, &["does not fit"]);
     assert_fails(&mut shadelm("run --ids 1", &[&fixture("hf-gpt2"), "--adapter", &fixture("hf-gpt2")]), 1, &["no adapter"]);
     assert_fails(

@@ -80,7 +80,8 @@ fn a_full_disk_keeps_the_last_good_save() {
     // Nobody reads this run, so it saves at once.
     let (mut child, _) = start(&out, &flags, 0);
     child.wait().unwrap();
-    let saves = || Vec::from_iter(out.files().into_iter().filter(|(name, _)| name != "metrics.jsonl"));
+    let saves =
+        || Vec::from_iter(out.files().into_iter().filter(|(name, _)| name != "metrics.jsonl" && !name.contains("tfevents")));
     let before = saves();
 
     // A limit on the size of files fails a write as a full disk does.
