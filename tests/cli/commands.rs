@@ -18,6 +18,17 @@ fn eval_gives_pytorch_s_loss_on_the_first_batch() {
 }
 
 #[test]
+fn a_narrower_cache_moves_the_loss_a_little() {
+    for device in DEVICES {
+        let [exact, q8] = ["f32", "q8"].map(|cache| {
+            let flags = format!("eval --device {device} --math exact --seq 24 --windows 2 --cache {cache}");
+            json(&flags, &[&fixture("hf-llama3"), "--data", &fixture("hf-llama3/tokens.bin")])["loss"].as_f64().unwrap()
+        });
+        assert!(exact != q8 && (exact - q8).abs() < 0.02, "{q8} and {exact} on the {device}");
+    }
+}
+
+#[test]
 fn a_shard_from_tokenize_evaluates_as_its_text_does() {
     let folder = tempfile::tempdir().unwrap();
     let [text, shard] = ["text.txt", "shard.bin"].map(|name| folder.path().join(name).to_str().unwrap().to_owned());
