@@ -5,7 +5,10 @@ use super::{
     *,
 };
 use crate::{
-    graph::{ConvKind, DeltaHeads, Pick, Rule, StateSlots},
+    cpu::Cpu,
+    graph::{ConvKind, DeltaHeads, PAGE, Pick, Rule, StateSlots},
+    testing::assert_refused,
+    verify::Probe,
     verify::recurrent::{add_conv, add_delta_rule},
 };
 
@@ -66,4 +69,54 @@ fn gradients_agree_on_packed_sequences() {
     for (setup, heads) in setups {
         assert_gradients_agree(&setup, &backward(&hybrid(heads)), &batch(&[5, 75, 1, 15, 34], 0.01));
     }
+}
+
+#[test]
+fn a_nan_stays_in_its_own_sequence() {
+    let mut graph = hybrid(ODD_HEADS);
+    let mut table = graph[Weight(0)].to_f32();
+    table[0] = f32::NAN;
+    graph.set_weight(Weight(0), Tensor::from_f32(graph[Weight(0)].cols(), &table).unwrap());
+    let mut step = step_with_states(&[(0, 9, 1, 1), (0, 3, 2, 2), (0, 8, 3, 3), (0, 21, 4, 4)]);
+    step.tokens = (0..41).map(|row| Token::Id(if row == 10 || row == 13 { 0 } else { row + 1 })).collect();
+    let settings = Settings::new(Math::Exact, 41, 4, 40 * PAGE);
+    let (mut gpu, mut cpu) = (Setup::baseline().load(&graph, &settings), Cpu::new(&graph, &settings).unwrap());
+    for backend in [&mut gpu as &mut dyn Backend, &mut cpu] {
+        let failed = Vec::from_iter(run(backend, &step).iter().map(|choice| choice.logprob.is_nan()));
+        assert_eq!(failed, [false, true, true, false], "{}", backend.device());
+    }
+}
+
+#[test]
+fn a_delta_net_takes_one_dispatch_to_decode_and_three_for_a_prompt() {
+    let settings = Settings::new(Math::Exact, 64, 16, 256 * PAGE);
+    let mut gpu = Setup::baseline().load(&hybrid(ODD_HEADS), &Settings { profile: true, ..settings });
+    let batch = Vec::from_iter((0..12).map(|slot| (0, 1, slot, slot)));
+    for (spans, expected) in [(&batch[..], &["decode"][..]), (&[(0, 40, 0, 0)], &["prepare", "scan", "gate"])] {
+        run(&mut gpu, &step_with_states(spans));
+        let timings = gpu.take_timings();
+        assert_eq!(Vec::from_iter(timings.iter().filter_map(|timing| timing.name.strip_prefix("delta "))), expected);
+        assert!(!timings.iter().any(|timing| timing.name.contains("silu")), "the gate has no dispatch of its own");
+    }
+}
+
+#[test]
+fn the_probes_pass_and_find_a_state_that_is_one_percent_off() {
+    let fault = ("block = chunk_decay(span, first) * block;", "block = 1.01 * chunk_decay(span, first) * block;");
+    for training in [false, true] {
+        let graph = if training { backward(&hybrid(ODD_HEADS)) } else { hybrid(ODD_HEADS) };
+        let probes = Probe::all_for(&graph, Math::Exact, None);
+        let passes = |probe: &Probe, planted| {
+            probe.run(&Setup { planted, ..Setup::baseline() }.device(), &Variants::new()).unwrap().first_difference.is_none()
+        };
+        let [_, gated_conv, _, delta_rule] = &probes[..] else { panic!("{probes:?}") };
+        assert!(passes(gated_conv, None) && passes(delta_rule, None) && !passes(delta_rule, Some(fault)), "{delta_rule}");
+    }
+}
+
+#[test]
+fn heads_that_the_kernels_cannot_hold_are_refused() {
+    let graph = hybrid(DeltaHeads { key_size: 132, ..ODD_HEADS });
+    let program = Program::new(&graph, &Settings::new(Math::Exact, 1, 1, PAGE), Setup::baseline().target(), true);
+    assert_refused(program, &["key heads of 132", "limit of 128"]);
 }

@@ -22,7 +22,7 @@ pub const GGUF_NAMES: &[(&str, &str)] = &[
     ("conv.out_proj", "shortconv.out_proj"),
     ("self_attn.q_layernorm", "attn_q_norm"),
     ("self_attn.k_layernorm", "attn_k_norm"),
-    ("self_attn.gate_proj", "attn_gate"),
+    ("self_attn.g_proj", "attn_gate"),
     ("self_attn.out_proj", "attn_output"),
     ("ffn_norm", "ffn_norm"),
     ("post_ffn_norm", "post_ffw_norm"),
@@ -95,6 +95,8 @@ impl Lfm2 {
     pub fn shared_json(&self, sizes: Sizes) -> Result<Json> {
         let mut json = self.llama.sizes_json(sizes)?;
         json.0.remove("rms_norm_eps");
+        // Without this key, transformers assumes a published model's id, and fails on a smaller vocabulary.
+        json.0.insert("pad_token_id".into(), ().into());
         let keys = json!({
             "norm_eps": real(self.llama.norm_eps),
             "layer_types": self.kinds,
@@ -137,7 +139,7 @@ impl Architecture for Lfm2 {
     }
 
     fn to_json(&self, sizes: Sizes) -> Result<Json> {
-        // llama.cpp's converter reads the width only under this name, and both of the others.
+        // The published files have all four keys, so readers may expect them.
         let keys = json!({
             "block_ff_dim": self.llama.layers[0].ffn,
             "block_auto_adjust_ff_dim": false,

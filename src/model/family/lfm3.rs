@@ -33,7 +33,8 @@ pub struct Lfm3 {
 
 impl Architecture for Lfm3 {
     fn family() -> Family {
-        let (aliases, gguf_names) = (&[(".g_proj.", ".gate_proj.")], &GGUF_NAMES[1..]);
+        // The published files say `gate_proj`, but PEFT knows only the name of the module in transformers.
+        let (aliases, gguf_names) = (&[(".gate_proj.", ".g_proj.")], &GGUF_NAMES[1..]);
         Family { is_hybrid: true, aliases, gguf_names, ..Family::new("lfm3", "Lfm3ForCausalLM") }
     }
 
@@ -49,7 +50,7 @@ impl Architecture for Lfm3 {
             let window = sliding.map(|&(window, _)| window);
             let mut h = m.attention_with(q, k, v, AttentionSpec { window, ..AttentionSpec::new(layer.heads) });
             if self.attention_gate {
-                let gate = m.linear("self_attn.gate_proj", x, layer.heads.query);
+                let gate = m.linear("self_attn.g_proj", x, layer.heads.query);
                 h = m.gated(gate, h, Activation::Sigmoid);
             }
             m.linear("self_attn.o_proj", h, m.sizes.width)

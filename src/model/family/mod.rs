@@ -15,6 +15,7 @@ mod phi3;
 mod qwen2;
 mod qwen3;
 mod qwen3_5;
+mod qwen3_5_moe;
 mod qwen3_moe;
 mod smollm3;
 
@@ -40,6 +41,7 @@ const FAMILIES: &[Entry] = &[
     Entry::of::<qwen2::Qwen2>(),
     Entry::of::<qwen3::Qwen3>(),
     Entry::of::<qwen3_5::Qwen35>(),
+    Entry::of::<qwen3_5_moe::Qwen35Moe>(),
     Entry::of::<qwen3_moe::Qwen3Moe>(),
     Entry::of::<smollm3::SmolLm3>(),
 ];

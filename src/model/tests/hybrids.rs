@@ -36,6 +36,8 @@ fn settings_that_are_not_implemented_are_refused_by_name() {
         ("hf-qwen35", "attn_output_gate", json!(false)),
         ("hf-qwen35", "linear_num_value_heads", json!(3)),
         ("hf-qwen35", "layer_types", json!(["conv", "conv", "conv", "full_attention"])),
+        ("hf-qwen35-moe", "norm_topk_prob", json!(false)),
+        ("hf-qwen35-moe", "mlp_only_layers", json!([0])),
     ] {
         assert_refused(config(case, json!({key: value})), &[key]);
     }
@@ -57,5 +59,6 @@ fn missing_and_renamed_keys_mean_what_they_do_in_transformers() {
         read("hf-qwen35", json!({"layer_types": null, "full_attention_interval": 3}), "layer_types"),
         json!(["linear_attention", "linear_attention", "full_attention", "linear_attention"])
     );
+    assert_eq!(read("hf-lfm3", json!({}), "pad_token_id"), Value::Null);
     assert_eq!(read("hf-qwen35", json!({"rope_parameters": null}), "rope_parameters")["partial_rotary_factor"], 0.25);
 }

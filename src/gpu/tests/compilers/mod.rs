@@ -7,7 +7,7 @@ use super::{translation::target, *};
 use crate::{
     Model,
     gpu::{adapter::MatrixUnits, program::Shape, shader::Shader, train::stages::stages},
-    graph::{LowRank, Op, Pick, Recompute, Rule},
+    graph::{DeltaHeads, LowRank, Op, Pick, Recompute, Rule},
 };
 use std::collections::HashSet;
 
@@ -59,6 +59,13 @@ fn kernels(matrix_units: Option<MatrixUnits>, lanes: usize) -> Vec<Kernel> {
             add(format!("{name} train {method}"), stages.into_iter().flat_map(|stage| stage.launches).collect());
         }
     }
+    let hybrid = recurrent::hybrid(DeltaHeads { key: 16, value: 32, key_size: 128, value_size: 128, tiled: false });
+    let program = Program::new(&hybrid, &Settings::new(Math::Fast, 512, 1, 512), target.clone(), true).unwrap();
+    let (_, stages) = stages(&training::backward(&hybrid), &training::train_settings(Math::Fast, 4096), target, true).unwrap();
+    let launches =
+        program.stages().flatten().map(|launch| (None, launch)).chain(stages.into_iter().flat_map(|stage| stage.launches));
+    let is_recurrent = |shader: &Shader| shader.parts.iter().any(|part| part.name.starts_with("recurrent/"));
+    add("recurrent".into(), launches.filter(|(_, launch)| is_recurrent(&launch.shader)).collect());
     kernels
 }
 
