@@ -9,6 +9,7 @@
 // Only the default features use every part of the crate, so only that build reports dead code.
 #![cfg_attr(not(all(feature = "cli", feature = "hub")), allow(dead_code, unused_imports))]
 
+mod calibrate;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;

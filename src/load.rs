@@ -26,7 +26,7 @@ pub struct Options {
     pub adapter: Option<PathBuf>,
     /// Apply the adapter even if it was trained on other weights of the same shape.
     pub force_adapter: bool,
-    /// Convert the matrices to this type.
+    /// Convert the matrices to this type. A K-quant stands for llama.cpp's mix, so [`DType::Q4K`] is Q4_K_M.
     pub weights: Option<DType>,
     /// By default the best hardware GPU, else the CPU.
     pub device: DeviceChoice,
@@ -184,12 +184,12 @@ impl Model {
 }
 
 fn base_graph(checkpoint: &Checkpoint, options: &Options) -> Result<Graph> {
-    let mut graph = model::build(checkpoint)?;
+    let mut checkpoint = checkpoint.clone();
     if let Some(dtype) = options.weights {
         dtype.check_writable()?;
-        graph.convert_matrices(dtype);
+        checkpoint.convert_matrices(dtype);
     }
-    Ok(graph)
+    model::build(&checkpoint)
 }
 
 impl Engine {

@@ -53,7 +53,7 @@ class Llama:
         return output
 
     def quantized(self, model: Path, weights: str) -> Path:
-        """For the types that shadelm reads and does not write. The weights are random, so a second rounding does no harm."""
+        """llama.cpp gets the K-quants as it writes them. The weights are random, so a second rounding does no harm."""
         path = model.with_stem(f"{model.stem}-{weights}")
         if not path.exists():
             partial = path.with_suffix(".part")

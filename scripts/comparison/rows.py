@@ -13,7 +13,7 @@ SMALL = ["smollm2-135m", "gpt2-124m", "openelm-270m"]
 MEDIUM, LARGE = "llama3.2-1b", "llama2-7b"
 # Its rows are whole blocks of the K-quants.
 EVERY_TYPE = "stories110m"
-WRITTEN, K_QUANTS = ["f32", "f16", "bf16", "q8", "q4"], ["q4_k_m", "q5_k_m", "q6_k"]
+WRITTEN, K_QUANTS = ["f32", "f16", "bf16", "q8", "q4_0"], ["q4_k_m", "q5_k_m", "q6_k"]
 
 
 @dataclass(frozen=True)
@@ -41,23 +41,23 @@ class Rows:
             *(self.prefill(shape, 3) for shape in SMALL),
             self.prefill(MEDIUM, 1.5),
             self.train(4, 64, ["fp32", "tf32", "bf16"], 3),
-            *(self.decode(MEDIUM, weights, 2) for weights in ["q8", "q4"]),
+            *(self.decode(MEDIUM, weights, 2) for weights in ["q8", "q4_0"]),
             *(row for shape in [SMALL[0], MEDIUM] for row in [self.decode(shape, "q8", 2, depth=4096), self.batch(shape)]),
             *(self.train(16, 1024, [precision], target) for precision, target in [("fp32", 2), ("tf32", 1.25), ("bf16", None)]),
             self.start(),
             *self.own(),
-            *(self.decode(LARGE, weights, target) for weights, target in [("q8", 1.5), ("q4", 1.75)]),
+            *(self.decode(LARGE, weights, target) for weights, target in [("q8", 1.5), ("q4_0", 1.75)]),
             self.prefill(LARGE, 1.5),
         ]
 
     def on_cpu(self) -> list[Row]:
         return [
             *(row for shape in SMALL for row in [self.decode(shape, "q8", 1.2, tokens=64), self.prefill(shape, 1.2)]),
-            self.decode(SMALL[0], "q4", 1.2, tokens=64),
+            self.decode(SMALL[0], "q4_0", 1.2, tokens=64),
             self.train(4, 64, ["fp32"], 1.2),
             *self.own(tokens=64),
             *(self.decode(EVERY_TYPE, weights, 1.2, 64, bandwidth=0.9) for weights in WRITTEN + K_QUANTS),
-            *(self.decode(MEDIUM, weights, 1.2, 16, bandwidth=0.9) for weights in ["q8", "q4", "q4_k_m"]),
+            *(self.decode(MEDIUM, weights, 1.2, 16, bandwidth=0.9) for weights in ["q8", "q4_0", "q4_k_m"]),
             self.prefill(MEDIUM, 1.2, tokens=128),
         ]
 

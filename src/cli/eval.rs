@@ -2,12 +2,13 @@
 
 use super::{
     console::{note, progress_bar, say},
+    divergence::kl_divergence,
     flags::{ModelFlags, load, positive},
     hints::note_with_flags,
     profile,
 };
 use crate::{
-    Device, Model, Options,
+    Device, Engine, Model, Options,
     data::{Dataset, Example, Reader, RecordSettings},
 };
 use anyhow::{Context, Result, ensure};
@@ -29,6 +30,9 @@ pub struct Eval {
     /// Windows or examples to read; window w reads tokens wT..wT+T and predicts each next one [default: the whole file]
     #[arg(long, value_name = "N", value_parser = positive())]
     windows: Option<usize>,
+    /// Also report the KL divergence from this model, which runs as it is stored
+    #[arg(long, value_name = "MODEL")]
+    against: Option<String>,
     #[command(flatten)]
     records: RecordSettings,
     #[command(flatten)]
@@ -79,20 +83,29 @@ impl Eval {
     ) -> Result<()> {
         let options =
             Options { context: Some(seq), batch: BATCH, reuse_prefixes: false, speculate: false, ..self.flags.options() };
+        let mut reference = self.against.as_deref().map(|name| load_reference(name, model, device, &options)).transpose()?;
         let mut engine = load(model, device, &options)?;
         let (bar, mut marks) = (progress_bar(rows, "tokens")?, HashMap::new());
-        let (mut total, mut tokens, mut queued) = (0.0, 0, 0);
+        let (mut total, mut divergence, mut tokens, mut queued) = (0.0, 0.0, 0, 0);
+        // Enough ahead to keep every step in flight full, without holding a copy of all the data. Two engines give their
+        // outputs in the same order only if they take one example at a time.
+        let ahead = if reference.is_some() { 1 } else { 4 * BATCH };
         for scored in 0..rows {
-            // Enough ahead to keep every step in flight full, without holding a copy of all the data.
-            while queued < scored + 4 * BATCH
+            while queued < scored + ahead
                 && let Some(Example { ids, trained }) = examples.next()
             {
                 queued += ids.len() - 1;
-                marks.insert(engine.add_scoring(ids)?, trained.into_iter().skip(1));
+                let request = match &mut reference {
+                    Some(reference) => reference.add_scoring_with_logits(ids.clone()).and(engine.add_scoring_with_logits(ids))?,
+                    None => engine.add_scoring(ids)?,
+                };
+                marks.insert(request, trained.into_iter().skip(1));
             }
             let output = engine.next_output()?.context("a token was not scored")?;
+            let expected = reference.as_mut().map(Engine::next_output).transpose()?.flatten();
             if marks.get_mut(&output.request).and_then(Iterator::next) == Some(true) {
                 (total, tokens) = (total - f64::from(output.logprob), tokens + 1);
+                divergence += expected.map_or(Ok(0.0), |expected| kl_divergence(&expected, &output))?;
             }
             if output.finish.is_some() {
                 marks.remove(&output.request);
@@ -102,12 +115,31 @@ impl Eval {
         drop(bar);
         data.mapped_files().check()?;
 
-        let loss = total / tokens as f64;
+        let (loss, divergence) = (total / tokens as f64, reference.map(|_| divergence / tokens as f64));
         if self.flags.json {
-            say(json!({"loss": loss, "perplexity": loss.exp(), "tokens": tokens}))?;
+            let mut result = json!({"loss": loss, "perplexity": loss.exp(), "tokens": tokens});
+            divergence.into_iter().for_each(|divergence| result["kl_divergence"] = divergence.into());
+            say(result)?;
         } else {
-            say(format_args!("loss {loss:.6}, perplexity {:.4}, over {tokens} tokens", loss.exp()))?;
+            let divergence = divergence.map(|divergence| format!(", KL divergence {divergence:.6}")).unwrap_or_default();
+            say(format_args!("loss {loss:.6}, perplexity {:.4}{divergence}, over {tokens} tokens", loss.exp()))?;
         }
         profile::report(&self.flags, &engine.take_timings())
     }
+}
+
+/// Loads the model that `model` is compared with. Their ids must stand for the same tokens.
+fn load_reference(name: &str, model: &Model, device: &Device, options: &Options) -> Result<Engine> {
+    let options = Options { weights: None, cache: None, adapter: None, tokenizer: None, profile: false, ..options.clone() };
+    let reference = Model::open(name, &options)?;
+    let [found, vocab] = [&reference, model].map(|model| model.checkpoint.config.vocab);
+    let advice = "give --against another copy of the same model";
+    ensure!(found == vocab, "{name} has {found} tokens, and {} has {vocab}; {advice}", model.checkpoint.name);
+    if let (Some(theirs), Some(ours)) = (&reference.tokenizer, &model.tokenizer) {
+        // Formats spell special tokens, and those that only pad a vocabulary, in their own ways.
+        let ids = 0..theirs.size().min(ours.size()) as u32;
+        let other = ids.clone().filter(|&id| theirs.spell(Some(id), id) != ours.spell(Some(id), id)).count();
+        ensure!(2 * other <= ids.len(), "{name} has another tokenizer: {other} of its tokens differ; {advice}");
+    }
+    reference.load(&device.checked(&reference.graph, options.math, None)?, &options)
 }

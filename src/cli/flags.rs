@@ -33,7 +33,7 @@ pub struct ModelFlags {
     /// auto takes the best hardware GPU, else the CPU. gpu takes the best adapter, even a software one.
     #[arg(long, env = "SHADELM_DEVICE", default_value = "auto", help_heading = "Device")]
     pub device: DeviceChoice,
-    /// Convert the matrices at load: f32, f16, bf16, q8 or q4 [default: as stored]
+    /// Convert the matrices at load: f32, f16, bf16, q8, q6_k, q5_k_m, q4_k_m (or q4), q4_0 [default: as stored]
     #[arg(long, value_name = "TYPE", help_heading = "Device")]
     pub weights: Option<DType>,
     /// How much precision may be traded for speed

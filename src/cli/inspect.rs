@@ -22,7 +22,10 @@ pub struct Inspect {
 impl Inspect {
     pub fn run(self) -> Result<()> {
         super::profile::refuse(&self.flags);
-        let mut checkpoint = Checkpoint::open(&self.flags.model)?;
+        let mut checkpoint = match Checkpoint::open(&self.flags.model) {
+            Ok(checkpoint) => checkpoint,
+            Err(refusal) => return super::inspect_gguf::list(self.flags.model.as_ref(), refusal, self.tensors, self.flags.json),
+        };
         checkpoint.check()?;
         let ModelFlags { adapter, tokenizer, force_adapter, .. } = &self.flags;
         if let Some(adapter) = checkpoint.open_adapter(adapter.as_deref(), tokenizer.as_deref(), *force_adapter)? {
@@ -75,11 +78,11 @@ fn describe(summary: &Summary) -> String {
 fn list(tensors: &[TensorStatistics]) -> Result<()> {
     let wide = tensors.iter().map(|tensor| tensor.name.len()).fold(0, usize::max);
     say(format_args!(
-        "\n{:wide$} {:>13} {:5} {:>11} {:>11} {:>11} {:>11}",
+        "\n{:wide$} {:>13} {:7} {:>11} {:>11} {:>11} {:>11}",
         "tensor", "shape", "type", "min", "max", "mean", "deviation"
     ))?;
     tensors.iter().try_for_each(|TensorStatistics { name, shape: [rows, cols], dtype, min, max, mean, deviation }| {
         let shape = format!("{rows}×{cols}");
-        say(format_args!("{name:wide$} {shape:>13} {dtype:5} {min:11.5} {max:11.5} {mean:11.5} {deviation:11.5}"))
+        say(format_args!("{name:wide$} {shape:>13} {dtype:7} {min:11.5} {max:11.5} {mean:11.5} {deviation:11.5}"))
     })
 }

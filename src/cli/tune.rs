@@ -22,7 +22,7 @@ pub struct Tune {
     /// The models to time inference on [default: the SmolLM2 135M and Llama 3.2 1B shapes in q8, and --train shape:gpt2-124m]
     #[arg(value_name = "MODEL")]
     models: Vec<String>,
-    /// Convert their matrices at load: f32, f16, bf16, q8 or q4 [default: as stored]
+    /// Convert their matrices at load: f32, f16, bf16, q8, q6_k, q5_k_m, q4_k_m (or q4), q4_0 [default: as stored]
     #[arg(long, value_name = "TYPE")]
     weights: Option<DType>,
     /// A model to time training on

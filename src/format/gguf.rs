@@ -8,7 +8,10 @@ use super::{
 use crate::tensor::{Bytes, DType, Tensor};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
-use std::{collections::BTreeMap, io::Write};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io::Write,
+};
 
 pub const MAGIC: u32 = u32::from_le_bytes(*b"GGUF");
 const ALIGNMENT: usize = 32;
@@ -62,24 +65,74 @@ pub fn read_keys(bytes: &Bytes) -> Result<Json> {
 pub fn read(bytes: &Bytes, header_only: bool, check: impl Fn(&Json) -> Result<()>) -> Result<(Json, BTreeMap<String, Tensor>)> {
     let (mut reader, keys) = Reader::start(bytes)?;
     check(&keys)?;
-    let entries: Vec<_> = (0..reader.tensors).map(|_| reader.entry()).collect::<Result<_>>()?;
-    let data = reader.cursor.at.next_multiple_of(keys.optional_size("general.alignment")?.unwrap_or(ALIGNMENT));
+    let (entries, data) = reader.table(&keys)?;
     let mut tensors = BTreeMap::new();
-    for Entry { name, rows, cols, dtype, offset } in entries {
-        reader.cursor.at = data.saturating_add(offset);
-        let tensor = if header_only { Ok(Tensor::constant(rows, cols, 1.0)) } else { reader.cursor.tensor(rows, cols, dtype) };
-        let tensor = tensor.with_context(|| format!("the tensor `{name}`"))?;
+    for entry in entries {
+        reader.cursor.at = data.saturating_add(entry.offset);
+        let tensor = entry.matrix().and_then(|(rows, cols, dtype)| {
+            if header_only { Ok(Tensor::constant(rows, cols, 1.0)) } else { reader.cursor.tensor(rows, cols, dtype) }
+        });
+        let (name, tensor) = (&entry.name, tensor.with_context(|| format!("the tensor `{}`", entry.name))?);
         ensure!(tensors.insert(name.clone(), tensor).is_none(), "the tensor `{name}` is stored twice");
     }
     Ok((keys, tensors))
 }
 
+/// A tensor of any type and rank, as the table describes it.
+#[derive(serde::Serialize)]
+pub struct Listed {
+    pub name: String,
+    /// The outermost dimension comes first.
+    pub shape: Vec<usize>,
+    #[serde(rename = "type")]
+    pub dtype: String,
+    /// The distance to the next tensor, which is known for every type.
+    pub bytes: usize,
+}
+
+/// The keys and the table of tensors.
+pub fn list(bytes: &Bytes) -> Result<(Json, Vec<Listed>)> {
+    let (mut reader, keys) = Reader::start(bytes)?;
+    let (entries, data) = reader.table(&keys)?;
+    let (starts, length) = (BTreeSet::from_iter(entries.iter().map(|entry| entry.offset)), bytes.len().saturating_sub(data));
+    ensure!(starts.last().is_none_or(|&last| last < length), "the file is truncated");
+    let describe = |Entry { name, shape, id, offset }| {
+        let dtype = dtype_of(id).map_or(type_name(id).to_lowercase(), |dtype| dtype.name().into());
+        Listed { name, shape, dtype, bytes: starts.range(offset + 1..).next().unwrap_or(&length) - offset }
+    };
+    Ok((keys, entries.into_iter().map(describe).collect()))
+}
+
+fn dtype_of(id: u32) -> Option<DType> {
+    TYPES.iter().find(|entry| entry.1 == id).map(|entry| entry.0)
+}
+
+fn type_name(id: u32) -> String {
+    TYPE_NAMES.split(' ').nth(id as usize).map_or(id.to_string(), String::from)
+}
+
 struct Entry {
     name: String,
-    rows: usize,
-    cols: usize,
-    dtype: DType,
+    /// The outermost dimension comes first.
+    shape: Vec<usize>,
+    id: u32,
     offset: usize,
+}
+
+impl Entry {
+    /// Its rows, columns and type. A stack is read as the rows of each matrix in turn.
+    fn matrix(&self) -> Result<(usize, usize, DType)> {
+        let rank = self.shape.len();
+        ensure!(matches!(rank, 1..=3), "it has {rank} dimensions, so it is no vector, matrix or stack of matrices");
+        let sizes = self.shape.iter().map(|&size| checked_size("shape", size as i64)).collect::<Result<Vec<_>>>()?;
+        let dtype = dtype_of(self.id).with_context(|| {
+            let known = TYPES.map(|entry| type_name(entry.1)).join(", ");
+            format!("the type {} is not supported; shadelm reads {known}", type_name(self.id))
+        })?;
+        let (rows, cols) = (sizes[..rank - 1].iter().product(), sizes[rank - 1]);
+        ensure!(cols.is_multiple_of(dtype.block()), "its rows of {cols} are not whole {dtype} blocks");
+        Ok((rows, cols, dtype))
+    }
 }
 
 struct Reader<'a> {
@@ -149,21 +202,20 @@ impl<'a> Reader<'a> {
         })
     }
 
+    /// The table of tensors, and where their data starts.
+    fn table(&mut self, keys: &Json) -> Result<(Vec<Entry>, usize)> {
+        let entries = (0..self.tensors).map(|_| self.entry()).collect::<Result<_>>()?;
+        Ok((entries, self.cursor.at.next_multiple_of(keys.optional_size("general.alignment")?.unwrap_or(ALIGNMENT))))
+    }
+
     fn entry(&mut self) -> Result<Entry> {
         let name = self.name().context("the table of tensors")?;
         let mut read = || {
             let rank = self.cursor.read::<u32>()?;
-            ensure!(matches!(rank, 1..=3), "it has {rank} dimensions, so it is no vector, matrix or stack of matrices");
-            let cols = checked_size("columns", self.cursor.read()?)?;
-            // A stack is read as the rows of each matrix in turn.
-            let rows = (1..rank).map(|_| checked_size("rows", self.cursor.read()?)).product::<Result<usize>>()?;
-            let id = self.cursor.read::<u32>()?;
-            let Some(&(dtype, ..)) = TYPES.iter().find(|entry| entry.1 == id) else {
-                let name = |id: u32| TYPE_NAMES.split(' ').nth(id as usize).map_or(id.to_string(), String::from);
-                bail!("the type {} is not supported; shadelm reads {}", name(id), TYPES.map(|entry| name(entry.1)).join(", "));
-            };
-            ensure!(cols.is_multiple_of(dtype.block()), "its rows of {cols} are not whole {dtype} blocks");
-            Ok(Entry { name: name.clone(), rows, cols, dtype, offset: self.cursor.read::<u64>()? as usize })
+            ensure!(rank <= 4, "it has {rank} dimensions, and GGUF allows 4");
+            let mut shape = (0..rank).map(|_| Ok(self.cursor.read::<u64>()? as usize)).collect::<Result<Vec<_>>>()?;
+            shape.reverse();
+            Ok(Entry { name: name.clone(), shape, id: self.cursor.read()?, offset: self.cursor.read::<u64>()? as usize })
         };
         read().with_context(|| format!("the tensor `{name}`"))
     }
@@ -214,6 +266,8 @@ impl<T: Field> Field for Vec<T> {
 pub struct Writer {
     keys: Vec<u8>,
     count: u64,
+    /// The type that names the file. By default it is the one that most weights have.
+    pub file_type: Option<DType>,
     /// Each tensor's name, its values, and its dimensions from the outermost.
     tensors: Vec<(String, Tensor, Vec<usize>)>,
 }
@@ -246,7 +300,8 @@ impl Writer {
                 .map(|(_, tensor, _)| tensor.rows() * tensor.cols())
                 .sum()
         };
-        self.key("general.file_type", TYPES.into_iter().max_by_key(|entry| weights(entry.0)).map_or(0, |entry| entry.2));
+        let named = self.file_type.map(entry).or_else(|| TYPES.into_iter().max_by_key(|entry| weights(entry.0)));
+        self.key("general.file_type", named.map_or(0, |entry| entry.2));
         self.key("general.quantization_version", 2u32);
 
         let mut header = Vec::new();

@@ -3,6 +3,7 @@
 pub mod cursor;
 pub mod file;
 pub mod gguf;
+pub mod gguf_split;
 pub mod huggingface;
 pub mod int8;
 pub mod json;

@@ -284,7 +284,7 @@ impl Engine {
             let mut output =
                 state.process_token(owner, choice, &self.choices[owners.len() + pick * top..], &self.generation.end_tokens);
             if let Ok(Some(output)) = &mut output
-                && std::mem::take(&mut state.wants_logits)
+                && std::mem::replace(&mut state.wants_logits, state.keeps_logits)
             {
                 output.logits = logits.as_ref().map(|logits| logits[pick * self.output_width..][..self.output_width].to_vec());
                 if let Some(embedding) = &self.embedding {

@@ -12,6 +12,9 @@ pub const REGIONS: usize = 4;
 
 /// The bytes in each region for `chunks` chunks.
 pub fn pitches(dtype: DType, chunks: usize) -> [usize; REGIONS] {
+    if dtype == DType::Fp8 {
+        return [chunks * CHUNK, 0, 0, chunks * CHUNK / dtype.block() * 4];
+    }
     let Some(quant) = dtype.quant() else { return [dtype.row_bytes(chunks * CHUNK), 0, 0, 0] };
     let [low, high] = [low_bits(quant), quant.bits - low_bits(quant)].map(|bits| chunks * CHUNK * bits / 8);
     [low, high, if quant.factors { chunks } else { 0 }, chunks * CHUNK / quant.block * quant.scale_bytes]
@@ -24,6 +27,13 @@ fn low_bits(quant: Quant) -> usize {
 
 /// `regions` start out zero.
 pub fn row(dtype: DType, stored: &[u8], mut regions: [&mut [u8]; REGIONS]) {
+    if dtype == DType::Fp8 {
+        for (index, (scale, values)) in stored.chunks(dtype.row_bytes(1)).map(|block| block.split_at(4)).enumerate() {
+            regions[0][index * values.len()..][..values.len()].copy_from_slice(values);
+            regions[3][index * 4..][..4].copy_from_slice(scale);
+        }
+        return;
+    }
     let Some(quant) = dtype.quant() else { return regions[0][..stored.len()].copy_from_slice(stored) };
     let (sizes, mut block) = (pitches(dtype, quant.block / CHUNK), Block::default());
     let mut codes = [0; 256];

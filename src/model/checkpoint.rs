@@ -1,6 +1,6 @@
 //! A model's config and its named tensors, the same for every format.
 
-use super::{Config, HEAD, Param};
+use super::{Config, HEAD, Param, mix::Mix};
 use crate::{
     format::json::Json,
     graph::{Graph, Pairing},
@@ -40,10 +40,12 @@ impl Checkpoint {
         self.config.layout().into_iter().filter_map(|param| self.tensors.get(&param.name).map(|tensor| (param, tensor)))
     }
 
-    /// Converts every matrix that multiplies or embeds tokens, as `--weights` does.
+    /// Converts every matrix that multiplies or embeds tokens, as `--weights` does. A K-quant stands for llama.cpp's mix.
     pub fn convert_matrices(&mut self, dtype: DType) {
-        for param in self.config.layout().into_iter().filter(Param::is_matrix) {
-            self.tensors.entry(param.name).and_modify(|tensor| *tensor = tensor.convert(dtype));
+        let layout = self.config.layout();
+        let mix = Mix::new(dtype, &layout);
+        for param in layout.iter().filter(|param| param.is_matrix()) {
+            self.tensors.entry(param.name.clone()).and_modify(|tensor| *tensor = tensor.convert(mix.dtype(param, tensor)));
         }
     }
 

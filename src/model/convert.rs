@@ -10,15 +10,20 @@ use super::{
 };
 use crate::{
     format::{file, temp_path::TempPath},
-    tensor::{DType, MappedFiles},
+    tensor::{DType, Feedback, MappedFiles},
     text::{Tokenizer, check_same_ids, tokenizer_files},
 };
 use anyhow::{Context, Result, bail, ensure};
 use std::{
+    collections::BTreeMap,
     fs,
     io::Write,
     path::{Path, PathBuf},
+    sync::Arc,
 };
+
+/// How to round each matrix that data has run through, by its name.
+pub(crate) type Calibration = BTreeMap<String, Arc<Feedback>>;
 
 /// The formats that are written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,7 +49,7 @@ pub enum Format {
 pub struct Conversion {
     /// By default `.gguf` is GGUF, `.bin` is the family's own file, and any other name is a Hugging Face folder.
     pub format: Option<Format>,
-    /// By default as stored, or f32 where the format lacks the type.
+    /// By default as stored, or f32 where the format lacks the type. A K-quant stands for llama.cpp's mix.
     pub weights: Option<DType>,
     /// Replace what is there.
     pub force: bool,
@@ -79,11 +84,27 @@ impl Format {
 impl Checkpoint {
     /// Writes the model and its tokenizer to `out`, a tensor at a time. A failure leaves `out` as it was.
     pub fn convert(&self, out: &Path, conversion: &Conversion) -> Result<Converted> {
-        self.check()?;
-        self.convert_checked(out, conversion).with_context(|| format!("cannot convert {} to {}", self.name, out.display()))
+        self.convert_calibrated(out, conversion, None::<fn(&Self) -> _>)
     }
 
-    fn convert_checked(&self, out: &Path, conversion: &Conversion) -> Result<Converted> {
+    /// `calibrate` gets the model as GGUF orders its tensors. It takes long, so it is called after the checks of `out`.
+    pub(crate) fn convert_calibrated(
+        &self,
+        out: &Path,
+        conversion: &Conversion,
+        calibrate: Option<impl FnOnce(&Self) -> Result<Calibration>>,
+    ) -> Result<Converted> {
+        self.check()?;
+        self.convert_checked(out, conversion, calibrate)
+            .with_context(|| format!("cannot convert {} to {}", self.name, out.display()))
+    }
+
+    fn convert_checked(
+        &self,
+        out: &Path,
+        conversion: &Conversion,
+        calibrate: Option<impl FnOnce(&Self) -> Result<Calibration>>,
+    ) -> Result<Converted> {
         let Conversion { format, weights, force, allow_tokenizer_change } = *conversion;
         weights.map_or(Ok(()), DType::check_writable)?;
         ensure!(
@@ -91,6 +112,10 @@ impl Checkpoint {
             "converting an embedding model is not supported; `Options::weights` changes its weights' type as it loads"
         );
         let format = format.map_or_else(|| Format::of(out, &self.config), Ok)?;
+        ensure!(
+            calibrate.is_none() || (format == Format::Gguf && weights.is_some_and(|dtype| !dtype.is_float())),
+            "data guides only the quantizing of a GGUF file; name a .gguf file, with a type such as `Conversion::weights = q4`"
+        );
         let is_folder = format == Format::HuggingFace;
         let inputs = MappedFiles::of(self.tensors.values());
         if !is_folder {
@@ -107,7 +132,7 @@ impl Checkpoint {
         let model = if is_folder { stage.clone() } else { stage.join(out.file_name().context("it names no file")?) };
         match format {
             Format::HuggingFace => self.as_floats(weights)?.write_huggingface(&stage)?,
-            Format::Gguf => file::write_new(&model, |out| gguf::write(self, weights, out))?,
+            Format::Gguf => file::write_new(&model, |out| gguf::write(self, weights, calibrate, out))?,
             Format::Llama2c => file::write_new(&model, |out| llama2c::write(self, weights, out))?,
             Format::Llmc => file::write_new(&model, |out| llmc::write(self, weights, out))?,
             Format::OpenElm => file::write_new(&model, |out| openelm::write(self, weights, out))?,

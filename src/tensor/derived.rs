@@ -35,6 +35,7 @@ pub(super) enum Recipe {
     /// Each `block` of rows and columns has one scale.
     Fp8 {
         values: Bytes,
+        cols: usize,
         scales: Vec<f32>,
         block: [usize; 2],
     },
@@ -123,7 +124,7 @@ impl Tensor {
     }
 
     /// As [`Self::to_f32`], on this thread alone.
-    fn widened(&self) -> Vec<f32> {
+    pub(super) fn widened(&self) -> Vec<f32> {
         let mut values = vec![0.0; self.rows * self.cols];
         self.convert(DType::F32).fill(bytemuck::cast_slice_mut(&mut values));
         values
@@ -185,7 +186,7 @@ impl Recipe {
                 }
             }
             Self::Mxfp4 { blocks, scales } => scaled::fill_mxfp4(blocks, scales, rows.start * pitch / dtype.row_bytes(1), out),
-            Self::Fp8 { values, scales, block } => scaled::fill_fp8(values, scales, *block, rows, out),
+            Self::Fp8 { values, cols, scales, block } => scaled::fill_fp8(values, *cols, scales, *block, rows, out),
             Self::Constant(value) => out.as_chunks_mut().0.fill(value.to_le_bytes()),
             Self::Uniform { seed, range } => {
                 draw(*seed, rows, out.chunks_mut(pitch), |random| range.start + random.f32() * (range.end - range.start));

@@ -3,6 +3,8 @@
 use anyhow::{bail, ensure};
 use std::{fmt, str::FromStr};
 
+const CHOICES: &str = "f32, f16, bf16, q8, q6_k, q5_k_m, q4_k_m (or q4), q4_0";
+
 /// How weights are stored. All are little-endian.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -57,6 +59,8 @@ pub enum DType {
     Tq1_0,
     /// GGUF's TQ2_0: the same, four to a byte.
     Tq2_0,
+    /// An f32 scale, then 32 FP8 (E4M3) values.
+    Fp8,
     /// An f32 scale, then `block` int8 values: 16, 32, 64, 128 or 256.
     Int8 {
         /// Weights that share the scale.
@@ -65,16 +69,14 @@ pub enum DType {
 }
 
 impl DType {
-    /// The types that weights can be converted to by name.
+    /// The types that weights are rounded to by a fixed rule.
     pub const ALL: [Self; 5] = [Self::F32, Self::F16, Self::Bf16, Self::Q8, Self::Q4];
+    /// The types that weights are converted to by a search for their scales.
+    pub const SEARCHED: [Self; 5] = [Self::Q5_0, Self::Q5_1, Self::Q4K, Self::Q5K, Self::Q6K];
     /// The types that are only read.
-    pub const READ_ONLY: [Self; 20] = [
+    pub const READ_ONLY: [Self; 16] = [
+        Self::Fp8,
         Self::Q4_1,
-        Self::Q5_0,
-        Self::Q5_1,
-        Self::Q4K,
-        Self::Q5K,
-        Self::Q6K,
         Self::Q2K,
         Self::Q3K,
         Self::Iq4Nl,
@@ -91,14 +93,20 @@ impl DType {
         Self::Tq2_0,
     ];
 
-    /// As `--weights` and `inspect` spell it.
+    /// Every type but [`Self::Int8`].
+    #[cfg(test)]
+    pub(crate) fn every() -> impl Iterator<Item = Self> + Clone {
+        Self::ALL.into_iter().chain(Self::SEARCHED).chain(Self::READ_ONLY)
+    }
+
+    /// As `inspect` spells it.
     pub fn name(self) -> &'static str {
         match self {
             Self::F32 => "f32",
             Self::F16 => "f16",
             Self::Bf16 => "bf16",
             Self::Q8 => "q8",
-            Self::Q4 => "q4",
+            Self::Q4 => "q4_0",
             Self::Q4_1 => "q4_1",
             Self::Q5_0 => "q5_0",
             Self::Q5_1 => "q5_1",
@@ -119,6 +127,7 @@ impl DType {
             Self::Iq3S => "iq3_s",
             Self::Tq1_0 => "tq1_0",
             Self::Tq2_0 => "tq2_0",
+            Self::Fp8 => "fp8",
             Self::Int8 { .. } => "int8",
         }
     }
@@ -128,14 +137,16 @@ impl DType {
         matches!(self, Self::F32 | Self::F16 | Self::Bf16)
     }
 
+    /// The bits of an integer that rounds about as coarsely. `None` for floats.
+    pub(crate) fn precision(self) -> Option<usize> {
+        if self == Self::Fp8 { Some(6) } else { self.quant().map(|quant| quant.bits.min(8 * quant.bytes / quant.block)) }
+    }
+
     /// Fails for a type that a caller asked for and that [`Self::encode`] cannot make.
     pub(crate) fn check_writable(self) -> anyhow::Result<()> {
         let is_int8 = matches!(self, Self::Int8 { block: 16 | 32 | 64 | 128 | 256 });
-        ensure!(
-            is_int8 || Self::ALL.contains(&self),
-            "weights cannot be converted to {self}; choose from {}",
-            Self::ALL.map(Self::name).join(", ")
-        );
+        let is_made = is_int8 || Self::ALL.contains(&self) || Self::SEARCHED.contains(&self);
+        ensure!(is_made, "weights cannot be converted to {self}; choose from {CHOICES}");
         Ok(())
     }
 }
@@ -146,13 +157,21 @@ impl fmt::Display for DType {
     }
 }
 
+/// Reads a choice of `--weights`. For a whole model, a K-quant stands for llama.cpp's mix of that name.
 impl FromStr for DType {
     type Err = anyhow::Error;
 
     fn from_str(name: &str) -> anyhow::Result<Self> {
-        match Self::ALL.into_iter().find(|dtype| dtype.name().eq_ignore_ascii_case(name)) {
-            Some(dtype) => Ok(dtype),
-            None => bail!("unknown weight type `{name}`; choose from {}", Self::ALL.map(Self::name).join(", ")),
-        }
+        Ok(match name.to_ascii_lowercase().as_str() {
+            "f32" => Self::F32,
+            "f16" => Self::F16,
+            "bf16" => Self::Bf16,
+            "q8" | "q8_0" => Self::Q8,
+            "q6_k" => Self::Q6K,
+            "q5_k_m" | "q5_k" => Self::Q5K,
+            "q4" | "q4_k_m" | "q4_k" => Self::Q4K,
+            "q4_0" => Self::Q4,
+            _ => bail!("unknown weight type `{name}`; choose from {CHOICES}"),
+        })
     }
 }

@@ -4,17 +4,23 @@ mod bytes;
 mod derived;
 mod dtype;
 mod grids;
+mod hessian;
 mod identity;
 mod mapped;
 mod origin;
+mod pack;
 mod quant;
 mod rows;
 mod scaled;
+mod search;
+#[cfg(test)]
+mod search_tests;
 #[cfg(test)]
 mod tests;
 
 pub use bytes::Bytes;
 pub use dtype::DType;
+pub(crate) use hessian::{Feedback, Hessian};
 pub(crate) use mapped::MappedFiles;
 pub(crate) use quant::{Block, FP4_LEVELS, IQ4_LEVELS, Quant};
 
@@ -46,7 +52,7 @@ enum Source {
         first: usize,
         stride: usize,
     },
-    Converted(Arc<Tensor>),
+    Converted(Arc<Tensor>, Option<Arc<Feedback>>),
     /// Weight i of the whole matrix is `integers[i] · scales[i / group]`, and row r is its row `first + r`.
     Grouped {
         integers: Bytes,
@@ -71,7 +77,7 @@ impl Tensor {
 
     /// As [`Self::new`], for floats that are stored as `[cols, rows]`.
     pub fn transposed(rows: usize, cols: usize, dtype: DType, bytes: Bytes) -> Result<Self> {
-        ensure!(dtype.quant().is_none(), "a {dtype} tensor cannot be stored transposed");
+        ensure!(dtype.is_float(), "a {dtype} tensor cannot be stored transposed");
         Self::new(cols, rows, dtype, bytes.clone())?;
         Ok(Self { rows, cols, dtype, source: Source::Transposed { bytes, first: 0, stride: rows } })
     }
@@ -114,10 +120,15 @@ impl Tensor {
 
     /// The same weights as another type.
     pub fn convert(&self, dtype: DType) -> Self {
+        self.convert_with(dtype, None)
+    }
+
+    /// As [`Self::convert`]. With `feedback`, blocks are rounded for the least error on the inputs that it came from.
+    pub(crate) fn convert_with(&self, dtype: DType, feedback: Option<Arc<Feedback>>) -> Self {
         if dtype == self.dtype {
             return self.clone();
         }
-        Self { dtype, source: Source::Converted(Arc::new(self.clone())), ..*self }
+        Self { dtype, source: Source::Converted(Arc::new(self.clone()), feedback.filter(|_| !dtype.is_float())), ..*self }
     }
 
     /// Some of the rows. Nothing is copied.
@@ -130,7 +141,7 @@ impl Tensor {
         let mut source = self.source.clone();
         match &mut source {
             Source::Stored(bytes) => *bytes = bytes.slice(rows.start * pitch..rows.end * pitch),
-            Source::Converted(original) => *original = Arc::new(original.slice(rows.clone())),
+            Source::Converted(original, _) => *original = Arc::new(original.slice(rows.clone())),
             Source::Transposed { first, .. } | Source::Grouped { first, .. } | Source::Derived { first, .. } => {
                 *first += rows.start
             }
@@ -184,7 +195,7 @@ impl Tensor {
     pub fn release(&self) {
         match &self.source {
             Source::Stored(bytes) | Source::Transposed { bytes, .. } => bytes.release(),
-            Source::Converted(original) => original.release(),
+            Source::Converted(original, _) => original.release(),
             Source::Grouped { integers, .. } => integers.release(),
             Source::Derived { recipe, .. } => recipe.release(),
         }
@@ -198,7 +209,13 @@ impl Tensor {
                 DType::F32 => transpose::<4>(bytes, *first, *stride, self.cols, out),
                 _ => transpose::<2>(bytes, *first, *stride, self.cols, out),
             },
-            Source::Converted(original) => {
+            Source::Converted(original, feedback) if feedback.is_some() || DType::SEARCHED.contains(&self.dtype) => {
+                for (rows, out) in original.widened().chunks(search::LANES * self.cols).zip(out.chunks_mut(search::LANES * pitch))
+                {
+                    search::encode(self.dtype, rows, self.cols, feedback.as_deref(), out);
+                }
+            }
+            Source::Converted(original, _) => {
                 let (mut bytes, mut row) = (vec![0; original.size()], vec![0.0; self.cols]);
                 original.fill(&mut bytes);
                 for (bytes, out) in bytes.chunks(original.dtype.row_bytes(self.cols)).zip(out.chunks_mut(pitch)) {

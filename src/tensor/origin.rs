@@ -17,7 +17,7 @@ impl MappedFiles {
     fn add_tensor(&mut self, tensor: &Tensor) {
         match &tensor.source {
             Source::Stored(bytes) | Source::Transposed { bytes, .. } | Source::Grouped { integers: bytes, .. } => self.add(bytes),
-            Source::Converted(original) => self.add_tensor(original),
+            Source::Converted(original, _) => self.add_tensor(original),
             Source::Derived { recipe, .. } => match &**recipe {
                 Recipe::Stack(parts) => parts.iter().for_each(|part| self.add_tensor(part)),
                 Recipe::Reorder { original, .. } | Recipe::ReorderBlocks { original, .. } | Recipe::Padded { original, .. } => {

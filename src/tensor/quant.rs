@@ -49,7 +49,7 @@ impl Default for Block {
 }
 
 impl DType {
-    /// `None` for floats.
+    /// `None` unless the weights are integers.
     pub(crate) const fn quant(self) -> Option<Quant> {
         const fn plain(block: usize, bytes: usize, bits: usize, zero: u8) -> Quant {
             let offset = zero == 0;
@@ -59,7 +59,7 @@ impl DType {
             Quant { table: Some(table), scale_bytes, ..plain(block, bytes, 4, 128) }
         }
         Some(match self {
-            Self::F32 | Self::F16 | Self::Bf16 => return None,
+            Self::F32 | Self::F16 | Self::Bf16 | Self::Fp8 => return None,
             Self::Int8 { block } => Quant { factors: false, scale_bytes: 4, ..plain(block as usize, 4 + block as usize, 8, 128) },
             Self::Q8 => plain(32, 34, 8, 128),
             Self::Q4 => plain(32, 18, 4, 8),
@@ -93,7 +93,7 @@ impl Block {
     pub fn unpack(&mut self, dtype: DType, bytes: &[u8]) {
         let half = |at: usize| f16::from_le_bytes([bytes[at], bytes[at + 1]]).to_f32();
         match dtype {
-            DType::F32 | DType::F16 | DType::Bf16 => panic!("{dtype} has no blocks"),
+            DType::F32 | DType::F16 | DType::Bf16 | DType::Fp8 => panic!("{dtype} has no integers"),
             DType::Int8 { .. } => {
                 self.scale = f32::from_le_bytes(from_fn(|at| bytes[at]));
                 self.integers[..bytes.len() - 4].copy_from_slice(bytemuck::cast_slice(&bytes[4..]));

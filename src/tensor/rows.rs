@@ -3,6 +3,8 @@
 use super::{
     DType,
     quant::{Block, round_to_int4, round_to_int8},
+    scaled::{FP8_GROUP, widen_fp8},
+    search,
 };
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 
@@ -12,6 +14,7 @@ impl DType {
         match self.quant() {
             Some(quant) => cols.div_ceil(quant.block) * quant.bytes,
             None if self == Self::F32 => 4 * cols,
+            None if self == Self::Fp8 => cols.div_ceil(FP8_GROUP) * (4 + FP8_GROUP),
             None => 2 * cols,
         }
     }
@@ -34,6 +37,11 @@ impl DType {
                     *weight = f32::from_bits(u32::from(u16::from_le_bytes(pair)) << 16);
                 }
             }
+            Self::Fp8 => {
+                for (bytes, weights) in bytes.as_chunks().0.iter().zip(row.chunks_mut(FP8_GROUP)) {
+                    widen_fp8(bytes, weights);
+                }
+            }
             _ => {
                 let mut block = Block::default();
                 for (bytes, weights) in bytes.chunks(self.row_bytes(1)).zip(row.chunks_mut(self.block())) {
@@ -46,7 +54,7 @@ impl DType {
 
     /// Weights in a block, or 1.
     pub fn block(self) -> usize {
-        self.quant().map_or(1, |quant| quant.block)
+        self.quant().map_or(if self == Self::Fp8 { FP8_GROUP } else { 1 }, |quant| quant.block)
     }
 
     /// Narrows one row. `bytes` may have any alignment.
@@ -69,6 +77,7 @@ impl DType {
                     *pair = bf16::from_f32(weight).to_le_bytes();
                 }
             }
+            _ if Self::SEARCHED.contains(&self) => search::encode(self, row, row.len(), None, bytes),
             _ => {
                 for (bytes, weights) in bytes.chunks_mut(self.row_bytes(1)).zip(row.chunks(self.block())) {
                     self.encode_block(weights, bytes);

@@ -2,11 +2,13 @@
 
 use super::{Bytes, DType, Tensor, derived::Recipe};
 use anyhow::{Context, Result, ensure};
-use half::f16;
+use half::{f16, slice::HalfFloatSliceExt};
 use std::{array::from_fn, ops::Range};
 
 /// The side of a block of FP8 weights that share a scale.
 const FP8_BLOCK: usize = 128;
+/// Weights in a block of [`DType::Fp8`].
+pub const FP8_GROUP: usize = 32;
 
 impl Tensor {
     /// MXFP4 as safetensors hold it: 16 bytes of `blocks` and one of `scales` for every 32 weights.
@@ -33,7 +35,7 @@ impl Tensor {
                 "{scales:?} scales do not fit {rows}×{cols} FP8 weights, as one scale, one for each row, or blocks of 128×128"
             )
         })?;
-        Ok(Self::derived(rows, cols, DType::F32, Recipe::Fp8 { values, scales: scales.to_f32(), block }))
+        Ok(Self::derived(rows, cols, DType::Fp8, Recipe::Fp8 { values, cols, scales: scales.to_f32(), block }))
     }
 }
 
@@ -48,19 +50,31 @@ pub(super) fn fill_mxfp4(blocks: &[u8], scales: &[u8], first: usize, out: &mut [
     }
 }
 
-/// Writes `rows` as f32.
-pub(super) fn fill_fp8(values: &[u8], scales: &[f32], [down, across]: [usize; 2], rows: Range<usize>, out: &mut [u8]) {
-    let (out, table) = (out.as_chunks_mut::<4>().0, from_fn::<_, 256, _>(|byte| widen_fp8(byte as u16)));
-    let cols = out.len() / rows.len().max(1);
-    for (index, row) in rows.enumerate() {
-        let blocks = values[row * cols..][..cols].chunks(across).zip(out[index * cols..][..cols].chunks_mut(across));
-        for ((values, out), scale) in blocks.zip(&scales[row / down * cols.div_ceil(across)..]) {
-            out.iter_mut().zip(values).for_each(|(out, &byte)| *out = (table[usize::from(byte)] * scale).to_le_bytes());
-        }
+/// Writes `rows` as [`DType::Fp8`]. A NaN is moved to its block's scale, so that no kernel need look for one.
+pub(super) fn fill_fp8(
+    values: &[u8],
+    cols: usize,
+    scales: &[f32],
+    [down, across]: [usize; 2],
+    rows: Range<usize>,
+    out: &mut [u8],
+) {
+    let starts = rows.flat_map(|row| (0..cols).step_by(FP8_GROUP).map(move |col| (row, col)));
+    for ((row, col), out) in starts.zip(out.as_chunks_mut::<{ 4 + FP8_GROUP }>().0) {
+        let values = &values[row * cols..][col..cols.min(col + FP8_GROUP)];
+        let has_nan = values.iter().fold(false, |has_nan, byte| has_nan | (byte & 127 == 127));
+        let scale = if has_nan { f32::NAN } else { scales[row / down * cols.div_ceil(across) + col / across] };
+        *out = [0; _];
+        out[..4].copy_from_slice(&scale.to_le_bytes());
+        out[4..][..values.len()].copy_from_slice(values);
     }
 }
 
-/// E4M3's fields, in an f16's, make a number that is 256 times too small. The largest code is NaN.
-fn widen_fp8(byte: u16) -> f32 {
-    if byte & 127 == 127 { f32::NAN } else { f16::from_bits((byte & 128) << 8 | (byte & 127) << 7).to_f32() * 256.0 }
+/// E4M3's fields, in an f16's, make a number that is 256 times too small.
+pub(super) fn widen_fp8(block: &[u8; 4 + FP8_GROUP], weights: &mut [f32]) {
+    let scale = f32::from_le_bytes(from_fn(|at| block[at]));
+    let halves: [f16; FP8_GROUP] =
+        from_fn(|e| f16::from_bits((i16::from(block[4 + e].cast_signed()) << 7).cast_unsigned() & 0xbfff));
+    halves[..weights.len()].convert_to_f32_slice(weights);
+    weights.iter_mut().for_each(|weight| *weight = *weight * 256.0 * scale);
 }

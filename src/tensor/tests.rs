@@ -37,7 +37,7 @@ fn q8_does_not_hide_a_weight_that_is_not_finite() {
 fn every_block_type_has_the_values_that_the_gguf_package_gives() {
     let file = Bytes::map(&std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/weight-types.gguf")).unwrap();
     let (_, tensors) = crate::format::gguf::read(&file, false, |_| Ok(())).unwrap();
-    for dtype in DType::ALL.into_iter().chain(DType::READ_ONLY).filter(|dtype| !dtype.is_float()) {
+    for dtype in DType::every().filter(|dtype| dtype.quant().is_some()) {
         let (name, tensor) = tensors.iter().find(|(_, tensor)| tensor.dtype() == dtype).unwrap();
         assert_eq!(tensor.to_f32(), tensors[&format!("{name}.f32")].to_f32(), "{name}");
         let Some(table) = dtype.quant().unwrap().table else { continue };
@@ -65,9 +65,10 @@ fn mxfp4_in_safetensors_has_neighbours_in_a_byte() {
 
 #[test]
 fn fp8_takes_one_scale_or_one_for_each_row_or_block() {
-    let one = Tensor::fp8(1, 6, vec![0x38, 0xc0, 0x7e, 0x01, 0x08, 0x7f].into(), &Tensor::constant(1, 1, 2.0)).unwrap().to_f32();
+    let values = vec![0x38, 0xc0, 0x7e, 0x01, 0x08, 0x38, 0xff, 0, 0, 0];
+    let one = Tensor::fp8(2, 5, values.into(), &Tensor::constant(1, 1, 2.0)).unwrap().to_f32();
     assert_eq!(one[..5], [2.0, -4.0, 896.0, 2.0 / 512.0, 2.0 / 64.0]);
-    assert!(one[5].is_nan());
+    assert!(one[6].is_nan());
     let (rows, cols) = (130, 300);
     let ones = Bytes::from(vec![0x38; rows * cols]);
     for ([down, across], scale_cols) in [([1, cols], 1), ([1, cols], rows), ([128, 128], 3)] {

@@ -369,6 +369,7 @@ pub struct Recipe {
     #[serde(default)]
     pub train_embeddings: bool,
     /// The weight type that the frozen model was converted to.
+    #[serde(default, deserialize_with = "saved_weights")]
     pub weights: Option<String>,
 }
 
@@ -404,4 +405,9 @@ impl Recipe {
         let end = self.epochs.map_or(usize::MAX, |epochs| sequences(epochs, epoch));
         (step - 1) * per_step..end.min(step * per_step)
     }
+}
+
+/// Runs from before the K-quants were written say `q4` for Q4_0. No later run says `q4`.
+fn saved_weights<'de, D: serde::Deserializer<'de>>(saved: D) -> Result<Option<String>, D::Error> {
+    Ok(Option::<String>::deserialize(saved)?.map(|name| if name == "q4" { "q4_0".into() } else { name }))
 }

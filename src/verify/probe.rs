@@ -236,7 +236,7 @@ mod tests {
     /// Weights that vanished or overflowed would pass a broken kernel, or fail a sound one.
     #[test]
     fn a_seeded_matrix_of_any_type_keeps_the_size_of_its_inputs() {
-        for dtype in DType::ALL.into_iter().chain(DType::READ_ONLY).chain([DType::Int8 { block: 16 }]) {
+        for dtype in DType::every().chain([DType::Int8 { block: 16 }]) {
             let mut g = Graph::default();
             let weight = matrix(&mut g, (8, RUN), dtype);
             let gain = (g[weight].to_f32().iter().map(|weight| weight * weight).sum::<f32>() / 8.0).sqrt();

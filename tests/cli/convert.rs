@@ -5,7 +5,7 @@ use serde_json::json;
 use shadelm::model::Checkpoint;
 use tempfile::{TempDir, tempdir};
 
-fn path(folder: &TempDir, name: &str) -> String {
+pub fn path(folder: &TempDir, name: &str) -> String {
     folder.path().join(name).to_str().unwrap().into()
 }
 
@@ -79,12 +79,12 @@ fn widened_weights_quantize_back_to_the_original_programs_values() {
 #[test]
 fn a_row_that_is_no_multiple_of_a_block_is_written_wider() {
     let folder = tempdir().unwrap();
-    convert(&fixture("hf-qwen3"), &path(&folder, "a.gguf"), "--weights q4");
+    convert(&fixture("hf-qwen3"), &path(&folder, "a.gguf"), "--weights q4_0");
     for tensor in &json_lines("inspect --tensors", &[&path(&folder, "a.gguf")])[1..] {
         let expected = match numbers(&tensor["shape"])[..] {
             [1.0, _] => "f32",
             [_, 44.0] => "f16",
-            _ => "q4",
+            _ => "q4_0",
         };
         assert_eq!(tensor["type"], expected, "{tensor}");
     }

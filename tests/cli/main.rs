@@ -10,6 +10,7 @@ mod errors;
 mod experts;
 mod libraries;
 mod prompts;
+mod quantize;
 mod reference;
 mod run;
 mod serve;

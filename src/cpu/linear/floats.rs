@@ -6,7 +6,7 @@ use crate::cpu::{
     weights::Matrix,
 };
 use bytemuck::cast_slice;
-use fearless_simd::{f32x8, prelude::*, u8x16, u8x32, u16x16};
+use fearless_simd::{f32x8, prelude::*, u8x16, u8x32, u16x8, u16x16};
 use std::{array::from_fn, ops::Range};
 
 /// Weights that are decoded together. Rows of `x` are padded to a multiple.
@@ -22,6 +22,7 @@ pub trait FloatDecoder<const BYTES: usize> {
 pub struct F32;
 pub struct F16;
 pub struct Bf16;
+pub struct Fp8;
 
 impl FloatDecoder<{ 4 * GROUP }> for F32 {
     #[inline(always)]
@@ -44,6 +45,20 @@ impl FloatDecoder<{ 2 * GROUP }> for Bf16 {
         let (a, b) = bytes(simd, group).bitcast::<u16x16<S>>().widen();
         let (c, d) = bytes(simd, &group[32..]).bitcast::<u16x16<S>>().widen();
         [(a << 16).bitcast(), (b << 16).bitcast(), (c << 16).bitcast(), (d << 16).bitcast()]
+    }
+}
+
+impl FloatDecoder<{ 4 + GROUP }> for Fp8 {
+    /// E4M3's fields, in an f16's, make a number that is 256 times too small.
+    #[inline(always)]
+    fn decode<S: Simd>(simd: S, group: &[u8; 4 + GROUP]) -> [f32x8<S>; 4] {
+        let (scale, (low, high)) = (256.0 * f32::from_le_bytes(from_fn(|at| group[at])), bytes(simd, &group[4..]).widen());
+        let ((a, b), (c, d)) = (((low + (low & 128)) << 7).split(), ((high + (high & 128)) << 7).split());
+        let widen = {
+            #[inline(always)]
+            |halves: u16x8<S>| widen_halves(halves) * scale
+        };
+        [widen(a), widen(b), widen(c), widen(d)]
     }
 }
 
@@ -73,7 +88,7 @@ pub fn widen<S: Simd, D: FloatDecoder<B>, const B: usize>(
     to: &mut [[f32; LANES]],
     [down, across]: [usize; 2],
 ) {
-    let (part, pitch) = (cols.start * B / GROUP..cols.end * B / GROUP, weights.pitch());
+    let (part, pitch) = (cols.start * B / GROUP..weights.dtype.row_bytes(cols.end), weights.pitch());
     let ahead = 2048usize.div_ceil(part.len()) * pitch;
     for (row, bytes) in weights.bytes.chunks(pitch).enumerate() {
         let (groups, rest) = bytes[part.clone()].as_chunks();

@@ -4,7 +4,7 @@ use super::{
     Output,
     blocks::{BlockDecoder, Int8, Iq4Xs, Layout, Listed, NibbleRuns, Nibbles, PART, PairsOfBits, Q6K, Q8, RowByRow},
     float_panel::FloatPanel,
-    floats::{self, Bf16, F16, F32, FloatDecoder},
+    floats::{self, Bf16, F16, F32, FloatDecoder, Fp8},
     integers::{self, Unpacked},
 };
 use crate::{
@@ -45,6 +45,7 @@ impl Format {
             DType::F32 => Self::floats::<F32, _>(),
             DType::F16 => Self::floats::<F16, _>(),
             DType::Bf16 => Self::floats::<Bf16, _>(),
+            DType::Fp8 => Self::floats::<Fp8, _>(),
             DType::Q8 => Self::blocks::<Q8, _>(),
             DType::Q4 => Self::blocks::<Nibbles, 18>(),
             DType::Q4_1 => Self::blocks::<Nibbles, 20>(),

@@ -21,8 +21,10 @@ pub const PAIRS: [[usize; 2]; PART / 2] = [[0, 2], [1, 3], [4, 6], [5, 7], [8, 1
 
 /// The largest activation. It is the most that two signed bytes can stand for.
 const MAX_ACTIVATION: i16 = 127 * 256 + 127;
-/// Weights are prefetched one panel and this many bytes ahead of their use.
-const LOOKAHEAD: usize = 8192;
+/// Weights are prefetched one panel ahead of their use, and at least this many bytes.
+const LOOKAHEAD: usize = 16384;
+/// The parts of a panel that are prefetched by turns. Memory serves several streams faster than one, most of all in small pages.
+const STREAMS: usize = 8;
 
 /// The quantized activations that multiply one [`Part`] of the weights.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -123,10 +125,11 @@ fn add_group<S: Simd>(sum: f32x16<S>, exact: i32x16<S>, scale: f32x16<S>, offset
 pub fn matvec<S: Simd, D: BlockDecoder<B>, const B: usize, const X: usize>(simd: S, weights: Matrix, top: usize, y: &mut Output) {
     let (blocks, Layout { group, zero, signed }) = (weights.pitch() / B, D::LAYOUT);
     let x: [&[Activations]; X] = from_fn(|row| &y.x.row(top + row)[..blocks * D::PARTS]);
-    let zeros = [i32x16::splat(simd, 0); X];
+    let (zeros, stream) = ([i32x16::splat(simd, 0); X], LANES / STREAMS * weights.pitch());
     for first in (0..weights.rows).step_by(LANES) {
         let panel = weights.slice(first..weights.rows.min(first + LANES));
-        let (ahead, mut sums) = (panel.bytes.as_ptr_range().end.wrapping_add(LOOKAHEAD), [f32x16::splat(simd, 0.0); X]);
+        let (ahead, mut sums) =
+            (panel.bytes.as_ptr().wrapping_add(LOOKAHEAD.max(STREAMS * stream)), [f32x16::splat(simd, 0.0); X]);
         for_blocks(
             simd,
             panel,
@@ -138,8 +141,8 @@ pub fn matvec<S: Simd, D: BlockDecoder<B>, const B: usize, const X: usize>(simd:
                     blocks,
                     #[inline(always)]
                     |at, Part { bytes, scale, offset }| {
-                        let share = LANES * B / D::PARTS;
-                        prefetch(simd, ahead.wrapping_add((block * D::PARTS + at) * share), share);
+                        let (share, turn) = (LANES * B / D::PARTS, block * D::PARTS + at);
+                        prefetch(simd, ahead.wrapping_add(turn % STREAMS * stream + turn / STREAMS * share), share);
                         for row in 0..X {
                             exact[row] += multiply_part(bytes, &x[row][at]);
                         }

@@ -45,22 +45,24 @@ fn random(rng: &mut Rng, count: usize, size: f32) -> Vec<f32> {
 }
 
 fn dtypes() -> impl Iterator<Item = DType> + Clone {
-    DType::ALL.into_iter().chain(DType::READ_ONLY).chain([16, 32, 64, 128, 256].map(|block| DType::Int8 { block }))
+    DType::every().chain([16, 32, 64, 128, 256].map(|block| DType::Int8 { block }))
 }
 
 /// Weights between −1 and 1. Packed ones are made of random bits, in their rows' padding too.
 fn matrix(rng: &mut Rng, rows: usize, cols: usize, dtype: DType) -> Tensor {
-    let Some(quant) = dtype.quant() else { return Tensor::random(rows, cols, -1.0..1.0, rng.u64(..)).convert(dtype) };
-    let (mut blocks, mut weights) = (Vec::new(), vec![0.0; quant.block]);
+    if dtype.is_float() {
+        return Tensor::random(rows, cols, -1.0..1.0, rng.u64(..)).convert(dtype);
+    }
+    let (mut blocks, mut weights) = (Vec::new(), vec![0.0; dtype.block()]);
     while blocks.len() < 23 {
-        let mut block = vec![0; quant.bytes];
+        let mut block = vec![0; dtype.row_bytes(1)];
         rng.fill(&mut block);
         dtype.decode(&block, &mut weights);
         if weights.iter().all(|weight| weight.abs() <= 1.0) && weights.iter().any(|weight| (weight - weights[0]).abs() > 0.2) {
             blocks.push(block);
         }
     }
-    let blocks = Vec::from_iter((0..rows * cols.div_ceil(quant.block)).map(|_| rng.choice(&blocks).unwrap().as_slice()));
+    let blocks = Vec::from_iter((0..rows * cols.div_ceil(dtype.block())).map(|_| rng.choice(&blocks).unwrap().as_slice()));
     Tensor::new(rows, cols, dtype, blocks.concat().into()).unwrap()
 }
 

@@ -128,6 +128,13 @@ impl Engine {
         self.enqueue(tokens, Task::Score { top }, 0, RequestState { top, ..RequestState::ids(remaining) })
     }
 
+    /// As [`Self::add_scoring`], and each output has the logits that its token was scored by.
+    pub(crate) fn add_scoring_with_logits(&mut self, tokens: Vec<u32>) -> Result<RequestId> {
+        let id = self.add_scoring(tokens)?;
+        self.states.entry(id).and_modify(|state| (state.wants_logits, state.keeps_logits) = (true, true));
+        Ok(id)
+    }
+
     /// Fails on a prompt that is empty, is longer than the context or has an id past the vocabulary.
     pub fn check_prompt(&self, prompt: &[u32]) -> Result<()> {
         ensure!(!prompt.is_empty(), "the prompt is empty");

@@ -146,6 +146,7 @@ impl KernelSelector {
 pub fn with_decoder(launch: Launch, dtype: DType, weights: Buffer) -> Launch {
     match dtype.quant() {
         None if dtype == DType::F32 => launch.with(part!("weights/f32")),
+        None if dtype == DType::Fp8 => launch.with(part!("weights/fp8")),
         None => launch.with(part!("weights/half")).set("BRAIN_FLOAT", dtype == DType::Bf16),
         Some(quant) => match quant.table {
             _ if quant.bits == 8 => launch.with(part!("weights/bytes")),

@@ -137,7 +137,7 @@ impl KernelSelector {
             Form::Forward { dtype, .. } | Form::InputGrad { dtype } => {
                 let launch = launch.set("X_SCALE_AT", 0).bind("x_scales", left.buffer()).with(match dtype {
                     DType::F16 => part!("weights/half_to_f16"),
-                    DType::F32 | DType::Bf16 => part!("weights/float_to_f16"),
+                    DType::F32 | DType::Bf16 | DType::Fp8 => part!("weights/float_to_f16"),
                     _ => part!("weights/blocks_to_f16"),
                 });
                 (vec![left], launch)

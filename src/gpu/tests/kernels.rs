@@ -32,6 +32,10 @@ fn every_body_reads_every_weight_type() {
 /// Random bytes, which reach every value of every field. Only the scales are kept finite.
 pub fn random_blocks(rows: usize, cols: usize, dtype: DType) -> Tensor {
     let mut random = fastrand::Rng::with_seed(5);
+    if dtype == DType::Fp8 {
+        let values = Vec::from_iter((0..rows * cols).map(|_| random.u8(..127) | random.u8(..2) << 7));
+        return Tensor::fp8(rows, cols, values.into(), &Tensor::random(rows, 1, 1e-3..4e-3, 5)).unwrap();
+    }
     let mut block = || loop {
         let (bytes, mut block): (Vec<_>, _) = ((0..dtype.row_bytes(1)).map(|_| random.u8(..)).collect(), Block::default());
         block.unpack(dtype, &bytes);
@@ -44,7 +48,7 @@ pub fn random_blocks(rows: usize, cols: usize, dtype: DType) -> Tensor {
 
 #[test]
 fn every_block_format_is_read_without_loss() {
-    for dtype in DType::READ_ONLY.into_iter().chain([16, 64].map(|block| DType::Int8 { block })) {
+    for dtype in DType::SEARCHED.into_iter().chain(DType::READ_ONLY).chain([16, 64].map(|block| DType::Int8 { block })) {
         let mut b = Builder::default();
         let cols = 3 * dtype.block();
         let table = b.g.weight("blocks", random_blocks(13, cols, dtype));

@@ -21,7 +21,7 @@ fn splitting() -> Setup {
 fn block_formats_widen_to_f16() {
     let mut b = Builder::default();
     let x = b.embed(VOCAB, 256, 1.0);
-    for dtype in [DType::Q2K, DType::Q3K, DType::Q5K, DType::Q6K, DType::Iq4Xs, DType::Mxfp4] {
+    for dtype in [DType::Q2K, DType::Q3K, DType::Q5K, DType::Q6K, DType::Iq4Xs, DType::Mxfp4, DType::Fp8] {
         let weight = b.g.weight("blocks", random_blocks(13, 256, dtype));
         b.g.linear(x, weight, None);
     }

@@ -71,7 +71,7 @@ fn assemble() -> Vec<Shader> {
             let graph = transformer(dtype, if dtype == DType::Q4 { NORMED_HEADS } else { HEADS }, pairing);
             shaders.extend(shaders_of(&graph, &target, fuse).into_iter().map(|shader| (shader.parts.clone(), shader)));
         }
-        for dtype in [DType::Mxfp4, DType::Iq4Xs] {
+        for dtype in [DType::Mxfp4, DType::Iq4Xs, DType::Fp8] {
             let mut graph = kernels::normed_linear(256, 8, DType::F32);
             let matrix = (0..graph.weights().len()).map(Weight).rfind(|&weight| graph[weight].rows() == 8).unwrap();
             graph.set_weight(matrix, kernels::random_blocks(8, 256, dtype));

@@ -49,7 +49,7 @@ struct Sample {
 impl Sample {
     fn of(base: &Checkpoint, param: &Param) -> Result<Self> {
         let stored = base.tensors.get(&param.name).with_context(|| format!("the model has no `{}`", param.name))?;
-        let bits = stored.dtype().quant().map(|quant| quant.bits).or(stored.int8_parts().map(|_| 8));
+        let bits = stored.dtype().precision().or(stored.int8_parts().map(|_| 8));
         let tensor = param.huggingface_order.apply(&param.for_pairing(stored, base.config.pairing, Pairing::HalfSplit));
         let mut weights = tensor.slice(0..COUNT.div_ceil(param.cols).min(param.rows)).to_f32();
         // Half a step of the coarsest block in these rows.

@@ -7,6 +7,7 @@ use super::{gguf, huggingface, part::Part};
 use crate::{
     format::{
         file::READABLE,
+        gguf_split::part_names,
         huggingface::{CONFIG, GENERATION, INDEX, WEIGHTS},
     },
     hub::{Hub, Id, Snapshot},
@@ -37,7 +38,9 @@ pub(super) fn fetch(hub: &Hub, id: &Id, part: Part) -> Result<PathBuf> {
             _ if file.ends_with(".safetensors") => drop(within(prefix).get_all_but_weights()?),
             // A tokenizer can be taken from a model that cannot run.
             _ if is_gguf(file) && part == Part::Model => {
-                return snapshot.get_checked(name, Some(&|start| gguf::check_header(&start.into())));
+                let parts = part_names(name).unwrap_or(vec![name.into()]);
+                let get = |part: &String| snapshot.get_checked(part, Some(&|start| gguf::check_header(&start.into())));
+                return Ok(parts.iter().map(get).collect::<Result<Vec<_>>>()?.swap_remove(0));
             }
             _ => {}
         }

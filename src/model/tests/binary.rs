@@ -58,7 +58,7 @@ fn what_we_lack_in_a_gguf_file_is_refused_by_name() {
     assert_refused(gguf_with(|writer| writer.key("llama.rope.dimension_count", 2u32)), &["rope.dimension_count"]);
     assert_refused(gguf_with(|writer| writer.key("llama.rope.freq_base", f32::NAN)), &["rope.freq_base"]);
     assert_refused(gguf_with(|writer| writer.key("llama.expert_count", 8u32)), &["expert_count"]);
-    assert_refused(gguf_with(|writer| writer.key("split.count", 3u32)), &["split.count", "--merge"]);
+    assert_refused(gguf_with(|writer| writer.key("split.count", 3u32)), &["split.count", "NAME-0000"]);
     assert_refused(gguf_with(|writer| writer.key("llama.block_count", 1u32)), &["block_count", "twice"]);
     let bias = |writer: &mut Writer| writer.tensor("blk.0.attn_q.bias".into(), &Tensor::constant(1, 8, 0.0), true);
     assert_refused(gguf_with(bias), &["blk.0.attn_q.bias", "no place"]);
@@ -74,7 +74,7 @@ fn a_later_part_of_a_split_file_is_known_for_one() {
     writer.key("split.no", 1u32);
     writer.key("split.count", 2u32);
     writer.finish(&mut bytes).unwrap();
-    assert_refused(open_bytes(&bytes), &["part 2 of a split file", "--merge"]);
+    assert_refused(open_bytes(&bytes), &["part 2 of a split file", "NAME-0000"]);
 }
 
 #[test]
@@ -112,7 +112,7 @@ fn a_fused_tensors_parts_keep_their_own_types() {
     let joined: Vec<_> = parts.iter().flat_map(Tensor::to_f32).collect();
     model.tensors.insert(name.into(), Tensor::stack(parts.into()));
     let mut bytes = Vec::new();
-    gguf::write(&model, None, &mut bytes).unwrap();
+    gguf::write(&model, None, None::<fn(&Checkpoint) -> _>, &mut bytes).unwrap();
     let model = open_bytes(&bytes).unwrap();
     assert_eq!(model.tensors[name].to_f32(), joined);
     let graph = model::build(&model).unwrap();

@@ -78,7 +78,8 @@ fn a_quantized_model_trains_an_adapter_that_is_saved_whole_and_survives_merging(
 #[cfg(unix)]
 #[test]
 fn an_adapter_s_run_resumes_to_the_same_bits_and_refuses_changes() {
-    let flags = "--device cpu --seq 16 --steps 400 --val-every 0 --resume --weights q8 --lora 2 --lora-targets c_attn,MLP.c_proj";
+    let flags =
+        "--device cpu --seq 16 --steps 400 --val-every 0 --resume --weights q4_0 --lora 2 --lora-targets c_attn,MLP.c_proj";
     let (whole, broken) = (Out::new(), Out::new());
     whole.train("hf-gpt2", flags).assert().success();
     // A run whose results nobody reads saves and stops.
@@ -87,7 +88,16 @@ fn an_adapter_s_run_resumes_to_the_same_bits_and_refuses_changes() {
     run.args(broken.args("hf-gpt2", flags)).stdout(unread).output().unwrap();
     assert!((1..400).contains(&broken.record()["step"].as_u64().unwrap()));
 
-    let changes = [("--lora 2", "--lora 3", "--lora was 2"), ("q8", "q4", "--weights"), (",MLP.c_proj", "", "--lora-targets")];
+    // Before the K-quants were written, a record said `q4` for Q4_0.
+    let record = fs::read_to_string(broken.beside("out/training.json")).unwrap();
+    assert!(record.contains("\"q4_0\""));
+    fs::write(broken.beside("out/training.json"), record.replace("\"q4_0\"", "\"q4\"")).unwrap();
+
+    let changes = [
+        ("--lora 2", "--lora 3", "--lora was 2"),
+        ("q4_0", "q4", "--weights was \"q4_0\""),
+        (",MLP.c_proj", "", "--lora-targets"),
+    ];
     for (from, to, says) in changes {
         assert_fails(&mut broken.train("hf-gpt2", &flags.replace(from, to)), 1, &["cannot resume", says, "give it as --adapter"]);
     }

@@ -2,7 +2,7 @@
 
 use super::tensors;
 use crate::{
-    format::{cursor::Truncated, gguf, json::Json},
+    format::{cursor::Truncated, gguf, gguf_split, json::Json},
     graph::Sampling,
     model::{
         Checkpoint, Config,
@@ -34,33 +34,44 @@ const UNSUPPORTED: [&str; 8] = [
     "final_logit_softcapping",
 ];
 
+/// `path` may be any part of a split file.
 pub fn read(path: &Path, bytes: &Bytes) -> Result<Checkpoint> {
-    read_model(path, bytes, false)
+    let parts = gguf_split::parts(path, bytes)?;
+    let (keys, mut stored) = gguf::read(&parts[0].1, false, |keys| {
+        let (part, count) = gguf_split::place(keys)?;
+        ensure!(
+            count == parts.len(),
+            "it is part {part} of a split file (`split.count` is {count}), but is not named so; keep all parts in one folder, \
+             with names such as NAME-{part:05}-of-{count:05}.gguf"
+        );
+        check_kind(keys)
+    })?;
+    for (path, bytes) in &parts[1..] {
+        for (name, tensor) in gguf::read(bytes, false, |_| Ok(())).with_context(|| path.display().to_string())?.1 {
+            ensure!(stored.insert(name.clone(), tensor).is_none(), "the tensor `{name}` is stored in two parts");
+        }
+    }
+    read_model(&parts[0].0, keys, stored)
 }
 
 /// Fails as [`read`] would, from the first bytes of a file. It is false if the header goes on past them.
+///
+/// A part of a split file lacks tensors that the settings depend on, so only its family and its types are checked.
 pub fn check_header(start: &Bytes) -> Result<bool> {
-    match read_model(Path::new(""), start, true) {
+    match gguf::read(start, true, check_kind) {
         Err(error) if error.is::<Truncated>() => Ok(false),
-        result => result.map(|_| true),
+        Err(error) => Err(error),
+        Ok((keys, _)) if gguf_split::place(&keys)?.1 > 1 => Ok(true),
+        Ok((keys, stored)) => read_model(Path::new(""), keys, stored).map(|_| true),
     }
 }
 
-/// Runs before the tensors are read, to give the better error: only the first part of a split file has an architecture, and another architecture may have
-/// tensors that cannot be read.
+/// Runs before the tensors are read, since another architecture may have tensors that cannot be. Only a first part names one.
 fn check_kind(keys: &Json) -> Result<()> {
-    let (part, parts) =
-        (keys.get::<u16>("split.no")?.map_or(1, |index| u32::from(index) + 1), keys.get("split.count")?.unwrap_or(1u32));
-    ensure!(
-        parts <= 1,
-        "it is part {part} of a split file (`split.count` is {parts}), which is not supported; join the parts with \
-         `llama-gguf-split --merge FIRST_PART WHOLE.gguf`"
-    );
-    Entry::of_gguf(keys).map(drop)
+    if matches!(gguf_split::place(keys)?, (2.., 2..)) { Ok(()) } else { Entry::of_gguf(keys).map(drop) }
 }
 
-fn read_model(path: &Path, bytes: &Bytes, header_only: bool) -> Result<Checkpoint> {
-    let (mut keys, mut stored) = gguf::read(bytes, header_only, check_kind)?;
+fn read_model(path: &Path, mut keys: Json, mut stored: BTreeMap<String, Tensor>) -> Result<Checkpoint> {
     let config = read_config(&mut keys, &mut stored)?;
     let tensors = tensors::read(&config, stored)?;
     let tokenizer = match keys.get::<String>(tokenizer_files::gguf::MODEL)?.as_deref() {

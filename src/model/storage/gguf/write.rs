@@ -7,14 +7,19 @@ use super::{
 use crate::{
     format::gguf::Writer,
     graph::Sampling,
-    model::{Checkpoint, Config, architecture::GgufWriter},
+    model::{Calibration, Checkpoint, Config, architecture::GgufWriter, mix::Mix},
     tensor::DType,
     text::{Generation, tokenizer_files},
 };
 use anyhow::Result;
 use std::io::Write;
 
-pub fn write(model: &Checkpoint, weights: Option<DType>, out: &mut impl Write) -> Result<()> {
+pub fn write(
+    model: &Checkpoint,
+    weights: Option<DType>,
+    calibrate: Option<impl FnOnce(&Checkpoint) -> Result<Calibration>>,
+    out: &mut impl Write,
+) -> Result<()> {
     let model = model.in_gguf_order()?;
     let mut writer = Writer::default();
     write_config(&model.config, &mut writer)?;
@@ -25,15 +30,20 @@ pub fn write(model: &Checkpoint, weights: Option<DType>, out: &mut impl Write) -
     let [bos, eos] = [bos, eos].map(|id| id.filter(|&id| (id as usize) < model.config.vocab));
     write_generation(&model.generation, bos, eos, &mut writer);
 
+    let calibration = calibrate.map(|calibrate| calibrate(&model)).transpose()?.unwrap_or_default();
+    let mix = weights.map(|weights| Mix::new(weights, &model.config.layout()));
+    writer.file_type = weights.filter(|&weights| Mix::is_named_by(weights));
     for (param, tensor) in model.params() {
         let tensor = param.gguf_values.write(&param.gguf_order.apply(tensor))?;
         let rows = param.rows / names(&param).count();
         for (name, index) in names(&param).zip(0..) {
             let part = tensor.part(index * rows..(index + 1) * rows);
-            let wanted = if param.is_matrix() { weights.unwrap_or(part.dtype()) } else { DType::F32 };
+            let chosen = mix.as_ref().map_or(part.dtype(), |mix| mix.dtype(&param, &part));
+            let wanted = if param.is_matrix() { chosen } else { DType::F32 };
             // A block may not span rows, and a row may not be padded.
-            let dtype = if param.cols.is_multiple_of(wanted.block()) { wanted } else { DType::F16 };
-            writer.shaped_tensor(name, &part.convert(dtype), shape(&param, rows));
+            let dtype = if wanted == DType::Fp8 || param.cols.is_multiple_of(wanted.block()) { wanted } else { DType::F16 };
+            let feedback = calibration.get(&param.name).filter(|_| param.gguf_order.columns.is_none());
+            writer.shaped_tensor(name, &part.convert_with(dtype, feedback.cloned()), shape(&param, rows));
         }
     }
     writer.finish(out)

@@ -112,3 +112,11 @@ fn a_gguf_file_that_cannot_run_is_refused_by_its_header() {
     assert_eq!(mock.server().bytes_sent, 1 << 20);
     assert_eq!(crate::model::open::read(&get(&mock, "owner/tiny:Q8_0", Part::Model).unwrap()).unwrap().format, "GGUF");
 }
+
+#[test]
+fn every_part_of_a_split_file_is_fetched() {
+    let names = ["model-00001-of-00003.gguf", "model-00002-of-00003.gguf", "model-00003-of-00003.gguf"];
+    let mock = Mock::new(names.map(|name| (name, fs::read(fixture("gguf-split").join(name)).unwrap())));
+    let first = get(&mock, &format!("owner/tiny:{}", names[1]), Part::Model).unwrap();
+    assert_eq!(crate::model::open::read(&first).unwrap().config.vocab, 203);
+}
