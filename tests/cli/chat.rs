@@ -159,3 +159,23 @@ fn a_prompt_in_the_wrong_place_gets_a_hint() {
         }
     }
 }
+
+#[test]
+fn reasoning_is_kept_apart_from_the_text_and_can_be_turned_off() {
+    let model = TinyChat::new();
+    let template = "{% for m in messages %}{{ m.reasoning_content }}|{{ m.content }}{% endfor %}\
+        <think>{{ '</think>' if enable_thinking is false }}";
+    fs::write(format!("{}/chat_template.jinja", model.path()), template).unwrap();
+    let plain = |prompt: &str| model.run("-t 0 -n 6 -i", &[prompt])["text"].as_str().unwrap().trim().to_owned();
+    let (thought, text) = (plain("|Q<think>"), plain("|Q<think></think>"));
+    assert!(!thought.is_empty() && !text.is_empty());
+    for command in ["run --chat", "chat"] {
+        let command = format!("{command} --device cpu --math exact -t 0 -n 6 -i Q");
+        for (flag, expected) in [("", [&*thought, ""]), ("--think on", [&thought, ""]), ("--think off", ["", &text])] {
+            let answer = json(&format!("{command} {flag}"), &[&model.path()]);
+            assert_eq!(["reasoning", "text"].map(|key| answer[key].as_str().unwrap().trim()), expected, "{command} {flag}");
+        }
+        assert_eq!(stdout(shadelm(&command, &[&model.path()]).assert()), "\n");
+    }
+    assert_fails(&mut shadelm("run --think on -i Q", &[&model.path()]), 2, &["--chat"]);
+}

@@ -227,7 +227,8 @@ fn a_keyword_that_cannot_be_enforced_is_refused_only_in_a_strict_tool() {
     for family in &FAMILIES[..4] {
         let mut engine = writer(&DEVICES[0], family, true);
         let mut add = |schema: &Value, strict: bool| {
-            let parameters = json!({"properties": {"a": schema}, "required": ["a"], "$defs": {"a": {"$ref": "#/$defs/a"}}});
+            let defs = json!({"c": {"anyOf": [{"$ref": "#/$defs/c"}, {"type": "null"}]}});
+            let parameters = json!({"properties": {"a": schema}, "required": ["a"], "$defs": defs});
             let tools = json!([{"name": "good"}, {"name": "odd", "parameters": parameters, "strict": strict}]);
             engine.add(request(&engine, &offering(tools, ToolChoice::Auto), 1))
         };
@@ -241,5 +242,6 @@ fn a_keyword_that_cannot_be_enforced_is_refused_only_in_a_strict_tool() {
             assert_refused(add(&schema, true), &["the tool `odd` cannot be used"]);
         }
         assert_refused(add(&json!({"$ref": "#/$defs/b"}), false), &["the tool `odd` cannot be used"]);
+        add(&json!({"$ref": "#/$defs/c"}), true).unwrap();
     }
 }
