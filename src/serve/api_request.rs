@@ -80,7 +80,7 @@ impl ApiRequest {
     /// This tokenizes the prompts, so it may take a while. `api_key` is the index of the client's key.
     pub fn parse(endpoint: Endpoint, body: &[u8], api_key: usize, models: &Models) -> ApiResult<Self> {
         let mut fields = Fields::of_body(body)?;
-        let served = models.choose(fields.value("model"))?.clone();
+        let served = models.choose(fields.value("model"), false)?.clone();
         let (input, key, schema_key) = match endpoint {
             Endpoint::Chat => (openai::chat(&mut fields)?, "messages", "response_format"),
             Endpoint::Completions => (openai::completion(&mut fields)?, "prompt", "response_format"),
@@ -131,10 +131,7 @@ impl ApiRequest {
 
 impl Prompt {
     fn encode(&self, key: &str, ServedModel { tokenizer, context, .. }: &ServedModel, must_fit: bool) -> ApiResult<Vec<u32>> {
-        let too_long = |size: String| {
-            let why = format!("the prompt has {size}, but the context holds {context} tokens");
-            Err(ApiError::invalid(key, why).coded("context_length_exceeded"))
-        };
+        let too_long = |size: String| Err(too_long(key, &size, *context));
         // Tokenizing takes many times the memory of its text, so what cannot fit is refused first.
         let (bytes, turns) = match self {
             Self::Text(text) => (text.len(), 0),
@@ -160,6 +157,11 @@ impl Prompt {
     }
 }
 
+pub fn too_long(key: &str, size: &str, context: usize) -> ApiError {
+    ApiError::invalid(key, format!("the prompt has {size}, but the context holds {context} tokens"))
+        .coded("context_length_exceeded")
+}
+
 /// Whether a parameter that we do not apply leaves the answer as it would be if we did.
 fn changes_nothing(key: &str, value: &Value) -> bool {
     match key {
@@ -167,6 +169,8 @@ fn changes_nothing(key: &str, value: &Value) -> bool {
             true
         }
         "prediction" | "prompt_cache_options" | "prompt_cache_retention" | "cache_control" | "context_management" => true,
+        // It limits only hosted tools.
+        "max_tool_calls" => true,
         "cache_prompt" => value == true,
         "tools" | "functions" | "mcp_servers" => *value == json!([]),
         "tool_choice" | "function_call" => value == "none" || value == "auto",

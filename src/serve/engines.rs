@@ -1,5 +1,6 @@
 //! Loads several models, and several adapters of one of them, within one memory budget.
 
+use super::embeddings;
 use crate::{
     Device, Engine, Model, Options,
     graph::{Footprint, Graph},
@@ -16,7 +17,7 @@ use std::path::{Path, PathBuf};
 /// The memory that the weights leave is parted equally among the engines. [`Options::context`] is a cap on each model's own.
 pub fn load_engines(mut models: Vec<Model>, adapters: &[PathBuf], device: &Device, options: &Options) -> Result<Vec<Engine>> {
     if let ([model], []) = (&models[..], adapters) {
-        return Ok(vec![model.load(device, options)?]);
+        return Ok(vec![load(model, device, options.clone())?]);
     }
     let (bytes, mut device) =
         (|graph: &Graph| graph.weights().iter().map(|weight| weight.tensor.size() as u64).sum::<u64>(), device.clone());
@@ -49,12 +50,16 @@ pub fn load_engines(mut models: Vec<Model>, adapters: &[PathBuf], device: &Devic
 
     models.extend(adapted);
     let share = (budget - weights) / models.len() as u64;
-    let load = |model: &Model| {
+    let load_beside = |model: &Model| {
         let context = options.context.map(|context| context.min(model.checkpoint.config.context));
         let options = Options { memory: Some(bytes(&model.graph) + share), context, ..options.clone() };
-        model.load(&device, &options).with_context(|| format!("cannot load {} beside the other models", model.checkpoint.name))
+        load(model, &device, options).with_context(|| format!("cannot load {} beside the other models", model.checkpoint.name))
     };
-    models.iter().map(load).collect()
+    models.iter().map(load_beside).collect()
+}
+
+fn load(model: &Model, device: &Device, options: Options) -> Result<Engine> {
+    model.load(device, &Options { batch: if model.embeds() { embeddings::BATCH } else { options.batch }, ..options })
 }
 
 /// The adapter is not folded in, as that would make new weights.

@@ -18,6 +18,7 @@ mod blocks;
 mod chat_fields;
 mod compiler;
 mod connections;
+mod embeddings;
 mod engines;
 mod error;
 mod fields;

@@ -39,7 +39,7 @@ pub fn chat(fields: &mut Fields) -> ApiResult<Input> {
 }
 
 pub fn completion(fields: &mut Fields) -> ApiResult<Input> {
-    let (prompts, logprobs, echo) = (prompts(fields)?, fields.within("logprobs", 0..=MAX_TOP)?, fields.flag("echo")?);
+    let (prompts, logprobs, echo) = (prompts(fields, "prompt")?, fields.within("logprobs", 0..=MAX_TOP)?, fields.flag("echo")?);
     input(fields, prompts, logprobs, echo)
 }
 
@@ -94,15 +94,15 @@ fn tool(mut fields: Fields) -> ApiResult<Value> {
     Ok(serde_json::json!({"type": "function", "function": function}))
 }
 
-/// Reads `prompt`: a text, a list of ids, or a list of those.
-fn prompts(fields: &mut Fields) -> ApiResult<Vec<Prompt>> {
-    let list = match fields.require("prompt")? {
+/// Reads a text, a list of ids, or a list of those.
+pub fn prompts(fields: &mut Fields, key: &str) -> ApiResult<Vec<Prompt>> {
+    let list = match fields.require(key)? {
         Value::Array(list) if list.first().is_some_and(|first| !first.is_number()) => list,
         one => vec![one],
     };
     let prompt = |value| match value {
         Value::String(text) => Ok(Prompt::Text(text)),
-        ids => fields.parse("prompt", ids).map(Prompt::Ids),
+        ids => fields.parse(key, ids).map(Prompt::Ids),
     };
     list.into_iter().map(prompt).collect()
 }

@@ -38,6 +38,7 @@ pub enum Task {
     Generate(Box<Request>, Option<Box<Guide>>),
     /// The log-probabilities of a prompt's own tokens, each with this many of the likeliest.
     Score(Vec<u32>, usize),
+    Embed(Vec<u32>),
 }
 
 struct Job {
@@ -179,6 +180,7 @@ impl Worker {
             let admission = match task {
                 Task::Generate(request, guide) => engines[model].add_guided(*request, guide.map(|guide| *guide)),
                 Task::Score(tokens, top) => engines[model].add_scoring_with(tokens, top),
+                Task::Embed(tokens) => engines[model].add_embedding(tokens),
             };
             let admission = admission.map(|id| drop(self.clients.insert((model, id), (choice, sender))));
             let _ = accepted.send(admission.map_err(ApiError::bad_request));

@@ -5,13 +5,14 @@ use super::{
     anthropic::{self, MessageReply},
     api_request::{ApiRequest, Endpoint},
     compiler::SchemaCompiler,
+    embeddings::EmbeddingRequest,
     error::{ApiError, ApiResult},
     guard::Guard,
     monitor::{Monitor, Record},
     openai::CompletionReply,
     page::{CSP, with_page},
-    queue::{RequestQueue, Task},
-    reply::{Delivery, Reply},
+    queue::{Permits, RequestQueue, Task},
+    reply::{Delivery, Reply, TokenCounts},
     responses::ResponseReply,
     served_model::{Models, ServedModel},
 };
@@ -63,6 +64,7 @@ pub fn router(models: Models, queue: RequestQueue, settings: &ServerSettings) ->
         .fold(Router::new(), |router, (path, endpoint)| {
             router.route(path, post(move |app, record, call| complete(app, record, call, endpoint)))
         })
+        .route("/v1/embeddings", post(embed))
         .route("/v1/models", get(list_models))
         .route("/v1/models/{*name}", get(model))
         .route("/metrics", get(metrics))
@@ -78,8 +80,11 @@ pub fn router(models: Models, queue: RequestQueue, settings: &ServerSettings) ->
 }
 
 async fn not_found(uri: Uri) -> ApiError {
-    let message =
-        format!("there is nothing at {}; the API has {} and /v1/models", uri.path(), ENDPOINTS.map(|(path, _)| path).join(", "));
+    let message = format!(
+        "there is nothing at {}; the API has {}, /v1/embeddings and /v1/models",
+        uri.path(),
+        ENDPOINTS.map(|(path, _)| path).join(", ")
+    );
     ApiError::new(StatusCode::NOT_FOUND, message)
 }
 
@@ -116,11 +121,7 @@ async fn require_key(app: Shared, record: CallRecord, call: Request, next: Next)
 
 async fn complete(app: Shared, Extension(record): CallRecord, call: Request, endpoint: Endpoint) -> ApiResult<Response> {
     let key = app.guard.check_key(call.headers())?;
-    let body = read_body(call, app.client_timeout).await?;
-    let (shared, permit) = (app.0.clone(), app.queue.acquire_permit()?);
-    // The permit moves into the task, since tokenizing goes on even if the client hangs up.
-    let reading = spawn_blocking(move || ApiRequest::parse(endpoint, &body, key, &shared.models).map(|parsed| (parsed, permit)));
-    let (parsed, permit) = reading.await.map_err(ApiError::internal)??;
+    let (parsed, permit) = parse(&app, call, move |body, models| ApiRequest::parse(endpoint, body, key, models)).await?;
     if endpoint == Endpoint::CountTokens {
         return Ok(Json(json!({"input_tokens": parsed.requests[0].prompt.len()})).into_response());
     }
@@ -154,6 +155,25 @@ async fn score(app: &App, ApiRequest { served, requests, shape, .. }: &ApiReques
     Ok(scores)
 }
 
+async fn embed(app: Shared, Extension(record): CallRecord, call: Request) -> ApiResult<impl IntoResponse> {
+    let (parsed, _permit) = parse(&app, call, EmbeddingRequest::parse).await?;
+    record.set_model(&parsed.served.name);
+    record.count(TokenCounts { prompt: parsed.tokens(), ..TokenCounts::default() });
+    Ok(Json(parsed.run(&app.queue).await?))
+}
+
+/// Reads a call's body, takes its first permit, and parses it on one of the tokenizers' threads.
+async fn parse<T: Send + 'static>(
+    app: &Arc<App>,
+    call: Request,
+    parse: impl FnOnce(&[u8], &Models) -> ApiResult<T> + Send + 'static,
+) -> ApiResult<(T, Permits)> {
+    let body = read_body(call, app.client_timeout).await?;
+    let (app, permit) = (app.clone(), app.queue.acquire_permit()?);
+    // The permit moves into the task, since tokenizing goes on even if the client hangs up.
+    spawn_blocking(move || parse(&body, &app.models).map(|parsed| (parsed, permit))).await.map_err(ApiError::internal)?
+}
+
 async fn read_body(call: Request, client_timeout: Duration) -> ApiResult<Bytes> {
     let too_large = || ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body has more than {MAX_BODY_BYTES} bytes"));
     if call.body().size_hint().lower() > MAX_BODY_BYTES as u64 {
@@ -167,8 +187,9 @@ async fn read_body(call: Request, client_timeout: Duration) -> ApiResult<Bytes> 
     }
 }
 
-fn describe(ServedModel { name, created, context, .. }: &ServedModel) -> Value {
-    json!({"id": name, "object": "model", "created": created, "owned_by": "shadelm", "context_length": context})
+fn describe(ServedModel { name, created, context, embedding, .. }: &ServedModel) -> Value {
+    let kind = if embedding.is_some() { "embedding" } else { "model" };
+    json!({"id": name, "object": "model", "type": kind, "created": created, "owned_by": "shadelm", "context_length": context})
 }
 
 async fn list_models(app: Shared) -> Json<Value> {

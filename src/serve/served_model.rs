@@ -4,7 +4,10 @@ use super::{
     ServerSettings,
     error::{ApiError, ApiResult},
 };
-use crate::{Engine, Request, text::Tokenizer};
+use crate::{
+    Engine, Request,
+    text::{Embedding, Tokenizer},
+};
 use anyhow::{Context, Result, ensure};
 use axum::http::StatusCode;
 use serde_json::Value;
@@ -20,7 +23,10 @@ pub struct ServedModel {
     pub defaults: Request,
     pub end_tokens: Vec<u32>,
     pub context: usize,
+    /// For a model that embeds, the length of a vector.
     pub vocab: usize,
+    /// `None` for a model that writes text.
+    pub embedding: Option<Embedding>,
 }
 
 pub struct Models {
@@ -45,6 +51,7 @@ impl Models {
                 end_tokens: engine.end_tokens().to_vec(),
                 context: engine.context(),
                 vocab: engine.vocab(),
+                embedding: engine.embedding().cloned(),
             }))
         };
         let all = engines.iter().enumerate().map(served).collect::<Result<_>>()?;
@@ -52,12 +59,18 @@ impl Models {
     }
 
     /// The model for a call's `model`. Clients must name one even where there is no choice, so a lone model has any name.
-    pub fn choose(&self, name: Option<Value>) -> ApiResult<&Arc<ServedModel>> {
-        match name.filter(|_| self.all.len() > 1) {
-            Some(Value::String(name)) => self.find(&name),
-            Some(_) => Err(ApiError::invalid("model", "expected a string")),
-            None => Ok(&self.all[0]),
-        }
+    pub fn choose(&self, name: Option<Value>, to_embed: bool) -> ApiResult<&Arc<ServedModel>> {
+        let fits = |served: &&Arc<ServedModel>| served.embedding.is_some() == to_embed;
+        let served = match name.filter(|_| self.all.len() > 1) {
+            Some(Value::String(name)) => self.find(&name)?,
+            Some(_) => return Err(ApiError::invalid("model", "expected a string")),
+            None => self.all.iter().find(fits).unwrap_or(&self.all[0]),
+        };
+        let why = match to_embed {
+            true => "writes text, and gives no embeddings; serve an embedding model beside it",
+            false => "gives only embeddings, at /v1/embeddings",
+        };
+        Some(served).filter(fits).ok_or_else(|| ApiError::invalid("model", format!("`{}` {why}", served.name)))
     }
 
     pub fn find(&self, name: &str) -> ApiResult<&Arc<ServedModel>> {

@@ -3,6 +3,7 @@
 mod agents;
 mod api;
 pub(super) mod client;
+mod embeddings;
 mod load;
 mod operating;
 mod safety;
