@@ -1,7 +1,6 @@
 """Tool loops through each API's official client. SmolLM2 was not trained to call tools, so the first turn requires a call."""
 
 import json
-from functools import partial
 from typing import Any
 
 import anthropic
@@ -50,7 +49,9 @@ def check_responses(client: Any) -> None:
         assert text and text == events[-1].response.output_text, events
     parsed = client.responses.parse(model=SMOLLM2, input="Name a city.", temperature=0, text_format=City)
     assert isinstance(parsed.output_parsed, City), parsed
-    assert client.responses.create(model=SMOLLM2, input=[QUESTION, *parsed.output, QUESTION], max_output_tokens=1).usage.output_tokens
+    assert client.responses.create(
+        model=SMOLLM2, input=[QUESTION, *parsed.output, QUESTION], max_output_tokens=1
+    ).usage.output_tokens
 
 
 def check_messages(client: Any) -> None:
@@ -73,6 +74,5 @@ def check_messages(client: Any) -> None:
 def check_agents(client: openai.OpenAI, url: str, key: str) -> None:
     check_chat(client)
     check_responses(client)
-    connect = partial(anthropic.Anthropic, base_url=url, max_retries=0, _strict_response_validation=True)
-    with connect(api_key=key) as other:
+    with anthropic.Anthropic(base_url=url, api_key=key, max_retries=0, _strict_response_validation=True) as other:
         check_messages(other)

@@ -7,6 +7,7 @@ import signal
 import subprocess
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import openai
@@ -82,6 +83,16 @@ def check_other_endpoints(client: Any) -> None:
     assert_raises(openai.AuthenticationError, "API key", client.with_options(api_key="wrong").models.list)
 
 
+def check_embeddings(binary: str) -> None:
+    """The client asks for base64, and decodes it. The expected vectors are those of sentence-transformers."""
+    folder = Path(__file__).parent.parent / "tests" / "fixtures" / "embed-bert"
+    case = json.loads((folder / "embeddings.json").read_text())
+    with serving(binary, [str(folder), "--device", "cpu", "--math", "exact"], KEY) as url:
+        reply = openai.OpenAI(base_url=f"{url}/v1", api_key=KEY).embeddings.create(model="any", input=case["texts"][:3])
+    for item, expected in zip(reply.data, case["folder"][:3], strict=True):
+        assert max(abs(a - b) for a, b in zip(item.embedding, expected, strict=True)) < 1e-4, item
+
+
 def check_terminal(binary: str, answer: str) -> None:
     arguments = ["chat", *MODEL, "-t", "0"]
     with pexpect.spawn(binary, arguments, env=os.environ | {"TERM": "xterm"}, encoding="utf-8", timeout=60) as chat:
@@ -112,13 +123,14 @@ def main() -> None:
     run = [args.binary, "run", *MODEL, "--chat", "-t", "0", "-i", QUESTION, "--json"]
     expected = json.loads(subprocess.check_output(run))
     assert "Paris" in expected["text"], expected
-    with serving(args.binary, MODEL, KEY) as url:
-        # Strict validation holds every reply to the client's own types.
-        with openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0, _strict_response_validation=True) as client:
-            check_chat_endpoint(client, expected)
-            check_other_endpoints(client)
-            check_agents(client, url, KEY)
-        print("ok: the openai and anthropic clients", flush=True)
+    # Strict validation holds every reply to the client's own types.
+    connect = partial(openai.OpenAI, api_key=KEY, max_retries=0, _strict_response_validation=True)
+    with serving(args.binary, MODEL, KEY) as url, connect(base_url=f"{url}/v1") as client:
+        check_chat_endpoint(client, expected)
+        check_other_endpoints(client)
+        check_agents(client, url, KEY)
+    check_embeddings(args.binary)
+    print("ok: the openai and anthropic clients", flush=True)
     check_terminal(args.binary, expected["text"])
     print("ok: the terminal chat")
 
