@@ -2,7 +2,7 @@
 
 use super::{
     Message, Tokenizer, TokenizerSource,
-    tokenizer_files::{Contents, Method, SpacePrefix},
+    tokenizer_files::{Contents, gguf::without_our_keys},
 };
 use anyhow::{Result, bail};
 
@@ -38,6 +38,8 @@ pub(crate) fn check_same_ids(
     // A model may lack an added token that it never sees. llama2.c's file never finds a special token in a text.
     let added = before.added.iter().chain(after.added.iter()).filter(|(id, _)| (*id as usize) < size);
     let added = added.filter(|_| !before.is_llama2c() && !after.is_llama2c());
+    // Gemma 3's runs of `▁` are written as ordinary tokens. That changes only a text which has the mark itself.
+    let added = added.filter(|(_, token)| token.chars().any(|character| character != '▁'));
     let around = added.flat_map(|(_, token)| [format!("a{token}b"), format!("a {token} b"), format!("{token}\n{token}")]);
     let specials = before.vocabulary.specials();
     let sampled = (0..size as u32).step_by(size / SAMPLED_TOKENS + 1).filter(|id| !specials.contains(id));
@@ -60,20 +62,20 @@ pub(crate) fn check_same_ids(
         && let Some(difference) = as_in_llama_cpp(gguf, time.as_deref())?.and_then(|theirs| chat_difference(&before, &theirs))
     {
         bail!(
-            "llama.cpp puts a space after each special token, and this tokenizer does not: a chat {difference} there. Add \
-             `Conversion::allow_tokenizer_change` to write the file all the same: shadelm will read it with the source's ids, and \
-             llama.cpp with those spaces, as it reads its own converter's file"
+            "llama.cpp puts a space after each special token of SentencePiece and strips none, and this tokenizer differs: a chat \
+             {difference} there. Add `Conversion::allow_tokenizer_change` to write the file all the same: shadelm will read it with \
+             the source's ids, and llama.cpp with those spaces, as it reads its own converter's file"
         );
     }
     Ok(())
 }
 
-/// The tokenizer of a GGUF file without the key that only we read, if it has that key.
+/// The tokenizer of a GGUF file without the keys that only we read, if it has any.
 fn as_in_llama_cpp(gguf: &TokenizerSource, time: Option<&str>) -> Result<Option<Tokenizer>> {
-    let mut lexicon = gguf.lexicon()?;
-    match &mut lexicon.method {
-        Method::Scores { prefix, .. } if prefix.scheme().is_some() => *prefix = SpacePrefix::Always,
-        _ => return Ok(None),
+    let ours = gguf.lexicon()?;
+    let lexicon = without_our_keys(ours.clone());
+    if lexicon == ours {
+        return Ok(None);
     }
     let mut tokenizer = Tokenizer::new(Contents::Lexicon(lexicon))?;
     tokenizer.hold_clock(time).map(|_| Some(tokenizer))

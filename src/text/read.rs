@@ -20,7 +20,7 @@ impl Tokenizer {
             Contents::Json(json, conventions) => huggingface::tokenizer(json.0.into(), conventions),
             Contents::Llama2c(lexicon) | Contents::Lexicon(lexicon) => match &lexicon.method {
                 Method::Scores { scores, prefix } => scored::tokenizer(&lexicon, scores, *prefix, is_llama2c),
-                Method::Merges { .. } => huggingface::tokenizer(lexicon.to_json()?, lexicon.conventions()),
+                Method::Merges { .. } | Method::Ranks { .. } => huggingface::tokenizer(lexicon.to_json()?, lexicon.conventions()),
             },
         }
     }

@@ -3,7 +3,7 @@
 use super::{
     Tokenizer, Vocabulary,
     chat::Chat,
-    tokenizer_files::{Kind, Lexicon, SpacePrefix, byte_piece, llama2c},
+    tokenizer_files::{Kind, Lexicon, SpacePrefix, Stripping, byte_piece, llama2c},
 };
 use aho_corasick::{AhoCorasick, MatchKind};
 use anyhow::{Context, Result, ensure};
@@ -28,6 +28,7 @@ struct Pieces {
     /// The tokens that are matched whole, which an Aho-Corasick automaton finds. llama2.c has none.
     whole: Vec<(u32, Kind)>,
     finder: AhoCorasick,
+    stripping: Stripping,
     specials: Vec<u32>,
     prefix: SpacePrefix,
     bos: Option<u32>,
@@ -51,6 +52,7 @@ pub(super) fn tokenizer(lexicon: &Lexicon, scores: &[f32], prefix: SpacePrefix, 
         byte_ids: [tokens().find(|(_, token)| token.1 == Kind::Unknown).map(|(id, _)| id); 256],
         whole: whole().map(|(id, token)| (id, token.1)).collect(),
         finder: AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(whole().map(|(_, token)| &token.0))?,
+        stripping: lexicon.stripping.clone(),
         specials: tokens().filter(|(_, (_, kind))| kind.is_whole() && *kind != Kind::Added).map(|(id, _)| id).collect(),
         prefix,
         bos: lexicon.bos,
@@ -168,10 +170,12 @@ impl Vocabulary for Pieces {
         let mut done = 0;
         for found in self.finder.find_iter(text) {
             let (id, kind) = self.whole[found.pattern()];
-            if !plain || kind == Kind::Added {
-                self.encode_plain(&text[done..found.start()], done == 0, ids)?;
+            // A token of whitespace may lie in what the one before it has stripped.
+            if (!plain || kind == Kind::Added) && found.start() >= done {
+                let (before, after) = (&text[done..found.start()], &text[found.end()..]);
+                self.encode_plain(if self.stripping.left.contains(&id) { before.trim_end() } else { before }, done == 0, ids)?;
                 ids.push(id);
-                done = found.end();
+                done = text.len() - if self.stripping.right.contains(&id) { after.trim_start() } else { after }.len();
             }
         }
         self.encode_plain(&text[done..], done == 0, ids)

@@ -4,14 +4,7 @@ use super::*;
 use crate::model::Conversion;
 
 /// The cases that give other ids as a GGUF file, in shadelm or in llama.cpp.
-const NOT_IN_GGUF: [&str; 6] = [
-    "flags only in the decoder",
-    "flags only in tokenizer.json",
-    "flags only in the map",
-    "a template with another named token",
-    "Llama's class",
-    "Llama's default tokens",
-];
+const NOT_IN_GGUF: [&str; 3] = ["a template with another named token", "Llama's class", "Llama's default tokens"];
 
 static CASES: LazyLock<Value> = LazyLock::new(|| read_json(&fixture("tokenizers/cases.json")));
 

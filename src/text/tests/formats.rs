@@ -62,6 +62,28 @@ fn special_tokens_bos_and_the_chat_template_survive() {
     }
 }
 
+/// A case's name is the one by which llama.cpp knows its rule.
+#[test]
+fn each_familys_rule_gives_the_librarys_ids_in_gguf_and_back() {
+    let all = read_json(&fixture("tokenizers/rules.json"));
+    for case in all["cases"].as_array().unwrap() {
+        let (mut json, name) = (case["keys"].clone(), case["name"].as_str().unwrap());
+        json["model"] = all["bases"][case["base"].as_str().unwrap()]["model"].clone();
+        json["model"]["ignore_merges"] = case["keys"]["model"]["ignore_merges"].clone();
+        for names in [&[][..], &["a.gguf"], &["a.gguf", "b"]] {
+            let (_folder, file) = through(json.to_string().as_bytes(), 400, names).unwrap();
+            let tokenizer = Tokenizer::load(&file).unwrap();
+            for (text, ids) in all["texts"].as_array().unwrap().iter().zip(case["ids"].as_array().unwrap()) {
+                assert_eq!(json!(tokenizer.encode(text.as_str().unwrap()).unwrap()), *ids, "{name} through {names:?}: {text}");
+            }
+            if names.len() == 1 {
+                let keys = crate::format::gguf::read_keys(&fs::read(file).unwrap().into()).unwrap();
+                assert!(keys.0.values().any(|value| value == name), "no key is {name}");
+            }
+        }
+    }
+}
+
 #[test]
 fn llama2cs_file_comes_back_byte_for_byte() {
     let (_folder, file) = through(&tokenizer_bin(), 270, &["a.gguf", "b.bin", "c", "d/e.bin"]).unwrap();

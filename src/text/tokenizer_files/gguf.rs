@@ -1,6 +1,6 @@
 //! The tokenizer in a GGUF file's keys.
 
-use super::{Kind, Lexicon, Method, SpacePrefix, Split, end_tokens::ends_turn, llama2c};
+use super::{Kind, Lexicon, Method, SpacePrefix, Split, Stripping, end_tokens::ends_turn, lexicon::scores_by_merge, llama2c};
 use crate::{
     format::{
         gguf::{self, Writer},
@@ -23,29 +23,21 @@ const LEADING_SPACE: &str = "tokenizer.ggml.add_space_prefix";
 const PREPEND_SCHEME: &str = "tokenizer.ggml.prepend_scheme";
 const ADD_BOS: &str = "tokenizer.ggml.add_bos_token";
 const TEMPLATE: &str = "tokenizer.chat_template";
-
-/// A rule's first name is the one that is written.
-const SPLITS: [(&str, Split); 9] = [
-    ("gpt-2", Split::Gpt2),
-    ("smollm", Split::SmolLm),
-    ("llama-bpe", Split::Llama3),
-    ("llama3", Split::Llama3),
-    ("llama-v3", Split::Llama3),
-    ("falcon3", Split::Llama3),
-    ("qwen2", Split::Qwen2),
-    ("megrez", Split::Qwen2),
-    ("deepseek-r1-qwen", Split::Qwen2),
-];
+/// Only shadelm reads these two lists of ids. llama.cpp knows which tokens strip whitespace from the model's name.
+const LSTRIP: &str = "tokenizer.ggml.lstrip_token_ids";
+const RSTRIP: &str = "tokenizer.ggml.rstrip_token_ids";
+const NAME: &str = "general.name";
 
 pub(super) fn read(bytes: &Bytes) -> Result<Lexicon> {
     let keys = gguf::read_keys(bytes)?;
     let method = match keys.require::<String>(MODEL)?.as_str() {
         "gpt2" => Method::Merges { split: read_split(&keys)?, merges: keys.require(MERGES)? },
         "llama" => Method::Scores { scores: keys.require(SCORES)?, prefix: read_prefix(&keys)? },
+        "gemma4" => Method::Ranks { merges: keys.require(MERGES)? },
         other => {
             bail!(
-                "`{MODEL}` is `{other}`, which is not supported; shadelm has `gpt2` and `llama`, or name a tokenizer \
-                 with `Options::tokenizer`"
+                "`{MODEL}` is `{other}`, which is not supported; shadelm has `gpt2`, `llama` and `gemma4`, or name a \
+                 tokenizer with `Options::tokenizer`"
             )
         }
     };
@@ -62,18 +54,35 @@ pub(super) fn read(bytes: &Bytes) -> Result<Lexicon> {
         Some(id) if id as usize >= texts.len() => bail!("`{key}` is {id}, but there are {} tokens", texts.len()),
         id => Ok(id),
     };
-    let expects_bos = matches!(method, Method::Scores { .. } | Method::Merges { split: Split::Llama3, .. });
+    let expects_bos = if let Method::Merges { split, .. } = method { split.adds_bos() } else { true };
     let add_bos = keys.get(ADD_BOS)?.unwrap_or(expects_bos);
     // llama.cpp takes Llama 2's BOS for a SentencePiece file that names none.
     let implied_bos = Some(llama2c::BOS).filter(|_| add_bos && texts.len() > 1 && matches!(method, Method::Scores { .. }));
-    Ok(Lexicon {
-        bos: id(BOS)?.or(implied_bos),
-        eos: id(EOS)?,
-        add_bos,
-        template: keys.get(TEMPLATE)?,
-        tokens: texts.into_iter().zip(kinds).collect(),
-        method,
-    })
+    let (bos, eos) = (id(BOS)?.or(implied_bos), id(EOS)?);
+    let tokens = Vec::from_iter(texts.into_iter().zip(kinds));
+    let name = keys.get::<String>(NAME)?.unwrap_or_default().to_lowercase();
+    let implied = if name.contains("phi-3") || name.contains("phi3") { phi3_stripping(&tokens) } else { Stripping::default() };
+    let stripping = Stripping { left: keys.get(LSTRIP)?.unwrap_or_default(), right: keys.get(RSTRIP)?.unwrap_or(implied.right) };
+    Ok(Lexicon { tokens, method, stripping, bos, eos, add_bos, template: keys.get(TEMPLATE)? })
+}
+
+/// What llama.cpp takes for a model that is named Phi-3.
+fn phi3_stripping(tokens: &[(String, Kind)]) -> Stripping {
+    let strips = |(text, kind): &(String, Kind)| kind.is_whole() && !["<unk>", "<s>", "<|endoftext|>"].contains(&text.as_str());
+    Stripping { right: (0..).zip(tokens).filter(|(_, token)| strips(token)).map(|(id, _)| id).collect(), ..Stripping::default() }
+}
+
+/// The `lexicon` of a file from [`write()`], as llama.cpp reads that file.
+pub fn without_our_keys(mut lexicon: Lexicon) -> Lexicon {
+    if let Method::Scores { prefix, .. } = &mut lexicon.method
+        && prefix.scheme().is_some()
+    {
+        *prefix = SpacePrefix::Always;
+    }
+    if lexicon.stripping != phi3_stripping(&lexicon.tokens) {
+        lexicon.stripping = Stripping::default();
+    }
+    lexicon
 }
 
 fn read_prefix(keys: &Json) -> Result<SpacePrefix> {
@@ -92,8 +101,8 @@ fn read_split(keys: &Json) -> Result<Split> {
         _ => "default",
     };
     let name = keys.get::<String>(SPLIT)?.unwrap_or(implied.into());
-    SPLITS.iter().find(|split| split.0 == name).map(|split| split.1).with_context(|| {
-        let known = SPLITS.map(|split| split.0).join(", ");
+    Split::NAMES.iter().find(|split| split.0 == name).map(|split| split.1).with_context(|| {
+        let known = Split::NAMES.map(|split| split.0).join(", ");
         format!(
             "`{SPLIT}` is `{name}`, which is not supported; shadelm has {known}, or name a tokenizer with `Options::tokenizer`"
         )
@@ -103,11 +112,11 @@ fn read_split(keys: &Json) -> Result<Split> {
 /// Writes all but the ids of BOS and EOS, which a model has without a tokenizer too.
 pub fn write(lexicon: Option<&Lexicon>, vocab: usize, writer: &mut Writer) {
     let Some(lexicon) = lexicon else { return writer.key(MODEL, "none") };
-    let Lexicon { tokens, method, add_bos, template, .. } = lexicon.clone().resized(vocab);
+    let Lexicon { tokens, method, stripping, add_bos, template, .. } = lexicon.clone().resized(vocab);
     match method {
         Method::Merges { merges, split } => {
             writer.key(MODEL, "gpt2");
-            writer.key(SPLIT, SPLITS.iter().find(|known| known.1 == split).map_or("default", |known| known.0));
+            writer.key(SPLIT, Split::NAMES.iter().find(|known| known.1 == split).map_or("default", |known| known.0));
             writer.key(MERGES, Vec::from_iter(merges.iter().map(String::as_str)));
         }
         Method::Scores { scores, prefix } => {
@@ -118,6 +127,18 @@ pub fn write(lexicon: Option<&Lexicon>, vocab: usize, writer: &mut Writer) {
                 writer.key(PREPEND_SCHEME, scheme);
             }
         }
+        Method::Ranks { merges } => {
+            writer.key(MODEL, "gemma4");
+            writer.key(MERGES, Vec::from_iter(merges.iter().map(String::as_str)));
+            writer.key(SCORES, scores_by_merge(&tokens, &merges));
+            writer.key(LEADING_SPACE, false);
+        }
+    }
+    if !stripping.right.is_empty() && stripping == phi3_stripping(&tokens) {
+        writer.key(NAME, "Phi-3");
+    }
+    for (key, ids) in [(LSTRIP, stripping.left), (RSTRIP, stripping.right)].into_iter().filter(|(_, ids)| !ids.is_empty()) {
+        writer.key(key, Vec::from_iter(ids));
     }
     writer.key(TOKENS, Vec::from_iter(tokens.iter().map(|token| token.0.as_str())));
     writer.key(KINDS, Vec::from_iter(tokens.iter().map(|token| token.1 as i32)));

@@ -1,8 +1,10 @@
 //! A `tokenizer.json`: writing it with its settings, and finding the lexicon that it describes.
 
 use super::{
-    Conventions, Kind, Lexicon, Method, SETTINGS, SpacePrefix, Split, TEMPLATE, TOKENIZER, byte_piece, lexicon::padding,
-    settings::read_added, to_json::pre_tokenizer,
+    Conventions, Kind, Lexicon, Method, SETTINGS, SpacePrefix, Split, Stripping, TEMPLATE, TOKENIZER, byte_piece,
+    lexicon::{padding, scores_by_merge},
+    settings::{AddedToken, read_added},
+    to_json::gemma_pre_tokenizer,
 };
 use crate::format::{file, json::Json};
 use anyhow::{Result, bail, ensure};
@@ -43,13 +45,18 @@ pub(super) fn to_lexicon(json: Json, conventions: Conventions) -> Result<Lexicon
         Merge::Joined(joined) => joined,
         Merge::Pair(pair) => pair.join(" "),
     });
+    let (merges, added) = (Vec::from_iter(merges), read_added(&json)?);
+    let ids_where =
+        |flag: fn(&AddedToken) -> bool| added.iter().filter(|token| flag(token)).map(|token| token.id as u32).collect();
+    let stripping = Stripping { left: ids_where(|token| token.lstrip), right: ids_where(|token| token.rstrip) };
     let is_sentencepiece = model.get("byte_fallback")? == Some(true);
-    let tokens = read_tokens(&json, &model, is_sentencepiece)?;
+    let tokens = read_tokens(added, &model, is_sentencepiece)?;
     let ids: HashMap<&str, u32> = tokens.iter().zip(0..).map(|(token, id)| (token.0.as_str(), id)).collect();
 
     let part = |key| steps(json.0.get(key).unwrap_or(&Value::Null));
-    let (normalizers, splitters) = (part("normalizer"), part("pre_tokenizer"));
+    let (normalizers, mut splitters) = (part("normalizer"), part("pre_tokenizer"));
     let method = if is_sentencepiece {
+        let is_gemma = !normalizers.is_empty() && splitters.pop_if(|step| **step == gemma_pre_tokenizer()).is_some();
         let spells_spaces = |step: &&Value| {
             step["prepend"] == "▁" || step["replacement"] == "▁" || step["pattern"]["String"] == " " && step["content"] == "▁"
         };
@@ -64,38 +71,42 @@ pub(super) fn to_lexicon(json: Json, conventions: Conventions) -> Result<Lexicon
             }
             _ => None,
         };
-        // A token's score is its best merge's place in the list.
-        let mut scores = vec![0.0; tokens.len()];
-        for (rank, merge) in merges.enumerate().rev() {
-            ids.get(merge.replacen(' ', "", 1).as_str()).inspect(|&&id| scores[id as usize] = -(rank as f32));
+        match normalizers.iter().chain(&splitters).find_map(prefix).unwrap_or(SpacePrefix::Never) {
+            SpacePrefix::Never if is_gemma => Method::Ranks { merges },
+            prefix => Method::Scores { scores: scores_by_merge(&tokens, &merges), prefix },
         }
-        Method::Scores { scores, prefix: normalizers.iter().chain(&splitters).find_map(prefix).unwrap_or(SpacePrefix::Never) }
     } else {
         let is_it =
-            |split: &Split| steps(&pre_tokenizer(*split)).iter().map(split_settings).eq(splitters.iter().map(split_settings));
-        let Some(split) = [Split::Gpt2, Split::SmolLm, Split::Llama3, Split::Qwen2].into_iter().find(is_it) else {
-            bail!("its `pre_tokenizer` is not that of GPT-2, SmolLM, Llama 3 or Qwen");
+            |split: &Split| steps(&split.pre_tokenizer()).iter().map(split_settings).eq(splitters.iter().map(split_settings));
+        // Two rules differ only in this setting.
+        let ignores_merges = model.is_set("ignore_merges");
+        let found = Split::NAMES.into_iter().map(|(_, split)| split).filter(is_it);
+        let Some(split) = found.max_by_key(|split| split.ignores_merges() == ignores_merges) else {
+            bail!("its `pre_tokenizer` is none of {}", Split::NAMES.map(|(name, _)| name).join(", "));
         };
         ensure!(
-            normalizers.iter().all(|step| step["type"] == "NFC" && split == Split::Qwen2),
+            normalizers.iter().all(|step| step["type"] == "NFC" && split.normalizes()),
             "its `normalizer` fits no other format"
         );
-        Method::Merges { merges: merges.collect(), split }
+        Method::Merges { merges, split }
     };
 
     let first = first_token(&json);
     let bos = conventions.named.get("bos_token").map(String::as_str).or(first).and_then(|text| ids.get(text).copied());
     let eos = conventions.eos_candidates().find_map(|text| ids.get(text).copied().filter(|&id| tokens[id as usize].1.is_whole()));
-    Ok(Lexicon { add_bos: first.is_some(), template: conventions.template, tokens, method, bos, eos })
+    Ok(Lexicon { add_bos: first.is_some(), template: conventions.template, tokens, method, stripping, bos, eos })
 }
 
-fn read_tokens(json: &Json, model: &Json, is_sentencepiece: bool) -> Result<Vec<(String, Kind)>> {
+fn read_tokens(added: Vec<AddedToken>, model: &Json, is_sentencepiece: bool) -> Result<Vec<(String, Kind)>> {
     let (vocab, unknown) = (model.require::<HashMap<String, usize>>("vocab")?, model.get::<String>("unk_token")?);
+    let size = vocab.len();
     let plain = vocab.into_iter().map(|(text, id)| {
         let kind = if is_sentencepiece && byte_piece(&text).is_some() { Kind::Byte } else { Kind::Normal };
         (id, text, kind)
     });
-    let added = read_added(json)?.into_iter();
+    // Gemma 3 lists runs of `▁` as added tokens. Only merges can make them of spaces, and llama.cpp would print the marks.
+    let added =
+        added.into_iter().filter(|token| !(is_sentencepiece && token.id < size && token.content.chars().all(|mark| mark == '▁')));
     let added = added.map(|token| (token.id, token.content, if token.special { Kind::Control } else { Kind::Added }));
     let mut tokens = Vec::new();
     for (id, text, kind) in plain.chain(added) {
@@ -116,7 +127,9 @@ fn steps(stage: &Value) -> Vec<&Value> {
 
 /// The settings that decide where a pre-tokenizer cuts, with its defaults filled in.
 fn split_settings(step: &&Value) -> Value {
-    let flags =
-        [step["use_regex"] != false, step["add_prefix_space"] == true, step["individual_digits"] == true, step["invert"] == true];
-    json!([step["type"], step["pattern"], step["behavior"], flags])
+    let flags = [step["use_regex"] != false, step["add_prefix_space"] == true, step["individual_digits"] == true];
+    // Each character is in some match of these patterns, so to keep only the matches is to isolate them.
+    let isolates = step["behavior"] == if step["invert"] == true { "Removed" } else { "Isolated" };
+    let pattern = step["pattern"]["Regex"].as_str().map(|pattern| pattern.replace('\r', r"\r").replace('\n', r"\n"));
+    json!([step["type"], pattern, isolates, flags])
 }

@@ -1,7 +1,11 @@
 //! A tokenizer apart from any format. It has what GGUF has, which every other format can be made from.
 
+use super::Split;
 use anyhow::{Result, ensure};
-use std::{collections::HashMap, sync::LazyLock};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::LazyLock,
+};
 
 /// The longest token that merges are worked out for.
 const MAX_TOKEN_BYTES: usize = 1024;
@@ -14,6 +18,7 @@ pub struct Lexicon {
     /// The tokens by id, spelled as `method` spells them.
     pub tokens: Vec<(String, Kind)>,
     pub method: Method,
+    pub stripping: Stripping,
     pub bos: Option<u32>,
     pub eos: Option<u32>,
     pub add_bos: bool,
@@ -48,6 +53,8 @@ pub enum Method {
     Merges { merges: Vec<String>, split: Split },
     /// SentencePiece's BPE: tokens spell a space as `▁`, and neighbours join into the token with the best score.
     Scores { scores: Vec<f32>, prefix: SpacePrefix },
+    /// Gemma's BPE: SentencePiece's spelling with no space before a text, and merges as `left right`, best first.
+    Ranks { merges: Vec<String> },
 }
 
 /// Which of the stretches of text between added tokens get a space before them.
@@ -75,13 +82,11 @@ impl SpacePrefix {
     }
 }
 
-/// The rule that cuts a text into words, which no merge crosses.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Split {
-    Gpt2,
-    SmolLm,
-    Llama3,
-    Qwen2,
+/// The ids of the added tokens that take the whitespace before them, and of those that take the whitespace after them.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Stripping {
+    pub left: BTreeSet<u32>,
+    pub right: BTreeSet<u32>,
 }
 
 impl Lexicon {
@@ -90,6 +95,7 @@ impl Lexicon {
         Self {
             tokens: (0..=u8::MAX).map(|byte| (spell(&[byte]), Kind::Normal)).collect(),
             method: Method::Merges { merges: Vec::new(), split: Split::Gpt2 },
+            stripping: Stripping::default(),
             bos: None,
             eos: None,
             add_bos: false,
@@ -138,6 +144,16 @@ pub fn merges_by_score(tokens: &[(String, Kind)], score: impl Fn(usize) -> f32) 
     }
     merges.sort_by(|a, b| b.0.total_cmp(&a.0).then(b.1[0].len().cmp(&a.1[0].len())));
     Ok(merges.into_iter().map(|merge| merge.1).collect())
+}
+
+/// The reverse of [`merges_by_score`]: a token's score falls with its best merge's place in the list.
+pub fn scores_by_merge(tokens: &[(String, Kind)], merges: &[String]) -> Vec<f32> {
+    let ids: HashMap<&str, usize> = tokens.iter().zip(0..).map(|(token, id)| (token.0.as_str(), id)).collect();
+    let mut scores = vec![0.0; tokens.len()];
+    for (rank, merge) in merges.iter().enumerate().rev() {
+        ids.get(merge.replacen(' ', "", 1).as_str()).inspect(|&&id| scores[id] = -(rank as f32));
+    }
+    scores
 }
 
 fn unprintable() -> impl Iterator<Item = u8> {

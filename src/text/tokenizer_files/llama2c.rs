@@ -53,7 +53,15 @@ pub(super) fn read(bytes: &Bytes) -> Result<Lexicon> {
         check_byte(text, id).context("not a llama2.c tokenizer")?;
     }
     let method = Method::Scores { scores, prefix: SpacePrefix::Always };
-    Ok(Lexicon { tokens, method, bos: Some(BOS), eos: Some(EOS), add_bos: true, template: Some(TEMPLATE.into()) })
+    Ok(Lexicon {
+        tokens,
+        method,
+        stripping: Default::default(),
+        bos: Some(BOS),
+        eos: Some(EOS),
+        add_bos: true,
+        template: Some(TEMPLATE.into()),
+    })
 }
 
 fn check_byte(text: &str, id: usize) -> Result<()> {

@@ -38,7 +38,7 @@ pub(super) fn read(bytes: &Bytes) -> Result<Lexicon> {
     cursor.finish()?;
     let merges = merges_by_score(&tokens, |id| -(id as f32))?.iter().map(|pair| pair.join(" ")).collect();
     let method = Method::Merges { merges, split: Split::Gpt2 };
-    Ok(Lexicon { tokens, method, bos: Some(end), eos: Some(end), add_bos: false, template: None })
+    Ok(Lexicon { tokens, method, stripping: Default::default(), bos: Some(end), eos: Some(end), add_bos: false, template: None })
 }
 
 /// Writes version 2 of the file.

@@ -10,10 +10,12 @@ pub mod llmc;
 mod names;
 mod settings;
 mod source;
+mod split;
 mod to_json;
 
-pub use lexicon::{BYTE_TEMPLATE, Kind, Lexicon, Method, SpacePrefix, Split, byte_piece, spelled_byte};
+pub use lexicon::{BYTE_TEMPLATE, Kind, Lexicon, Method, SpacePrefix, Stripping, byte_piece, spelled_byte};
 pub use names::*;
 pub use settings::Conventions;
 pub use source::TokenizerSource;
 pub(crate) use source::{Contents, check_replaced, check_unread};
+pub use split::Split;

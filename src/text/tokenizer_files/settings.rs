@@ -4,8 +4,7 @@
 
 use super::{
     ADDED_TOKENS, Lexicon, NAMED_TEMPLATE, PROCESSOR_TEMPLATE, SETTINGS, SPECIAL_TOKENS, SpacePrefix, TEMPLATE,
-    end_tokens::ends_turn,
-    to_json::{byte_level, sentencepiece_steps},
+    end_tokens::ends_turn, split::byte_level, to_json::sentencepiece_steps,
 };
 use crate::format::{file, json::Json};
 use anyhow::{Context, Result, ensure};
@@ -47,9 +46,9 @@ pub(super) struct AddedToken {
     #[serde(default)]
     single_word: bool,
     #[serde(default)]
-    lstrip: bool,
+    pub lstrip: bool,
     #[serde(default)]
-    rstrip: bool,
+    pub rstrip: bool,
     /// By default, the opposite of `special`.
     normalized: Option<bool>,
 }

@@ -121,7 +121,7 @@ impl Contents {
 /// Whether the files that were made from llama2.c's `original` have been changed since, as by a new token or template.
 fn is_outdated(original: &Path) -> bool {
     let facts = |path: &Path| {
-        let Lexicon { mut tokens, method, bos, eos, add_bos, template } = Contents::read(path).ok()?.into_lexicon().ok()?;
+        let Lexicon { mut tokens, method, bos, eos, add_bos, template, .. } = Contents::read(path).ok()?.into_lexicon().ok()?;
         let (count, is_plain) = (tokens.len(), matches!(method, Method::Scores { prefix: SpacePrefix::Always, .. }));
         tokens.retain(|token| token.1.is_whole());
         Some((count, tokens, is_plain, bos, eos, add_bos, template))

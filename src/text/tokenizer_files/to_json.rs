@@ -1,11 +1,8 @@
 //! A lexicon as the `tokenizers` library takes it.
 
-use super::{Kind, Lexicon, Method, SpacePrefix, Split, lexicon::merges_by_score};
+use super::{Kind, Lexicon, Method, SpacePrefix, lexicon::merges_by_score, split::byte_level};
 use anyhow::Result;
 use serde_json::{Map, Value, json};
-
-const LLAMA3: &str =
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 impl Lexicon {
     /// A `tokenizer.json`.
@@ -14,21 +11,27 @@ impl Lexicon {
         let tokens = || self.tokens[..used].iter().zip(0u32..);
         let added = tokens().filter(|((_, kind), _)| kind.is_whole());
         let added = added.map(|((text, kind), id)| {
-            let special = *kind != Kind::Added;
-            json!({"id": id, "content": text, "special": special, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false})
+            let (special, lstrip, rstrip) = (*kind != Kind::Added, self.stripping.left.contains(&id), self.stripping.right.contains(&id));
+            json!({"id": id, "content": text, "special": special, "single_word": false, "lstrip": lstrip, "rstrip": rstrip, "normalized": false})
         });
+        let sentencepiece = |prefix, merges: Value| {
+            let unknown = self.tokens.iter().find(|token| token.1 == Kind::Unknown).map(|token| &token.0);
+            let mut json = sentencepiece_steps(prefix);
+            json["model"] =
+                json!({"type": "BPE", "unk_token": unknown, "fuse_unk": true, "byte_fallback": true, "merges": merges});
+            json
+        };
         let mut json = match &self.method {
             Method::Merges { merges, split } => json!({
-                "normalizer": (*split == Split::Qwen2).then(|| json!({"type": "NFC"})),
-                "pre_tokenizer": pre_tokenizer(*split),
+                "normalizer": split.normalizes().then(|| json!({"type": "NFC"})),
+                "pre_tokenizer": split.pre_tokenizer(),
                 "decoder": byte_level(true),
-                "model": {"type": "BPE", "ignore_merges": *split == Split::Llama3, "merges": merges},
+                "model": {"type": "BPE", "ignore_merges": split.ignores_merges(), "merges": merges},
             }),
-            Method::Scores { scores, prefix } => {
-                let unknown = self.tokens.iter().find(|token| token.1 == Kind::Unknown).map(|token| &token.0);
-                let (mut json, merges) = (sentencepiece_steps(*prefix), merges_by_score(&self.tokens, |id| scores[id])?);
-                json["model"] =
-                    json!({"type": "BPE", "unk_token": unknown, "fuse_unk": true, "byte_fallback": true, "merges": merges});
+            Method::Scores { scores, prefix } => sentencepiece(*prefix, json!(merges_by_score(&self.tokens, |id| scores[id])?)),
+            Method::Ranks { merges } => {
+                let mut json = sentencepiece(SpacePrefix::Never, json!(merges));
+                json["pre_tokenizer"] = gemma_pre_tokenizer();
                 json
             }
         };
@@ -63,18 +66,7 @@ pub(super) fn sentencepiece_steps(prefix: SpacePrefix) -> Value {
     })
 }
 
-pub(super) fn byte_level(use_regex: bool) -> Value {
-    json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": use_regex})
-}
-
-pub(super) fn pre_tokenizer(split: Split) -> Value {
-    let matches =
-        |pattern: &str| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
-    let steps = match split {
-        Split::Gpt2 => return byte_level(true),
-        Split::SmolLm => [json!({"type": "Digits", "individual_digits": true}), byte_level(true)],
-        Split::Llama3 => [matches(LLAMA3), byte_level(false)],
-        Split::Qwen2 => [matches(&LLAMA3.replace("{1,3}", "")), byte_level(false)],
-    };
-    json!({"type": "Sequence", "pretokenizers": steps})
+/// It cuts nothing, since the normalizer leaves no space.
+pub(super) fn gemma_pre_tokenizer() -> Value {
+    json!({"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": false})
 }
