@@ -1,5 +1,4 @@
 //! Declares a module's tensors, and says how the files differ from memory.
-#![allow(dead_code)]
 
 use super::{Axis, GgufValues, Module, Order, Param, Role};
 use crate::{

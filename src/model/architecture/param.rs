@@ -62,12 +62,10 @@ pub enum GgufValues {
         times: f32,
     },
     /// `−exp(w)`
-    #[allow(dead_code)]
     NegativeExp,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(dead_code)]
 pub enum Axis {
     Rows,
     Columns,

@@ -1,7 +1,7 @@
 //! Gemma 4: Gemma 3 with plain gains, larger heads in the layers with no window, and a norm on the values.
 //!
 //! The small models give each layer an input of its own, and their last layers reuse earlier keys and values. In the
-//! large ones, a layer with no window makes its values with the keys' matrix.
+//! large ones, a layer with no window makes its values with the keys' matrix. One has experts beside its feed-forward network.
 
 use super::{
     gemma3::{GGUF_PATTERN, Gemma},
@@ -9,8 +9,8 @@ use super::{
 };
 use crate::{
     format::json::{Json, MAX_SIZE},
-    graph::{Activation, Value},
-    model::architecture::{Architecture, Family, GgufReader, GgufWriter, Layer, Module, Rotary, Sizes},
+    graph::{Activation, Graph, Value},
+    model::architecture::{Architecture, Experts, ExpertsForm, Family, GgufReader, GgufWriter, Layer, Module, Rotary, Sizes},
 };
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
@@ -30,6 +30,7 @@ pub struct Gemma4 {
     k_eq_v: bool,
     /// Channels in each layer's own input, or 0.
     input_width: usize,
+    experts: Option<Experts>,
 }
 
 impl Architecture for Gemma4 {
@@ -74,6 +75,7 @@ impl Architecture for Gemma4 {
 
             let h = m.rms_norm("pre_feedforward_layernorm", x, eps);
             let h = m.gated_mlp("mlp", h, layers[index].ffn, Activation::Gelu);
+            let h = self.experts.map_or(h, |experts| add_experts(m, x, h, experts, eps));
             let h = m.rms_norm("post_feedforward_layernorm", h, eps);
             let mut x = m.add(x, h);
 
@@ -129,12 +131,13 @@ impl Architecture for Gemma4 {
         if input_width > 0 {
             json.allow("vocab_size_per_layer_input", &[sizes.vocab])?;
         }
-        json.refuse(&["enable_moe_block"])?;
-        Ok((sizes, Self { gemma, first_shared, k_eq_v, input_width }.checked()?))
+        let experts = || Experts::from_json(&json, "top_k_experts", "moe_intermediate_size");
+        let experts = json.is_set("enable_moe_block").then(experts).transpose()?;
+        Ok((sizes, Self { gemma, first_shared, k_eq_v, input_width, experts }.checked()?))
     }
 
     fn to_json(&self, sizes: Sizes) -> Result<Json> {
-        let layers = &self.gemma.llama.layers;
+        let (layers, experts) = (&self.gemma.llama.layers, self.experts);
         let (first, last) = (layers[0], layers[layers.len() - 1]);
         let sliding = layers.iter().zip(&self.gemma.slides).find(|(_, slides)| **slides).map_or(last, |(layer, _)| *layer);
         let llama = Llama { layers: vec![Layer { ffn: first.ffn, ..sliding }; layers.len()], ..self.gemma.llama.clone() };
@@ -148,6 +151,10 @@ impl Architecture for Gemma4 {
             "use_double_wide_mlp": last.ffn != first.ffn,
             "hidden_size_per_layer_input": self.input_width,
             "vocab_size_per_layer_input": sizes.vocab,
+            "enable_moe_block": experts.is_some(),
+            "num_experts": experts.map(|experts| experts.count),
+            "top_k_experts": experts.map(|experts| experts.used),
+            "moe_intermediate_size": experts.map(|experts| experts.ffn),
         }));
         let held = Self::from_json(&json)?.1.gemma;
         ensure!(
@@ -158,11 +165,12 @@ impl Architecture for Gemma4 {
     }
 
     fn from_gguf(gguf: &mut GgufReader) -> Result<Self> {
+        let experts = gguf.keys.is_set(&gguf.family.gguf_key("expert_count")).then(|| Experts::from_gguf(gguf)).transpose()?;
         let gemma = Gemma::from_gguf(gguf)?;
         let first_shared = gemma.slides.len().saturating_sub(gguf.take(GGUF_SHARED)?.unwrap_or(0));
         let first_full = gemma.slides.iter().position(|slides| !slides);
         let k_eq_v = first_full.is_some_and(|index| !gguf.tensors.contains_key(&format!("blk.{index}.attn_v.weight")));
-        Self { gemma, first_shared, k_eq_v, input_width: gguf.take(GGUF_INPUT)?.unwrap_or(0) }.checked()
+        Self { gemma, first_shared, k_eq_v, input_width: gguf.take(GGUF_INPUT)?.unwrap_or(0), experts }.checked()
     }
 
     fn to_gguf(&self, gguf: &mut GgufWriter) -> Result<()> {
@@ -173,6 +181,7 @@ impl Architecture for Gemma4 {
         gguf.size("attention.value_length_swa", self.gemma.sliding_rotary.head_size());
         gguf.size(GGUF_SHARED, llama.layers.len() - self.first_shared);
         gguf.size(GGUF_INPUT, self.input_width);
+        self.experts.into_iter().for_each(|experts| experts.to_gguf(gguf));
         self.gemma.to_gguf(gguf, &llama)
     }
 }
@@ -224,6 +233,20 @@ impl Gemma4 {
         ensure!(self.input_width <= MAX_SIZE / slides.len(), "the layers' inputs are wider than the limit of {MAX_SIZE}");
         Ok(self)
     }
+}
+
+/// The sum of the experts' output for `x` and the `dense` network's, each with its own norm.
+fn add_experts(m: &mut Module, x: Value, dense: Value, experts: Experts, eps: f32) -> Value {
+    let (dense, width) = (m.rms_norm("post_feedforward_layernorm_1", dense, eps), m.sizes.width);
+    let gain = m.vector("router.scale", width, 1.0..1.0);
+    let h = Graph::rms_norm(m, x, gain, eps);
+    let h = m.scale(h, (width as f32).sqrt().recip());
+    let scores = m.linear("router.proj", h, experts.count);
+    let scale = m.vector("router.per_expert_scale", experts.count, 1.0..1.0);
+    let h = m.rms_norm("pre_feedforward_layernorm_2", x, eps);
+    let h = m.experts("experts", h, scores, experts, ExpertsForm { scale: Some(scale), ..ExpertsForm::new(Activation::Gelu) });
+    let h = m.rms_norm("post_feedforward_layernorm_2", h, eps);
+    m.add(dense, h)
 }
 
 /// The keys that some layers have in place of the model's, by the layer's index.
