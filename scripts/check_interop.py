@@ -31,6 +31,17 @@ AWKWARD = "  two  spaces\n\n\ttab 12345 naïve 你好 🦀 it's <|endoftext|> en
 # The lead is measured in PyTorch: llama.cpp rounds activations, which can turn a near tie into a clear lead.
 MARGINS = {"f16": 0.02, "q8": 0.3}
 WINDOW = 512
+# What llama.cpp cannot run as transformers does.
+NOT_IN_LLAMA_CPP = {
+    "hf-mistral": "it ignores the window",
+    "hf-phi3": "it ignores the window",
+    "hf-qwen35": "it needs key and value heads of one size",
+    "hf-qwen35-moe": "it needs key and value heads of one size",
+}
+
+
+class UnknownFamilyError(Exception):
+    """llama.cpp does not have a file's architecture."""
 
 
 class Server(http.client.HTTPConnection):
@@ -69,6 +80,7 @@ class Checks:
     text: Path
     windows: int
     work: Path
+    cases: list[str]
     failures: int = 0
 
     def report(self, passed: bool, what: str) -> None:
@@ -100,6 +112,8 @@ class Checks:
                     break
                 except OSError:
                     if process.poll() is not None:
+                        if "unknown model architecture" in log.read_text():
+                            raise UnknownFamilyError from None
                         sys.exit(f"llama.cpp cannot load {model}:\n{log.read_text()[-2000:]}")
                     time.sleep(0.2)
             yield server
@@ -114,28 +128,46 @@ class Checks:
         vocab = {letter: index for index, letter in enumerate([*map(chr, range(33, 127)), "Ċ", "Ġ", "ab"])}
         bpe = {"type": "BPE", "vocab": vocab, "merges": ["a b"]}
         tokenizer.write_text(json.dumps({"pre_tokenizer": byte_level, "decoder": byte_level, "model": bpe}))
-        for case in ["hf-gpt2", "hf-llama3", "hf-openelm", "hf-qwen2", "hf-qwen3", "hf-smollm3", "llama2c-v1"]:
+        for case in [case for case in self.cases if case not in NOT_IN_LLAMA_CPP]:
             model, expected = fixture(case)
-            with self.serve(self.convert(model, "tiny.gguf", "-z", tokenizer)) as server:
-                ids = server.greedy(expected["prompt_ids"], len(expected["ids"]))
+            # A GGUF case goes through a folder, so that its tensors are rearranged both ways.
+            source = self.convert(model, "folder") if case.startswith("gguf") else model
+            if "gpt-oss" in case:
+                source, expected = self.with_truncated_yarn(model, expected)
+            try:
+                with self.serve(self.convert(source, "tiny.gguf", "-z", tokenizer, "--weights", "f32")) as server:
+                    ids = server.greedy(expected["prompt_ids"], len(expected["ids"]))
+            except UnknownFamilyError:
+                print("skip", f"{case} as GGUF: this llama.cpp is older than the family", flush=True)
+                continue
             # An end token cuts the run short.
             self.report(ids != [] and ids == expected["ids"][: len(ids)], f"{case} as GGUF: {len(ids)} expected ids in llama.cpp")
 
+    def with_truncated_yarn(self, model: Path, expected: Any) -> tuple[Path, Any]:
+        """llama.cpp rounds the ends of YaRN's ramp whatever the file says. At a fixture's sizes, that changes the ids."""
+        folder = self.convert(model, "folder", "--weights", "f32")
+        config = json.loads((folder / "config.json").read_text())
+        config["rope_scaling"]["truncate"] = True
+        (folder / "config.json").write_text(json.dumps(config))
+        return folder, self.run(folder, "-n", len(expected["ids"]), "--ignore-eos", "--ids", expected["prompt_ids"])
+
     def fixtures_in_transformers(self) -> None:
-        folders = ["hf-llama3", "hf-mistral", "hf-qwen2", "hf-qwen3", "hf-smollm3"]
-        for case in ["gguf-kquants", "gpt_weights", "llama2c-v2", "llmc-v5", *folders]:
+        for case in [case for case in self.cases if "openelm" not in case]:
             model, expected = fixture(case)
             error = distance(logits(load(self.convert(model, case)), expected["prompt_ids"])[-1], expected["last_logits"])
             self.report(error < 1e-3, f"{case} as a folder: logits in transformers are off by {error:.1e}")
 
     def adapters_in_peft(self) -> None:
-        for case in ["hf-gpt2", "hf-llama3", "hf-qwen2", "hf-qwen3", "gguf-kquants", "llama2c-v1"]:
+        # transformers has no OpenELM, and needs further packages for quantized folders.
+        for case in [case for case in self.cases if not re.search("openelm|fp8|mxfp4", case)]:
             (model, expected), adapter = fixture(case), self.work / f"{case}-adapter"
             ids, recipe = expected["prompt_ids"], ["--lora", 4, "--lr", 0.01, "--steps", 3, "--batch", 1, "--seq", 4]
             (shard := self.work / "prompt.bin").write_bytes(struct.pack(f"<{len(ids)}i", *ids))
             output(self.binary, "train", model, "--device", "cpu", "--data", shard, "--out", adapter, *recipe)
             ours = self.run(model, "--adapter", adapter, "-n", 1, "--ids", ids)["last_logits"]
-            theirs = peft.PeftModel.from_pretrained(load(self.convert(model, f"{case}-base", "--weights", "f32")), adapter)
+            # A published folder is loaded as it is, with its other towers.
+            base = load_whole(model) if case.startswith("hf-") else load(self.convert(model, f"{case}-base", "--weights", "f32"))
+            theirs = peft.PeftModel.from_pretrained(base, adapter)
             error, change = (
                 distance(logits(theirs, ids)[-1], ours),
                 distance(torch.tensor(ours), expected["last_logits"]),
@@ -206,10 +238,17 @@ def load(folder: Path) -> Any:
     return model
 
 
+def load_whole(folder: Path) -> Any:
+    """As PEFT's users load a model: as a causal language model, if transformers has that class for it."""
+    is_causal = type(transformers.AutoConfig.from_pretrained(folder)) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    auto = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
+    return auto.from_pretrained(folder, dtype=torch.float32)
+
+
 def logits(model: Any, ids: list[int]) -> torch.Tensor:
     """A row for each position."""
     with torch.no_grad():
-        return torch.as_tensor(model(torch.tensor([ids])).logits[0])
+        return torch.as_tensor(model(input_ids=torch.tensor([ids])).logits[0])
 
 
 def distance(found: torch.Tensor, expected: list[float]) -> float:
@@ -223,14 +262,17 @@ def main() -> None:
     parser.add_argument("--llama", type=Path, required=True, help=argparse.SUPPRESS)
     parser.add_argument("--text", type=Path, default=ROOT / "docs" / "formats.md", help="the text to score")
     parser.add_argument("--windows", type=int, default=4, help=f"how many windows of {WINDOW} tokens to score")
+    parser.add_argument("--cases", metavar="REGEX", help="only the fixtures whose names match, and no real model")
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()
+    cases = sorted(path.parent.name for path in FIXTURES.glob("*/expected.json") if "adapter" not in json.loads(path.read_text()))
+    cases = [case for case in cases if re.search(arguments.cases or "", case)]
     with tempfile.TemporaryDirectory() as work:
-        checks = Checks(arguments.shadelm.resolve(), arguments.llama, arguments.text, arguments.windows, Path(work))
+        checks = Checks(arguments.shadelm.resolve(), arguments.llama, arguments.text, arguments.windows, Path(work), cases)
         checks.families_in_llama_cpp()
         checks.fixtures_in_transformers()
         checks.adapters_in_peft()
-        for model in MODELS:
+        for model in [] if arguments.cases else MODELS:
             f16 = checks.in_llama_cpp(model, "f16")
             checks.in_llama_cpp(model, "q8")
             checks.requantized(model, f16)

@@ -39,7 +39,7 @@ impl Architecture for Ministral3 {
         // transformers reads these two whatever the scaling is.
         let unscaled = json!({"llama_4_scaling_beta": 0, "original_max_position_embeddings": sizes.context});
         let rope = Json::from(self.0.llama.rotary.parameters()?).with_defaults(unscaled);
-        let keys = json!({"hidden_act": "silu", "rope_parameters": rope, "sliding_window": self.0.window, "pad_token_id": null});
+        let keys = json!({"hidden_act": "silu", "rope_parameters": rope, "sliding_window": self.0.window});
         Ok(self.0.llama.sizes_json(sizes)?.with_defaults(keys))
     }
 

@@ -46,8 +46,7 @@ impl Architecture for Phi3 {
     }
 
     fn to_json(&self, sizes: Sizes) -> Result<Json> {
-        // The default padding token of `transformers` may lie outside the vocabulary.
-        Ok(self.0.to_json(sizes)?.with_defaults(json!({"pad_token_id": null})))
+        self.0.to_json(sizes)
     }
 
     fn from_gguf(gguf: &mut GgufReader) -> Result<Self> {

@@ -53,6 +53,8 @@ impl Checkpoint {
         let dtype = names.iter().find(|(dtype, _)| matrices.iter().all(|other| other == dtype)).map_or("float32", |pair| pair.1);
         let mut config = model.config.to_json()?;
         config.0.extend(model.generation.tokens_json().0);
+        // A family's default padding token may lie outside the vocabulary, which `transformers` refuses.
+        config.0.insert("pad_token_id".into(), json!(null));
         config.0.insert("torch_dtype".into(), json!(dtype));
 
         if let Some(tokenizer) = &model.tokenizer {
