@@ -5,7 +5,7 @@ use crate::{
     format::file,
     gpu::Kernels,
     graph::{Batch, Pairing, Pass, Recompute, State, TrainSettings},
-    testing::{assert_refused, fixture, read_json},
+    testing::{assert_refused, cases, fixture, read_json},
     verify::largest_error,
 };
 use safetensors::SafeTensors;
@@ -62,8 +62,9 @@ fn gradients_match_peft_on_both_back_ends() {
 
 #[test]
 fn every_family_gives_the_same_logits_with_its_adapter_attached_folded_or_merged() {
-    for case in ["hf-gpt2", "hf-qwen2", "hf-qwen3", "hf-openelm", "llama2c-v0/model.bin", "gguf-mixed/model.gguf"] {
-        let (base, folder) = (checkpoint(case), tempfile::tempdir().unwrap());
+    for case in &cases("expected.json") {
+        let model = read_json(&fixture(case).join("expected.json"))["model"].take();
+        let (base, folder) = (checkpoint(&format!("{case}/{}", model.as_str().unwrap())), tempfile::tempdir().unwrap());
         let adapter = random(&base, &[]);
         adapter.write(folder.path(), &base).unwrap();
         let expected = logits(&adapter.merge(&base, Some(DType::F32)), &exact(None));
@@ -71,6 +72,22 @@ fn every_family_gives_the_same_logits_with_its_adapter_attached_folded_or_merged
         assert!(error(exact(None)) > 0.1, "{case}");
         assert!(error(exact(Some(folder.path()))) < 1e-4, "{case}");
         assert!(error(Options { math: Math::Fast, ..exact(Some(folder.path())) }) < 1e-2, "{case}");
+    }
+}
+
+#[test]
+fn a_wrapped_models_adapter_has_the_wrappers_names_and_fits_its_gguf_file() {
+    // In GGUF, Qwen3.5's matrices have another order of rows and columns.
+    for case in ["hf-gemma4", "hf-qwen35"] {
+        let (base, folder) = (checkpoint(case), tempfile::tempdir().unwrap());
+        random(&base, &[]).write(folder.path(), &base).unwrap();
+        let file = fs::read(folder.path().join("adapter_model.safetensors")).unwrap();
+        let stored = SafeTensors::deserialize(&file).unwrap();
+        assert!(stored.names().iter().all(|name| name.starts_with("base_model.model.model.language_model.layers.")));
+        let (gguf, options) = (folder.path().join("a.gguf"), exact(Some(folder.path())));
+        base.convert(&gguf, &Default::default()).unwrap();
+        let [found, expected] = [&Checkpoint::open(gguf.to_str().unwrap()).unwrap(), &base].map(|model| logits(model, &options));
+        assert!(largest_error(&found, &expected, expected.len()) < 1e-4, "{case}");
     }
 }
 

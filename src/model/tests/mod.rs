@@ -3,6 +3,7 @@ mod experts;
 mod families;
 mod hybrids;
 mod initial;
+mod wrapped;
 
 use super::*;
 use crate::{
@@ -398,13 +399,37 @@ fn shapes_have_the_published_counts_of_weights() {
         ("stories15M", 15_191_712, DType::F32),
         ("stories42M", 41_689_600, DType::F32),
         ("stories110M", 109_529_856, DType::F32),
+        ("gemma3-1b", 999_885_952, DType::Bf16),
+        // `transformers` leaves each layer's scalar out of its count.
+        ("gemma4-e2b", 4_628_569_344 + 35, DType::Bf16),
+        ("gpt-oss-20b", 20_914_757_184, DType::Bf16),
+        ("lfm2-350m", 354_483_968, DType::Bf16),
+        ("lfm3-1.7b", 1_728_801_536, DType::Bf16),
+        ("ministral3-3b", 3_429_006_336, DType::Bf16),
+        ("phi4-mini", 3_836_021_760, DType::Bf16),
+        ("qwen3-30b-a3b", 30_532_122_624, DType::Bf16),
+        ("qwen3.5-0.8b", 752_393_024, DType::Bf16),
     ];
     for (name, count, dtype) in published {
         let tensors = open(format!("shape:{name}").as_ref()).unwrap().tensors;
         assert_eq!(tensors.values().map(|tensor| tensor.rows() * tensor.cols()).sum::<usize>(), count, "{name}");
-        assert!(tensors.values().all(|tensor| tensor.dtype() == dtype), "{name}");
+        let is_packed = |tensor: &str| name == "gpt-oss-20b" && tensor.contains(".experts.") && tensor.ends_with("_proj");
+        assert!(
+            tensors.iter().all(|(name, tensor)| tensor.dtype() == if is_packed(name) { DType::Mxfp4 } else { dtype }),
+            "{name}"
+        );
     }
     assert_refused(Checkpoint::open("shape:gpt5"), &["gpt5", "gpt2-124m"]);
+}
+
+#[test]
+fn a_shapes_experts_differ_and_keep_the_variance_of_their_input() {
+    for (name, ffn) in [("shape:gpt-oss-20b", 2880), ("shape:qwen3-30b-a3b", 768)] {
+        let up = &Checkpoint::open(name).unwrap().tensors["model.layers.1.mlp.experts.up_proj"];
+        let [first, second] = [0, ffn].map(|row| up.slice(row..row + 1).to_f32());
+        let gain: f32 = first.iter().map(|weight| weight * weight).sum();
+        assert!(first != second && (0.45..2.2).contains(&gain), "{name}: {gain}");
+    }
 }
 
 #[test]
@@ -427,6 +452,7 @@ proptest! {
             ("hf-gpt2", "model.safetensors", 2500usize),
             ("hf-llama3", "config.json", 800),
             ("hf-openelm", "config.json", 780),
+            ("hf-gemma4", "config.json", 1860),
             ("llama2c-v0-unshared", "model.bin", 28),
         ][..]),
         changes in prop::collection::vec((any::<usize>(), prop_oneof![any::<u8>(), b'0'..=b'9']), 1..4),
