@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     DType, Device, Engine, Model, Options, Request, Sampling,
-    graph::{Batch, Graph, Op, Pass, Rows, Stats, UpdateSettings},
+    graph::{Batch, ExpertOp, Graph, Op, Pass, Rows, Stats, UpdateSettings},
     train::{Lora, MicroBatch, ProcessGroup, Stepper},
 };
 use anyhow::{Context, Result, ensure};
@@ -193,13 +193,22 @@ impl Bench {
     fn report(&self, test: &'static str, run: TimedRun, graph: &Graph, device: &str, [before, after]: [Stats; 2]) -> Result<()> {
         let (mut bytes, mut flops, trainable) = (0.0, 0.0, graph.trainable());
         for node in graph.nodes() {
-            let Op::Linear { weight, lora, .. } = node.op else { continue };
+            // A row takes this share of the matrix.
+            let (weight, lora, share) = match node.op {
+                Op::Linear { weight, lora, .. } => (weight, lora, 1.0),
+                Op::Experts(ExpertOp::Linear { weight, choice, .. }) => {
+                    (weight, None, node.rows.per_token() as f64 / graph.expert_count(choice) as f64)
+                }
+                _ => continue,
+            };
+            // A step reads the experts that any of its rows chose, and this assumes that they choose at random.
+            let read = 1.0 - f64::powf(1.0 - share, run.tokens as f64 / run.steps as f64);
             for weight in [weight].into_iter().chain(lora.into_iter().flat_map(|lora| [lora.a, lora.b])) {
                 let rows = if node.rows == Rows::Picks { run.picks } else { run.tokens };
                 // The backward pass has a product for the input's gradient, and one for a trained weight's.
                 let products = if test == "train" { 2 + usize::from(trainable.contains(&weight)) } else { 1 };
-                bytes += (products * run.steps * graph[weight].size()) as f64;
-                flops += 2.0 * (products * rows * graph[weight].rows() * graph[weight].cols()) as f64;
+                bytes += read * (products * run.steps * graph[weight].size()) as f64;
+                flops += 2.0 * share * (products * rows * graph[weight].rows() * graph[weight].cols()) as f64;
             }
         }
         let seconds = run.time.as_secs_f64();

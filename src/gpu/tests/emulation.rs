@@ -120,3 +120,11 @@ fn attention_and_all_gradients_agree() {
         assert_agrees(&Setup { variants: [Variant::CoopAttention].into(), ..setup }, &b.g, &steps(&[75]));
     }
 }
+
+#[test]
+#[ignore = "needs matrix units"]
+fn experts_agree_in_small_and_large_tiles() {
+    let [narrow, wide] = setups();
+    assert_agrees(&wide, &experts::mixture(DType::Q4, experts::SIZES, true), &steps(&[29, 131]));
+    assert_gradients_agree(&narrow, &backward(&experts::mixture(DType::F32, [70, 66, 3, 2], false)), &batch(&[150], 0.01));
+}

@@ -6,7 +6,7 @@ use super::{
     *,
 };
 use crate::{
-    gpu::program::Shape,
+    gpu::{buffer::Buffer, program::Shape},
     graph::{Pass, Recompute, State},
     verify,
 };
@@ -56,6 +56,20 @@ fn experts_agree_pair_by_pair_and_in_groups() {
         &mixture(DType::Bf16, SIZES, false),
         &steps(&[2, 200]),
     );
+}
+
+/// Qwen3-30B-A3B's sizes in Q4_K. No adapter is involved in choosing the kernels.
+#[test]
+fn a_published_layer_fits_the_baseline_s_bindings_in_the_size_of_its_file() {
+    let (graph, target) =
+        (mixture(DType::Q4K, [2048, 768, 128, 8], false), translation::target(&[], None, Math::Fast, Tiling::default()));
+    let program = Program::new(&graph, &Settings::new(Math::Fast, 512, 1, 512), target.clone(), true).unwrap();
+    let (plan, stored) =
+        (program.buffer_plan(true), graph.weights().iter().map(|weight| weight.tensor.size() as u64).sum::<u64>());
+    let weights =
+        plan.buffers.iter().filter_map(|buffer| if let Buffer::Weights(own) = buffer { Some(own.bytes(&graph)) } else { None });
+    assert!(weights.chain(plan.blocks.iter().copied()).all(|bytes| bytes <= target.binding_limit));
+    assert!(plan.footprint(&graph).weights < stored + stored / 25);
 }
 
 #[test]

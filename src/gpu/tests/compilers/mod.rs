@@ -15,6 +15,9 @@ const MODELS: [&str; 3] = ["smollm2-135m", "llama3.2-1b", "llama2-7b"];
 const DTYPES: [DType; 4] = [DType::Q8, DType::Q4, DType::Q4K, DType::F16];
 const ROWS: [usize; 4] = [1, 4, 32, 512];
 const TRAINED: [&str; 3] = ["gpt2-124m", "llama3.2-1b", "llama2-7b"];
+/// One layer's experts, as Qwen3-30B-A3B and gpt-oss-20b have them.
+const MIXTURES: [(&str, DType, [usize; 4]); 2] =
+    [("qwen3-experts", DType::Q4K, [2048, 768, 128, 8]), ("gpt-oss-experts", DType::Mxfp4, [2880, 2880, 32, 4])];
 
 struct Kernel {
     /// Such as `llama2-7b q4 rows=512 units=16x16 lanes=32: coop q4 4096x4096`.
@@ -31,7 +34,10 @@ fn kernels(matrix_units: Option<MatrixUnits>, lanes: usize) -> Vec<Kernel> {
     };
     let gpu = format!("units={} lanes={lanes}", if matrix_units.is_some() { "16x16" } else { "none" });
     let words = std::env::var("SHADELM_TEST_KERNELS").unwrap_or_default();
-    let open = |name: &str| Model::open(&format!("shape:{name}"), &Default::default()).unwrap().graph;
+    let open = |name: &str| match MIXTURES.iter().find(|mixture| mixture.0 == name) {
+        Some(&(_, dtype, sizes)) => experts::mixture(dtype, sizes, dtype == DType::Mxfp4),
+        None => Model::open(&format!("shape:{name}"), &Default::default()).unwrap().graph,
+    };
     let (mut kernels, mut seen) = (Vec::new(), HashSet::new());
     let mut add = |work: String, launches: Vec<crate::gpu::program::Staged>| {
         for (_, launch) in launches {
@@ -41,7 +47,8 @@ fn kernels(matrix_units: Option<MatrixUnits>, lanes: usize) -> Vec<Kernel> {
             }
         }
     };
-    for (name, dtype) in MODELS.into_iter().flat_map(|name| DTYPES.map(|dtype| (name, dtype))) {
+    let mixtures = MIXTURES.into_iter().flat_map(|(name, dtype, _)| [(name, dtype), (name, DType::Bf16)]);
+    for (name, dtype) in MODELS.into_iter().flat_map(|name| DTYPES.map(|dtype| (name, dtype))).chain(mixtures) {
         let mut graph = open(name);
         graph.convert_matrices(dtype);
         let program = Program::new(&graph, &Settings::new(Math::Fast, 512, 32, 512), target.clone(), true).unwrap();
@@ -52,7 +59,7 @@ fn kernels(matrix_units: Option<MatrixUnits>, lanes: usize) -> Vec<Kernel> {
             add(format!("{name} {dtype} rows={rows}"), program.launches(Shape::of(&step)));
         }
     }
-    for name in TRAINED {
+    for name in TRAINED.into_iter().chain(MIXTURES.map(|(name, ..)| name)) {
         for (method, model) in [("full", open(name)), ("lora", with_lora(&open(name)))] {
             let graph = model.differentiate(&model.trainable(), Recompute::Cheap).unwrap();
             let (_, stages) = stages(&graph, &training::train_settings(Math::Fast, 4096), target.clone(), true).unwrap();
