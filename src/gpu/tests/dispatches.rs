@@ -35,7 +35,8 @@ fn of_second_layer(launches: impl IntoIterator<Item = Staged>) -> Vec<String> {
 #[test]
 fn a_decoding_layer_of_the_newer_families_takes_few_dispatches() {
     let hybrids = [("hf-lfm2", 0, 5), ("hf-lfm3", 1, 7), ("hf-lfm3", 2, 5), ("hf-qwen35", 0, 7), ("hf-qwen35", 3, 7)];
-    for (name, layer, most) in hybrids.into_iter().chain([("hf-gemma3", 1, 6), ("hf-gemma4", 4, 8)]) {
+    let mixtures = [("hf-gpt-oss", 1, 7), ("hf-qwen3-moe", 1, 8)];
+    for (name, layer, most) in hybrids.into_iter().chain(mixtures).chain([("hf-gemma3", 1, 6), ("hf-gemma4", 4, 8)]) {
         let graph = Model::open(fixture(name).to_str().unwrap(), &Options::default()).unwrap().graph;
         let program = Program::new(&graph, &Settings::new(Math::Fast, 1, 1, 16), large_gpu(), true).unwrap();
         let launches = program.launches(Shape::DECODE).into_iter().filter(|(of, _)| *of == Some(layer));
