@@ -130,7 +130,7 @@ def compare(args: argparse.Namespace, folder: Path) -> bool:
 def main() -> None:
     args = parse()
     try:
-        # The models' files take up to 14 GB.
+        # The models' files take up to 30 GB.
         with tempfile.TemporaryDirectory(dir=args.kit) as folder:
             complete = compare(args, Path(folder))
     except Unmeasured as error:

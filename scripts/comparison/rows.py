@@ -11,6 +11,10 @@ from .process import Speed
 
 SMALL = ["smollm2-135m", "gpt2-124m", "openelm-270m"]
 MEDIUM, LARGE = "llama3.2-1b", "llama2-7b"
+# A dense hybrid with delta nets, and a model with windows.
+NEWER = ["qwen3.5-0.8b", "gemma3-1b"]
+# With `q4`, its experts stay in MXFP4, as they are published.
+EXPERTS = "gpt-oss-20b"
 # Its rows are whole blocks of the K-quants.
 EVERY_TYPE = "stories110m"
 WRITTEN, K_QUANTS = ["f32", "f16", "bf16", "q8", "q4_0"], ["q4_k_m", "q5_k_m", "q6_k"]
@@ -48,6 +52,9 @@ class Rows:
             *self.own(),
             *(self.decode(LARGE, weights, target) for weights, target in [("q8", 1.5), ("q4_0", 1.75)]),
             self.prefill(LARGE, 1.5),
+            *(row for shape in NEWER for row in [self.decode(shape, "q4_k_m", 1.5), self.prefill(shape, 1, weights="q4_k_m")]),
+            self.decode(EXPERTS, "q4", 1.5),
+            self.prefill(EXPERTS, 1, weights="q4"),
         ]
 
     def on_cpu(self) -> list[Row]:
@@ -59,6 +66,9 @@ class Rows:
             *(self.decode(EVERY_TYPE, weights, 1.2, 64, bandwidth=0.9) for weights in WRITTEN + K_QUANTS),
             *(self.decode(MEDIUM, weights, 1.2, 16, bandwidth=0.9) for weights in ["q8", "q4_0", "q4_k_m"]),
             self.prefill(MEDIUM, 1.2, tokens=128),
+            *(row for shape in NEWER for row in [self.decode(shape, "q4_k_m", 1.2, 16), self.prefill(shape, 1.2, 128, "q4_k_m")]),
+            self.decode(EXPERTS, "q4", 1.2, 8),
+            self.prefill(EXPERTS, 1.2, 64, "q4"),
         ]
 
     def shape(self, shape: str) -> str:
@@ -85,10 +95,10 @@ class Rows:
             (bandwidth, lambda: self.shadelm.step_bytes(file())) if bandwidth else None,
         )
 
-    def prefill(self, shape: str, target: float, tokens: int = 512) -> Row:
-        file, count = partial(self.shadelm.file, self.shape(shape), "q8"), self.count(tokens)
+    def prefill(self, shape: str, target: float, tokens: int = 512, weights: str = "q8") -> Row:
+        file, count = partial(self.file, shape, weights), self.count(tokens)
         return Row(
-            f"Prefill {tokens}, `{shape}` q8",
+            f"Prefill {tokens}, `{shape}` {weights}",
             "llama.cpp",
             target,
             lambda: self.shadelm.bench(file(), "--prefill", count, "--decode", 0),

@@ -99,6 +99,7 @@ impl Adapter {
     /// Writes a folder that PEFT loads, each file atomically and the weights last.
     pub fn write(&self, folder: &Path, base: &Checkpoint) -> Result<()> {
         let (whole, modules_to_save) = self.whole_tensors(base)?;
+        let is_wrapped = base.config.is_wrapped && base.config.family.adapts_wrapper;
         let has_head = whole.iter().any(|(param, _)| param.name == HEAD);
         let config = json!({
             "peft_type": "LORA",
@@ -112,7 +113,7 @@ impl Adapter {
             "modules_to_save": (!whole.is_empty()).then_some(modules_to_save),
             "ensure_weight_tying": (has_head && self.replace_modules(base).config.tied).then_some(true),
             // The other towers have modules of the same names.
-            "exclude_modules": base.config.is_wrapped.then_some(r"(?!.*language_model\.).*(vision|visual|audio|projector).*"),
+            "exclude_modules": is_wrapped.then_some(r"(?!.*language_model\.).*(vision|visual|audio|projector).*"),
         });
         Json::default().with(Some(config.into())).with(Some(self.settings.clone())).write(&folder.join(CONFIG))?;
         lineage::write(folder, base, self)?;
@@ -120,7 +121,7 @@ impl Adapter {
             tokenizer.write_huggingface(folder)?;
         }
 
-        let own = |name: &str| if base.config.is_wrapped { name.replacen("model.", LANGUAGE_MODEL, 1) } else { name.into() };
+        let own = |name: &str| if is_wrapped { name.replacen("model.", LANGUAGE_MODEL, 1) } else { name.into() };
         let mut tensors = Vec::new();
         for param in linears(base) {
             let Some(LowRank { a, b }) = self.changes.get(&param.name) else { continue };

@@ -47,6 +47,8 @@ pub struct Family {
     pub(crate) synonyms: &'static [&'static str],
     /// The `model_type` of each multimodal model that holds this one as its `text_config`.
     pub(crate) wrappers: &'static [&'static str],
+    /// Whether `transformers` runs text through the whole multimodal model, so that PEFT has its names for the modules.
+    pub(crate) adapts_wrapper: bool,
     /// Whether some layers may have no attention, which GGUF marks with no key/value heads.
     pub(crate) is_hybrid: bool,
     /// Whether it has no head, and gives only embeddings.
@@ -79,6 +81,7 @@ impl Family {
             class,
             synonyms: &[],
             wrappers: &[],
+            adapts_wrapper: false,
             is_hybrid: false,
             is_encoder: false,
             prefix: "model.",

@@ -40,6 +40,7 @@ impl Architecture for Gemma3 {
     fn family() -> Family {
         Family {
             wrappers: &["gemma3"],
+            adapts_wrapper: true,
             gguf_architecture: "gemma3",
             gguf_names: &[
                 ("post_attention_layernorm", "post_attention_norm"),

@@ -38,6 +38,7 @@ impl Architecture for Gemma4 {
         Family {
             synonyms: &[UNIFIED],
             wrappers: &["gemma4", "gemma4_unified"],
+            adapts_wrapper: true,
             gguf_architecture: "gemma4",
             gguf_names: &[
                 ("embed_tokens_per_layer", "per_layer_token_embd"),

@@ -16,7 +16,14 @@ pub struct Ministral3(Mistral);
 impl Architecture for Ministral3 {
     fn family() -> Family {
         let (model_type, class) = ("ministral3", "Ministral3ForCausalLM");
-        Family { model_type, class, wrappers: &["mistral3"], gguf_architecture: "mistral3", ..Llama::family() }
+        Family {
+            model_type,
+            class,
+            wrappers: &["mistral3"],
+            adapts_wrapper: true,
+            gguf_architecture: "mistral3",
+            ..Llama::family()
+        }
     }
 
     fn build(&self, m: &mut Module) {

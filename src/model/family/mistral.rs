@@ -32,7 +32,14 @@ impl Architecture for Mistral {
     /// llama.cpp calls it `llama`. Without a window, it is one.
     fn family() -> Family {
         let (model_type, class) = ("mistral", "MistralForCausalLM");
-        Family { model_type, class, wrappers: &["mistral3"], gguf_marker: Some(GGUF_WINDOW), ..Llama::family() }
+        Family {
+            model_type,
+            class,
+            wrappers: &["mistral3"],
+            adapts_wrapper: true,
+            gguf_marker: Some(GGUF_WINDOW),
+            ..Llama::family()
+        }
     }
 
     fn build(&self, m: &mut Module) {

@@ -409,6 +409,7 @@ fn shapes_have_the_published_counts_of_weights() {
         ("phi4-mini", 3_836_021_760, DType::Bf16),
         ("qwen3-30b-a3b", 30_532_122_624, DType::Bf16),
         ("qwen3.5-0.8b", 752_393_024, DType::Bf16),
+        ("qwen3.5-35b-a3b", 34_660_610_688, DType::Bf16),
     ];
     for (name, count, dtype) in published {
         let tensors = open(format!("shape:{name}").as_ref()).unwrap().tensors;

@@ -29,12 +29,12 @@ pub struct Output {
 impl Checkpoint {
     /// Writes the settings, the tokenizer and the weights into a folder that exists, each file atomically.
     ///
-    /// The weights are streamed, and come last. Quantized tensors are widened to f32.
+    /// The weights are streamed, and come last. Quantized tensors are widened to f32, or from MXFP4 to bf16, which holds it exactly.
     pub fn write_huggingface(&self, folder: &Path) -> Result<()> {
         self.check()?;
         let mut model = self.with_pairing(Pairing::HalfSplit)?;
         for tensor in model.tensors.values_mut().filter(|tensor| !tensor.dtype().is_float()) {
-            *tensor = tensor.convert(DType::F32);
+            *tensor = tensor.convert(if tensor.dtype() == DType::Mxfp4 { DType::Bf16 } else { DType::F32 });
         }
         let (mut outputs, mut matrices) = (Vec::new(), Vec::new());
         for (param, tensor) in model.params() {
