@@ -1,7 +1,7 @@
 // y = activate(conv(x)), or c * conv(b * u). A thread takes one channel of one row.
 // The thread of a span's first row takes all the rows that read the state, and then it can replace the state.
 #import common/activation: Activation, activate
-#import common/step: Span, TRAINING, flat_group, row_count, span_index, span_of
+#import common/step: TRAINING, flat_group, row_count, span_index, span_of
 #import recurrent/conv: CHANNELS, GATED, GROUP_CHANNELS, ROW_GROUPS, SUM_PITCH, TAPS, input, sum_from, tap, x, x_at
 
 override ACTIVATION: Activation;
@@ -10,13 +10,6 @@ const KEPT = TAPS - 1u;
 
 @group(0) @binding(3) var<storage, read_write> states: array<f32>; // [slots, KEPT, SUM_PITCH], oldest first
 @group(0) @binding(4) var<storage, read_write> y: array<f32>;      // [rows, SUM_PITCH]
-
-// `at` counts from the oldest input of the state.
-fn earlier(span: Span, at: u32, channel: u32) -> f32 {
-    if at >= KEPT { return input(span.first + at - KEPT, channel); }
-    if span.position == 0u { return 0.0; }
-    return states[(span.from_state * KEPT + at) * SUM_PITCH + channel];
-}
 
 fn store(row: u32, channel: u32, sum: f32) {
     var result = activate(vec4(sum), ACTIVATION).x;
@@ -33,14 +26,22 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     if TRAINING || row >= span.first + KEPT {
         store(row, channel, sum_from(span.first, row, channel));
     } else if row == span.first {
-        for (var token = 0u; token < min(KEPT, span.rows); token++) {
-            var sum = 0.0;
-            for (var back = 0u; back < TAPS; back++) { sum += tap(back, channel) * earlier(span, KEPT + token - back, channel); }
-            store(row + token, channel, sum);
+        // The latest inputs, oldest first. All of them are loaded before any is stored, so that the loads overlap.
+        var window: array<f32, KEPT>;
+        if span.position > 0u {
+            /* unroll */ for (var at = 0u; at < KEPT; at++) { window[at] = states[(span.from_state * KEPT + at) * SUM_PITCH + channel]; }
         }
-        // Each entry comes from a later one, or from the rows.
-        for (var at = 0u; at < KEPT; at++) {
-            states[(span.to_state * KEPT + at) * SUM_PITCH + channel] = earlier(span, span.rows + at, channel);
+        for (var token = row; token < row + min(KEPT, span.rows); token++) {
+            let latest = input(token, channel);
+            var sum = tap(0u, channel) * latest;
+            /* unroll */ for (var at = 0u; at < KEPT; at++) { sum += tap(KEPT - at, channel) * window[at]; }
+            /* unroll */ for (var at = 0u; at < KEPT - 1u; at++) { window[at] = window[at + 1u]; }
+            window[KEPT - 1u] = latest;
+            store(token, channel, sum);
         }
+        if span.rows > KEPT {
+            /* unroll */ for (var at = 0u; at < KEPT; at++) { window[at] = input(row + span.rows - KEPT + at, channel); }
+        }
+        /* unroll */ for (var at = 0u; at < KEPT; at++) { states[(span.to_state * KEPT + at) * SUM_PITCH + channel] = window[at]; }
     }
 }

@@ -3,8 +3,8 @@
 use crate::format::json::Json;
 use anyhow::{Result, ensure};
 
-/// Far above any model's. A sequence's state grows with it.
-const MAX_TAPS: usize = 256;
+/// Far above any model's. A GPU thread keeps that many inputs in registers.
+const MAX_TAPS: usize = 64;
 
 /// The kernel size that `key` states.
 pub fn conv_taps(json: &Json, key: &str) -> Result<usize> {
