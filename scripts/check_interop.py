@@ -31,8 +31,9 @@ AWKWARD = "  two  spaces\n\n\ttab 12345 naïve 你好 🦀 it's <|endoftext|> en
 # The lead is measured in PyTorch: llama.cpp rounds activations, which can turn a near tie into a clear lead.
 MARGINS = {"f16": 0.02, "q8": 0.3}
 WINDOW = 512
-# What llama.cpp cannot run as transformers does.
+# The fixtures that llama.cpp cannot check, and why.
 NOT_IN_LLAMA_CPP = {
+    "gpt_weights": "its vocabulary has no room for a tokenizer",
     "hf-mistral": "it ignores the window",
     "hf-phi3": "it ignores the window",
     "hf-qwen35": "it needs key and value heads of one size",
