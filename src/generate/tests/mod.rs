@@ -1,5 +1,6 @@
 mod cache;
 mod fitting;
+mod hybrids;
 mod requests;
 mod scheduling;
 mod schemas;

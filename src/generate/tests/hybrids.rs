@@ -1,0 +1,72 @@
+//! Models with sliding windows or recurrent state give the same text however their sequences are batched, cached and rewound.
+
+use super::{requests::*, *};
+use crate::{Feed, Model, Options, testing::fixture};
+
+const MODELS: [&str; 2] = ["hf-lfm3", "hf-qwen35"];
+
+fn graph(name: &str) -> Graph {
+    Model::open(fixture(name).to_str().unwrap(), &Options::default()).unwrap().graph
+}
+
+fn engine_with(device: &Device, graph: &Graph, policy: Policy, change: fn(Settings) -> Settings) -> Engine {
+    let backend = device.load(graph, &change(policy.settings(graph, Math::Exact, 64, CONTEXT))).unwrap();
+    Engine::new(backend, graph, CONTEXT, None, Generation::default()).with_policy(policy)
+}
+
+fn roomy(device: &Device, graph: &Graph, policy: Policy) -> Engine {
+    engine_with(device, graph, policy, |settings| settings)
+}
+
+#[test]
+fn batches_drafts_checkpoints_and_preemption_change_no_token() {
+    for graph in MODELS.map(graph) {
+        let mut plain = roomy(&DEVICES[0], &graph, policy(1, false));
+        let requests = mixed(&plain, 10);
+        let alone = run(&mut plain, &requests);
+        let tight: fn(Settings) -> Settings =
+            |settings| Settings { slots: 8 * PAGE, window_slots: 6 * PAGE, states: 3, ..settings };
+        let mut engines = [
+            roomy(&DEVICES[0], &graph, policy(1, true)),
+            roomy(&DEVICES[1], &graph, policy(3, true)),
+            engine_with(&DEVICES[0], &graph, policy(4, true), tight),
+        ];
+        for engine in &mut engines {
+            for (found, alone) in run(engine, &requests).iter().zip(&alone) {
+                assert_eq!(tokens(found), tokens(alone), "{}", engine.device());
+                assert!(found.iter().zip(alone).all(|(a, b)| (a.logprob - b.logprob).abs() < 1e-3), "{}", engine.device());
+            }
+        }
+        assert!(engines[0].steps() < plain.steps(), "no draft was right");
+    }
+}
+
+#[test]
+fn a_second_turn_runs_only_what_is_new() {
+    for (graph, device) in MODELS.map(graph).iter().flat_map(|graph| DEVICES.iter().map(move |device| (graph, device))) {
+        let mut engine = roomy(device, graph, Policy { speculate: false, ..policy(1, true) });
+        let first = greedy(&engine, (0..45).collect(), 22);
+        let answer = tokens(&run(&mut engine, std::slice::from_ref(&first))[0]);
+        let requests = [[&first.prompt, &answer, &[5, 6][..]].concat(), [&first.prompt[..42], &[5, 6]].concat()];
+        let requests = requests.map(|prompt| greedy(&engine, prompt, 4));
+        let (found, expected) = (run(&mut engine, &requests), run(&mut roomy(&DEVICES[0], graph, policy(1, false)), &requests));
+        assert_eq!(Vec::from_iter(found.iter().map(|outputs| outputs[0].cached)), [64, 32]);
+        found.iter().zip(&expected).for_each(|(found, expected)| assert_eq!(tokens(found), tokens(expected)));
+    }
+}
+
+#[test]
+fn forward_rewinds_by_computing_again() {
+    let ids = Vec::from_iter(0..90);
+    for graph in MODELS.map(graph) {
+        let mut engine = roomy(&DEVICES[0], &graph, policy(2, false));
+        let mut logits = |sequence, position, tokens| {
+            Ok::<_, anyhow::Error>(engine.forward(&[Feed { sequence, position, tokens }])?.remove(0).logits)
+        };
+        let expected = logits(0, 0, &ids[..41]).unwrap();
+        logits(1, 0, &ids).unwrap();
+        assert_eq!(logits(1, 40, &ids[40..41]).unwrap(), expected);
+        assert_eq!(logits(1, 41, &ids[41..]).unwrap(), logits(0, 41, &ids[41..]).unwrap());
+        assert_refused((2..9).try_for_each(|sequence| logits(sequence, 0, &ids[..1]).map(drop)), &["room for 0 more"]);
+    }
+}
