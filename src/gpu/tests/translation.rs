@@ -63,6 +63,9 @@ fn assemble() -> Vec<Shader> {
         shaders.extend(
             shaders_of(&elementwise::gated_layers(), &target, fuse).into_iter().map(|shader| (shader.parts.clone(), shader)),
         );
+        let pooled = transformer(DType::F32, HEADS, None).pooled(crate::graph::Pooling::Mean);
+        let program = Program::new(&pooled, &Settings::new(math, 1, 1, 16), target.clone(), fuse).unwrap();
+        shaders.extend(program.stages().flatten().map(|launch| (launch.shader.parts.clone(), launch.shader)));
         for dtype in [DType::F32, DType::Q4] {
             let mixture = shaders_of(&experts::mixture(dtype, experts::SIZES, true), &target, fuse);
             shaders.extend(mixture.into_iter().map(|shader| (shader.parts.clone(), shader)));
