@@ -216,7 +216,6 @@ impl Engine {
         let policy = Policy { batch, reuse_prefixes, speculate, responsive: options.responsive };
         let is_encoder = graph.needs_whole_sequences();
         let settings = policy.settings(graph, math, if is_encoder { ENCODER_ROWS } else { CHUNK_ROWS }, context);
-        let graph = &graph.for_context(context);
         let backend = device.load(graph, &Settings { cache, memory, keep_values, fuse: !keep_values, profile, ..settings })?;
         MappedFiles::of(graph.weights().iter().map(|weight| &weight.tensor)).check()?;
         let granted = backend.capacity().context().min(if is_encoder { backend.capacity().rows } else { usize::MAX });

@@ -23,6 +23,7 @@ struct Table {
     tiles_at: u32,
     spans: u32,
     spans_at: u32,
+    longest: u32, // the length of the longest sequence
     words: array<u32>, // rows, picks, tiles, spans, block tables, then processors
 }
 

@@ -25,8 +25,9 @@ impl RopeTable {
     }
 
     pub fn rotate(&mut self, Workers { level, pool }: &mut Workers, step: &Step, spec: &RopeSpec, x: &[f32], y: &mut [f32]) {
-        if self.frequencies.as_ref() != Some(&spec.frequencies) {
-            let rope = Rope { frequencies: spec.frequencies.clone(), pairing: spec.pairing };
+        let frequencies = spec.frequencies_for(step.length());
+        if self.frequencies.as_ref() != Some(frequencies) {
+            let rope = Rope { frequencies: frequencies.clone(), pairing: spec.pairing };
             self.cos_sin.clear();
             self.cos_sin.extend(step.spans.iter().flat_map(|span| span.positions()).flat_map(|(_, at)| rope.cos_sin(at)));
             self.frequencies = Some(rope.frequencies);

@@ -13,12 +13,21 @@ use window::{WindowPages, WindowTable};
 /// The cache grows to keep at least this many pages that nobody holds.
 const MIN_CACHED_PAGES: usize = 8192 / PAGE;
 
+/// Only sequences with the same salt share pages.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Salt {
+    /// The request's `cache_salt`.
+    pub user: u64,
+    /// Whether the sequence is past `Capacity::short_context`, so that its keys are rotated otherwise.
+    pub is_long: bool,
+}
+
 /// Identifies the tokens of some full pages, from position 0 on. Unlike a hash, it cannot collide. No number is used twice,
 /// so whatever followed an evicted page cannot be found after that page is rewritten.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Prefix {
     /// Each salt starts a tree of pages that no other salt can reach.
-    Empty { salt: u64 },
+    Empty { salt: Salt },
     /// The serial number of the last page's entry in the cache.
     Pages(u64),
 }
@@ -153,7 +162,7 @@ impl BlockManager {
     }
 
     /// Moves `table` ahead over as many pages of `tokens` as the cache has, and returns how many tokens are then computed.
-    pub fn skip_cached(&mut self, table: &mut BlockTable, salt: u64, tokens: &[u32], computed: usize) -> usize {
+    pub fn skip_cached(&mut self, table: &mut BlockTable, salt: Salt, tokens: &[u32], computed: usize) -> usize {
         let (shared, mut found) = (table.prefixes.len(), Vec::new());
         for &tokens in tokens.as_chunks().0.iter().skip(shared) {
             let Some((page, serial)) = self.pages.find(&(last_prefix(table, salt), tokens)) else { break };
@@ -177,7 +186,7 @@ impl BlockManager {
 
     /// Adds the full pages of `tokens`, which are computed for good, to the cache. Where that has a page already, `table`
     /// uses it and frees its own copy.
-    pub fn cache(&mut self, table: &mut BlockTable, salt: u64, tokens: &[u32]) {
+    pub fn cache(&mut self, table: &mut BlockTable, salt: Salt, tokens: &[u32]) {
         for (index, &tokens) in tokens.as_chunks().0.iter().enumerate().skip(table.prefixes.len()) {
             let key = (last_prefix(table, salt), tokens);
             self.pages.insert(key, table.pages[index]);
@@ -245,6 +254,6 @@ impl BlockManager {
     }
 }
 
-fn last_prefix(table: &BlockTable, salt: u64) -> Prefix {
+fn last_prefix(table: &BlockTable, salt: Salt) -> Prefix {
     table.prefixes.last().copied().unwrap_or(Prefix::Empty { salt })
 }

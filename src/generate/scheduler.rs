@@ -5,7 +5,7 @@
 
 use super::{
     RequestId, Usage,
-    block_manager::{BlockManager, BlockTable},
+    block_manager::{BlockManager, BlockTable, Salt},
     policy::{MAX_DRAFTING_SEQUENCES, Policy},
     prompt_lookup::{MAX_DRAFT_TOKENS, PromptLookup},
     sequence::{PickOwner, Sequence, Task},
@@ -27,8 +27,8 @@ pub struct Scheduler {
     /// The oldest sequence comes first.
     running: Vec<Sequence>,
     parked: HashMap<usize, Parked>,
-    /// Steps alternate between the oldest prompt and the shortest, so that neither can starve the other.
-    shortest_first: bool,
+    /// Counts the steps. They take turns at who comes first, so that nobody starves.
+    turn: usize,
     /// The sequences that the cache could not grow to hold. The engine reports them as failed.
     pub aborted: Vec<RequestId>,
 }
@@ -40,6 +40,7 @@ struct Parked {
     tokens: Vec<u32>,
     /// After a rewind it may be less than the number of tokens, and the rest are computed again.
     computed: usize,
+    salt: Salt,
 }
 
 /// The rows that a step can still give to prefill and to drafts.
@@ -57,7 +58,7 @@ impl Scheduler {
             waiting: VecDeque::new(),
             running: Vec::new(),
             parked: HashMap::new(),
-            shortest_first: false,
+            turn: 0,
             aborted: Vec::new(),
         }
     }
@@ -69,10 +70,10 @@ impl Scheduler {
             sequence.lookup = Some(PromptLookup::new(self.capacity.steps > 1));
         }
         let Task::Extend { name } = sequence.task else { return self.waiting.push_back(sequence) };
-        let Parked { block_table, mut tokens, computed } = self.parked.remove(&name).unwrap_or_default();
+        let Parked { block_table, mut tokens, computed, salt } = self.parked.remove(&name).unwrap_or_default();
         tokens.append(&mut sequence.tokens);
         sequence = Sequence::new(sequence.id, tokens, sequence.task);
-        (sequence.block_table, sequence.computed) = (block_table, computed);
+        (sequence.block_table, sequence.computed, sequence.salt) = (block_table, computed, salt);
         self.running.push(sequence);
     }
 
@@ -88,6 +89,9 @@ impl Scheduler {
     pub fn schedule(&mut self, step: &mut Step, owners: &mut Vec<PickOwner>) -> bool {
         step.clear();
         owners.clear();
+        for sequence in &mut self.running {
+            sequence.match_length(self.capacity.short_context, &mut self.blocks);
+        }
         if self.blocks.needs_checkpoints() {
             self.running.iter_mut().for_each(|sequence| self.blocks.cancel_short_reservation(&mut sequence.block_table));
             self.running.iter_mut().for_each(|sequence| skip_cached(self.policy, sequence, &mut self.blocks));
@@ -111,7 +115,10 @@ impl Scheduler {
         // A generating sequence stays until its last tokens come back, so that their pages can enter the prefix cache.
         for mut done in self.running.extract_if(.., |sequence| sequence.is_fully_scheduled() && !sequence.generates()) {
             if let Task::Extend { name } = done.task {
-                self.parked.insert(name, Parked { block_table: done.block_table, tokens: done.tokens, computed: done.computed });
+                self.parked.insert(
+                    name,
+                    Parked { block_table: done.block_table, tokens: done.tokens, computed: done.computed, salt: done.salt },
+                );
             } else {
                 self.blocks.deallocate(&mut done.block_table);
             }
@@ -178,6 +185,7 @@ impl Scheduler {
         let active = self.running.iter().filter(|sequence| !sequence.is_fully_scheduled()).count();
         for _ in active..self.policy.batch {
             let Some(next) = self.waiting.front_mut() else { return };
+            next.match_length(self.capacity.short_context, &mut self.blocks);
             skip_cached(self.policy, next, &mut self.blocks);
             let length = next.known_length();
             if !self.blocks.reserve(&mut next.block_table, length) {
@@ -192,16 +200,19 @@ impl Scheduler {
         }
     }
 
-    /// The indices of the running sequences that have rows left: decoding first, then prefill.
+    /// The indices of the running sequences that have rows left: decoding first, then prefill, which starts with the oldest
+    /// prompt or the shortest.
     fn priority_order(&mut self) -> Vec<usize> {
-        let shortest_first = self.policy.responsive && self.shortest_first;
-        self.shortest_first = !shortest_first;
+        let shortest_first = self.policy.responsive && self.turn % 2 == 1;
+        let long_first = self.turn / 2 % 2 == 1;
+        self.turn += 1;
         let mut order: Vec<_> = (0..self.running.len()).filter(|&index| !self.running[index].is_fully_scheduled()).collect();
         order.sort_by_key(|&index| match &self.running[index] {
             sequence if sequence.is_decoding() => 0,
             sequence if shortest_first && sequence.generates() => sequence.known_length() - sequence.computed,
             _ => 1,
         });
+        order.sort_by_key(|&index| self.running[index].salt.is_long != long_first);
         order
     }
 
@@ -223,6 +234,12 @@ impl Scheduler {
         if rows_left == 0 || picks_left == 0 || sequence.is_blocked() {
             return 0;
         }
+        // All the rows of a step get the same RoPE frequencies.
+        let Capacity { short_context, .. } = self.capacity;
+        let limit = if sequence.salt.is_long { usize::MAX } else { short_context };
+        if sequence.needed_length() > limit || !step.spans.is_empty() && (step.longest > short_context) != sequence.salt.is_long {
+            return 0;
+        }
         // An earlier sequence of this very step may have computed the same prefix.
         if !self.blocks.needs_checkpoints() {
             skip_cached(self.policy, sequence, &mut self.blocks);
@@ -231,7 +248,7 @@ impl Scheduler {
         if !self.blocks.reserve(&mut sequence.block_table, known.max(computed + 1)) {
             return 0;
         }
-        let span_rows = self.blocks.span_limit(&sequence.block_table, computed) - computed;
+        let span_rows = self.blocks.span_limit(&sequence.block_table, computed).min(limit) - computed;
         // In scoring, every row is a pick.
         let all_picks = sequence.is_decoding() || matches!(sequence.task, Task::Score { .. });
         let room = span_rows.min(if all_picks { rows_left.min(picks_left) } else { rows_left });

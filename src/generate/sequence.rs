@@ -5,7 +5,7 @@
 
 use super::{
     RequestId,
-    block_manager::{BlockManager, BlockTable},
+    block_manager::{BlockManager, BlockTable, Salt},
     prompt_lookup::PromptLookup,
     rng::Xorshift,
 };
@@ -34,8 +34,7 @@ pub struct Sequence {
     /// The number of positions that are in the KV cache, or in a step that is in flight.
     pub computed: usize,
     pub block_table: BlockTable,
-    /// Only sequences with the same salt share pages.
-    pub cache_salt: u64,
+    pub salt: Salt,
     /// The number of prompt tokens that were found in the prefix cache.
     cached: usize,
     /// Proposes drafts, if speculation is on.
@@ -85,7 +84,7 @@ impl Sequence {
             prompt_length,
             computed: 0,
             block_table,
-            cache_salt: 0,
+            salt: Salt::default(),
             cached: 0,
             lookup: None,
             draft,
@@ -145,13 +144,22 @@ impl Sequence {
         length.filter(|length| self.computed + length < self.final_length()).unwrap_or(0)
     }
 
+    /// Starts again if its length has crossed `short_context`, as `transformers` does. Its picks must come back first.
+    pub fn match_length(&mut self, short_context: usize, blocks: &mut BlockManager) {
+        let is_long = self.needed_length() > short_context;
+        if is_long != self.salt.is_long && !self.has_picks_in_flight() {
+            self.preempt(blocks);
+            self.salt.is_long = is_long;
+        }
+    }
+
     /// Skips the tokens that the prefix cache has.
     pub fn skip_cached(&mut self, blocks: &mut BlockManager) {
         self.block_table.set_prompt_checkpoint(self.prompt_length.saturating_sub(UNSTABLE_TOKENS));
         // The last token must run for its logits, and its pick is stored in its page, so that page is never shared.
         let shareable = &self.tokens[..self.tokens.len() - 1];
         if shareable.len() / PAGE > self.computed / PAGE {
-            let computed = blocks.skip_cached(&mut self.block_table, self.cache_salt, shareable, self.computed);
+            let computed = blocks.skip_cached(&mut self.block_table, self.salt, shareable, self.computed);
             if self.tokens.len() == self.prompt_length {
                 self.cached += computed - self.computed;
             }
@@ -163,7 +171,7 @@ impl Sequence {
     pub fn commit(&mut self, blocks: &mut BlockManager, share: bool) {
         let settled = if self.draft.is_empty() { self.computed.min(self.tokens.len() - 1) } else { self.draft_start };
         if share {
-            blocks.cache(&mut self.block_table, self.cache_salt, &self.tokens[..settled]);
+            blocks.cache(&mut self.block_table, self.salt, &self.tokens[..settled]);
         }
         blocks.release_before(&mut self.block_table, settled);
     }
@@ -216,6 +224,7 @@ impl Sequence {
             step.picks.push(Pick { row, rule });
             owners.push(PickOwner { request: self.id, position, cached: self.cached });
         }
+        step.longest = step.longest.max(self.needed_length());
         self.computed += rows;
     }
 

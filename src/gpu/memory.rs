@@ -164,8 +164,11 @@ impl Memory {
         if let Contents::RopeTable(bits) = contents {
             // A shader's own sin and cos are accurate only near zero.
             let rope = Rope { frequencies: bits.iter().copied().map(f32::from_bits).collect(), pairing: Pairing::Interleaved };
-            let padded = |position| rope.cos_sin(position).chain([[0.0; 2]]).take(bytes as usize / 8);
-            self.write(&buffer, 0, bytemuck::cast_slice(&(0..slots).flat_map(padded).collect::<Vec<_>>()))?;
+            self.write(
+                &buffer,
+                0,
+                bytemuck::cast_slice(&(0..slots).flat_map(|position| rope.cos_sin(position)).collect::<Vec<_>>()),
+            )?;
         }
         Ok(buffer)
     }

@@ -3,7 +3,7 @@
 use crate::graph::{Capacity, Draw, LogitsProcessor, PAGE, Pick, Pool, Rows, Rule, Sampling, StateSlots, Step, Token};
 use std::ops::Range;
 
-pub const HEADER_WORDS: usize = 10;
+pub const HEADER_WORDS: usize = 11;
 pub const ROW_WORDS: usize = 8;
 pub const SPAN_WORDS: usize = 5;
 pub const PICK_WORDS: usize = 11;
@@ -108,8 +108,19 @@ impl Table {
         words.clear();
         words.push(self.serial);
         words.extend(
-            [self.rows, self.picks, self.tiles, self.lone_rows, self.splits, picks_at, tiles_at, self.spans, spans_at]
-                .map(|word| word as u32),
+            [
+                self.rows,
+                self.picks,
+                self.tiles,
+                self.lone_rows,
+                self.splits,
+                picks_at,
+                tiles_at,
+                self.spans,
+                spans_at,
+                step.length().min(u32::MAX as usize),
+            ]
+            .map(|word| word as u32),
         );
         for (index, span) in step.spans.iter().enumerate() {
             for (row, position) in span.positions() {

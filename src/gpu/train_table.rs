@@ -90,9 +90,11 @@ impl Tables {
         (self.serial, self.rows, self.tiles) = (self.serial.wrapping_add(1), batch.tokens.len(), tiles.clone().count());
         self.spans = batch.lengths.len();
         let (links_at, serial, spans) = (self.rows * ROW_WORDS, self.serial, self.spans);
+        let longest = batch.lengths.iter().copied().fold(0, usize::max);
         let header = |rows: usize, tiles: usize| {
             let tiles_at = links_at + rows * LINK_WORDS;
-            [serial as usize, rows, 0, tiles, 0, 0, links_at, tiles_at, spans, tiles_at + 2 * tiles].map(|word| word as u32)
+            [serial as usize, rows, 0, tiles, 0, 0, links_at, tiles_at, spans, tiles_at + 2 * tiles, longest]
+                .map(|word| word as u32)
         };
         let rows = || batch.sequences().flat_map(|sequence| sequence.clone().map(move |row| (row, sequence.clone())));
 

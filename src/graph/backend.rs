@@ -117,6 +117,8 @@ pub struct Capacity {
     pub window_pages: usize,
     /// Slots for recurrent state, or 0 if no layer has any.
     pub states: usize,
+    /// A sequence of more tokens than this gets other RoPE frequencies at every position, and shares no step with shorter ones.
+    pub short_context: usize,
     /// Steps that may be submitted and not yet collected.
     pub steps: usize,
     /// The most prefill rows that can share a step with decoding, and not delay it for long.

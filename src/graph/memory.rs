@@ -78,6 +78,7 @@ impl Footprint {
             window,
             window_pages: window_pages as usize,
             states: states as usize,
+            short_context: graph.short_context(),
             steps: 1,
             mixed_prefill_rows: settings.rows,
         })

@@ -14,7 +14,7 @@ pub struct RopeSpec {
     pub head_size: usize,
     /// The factor of the rotated channels, which transformers calls `attention_factor`.
     pub magnitude: f32,
-    /// LongRoPE's other frequencies, for a graph that is loaded with a context of at most this many tokens.
+    /// LongRoPE's other frequencies, for a step or a batch whose sequences have at most this many tokens.
     pub short: Option<(usize, Arc<[f32]>)>,
     /// A factor of the whole head that grows with the position. Models give it to their queries.
     pub temperature: Option<Temperature>,
@@ -42,6 +42,11 @@ impl RopeSpec {
         Self { frequencies, pairing, head_size, magnitude: 1.0, short: None, temperature: None }
     }
 
+    /// The frequencies for sequences of up to `length` tokens.
+    pub(crate) fn frequencies_for(&self, length: usize) -> &Arc<[f32]> {
+        self.short.as_ref().filter(|(context, _)| length <= *context).map_or(&self.frequencies, |(_, short)| short)
+    }
+
     /// Each pair i below this number is the channels i and i + this number. Later pairs are neighbours.
     pub(crate) fn split_pairs(&self) -> usize {
         if self.pairing == Pairing::HalfSplit { self.frequencies.len() } else { 0 }
@@ -67,16 +72,10 @@ impl Graph {
         self.push(Op::Rope { x, rope }, self[x].width, Rows::Tokens)
     }
 
-    /// The graph for sequences of up to `context` tokens, which decides between LongRoPE's two sets of frequencies.
-    pub(crate) fn for_context(&self, context: usize) -> Self {
-        let mut graph = self.clone();
-        for node in &mut graph.nodes {
-            if let Op::Rope { rope, .. } = &mut node.op
-                && let Some((_, short)) = rope.short.take_if(|(longest, _)| context <= *longest)
-            {
-                rope.frequencies = short;
-            }
-        }
-        graph
+    /// The most tokens of a sequence that gets LongRoPE's short frequencies, or `usize::MAX` if all get the same ones.
+    pub(crate) fn short_context(&self) -> usize {
+        let shorts =
+            self.nodes.iter().filter_map(|node| if let Op::Rope { rope, .. } = &node.op { rope.short.as_ref() } else { None });
+        shorts.fold(usize::MAX, |least, (context, _)| least.min(*context))
     }
 }

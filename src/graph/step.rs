@@ -25,6 +25,8 @@ pub struct Step {
     pub processors: Vec<(usize, LogitsProcessor)>,
     /// How many of its likeliest tokens each pick also reports.
     pub top: usize,
+    /// The length of the longest sequence, if it goes on past its span. LongRoPE chooses its frequencies by that.
+    pub longest: usize,
 }
 
 /// What a row feeds to the model.
@@ -211,7 +213,7 @@ impl Step {
         self.window_pages.clear();
         self.picks.clear();
         self.processors.clear();
-        self.top = 0;
+        (self.top, self.longest) = (0, 0);
     }
 
     pub(crate) fn processor(&self, pick: usize) -> Option<&LogitsProcessor> {
@@ -245,6 +247,11 @@ impl Step {
         self.window_pages.extend(window_pages.iter().take(count));
         self.spans.push(Span { rows: rows.clone(), position, pages: first_page..self.pages.len(), state });
         rows
+    }
+
+    /// The length of the longest sequence.
+    pub(crate) fn length(&self) -> usize {
+        self.spans.iter().map(Span::end).fold(self.longest, usize::max)
     }
 
     pub(crate) fn count(&self, rows: Rows) -> usize {

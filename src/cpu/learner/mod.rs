@@ -57,7 +57,6 @@ impl CpuLearner {
     pub(super) fn on(graph: &Graph, train_settings: &TrainSettings, level: Level, threads: usize) -> Result<Self> {
         let (train_settings, vocabulary) = Limits::for_training(graph, train_settings)?;
         let TrainSettings { math, rows, longest, memory, keep_values, profile } = train_settings;
-        let graph = &graph.for_context(longest);
         let cross_entropy = graph.values().find(|(_, node)| matches!(node.op, Op::CrossEntropy { .. }));
         let (cross_entropy, _) = cross_entropy.context("the graph has no loss: differentiate it first")?;
 

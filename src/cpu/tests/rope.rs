@@ -28,7 +28,7 @@ pub fn rotated(x: &[f64], rope: &RopeSpec, position: usize) -> Vec<f64> {
 }
 
 #[test]
-fn part_of_a_head_rotates_and_long_rope_follows_the_context() {
+fn part_of_a_head_rotates_and_long_rope_follows_the_length() {
     let mut rng = Rng::with_seed(3);
     for (size, pairs, pairing) in [(6, 1, Pairing::Interleaved), (16, 3, Pairing::HalfSplit), (12, 6, Pairing::HalfSplit)] {
         let (rows, position, x) = (9, rng.usize(..900), random(&mut rng, 9 * 2 * size, 1.0));
@@ -36,12 +36,12 @@ fn part_of_a_head_rotates_and_long_rope_follows_the_context() {
         let mut graph = Graph::default();
         let value = input(&mut graph, 2 * size, &x);
         graph.rope_with(value, RopeSpec { short: Some((1000, short.frequencies.clone())), ..long.clone() });
-        for (context, rope) in [(1000, short), (1001, long)] {
-            let (graph, x) = (graph.for_context(context), Vec::from_iter(x.iter().copied().map(f64::from)));
+        for (longest, rope) in [(1000, short), (1001, long)] {
+            let (step, x) = (Step { longest, ..counting(rows, position) }, Vec::from_iter(x.iter().copied().map(f64::from)));
             let expected = x.chunks(2 * size).zip(position..).flat_map(|(x, position)| rotated(x, &rope, position));
             let expected = Vec::from_iter(expected.map(|y| (y, 2e-6)));
             for mut cpu in cpus(&graph, Math::Exact) {
-                assert_close(&run(&mut cpu, &graph, &counting(rows, position)).0, &expected, &format!("{rope:?}"));
+                assert_close(&run(&mut cpu, &graph, &step).0, &expected, &format!("{rope:?}"));
             }
         }
     }

@@ -172,7 +172,7 @@ impl Engine {
     pub(super) fn enqueue(&mut self, tokens: Vec<u32>, task: Task, cache_salt: u64, state: RequestState) -> Result<RequestId> {
         self.check_output(&task)?;
         let mut sequence = Sequence::new(RequestId(self.next_id), tokens, task);
-        sequence.cache_salt = cache_salt;
+        sequence.salt.user = cache_salt;
         let (needed, room) =
             (sequence.final_length(), if self.scheduler.free_sequences() > 0 { self.scheduler.free_slots() } else { 0 });
         ensure!(

@@ -70,3 +70,27 @@ fn forward_rewinds_by_computing_again() {
         assert_refused((2..9).try_for_each(|sequence| logits(sequence, 0, &ids[..1]).map(drop)), &["room for 0 more"]);
     }
 }
+
+/// The fixture's expected values cover the long factors, so a copy that has the short ones in their place is the reference.
+#[test]
+fn long_rope_follows_each_sequence_as_it_grows() {
+    let (phi, folder) = (graph("hf-phi3"), tempfile::tempdir().unwrap());
+    let mut config = crate::testing::read_json(&fixture("hf-phi3/config.json"));
+    config["rope_scaling"]["long_factor"] = config["rope_scaling"]["short_factor"].clone();
+    std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    std::fs::copy(fixture("hf-phi3/model.safetensors"), folder.path().join("model.safetensors")).unwrap();
+    let short = Model::open(folder.path().to_str().unwrap(), &Options::default()).unwrap().graph;
+    let mut references = [&short, &phi].map(|graph| roomy(&DEVICES[0], graph, policy(1, false)));
+    for device in &*DEVICES {
+        let mut engine = roomy(device, &phi, policy(2, true));
+        let requests = [12, 30].map(|length| greedy(&engine, (0..length).collect(), 8));
+        for (outputs, request) in run(&mut engine, &requests).iter().zip(requests) {
+            for (index, output) in outputs.iter().enumerate() {
+                let text = [&request.prompt, &tokens(outputs)[..index]].concat();
+                let reference = &mut references[usize::from(text.len() > 16)];
+                let expected = &run(reference, &[greedy(reference, text, 1)])[0][0];
+                assert!(output.token == expected.token && (output.logprob - expected.logprob).abs() < 1e-3, "token {index}");
+            }
+        }
+    }
+}

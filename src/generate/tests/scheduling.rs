@@ -11,8 +11,17 @@ use crate::{
 };
 use std::collections::{HashMap, HashSet, VecDeque};
 
-const ROOMY: Capacity =
-    Capacity { rows: 512, picks: 8, pages: 4096, window: 0, window_pages: 0, states: 0, steps: 1, mixed_prefill_rows: 64 };
+const ROOMY: Capacity = Capacity {
+    rows: 512,
+    picks: 8,
+    pages: 4096,
+    window: 0,
+    window_pages: 0,
+    states: 0,
+    short_context: usize::MAX,
+    steps: 1,
+    mixed_prefill_rows: 64,
+};
 
 fn generating(id: u64, prompt: Vec<u32>, count: usize, processor: LogitsProcessor) -> Sequence {
     let params = SamplingParams { count, sampling: Sampling::default(), rng: Xorshift::new(id + 1), processor, top: 0 };
@@ -35,6 +44,7 @@ struct KvSlot {
     /// As keys and values do, it depends on all the tokens up to here.
     state: u64,
     picked: Option<u32>,
+    is_long: bool,
 }
 
 #[derive(Default)]
@@ -42,6 +52,7 @@ struct StandIn {
     slots: HashMap<usize, KvSlot>,
     /// A row sees this many positions of `window_slots`.
     window: usize,
+    short_context: usize,
     window_slots: HashMap<usize, u64>,
     /// `None` if no layer is recurrent.
     states: Option<HashMap<u32, u64>>,
@@ -49,7 +60,12 @@ struct StandIn {
 
 impl StandIn {
     fn new(capacity: Capacity) -> Self {
-        Self { window: capacity.window, states: (capacity.states > 0).then(HashMap::new), ..Self::default() }
+        Self {
+            window: capacity.window,
+            short_context: capacity.short_context,
+            states: (capacity.states > 0).then(HashMap::new),
+            ..Self::default()
+        }
     }
 
     /// As in a real layer, every row is stored before any is read.
@@ -73,13 +89,13 @@ impl StandIn {
     }
 
     fn run(&mut self, step: &Step) -> Vec<u32> {
-        let mut written = HashSet::new();
+        let (mut written, is_long) = (HashSet::new(), step.length() > self.short_context);
         for span in &step.spans {
             for (row, position) in span.positions() {
                 let before = position.checked_sub(1).map(|before| self.slots[&step.slot(span, before)]);
                 let fed = if let Token::Id(id) = step.tokens[row] { id } else { before.unwrap().picked.unwrap() };
                 let state = chain(before.map_or(0, |before| before.state), fed);
-                self.slots.insert(step.slot(span, position), KvSlot { fed, state, picked: None });
+                self.slots.insert(step.slot(span, position), KvSlot { fed, state, picked: None, is_long });
                 assert!(written.insert(step.slot(span, position)), "two rows write one slot");
             }
         }
@@ -91,7 +107,9 @@ impl StandIn {
             for slot in &slots {
                 state = chain(state, slot.fed);
                 assert_eq!(slot.state, state, "a slot was made after other tokens");
+                assert_eq!(slot.is_long, is_long, "a slot was made with other frequencies");
             }
+            assert!(matches!(pick.rule, Rule::Score(_)) || is_long == (position >= self.short_context));
             let token = match pick.rule {
                 Rule::Score(token) => token,
                 Rule::Sample(draw) => model(&Vec::from_iter(slots.iter().map(|slot| slot.fed)), draw.uniform),
@@ -148,7 +166,8 @@ fn run_random_requests(sliding: bool, recurrent: bool) {
         let window = if sliding { random.usize(1..50) } else { 0 };
         let window_pages = if sliding { pages_for_window(window) + random.usize(..12) } else { 0 };
         let states = if recurrent { random.usize(1..9) } else { 0 };
-        let capacity = Capacity { rows, picks, pages, window, window_pages, states, steps, mixed_prefill_rows };
+        let short_context = if seed % 5 == 0 { random.usize(10..70) } else { usize::MAX };
+        let capacity = Capacity { rows, picks, pages, window, window_pages, states, short_context, steps, mixed_prefill_rows };
         let (mut scheduler, mut device) = (Scheduler::new(capacity, policy), StandIn::new(capacity));
         let (mut texts, mut live, mut reached) = (Vec::new(), BTreeMap::new(), HashMap::new());
         let (mut step, mut owners, mut in_flight) = (Step::default(), Vec::new(), VecDeque::<Vec<(PickOwner, u32)>>::new());

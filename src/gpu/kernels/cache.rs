@@ -147,6 +147,7 @@ impl Launch {
     pub(super) fn with_rope(self, rope: Option<&RopeSpec>) -> Self {
         let temperature = rope.and_then(|rope| rope.temperature);
         self.set("ROPE_PAIRS", rope.map_or(0, |rope| rope.frequencies.len()))
+            .set("SHORT_CONTEXT", rope.and_then(|rope| rope.short.as_ref()).map_or(0, |(context, _)| *context))
             .set("ROPE_MAGNITUDE", rope.map_or(1.0, |rope| rope.magnitude))
             .set("TEMPERATURE_BETA", temperature.map_or(0.0, |temperature| temperature.beta))
             .set("TEMPERATURE_INTERVAL", temperature.map_or(1, |temperature| temperature.interval.get() as usize))
@@ -154,7 +155,10 @@ impl Launch {
     }
 }
 
+/// Each position has the rotations of the usual frequencies, and then those of any short ones, each in whole quads.
 fn rope_table(rope: &RopeSpec) -> Buffer {
-    let contents = Contents::RopeTable(rope.frequencies.iter().map(|frequency| frequency.to_bits()).collect());
-    Buffer::KvSlots { contents, bytes: 8 * rope.frequencies.len().next_multiple_of(2) as u64 }
+    let sets = [&rope.frequencies].into_iter().chain(rope.short.iter().map(|(_, short)| short));
+    let padded = sets.flat_map(|set| set.iter().chain(&[0.0]).take(set.len().next_multiple_of(2)));
+    let bits = Vec::from_iter(padded.map(|frequency| frequency.to_bits()));
+    Buffer::KvSlots { bytes: 8 * bits.len() as u64, contents: Contents::RopeTable(bits) }
 }

@@ -25,7 +25,6 @@ pub struct Stage {
 /// Returns the launches of a whole step: forward, backward, update and report. Other passes run only some of these phases.
 pub fn stages(graph: &Graph, train_settings: &TrainSettings, target: Target, fuse: bool) -> Result<(KernelSelector, Vec<Stage>)> {
     check_support(graph)?;
-    let graph = &graph.for_context(train_settings.longest);
     let head = graph.nodes().iter().find_map(|node| if let Op::CrossEntropy { head, .. } = node.op { Some(head) } else { None });
     let head = head.context("only a differentiated graph can be trained")?;
     let logits = 4 * graph[head].rows().next_multiple_of(32) as u64;
