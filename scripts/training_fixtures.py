@@ -12,8 +12,11 @@ from typing import Any
 
 FIXTURES = Path(__file__).resolve().parent.parent / "tests" / "fixtures"
 BASE = FIXTURES / "tuning" / "base"
-WORDS = "the cat sat on a mat and then ran off to eat its tea at noon aaaa banana café 1999 isn't".split()
-TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
+WORDS = "the cat sat on a mat and then ran off to eat its tea at noon aaaa banana café 1999 isn't"
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
 END = "<|endoftext|>"
 
 
@@ -48,12 +51,17 @@ def parquet() -> None:
     }
     table = pyarrow.Table.from_pylist(records)
     pyarrow.parquet.write_table(
-        table, FIXTURES / "records" / "chats.parquet", row_group_size=2, compression=codecs, store_schema=False, write_statistics=False
+        table,
+        FIXTURES / "records" / "chats.parquet",
+        row_group_size=2,
+        compression=codecs,
+        store_schema=False,
+        write_statistics=False,
     )
 
 
 def words(dice: random.Random, most: int) -> str:
-    return " ".join(dice.choices(WORDS, k=dice.randint(1, most)))
+    return " ".join(dice.choices(WORDS.split(), k=dice.randint(1, most)))
 
 
 def base() -> None:
@@ -75,9 +83,21 @@ def base() -> None:
     tokenizer.save(str(BASE / "tokenizer.json"), pretty=False)
 
     torch.manual_seed(1)
-    sizes = {"hidden_size": 12, "intermediate_size": 20, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
+    sizes = {
+        "hidden_size": 12,
+        "intermediate_size": 20,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+    }
     config = transformers.LlamaConfig(
-        vocab_size=300, max_position_embeddings=64, tie_word_embeddings=True, bos_token_id=0, eos_token_id=0, initializer_range=0.3, **sizes
+        vocab_size=300,
+        max_position_embeddings=64,
+        tie_word_embeddings=True,
+        bos_token_id=0,
+        eos_token_id=0,
+        initializer_range=0.3,
+        **sizes,
     )
     transformers.LlamaForCausalLM(config).save_pretrained(BASE)
 
@@ -111,7 +131,9 @@ def dpo() -> None:
         torch.manual_seed(1)
         model = load_base()
         if name == "lora":
-            model = peft.get_peft_model(model, peft.LoraConfig(r=2, lora_alpha=4, target_modules="all-linear", task_type="CAUSAL_LM"))
+            model = peft.get_peft_model(
+                model, peft.LoraConfig(r=2, lora_alpha=4, target_modules="all-linear", task_type="CAUSAL_LM")
+            )
             save_adapter(model, BASE.parent / "new")
         with tempfile.TemporaryDirectory() as out:
             config = trl.DPOConfig(
@@ -130,7 +152,9 @@ def dpo() -> None:
                 bf16=False,
             )
             tokenizer = transformers.AutoTokenizer.from_pretrained(BASE)
-            trainer = trl.DPOTrainer(model, args=config, train_dataset=datasets.Dataset.from_list(pairs), processing_class=tokenizer)
+            trainer = trl.DPOTrainer(
+                model, args=config, train_dataset=datasets.Dataset.from_list(pairs), processing_class=tokenizer
+            )
             trainer.train()
         keys = {"loss": "loss", "grad_norm": "grad_norm", "margin": "rewards/margins", "accuracy": "rewards/accuracies"}
         steps = {ours: [line[theirs] for line in trainer.state.log_history[:10]] for ours, theirs in keys.items()}
@@ -144,12 +168,15 @@ def dpo() -> None:
 
 
 def adapters() -> None:
-    """Adapters with random weights that reach outside the layers or differ by module, and the logits that PEFT gives with them."""
+    """Adapters with random weights that reach outside the layers or differ by module, and PEFT's logits with them."""
     import peft
     import torch
 
     cases: dict[str, dict[str, Any]] = {
-        "ranks": {"rank_pattern": {"v_proj": 3, "layers.1.self_attn.q_proj": 1}, "alpha_pattern": {"^model.layers.0.self_attn.v_proj": 9}},
+        "ranks": {
+            "rank_pattern": {"v_proj": 3, "layers.1.self_attn.q_proj": 1},
+            "alpha_pattern": {"^model.layers.0.self_attn.v_proj": 9},
+        },
         "head": {"target_modules": ["q_proj", "lm_head"]},
         "embedding": {"target_modules": ["q_proj", "embed_tokens"]},
         "untied": {"modules_to_save": ["embed_tokens", "model.norm"]},
@@ -167,7 +194,9 @@ def adapters() -> None:
             for weight in model.parameters():
                 if weight.requires_grad:
                     weight += 0.2 * torch.randn_like(weight)
-            logits[name] = [round(float(logit), 5) for logit in model(torch.tensor([[3, 1, 4, 1, 5, 9, 2, 6]])).logits[0, -1, -16:]]
+            logits[name] = [
+                round(float(logit), 5) for logit in model(torch.tensor([[3, 1, 4, 1, 5, 9, 2, 6]])).logits[0, -1, -16:]
+            ]
         save_adapter(model, BASE.parent / name)
     (BASE.parent / "last_logits.json").write_text(json.dumps(logits) + "\n")
 

@@ -105,6 +105,7 @@ impl Command {
 pub fn main() -> ExitCode {
     let command = Command::parse();
     interrupt::listen();
+    crate::data::silence_reader_panics();
     match command.run() {
         Ok(()) => ExitCode::SUCCESS,
         // The reader has seen enough, as with `| head`.

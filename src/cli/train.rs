@@ -64,7 +64,7 @@ enum Ending {
 impl Train {
     pub fn run(mut self) -> Result<()> {
         let mut options = self.flags.options();
-        if self.job.resume && (self.flags.model.is_empty() || self.job.out.as_os_str().is_empty()) {
+        if self.job.resume && (self.job.data.is_empty() || self.flags.model.is_empty() || self.job.out.as_os_str().is_empty()) {
             // In `--resume DIR`, the folder stands where a model would.
             if self.job.out.as_os_str().is_empty() {
                 self.job.out = std::mem::take(&mut self.flags.model).into();
@@ -73,7 +73,11 @@ impl Train {
                 !self.job.out.as_os_str().is_empty(),
                 "--resume needs the folder of a run, as in `shadelm train --resume DIR`"
             );
-            (self.flags.model, options, self.job) = self.job.resumed(&options)?;
+            let saved;
+            (saved, options, self.job) = self.job.resumed(&options)?;
+            if self.flags.model.is_empty() {
+                self.flags.model = saved;
+            }
         }
         if let Err(error) = self.job.check() {
             clap::Error::raw(ErrorKind::ValueValidation, with_flags(error) + "\n").exit();

@@ -29,6 +29,7 @@ pub use container::Container;
 pub use dataset::Dataset;
 pub use encoder::Reader;
 pub use example::Example;
+pub use rows::silence_reader_panics;
 pub use source::{HUB_PREFIX, Source, Sources, Split};
 pub use texts::{for_each_text, has_shard};
 #[cfg(test)]

@@ -8,7 +8,7 @@ use super::{columns::RecordSettings, container::Container, input::Input};
 use anyhow::{Context, Result, anyhow};
 use rayon::prelude::*;
 use serde_json::{Map, Value};
-use std::{fmt, sync::mpsc, thread};
+use std::{fmt, panic, sync::mpsc, thread};
 
 /// The most bytes in one row.
 pub const MAX_ROW: usize = 16 << 20;
@@ -16,6 +16,9 @@ pub const MAX_ROW: usize = 16 << 20;
 pub const CHUNK: usize = 4 << 20;
 /// What a row takes in memory besides its text, roughly.
 const ROW_OVERHEAD: usize = 256;
+
+/// The name of the thread that reads a container.
+const READER: &str = "container reader";
 
 pub type Fields = Map<String, Value>;
 
@@ -54,7 +57,7 @@ pub fn for_each<T: Send>(
     let (name, container) = (input.name.clone(), input.container);
     thread::scope(|scope| {
         let (sender, chunks) = mpsc::sync_channel(1);
-        let reader = scope.spawn(move || {
+        let reader = thread::Builder::new().name(READER.into()).spawn_scoped(scope, move || {
             let (mut chunk, mut size) = (Vec::new(), 0);
             let mut sink = |place, row, bytes: usize| {
                 chunk.push((place, row));
@@ -73,7 +76,7 @@ pub fn for_each<T: Send>(
             // The rows before a fault in the file may have an earlier one.
             let _ = sender.send(chunk);
             read
-        });
+        })?;
         for chunk in chunks {
             let work = |row| match row {
                 Row::Line(line) => work(json::parse_line(&line)?),
@@ -85,6 +88,16 @@ pub fn for_each<T: Send>(
         }
         reader.join().unwrap_or_else(|_| Err(anyhow!("{name} is damaged, or is not {}", container.description())))
     })
+}
+
+/// The Parquet library panics on some damaged files, which [`for_each`] turns into an error. This keeps the panic off stderr.
+pub fn silence_reader_panics() {
+    let report = panic::take_hook();
+    panic::set_hook(Box::new(move |panic| {
+        if thread::current().name() != Some(READER) {
+            report(panic);
+        }
+    }));
 }
 
 fn too_large(name: &str, place: Place) -> anyhow::Error {

@@ -120,3 +120,11 @@ fn every_command_takes_a_table_on_standard_input_with_columns() {
     assert_fails(&mut train(""), 1, &["standard input, line 3", "1 of 2", "--seq 46", "--too-long skip"]);
     assert_fails(&mut train("--too-long truncate"), 0, &["1 skipped, 0 truncated", "1 examples with 3 trained tokens"]);
 }
+
+/// The Parquet library panics on this byte.
+#[test]
+fn a_damaged_parquet_file_gives_an_error_alone() {
+    let mut file = fs::read(fixture("records/chats.parquet")).unwrap();
+    file[332] = 58;
+    assert_fails(shadelm("tokenize --data -", &[MODEL]).write_stdin(file), 1, &["standard input is damaged"]);
+}
