@@ -9,8 +9,9 @@ import gguf
 import numpy as np
 
 ROOT = Path(__file__).parent.parent
-GRIDS = "IQ1_S IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S".split()
-TYPES = GRIDS + "IQ1_M IQ4_NL IQ4_XS MXFP4 TQ1_0 TQ2_0 Q2_K Q3_K Q4_K Q5_K Q6_K Q4_0 Q4_1 Q5_0 Q5_1 Q8_0".split()
+GRIDS = ["IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"]
+K_QUANTS = ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
+TYPES = [*GRIDS, "IQ1_M", "IQ4_NL", "IQ4_XS", "MXFP4", "TQ1_0", "TQ2_0", *K_QUANTS, "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"]
 WEIGHTS = 512
 
 

@@ -20,7 +20,8 @@ pub fn kl_divergence(reference: &Output, model: &Output) -> Result<f64> {
         })
     });
     let [p_total, q_total, gap] = Vec::from_par_iter(pieces).into_iter().fold([0.0; 3], add);
-    Ok(gap / p_total + (q_total / p_total).ln())
+    // Rounding can leave it just below 0. Unlike `max`, this keeps a NaN.
+    Ok((gap / p_total + (q_total / p_total).ln()).clamp(0.0, f64::INFINITY))
 }
 
 fn add(a: [f64; 3], b: [f64; 3]) -> [f64; 3] {

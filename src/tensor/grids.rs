@@ -15,8 +15,11 @@ pub const IQ2_LEVELS: [i8; 16] = with_signs(&IQ2);
 pub const IQ3_XXS_LEVELS: [i8; 16] = with_signs(&IQ3_XXS);
 pub const IQ3_S_LEVELS: [i8; 16] = with_signs(&IQ3_S);
 
-/// IQ1 adds ±⅛ to each point, so its integers are eighths.
-static IQ1_GRID: [[i8; 8]; 2048] = expand(include_bytes!("grids/iq1_s.bin"), &[-8, 0, 8]);
+/// IQ1's coordinates are −1, 0 and 1, and a bit says whether ⅛ is added to a point or taken from it. Here they are in eighths.
+static IQ1_GRIDS: [[[i8; 8]; 2048]; 2] = {
+    let file = include_bytes!("grids/iq1_s.bin");
+    [expand(file, &[-7, 1, 9]), expand(file, &[-9, -1, 7])]
+};
 static IQ2_XXS_GRID: [[i8; 8]; 256] = expand(include_bytes!("grids/iq2_xxs.bin"), &IQ2);
 static IQ2_XS_GRID: [[i8; 8]; 512] = expand(include_bytes!("grids/iq2_xs.bin"), &IQ2);
 static IQ2_S_GRID: [[i8; 8]; 1024] = expand(include_bytes!("grids/iq2_s.bin"), &IQ2);
@@ -42,29 +45,41 @@ const fn expand<const WIDTH: usize, const POINTS: usize>(file: &[u8], values: &[
     grid
 }
 
+/// For each byte of signs, a byte of ones wherever it has a bit set.
+static NEGATIVE: [u64; 256] = {
+    let (mut masks, mut at) = ([0; 256], 0);
+    while at < 8 * masks.len() {
+        masks[at / 8] |= ((at as u64 / 8) >> (at % 8) & 1) * (0xff << (at % 8 * 8));
+        at += 1;
+    }
+    masks
+};
+
 /// Negates the magnitudes whose bit of `signs` is set. None is zero, so no carry leaves its byte.
 #[inline(always)]
 fn negate(magnitudes: impl bytemuck::Pod, signs: u8) -> [i8; 8] {
-    const ONES: u64 = 0x0101_0101_0101_0101;
-    let ones = (((u64::from(signs) * ONES) & 0x8040_2010_0804_0201) + 0x7f * ONES) >> 7 & ONES;
-    bytemuck::cast((bytemuck::cast::<_, u64>(magnitudes) ^ (ones * 255)) + ones)
+    let mask = NEGATIVE[usize::from(signs)];
+    bytemuck::cast((bytemuck::cast::<_, u64>(magnitudes) ^ mask) + (mask & 0x0101_0101_0101_0101))
 }
 
 /// Seven signs are stored. The eighth makes the count of negative weights even.
 #[inline(always)]
 fn with_parity(bits: usize) -> u8 {
     let signs = bits as u8 & 127;
-    signs | (signs.count_ones() as u8) << 7
+    signs | (signs.count_ones() as u8 & 1) << 7
 }
 
 impl Block {
     pub(super) fn unpack_grid(&mut self, dtype: DType, bytes: &[u8]) {
+        // With a known length and loops of four, no index is checked and every shift is a constant.
+        let mut padded = [0; 128];
+        padded[..bytes.len()].copy_from_slice(bytes);
+        let bytes = &padded;
         let byte = |at: usize| usize::from(bytes[at]);
         let short = |at: usize| usize::from(u16::from_le_bytes([bytes[at], bytes[at + 1]]));
         let word = |at: usize| short(at) | short(at + 2) << 16;
         let nibble = |at: usize, index: usize| byte(at + index / 2) >> (index % 2 * 4) & 15;
         let half = |bits: usize| f16::from_bits(bits as u16).to_f32();
-        let shifted = |point: usize, is_down: bool| IQ1_GRID[point].map(|value| value + if is_down { -1 } else { 1 });
         // Below, `g` counts groups of 16 weights, and `e` runs of eight.
         match dtype {
             DType::Iq2Xxs => self.fill(
@@ -85,7 +100,12 @@ impl Block {
             DType::Iq3Xxs => self.fill(
                 half(short(0)) / 4.0,
                 |g| word(66 + g / 2 * 4) >> 28,
-                |e| negate([2, 3].map(|at| IQ3_XXS_GRID[byte(at + 2 * e)]), with_parity(word(66 + e / 4 * 4) >> (e % 4 * 7))),
+                |e| {
+                    negate(
+                        [IQ3_XXS_GRID[byte(2 + 2 * e)], IQ3_XXS_GRID[byte(3 + 2 * e)]],
+                        with_parity(word(66 + e / 4 * 4) >> (e % 4 * 7)),
+                    )
+                },
             ),
             DType::Iq3S => {
                 let point = |q: usize| IQ3_S_GRID[byte(2 + q) | (byte(66 + q / 8) >> (q % 8) & 1) << 8];
@@ -96,13 +116,13 @@ impl Block {
                 self.fill(
                     half(short(0)) / 8.0,
                     |g| high(2 * g) >> 12 & 7,
-                    |e| shifted(byte(2 + e) | (high(e) >> (e % 4 * 3) & 7) << 8, high(e) >> 15 == 1),
+                    |e| IQ1_GRIDS[high(e) >> 15][byte(2 + e) | (high(e) >> (e % 4 * 3) & 7) << 8],
                 );
             }
             DType::Iq1M => self.fill(
                 half((0..4).map(|at| short(48 + 2 * at) >> 12 << (4 * at)).sum()) / 8.0,
                 |g| short(48 + g / 4 * 2) >> (g % 4 * 3) & 7,
-                |e| shifted(byte(e) | (nibble(32, e) & 7) << 8, nibble(32, e) > 7),
+                |e| IQ1_GRIDS[nibble(32, e) >> 3][byte(e) | (nibble(32, e) & 7) << 8],
             ),
             _ => panic!("{dtype} has no grid"),
         }
@@ -113,8 +133,10 @@ impl Block {
     fn fill(&mut self, scale: f32, factor: impl Fn(usize) -> usize, eight: impl Fn(usize) -> [i8; 8]) {
         self.scale = scale;
         self.factors = std::array::from_fn(|group| [2 * factor(group) as i8 + 1, 0]);
-        for (at, integers) in self.integers.as_chunks_mut().0.iter_mut().enumerate() {
-            *integers = eight(at);
+        for (run, integers) in self.integers.as_chunks_mut::<32>().0.iter_mut().enumerate() {
+            for (at, integers) in integers.as_chunks_mut().0.iter_mut().enumerate() {
+                *integers = eight(4 * run + at);
+            }
         }
     }
 }
