@@ -14,7 +14,12 @@ use crate::{ChatOptions, Message, ToolCall, ToolChoice};
 use serde_json::Value;
 
 pub fn input(fields: &mut Fields) -> ApiResult<Input> {
-    let mut messages = Vec::from_iter(text(fields, "system")?.map(Message::system));
+    // Claude Code starts with a line for Anthropic's accounts. It differs in every call, so nothing after it would be cached.
+    let system = text(fields, "system")?.map(|system| match system.starts_with("x-anthropic-billing-header:") {
+        true => system.split_once('\n').map_or("", |(_, rest)| rest).to_owned(),
+        false => system,
+    });
+    let mut messages = Vec::from_iter(system.map(Message::system));
     fields.required_objects("messages")?.into_iter().try_for_each(|message| add_message(message, &mut messages))?;
     let tools =
         fields.objects("tools")?.into_iter().map(|tool| flat_tool(tool, "custom", "input_schema")).collect::<ApiResult<_>>()?;
@@ -57,11 +62,16 @@ fn add_message(mut fields: Fields, messages: &mut Vec<Message>) -> ApiResult<()>
         }
         blocks => fields.inner_list("content", blocks)?,
     };
-    let known: &[&str] = if message.role == "assistant" { &["text", "thinking", "tool_use"] } else { &["text", "tool_result"] };
+    let known: &[&str] = if message.role == "assistant" {
+        &["text", "thinking", "redacted_thinking", "tool_use"]
+    } else {
+        &["text", "tool_result"]
+    };
     for mut block in blocks {
         match &*block.require_type(known)? {
             "text" => append(&mut message.content, &block.require::<String>("text")?),
             "thinking" => append(&mut message.reasoning_content, &block.require::<String>("thinking")?),
+            "redacted_thinking" => drop(block.value("data")),
             "tool_use" => {
                 let (id, name, arguments) = (block.take("id")?, block.require("name")?, block.require("input")?);
                 message.tool_calls.push(ToolCall { id, name, arguments });

@@ -171,6 +171,8 @@ fn changes_nothing(key: &str, value: &Value) -> bool {
         "prediction" | "prompt_cache_options" | "prompt_cache_retention" | "cache_control" | "context_management" => true,
         // It limits only hosted tools.
         "max_tool_calls" => true,
+        "timings_per_token" | "return_progress" => true,
+        "typical_p" => value.as_f64() == Some(1.0),
         "cache_prompt" => value == true,
         "tools" | "functions" | "mcp_servers" => *value == json!([]),
         "tool_choice" | "function_call" => value == "none" || value == "auto",

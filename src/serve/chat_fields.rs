@@ -1,7 +1,7 @@
 //! The parts of a chat that several endpoints spell alike.
 
 use super::{error::ApiResult, fields::Fields};
-use crate::{ChatOptions, Message, Request, ToolChoice};
+use crate::{ChatOptions, Message, Request, ToolCall, ToolChoice};
 use serde_json::{Value, json};
 
 /// Whether a key of a message, a part or a tool says nothing to the model. Clients send an earlier answer back with all its
@@ -37,6 +37,14 @@ pub fn text(fields: &mut Fields, key: &str) -> ApiResult<Option<String>> {
         }
         Some(_) => Err(fields.invalid(key, "expected a string or a list of text parts")),
     }
+}
+
+/// An earlier call. One that the token limit cut short comes back with arguments that are not JSON, and then has none.
+pub fn tool_call(fields: &Fields, key: &str, mut call: Value) -> ApiResult<ToolCall> {
+    let arguments = if call.get("function").is_some() { "/function/arguments" } else { "/arguments" };
+    let is_cut = |text: &&mut Value| text.as_str().is_some_and(|text| serde_json::from_str::<Value>(text).is_err());
+    call.pointer_mut(arguments).filter(is_cut).map(Value::take);
+    fields.parse(key, call)
 }
 
 /// Appends a paragraph to a text that may be empty.

@@ -47,13 +47,15 @@ pub fn completion(fields: &mut Fields) -> ApiResult<Input> {
 fn input(fields: &mut Fields, prompts: Vec<Prompt>, logprobs: Option<usize>, echo: bool) -> ApiResult<Input> {
     // llama.cpp's clients write -1 for no limit. With `echo`, a call may ask for no new token.
     let limit = |fields: &mut Fields, key| match fields.take::<i64>(key)? {
-        Some(limit) if !(i64::from(!echo)..=MAX_TOKENS as i64).contains(&limit) && (key, limit) != ("max_tokens", -1) => {
+        Some(limit)
+            if !(i64::from(!echo)..=MAX_TOKENS as i64).contains(&limit) && (limit != -1 || key == "max_completion_tokens") =>
+        {
             Err(fields.invalid(key, format!("it must be between 1 and {MAX_TOKENS}, not {limit}")))
         }
         limit => Ok(limit),
     };
-    let limits = [limit(fields, "max_completion_tokens")?, limit(fields, "max_tokens")?];
-    let default = (limits == [None; 2] && !matches!(prompts[0], Prompt::Chat(..))).then_some(DEFAULT_COMPLETION_TOKENS);
+    let limits = [limit(fields, "max_completion_tokens")?, limit(fields, "max_tokens")?, limit(fields, "n_predict")?];
+    let default = (limits == [None; 3] && !matches!(prompts[0], Prompt::Chat(..))).then_some(DEFAULT_COMPLETION_TOKENS);
     let max_tokens = limits.into_iter().chain([default]).filter_map(|limit| limit?.try_into().ok()).min();
 
     let n = fields.within("n", 1..=MAX_ANSWERS)?.unwrap_or(1);
@@ -71,13 +73,16 @@ fn input(fields: &mut Fields, prompts: Vec<Prompt>, logprobs: Option<usize>, ech
 fn message(mut fields: Fields) -> ApiResult<Message> {
     let role = chat_fields::role(&mut fields, &["system", "developer", "user", "assistant", "tool"])?;
     let content = match text(&mut fields, "content")? {
-        None if role != "assistant" => return Err(fields.invalid("content", "expected a string or a list of text parts")),
+        None if role != "assistant" && role != "tool" => {
+            return Err(fields.invalid("content", "expected a string or a list of text parts"));
+        }
         content => content.unwrap_or_default(),
     };
     let mut message = Message::new(role, content);
     if message.role == "assistant" {
         message.reasoning_content = fields.take("reasoning_content")?.or(fields.take("reasoning")?).unwrap_or_default();
-        message.tool_calls = fields.take("tool_calls")?.unwrap_or_default();
+        let calls = fields.take::<Vec<Value>>("tool_calls")?.into_iter().flatten();
+        message.tool_calls = calls.map(|call| chat_fields::tool_call(&fields, "tool_calls", call)).collect::<ApiResult<_>>()?;
     } else if message.role == "tool" {
         (message.tool_call_id, message.name) = (fields.take("tool_call_id")?, fields.take("name")?);
     }
@@ -110,6 +115,6 @@ pub fn prompts(fields: &mut Fields, key: &str) -> ApiResult<Vec<Prompt>> {
 pub fn include_usage(fields: &mut Fields) -> ApiResult<bool> {
     let Some(mut options) = fields.object("stream_options")? else { return Ok(false) };
     let wanted = options.flag("include_usage")?;
-    options.finish(|key, _| key == "include_obfuscation")?;
+    options.finish(|key, value| key == "include_obfuscation" || value == false)?;
     Ok(wanted)
 }

@@ -31,8 +31,8 @@ pub fn input(fields: &mut Fields) -> ApiResult<Input> {
         Value::String(text) => messages.push(Message::user(text)),
         items => fields.inner_list("input", items)?.into_iter().try_for_each(|item| add_item(item, &mut messages))?,
     }
-    let tools =
-        fields.objects("tools")?.into_iter().map(|tool| flat_tool(tool, "function", "parameters")).collect::<ApiResult<_>>()?;
+    let mut tools = Vec::new();
+    fields.objects("tools")?.into_iter().try_for_each(|tool| add_tool(tool, &mut tools))?;
     let effort = fields.read_object("reasoning", &["summary", "generate_summary"], |reasoning| reasoning.take("effort"))?;
     let mut options = chat_fields::options(fields, tools, effort)?;
     chat_fields::tool_choice(fields, &mut options)?;
@@ -46,6 +46,25 @@ pub fn input(fields: &mut Fields) -> ApiResult<Input> {
     Ok(Input { prompts: vec![Prompt::Chat(messages, options)], max_tokens, schema, shape, ..Input::default() })
 }
 
+/// To the model, a function in a namespace is `namespace.name`. Some agents offer web search to every model, and do without it.
+fn add_tool(mut tool: Fields, tools: &mut Vec<Value>) -> ApiResult<()> {
+    match tool.peek("type").and_then(Value::as_str) {
+        Some(kind) if kind.starts_with("web_search") => {}
+        Some("namespace") => {
+            let namespace: String = tool.require("name")?;
+            for inner in tool.required_objects("tools")? {
+                let mut inner = flat_tool(inner, "function", "parameters")?;
+                let name = &mut inner["function"]["name"];
+                *name = format!("{namespace}.{}", name.as_str().unwrap_or_default()).into();
+                tools.push(inner);
+            }
+            tool.finish(|key, _| matches!(key, "type" | "description"))?;
+        }
+        _ => tools.push(flat_tool(tool, "function", "parameters")?),
+    }
+    Ok(())
+}
+
 /// The reasoning, the text and the calls of one answer are items of their own, and become one message.
 fn add_item(mut item: Fields, messages: &mut Vec<Message>) -> ApiResult<()> {
     let is_typed = item.peek("type").is_some();
@@ -57,8 +76,9 @@ fn add_item(mut item: Fields, messages: &mut Vec<Message>) -> ApiResult<()> {
             message.reasoning_content = content.filter(|content| !content.is_empty()).or(summary).unwrap_or_default();
         }
         Some("function_call") => {
-            let call = json!({"id": item.value("call_id"), "name": item.value("name"), "arguments": item.value("arguments")});
-            message.tool_calls.push(item.parse("arguments", call)?);
+            let name = Vec::from_iter(item.take::<String>("namespace")?.into_iter().chain([item.require("name")?])).join(".");
+            let call = json!({"id": item.value("call_id"), "name": name, "arguments": item.value("arguments")});
+            message.tool_calls.push(chat_fields::tool_call(&item, "arguments", call)?);
         }
         Some("function_call_output") => {
             message = Message::tool(item.require::<String>("call_id")?, text(&mut item, "output")?.unwrap_or_default());

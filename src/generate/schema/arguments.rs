@@ -2,7 +2,7 @@
 
 use super::lark::{Lark, either, literal, literals};
 use crate::text::chat::{
-    Tool, constants,
+    TYPES, Tool, constants,
     syntax::{Notation, PYTHON_WORDS},
     types,
 };
@@ -11,7 +11,6 @@ use llguidance::regex_to_lark;
 use serde_json::{Value, json};
 use std::collections::HashMap;
 
-const TYPES: [&str; 6] = ["string", "number", "boolean", "null", "array", "object"];
 const COMBINATORS: &str = "anyOf oneOf allOf not if";
 const NUMBER_KEYWORDS: &str = "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf allOf anyOf oneOf enum const";
 const STRING_KEYWORDS: &str = "pattern format minLength maxLength";

@@ -1,5 +1,6 @@
 //! Refuses mistyped keywords, and rewrites the bounds and multiples that llguidance's compiler would get wrong.
 
+use crate::text::chat::TYPES;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value, json};
 
@@ -25,7 +26,7 @@ pub fn prepare(schema: &mut Value, text: &str) -> Result<()> {
     walk(schema, text, true)
 }
 
-/// Keeps only the keywords that give a value its shape. llguidance compiles those in any schema.
+/// Keeps only the keywords that give a value its shape.
 pub fn loosen(schema: &mut Value) {
     let Value::Object(keywords) = schema else { return };
     keywords.retain(|keyword, value| {
@@ -33,7 +34,8 @@ pub fn loosen(schema: &mut Value) {
             ("properties" | "$defs" | "definitions", Value::Object(named)) => named.values_mut().for_each(loosen),
             ("anyOf" | "oneOf" | "allOf", Value::Array(branches)) => branches.iter_mut().for_each(loosen),
             ("items" | "additionalProperties", value @ (Value::Object(_) | Value::Bool(_))) => loosen(value),
-            ("required", Value::Array(_)) | ("type" | "const" | "enum" | "$ref", _) => {}
+            ("type", Value::String(name)) => return TYPES.contains(&name.as_str()),
+            ("required" | "enum" | "type", Value::Array(_)) | ("const" | "$ref", _) => {}
             _ => return false,
         }
         true

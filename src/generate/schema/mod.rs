@@ -20,6 +20,7 @@ use llguidance::{
     toktrie::{ApproximateTokEnv, TokRxInfo, TokTrie},
 };
 use scanner::Scanner;
+use serde_json::{Value, json};
 use std::{sync::Arc, thread};
 
 /// llguidance recurses along every `$ref`, so only the schema's size bounds its depth. Untouched stack costs no memory.
@@ -65,13 +66,15 @@ impl Schemas {
             if whole.is_ok() || grammar.tools().is_empty() {
                 return whole.context("the schema cannot be used");
             }
-            // Agents bring tools from many hands, so a tool that is not strict loses the keywords that do not compile.
+            // Agents bring tools from many hands, so a tool that is not strict loses what does not compile: at worst, all.
             let mut tools = grammar.tools().to_vec();
             for tool in tools.chunks_mut(1) {
                 let mut built = build(&grammar.of_tools(tool));
-                if built.is_err() && !tool[0].strict {
-                    keywords::loosen(&mut tool[0].parameters);
-                    built = build(&grammar.of_tools(tool));
+                for loosen in [keywords::loosen, |schema: &mut Value| *schema = json!({"type": "object"})] {
+                    if built.is_err() && !tool[0].strict {
+                        loosen(&mut tool[0].parameters);
+                        built = build(&grammar.of_tools(tool));
+                    }
                 }
                 built.with_context(|| format!("the tool `{}` cannot be used", tool[0].name))?;
             }

@@ -237,11 +237,12 @@ fn a_keyword_that_cannot_be_enforced_is_refused_only_in_a_strict_tool() {
             json!({"type": "string", "format": "colour"}),
             json!({"type": "array", "uniqueItems": true}),
             json!({"type": "integer", "min": 1}),
+            json!({"type": "float"}),
+            json!({"$ref": "#/$defs/b"}),
         ] {
             add(&schema, false).unwrap();
             assert_refused(add(&schema, true), &["the tool `odd` cannot be used"]);
         }
-        assert_refused(add(&json!({"$ref": "#/$defs/b"}), false), &["the tool `odd` cannot be used"]);
         add(&json!({"$ref": "#/$defs/c"}), true).unwrap();
     }
 }

@@ -104,5 +104,7 @@ pub fn error_body(error: &ApiError) -> Value {
         500.. => "api_error",
         _ => "invalid_request_error",
     };
-    json!({"type": "error", "error": {"type": kind, "message": error.message}})
+    // Anthropic has no codes, so its clients know a full context by these words.
+    let start = if error.code == Some("context_length_exceeded") { "prompt is too long: " } else { "" };
+    json!({"type": "error", "error": {"type": kind, "message": format!("{start}{}", error.message)}})
 }

@@ -54,7 +54,7 @@ impl Reply for ResponseReply {
         self.is_cut_short = output.finish == Some(Finish::Length);
         let status = if self.is_cut_short { "incomplete" } else { "completed" };
         self.blocks.add(&output, |block, change| {
-            for (kind, fields) in events_of(block, change, status) {
+            for (kind, fields) in events_of(block, change, status, &self.response["tools"]) {
                 send(events, &mut self.sequence, &kind, merged(json!({"output_index": block.index}), fields));
             }
         });
@@ -63,8 +63,12 @@ impl Reply for ResponseReply {
     fn finish(&mut self, TokenCounts { prompt, cached, new }: TokenCounts, events: &mut Events) -> Response {
         let status = if self.is_cut_short { "incomplete" } else { "completed" };
         let is_last = |block: &Block| block.index + 1 == self.blocks.0.len();
-        let output =
-            Vec::from_iter(self.blocks.0.iter().map(|block| item(block, if is_last(block) { status } else { "completed" })));
+        let output = Vec::from_iter(
+            self.blocks
+                .0
+                .iter()
+                .map(|block| item(block, if is_last(block) { status } else { "completed" }, &self.response["tools"])),
+        );
         let usage = json!({
             "input_tokens": prompt, "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
             "output_tokens": new, "output_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
@@ -97,15 +101,15 @@ fn merged(mut object: Value, more: Value) -> Value {
 }
 
 /// The kind and the fields of each event for one change. `status` is that of a block that stops now.
-fn events_of(block: &Block, change: Change, status: &str) -> Vec<(String, Value)> {
+fn events_of(block: &Block, change: Change, status: &str, tools: &Value) -> Vec<(String, Value)> {
     let (stem, whole_key, extra) = match &block.kind {
         Kind::Reasoning => ("reasoning_text", "text", json!({"content_index": 0})),
         Kind::Text => ("output_text", "text", json!({"content_index": 0, "logprobs": []})),
-        Kind::Call(name) => ("function_call_arguments", "arguments", json!({"name": name})),
+        Kind::Call(name) => ("function_call_arguments", "arguments", function(name, tools)),
     };
     let inner = |kind: &str, fields| (kind.to_owned(), merged(merged(json!({"item_id": item_id(block)}), extra.clone()), fields));
     let part_event = |kind| part(block).map(|part| inner(kind, json!({"part": part})));
-    let item_event = |kind: &str, status| Some((kind.to_owned(), json!({"item": item(block, status)})));
+    let item_event = |kind: &str, status| Some((kind.to_owned(), json!({"item": item(block, status, tools)})));
     let events = match change {
         Change::Start => [item_event("output_item.added", "in_progress"), part_event("content_part.added"), None],
         Change::Delta(text) => [Some(inner(&format!("{stem}.delta"), json!({"delta": text}))), None, None],
@@ -135,14 +139,23 @@ fn part(block: &Block) -> Option<Value> {
     }
 }
 
-fn item(block: &Block, status: &str) -> Value {
+/// A function's name as the call's `tools` have it, with its namespace if it is in one.
+fn function(name: &str, tools: &Value) -> Value {
+    let namespaces = tools.as_array().into_iter().flatten().filter(|tool| tool["type"] == "namespace");
+    let within =
+        |namespace: &str| Some(json!({"name": name.strip_prefix(namespace)?.strip_prefix('.')?, "namespace": namespace}));
+    namespaces.filter_map(|tool| tool["name"].as_str()).find_map(within).unwrap_or_else(|| json!({"name": name}))
+}
+
+fn item(block: &Block, status: &str, tools: &Value) -> Value {
     let content = Vec::from_iter(part(block).filter(|_| !block.text.is_empty()));
     let fields = match &block.kind {
         Kind::Reasoning => json!({"type": "reasoning", "summary": [], "content": content}),
         Kind::Text => json!({"type": "message", "role": "assistant", "content": content}),
-        Kind::Call(name) => {
-            json!({"type": "function_call", "call_id": format!("call_{}", block.id), "name": name, "arguments": block.text})
-        }
+        Kind::Call(name) => merged(
+            json!({"type": "function_call", "call_id": format!("call_{}", block.id), "arguments": block.text}),
+            function(name, tools),
+        ),
     };
     merged(json!({"id": item_id(block), "status": status}), fields)
 }

@@ -8,6 +8,7 @@ use std::{collections::HashSet, sync::Arc};
 
 const MAX_TOOLS: usize = 128;
 const MAX_NAME_BYTES: usize = 128;
+pub const TYPES: [&str; 7] = ["string", "number", "boolean", "null", "array", "object", "integer"];
 /// Enough tokens for any mark of reasoning and the whitespace after it.
 const PROMPT_TAIL: usize = 64;
 
@@ -99,7 +100,8 @@ fn tools(list: &[Value]) -> Result<Vec<Tool>> {
             Value::Null => json!({"properties": {}}),
             schema => schema.clone(),
         };
-        let is_object = parameters.is_object() && parameters.get("type").is_none_or(|kind| kind == "object");
+        let is_other_type = |kind: &str| kind != "object" && TYPES.contains(&kind);
+        let is_object = parameters.is_object() && !parameters["type"].as_str().is_some_and(is_other_type);
         ensure!(is_object, "the `parameters` of `{name}` are not the JSON schema of an object");
         Ok(Tool { name, parameters, strict: function["strict"] == true })
     };
@@ -127,7 +129,7 @@ impl Tool {
             let found = if let Some(values) = constants(schema) {
                 values.iter().any(|value| type_of(value) == kind)
             } else if let Some(types) = types(schema) {
-                types.iter().any(|&name| name == kind || name == "integer" && kind == "number")
+                types.iter().any(|&name| name == kind || name == "integer" && kind == "number" || !TYPES.contains(&name))
             } else if let Some(reference) = schema["$ref"].as_str() {
                 schemas.extend(self.target(reference).filter(|_| followed.insert(reference)));
                 false

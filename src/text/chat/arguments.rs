@@ -92,8 +92,8 @@ impl ArgumentReader {
                     let Some(()) = read_until(after_value, rest, |part| *text += part) else { return false };
                     let word =
                         PYTHON_WORDS.iter().find(|(python, _)| *python == text.trim()).map_or(text.trim(), |(_, json)| json);
-                    let fits = |value: Value| !value.is_string() && may_be(key, type_of(&value));
-                    match !may_be(key, "string") || serde_json::from_str(word).is_ok_and(fits) {
+                    let fits = |value: Value| !value.is_string() && (may_be(key, type_of(&value)) || !may_be(key, "string"));
+                    match serde_json::from_str(word).is_ok_and(fits) {
                         true => *json += word,
                         false => *json += &Value::from(mem::take(text)).to_string(),
                     }

@@ -28,6 +28,8 @@ pub struct Capabilities {
     needs_whole_tools: bool,
     writes_calls: bool,
     has_system_role: bool,
+    /// Whether a system message may come after the first.
+    has_later_system: bool,
     /// The key of a message that it takes the reasoning from.
     reasoning_key: Option<&'static str>,
     /// Whether a message with calls may have both text and reasoning.
@@ -43,6 +45,7 @@ impl Capabilities {
         needs_whole_tools: false,
         writes_calls: false,
         has_system_role: true,
+        has_later_system: false,
         reasoning_key: None,
         has_text_beside_calls: true,
     };
@@ -92,6 +95,8 @@ impl Capabilities {
             writes_calls,
             has_system_role: render(&[json!({"role": "system", "content": "probe_rule"}), user.clone()], &[])
                 .contains("probe_rule"),
+            has_later_system: render(&[user.clone(), json!({"role": "system", "content": "probe_rule"})], &[])
+                .contains("probe_rule"),
             reasoning_key,
             has_text_beside_calls: !writes_calls || !answer("a", true, reasoning_key).is_empty(),
         }
@@ -102,7 +107,12 @@ impl Capabilities {
         let (mut adapted, mut names) = (Vec::<Message>::new(), HashMap::new());
         for (index, message) in messages.iter().enumerate() {
             names.extend(message.tool_calls.iter().map(|call| (&call.id, &call.name)));
-            if message.role != "tool" {
+            if message.role == "system" && index > 0 && !self.has_later_system {
+                match adapted.last_mut().filter(|last| last.role == "user" || last.role == "system") {
+                    Some(earlier) => earlier.content += &format!("\n\n{}", message.content),
+                    None => adapted.push(Message::user(&message.content)),
+                }
+            } else if message.role != "tool" {
                 adapted.push(self.adapt_answer(message.clone())?);
             } else if self.writes_tools || names.is_empty() && options.tools.is_empty() {
                 let name = message.name.as_ref().or(names.get(&message.tool_call_id).copied()).cloned();

@@ -64,8 +64,8 @@ fn templates_render_as_in_python() {
     let expected = "<s>\n[BE BRIEF]\nUser 0: b</s>\nUser 2: {{ 1 + 1 }} <b></s>\n2 \"<'é'>\"";
     assert_eq!(render(template.into(), None, &messages).unwrap(), expected);
     assert_refused(
-        render(template.into(), None, &[Message::user(""), Message::system("")]),
-        &["chat template", "no role system"],
+        render(template.into(), None, &[Message::user(""), Message::new("critic", "")]),
+        &["chat template", "no role critic"],
     );
     assert!(expression("strftime_now('%Y')").parse::<u32>().unwrap() >= 2025);
 }

@@ -144,3 +144,15 @@ fn variables_reach_the_template_and_a_last_message_can_be_continued() {
     assert_refused(prompt(&messages, json!({"messages": []}), false), &["`messages` cannot be set"]);
     assert_refused(prompt(&chat().0[..2], json!({}), true), &["has tool calls"]);
 }
+
+#[test]
+fn a_later_system_message_that_the_template_refuses_becomes_the_user_s() {
+    let strict = format!("{{{{ raise_exception('no') if 'system' in messages[1:] | map(attribute='role') | list }}}}{PLAIN}");
+    let chat = [Message::user("Q"), Message::system("S"), Message::assistant("A"), Message::system("T")];
+    for (template, expected) in
+        [(PLAIN, "user:Q</s>system:S</s>assistant:A</s>system:T"), (&strict, "user:Q\n\nS</s>assistant:A</s>user:T")]
+    {
+        let tokenizer = with_template(&byte_level_json(), template.into(), None);
+        assert_eq!(tokenizer.decode(&tokenizer.encode_chat(&chat).unwrap()).unwrap(), format!("{expected}</s>assistant:"));
+    }
+}

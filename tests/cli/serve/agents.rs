@@ -208,14 +208,15 @@ fn the_newer_apis_refuse_by_name_and_have_the_same_limits() {
     let odd = json!({"type": "object", "properties": {"a": {"type": "colour"}}});
     for ((path, body), words) in [
         (input(json!({"previous_response_id": "a"})), "`previous_response_id`: this server stores nothing"),
-        (input(json!({"tools": [{"type": "web_search"}]})), "`tools[0].type`"),
-        (input(json!({"tools": [{"name": "f", "parameters": odd}]})), "`tools`: the tool `f` cannot be used"),
+        (input(json!({"tools": [{"type": "file_search"}]})), "`tools[0].type`"),
+        (input(json!({"tools": [{"name": "f", "parameters": odd, "strict": true}]})), "`tools`: the tool `f` cannot be used"),
         (input(json!({"input": [{"role": "user", "content": [{"type": "input_image"}]}]})), "`input[0].content[0].type`"),
         (input(json!({"input": "a".repeat(CONTEXT)})), "the context holds 512"),
         (input(json!({"text": {"format": {"type": "json_schema", "schema": odd}}})), "`text.format`"),
         (messages(json!({"tool_choice": {"type": "tool", "name": "f"}})), "`tool_choice`"),
         (messages(json!({"messages": [{"role": "user", "content": [{"type": "image"}]}]})), "`messages[0].content[0].type`"),
         (messages(json!({"stop_sequences": vec!["a"; 17]})), "`stop_sequences`"),
+        (messages(json!({"system": "a".repeat(CONTEXT)})), "prompt is too long"),
         (messages(json!({"container": "a"})), "`container`"),
     ] {
         let error = body_of(send(path, body.to_string()), 400);
@@ -227,4 +228,24 @@ fn the_newer_apis_refuse_by_name_and_have_the_same_limits() {
         body_of(send(path, " ".repeat((4 << 20) + 1)), 413);
     }
     assert_eq!(body_of(server.post(MESSAGES, &json!({})), 401)["error"]["type"], "authentication_error");
+}
+
+#[test]
+fn what_coding_agents_send_is_taken() {
+    with_script(|client, say| {
+        let odd = json!({"type": "dict", "properties": {"a": {"type": "float", "enum": null}, "b": {"$ref": "#/none"}}});
+        let inner = json!([{"type": "function", "name": "f", "parameters": odd}]);
+        let tools = json!([{"type": "web_search"}, {"type": "namespace", "name": "mcp", "description": "", "tools": inner}]);
+        let (body, cut) =
+            (json!({"input": "Q", "tools": tools}), "\n<tool_call>\n{\"name\": \"mcp.f\", \"arguments\": {\"a\": 1");
+        say(cut);
+        let call = client.ask(RESPONSES, &with(&body, json!({"max_output_tokens": cut.len()})))["output"][0].take();
+        assert_eq!([&call["namespace"], &call["name"], &call["arguments"]], ["mcp", "f", "{\"a\": 1"]);
+        let result = json!({"type": "function_call_output", "call_id": call["call_id"], "output": "It is not JSON"});
+        client.ask(RESPONSES, &with(&body, json!({"input": [said("Q")[0], call, result]})));
+
+        let count = |system: Value| client.ask("/v1/messages/count_tokens", &json!({"system": system, "messages": said("Q")}));
+        let blocks = ["x-anthropic-billing-header: cch=1;", "Be brief"].map(|text| json!({"type": "text", "text": text}));
+        assert_eq!(count(json!(blocks)), count("Be brief".into()));
+    });
 }
