@@ -29,6 +29,7 @@ let frame = 0;
 /** @param {Conversation} conversation */
 function save(conversation) {
   if (!store.save(conversation)) problem.textContent = "The browser has no room to save this chat. Delete some older ones.";
+  sessionStorage.setItem("conversation", current.id);
   frame ||= requestAnimationFrame(draw);
 }
 
@@ -108,9 +109,9 @@ async function answer(conversation) {
   const [turn, controller] = [conversation.turns[conversation.turns.length - 1], new AbortController()];
   const before = turn.answer;
   turn.answer = store.newAnswer();
-  running.set(conversation.id, controller);
   let savedAt = (conversation.updated = Date.now());
   save(conversation);
+  running.set(conversation.id, controller);
   draw();
   scrollToEnd();
   message.focus();
@@ -204,7 +205,12 @@ for (const dialog of [settings, drawer]) {
   // Only the backdrop is the dialog itself, since its content fills it.
   dialog.addEventListener("click", (event) => event.target === dialog && dialog.close());
 }
-addEventListener("pagehide", () => store.list().filter(({ id }) => running.has(id)).forEach(save));
+addEventListener("pagehide", () => {
+  for (const conversation of store.list().filter(({ id }) => running.has(id))) {
+    Object.assign(conversation.turns[conversation.turns.length - 1].answer, { state: "failed", error: "The answer broke off." });
+    save(conversation);
+  }
+});
 
 store.load(
   (id) => running.has(id),

@@ -29,6 +29,10 @@ const PREFIX = "shadelm.conversation.";
 
 /** @type {Map<string, Conversation>} */
 const conversations = new Map();
+/** @type {WeakSet<Conversation>} Those that another tab was answering when they were read. */
+const answeredElsewhere = new WeakSet();
+
+const newId = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
 
 /** @returns {Answer} */
 export function newAnswer() {
@@ -41,8 +45,7 @@ export function newAnswer() {
  * @returns {Conversation}
  */
 export function newConversation(like) {
-  const id = crypto.getRandomValues(new Uint32Array(4)).join("-");
-  return { model: "", system: "", ...like, id, updated: Date.now(), draft: "", turns: [] };
+  return { model: "", system: "", ...like, id: newId(), updated: Date.now(), draft: "", turns: [] };
 }
 
 /** The latest first. */
@@ -55,6 +58,11 @@ export function list() {
  * @param {Conversation} conversation
  */
 export function save(conversation) {
+  // The other tab would save over this change, so it goes into a copy.
+  if (answeredElsewhere.delete(conversation)) {
+    read(conversation.id);
+    conversation.id = newId();
+  }
   conversations.set(conversation.id, conversation);
   try {
     localStorage.setItem(PREFIX + conversation.id, JSON.stringify(conversation));
@@ -70,26 +78,29 @@ export function remove({ id }) {
   localStorage.removeItem(PREFIX + id);
 }
 
+/** @param {string} id */
+function read(id) {
+  /** @type {Conversation | null} */
+  const conversation = JSON.parse(localStorage.getItem(PREFIX + id) ?? "null");
+  if (!conversation) return void conversations.delete(id);
+  for (const { answer } of conversation.turns.filter((turn) => turn.answer.state === "running")) {
+    Object.assign(answer, { state: "failed", error: "This answer is unfinished. Another tab may still be writing it." });
+    answeredElsewhere.add(conversation);
+  }
+  conversations.set(id, conversation);
+}
+
 /**
  * Reads every conversation, and calls `onChange` when another tab has changed one that is not `busy` here.
  * @param {(id: string) => boolean} busy
  * @param {() => void} onChange
  */
 export function load(busy, onChange) {
-  /** @param {string | null} key */
-  const read = (key) => {
-    if (!key?.startsWith(PREFIX) || busy(key.slice(PREFIX.length))) return;
-    /** @type {Conversation | null} */
-    const conversation = JSON.parse(localStorage.getItem(key) ?? "null");
-    if (!conversation) return void conversations.delete(key.slice(PREFIX.length));
-    for (const { answer } of conversation.turns.filter((turn) => turn.answer.state === "running")) {
-      Object.assign(answer, { state: "failed", error: "The answer broke off." });
-    }
-    conversations.set(conversation.id, conversation);
-  };
-  Object.keys(localStorage).forEach(read);
+  /** @param {(string | null)[]} keys */
+  const ids = (keys) => keys.flatMap((key) => (key?.startsWith(PREFIX) ? [key.slice(PREFIX.length)] : []));
+  ids(Object.keys(localStorage)).forEach(read);
   addEventListener("storage", ({ key }) => {
-    read(key);
+    ids([key]).filter((id) => !busy(id)).forEach(read);
     onChange();
   });
 }

@@ -285,6 +285,23 @@ def check_conversations(chat: Chat, _: Server) -> None:
     assert "uno" not in page.evaluate("JSON.stringify(localStorage)")
 
 
+def check_two_tabs(chat: Chat, server: Server) -> None:
+    """What is typed in one tab survives the saves of another that is answering the same chat."""
+    chat.page.route(COMPLETIONS, lambda _: None, times=1)
+    chat.send("one")
+    other = Chat(chat.page.context.new_page(), None)
+    other.page.add_init_script(f"sessionStorage.apiKey = '{KEY}'")
+    other.page.goto(server.url)
+    expect(other.last).to_contain_text("Another tab")
+    other.exchange("two", "2")
+    other.box.fill("a draft")
+    chat.button("Stop").click()
+    chat.wait()
+    other.page.reload()
+    expect(other.page.locator(".user")).to_have_text(["one", "two"])
+    expect(other.box).to_have_value("a draft")
+
+
 def check_picker(chat: Chat, _: Server) -> None:
     models = [{"id": name, "context_length": CONTEXT, "type": kind} for name, kind in [("a", ""), ("b", ""), ("c", "embedding")]]
     chat.page.route("**/v1/models", lambda route: route.fulfill(json={"data": models}))
@@ -322,6 +339,7 @@ def main() -> None:
                 check_key,
                 check_markdown,
                 check_failures,
+                check_two_tabs,
                 check_picker,
                 check_phone,
                 check_conversations,
