@@ -86,8 +86,12 @@ impl Remove {
         let Some(wanted) = &id.file else {
             return revision.map_or_else(|| hub.whole(&id.repo), |revision| hub.part(&id.repo, Some(revision), |_| true));
         };
-        let cached = hub.part(&id.repo, revision, |name| Path::new(name).starts_with(wanted) || Id::has_tag(name, wanted))?;
+        let is_tagged = |name: &str| Id::has_tag(name, wanted) && !name.contains("mmproj");
+        let cached = hub.part(&id.repo, revision, |name| Path::new(name).starts_with(wanted) || is_tagged(name))?;
         ensure!(!cached.files.is_empty(), "the cache has no file {wanted} of {}; see `shadelm list`", id.repo);
+        let models =
+            Vec::from_iter(cached.files.iter().map(String::as_str).filter(|name| is_tagged(name) && Id::starts_a_model(name)));
+        ensure!(models.len() <= 1, "{wanted} fits several files of {}; name one of: {}", id.repo, models.join(", "));
         Ok(cached)
     }
 }

@@ -24,8 +24,12 @@ pub struct Cache {
 
 impl Cache {
     pub fn new(cache: &Path, repo: &str) -> Self {
-        let name = super::id::with_kind(repo).replace('/', "--");
-        Self { root: cache.join(&name), locks: cache.join(".locks").join(name) }
+        Self::in_folder(cache, &super::id::with_kind(repo).replace('/', "--"))
+    }
+
+    /// `name` is that of the repository's folder.
+    pub fn in_folder(cache: &Path, name: &str) -> Self {
+        Self { root: cache.join(name), locks: cache.join(".locks").join(name) }
     }
 
     pub fn root(&self) -> &Path {

@@ -3,7 +3,7 @@
 use super::{Hub, cache::Cache};
 use anyhow::{Context, Result, ensure};
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     fs,
     path::{Path, PathBuf},
 };
@@ -25,21 +25,15 @@ impl Hub {
     pub fn cached(&self) -> Result<Vec<Cached>> {
         let repo = |folder: String| {
             let repo = folder.strip_prefix("models--").or(folder.starts_with("datasets--").then_some(&folder))?;
-            Some(repo.replace("--", "/"))
+            Some((repo.replace("--", "/"), Cache::in_folder(&self.cache, &folder)))
         };
-        let repos = BTreeSet::from_iter(names_in(&self.cache)?.into_iter().filter_map(repo));
-        repos.iter().map(|repo| self.whole(repo)).collect()
+        let repos = BTreeMap::from_iter(names_in(&self.cache)?.into_iter().filter_map(repo));
+        repos.iter().map(|(repo, cache)| whole(repo, cache)).collect()
     }
 
     /// All that the cache has of a repository: every revision, and unfinished downloads.
     pub fn whole(&self, repo: &str) -> Result<Cached> {
-        let cache = self.cache_of(repo)?;
-        let links = links(&cache)?;
-        let blobs = names_in(&cache.blob(""))?.into_iter().map(|hash| cache.blob(&hash));
-        // Without symbolic links, a file is in its snapshot alone, or is a hard link to its blob.
-        let bytes = size(blobs).max(size(BTreeSet::from_iter(links.iter().map(|link| link.target.clone()))));
-        let files = links.into_iter().map(|link| link.name).collect();
-        Ok(Cached { repo: repo.into(), files, bytes, paths: vec![cache.root().into()] })
+        whole(repo, &self.cache_of(repo)?)
     }
 
     /// The files of one `revision`, or of all, whose names are `wanted`. A blob that any other file links to stays.
@@ -50,6 +44,9 @@ impl Hub {
         let commit = commit.transpose()?;
         let is_chosen = |link: &Link| commit.as_ref().is_none_or(|commit| *commit == link.commit) && wanted(&link.name);
         let (chosen, kept): (Vec<_>, Vec<_>) = links(&cache)?.into_iter().partition(is_chosen);
+        if kept.is_empty() && !chosen.is_empty() {
+            return whole(repo, &cache);
+        }
         let root = cache.root().canonicalize()?;
         let is_freed = |target: &PathBuf| target.starts_with(&root) && kept.iter().all(|link| link.target != *target);
         let freed = BTreeSet::from_iter(chosen.iter().map(|link| link.target.clone()).filter(is_freed));
@@ -68,11 +65,29 @@ impl Cached {
     pub fn delete(self) -> Result<()> {
         // A file that is no link is listed twice, as its own target.
         for path in self.paths.iter().filter(|path| path.exists()) {
+            ensure!(
+                !(path.is_dir() && path.is_symlink()),
+                "{} is a link to a folder outside the cache; delete that yourself",
+                path.display()
+            );
             let deleted = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
             deleted.with_context(|| format!("cannot delete {}", path.display()))?;
         }
         Ok(())
     }
+}
+
+fn whole(repo: &str, cache: &Cache) -> Result<Cached> {
+    let links = links(cache)?;
+    let blobs = names_in(&cache.blob(""))?.into_iter().map(|hash| cache.blob(&hash));
+    // Without symbolic links, a file is in its snapshot alone, or is a hard link to its blob.
+    let bytes = size(blobs).max(size(BTreeSet::from_iter(links.iter().map(|link| link.target.clone()))));
+    Ok(Cached {
+        repo: repo.into(),
+        files: links.into_iter().map(|link| link.name).collect(),
+        bytes,
+        paths: vec![cache.root().into()],
+    })
 }
 
 /// A file of a snapshot.

@@ -30,6 +30,11 @@ impl Id {
         name.ends_with(".gguf") && name.match_indices(&tag).any(|(at, _)| is_word(at))
     }
 
+    /// Whether a GGUF file is neither a vision projector nor a later part of a split file.
+    pub fn starts_a_model(name: &str) -> bool {
+        !name.contains("mmproj") && (!name.contains("-of-000") || name.contains("-00001-of-"))
+    }
+
     fn from_name(text: &str) -> Option<Self> {
         let head = |text: &str| text.split(['@', ':']).next().map(String::from);
         let after = |mark| head(text.split_once(mark)?.1);

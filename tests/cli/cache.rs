@@ -23,7 +23,9 @@ fn cache() -> tempfile::TempDir {
     add("models--me--M", COMMITS[1], "M-Q8_0.gguf", "a", &[0; 800]);
     add("models--me--M", COMMITS[1], "M-Q4_K_M-00001-of-00002.gguf", "b", &[0; 300]);
     add("models--me--M", COMMITS[1], "M-Q4_K_M-00002-of-00002.gguf", "c", &[0; 100]);
-    add("datasets--me--D", COMMITS[0], "train.jsonl", "a", &[0; 50]);
+    add("models--me--M", COMMITS[1], "mmproj-Q4_K_M.gguf", "e", &[]);
+    add("models--me--M", COMMITS[1], "M-UD-Q8_0.gguf", "f", &[]);
+    add("datasets--D", COMMITS[0], "train.jsonl", "a", &[0; 50]);
     for name in ["config.json", "model.safetensors"] {
         add("models--me--tiny", COMMITS[0], name, name, &fs::read(fixture(&format!("hf-qwen3/{name}"))).unwrap());
     }
@@ -50,11 +52,12 @@ fn rm_deletes_only_what_it_names_and_only_after_a_yes() {
     let folder = cache();
     let run = |flags: &str| on(folder.path(), flags);
     let before = sizes(&mut run("list"));
-    assert_eq!(before[..2], [json!(["datasets/me/D", 50]), json!(["me/M", 1207])]);
+    assert_eq!(before[..2], [json!(["datasets/D", 50]), json!(["me/M", 1207])]);
     for answer in ["", "n\n", "yellow\n"] {
         assert_fails(run("rm me/M").write_stdin(answer), 1, &["M-Q8_0.gguf", "Delete?", "nothing was deleted"]);
     }
     assert_fails(&mut run("rm me/M:Q4 --yes"), 1, &["no file Q4"]);
+    assert_fails(&mut run("rm me/M:Q8_0 --yes"), 1, &["several files", "M-UD-Q8_0.gguf"]);
     assert_fails(&mut run("rm me/other --yes"), 1, &["not in the cache"]);
     assert_fails(&mut run("rm ../.. --yes"), 1, &["no Hugging Face id"]);
     assert_eq!(sizes(&mut run("list")), before);
@@ -62,8 +65,9 @@ fn rm_deletes_only_what_it_names_and_only_after_a_yes() {
     assert_eq!(sizes(run("rm me/M:q4_k_m").write_stdin("Y\r\n")), [json!(["me/M", 400])]);
     assert_eq!(sizes(&mut run(&format!("rm me/M@{} --yes", COMMITS[0]))), [json!(["me/M", 7])]);
     assert_eq!(fs::read(folder.path().join(format!("models--me--M/snapshots/{}/M-Q8_0.gguf", COMMITS[1]))).unwrap().len(), 800);
+    assert!(stdout(run("list").assert()).contains("mmproj"));
     assert_eq!(sizes(&mut run("rm me/M --yes")), [json!(["me/M", 800])]);
-    assert_eq!(sizes(&mut run("rm hf://datasets/me/D --yes")), [json!(["datasets/me/D", 50])]);
+    assert_eq!(sizes(&mut run("rm hf://datasets/D --yes")), [json!(["datasets/D", 50])]);
     assert_eq!(sizes(&mut run("list")), before[2..]);
 }
 

@@ -52,10 +52,8 @@ fn is_gguf(name: &str) -> bool {
     name.to_lowercase().ends_with(".gguf")
 }
 
-/// The GGUF files that start a model: neither a vision projector nor a later part of a split file.
 fn ggufs<'a>(snapshot: &'a Snapshot) -> Vec<&'a str> {
-    let is_later_part = |name: &str| name.contains("-of-000") && !name.contains("-00001-of-");
-    snapshot.files().filter(|name| is_gguf(name) && !name.contains("mmproj") && !is_later_part(name)).collect()
+    snapshot.files().filter(|name| is_gguf(name) && Id::starts_a_model(name)).collect()
 }
 
 /// The GGUF file that [has the tag](Id::has_tag).
