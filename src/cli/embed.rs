@@ -69,7 +69,7 @@ impl Embed {
             count <= limit,
             "the text has {count} tokens, and the model takes {limit}; split it, or add --truncate to embed its start"
         );
-        Ok(ids.into())
+        Ok(Prompt { ids, echo: text.into() })
     }
 
     fn print(&self, engine: &mut Engine, mut texts: impl Iterator<Item = Result<Prompt>>) -> Result<()> {
@@ -77,19 +77,19 @@ impl Embed {
         let (start, mut count, mut all_tokens) = (Instant::now(), 0, 0);
         loop {
             for text in texts.by_ref().take(2 * BATCH - pending.len()) {
-                let ids = text?.ids;
+                let Prompt { ids, echo } = text?;
                 let tokens = ids.len();
-                pending.insert(engine.add_embedding(ids)?, (tokens, None));
+                pending.insert(engine.add_embedding(ids)?, (tokens, None, echo));
             }
             let Some(output) = engine.next_output()? else { break };
             pending.get_mut(&output.request).context("an embedding belongs to no text")?.1 = output.embedding;
             while let Some(oldest) = pending.first_entry().filter(|oldest| oldest.get().1.is_some()) {
-                let (tokens, embedding) = oldest.remove();
+                let (tokens, embedding, text) = oldest.remove();
                 (count, all_tokens) = (count + 1, all_tokens + tokens);
                 // `json!` would widen each number to f64, and print twice the digits.
                 let embedding = serde_json::to_string(&embedding)?;
                 if self.flags.json {
-                    writeln!(out, r#"{{"embedding":{embedding},"tokens":{tokens}}}"#)?;
+                    writeln!(out, r#"{{"text":{},"tokens":{tokens},"embedding":{embedding}}}"#, serde_json::to_string(&text)?)?;
                 } else {
                     writeln!(out, "{embedding}")?;
                 }
