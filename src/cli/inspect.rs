@@ -4,6 +4,7 @@ use super::{
     console::say,
     flags::{ModelFlags, without_device},
 };
+use crate::graph::CacheType;
 use crate::model::{Checkpoint, Summary, TensorStatistics};
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
@@ -34,7 +35,7 @@ impl Inspect {
         if let Some(dtype) = self.flags.weights {
             checkpoint.convert_matrices(dtype);
         }
-        let summary = checkpoint.summary(self.flags.math);
+        let summary = checkpoint.summary_with(CacheType::or_default(self.flags.cache, self.flags.math));
         say(if self.flags.json { serde_json::to_string(&summary)? } else { describe(&summary) })?;
 
         let statistics = checkpoint.statistics()?;

@@ -63,6 +63,7 @@ enum Ending {
 
 impl Train {
     pub fn run(mut self) -> Result<()> {
+        ensure!(self.flags.cache.is_none(), "--cache sets the KV cache, and training has none; leave it out");
         let mut options = self.flags.options();
         if self.job.resume && (self.job.data.is_empty() || self.flags.model.is_empty() || self.job.out.as_os_str().is_empty()) {
             // In `--resume DIR`, the folder stands where a model would.

@@ -5,7 +5,7 @@ use super::{
     architecture::{LayerType, Module},
 };
 use crate::{
-    graph::{Heads, Math, Op},
+    graph::{CacheType, Heads, Math, Op, Recurrent},
     text::TokenizerSource,
 };
 use serde::Serialize;
@@ -50,13 +50,22 @@ pub struct Summary {
     pub weight_bytes: u64,
     /// Keys and values of all layers that have their own: 2 bytes each with fast math, and 4 with exact.
     pub cache_bytes_per_token: u64,
-    /// The weights, and the cache for a full context or window. Activations come on top, and depend on the device.
+    /// The weights, the cache for a full context or window, and one recurrent state. Activations come on top, and depend on the device.
     pub memory_bytes: u64,
 }
 
 impl Checkpoint {
     /// `math` decides the size of the cache.
     pub fn summary(&self, math: Math) -> Summary {
+        self.summary_with(CacheType::or_default(None, math))
+    }
+
+    pub(crate) fn summary_with(&self, cache: CacheType) -> Summary {
+        let element_bytes = match cache {
+            CacheType::F32 => 4,
+            CacheType::F16 => 2,
+            CacheType::Q8 => 1,
+        };
         let config = &self.config;
         let mut types = BTreeMap::new();
         for tensor in self.tensors.values() {
@@ -65,7 +74,8 @@ impl Checkpoint {
         let module = config.module();
         let layers = layers(&module);
         let each = |field: fn(&Layer) -> usize| layers.iter().map(field).collect::<Vec<_>>();
-        let slot = |layer: &Layer| layer.heads.kv_slot_bytes(1, if math == Math::Exact { 4 } else { 2 }) as u64;
+        let slot = |layer: &Layer| layer.heads.kv_slot_bytes(1, element_bytes) as u64;
+        let state_bytes = 4 * module.nodes().iter().map(|node| state_floats(&node.op) as u64).sum::<u64>();
         let (weight_bytes, caches) = (types.values().sum(), layers.iter().filter(|layer| layer.cached > 0));
         Summary {
             format: self.format.clone(),
@@ -89,8 +99,19 @@ impl Checkpoint {
             types,
             weight_bytes,
             cache_bytes_per_token: caches.clone().map(slot).sum(),
-            memory_bytes: caches.map(|layer| slot(layer) * layer.cached as u64).fold(weight_bytes, u64::saturating_add),
+            memory_bytes: caches
+                .map(|layer| slot(layer) * layer.cached as u64)
+                .fold(weight_bytes + state_bytes, u64::saturating_add),
         }
+    }
+}
+
+/// The state that an op keeps for one sequence.
+fn state_floats(op: &Op) -> usize {
+    match op {
+        Op::Recurrent(Recurrent::Conv { conv, .. }) => conv.channels * (conv.taps - 1),
+        Op::Recurrent(Recurrent::DeltaRule { rule, .. }) => rule.heads.value * rule.heads.key_size * rule.heads.value_size,
+        _ => 0,
     }
 }
 

@@ -125,6 +125,8 @@ impl Rotary {
             Scaling::None if self.temperature.is_none() => return Ok(Value::Null),
             Scaling::None => json!({"rope_type": "default"}),
             Scaling::Linear(factor) => json!({"rope_type": "linear", "factor": real(factor)}),
+            // `transformers` applies a `factor` here, but warns that it does not know the key.
+            Scaling::Proportional { pairs, factor: 1.0 } => json!({"rope_type": "proportional", PARTIAL: self.share(2 * pairs)}),
             Scaling::Proportional { pairs, factor } => {
                 json!({"rope_type": "proportional", PARTIAL: self.share(2 * pairs), "factor": real(factor)})
             }

@@ -8,6 +8,16 @@ use std::{collections::BTreeMap, path::Path, rc::Rc};
 /// Weights in a block of MXFP4, and the bytes that they take.
 const MXFP4_BLOCK: [usize; 2] = [32, 16];
 
+/// A tensor that is to be written.
+pub struct Output {
+    pub name: String,
+    /// Its dimensions in memory, of which the last is the tensor's columns.
+    pub shape: Vec<usize>,
+    pub tensor: Tensor,
+    /// Whether the file swaps the last two dimensions.
+    pub transposed: bool,
+}
+
 /// Each tensor that has not been taken yet, by its name in the text-only model, with its file.
 #[derive(Default)]
 pub struct Entries(pub BTreeMap<String, (Entry, Rc<Path>)>);

@@ -1,6 +1,6 @@
 //! Experts in a folder. Memory has three matrices a layer, and folders have one of the [`ExpertLayout`]s.
 
-use super::{entries::Entries, write::Output};
+use super::entries::{Entries, Output};
 use crate::{
     model::{Param, Role, architecture::ExpertLayout, storage::fused},
     tensor::Tensor,

@@ -1,6 +1,6 @@
 //! Writes a folder that `transformers` loads.
 
-use super::{experts, read::shape};
+use super::{entries::Output, experts, read::shape};
 use crate::{
     format::{
         file,
@@ -15,16 +15,6 @@ use anyhow::Result;
 use safetensors::Dtype;
 use serde_json::json;
 use std::{cmp::Reverse, io::Write, path::Path};
-
-/// A tensor of the file.
-pub struct Output {
-    pub name: String,
-    /// Its dimensions in memory, of which the last is the tensor's columns.
-    pub shape: Vec<usize>,
-    pub tensor: Tensor,
-    /// Whether the file swaps the last two dimensions.
-    pub transposed: bool,
-}
 
 impl Checkpoint {
     /// Writes the settings, the tokenizer and the weights into a folder that exists, each file atomically.
