@@ -8,7 +8,7 @@
 #import recurrent/chunk: FACTORS_AT, GATES_AT, K_AT, record_at
 #import recurrent/heads: GRADS_PITCH, GRADS_SIZE, KEY_QUADS, KEY_SIZE, VALUE_HEADS, VALUE_QUADS, VALUE_SIZE
 #import recurrent/input: dy_of
-#import recurrent/saved: STRIDE, boundary_at, cell_at
+#import recurrent/saved: STRIDE, boundary_at, update_at
 
 const TEAM = 8u;
 const THREADS = STRIDE * TEAM;
@@ -62,12 +62,12 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     var dbeta = 0.0;
     for (var quad = 0u; quad < VALUE_QUADS; quad++) {
         let dy = dy_of(row, head, quad);
-        let dv = dvs[cell_at(row, head, quad)];
-        let u = us[cell_at(row, head, quad)];
+        let dv = dvs[update_at(row, head, quad)];
+        let u = us[update_at(row, head, quad)];
         dbeta += dot(dv, u);
         if is_real && quad % TEAM == lane { store(out + 2u * KEY_SIZE, VALUE_SIZE, quad, dv); }
         /* unroll */ for (var own = 0u; own < STRIDE / TEAM; own++) {
-            let other = us[cell_at(min(first + own * TEAM + lane, row), head, quad)];
+            let other = us[update_at(min(first + own * TEAM + lane, row), head, quad)];
             sums[own] += vec2(dot(dy, other), -dot(dv, other));
         }
         if has_before {

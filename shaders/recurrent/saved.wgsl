@@ -8,4 +8,4 @@ fn boundary_at(row: u32, head: u32, quad: u32) -> u32 {
     return ((row / STRIDE * VALUE_HEADS + head) * VALUE_QUADS + quad) * 4u * KEY_QUADS;
 }
 
-fn cell_at(row: u32, head: u32, quad: u32) -> u32 { return (row * VALUE_HEADS + head) * VALUE_QUADS + quad; }
+fn update_at(row: u32, head: u32, quad: u32) -> u32 { return (row * VALUE_HEADS + head) * VALUE_QUADS + quad; }

@@ -7,8 +7,8 @@
 override SLICE: u32;
 
 const SLICES = (VALUE_QUADS + SLICE - 1u) / SLICE;
-const CELLS = CHUNK * SLICE;
-const SCAN_THREADS = 2u * CELLS;
+const CHUNK_QUADS = CHUNK * SLICE;
+const SCAN_THREADS = 2u * CHUNK_QUADS;
 const PITCH = RECORD | 1u; // odd, so that the rows fall in different banks
 const FETCHES = (CHUNK * RECORD + SCAN_THREADS - 1u) / SCAN_THREADS;
 
@@ -19,7 +19,7 @@ var<workgroup> slice: array<vec4f, 4u * KEY_QUADS * SLICE>;
 // The next chunk's records, which travel while this chunk is worked on.
 var<private> fetched: array<vec4f, FETCHES>;
 
-// A thread's place. It has a block of the state at `depth`, and on one of two sides a cell of the chunk at `token`.
+// A thread's place. It has a block of the state at `depth`, and on one of two sides an element of the chunk at `token`.
 struct Place {
     span: u32,
     head: u32,
@@ -28,15 +28,15 @@ struct Place {
     depth: u32,
     side: u32,
     token: u32,
-    cell: u32,
+    element: u32,
 }
 
 fn place_of(group: vec3u, thread: u32) -> Place {
     let flat = flat_group(group);
     let column = thread % SLICE;
-    let cell = thread % CELLS;
+    let element = thread % CHUNK_QUADS;
     let quad = flat % SLICES * SLICE + column;
-    return Place(flat / SLICES / VALUE_HEADS, flat / SLICES % VALUE_HEADS, quad, column, thread / SLICE, thread / CELLS, cell / SLICE, cell);
+    return Place(flat / SLICES / VALUE_HEADS, flat / SLICES % VALUE_HEADS, quad, column, thread / SLICE, thread / CHUNK_QUADS, element / SLICE, element);
 }
 
 fn is_within(span: Span, row: u32) -> bool { return row - span.first < span.rows; }

@@ -6,12 +6,12 @@
 #import recurrent/chunk: CHUNK, FACTORS_AT, K_AT, P_AT, W_AT
 #import recurrent/heads: KEY_QUADS
 #import recurrent/input: dy_of
-#import recurrent/scan: CELLS, SCAN_THREADS, SLICE, chunk_decay, fetch, is_within, pair, place_of, read_state, record, share
-#import recurrent/scan_*: keep_block, keep_cell
+#import recurrent/scan: CHUNK_QUADS, SCAN_THREADS, SLICE, chunk_decay, fetch, is_within, pair, place_of, read_state, record, share
+#import recurrent/scan_*: keep_block, keep_update
 
-var<workgroup> dys: array<vec4f, CELLS>;
+var<workgroup> dys: array<vec4f, CHUNK_QUADS>;
 var<workgroup> halves: array<vec4f, SCAN_THREADS>;
-var<workgroup> dvs: array<vec4f, CELLS>;
+var<workgroup> dvs: array<vec4f, CHUNK_QUADS>;
 
 @compute @workgroup_size(SCAN_THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
@@ -26,8 +26,8 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         let first = (last_chunk - done) * CHUNK;
         let row = first + place.token;
         if place.side == 0u {
-            dys[place.cell] = vec4f();
-            if is_within(span, row) { dys[place.cell] = dy_of(row, place.head, place.quad); }
+            dys[place.element] = vec4f();
+            if is_within(span, row) { dys[place.element] = dy_of(row, place.head, place.quad); }
         }
         share(place, block, thread);
         workgroupBarrier();
@@ -41,11 +41,11 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
 
         if place.side == 0u {
             sum = vec4f();
-            for (var at = place.column; at < CELLS; at += SLICE) {
-                sum += pair(W_AT, at / SLICE, place.token) * (halves[at] + halves[CELLS + at]);
+            for (var at = place.column; at < CHUNK_QUADS; at += SLICE) {
+                sum += pair(W_AT, at / SLICE, place.token) * (halves[at] + halves[CHUNK_QUADS + at]);
             }
-            dvs[place.cell] = sum;
-            if is_within(span, row) { keep_cell(place, row, sum); }
+            dvs[place.element] = sum;
+            if is_within(span, row) { keep_update(place, row, sum); }
         }
         workgroupBarrier();
 

@@ -7,7 +7,7 @@ const KEEPS_U = false;
 
 fn begin(span: Span, place: Place) -> mat4x4f { return load_block(span, place.head, place.depth, place.quad); }
 fn keep_block(span: Span, place: Place, row: u32, block: mat4x4f) {}
-fn keep_cell(place: Place, row: u32, result: vec4f) { store_result(row, place.head, place.quad, result); }
+fn keep_update(place: Place, row: u32, result: vec4f) { store_result(row, place.head, place.quad, result); }
 
 fn end(span: Span, place: Place, block: mat4x4f) {
     if !TRAINING { store_block(span, place.head, place.depth, place.quad, block); }

@@ -1,13 +1,13 @@
 // Has a scan store what grads.wgsl reads: u and S on the way forwards, or dv and dS on the way back.
 #import common/step: Span
 #import recurrent/heads: KEY_QUADS, VALUE_QUADS
-#import recurrent/saved: STRIDE, boundary_at, cell_at
+#import recurrent/saved: STRIDE, boundary_at, update_at
 #import recurrent/scan: Place
 
 const KEEPS_U = true;
 
 @group(0) @binding(5) var<storage, read_write> boundaries: array<vec4f>;
-@group(0) @binding(6) var<storage, read_write> cells: array<vec4f>;
+@group(0) @binding(6) var<storage, read_write> saved_updates: array<vec4f>;
 
 fn begin(span: Span, place: Place) -> mat4x4f { return mat4x4f(); }
 fn end(span: Span, place: Place, block: mat4x4f) {}
@@ -19,6 +19,6 @@ fn keep_block(span: Span, place: Place, row: u32, block: mat4x4f) {
     /* unroll */ for (var i = 0u; i < 4u; i++) { boundaries[at + i * KEY_QUADS] = block[i]; }
 }
 
-fn keep_cell(place: Place, row: u32, result: vec4f) {
-    if place.quad < VALUE_QUADS { cells[cell_at(row, place.head, place.quad)] = result; }
+fn keep_update(place: Place, row: u32, result: vec4f) {
+    if place.quad < VALUE_QUADS { saved_updates[update_at(row, place.head, place.quad)] = result; }
 }

@@ -155,8 +155,8 @@ impl KernelSelector {
             ["states", "dstates"].map(|role| self.temporary(value, role, state_bytes(heads).div_ceil(STRIDE)));
         let [us, dvs] =
             ["u", "dv"].map(|role| self.temporary(value, role, 4 * heads.value * heads.value_size.next_multiple_of(4)));
-        let saving = |scan: Launch, boundaries: &Buffer, cells: &Buffer| {
-            scan.with(part!("recurrent/scan_saved")).bind("boundaries", boundaries.clone()).bind("cells", cells.clone())
+        let saving = |scan: Launch, boundaries: &Buffer, updates: &Buffer| {
+            scan.with(part!("recurrent/scan_saved")).bind("boundaries", boundaries.clone()).bind("saved_updates", updates.clone())
         };
         let forward = self.scan("delta rescan", value, inputs[0], heads).set("SHORTEST_CHUNKED", 0);
         let forward = saving(forward.with(part!("recurrent/scan_forward")), &states, &us);
