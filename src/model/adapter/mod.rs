@@ -123,7 +123,7 @@ impl Adapter {
 
     /// The modules that have a change, by their names within a layer.
     pub fn targets(&self) -> Vec<String> {
-        let within_layer = |name: &String| Some(name.strip_suffix(".weight")?.splitn(4, '.').nth(3)?.to_owned());
+        let within_layer = |name: &String| Some(name.strip_suffix(".weight")?.splitn(4, '.').last()?.to_owned());
         BTreeSet::from_iter(self.changes.keys().filter_map(within_layer)).into_iter().collect()
     }
 
@@ -143,7 +143,7 @@ fn linears(base: &Checkpoint) -> impl Iterator<Item = Param> {
     base.config
         .layout()
         .into_iter()
-        .filter(|param| param.role == Role::Matrix && param.layer.is_some() && param.experts.is_none())
+        .filter(|param| param.role == Role::Matrix && param.kind != "output" && param.experts.is_none())
 }
 
 fn module(param: &Param) -> &str {

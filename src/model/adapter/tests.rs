@@ -78,12 +78,15 @@ fn every_family_gives_the_same_logits_with_its_adapter_attached_folded_or_merged
 #[test]
 fn a_wrapped_models_adapter_has_the_names_of_peft_and_fits_its_gguf_file() {
     // In GGUF, Qwen3.5's matrices have another order of rows and columns.
-    for (case, layers) in [("hf-gemma4", "model.language_model.layers."), ("hf-qwen35", "model.layers.")] {
+    for (case, layers) in [("hf-gemma4", "model.language_model."), ("hf-qwen35", "model.layers.")] {
         let (base, folder) = (checkpoint(case), tempfile::tempdir().unwrap());
         random(&base, &[]).write(folder.path(), &base).unwrap();
         let file = fs::read(folder.path().join("adapter_model.safetensors")).unwrap();
         let stored = SafeTensors::deserialize(&file).unwrap();
         assert!(stored.names().iter().all(|name| name.starts_with(&format!("base_model.model.{layers}"))));
+        // PEFT's `all-linear` also changes this matrix, which is outside the layers.
+        let targets = Adapter::open(folder.path(), &base).unwrap().targets();
+        assert_eq!(targets.contains(&"per_layer_model_projection".into()), case == "hf-gemma4");
         let (gguf, options) = (folder.path().join("a.gguf"), exact(Some(folder.path())));
         base.convert(&gguf, &Default::default()).unwrap();
         let [found, expected] = [&Checkpoint::open(gguf.to_str().unwrap()).unwrap(), &base].map(|model| logits(model, &options));

@@ -5,7 +5,7 @@ use crate::model::Family;
 /// What a multimodal model's files put in place of `model.`.
 const LANGUAGE_MODEL: [&str; 2] = ["language_model.model.", "model.language_model."];
 /// Some fine-tunes of a multimodal model keep its config, and store these under the text-only model's names.
-const TEXT_MODULES: [&str; 4] = ["model.embed_tokens", "model.layers.", "model.norm.", "lm_head."];
+const TEXT_MODULES: [&str; 5] = ["model.embed_tokens", "model.layers.", "model.per_layer_", "model.norm.", "lm_head."];
 /// The layers that draft further tokens.
 const DRAFT: &str = "mtp.";
 /// FP8 files calibrate the rounding of activations with these, which shadelm does not round so.
