@@ -86,7 +86,7 @@ impl Remove {
         let Some(wanted) = &id.file else {
             return revision.map_or_else(|| hub.whole(&id.repo), |revision| hub.part(&id.repo, Some(revision), |_| true));
         };
-        let is_tagged = |name: &str| Id::has_tag(name, wanted) && !name.contains("mmproj");
+        let is_tagged = |name: &str| Id::has_tag(name, wanted) && (Id::starts_a_model(name) || name.contains("-of-000"));
         let cached = hub.part(&id.repo, revision, |name| Path::new(name).starts_with(wanted) || is_tagged(name))?;
         ensure!(!cached.files.is_empty(), "the cache has no file {wanted} of {}; see `shadelm list`", id.repo);
         let models =

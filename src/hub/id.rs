@@ -30,9 +30,12 @@ impl Id {
         name.ends_with(".gguf") && name.match_indices(&tag).any(|(at, _)| is_word(at))
     }
 
-    /// Whether a GGUF file is neither a vision projector nor a later part of a split file.
+    /// Whether a GGUF file is neither a helper, such as a vision projector or a draft head, nor a later part of a split file.
     pub fn starts_a_model(name: &str) -> bool {
-        !name.contains("mmproj") && (!name.contains("-of-000") || name.contains("-00001-of-"))
+        let is_helper = ["imatrix", "mtp-", "eagle3-", "dflash-", "dspark-"]
+            .iter()
+            .any(|word| name.rsplit('/').next().unwrap_or(name).starts_with(word));
+        !is_helper && !name.contains("mmproj") && (!name.contains("-of-000") || name.contains("-00001-of-"))
     }
 
     fn from_name(text: &str) -> Option<Self> {
