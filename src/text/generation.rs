@@ -7,7 +7,7 @@ use crate::{
         huggingface::{CONFIG, GENERATION},
         json::{Json, real},
     },
-    graph::Sampling,
+    graph::{LogitsProcessor, Sampling},
 };
 use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::json;
@@ -17,7 +17,7 @@ use std::path::Path;
 const UNSUPPORTED_FACTORS: [&str; 4] = ["num_beams", "typical_p", "encoder_repetition_penalty", "guidance_scale"];
 
 /// Keys that change the output if they are set.
-const UNSUPPORTED_SWITCHES: [&str; 20] = [
+const UNSUPPORTED_SWITCHES: [&str; 19] = [
     "bad_words_ids",
     "begin_suppress_tokens",
     "constraints",
@@ -34,7 +34,6 @@ const UNSUPPORTED_SWITCHES: [&str; 20] = [
     "no_repeat_ngram_size",
     "penalty_alpha",
     "sequence_bias",
-    "suppress_tokens",
     "token_healing",
     "top_h",
     "watermarking_config",
@@ -54,6 +53,8 @@ pub struct Generation {
     pub frequency_penalty: f32,
     /// The text ends before any of these strings.
     pub stop: Vec<String>,
+    /// These tokens are never sampled, unless a request has a bias of its own for one.
+    pub suppress_tokens: Vec<u32>,
     /// Any of these tokens ends the text.
     pub end_tokens: Vec<u32>,
     /// The token that a text with no prompt starts from, if the tokenizer names no BOS.
@@ -124,6 +125,7 @@ impl Generation {
         let others = json!({
             "presence_penalty": (self.presence_penalty != 0.0).then(|| real(self.presence_penalty)),
             "frequency_penalty": (self.frequency_penalty != 0.0).then(|| real(self.frequency_penalty)),
+            "suppress_tokens": (!self.suppress_tokens.is_empty()).then_some(&self.suppress_tokens),
             "stop_strings": (!self.stop.is_empty()).then_some(&self.stop),
         });
         self.tokens_json().with((self.sampling != Sampling::default()).then(|| sampling.into())).with(Some(others.into()))
@@ -153,6 +155,9 @@ impl Generation {
         self.frequency_penalty = real("frequency_penalty", 0.0, -2.0, 2.0)?;
         self.stop = json.one_or_list("stop_strings")?.unwrap_or_default();
         self.stop.retain(|text| !text.is_empty());
+        self.suppress_tokens = json.get("suppress_tokens")?.unwrap_or_default();
+        let (count, limit) = (self.suppress_tokens.len(), LogitsProcessor::MAX_BIASES);
+        ensure!(count <= limit, "`suppress_tokens` has {count} ids, and the limit is {limit}");
         Ok(())
     }
 }

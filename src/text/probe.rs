@@ -2,7 +2,7 @@
 
 use super::{
     Message, Tokenizer, TokenizerSource,
-    tokenizer_files::{Contents, gguf::without_our_keys},
+    tokenizer_files::{Contents, Method, gguf::without_our_keys},
 };
 use anyhow::{Result, bail};
 
@@ -31,6 +31,12 @@ pub(crate) fn check_same_ids(
 ) -> Result<()> {
     let time = before.hold_clock(None)?;
     after.hold_clock(time.as_deref())?;
+    // In GGUF, Gemma 4's prompts start with BOS whatever the file says.
+    if let Some(gguf) = gguf.filter(|_| before.prefix != after.prefix)
+        && matches!(gguf.lexicon()?.method, Method::Ranks { .. })
+    {
+        after.prefix = before.prefix.clone();
+    }
     let fault = "the format cannot hold all of the tokenizer's rules";
     let advice = "A Hugging Face folder holds them all. Or name another tokenizer with `Options::tokenizer`, or accept the \
                   difference with `Conversion::allow_tokenizer_change`";

@@ -89,6 +89,11 @@ impl Engine {
             logit_bias.retain(|&(id, _)| id != banned);
             logit_bias.push((banned, -100.0));
         }
+        for &id in self.generation.suppress_tokens.iter().filter(|&&id| (id as usize) < self.vocab) {
+            if logit_bias.iter().all(|&(biased, _)| biased != id) {
+                logit_bias.push((id, -100.0));
+            }
+        }
         logit_bias.sort_unstable_by_key(|&(id, _)| id);
         let mut processor =
             LogitsProcessor { generated: prompt.len(), presence_penalty, frequency_penalty, bias: logit_bias.into(), mask: None };

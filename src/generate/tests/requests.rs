@@ -93,6 +93,14 @@ fn a_seed_gives_the_same_text_with_drafts_and_in_fewer_steps() {
 }
 
 #[test]
+fn a_suppressed_token_is_never_sampled() {
+    let generation = Generation { suppress_tokens: vec![3, 999], ..Generation::default() };
+    let mut engine = engine(&DEVICES[0], &counting(8), policy(1, false), 10).with_text(None, generation);
+    let request = greedy(&engine, vec![0], 4);
+    assert_eq!(tokens(&run(&mut engine, &[request])[0]), [1, 2, 0, 1]);
+}
+
+#[test]
 fn a_second_turn_and_a_repeated_prompt_run_only_their_last_page() {
     for device in &*DEVICES {
         let (mut plain, mut engine) = (engine(device, &LLAMA, policy(1, false), 10), engine(device, &LLAMA, policy(1, true), 10));

@@ -325,7 +325,7 @@ fn generation_settings_lie_over_the_defaults() {
         Sampling { temperature: 0.6, top_k: 20, top_p: 1.0, min_p: 0.1, repeat_penalty: 1.1 }
     );
     for (key, value) in
-        [("num_beams", json!(4)), ("suppress_tokens", json!([3])), ("top_p", json!(2)), ("eos_token_id", json!("x"))]
+        [("num_beams", json!(4)), ("bad_words_ids", json!([[3]])), ("top_p", json!(2)), ("eos_token_id", json!("x"))]
     {
         assert_refused(read(json!({key: value})), &["generation_config.json", key]);
     }
@@ -344,13 +344,14 @@ fn sampling_is_filled_in_as_in_transformers() {
 
 #[test]
 fn penalties_and_stop_strings_are_read_and_survive_conversion() {
-    let keys = json!({"presence_penalty": 1.5, "frequency_penalty": -0.25, "stop_strings": "\n\n"});
+    let keys = json!({"presence_penalty": 1.5, "frequency_penalty": -0.25, "stop_strings": "\n\n", "suppress_tokens": [7, 3]});
     let copy = llama().set("generation_config.json", keys);
     let mut model = copy.open().unwrap();
     for name in ["a.gguf", "b"] {
         model.convert(&copy.path(name), &Conversion::default()).unwrap();
         model = open(&copy.path(name)).unwrap();
-        let Generation { presence_penalty, frequency_penalty, stop, .. } = &model.generation;
+        let Generation { presence_penalty, frequency_penalty, stop, suppress_tokens, .. } = &model.generation;
+        assert_eq!(suppress_tokens, &[7, 3]);
         assert_eq!((*presence_penalty, *frequency_penalty, &stop[..]), (1.5, -0.25, &["\n\n".to_owned()][..]));
     }
 }

@@ -55,7 +55,8 @@ pub(super) fn read(bytes: &Bytes) -> Result<Lexicon> {
         id => Ok(id),
     };
     let expects_bos = if let Method::Merges { split, .. } = method { split.adds_bos() } else { true };
-    let add_bos = keys.get(ADD_BOS)?.unwrap_or(expects_bos);
+    // Gemma 4 needs its BOS, which some published files deny. llama.cpp overrides them too.
+    let add_bos = keys.get(ADD_BOS)?.unwrap_or(expects_bos) || matches!(method, Method::Ranks { .. });
     // llama.cpp takes Llama 2's BOS for a SentencePiece file that names none.
     let implied_bos = Some(llama2c::BOS).filter(|_| add_bos && texts.len() > 1 && matches!(method, Method::Scores { .. }));
     let (bos, eos) = (id(BOS)?.or(implied_bos), id(EOS)?);

@@ -20,6 +20,7 @@ use std::{collections::BTreeMap, path::Path};
 
 /// Every end token, in order. llama.cpp has room for only the three of [`END_KEYS`].
 pub(super) const ALL_ENDS: &str = "tokenizer.ggml.eos_token_ids";
+pub(super) const SUPPRESSED: &str = "tokenizer.ggml.suppress_tokens";
 pub(super) const END_KEYS: [&str; 3] = [tokenizer_files::gguf::EOS, "tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id"];
 
 /// Keys that change what a model computes. They are refused unless the family takes them.
@@ -148,7 +149,8 @@ fn read_generation(keys: &Json) -> Result<Generation> {
     keys.refuse(&["general.sampling.mirostat", "general.sampling.xtc_probability"])?;
     let renamed =
         SAMPLING.iter().filter_map(|&(key, name)| Some((name.into(), keys.0.get(&format!("general.sampling.{key}"))?.clone())));
-    let stated = Json(renamed.collect());
+    let suppressed = keys.0.get(SUPPRESSED).map(|ids| ("suppress_tokens".into(), ids.clone()));
+    let stated = Json(renamed.chain(suppressed).collect());
     let samples = SAMPLING[..4].iter().any(|(_, name)| stated.0.contains_key(*name));
     generation.read_sampling(&stated, if samples { LLAMA_CPP } else { Sampling::default() }).context("`general.sampling`")?;
     Ok(generation)

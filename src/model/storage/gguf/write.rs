@@ -1,7 +1,7 @@
 //! Writes a file that llama.cpp loads.
 
 use super::{
-    read::{ALL_ENDS, END_KEYS, SAMPLING},
+    read::{ALL_ENDS, END_KEYS, SAMPLING, SUPPRESSED},
     tensors::{names, shape},
 };
 use crate::{
@@ -79,6 +79,9 @@ fn write_generation(generation: &Generation, bos: Option<u32>, eos: Option<u32>,
     }
     let penalties = [(presence, generation.presence_penalty), (frequency, generation.frequency_penalty)];
     penalties.into_iter().filter(|(_, value)| *value != 0.0).for_each(|(key, value)| writer.key(&key, value));
+    if !generation.suppress_tokens.is_empty() {
+        writer.key(SUPPRESSED, Vec::from_iter(generation.suppress_tokens.iter().map(|id| id.cast_signed())));
+    }
     if !generation.stop.is_empty() {
         writer.key(&stop, Vec::from_iter(generation.stop.iter().map(String::as_str)));
     }
