@@ -2,7 +2,7 @@
 
 use super::{
     ChatOptions, Generation, Message, TextStream, Vocabulary,
-    chat::{Chat, Template},
+    chat::{AnswerFormat, Chat, Template},
     continuation,
     pieces::{PIECE, PieceEncoder},
     tokenizer_files::{Conventions, end_tokens},
@@ -126,6 +126,13 @@ impl Tokenizer {
         let chat = self.chat.as_ref().context("this is a base model, with no chat template; give it plain text to continue")?;
         ensure!(!messages.is_empty(), "a chat needs at least one message");
         chat.encode(&*self.vocabulary, messages, options)
+    }
+
+    /// The format of the answer to `prompt`, which [`Self::encode_chat_with`] gave for these messages and options.
+    pub fn answer_format(&self, messages: &[Message], options: &ChatOptions, prompt: &[u32]) -> Result<AnswerFormat> {
+        let capabilities = self.chat.as_ref().context("the model has no chat template")?.capabilities();
+        let tail = self.decode(&prompt[prompt.len().saturating_sub(AnswerFormat::PROMPT_TAIL)..])?;
+        AnswerFormat::new(capabilities, &self.added, messages, options, &tail)
     }
 
     /// If the chat template writes the date, holds it at `time` or else at now, and returns it.

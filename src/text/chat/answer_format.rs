@@ -1,7 +1,10 @@
 //! What is known of an answer before it starts: its syntax, the tools that it may call, and where the prompt leaves off.
 
-use super::syntax::{CallSyntax, ReasoningSyntax};
-use crate::text::{ChatOptions, Message, Tokenizer, ToolChoice};
+use super::{
+    capabilities::Capabilities,
+    syntax::{CallSyntax, ReasoningSyntax},
+};
+use crate::text::{ChatOptions, Message, ToolChoice};
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use std::{collections::HashSet, sync::Arc};
@@ -9,10 +12,8 @@ use std::{collections::HashSet, sync::Arc};
 const MAX_TOOLS: usize = 128;
 const MAX_NAME_BYTES: usize = 128;
 pub const TYPES: [&str; 7] = ["string", "number", "boolean", "null", "array", "object", "integer"];
-/// Enough tokens for any mark of reasoning and the whitespace after it.
-const PROMPT_TAIL: usize = 64;
 
-/// How the answer to a chat is told apart into reasoning, text and tool calls. [`Tokenizer::answer_format`] makes one.
+/// How the answer to a chat is told apart into reasoning, text and tool calls. [`crate::text::Tokenizer::answer_format`] makes one.
 #[derive(Clone, Debug)]
 pub struct AnswerFormat {
     pub(crate) calls: &'static CallSyntax,
@@ -46,13 +47,20 @@ pub struct Tool {
     pub strict: bool,
 }
 
-impl Tokenizer {
-    /// The format of the answer to `prompt`, which [`Self::encode_chat_with`] gave for these messages and options.
-    pub fn answer_format(&self, messages: &[Message], options: &ChatOptions, prompt: &[u32]) -> Result<AnswerFormat> {
-        let capabilities = self.chat.as_ref().context("the model has no chat template")?.capabilities();
+impl AnswerFormat {
+    /// Enough tokens of a prompt for any mark of reasoning and the whitespace after it.
+    pub(crate) const PROMPT_TAIL: usize = 64;
+
+    /// `tail` is the text at the end of the prompt, and `added` has the tokens that the tokenizer matches whole.
+    pub(crate) fn new(
+        capabilities: &Capabilities,
+        added: &[(u32, String)],
+        messages: &[Message],
+        options: &ChatOptions,
+        tail: &str,
+    ) -> Result<Self> {
         let (calls, reasoning) = (capabilities.calls, capabilities.reasoning);
         let (open, close) = (reasoning.open.trim(), reasoning.close.trim());
-        let tail = self.decode(&prompt[prompt.len().saturating_sub(PROMPT_TAIL)..])?;
         let start = match messages.last().filter(|last| options.continue_final_message && !last.content.is_empty()) {
             Some(last) if last.content.trim_start().starts_with(open) && !last.content.contains(close) => Start::InReasoning,
             Some(_) => Start::InText,
@@ -68,10 +76,10 @@ impl Tokenizer {
             tools.retain(|tool| tool.name == *name);
         }
         let requires_call = matches!(options.tool_choice, ToolChoice::Required | ToolChoice::Function(_));
-        let opening = self.added.iter().find(|(_, text)| text == calls.open[0].trim_end_matches('['));
+        let opening = added.iter().find(|(_, text)| text == calls.open[0].trim_end_matches('['));
         let forbids_calls = options.tool_choice == ToolChoice::None && !options.tools.is_empty();
         let wants_one = options.parallel_tool_calls == Some(false) || matches!(options.tool_choice, ToolChoice::Function(_));
-        Ok(AnswerFormat {
+        Ok(Self {
             calls,
             reasoning,
             start,
