@@ -40,11 +40,16 @@ def measure(row: Row, result: Result, device: Any) -> None:
     result.ours, others = 0.0, []
     # A processor's speed drifts with the machine's other work, so the two take turns and each keeps its best.
     for _ in range(3 if device["device"] == "cpu" else 1):
-        result.ours = max(result.ours, row.ours().rate)
+        ours = row.ours()
+        result.ours = max(result.ours, ours.rate)
         others.append(row.theirs())
     theirs = max(others, key=lambda speed: speed.rate)
     result.theirs, result.note = theirs.rate, theirs.settings
     result.met = row.target is not None and result.ours >= row.target * theirs.rate
+    if row.memory and theirs.peak_bytes:
+        share = ours.peak_bytes / theirs.peak_bytes
+        result.met &= share <= row.memory
+        result.note += f"; ours takes {share:.0%} of the memory, and the target allows {row.memory:.0%}"
     if row.bandwidth:
         wanted, step_bytes = row.bandwidth
         share = result.ours * step_bytes() / 1e9 / device["peaks"]["gb_s"]

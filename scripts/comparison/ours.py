@@ -49,7 +49,8 @@ class Shadelm:
         return self.runner.run(self.command(*words)).records()[-1]
 
     def bench(self, model: object, *flags: object) -> Speed:
-        return Speed(self.record("bench", model, *flags)["tok_s"])
+        record = self.record("bench", model, *flags)
+        return Speed(record["tok_s"], peak_bytes=record["peak_bytes"])
 
     def step_bytes(self, model: Path) -> int:
         """The weights that decoding reads for each token."""

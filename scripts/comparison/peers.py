@@ -135,12 +135,16 @@ class Torch:
     device: str
 
     def step(self, layers: int, batch: int, seq: int, precisions: Sequence[str]) -> Speed:
-        speeds = [Speed(torch_step(self, layers, batch, seq, precision)["tok_s"], precision) for precision in precisions]
+        speeds = [Speed(self.run("torch_step", layers, batch, seq, precision)["tok_s"], precision) for precision in precisions]
         return max(speeds, key=lambda speed: speed.rate)
+
+    def lora_step(self, layers: int, batch: int, seq: int, precision: str) -> Speed:
+        record = self.run("peft_step", layers, batch, seq, precision)
+        return Speed(record["tok_s"], precision, record["peak_bytes"])
+
+    def run(self, module: str, *arguments: object) -> Any:
+        command = [self.python, "-B", "-m", f"comparison.{module}", self.device, *arguments]
+        return self.runner.run(command, {"PYTHONPATH": str(Path(__file__).parent.parent)}).records()[0]
 
     def version(self) -> str:
         return self.runner.run([self.python, "-c", "import importlib.metadata as m; print(m.version('torch'))"]).stdout.strip()
-
-
-def torch_step(torch: Torch, *arguments: object) -> Any:
-    return torch.runner.run([torch.python, Path(__file__).parent / "torch_step.py", torch.device, *arguments]).records()[0]

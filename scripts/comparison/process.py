@@ -20,6 +20,8 @@ class Speed:
 
     rate: float
     settings: str = ""
+    # The most memory in use, or 0 if it is not known.
+    peak_bytes: int = 0
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,8 @@ class Row:
     theirs: Callable[[], Speed]
     # The share of the device's bandwidth that meets the target as well, and the bytes read for each token.
     bandwidth: tuple[float, Callable[[], int]] | None = None
+    # The largest share of the peer's memory that meets the target.
+    memory: float | None = None
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Rows:
             *(self.decode(MEDIUM, weights, 2) for weights in ["q8", "q4_0"]),
             *(row for shape in [SMALL[0], MEDIUM] for row in [self.decode(shape, "q8", 2, depth=4096), self.batch(shape)]),
             *(self.train(16, 1024, [precision], target) for precision, target in [("fp32", 2), ("tf32", 1.25), ("bf16", None)]),
+            self.lora("bf16", 1, memory=0.5),
             self.start(),
             *self.own(),
             *(self.decode(LARGE, weights, target) for weights, target in [("q8", 1.5), ("q4_0", 1.75)]),
@@ -62,6 +65,7 @@ class Rows:
             *(row for shape in SMALL for row in [self.decode(shape, "q8", 1.2, tokens=64), self.prefill(shape, 1.2)]),
             self.decode(SMALL[0], "q4_0", 1.2, tokens=64),
             self.train(4, 64, ["fp32"], 1.2),
+            self.lora("fp32", 1.5),
             *self.own(tokens=64),
             *(self.decode(EVERY_TYPE, weights, 1.2, 64, bandwidth=0.9) for weights in WRITTEN + K_QUANTS),
             *(self.decode(MEDIUM, weights, 1.2, 16, bandwidth=0.9) for weights in ["q8", "q4_0", "q4_k_m"]),
@@ -125,6 +129,12 @@ class Rows:
         beside = f"PyTorch {precisions[0]}" if len(precisions) == 1 else "PyTorch's fastest"
         theirs = partial(self.torch.step, *sizes, precisions)
         return Row(f"Train `gpt2-124m`, {batch}×{seq}", beside, target, self.training(batch, seq), theirs)
+
+    def lora(self, precision: str, target: float, memory: float | None = None) -> Row:
+        layers, batch, seq = (1, 1, 8) if self.quick else (30, 4, 512)
+        ours = partial(self.shadelm.bench, f"shape:{self.shape(SMALL[0])}", "--train", f"{batch}x{seq}", "--lora", 16)
+        theirs = partial(self.torch.lora_step, layers, batch, seq, precision)
+        return Row(f"Train `{SMALL[0]}`, 4×512, LoRA 16", f"PEFT {precision}", target, ours, theirs, memory=memory)
 
     def training(self, batch: int, seq: int, *flags: object) -> Callable[[], Speed]:
         model, size = ("shape:stories260k", "1x8") if self.quick else ("shape:gpt2-124m", f"{batch}x{seq}")

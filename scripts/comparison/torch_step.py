@@ -1,15 +1,16 @@
 """Times GPT-2's training step in eager PyTorch, with fused attention and fused AdamW.
 
-usage: torch_step.py DEVICE LAYERS BATCH SEQ fp32|tf32|bf16
+usage: python -m comparison.torch_step DEVICE LAYERS BATCH SEQ fp32|tf32|bf16
 """
 
 import json
 import sys
-import time
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from .timing import open_device, tokens_per_second
 
 WIDTH, HEADS, CONTEXT = 768, 12, 1024
 # 50,257 padded to whole tiles, which is faster.
@@ -34,30 +35,12 @@ def loss(model: nn.ModuleList, tokens: Tensor) -> Tensor:
 
 
 def main(device: str, layers: int, batch: int, seq: int, precision: str) -> None:
-    if device == "gpu":
-        if not torch.accelerator.is_available():
-            sys.exit("PyTorch finds no GPU")
-        device = torch.accelerator.current_accelerator().type
-    torch.set_float32_matmul_precision("highest" if precision == "fp32" else "high")
     tables = [nn.Embedding.from_pretrained(0.02 * torch.randn(rows, WIDTH), freeze=False) for rows in (VOCAB, CONTEXT)]
     model = nn.ModuleList([*tables, nn.LayerNorm(WIDTH), *(layer() for _ in range(layers))]).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     tokens = torch.randint(VOCAB, (batch, seq + 1), device=device)
-
-    def lap(steps: int) -> float:
-        """The host waits only at the end."""
-        start = time.perf_counter()
-        for _ in range(steps):
-            with torch.autocast(device, torch.bfloat16, enabled=precision == "bf16"):
-                value = loss(model, tokens)
-            value.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        value.item()
-        return steps * batch * seq / (time.perf_counter() - start)
-
-    print(json.dumps({"tok_s": max(lap(1 if device == "cpu" else 8) for _ in range(4))}))
+    print(json.dumps({"tok_s": tokens_per_second(device, precision, batch * seq, lambda: loss(model, tokens), optimizer)}))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]), sys.argv[5])
+    main(open_device(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]), sys.argv[5])
