@@ -155,6 +155,9 @@ impl Train {
         let kind = if trainer.recipe().lora.is_some() { "adapter" } else { "model" };
         note(format_args!("{ended}; the last {kind} is {out}, as in `shadelm run {out}` or `shadelm convert {out} tuned.gguf`"));
         if let Some(Best { step, val_loss }) = trainer.best() {
+            if let Some(first) = trainer.first_val_loss().filter(|&first| first <= val_loss) {
+                note(format_args!("no step beat the validation loss of {first:.4} that the run started with; try a lower --lr"));
+            }
             note(format_args!(
                 "the best {kind} is {}, from step {step}, with a validation loss of {val_loss:.4}",
                 trainer.best_folder().display()

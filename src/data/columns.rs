@@ -74,6 +74,21 @@ impl FromStr for Column {
 impl RecordSettings {
     pub(crate) const DEFAULT: &Self = &Self { columns: Vec::new(), too_long: None };
 
+    /// For each of the columns, whether a row has its field.
+    pub(super) fn found_in(&self, fields: &Fields) -> Vec<bool> {
+        self.columns.iter().map(|column| fields.keys().any(|key| is_named(key, &column.name))).collect()
+    }
+
+    /// Fails on a column that was not `found` in any row.
+    pub(super) fn check_found(&self, found: &[bool]) -> Result<()> {
+        match self.columns.iter().enumerate().find(|&(index, _)| found.get(index) != Some(&true)) {
+            Some((_, Column { name, .. })) => {
+                bail!("no record has a value for `{name}`; correct it in `RecordSettings::columns`")
+            }
+            None => Ok(()),
+        }
+    }
+
     /// Whether a column of this name would be read.
     pub(super) fn knows(&self, name: &str) -> bool {
         let named = self.columns.iter().map(|column| column.name.as_str());
@@ -82,7 +97,7 @@ impl RecordSettings {
 }
 
 fn is_named(key: &str, name: &str) -> bool {
-    key.trim().eq_ignore_ascii_case(name)
+    key.trim().chars().flat_map(char::to_lowercase).eq(name.chars().flat_map(char::to_lowercase))
 }
 
 /// A row, which remembers the fields that have been read.

@@ -102,9 +102,16 @@ impl Examples {
             let Encoded { examples, kind, too_long } = encoder.encode(&record)?;
             let entries =
                 Vec::from_iter(examples.chunks(if kind == Kind::Pair { 2 } else { 1 }).map(|entry| Words::of(entry, kind)));
-            Ok((entries, too_long, left_out, matches!(record, Record::Pair(_) | Record::TextPair(_))))
+            Ok((
+                entries,
+                too_long,
+                left_out,
+                matches!(record, Record::Pair(_) | Record::TextPair(_)),
+                reader.settings.found_in(&fields),
+            ))
         };
-        rows::for_each(input, reader.settings, encode, |place, (entries, too_long, left_out, is_pair)| {
+        rows::for_each(input, reader.settings, encode, |place, (entries, too_long, left_out, is_pair, found)| {
+            tally.add_found(&found);
             tally.add_record(is_pair, left_out);
             too_long.inspect(|&rows| tally.add_too_long(|| format!("{name}, {place}"), rows, !entries.is_empty()));
             entries.into_iter().try_for_each(|entry| writer.push(entry))

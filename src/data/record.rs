@@ -44,7 +44,8 @@ impl Record {
         } else {
             return Err(roles.no_record());
         };
-        roles.left_out(|value| record.repeats(value)).map(|left_out| (record, left_out))
+        let is_filled_in = roles.has("prompt") && roles.has("completion");
+        roles.left_out(|value| record.repeats(value, is_filled_in)).map(|left_out| (record, left_out))
     }
 
     fn chats(&self) -> &[Chat] {
@@ -67,9 +68,13 @@ impl Record {
     }
 
     /// Whether the record already holds what another field has.
-    fn repeats(&self, value: &Value) -> bool {
+    ///
+    /// A part of a text counts only if it `is_filled_in` from a prompt and a completion. A label or a span may be in it by chance.
+    fn repeats(&self, value: &Value, is_filled_in: bool) -> bool {
         match (self, value) {
-            (Self::Text(_) | Self::TextPair(_), Value::String(part)) => self.texts().any(|text| text.contains(part.trim())),
+            (Self::Text(_) | Self::TextPair(_), Value::String(part)) if is_filled_in => {
+                self.texts().any(|text| text.contains(part.trim()))
+            }
             (Self::Chat(Chat { is_plain: true, .. }), _) => false,
             (_, Value::String(part)) => self.texts().any(|text| text.trim() == part.trim()),
             (_, list) => {

@@ -88,7 +88,11 @@ impl Sources {
             // A pattern's matches have no `.` at their start.
             let start = folder.strip_prefix(".").unwrap_or(folder);
             let within = |file: &PathBuf| file.strip_prefix(folder).or(file.strip_prefix(start)).ok().map(Path::to_owned);
-            let files = paths.iter().filter(|path| !path.is_dir()).filter_map(within);
+            // A run's output may lie among its data.
+            let runs =
+                Vec::from_iter(paths.iter().filter(|path| path.ends_with("training.json")).filter_map(|path| path.parent()));
+            let files =
+                paths.iter().filter(|path| !path.is_dir() && !runs.iter().any(|run| path.starts_with(run))).filter_map(within);
             let files = Vec::from_iter(files.map(|file| file.to_string_lossy().replace(std::path::MAIN_SEPARATOR, "/")));
             self.add_folder(&name, &files, split, |file| Ok(Source::file(&path.join(file))))?;
         } else if path.exists() {
@@ -125,7 +129,7 @@ impl Sources {
 
         let of = |split| Vec::from_iter(files.iter().copied().filter(|file| Split::of(file) == split));
         let order: &[_] = match split {
-            Split::Train => &[Some(Split::Train), None],
+            Split::Train => &[Some(Split::Train)],
             Split::Validation => &[Some(Split::Validation), Some(Split::Test)],
             Split::Test => &[Some(Split::Test), Some(Split::Validation)],
         };
@@ -136,6 +140,23 @@ impl Sources {
         {
             bail!("{file} belongs to no split of {name}, and {} does; name the files to read, or a pattern for them", chosen[0]);
         }
+        if split == Split::Train
+            && of(Some(Split::Train)).is_empty()
+            && let Some(file) = files.iter().find(|file| Split::of(file).is_some())
+        {
+            bail!("{file} may be for testing, and {name} has no train split; name the files to read, or a pattern for them");
+        }
+        // The hub numbers the files of each split, and `train_sft` is another split than `train_prefs`.
+        let names = BTreeSet::from_iter(
+            chosen.iter().filter(|file| file.contains("-of-")).filter_map(|file| file.split_once("-0")).map(|parts| parts.0),
+        );
+        if let (Some(_), names @ [first, _, ..]) = (own, &Vec::from_iter(names)[..]) {
+            bail!(
+                "{name} has several such splits, {}; name one, as in '{}/{first}-*'",
+                listed(names),
+                name.trim_end_matches('/')
+            );
+        }
         // The configurations of a data set may repeat each other's records, or have nothing in common.
         let folders = BTreeSet::from_iter(chosen.iter().map(|file| file.rsplit_once('/').map_or(".", |(folder, _)| folder)));
         if let (Some(_), folders @ [_, .., last]) = (own, &Vec::from_iter(folders)[..]) {
@@ -143,8 +164,7 @@ impl Sources {
             bail!("{name} holds several data sets, in {folders}; name one, as in {start}/{last}");
         }
 
-        let mut validation = if split == Split::Train { of(Some(Split::Validation)) } else { Vec::new() };
-        validation.retain(|_| chosen.len() < files.len());
+        let validation = if split == Split::Train { of(Some(Split::Validation)) } else { Vec::new() };
         let read = BTreeSet::from_iter(chosen.iter().chain(&validation));
         let others = Vec::from_iter(files.iter().copied().filter(|file| !read.contains(file)));
         if !others.is_empty() {

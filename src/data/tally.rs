@@ -11,6 +11,8 @@ pub struct Tally {
     pairs: usize,
     empty: Vec<String>,
     left_out: BTreeSet<String>,
+    /// For each of the user's columns, whether any record has it.
+    found: Vec<bool>,
     too_long: usize,
     truncated: usize,
     /// The place of the first record that is too long.
@@ -33,6 +35,11 @@ impl Tally {
         self.needed = self.needed.max(rows);
     }
 
+    pub fn add_found(&mut self, found: &[bool]) {
+        self.found.resize(found.len(), false);
+        self.found.iter_mut().zip(found).for_each(|(ever, now)| *ever |= now);
+    }
+
     pub fn add_empty(&mut self, name: &str) {
         self.empty.push(name.into());
     }
@@ -40,6 +47,9 @@ impl Tally {
     /// Refuses what the user has not settled, and notes the rest.
     pub fn report(self, &Reader { longest, context, settings, keeps_pairs, note, .. }: &Reader) -> Result<()> {
         let Self { records, pairs, too_long, truncated, needed, .. } = self;
+        if records > 0 {
+            settings.check_found(&self.found)?;
+        }
         if let (Some(first), None) = (self.first, settings.too_long) {
             let fit = match needed <= context {
                 true => format!("`Job::seq = {needed}` fits them all"),

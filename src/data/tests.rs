@@ -62,7 +62,6 @@ fn a_conversation_gives_the_same_ids_in_every_form() {
         ("", json!({"system": "S", "instruction": "x\n\nz", "context": "", "response": "4", "category": "sums"})),
         ("system=who,prompt=q,prompt=more,completion=a", json!({"who": "S", "Q": "x", "more": "z", "a": "4"})),
         ("completion=a", json!({"system": "S", "prompt": "x\n\nz", "a": "4"})),
-        ("prompt=q,completion=a", json!({"messages": [system, user, answer]})),
     ];
     for (columns, record) in forms {
         assert_eq!(of_record(columns, &record).unwrap(), ["<s>s:S</s>|u:x\n\nz</s>|a:[4</s>]"], "{record}");
@@ -78,6 +77,22 @@ fn a_field_with_content_is_refused_until_the_columns_settle_it() {
     let [example, note] = of_record("prompt=prompt,completion=completion", &record).unwrap().try_into().unwrap();
     assert!(example == "<s>u:x</s>|a:[y</s>]" && note.ends_with(": label"), "{example} {note}");
     assert_refused("question=prompt".parse::<Column>(), &["`question` is no role", "completion"]);
+}
+
+#[test]
+fn nothing_is_read_as_something_else() {
+    let calling = |call| of_record("", &json!({"prompt": "x", "completion": {"role": "assistant", "tool_calls": [call]}}));
+    assert!(calling(json!({"name": "w", "parameters": {"city": "Oslo"}})).unwrap()[0].contains("Oslo"));
+    assert_refused(calling(json!({"name": "w", "kwargs": {"city": "Oslo"}})), &["`kwargs`"]);
+    let saying = |parts| of_record("", &json!({"prompt": "x", "completion": {"role": "assistant", "content": parts}}));
+    assert_eq!(saying(json!([{"text": "a"}, {"text": "b"}])).unwrap(), ["<s>u:x</s>|a:[a\nb</s>]"]);
+    assert_refused(saying(json!([{"type": "reasoning", "text": "a"}])), &["`reasoning`"]);
+    assert_refused(of_record("", &json!({"text": "not positive", "label": "positive"})), &["`label` would be left out"]);
+    assert_refused(of_record("prompt=q,prompt=pasage,completion=a", &json!({"q": "x", "passage": "z", "a": "y"})), &["`pasage`"]);
+    let in_cell = |cell: Value| read("a.tsv", format!("prompt\tcompletion\nx\t{cell}")).unwrap();
+    assert_eq!(in_cell(message("assistant", "y")), ["<s>u:x</s>|a:[y</s>]"]);
+    assert_eq!(in_cell(json!({"from": "Oslo"})), [r#"<s>u:x</s>|a:[{"from":"Oslo"}</s>]"#]);
+    assert_refused(read("a.csv", "prompt, completion\n\"a\", \"b\""), &["line 2", "space before its opening quote"]);
 }
 
 #[test]
@@ -194,7 +209,9 @@ fn a_folder_gives_its_files_or_its_split() {
     assert_eq!(find("b", &splits, Split::Train).unwrap(), ["train.jsonl.gz", "valid.jsonl"]);
     assert_eq!(find("b", &[], Split::Test).unwrap(), ["test.jsonl", ""]);
     assert_refused(find("b", &["more.csv"], Split::Train), &["more.csv", "no split", "pattern"]);
-    assert_eq!(find("c", &["all.csv", "test.csv"], Split::Train).unwrap(), ["all.csv", ""]);
+    assert_refused(find("c", &["all.csv", "dev-tools.csv"], Split::Train), &["dev-tools.csv", "no train split"]);
+    assert_refused(find("e", &["train_a-00-of-01.csv", "train_b-00-of-01.csv"], Split::Train), &["train_a, train_b"]);
+    assert_eq!(find("f", &["a.csv", "run/training.json", "run/best/config.json"], Split::Train).unwrap(), ["a.csv", ""]);
     assert_refused(find("d", &["en/train.csv", "fr/train.csv"], Split::Train), &["several data sets", "en, fr"]);
 }
 

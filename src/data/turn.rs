@@ -1,7 +1,7 @@
 //! Messages and tools, as OpenAI, `transformers` and ShareGPT write them.
 
 use super::columns::{as_text, is_metadata, is_set};
-use crate::text::Message;
+use crate::text::{Message, ToolCall};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value, json};
 
@@ -62,6 +62,28 @@ pub fn tools(list: Value) -> Result<Vec<Value>> {
     items(list)?.into_iter().map(tool).collect()
 }
 
+/// Llama 3 calls the arguments `parameters`, LangChain `args`, and Anthropic `input`.
+fn tool_call(call: Value) -> Result<ToolCall> {
+    let Value::Object(mut fields) = decoded(call)? else { bail!("a tool call is not an object") };
+    if let Some(Value::Object(function)) = fields.shift_remove("function") {
+        fields.extend(function);
+    }
+    fields.retain(|key, value| is_set(value) && key != "type" && key != "index");
+    let arguments = ["arguments", "parameters", "args", "input"].iter().find_map(|key| fields.shift_remove(*key));
+    if let Some(key) = fields.keys().find(|key| *key != "id" && *key != "name") {
+        bail!("`{key}` is not supported in a tool call, which has `name` and `arguments`");
+    }
+    fields.insert("arguments".into(), arguments.unwrap_or_default());
+    Ok(serde_json::from_value(fields.into())?)
+}
+
+/// Whether a value is a message, and not other JSON that an answer may well be.
+pub fn is_message(value: &Value) -> bool {
+    let speaker = value["role"].as_str().or(value["from"].as_str()).unwrap_or_default().to_lowercase();
+    ROLES.iter().any(|names| names.contains(&speaker.as_str()))
+        && ["content", "value", "tool_calls"].iter().any(|key| value.get(key).is_some())
+}
+
 fn turn(message: Value) -> Result<Turn> {
     let Value::Object(fields) = decoded(message)? else { bail!("it is not an object") };
     let mut unread = Map::new();
@@ -81,7 +103,7 @@ fn turn(message: Value) -> Result<Turn> {
     if role == "assistant" {
         let calls = if speaker == "function_call" { content.take() } else { take(&["tool_calls", "function_call"]) };
         for call in calls.filter(is_set).map_or(Ok(Vec::new()), items).context("`tool_calls`")? {
-            message.tool_calls.push(serde_json::from_value(decoded(call)?)?);
+            message.tool_calls.push(tool_call(call)?);
         }
         message.reasoning_content =
             text(take(&["reasoning_content", "reasoning", "thinking"]), "reasoning_content")?.unwrap_or_default();
@@ -91,7 +113,12 @@ fn turn(message: Value) -> Result<Turn> {
     let content = match content {
         None if !message.tool_calls.is_empty() => Some(String::new()),
         Some(Value::Array(parts)) if parts.iter().all(|part| part["text"].is_string()) => {
-            parts.iter().map(|part| part["text"].as_str()).collect()
+            let is_text = |kind: &&str| ["text", "input_text", "output_text"].contains(kind);
+            if let Some(kind) = parts.iter().filter_map(|part| part["type"].as_str()).find(|kind| !is_text(kind)) {
+                bail!("its `content` has a part of the type `{kind}`, and only `text` is supported");
+            }
+            // The server joins them in the same way.
+            Some(Vec::from_iter(parts.iter().filter_map(|part| part["text"].as_str())).join("\n"))
         }
         Some(result @ (Value::Array(_) | Value::Object(_))) if role == "tool" => Some(result.to_string()),
         content => content.as_ref().and_then(as_text),

@@ -73,6 +73,21 @@ pub struct Identity {
     hash: String,
 }
 
+impl Best {
+    const FILE: &str = "best.json";
+
+    /// What the weights in `folder` scored. After a kill, they may be later than the run's last save.
+    pub(super) fn read(folder: &Path) -> Result<Option<Self>> {
+        let path = folder.join(Self::FILE);
+        let parse = || serde_json::from_value(Json::read(&path)?.0.into()).with_context(|| path.display().to_string());
+        path.exists().then(parse).transpose()
+    }
+
+    pub(super) fn write(self, folder: &Path) -> Result<()> {
+        file::write_atomically(&folder.join(Self::FILE), |out| Ok(serde_json::to_writer(out, &self)?))
+    }
+}
+
 impl Identity {
     pub fn new(name: impl Display, hash: u64) -> Self {
         Self { name: name.to_string(), hash: format!("{hash:016x}") }
@@ -146,6 +161,12 @@ impl Record {
             }
         }
         run
+    }
+
+    /// Whether the validation losses of `now` compare with this run's. Held-out data changes with the training data.
+    pub fn has_same_validation(&self, now: &Self) -> bool {
+        let [was, is] = [self, now].map(|run| run.tokenizer.iter().chain(&run.val).map(|file| &file.hash));
+        self.has_same_tokens(now) || !self.val.is_empty() && was.eq(is)
     }
 
     /// Whether `now` reads the same tokens from its files, with the same tokenizer.

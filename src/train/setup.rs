@@ -9,7 +9,7 @@ use super::{
     loader::DataLoader,
     lora::Lora,
     metrics::Metrics,
-    record::{Identity, Record, VERSION},
+    record::{Best, Identity, Record, VERSION},
     state,
     stepper::{MicroBatch, Stepper},
     unhashed,
@@ -138,11 +138,10 @@ impl Setup<'_> {
     /// unless changed data has made its sequences longer.
     pub fn open_folder(&self, record: &mut Record) -> Result<(Option<Metrics>, Vec<MicroBatch>)> {
         let (metrics, saved) = self.group.is_main().then(|| lock(self.job, record)).transpose()?.unzip();
+        record.best = self.group.broadcast(record.best)?;
         let Some(saved) = self.group.broadcast(saved.flatten())? else {
             return Ok((metrics, MicroBatch::choices(self.job.batch).collect()));
         };
-        // A loss on other validation data says nothing of the best step.
-        record.best = saved.best.filter(|_| saved.has_same_tokens(record));
         (record.step, record.tiling) = (saved.step, saved.tiling.or(record.tiling));
         (record.kernels, record.state_hash) = (saved.kernels, saved.state_hash);
         let is_longer = record.recipe.seq > saved.recipe.seq;
@@ -188,8 +187,8 @@ fn check_room(job: &Job, Record { step, recipe, .. }: &Record, sizes: [u64; 2]) 
     folder::check_room(&job.out, free, sizes, *step == 0 && saves_again)
 }
 
-/// Locks the folder for the run in `record`, and finds the record of its last save.
-fn lock(job @ Job { out, resume, .. }: &Job, record: &Record) -> Result<(Metrics, Option<Record>)> {
+/// Locks the folder for the run in `record`, gives that its best step, and finds the record of its last save.
+fn lock(job @ Job { out, resume, .. }: &Job, record: &mut Record) -> Result<(Metrics, Option<Record>)> {
     let metrics = Metrics::open(out)?;
     // Another run may have come and gone while the data was read.
     folder::check(out, *resume)?;
@@ -197,6 +196,15 @@ fn lock(job @ Job { out, resume, .. }: &Job, record: &Record) -> Result<(Metrics
     recovered.with_context(|| format!("cannot finish the last save in {}", out.display()))?;
     let Some(saved) = Record::read(out)?.filter(|saved| folder::has_weights(out, saved)) else { return Ok((metrics, None)) };
     check_resumable(job, &saved, record)?;
+    let folder = out.join(folder::BEST);
+    let best = Best::read(&folder)?.or(saved.best);
+    if saved.has_same_validation(record) {
+        record.best = best;
+    } else if let Some(Best { step, .. }) = best.filter(|_| folder.exists()) {
+        // A loss on other data cannot say that later weights are better than these.
+        let aside = out.join(format!("{}-step-{step}", folder::BEST));
+        std::fs::rename(&folder, &aside).with_context(|| format!("cannot move {} to {}", folder.display(), aside.display()))?;
+    }
     Ok((metrics, Some(saved).filter(|saved| saved.step > 0)))
 }
 

@@ -191,6 +191,12 @@ impl Trainer {
         self.record.best
     }
 
+    /// The validation loss before the first step. Only rank 0 knows it.
+    pub fn first_val_loss(&self) -> Option<f32> {
+        let Metric::Validation { step: 0, val_loss, .. } = *self.metrics.as_ref()?.all().first()? else { return None };
+        Some(val_loss)
+    }
+
     /// The folder of the model or adapter that [`Self::best`] scored.
     pub fn best_folder(&self) -> PathBuf {
         self.job.out.join(folder::BEST)
@@ -385,6 +391,7 @@ impl Trainer {
         fs::create_dir_all(&best)?;
         folder::commit(&best, |staging| {
             state::export_learner(staging, &mut self.stepper, &self.model)?;
+            self.record.best.iter().try_for_each(|best| best.write(staging))?;
             card::write(staging, &best, &self.record, metrics.all())
         })
     }

@@ -5,6 +5,7 @@ use crate::data::{
     columns::RecordSettings,
     container::{MAX_TITLE_LINES, SEPARATORS},
     input::Input,
+    turn::is_message,
 };
 use anyhow::{Context, Result, bail, ensure};
 use csv::ByteRecord;
@@ -118,6 +119,10 @@ impl Header {
             self.names.len(),
         );
         let field = |(name, cell): (&String, &[u8])| {
+            ensure!(
+                !(self.is_padded && cell.starts_with(b" ") && cell.trim_ascii().starts_with(b"\"")),
+                "`{name}` has a space before its opening quote; remove the spaces after the separators"
+            );
             let cell = text(if self.is_padded { cell.trim_ascii() } else { cell })?;
             let cell = cell.replace(if line_end == b'\n' { "\r\n" } else { "\r" }, "\n");
             Ok((name.clone(), value(cell).with_context(|| format!("`{name}`"))?))
@@ -130,13 +135,18 @@ fn text(cell: &[u8]) -> Result<&str> {
     str::from_utf8(cell).context("it is not UTF-8 text; save the file as UTF-8")
 }
 
-/// A cell is text, unless it holds a list of messages.
+/// A cell is text, unless it holds a message or a list of them.
 fn value(cell: String) -> Result<Value> {
-    let first_key = cell.strip_prefix('[').and_then(|rest| rest.trim_start().strip_prefix('{')?.split(['"', '\'']).nth(1));
-    if !first_key.is_some_and(|key| ["role", "content", "from"].contains(&key)) {
-        return Ok(cell.into());
+    if let Ok(json) = serde_json::from_str::<Value>(&cell) {
+        let has_messages = json.as_array().map_or(is_message(&json), |items| items.iter().any(is_message));
+        return Ok(if has_messages { json } else { cell.into() });
     }
-    serde_json::from_str(&cell).context("the messages in it are not valid JSON; write them with json.dumps, or save JSON Lines")
+    let first_key = cell.strip_prefix('[').and_then(|rest| rest.trim_start().strip_prefix('{')?.split(['"', '\'']).nth(1));
+    ensure!(
+        !first_key.is_some_and(|key| ["role", "content", "from"].contains(&key)),
+        "the messages in it are not valid JSON; write them with json.dumps, or save JSON Lines"
+    );
+    Ok(cell.into())
 }
 
 /// Fails unless each cell that opens with a quote in `raw` also closes with one. The parser would drop such quotes, or read

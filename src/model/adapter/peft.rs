@@ -41,7 +41,7 @@ impl Adapter {
 
     /// The model that the adapter in `folder` names, if `folder` holds no model itself.
     ///
-    /// A relative path is tried from the current folder, from the adapter's, and from the one around that.
+    /// A relative path is tried from the current folder, from the adapter's, and from the two around that.
     pub(crate) fn base_of(folder: &Path) -> Result<Option<String>> {
         if !Self::is_in(folder) || weight_files(folder, |_| true).is_ok() {
             return Ok(None);
@@ -53,7 +53,7 @@ impl Adapter {
                 folder.display()
             )
         })?;
-        let places = [Path::new(""), folder, &folder.join("..")].map(|start| start.join(&name));
+        let places = [Path::new(""), folder, &folder.join(".."), &folder.join("../..")].map(|start| start.join(&name));
         Ok(Some(places.into_iter().find(|path| path.exists()).map_or(name, |path| path.to_string_lossy().into_owned())))
     }
 

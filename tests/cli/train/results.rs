@@ -48,3 +48,20 @@ fn best_weights_are_never_replaced_by_another_run() {
     assert_fails(&mut out.train("hf-gpt2", "--device cpu --steps 2 --resume"), 1, &["--steps was 1"]);
     out.train("hf-gpt2", "--device cpu --steps 1 --resume").assert().success();
 }
+
+#[test]
+fn best_weights_outlive_a_kill_between_saves_and_a_change_of_data() {
+    let (out, tokens, flags) = (Out::new(), fixture("hf-gpt2/tokens.bin"), "--device cpu --seq 8 --val-every 1 --val-batches 1");
+    out.train("hf-gpt2", &format!("{flags} --steps 1 --val {tokens}")).assert().success();
+    // A later step was the best when the run was killed.
+    fs::write(out.beside("out/best/best.json"), r#"{"step": 9, "val_loss": 0.5}"#).unwrap();
+    let best = out.files()["best/model.safetensors"].clone();
+    let other = fixture("lora/tokens.bin");
+    let resume =
+        |flags: &str| shadelm(&format!("train --resume {} --allow-data-change {flags}", out.path()), &[]).assert().success();
+    resume(&format!("--steps 2 --data {other}"));
+    assert!(out.files()["best/model.safetensors"] == best);
+    resume(&format!("--steps 3 --val {other}"));
+    assert!(fs::read(out.beside("out/best-step-9/model.safetensors")).unwrap() == best);
+    assert_eq!(out.record()["best"]["step"], 3);
+}
