@@ -100,7 +100,7 @@ fn a_variant_is_dropped_only_for_the_weights_that_it_gets_wrong() {
 fn a_model_is_checked_on_its_own_weight_types_and_heads() {
     let model = transformer(DType::Q4, HEADS, None);
     let names = |graph: &Graph, math| Vec::from_iter(Probe::all_for(graph, math, None).iter().map(Probe::to_string));
-    assert_eq!(names(&model, Math::Fast), ["inference on q4 weights", "inference on heads of 6 in groups of 3"]);
+    assert_eq!(names(&model, Math::Fast), ["inference on q4_0 weights", "inference on heads of 6 in groups of 3"]);
     assert_eq!(
         names(&training::backward(&model), Math::Exact),
         ["training on f32 weights in exact math", "training on heads of 6 in groups of 3 in exact math"]
