@@ -184,7 +184,7 @@ fn a_new_model_learns_a_text_and_samples_it() {
     for name in ["a.txt", "b.txt"] {
         fs::write(out.beside(name), line.repeat(30)).unwrap();
     }
-    let flags = "train --new stories260k --device cpu --seq 48 --batch 2 --steps 120 --lr 5e-3 --data";
+    let flags = "train --new stories260k --device cpu --seq 48 --batch 2 --steps 120 --lr 3e-3 --data";
     let assert = shadelm(flags, &[&out.beside("*.txt"), "--out", &out.path()]).assert().success();
     let notes = String::from_utf8_lossy(&assert.get_output().stderr);
     assert!(notes.contains("sample after step 120") && notes.contains("our discontent"), "{notes}");
