@@ -58,9 +58,7 @@ fn perplexity_matches_pytorch_and_survives_fast_math_and_q8() {
                 let expected = case["loss"].as_f64().unwrap();
                 let q8 = if model == GPT2 { 0.02 } else { 0.01 };
                 // A difference in loss is a relative difference in perplexity.
-                for (flags, limit) in
-                    [("--math exact", 1e-4 * expected), ("", 0.002), ("--weights q8", q8), ("--cache q8", 0.005)]
-                {
+                for (flags, limit) in [("--math exact", 1e-4 * expected), ("", 0.002), ("--weights q8", q8)] {
                     let found = loss(model, device, &case, flags);
                     assert!(
                         (found - expected).abs().exp_m1() <= limit,
@@ -68,6 +66,18 @@ fn perplexity_matches_pytorch_and_survives_fast_math_and_q8() {
                     );
                 }
             }
+        }
+    }
+}
+
+/// The rounding moves a single window's perplexity by about this limit in either direction, so it takes many to show a loss.
+#[test]
+#[ignore = "needs the reference data"]
+fn an_8_bit_cache_keeps_perplexity_within_half_a_percent() {
+    for (model, _) in MODELS {
+        for case in [serde_json::json!({"seq": 256, "windows": 8}), serde_json::json!({"seq": 1024, "windows": 12})] {
+            let [narrow, usual] = ["--cache q8", ""].map(|flags| loss(model, "cpu", &case, flags));
+            assert!((narrow - usual).abs().exp_m1() <= 0.005, "{model} on {case}: {narrow}, not {usual}");
         }
     }
 }
