@@ -140,7 +140,7 @@ fn verify_allows_no_other_expert_than_the_cpu_s() {
 #[ignore = "needs matrix units"]
 fn experts_run_on_matrix_units() {
     let (graph, setup) = (mixture(DType::Q4, SIZES, true), Setup::coop());
-    assert!(launches(&setup, &graph, 67).contains(&"coop experts q4 74×45".into()));
+    assert!(launches(&setup, &graph, 67).contains(&"coop experts q4_0 74×45".into()));
     assert_agrees(&setup, &graph, &steps(&[67]));
     assert_gradients_agree(&setup, &backward(&mixture(DType::F32, [14, 9, 5, 2], true)), &batch(&[50], 0.05));
 }
