@@ -1,6 +1,6 @@
 //! `shadelm devices`
 
-use super::{console::say, hints::with_flags, profile::describe};
+use super::{console::say, hints::with_flags, profile::describe, report};
 use crate::{
     Device, DeviceChoice,
     cpu::Cpu,
@@ -11,6 +11,7 @@ use crate::{
 use anyhow::Result;
 use bytesize::ByteSize;
 use serde_json::{Map, json};
+use std::path::PathBuf;
 
 #[derive(clap::Args)]
 pub struct Devices {
@@ -23,10 +24,19 @@ pub struct Devices {
     /// Print one JSON object a line
     #[arg(long)]
     json: bool,
+    /// Check and time every GPU, and write the results to a Markdown file that you can share; nothing is sent
+    #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "shadelm-report.md", conflicts_with = "json")]
+    report: Option<PathBuf>,
+    /// Replace the file of --report if it exists
+    #[arg(long, requires = "report")]
+    force: bool,
 }
 
 impl Devices {
     pub fn run(self) -> Result<()> {
+        if let Some(path) = &self.report {
+            return report::write(path, self.force, self.retune);
+        }
         for (index, adapter) in Adapter::list().iter().enumerate() {
             self.adapter(index, adapter)?;
         }

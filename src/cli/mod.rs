@@ -18,6 +18,7 @@ mod inspect_gguf;
 mod interrupt;
 mod profile;
 mod prompts;
+mod report;
 mod results;
 mod run;
 mod serve;

@@ -92,6 +92,38 @@ fn devices_are_chosen_by_index_or_name() {
 }
 
 #[test]
+fn a_report_has_the_adapter_and_its_checks_and_speed() {
+    let folder = tempfile::tempdir().unwrap();
+    shadelm("devices --report", &[]).current_dir(&folder).assert().success();
+    let read = || fs::read_to_string(folder.path().join("shadelm-report.md")).unwrap();
+    let (report, adapter) = (read(), &json_lines("devices", &[])[0]);
+    for words in [adapter["name"].as_str().unwrap(), "kernels: ", "values agree", "\n    prefill ", "\n    decode "] {
+        assert!(report.contains(words), "`{words}` is not in {report}");
+    }
+    assert!(!report.contains("**"), "{report}");
+    assert_fails(shadelm("devices --report", &[]).current_dir(&folder), 1, &["shadelm-report.md exists", "--force"]);
+    assert_eq!(read(), report);
+}
+
+/// The Vulkan loader names the driver that it cannot find, as a real driver's message might name the user's files.
+#[cfg(target_os = "linux")]
+#[test]
+fn a_report_with_no_gpu_has_the_failures_and_no_private_names() {
+    let (home, host) = (tempfile::tempdir().unwrap(), sysinfo::System::host_name().unwrap());
+    let (path, driver) = (home.path().join("old.md"), home.path().join(format!("ada/{host}/adapter.json")));
+    fs::write(&path, "old").unwrap();
+    let mut command = shadelm("devices --force --report", &[path.to_str().unwrap()]);
+    command.env("HOME", home.path()).env("USER", "ada").env("VK_LOADER_DEBUG", "driver,error");
+    command.env("VK_DRIVER_FILES", &driver).env("VK_ICD_FILENAMES", &driver);
+    assert_fails(&mut command, 1, &["2 of 3 commands failed", "old.md"]);
+    let report = fs::read_to_string(path).unwrap();
+    for words in ["cpu: ", "**Failed**", "no GPU adapter found", "~/USER/HOST/adapter.json"] {
+        assert!(report.contains(words), "`{words}` is not in {report}");
+    }
+    assert!(!report.contains(home.path().to_str().unwrap()), "{report}");
+}
+
+#[test]
 fn completions_name_commands_and_flags_for_each_shell() {
     for shell in ["bash", "zsh", "fish", "PowerShell"] {
         let script = stdout(shadelm("completions", &[shell]).assert());
