@@ -7,7 +7,8 @@ use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
-use std::{io, pin::pin, time::Duration};
+use socket2::SockRef;
+use std::{io, net::SocketAddr, pin::pin, time::Duration};
 use tokio::{
     net::{TcpListener, TcpStream},
     select,
@@ -22,6 +23,12 @@ const MAX_CONNECTIONS: usize = 1024;
 const MAX_HEADER_BYTES: usize = 64 << 10;
 /// When a connection closes, a client that is silent for this long has no more to send.
 const LINGER: Duration = Duration::from_millis(250);
+
+/// The standard library's backlog is 128. In a larger burst, each client past those would wait a second and try again.
+pub fn listen(addresses: &[SocketAddr]) -> io::Result<std::net::TcpListener> {
+    let listener = std::net::TcpListener::bind(addresses)?;
+    SockRef::from(&listener).listen(MAX_CONNECTIONS as i32).map(|()| listener)
+}
 
 /// Returns once `stopping` is true and the answers in flight are delivered.
 pub async fn serve(

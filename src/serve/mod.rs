@@ -113,7 +113,7 @@ impl Server {
                 "with `*` any web page could call the server, so it needs `ServerSettings::api_keys`"
             );
         }
-        Ok(Self { listener: TcpListener::bind(&addresses[..])?, settings, stopping: watch::Sender::new(false) })
+        Ok(Self { listener: connections::listen(&addresses)?, settings, stopping: watch::Sender::new(false) })
     }
 
     /// The bound address, which has the real port if 0 was asked for.

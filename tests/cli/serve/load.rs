@@ -69,6 +69,16 @@ fn clients_that_leave_at_random_leave_nothing_behind() {
     server.ask(TEXT, &json!({"prompt": "a", "max_tokens": 1, "n": 128}));
 }
 
+/// Other systems cap every backlog at 128 or 200.
+#[cfg(target_os = "linux")]
+#[test]
+fn a_burst_of_connections_waits_to_be_accepted() {
+    let server = shadelm::serve::Server::bind("127.0.0.1:0", Default::default()).unwrap();
+    for _ in 0..300 {
+        std::net::TcpStream::connect_timeout(&server.address().unwrap(), std::time::Duration::from_secs(20)).unwrap();
+    }
+}
+
 #[cfg(unix)]
 #[test]
 fn sigterm_finishes_the_answers_in_flight() {
