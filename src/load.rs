@@ -136,8 +136,11 @@ impl Model {
 
     /// Makes any model give embeddings. As in sentence-transformers, a model of text gives the state of the last token.
     pub fn for_embeddings(mut self) -> Self {
-        let pooling = self.checkpoint.config.embedding.get_or_insert(Embedding::new(Pooling::Last)).pooling;
-        Self { graph: self.graph.pooled(pooling), ..self }
+        if !self.embeds() {
+            self.checkpoint.config.embedding = Some(Embedding::new(Pooling::Last));
+            self.graph = self.graph.pooled(Pooling::Last);
+        }
+        self
     }
 
     /// The checkpoint with any adapter [merged](Adapter::merge) in.
@@ -184,11 +187,10 @@ impl Model {
 }
 
 fn base_graph(checkpoint: &Checkpoint, options: &Options) -> Result<Graph> {
+    let Some(dtype) = options.weights else { return model::build(checkpoint) };
+    dtype.check_writable()?;
     let mut checkpoint = checkpoint.clone();
-    if let Some(dtype) = options.weights {
-        dtype.check_writable()?;
-        checkpoint.convert_matrices(dtype);
-    }
+    checkpoint.convert_matrices(dtype);
     model::build(&checkpoint)
 }
 

@@ -6,7 +6,7 @@ use super::{
     profile,
     prompts::{Prompt, PromptFile, StrayPrompt},
 };
-use crate::{Engine, Options};
+use crate::{Engine, Options, generate::EMBEDDING_BATCH};
 use anyhow::{Context, Result, ensure};
 use std::{
     collections::BTreeMap,
@@ -14,9 +14,6 @@ use std::{
     path::PathBuf,
     time::Instant,
 };
-
-/// The most texts in one step. Sentences are short, so it takes many to fill one.
-const BATCH: usize = 256;
 
 #[derive(clap::Args)]
 pub struct Embed {
@@ -47,10 +44,10 @@ impl Embed {
             self.prompt.push(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).into());
         }
         let (model, device) = self.flags.open_beside(self.prompts.as_deref())?;
-        let options = Options { batch: BATCH, context: self.context, responsive: false, ..self.flags.options() };
+        let options = Options { batch: EMBEDDING_BATCH, context: self.context, responsive: false, ..self.flags.options() };
         let mut engine = load(&model.for_embeddings(), &device, &options)?;
 
-        let encode = |text: &str| self.encode(&engine, text);
+        let encode = |text: &str| Ok(Prompt { ids: engine.embedding_ids(text, self.truncate)?, echo: text.into() });
         if let Some(file) = file {
             let texts = file.check(&encode, &|ids| engine.check_prompt(ids))?;
             self.print(&mut engine, texts)?;
@@ -61,22 +58,11 @@ impl Embed {
         profile::report(&self.flags, &engine.take_timings())
     }
 
-    fn encode(&self, engine: &Engine, text: &str) -> Result<Prompt> {
-        let embedding = engine.embedding().context("the model gives no embeddings")?;
-        let ids = embedding.encode(engine.tokenizer()?, text, self.truncate.then_some(engine.context()))?;
-        let (count, limit) = (ids.len(), engine.context());
-        ensure!(
-            count <= limit,
-            "the text has {count} tokens, and the model takes {limit}; split it, or add --truncate to embed its start"
-        );
-        Ok(Prompt { ids, echo: text.into() })
-    }
-
     fn print(&self, engine: &mut Engine, mut texts: impl Iterator<Item = Result<Prompt>>) -> Result<()> {
         let (mut out, mut pending) = (BufWriter::new(io::stdout().lock()), BTreeMap::new());
         let (start, mut count, mut all_tokens) = (Instant::now(), 0, 0);
         loop {
-            for text in texts.by_ref().take(2 * BATCH - pending.len()) {
+            for text in texts.by_ref().take(2 * EMBEDDING_BATCH - pending.len()) {
                 let Prompt { ids, echo } = text?;
                 let tokens = ids.len();
                 pending.insert(engine.add_embedding(ids)?, (tokens, None, echo));

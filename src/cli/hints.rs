@@ -6,7 +6,8 @@ use std::fmt::Display;
 
 /// The types whose fields are the flags of the same names.
 const OWNERS: [&str; 6] = ["Shape", "Options", "Job", "Recipe", "RecordSettings", "Conversion"];
-const RENAMED: [(&str, &str); 6] = [
+const RENAMED: [(&str, &str); 7] = [
+    ("truncate = true", "--truncate"),
     ("Lora::train_embeddings", "--train-embeddings"),
     ("Options::tokenizer", "-z"),
     ("Lora::rank", "--lora"),
@@ -34,11 +35,11 @@ pub fn note_with_flags(message: String) {
 }
 
 fn flag(hint: &str) -> Option<String> {
-    if let Some((option, value)) = hint.split_once(" = ") {
-        return Some(format!("{} {value}", flag(option)?));
-    }
     if let Some((_, flag)) = RENAMED.iter().find(|(option, _)| *option == hint) {
         return Some(flag.to_string());
+    }
+    if let Some((option, value)) = hint.split_once(" = ") {
+        return Some(format!("{} {value}", flag(option)?));
     }
     let (owner, field) = hint.split_once("::")?;
     OWNERS.contains(&owner).then(|| format!("--{}", field.replace('_', "-")))

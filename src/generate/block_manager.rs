@@ -205,11 +205,13 @@ impl BlockManager {
         self.states.release_before(&mut table.state, position, &table.prefixes, table.checkpoints);
     }
 
-    /// Goes back to `length` tokens, or as little further as it must, and returns the length. No shared page may follow.
+    /// Goes back to `length` tokens, or as little further as it must, and returns the length.
+    ///
+    /// A cached page is never written again, so a rewind into one starts from nothing, and finds its prefix in the cache.
     pub fn rewind(&mut self, table: &mut BlockTable, length: usize) -> usize {
         self.cancel_reservation(table);
         let length = self.states.rewind(&mut table.state, length);
-        if length == 0 || !self.window.reaches(&table.window, length) {
+        if length == 0 || length < table.prefixes.len() * PAGE || !self.window.reaches(&table.window, length) {
             self.deallocate(table);
             return 0;
         }

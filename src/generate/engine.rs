@@ -7,10 +7,10 @@ mod requests;
 pub use forward::{Feed, Prediction};
 
 use super::{
-    Failure, Output, Policy, Request, RequestId, Usage,
+    Failure, GrammarCache, Output, Policy, Request, RequestId, Usage,
     request_state::RequestState,
     scheduler::Scheduler,
-    schema::{Guide, Schemas},
+    schema::Schemas,
     sequence::{PickOwner, Sequence, Task},
 };
 use crate::{
@@ -33,8 +33,7 @@ pub struct Engine {
     needs_whole_sequences: bool,
     /// The schema compiler, which is made for the first request that has a schema.
     schemas: Option<Schemas>,
-    /// The latest grammar's key and its compiled guide. Requests that come together mostly have the same schema.
-    latest_schema: Option<(String, Guide)>,
+    grammars: GrammarCache<String>,
     logits: Value,
     /// The numbers in a row of logits, or in an embedding.
     output_width: usize,
@@ -72,7 +71,7 @@ impl Engine {
         Self {
             scheduler: Scheduler::new(backend.capacity(), policy),
             schemas: None,
-            latest_schema: None,
+            grammars: GrammarCache::default(),
             reserved: PerPool::default(),
             steps: 0,
             backend,
@@ -131,7 +130,7 @@ impl Engine {
 
     /// Gives a model from [`Self::from_graph`] its tokenizer, and its end tokens and sampling defaults.
     pub fn with_text(self, tokenizer: Option<Tokenizer>, generation: Generation) -> Self {
-        Self { tokenizer, generation, schemas: None, latest_schema: None, ..self }
+        Self { tokenizer, generation, schemas: None, grammars: GrammarCache::default(), ..self }
     }
 
     /// The device's memory so far, and the dispatches of the latest step.
@@ -221,15 +220,14 @@ impl Engine {
     }
 
     fn wants_logits(&self, owners: &[PickOwner]) -> bool {
-        owners.iter().any(|owner| self.states.get(&owner.request).is_some_and(|state| state.wants_logits))
+        owners.iter().any(|owner| self.states.get(&owner.request).is_some_and(|state| state.outputs_with_logits > 0))
     }
 
     fn submit_steps(&mut self) -> Result<()> {
+        let capacity = self.backend.capacity();
         // A later step would overwrite logits that are still to be read.
-        while self.in_flight.len() < self.backend.capacity().steps
-            && !self.in_flight.back().is_some_and(|owners| self.wants_logits(owners))
-        {
-            Pool::ALL.into_iter().try_for_each(|pool| self.reserve(pool))?;
+        while self.in_flight.len() < capacity.steps && !self.in_flight.back().is_some_and(|owners| self.wants_logits(owners)) {
+            Pool::ALL.into_iter().filter(|&pool| capacity.of(pool) > 0).try_for_each(|pool| self.reserve(pool))?;
             let mut owners = self.spare_owners.pop().unwrap_or_default();
             if !self.scheduler.schedule(&mut self.step, &mut owners) {
                 self.spare_owners.push(owners);
@@ -284,8 +282,9 @@ impl Engine {
             let mut output =
                 state.process_token(owner, choice, &self.choices[owners.len() + pick * top..], &self.generation.end_tokens);
             if let Ok(Some(output)) = &mut output
-                && std::mem::replace(&mut state.wants_logits, state.keeps_logits)
+                && state.outputs_with_logits > 0
             {
+                state.outputs_with_logits -= 1;
                 output.logits = logits.as_ref().map(|logits| logits[pick * self.output_width..][..self.output_width].to_vec());
                 if let Some(embedding) = &self.embedding {
                     output.embedding = output.logits.take();

@@ -3,6 +3,7 @@
 mod allocator;
 mod block_manager;
 mod engine;
+mod grammar_cache;
 mod policy;
 mod prompt_lookup;
 mod request;
@@ -16,6 +17,7 @@ mod stops;
 mod tests;
 
 pub use engine::{Engine, Feed, Generating, Prediction};
-pub(crate) use policy::Policy;
+pub(crate) use grammar_cache::GrammarCache;
+pub(crate) use policy::{EMBEDDING_BATCH, Policy};
 pub use request::{Failure, Finish, Output, Request, RequestId, Usage};
 pub(crate) use schema::{Grammar, Guide, Schemas};

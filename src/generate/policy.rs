@@ -9,6 +9,9 @@ pub const MAX_DRAFTING_SEQUENCES: usize = 4;
 /// How many states, or windows of pages, the cache grows to keep for later prompts. A turn of a chat leaves two.
 pub const CACHED_CHECKPOINTS: usize = 8;
 
+/// The most texts that are embedded in one step. Sentences are short, so it takes many to fill one.
+pub const EMBEDDING_BATCH: usize = 256;
+
 /// Each field is the one of `Options` with the same name.
 #[derive(Clone, Copy, Debug)]
 pub struct Policy {

@@ -16,9 +16,8 @@ pub struct RequestState {
     /// The most tokens that are still to come.
     pub remaining: usize,
     pub ends_at_eos: bool,
-    pub wants_logits: bool,
-    /// Every output has logits, and not only the first.
-    pub keeps_logits: bool,
+    /// How many of the next outputs come with their logits.
+    pub outputs_with_logits: usize,
     /// How many of the likeliest tokens each output reports.
     pub top: usize,
     pub stream: Option<TextStream>,
@@ -36,19 +35,7 @@ impl RequestState {
     /// The state of a request for exactly `count` token ids, with no text.
     pub fn ids(count: usize) -> Self {
         let (stops, (stream, parser, grammar, guide, mask)) = (StopStrings::new(Vec::new()), Default::default());
-        Self {
-            remaining: count,
-            ends_at_eos: false,
-            wants_logits: false,
-            keeps_logits: false,
-            top: 0,
-            stream,
-            parser,
-            stops,
-            grammar,
-            guide,
-            mask,
-        }
+        Self { remaining: count, ends_at_eos: false, outputs_with_logits: 0, top: 0, stream, parser, stops, grammar, guide, mask }
     }
 
     /// Gives the request its grammar, which masks the first token unless the answer starts freely.

@@ -5,7 +5,7 @@
 
 use super::{
     RequestId, Usage,
-    block_manager::{BlockManager, BlockTable, Salt},
+    block_manager::BlockManager,
     policy::{MAX_DRAFTING_SEQUENCES, Policy},
     prompt_lookup::{MAX_DRAFT_TOKENS, PromptLookup},
     sequence::{PickOwner, Sequence, Task},
@@ -26,21 +26,12 @@ pub struct Scheduler {
     waiting: VecDeque<Sequence>,
     /// The oldest sequence comes first.
     running: Vec<Sequence>,
-    parked: HashMap<usize, Parked>,
+    /// The sequences of `Engine::forward`, which keep their pages between calls.
+    parked: HashMap<usize, Sequence>,
     /// Counts the steps. They take turns at who comes first, so that nobody starves.
     turn: usize,
     /// The sequences that the cache could not grow to hold. The engine reports them as failed.
     pub aborted: Vec<RequestId>,
-}
-
-/// A sequence of `Engine::forward`, which keeps its pages between calls.
-#[derive(Default)]
-struct Parked {
-    block_table: BlockTable,
-    tokens: Vec<u32>,
-    /// After a rewind it may be less than the number of tokens, and the rest are computed again.
-    computed: usize,
-    salt: Salt,
 }
 
 /// The rows that a step can still give to prefill and to drafts.
@@ -70,10 +61,9 @@ impl Scheduler {
             sequence.lookup = Some(PromptLookup::new(self.capacity.steps > 1));
         }
         let Task::Extend { name } = sequence.task else { return self.waiting.push_back(sequence) };
-        let Parked { block_table, mut tokens, computed, salt } = self.parked.remove(&name).unwrap_or_default();
-        tokens.append(&mut sequence.tokens);
-        sequence = Sequence::new(sequence.id, tokens, sequence.task);
-        (sequence.block_table, sequence.computed, sequence.salt) = (block_table, computed, salt);
+        if let Some(parked) = self.parked.remove(&name) {
+            sequence = parked.followed_by(sequence);
+        }
         self.running.push(sequence);
     }
 
@@ -115,10 +105,7 @@ impl Scheduler {
         // A generating sequence stays until its last tokens come back, so that their pages can enter the prefix cache.
         for mut done in self.running.extract_if(.., |sequence| sequence.is_fully_scheduled() && !sequence.generates()) {
             if let Task::Extend { name } = done.task {
-                self.parked.insert(
-                    name,
-                    Parked { block_table: done.block_table, tokens: done.tokens, computed: done.computed, salt: done.salt },
-                );
+                self.parked.insert(name, done);
             } else {
                 self.blocks.deallocate(&mut done.block_table);
             }
@@ -140,16 +127,13 @@ impl Scheduler {
     /// Gives a sequence its grammar's mask for the next token. With `resample`, that token takes the place of its last one.
     ///
     /// A sequence that had no mask may have run ahead without this one. It then goes back to the tokens that the host knows,
-    /// mostly through the prefix cache, and this returns true: its picks in flight mean nothing.
+    /// and this returns true: its picks in flight mean nothing.
     pub fn set_mask(&mut self, id: RequestId, mask: Option<Arc<[u32]>>, resample: bool) -> bool {
-        let Some(index) = self.running.iter().position(|sequence| sequence.id == id) else { return false };
-        let goes_back = resample || mask.is_some() && self.running[index].has_picks_in_flight();
-        self.running[index].set_mask(mask);
+        let Some(sequence) = self.running.iter_mut().find(|sequence| sequence.id == id) else { return false };
+        let goes_back = resample || mask.is_some() && sequence.has_picks_in_flight();
+        sequence.set_mask(mask);
         if goes_back {
-            let mut sequence = self.running.remove(index);
-            sequence.discard_picks(resample);
-            sequence.preempt(&mut self.blocks);
-            self.waiting.push_front(sequence);
+            sequence.discard_picks(resample, &mut self.blocks);
         }
         goes_back
     }
@@ -201,18 +185,18 @@ impl Scheduler {
     }
 
     /// The indices of the running sequences that have rows left: decoding first, then prefill, which starts with the oldest
-    /// prompt or the shortest.
+    /// prompt or the shortest. With LongRoPE, long and short sequences cannot share a step, so they take turns at coming first.
     fn priority_order(&mut self) -> Vec<usize> {
         let shortest_first = self.policy.responsive && self.turn % 2 == 1;
         let long_first = self.turn / 2 % 2 == 1;
         self.turn += 1;
         let mut order: Vec<_> = (0..self.running.len()).filter(|&index| !self.running[index].is_fully_scheduled()).collect();
-        order.sort_by_key(|&index| match &self.running[index] {
-            sequence if sequence.is_decoding() => 0,
-            sequence if shortest_first && sequence.generates() => sequence.known_length() - sequence.computed,
+        let priority = |sequence: &Sequence| match sequence {
+            _ if sequence.is_decoding() => 0,
+            _ if shortest_first && sequence.generates() => sequence.known_length() - sequence.computed,
             _ => 1,
-        });
-        order.sort_by_key(|&index| self.running[index].salt.is_long != long_first);
+        };
+        order.sort_by_key(|&index| (self.running[index].salt.is_long != long_first, priority(&self.running[index])));
         order
     }
 

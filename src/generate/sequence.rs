@@ -92,6 +92,12 @@ impl Sequence {
         }
     }
 
+    /// Goes on under the id of `next`, with its tokens as more of the prompt.
+    pub fn followed_by(mut self, next: Self) -> Self {
+        self.tokens.extend(next.tokens);
+        Self { id: next.id, prompt_length: self.tokens.len(), ..self }
+    }
+
     pub fn generates(&self) -> bool {
         matches!(self.task, Task::Generate(_))
     }
@@ -247,13 +253,18 @@ impl Sequence {
         true
     }
 
-    /// Gives up the picks in flight, and with `drop_last` also the last token. The sequence must then be preempted.
-    pub fn discard_picks(&mut self, drop_last: bool) {
+    /// Gives up the picks in flight, and with `drop_last` also the last token.
+    pub fn discard_picks(&mut self, drop_last: bool, blocks: &mut BlockManager) {
         self.draft.clear();
         if drop_last {
             self.tokens.pop();
             self.lookup = None;
         }
+        self.computed = blocks.rewind(&mut self.block_table, self.computed.min(self.tokens.len() - 1));
+        if self.computed == 0 {
+            self.preempt(blocks);
+        }
+        blocks.release_retired();
     }
 
     pub fn set_mask(&mut self, mask: Option<Arc<[u32]>>) {

@@ -14,13 +14,6 @@ const DEVIATION: f32 = 0.02;
 /// The matrices whose results are added to the residual stream.
 const BRANCH_OUTPUTS: [&str; 6] = ["attn_output", "ffn_down", "ffn_down_exps", "ffn_down_shexp", "shortconv.out_proj", "ssm_out"];
 
-impl Config {
-    /// A new model's config, from the keys of [`Self::to_json`] after some have been changed.
-    pub(crate) fn of_edited(json: &Json) -> Result<Self> {
-        Self::from_json(json)
-    }
-}
-
 impl Checkpoint {
     /// An f32 model to train from scratch, in a named shape or as a `config.json` (or its folder) describes it.
     ///

@@ -100,7 +100,7 @@ impl Shape {
                 set(&mut json, ffn, (old * new_width).div_ceil(config.width).next_multiple_of(32));
             }
         }
-        Config::of_edited(&json).context("the model cannot have these sizes; change them, or give `Job::new` a config.json")
+        Config::from_json(&json).context("the model cannot have these sizes; change them, or give `Job::new` a config.json")
     }
 }
 

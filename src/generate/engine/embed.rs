@@ -10,17 +10,28 @@ impl Engine {
         self.embedding.as_ref()
     }
 
+    /// The numbers in an embedding, or `None` if the model gives text.
+    pub fn embedding_size(&self) -> Option<usize> {
+        self.embedding.is_some().then_some(self.output_width)
+    }
+
     pub(crate) fn with_embedding(self, embedding: Option<Embedding>) -> Self {
         Self { embedding: embedding.or(self.embedding), ..self }
     }
 
     /// The vector of each text, as sentence-transformers' `encode` gives it. A text past [`Self::context`] is refused.
     pub fn embed(&mut self, texts: &[impl AsRef<str>]) -> Result<Vec<Vec<f32>>> {
+        self.embed_with(texts, false)
+    }
+
+    /// As [`Self::embed`]. With `truncate`, a text past [`Self::context`] loses its end.
+    pub fn embed_with(&mut self, texts: &[impl AsRef<str>], truncate: bool) -> Result<Vec<Vec<f32>>> {
         ensure!(self.is_idle(), "requests are in progress; finish or cancel them first");
-        let encode = |(text, number): (&str, usize)| self.embedding_ids(text, false).with_context(|| format!("text {number}"));
-        let texts = texts.iter().map(AsRef::as_ref).zip(1..).map(encode).collect::<Result<Vec<_>>>()?;
         let (first, mut vectors) = (self.next_id, vec![Vec::new(); texts.len()]);
-        texts.into_iter().try_for_each(|ids| self.add_embedding(ids).map(drop)).inspect_err(|_| self.abort_all())?;
+        for (text, number) in texts.iter().zip(1usize..) {
+            let added = self.embedding_ids(text.as_ref(), truncate).and_then(|ids| self.add_embedding(ids));
+            added.with_context(|| format!("text {number}")).inspect_err(|_| self.abort_all())?;
+        }
         while let Some(output) = self.next_output()? {
             vectors[(output.request.0 - first) as usize] = output.embedding.context("the back end kept no embedding")?;
         }
@@ -31,7 +42,13 @@ impl Engine {
     pub fn embedding_ids(&self, text: &str, truncate: bool) -> Result<Vec<u32>> {
         let ids =
             self.embedding.as_ref().context(NO_EMBEDDINGS)?.encode(self.tokenizer()?, text, truncate.then_some(self.context))?;
-        self.check_prompt(&ids).map(|()| ids)
+        ensure!(
+            ids.len() <= self.context,
+            "the text has {} tokens, and the model takes {}; split it, or pass `truncate = true` to embed its start",
+            ids.len(),
+            self.context
+        );
+        Ok(ids)
     }
 
     /// Queues a text to be embedded. It gives one output, which has [`crate::Output::embedding`].
@@ -41,7 +58,7 @@ impl Engine {
             ids,
             Task::Embed { whole: self.needs_whole_sequences },
             0,
-            RequestState { wants_logits: true, ..RequestState::ids(1) },
+            RequestState { outputs_with_logits: 1, ..RequestState::ids(1) },
         )
     }
 

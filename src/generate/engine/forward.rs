@@ -45,7 +45,7 @@ impl Engine {
         for feed in feeds {
             let task = Task::Extend { name: feed.sequence };
             let sequence = Sequence::new(RequestId(self.next_id), feed.tokens.to_vec(), task);
-            self.start(sequence, RequestState { wants_logits: true, ..RequestState::ids(1) });
+            self.start(sequence, RequestState { outputs_with_logits: 1, ..RequestState::ids(1) });
         }
 
         let mut predictions = vec![Prediction::default(); feeds.len()];

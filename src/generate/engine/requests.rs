@@ -11,7 +11,7 @@ use crate::{
         stops::StopStrings,
     },
     graph::{LogitsProcessor, MAX_TOP},
-    text::{ChatOptions, Generation, Message, chat::AnswerParser},
+    text::{ChatOptions, Generation, Message, NO_TOKENIZER, chat::AnswerParser},
 };
 use anyhow::{Context, Result, bail, ensure};
 
@@ -106,7 +106,7 @@ impl Engine {
         let stops = StopStrings::new(if has_schema && stop == self.generation.stop { Vec::new() } else { stop });
         let mut state = RequestState {
             ends_at_eos: !ignore_eos,
-            wants_logits: logits,
+            outputs_with_logits: usize::from(logits),
             top,
             stream,
             stops,
@@ -136,7 +136,7 @@ impl Engine {
     /// As [`Self::add_scoring`], and each output has the logits that its token was scored by.
     pub(crate) fn add_scoring_with_logits(&mut self, tokens: Vec<u32>) -> Result<RequestId> {
         let id = self.add_scoring(tokens)?;
-        self.states.entry(id).and_modify(|state| (state.wants_logits, state.keeps_logits) = (true, true));
+        self.states.entry(id).and_modify(|state| state.outputs_with_logits = state.remaining);
         Ok(id)
     }
 
@@ -153,17 +153,17 @@ impl Engine {
     }
 
     fn guide(&mut self, grammar: &Grammar, ends_at_eos: bool) -> Result<Guide> {
-        let text = grammar.key()?;
-        if let Some((_, start)) = self.latest_schema.as_ref().filter(|(latest, _)| *latest == text) {
-            return Ok(start.fork(ends_at_eos));
-        }
-        let end_tokens = &self.generation.end_tokens;
-        let schemas = match self.schemas.take() {
-            Some(schemas) => schemas,
-            None => Schemas::new(self.tokenizer().context("a schema needs a tokenizer")?, self.vocab, end_tokens)?,
+        let compile = || {
+            let schemas = match self.schemas.take() {
+                Some(schemas) => schemas,
+                None => {
+                    let tokenizer = self.tokenizer.as_ref().context(NO_TOKENIZER).context("a schema needs a tokenizer")?;
+                    Schemas::new(tokenizer, self.vocab, &self.generation.end_tokens)?
+                }
+            };
+            self.schemas.insert(schemas).compile(grammar, || true)
         };
-        let start = self.schemas.insert(schemas).compile(grammar, || true)?;
-        Ok(self.latest_schema.insert((text, start)).1.fork(ends_at_eos))
+        Ok(self.grammars.get_or_compile(grammar.key()?, compile)?.fork(ends_at_eos))
     }
 
     pub(super) fn check_tokens(&self, tokens: &[u32], positions: usize) -> Result<()> {
@@ -178,8 +178,11 @@ impl Engine {
         self.check_output(&task)?;
         let mut sequence = Sequence::new(RequestId(self.next_id), tokens, task);
         sequence.salt.user = cache_salt;
-        let (needed, room) =
-            (sequence.final_length(), if self.scheduler.free_sequences() > 0 { self.scheduler.free_slots() } else { 0 });
+        ensure!(
+            self.scheduler.free_sequences() > 0,
+            "the cache has no room for another sequence beside those that `forward` holds; forget some"
+        );
+        let (needed, room) = (sequence.final_length(), self.scheduler.free_slots());
         ensure!(
             needed <= room,
             "the request needs {needed} tokens of the cache, and the sequences that `forward` holds leave {room}; forget some"

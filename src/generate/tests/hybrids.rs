@@ -68,6 +68,7 @@ fn forward_rewinds_by_computing_again() {
         assert_eq!(logits(1, 40, &ids[40..41]).unwrap(), expected);
         assert_eq!(logits(1, 41, &ids[41..]).unwrap(), logits(0, 41, &ids[41..]).unwrap());
         assert_refused((2..9).try_for_each(|sequence| logits(sequence, 0, &ids[..1]).map(drop)), &["room for 0 more"]);
+        assert_refused(engine.add(engine.request(vec![1])), &["no room for another sequence"]);
     }
 }
 

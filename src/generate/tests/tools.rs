@@ -5,6 +5,8 @@ use crate::{
     ChatOptions, Finish, Message, Sampling, ToolChoice,
     generate::{Grammar, Schemas, request_state::RequestState, sequence::PickOwner},
     graph::Choice,
+    model::{Checkpoint, Config, build},
+    testing::fixture,
     text::{
         Tokenizer,
         chat::{
@@ -46,10 +48,14 @@ fn tokenizer(family: &Family) -> Tokenizer {
 }
 
 fn writer(device: &Device, family: &Family, shortcuts: bool) -> Engine {
-    let (graph, policy) = (bigrams(Tensor::random(VOCAB, VOCAB, -1.0..1.0, 2)), policy(8, shortcuts));
-    let backend = device.load(&graph, &Settings::new(Math::Exact, 64, policy.picks(), 8 * 512)).unwrap();
+    writer_of(&bigrams(Tensor::random(VOCAB, VOCAB, -1.0..1.0, 2)), device, family, shortcuts)
+}
+
+fn writer_of(graph: &Graph, device: &Device, family: &Family, shortcuts: bool) -> Engine {
+    let policy = policy(8, shortcuts);
+    let backend = device.load(graph, &policy.settings(graph, Math::Exact, 64, 512)).unwrap();
     let generation = Generation { end_tokens: vec![END], ..Generation::default() };
-    Engine::new(backend, &graph, 512, Some(tokenizer(family)), generation).with_policy(policy)
+    Engine::new(backend, graph, 512, Some(tokenizer(family)), generation).with_policy(policy)
 }
 
 /// A request whose prompt is one token, as a bigram model needs no more.
@@ -203,6 +209,43 @@ fn a_call_that_opens_in_free_text_is_the_same_however_far_the_device_ran_ahead()
         thoughts += usize::from(answer[0] != "");
     }
     assert!(calls >= 3 && thoughts >= 3, "{calls} calls and {thoughts} thoughts");
+}
+
+#[test]
+fn a_call_that_opens_does_not_run_the_prompt_again() {
+    let mut engine = writer(&DEVICES[1], &FAMILIES[0], false);
+    let request = request(&engine, &booking(ToolChoice::Auto), 1);
+    let request = Request { prompt: vec![65; 7 * 64], logit_bias: vec![(269, 50.0)], max_tokens: Some(3), ..request };
+    assert_eq!(run(&mut engine, &[request])[0][0].token, 269);
+    assert!(engine.steps() <= 7 + 4, "{} steps", engine.steps());
+}
+
+/// Scoring never rewinds, so it is the reference. The prompts end all around the end of a page.
+#[test]
+fn a_sequence_that_goes_back_for_a_call_keeps_its_pages_and_its_state_right() {
+    for (name, devices) in [("hf-llama3", &DEVICES[..]), ("hf-lfm3", &DEVICES[..1])] {
+        let widen = |config: Config| Config::from_json(&config.to_json()?.with(Some(json!({"vocab_size": VOCAB}).into())));
+        let graph = build(&Checkpoint::initial_with(fixture(name).to_str().unwrap(), 1, widen).unwrap()).unwrap();
+        let mut scorer = writer_of(&graph, &DEVICES[0], &FAMILIES[0], false);
+        for (device, shortcuts) in devices.iter().flat_map(|device| [(device, false), (device, true)]) {
+            let mut engine = writer_of(&graph, device, &FAMILIES[0], shortcuts);
+            // The first opens a call, and the second overshoots the mark and is sampled again.
+            let requests = Vec::from_iter([269, 270].into_iter().flat_map(|mark| (30..34).map(move |end| (mark, end))).map(
+                |(mark, end)| {
+                    let request = request(&engine, &booking(ToolChoice::Auto), end.into());
+                    Request { prompt: (0..end).collect(), logit_bias: vec![(mark, 6.0)], max_tokens: Some(8), ..request }
+                },
+            ));
+            for (outputs, request) in run(&mut engine, &requests).iter().zip(&requests) {
+                scorer.add_scoring([request.prompt.clone(), tokens(outputs)].concat()).unwrap();
+                let scores = Vec::from_iter(std::iter::from_fn(|| scorer.next_output().unwrap()));
+                for (output, score) in outputs.iter().zip(&scores[request.prompt.len() - 1..]) {
+                    assert!((output.logprob - score.logprob).abs() < 1e-4, "{name} on {}", engine.device());
+                    assert!(output.token != 270 && output.cached < request.prompt.len());
+                }
+            }
+        }
+    }
 }
 
 #[test]

@@ -83,7 +83,7 @@ impl Entry {
 
 impl Config {
     /// Reads a `config.json`. Of a multimodal model it reads the language model.
-    pub(super) fn from_json(json: &Json) -> Result<Self> {
+    pub(crate) fn from_json(json: &Json) -> Result<Self> {
         check_storage(json)?;
         let entry = Entry::find(json, "model_type", |family| [&[family.model_type], family.synonyms, family.wrappers].concat())?;
         let family = (entry.family)();
