@@ -61,8 +61,7 @@ impl Remove {
     pub fn run(self) -> Result<()> {
         let hub = Hub::from_env()?;
         // A data set's name, or an old model's, is not `owner/name`.
-        let listed = hub.cached()?.into_iter().find(|cached| cached.repo == self.model.trim_start_matches("hf://"));
-        let cached = listed.map_or_else(|| self.part(&hub), Ok)?;
+        let cached = hub.find(self.model.trim_start_matches("hf://"))?.map_or_else(|| self.part(&hub), Ok)?;
         let Cached { repo, files, bytes, .. } = &cached;
         let files = String::from_iter(files.iter().map(|name| format!("\n  {}", printable(name))));
         note(format_args!(

@@ -23,12 +23,12 @@ pub struct Cached {
 impl Hub {
     /// Every model and data set in the cache, by name.
     pub fn cached(&self) -> Result<Vec<Cached>> {
-        let repo = |folder: String| {
-            let repo = folder.strip_prefix("models--").or(folder.starts_with("datasets--").then_some(&folder))?;
-            Some((repo.replace("--", "/"), Cache::in_folder(&self.cache, &folder)))
-        };
-        let repos = BTreeMap::from_iter(names_in(&self.cache)?.into_iter().filter_map(repo));
-        repos.iter().map(|(repo, cache)| whole(repo, cache)).collect()
+        self.repos()?.iter().map(|(repo, cache)| whole(repo, cache)).collect()
+    }
+
+    /// The one of [`Self::cached`] that has this name.
+    pub fn find(&self, repo: &str) -> Result<Option<Cached>> {
+        self.repos()?.get(repo).map(|cache| whole(repo, cache)).transpose()
     }
 
     /// All that the cache has of a repository: every revision, and unfinished downloads.
@@ -52,6 +52,14 @@ impl Hub {
         let freed = BTreeSet::from_iter(chosen.iter().map(|link| link.target.clone()).filter(is_freed));
         let paths = chosen.iter().map(|link| cache.snapshot(&link.commit).join(&link.name)).chain(freed.clone()).collect();
         Ok(Cached { repo: repo.into(), files: chosen.into_iter().map(|link| link.name).collect(), bytes: size(freed), paths })
+    }
+
+    fn repos(&self) -> Result<BTreeMap<String, Cache>> {
+        let repo = |folder: String| {
+            let repo = folder.strip_prefix("models--").or(folder.starts_with("datasets--").then_some(&folder))?;
+            Some((repo.replace("--", "/"), Cache::in_folder(&self.cache, &folder)))
+        };
+        Ok(names_in(&self.cache)?.into_iter().filter_map(repo).collect())
     }
 
     fn cache_of(&self, repo: &str) -> Result<Cache> {
