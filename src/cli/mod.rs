@@ -29,7 +29,7 @@ mod tune;
 mod verify;
 
 use anyhow::Result;
-use clap::{CommandFactory, Parser};
+use clap::{ArgMatches, CommandFactory, FromArgMatches};
 use std::{io, process::ExitCode};
 
 /// Run, train and fine-tune language models on any GPU, with no CUDA, Python or SDK
@@ -76,12 +76,12 @@ enum Command {
 }
 
 impl Command {
-    fn run(self) -> Result<()> {
+    fn run(self, matches: &ArgMatches) -> Result<()> {
         match self {
             Self::Run(command) => command.run(),
             Self::Chat(command) => command.run(),
             Self::Serve(command) => command.run(),
-            Self::Train(command) => command.run(),
+            Self::Train(command) => command.run(matches.subcommand_matches("train").unwrap_or(matches)),
             Self::Eval(command) => command.run(),
             Self::Convert(command) => command.run(),
             Self::Inspect(command) => command.run(),
@@ -104,10 +104,11 @@ impl Command {
 
 /// Runs the command that the process's arguments name. It sets signal handlers, and may exit the process.
 pub fn main() -> ExitCode {
-    let command = Command::parse();
+    let matches = Command::command().get_matches();
+    let command = Command::from_arg_matches(&matches).unwrap_or_else(|error| error.format(&mut Command::command()).exit());
     interrupt::listen();
     crate::data::silence_reader_panics();
-    match command.run() {
+    match command.run(&matches) {
         Ok(()) => ExitCode::SUCCESS,
         // The reader has seen enough, as with `| head`.
         Err(error) if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) => {

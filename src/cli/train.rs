@@ -12,7 +12,7 @@ use crate::{
     train::{Best, Event, Job, Metric, MicroBatch, Preference, ProcessGroup, Recipe, RunSummary, Trainer},
 };
 use anyhow::{Result, ensure};
-use clap::error::ErrorKind;
+use clap::{ArgMatches, error::ErrorKind, parser::ValueSource};
 use serde::Serialize;
 use std::sync::atomic::Ordering;
 
@@ -62,7 +62,7 @@ enum Ending {
 }
 
 impl Train {
-    pub fn run(mut self) -> Result<()> {
+    pub fn run(mut self, matches: &ArgMatches) -> Result<()> {
         ensure!(self.flags.cache.is_none(), "--cache sets the KV cache, and training has none; leave it out");
         let mut options = self.flags.options();
         if self.job.resume && (self.job.data.is_empty() || self.flags.model.is_empty() || self.job.out.as_os_str().is_empty()) {
@@ -74,8 +74,10 @@ impl Train {
                 !self.job.out.as_os_str().is_empty(),
                 "--resume needs the folder of a run, as in `shadelm train --resume DIR`"
             );
+            let is_typed = |id: &&str| matches.value_source(id) == Some(ValueSource::CommandLine);
+            let typed = Vec::from_iter(matches.ids().map(clap::Id::as_str).filter(is_typed));
             let saved;
-            (saved, options, self.job) = self.job.resumed(&options)?;
+            (saved, options, self.job) = self.job.resumed_with(&options, &typed)?;
             if self.flags.model.is_empty() {
                 self.flags.model = saved;
             }

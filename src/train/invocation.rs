@@ -45,6 +45,11 @@ impl Job {
     ///
     /// Whatever `self` and `options` have that is not their default takes the place of what was saved.
     pub fn resumed(&self, options: &Options) -> Result<(String, Options, Self)> {
+        self.resumed_with(options, &[])
+    }
+
+    /// As [`Self::resumed`]. The fields that are `named` take the place of what was saved even at their defaults.
+    pub(crate) fn resumed_with(&self, options: &Options, named: &[&str]) -> Result<(String, Options, Self)> {
         let name = self.out.display();
         let record = folder::last_record(&self.out)?
             .with_context(|| format!("{name} holds no run to resume; name the `Job::out` of one"))?;
@@ -60,12 +65,17 @@ impl Job {
             directory.join(path).exists() || glob::glob(&pattern.to_string_lossy()).is_ok_and(|mut paths| paths.next().is_some())
         };
         let path = |path: PathBuf| if is_elsewhere && is_local(&path) { directory.join(path) } else { path };
-        let named = |name: String| path(name.into()).to_string_lossy().into_owned();
+        let locate = |name: String| path(name.into()).to_string_lossy().into_owned();
         [job.data, job.val] = [job.data, job.val].map(|paths| paths.into_iter().map(path).collect());
-        job.chat_template = job.chat_template.map(named);
+        job.chat_template = job.chat_template.map(locate);
 
+        // The saved number of steps would overrule the epochs.
+        if named.contains(&"epochs") || self.epochs != Self::default().epochs {
+            job.steps = None;
+        }
         let [mut job, given, default] = [job, self.clone(), Self::default()].map(|job| Json::from(serde_json::json!(job)));
-        job.0.extend(given.0.into_iter().filter(|(key, value)| default.0.get(key) != Some(value)));
+        let is_named = |key: &str| named.contains(&key.replace('-', "_").as_str());
+        job.0.extend(given.0.into_iter().filter(|(key, value)| is_named(key) || default.0.get(key) != Some(value)));
         let job = Self {
             out: self.out.clone(),
             resume: true,
@@ -75,14 +85,14 @@ impl Job {
 
         let (given, default) = (options.clone(), Options::default());
         let options = Options {
-            tokenizer: given.tokenizer.or(tokenizer.map(named)),
+            tokenizer: given.tokenizer.or(tokenizer.map(locate)),
             adapter: given.adapter.or(adapter.map(path)),
             force_adapter: given.force_adapter || force_adapter,
             weights: given.weights.or(weights.map(|name| name.parse()).transpose()?),
-            math: if given.math == default.math { math } else { given.math },
-            device: if given.device == default.device { device.parse()? } else { given.device },
+            math: if is_named("math") || given.math != default.math { given.math } else { math },
+            device: if is_named("device") || given.device != default.device { given.device } else { device.parse()? },
             ..given
         };
-        Ok((named(model), options, job))
+        Ok((locate(model), options, job))
     }
 }

@@ -37,6 +37,23 @@ fn a_run_keeps_its_best_weights_and_stops_when_patience_runs_out() {
 }
 
 #[test]
+fn a_resume_notices_a_flag_at_its_default() {
+    let (out, tokens) = (Out::new(), fixture("hf-gpt2/tokens.bin"));
+    let flags = "train --device cpu --steps 1 --seq 8 --batch 2 --weight-decay 0 --math exact --val-every 0 --data";
+    shadelm(flags, &[&tokens, "--out", &out.path(), "--", &fixture("hf-gpt2")]).assert().success();
+    let resume = |flags: &str| shadelm(&format!("train {flags} --resume"), &[&out.path()]);
+    for (flag, change) in [
+        ("--batch 4", "--batch was 2, and now is 4"),
+        ("--weight-decay 0.1", "--weight-decay was 0.0, and now is 0.1"),
+        ("--math fast", "--math was"),
+        ("--epochs 1", "--epochs was unset"),
+    ] {
+        assert_fails(&mut resume(flag), 1, &[change]);
+    }
+    resume("--accumulate 1 --batch 2").assert().success();
+}
+
+#[test]
 fn best_weights_are_never_replaced_by_another_run() {
     let out = Out::new();
     out.train("hf-gpt2", "--device cpu --steps 1").assert().success();
