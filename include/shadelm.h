@@ -36,7 +36,7 @@ typedef struct {
   const char *kernels;
   // The most tokens in a sequence.
   size_t context;
-  // The most sequences in one call; by default 1.
+  // The most sequences in one call; by default 1. For embeddings, the most texts in one step; by default 256.
   size_t batch;
   // Bytes to plan against.
   uint64_t memory;
@@ -115,6 +115,13 @@ ShadelmModel *shadelm_open(const char *name, const ShadelmOptions *options);
 // As `shadelm_open`, with the LoRA adapter in the folder `adapter` unless that is NULL.
 ShadelmModel *shadelm_open_adapted(const char *name, const char *adapter, const ShadelmOptions *options);
 
+// As `shadelm_open`, with more options. `params` is NULL, or a name and its value in turn, up to a NULL:
+//
+// - "adapter": the folder of a LoRA adapter.
+// - "cache": the type of the KV cache, "f32", "f16" or "q8".
+// - "embeddings": "true" makes a model of text give embeddings in its place. An embedding model always gives them.
+ShadelmModel *shadelm_open_with(const char *name, const ShadelmOptions *options, const char *const *params);
+
 // Frees a model that is in no other call. NULL is ignored.
 void shadelm_free(ShadelmModel *model);
 
@@ -144,6 +151,18 @@ int shadelm_generate(ShadelmModel *model,
                      const ShadelmSettings *settings,
                      ShadelmCallback callback,
                      void *user);
+
+// The number of floats in one embedding, or 0 if the model gives text.
+ptrdiff_t shadelm_embedding_size(const ShadelmModel *model);
+
+// Embeds any number of texts, and writes `shadelm_embedding_size` floats for each to `vectors`.
+//
+// A text that is longer than the context is refused, or with `truncate` loses its end. A call that fails writes nothing.
+int shadelm_embed(ShadelmModel *model,
+                  const char *const *texts,
+                  size_t count,
+                  bool truncate,
+                  float *vectors);
 
 #ifdef __cplusplus
 }  // extern "C"

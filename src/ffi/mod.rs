@@ -6,7 +6,10 @@
 mod boundary;
 mod types;
 
-use crate::{Engine, Feed, Message, Options, generate::RequestId};
+use crate::{
+    Engine, Feed, Message, Model, Options,
+    generate::{EMBEDDING_BATCH, RequestId},
+};
 use anyhow::{Context, Result, anyhow, ensure};
 use boundary::{c_string, guard, items, status};
 use std::{
@@ -16,10 +19,15 @@ use std::{
 };
 use types::{ShadelmCallback, ShadelmFeed, ShadelmInfo, ShadelmOptions, ShadelmOutput, ShadelmSettings, ShadelmTokens};
 
+/// The most texts in one call. A larger count is more likely a negative number.
+const MAX_TEXTS: usize = 1 << 30;
+
 /// A model on a device, with its cache.
 pub struct ShadelmModel {
     engine: Mutex<Engine>,
     info: ShadelmInfo,
+    /// 0 if the model gives text.
+    embedding_size: usize,
     /// What `info.device` points to.
     _device: CString,
 }
@@ -56,7 +64,7 @@ pub extern "C" fn shadelm_last_error() -> *const c_char {
 /// Loads a file, a folder, a Hugging Face id or "shape:NAME". `options` may be NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn shadelm_open(name: *const c_char, options: Option<&ShadelmOptions>) -> *mut ShadelmModel {
-    unsafe { shadelm_open_adapted(name, ptr::null(), options) }
+    unsafe { shadelm_open_with(name, options, ptr::null()) }
 }
 
 /// As `shadelm_open`, with the LoRA adapter in the folder `adapter` unless that is NULL.
@@ -66,14 +74,35 @@ pub unsafe extern "C" fn shadelm_open_adapted(
     adapter: *const c_char,
     options: Option<&ShadelmOptions>,
 ) -> *mut ShadelmModel {
+    let params = [c"adapter".as_ptr(), adapter, ptr::null()];
+    unsafe { shadelm_open_with(name, options, if adapter.is_null() { ptr::null() } else { params.as_ptr() }) }
+}
+
+/// As `shadelm_open`, with more options. `params` is NULL, or a name and its value in turn, up to a NULL:
+///
+/// - "adapter": the folder of a LoRA adapter.
+/// - "cache": the type of the KV cache, "f32", "f16" or "q8".
+/// - "embeddings": "true" makes a model of text give embeddings in its place. An embedding model always gives them.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn shadelm_open_with(
+    name: *const c_char,
+    options: Option<&ShadelmOptions>,
+    params: *const *const c_char,
+) -> *mut ShadelmModel {
     let model = guard(|| {
+        let has_batch = options.is_some_and(|options| options.batch > 0);
         let mut options: Options = options.map(|options| unsafe { options.read() }).transpose()?.unwrap_or_default();
-        options.adapter = unsafe { boundary::optional_text(adapter, "adapter") }?.map(Into::into);
-        let engine = Engine::load(unsafe { boundary::text(name, "name") }?, &options)?;
+        let embeddings = unsafe { types::read_params(params, &mut options) }?;
+        let (model, device) = Model::open_with_device(unsafe { boundary::text(name, "name") }?, &options)?;
+        let model = if embeddings { model.for_embeddings() } else { model };
+        if model.embeds() && !has_batch {
+            options.batch = EMBEDDING_BATCH;
+        }
+        let engine = model.load(&device, &options)?;
         let (device, settings) = (c_string(engine.device()), ShadelmSettings::new(engine.request(Vec::new()).sampling));
-        let (vocab, context) = (engine.vocab(), engine.context());
+        let (vocab, context, embedding_size) = (engine.vocab(), engine.context(), engine.embedding_size().unwrap_or(0));
         let info = ShadelmInfo { vocab, context, batch: options.batch, device: device.as_ptr(), settings };
-        Ok(Box::new(ShadelmModel { engine: Mutex::new(engine), info, _device: device }))
+        Ok(Box::new(ShadelmModel { engine: Mutex::new(engine), info, embedding_size, _device: device }))
     });
     model.map_or(ptr::null_mut(), Box::into_raw)
 }
@@ -204,5 +233,33 @@ pub unsafe extern "C" fn shadelm_generate(
         let result = run();
         requests.into_iter().for_each(|request| engine.cancel(request));
         result
+    })
+}
+
+/// The number of floats in one embedding, or 0 if the model gives text.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn shadelm_embedding_size(model: *const ShadelmModel) -> isize {
+    guard(|| Ok(unsafe { present(model) }?.embedding_size.cast_signed())).unwrap_or(-1)
+}
+
+/// Embeds any number of texts, and writes `shadelm_embedding_size` floats for each to `vectors`.
+///
+/// A text that is longer than the context is refused, or with `truncate` loses its end. A call that fails writes nothing.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn shadelm_embed(
+    model: *mut ShadelmModel,
+    texts: *const *const c_char,
+    count: usize,
+    truncate: bool,
+    vectors: *mut f32,
+) -> c_int {
+    status(|| {
+        let (model, texts) = unsafe { (present(model)?, items(texts, count, MAX_TEXTS, "texts")?) };
+        ensure!(!vectors.is_null(), "`vectors` is null");
+        let texts = texts.iter().enumerate().map(|(index, &text)| unsafe { boundary::text(text, &format!("texts[{index}]")) });
+        for (index, vector) in model.engine()?.embed_with(&texts.collect::<Result<Vec<_>>>()?, truncate)?.iter().enumerate() {
+            unsafe { vectors.add(index * vector.len()).copy_from(vector.as_ptr(), vector.len()) };
+        }
+        Ok(())
     })
 }

@@ -1,8 +1,10 @@
 //! The structs of the C interface, and what they mean in Rust.
+//!
+//! Compiled programs rely on their layouts, so a new option becomes a name in [`read_params`].
 
-use super::boundary::optional_text;
-use crate::{Finish, Options, Sampling};
-use anyhow::{Result, anyhow};
+use super::boundary::{optional_text, text};
+use crate::{CacheType, Finish, Options, Sampling};
+use anyhow::{Result, anyhow, bail};
 use std::ffi::{c_char, c_void};
 
 /// How to load a model. Zero or NULL in a field takes its default. The strings are those of the command line's flags.
@@ -20,7 +22,7 @@ pub struct ShadelmOptions {
     pub kernels: *const c_char,
     /// The most tokens in a sequence.
     pub context: usize,
-    /// The most sequences in one call; by default 1.
+    /// The most sequences in one call; by default 1. For embeddings, the most texts in one step; by default 256.
     pub batch: usize,
     /// Bytes to plan against.
     pub memory: u64,
@@ -47,6 +49,30 @@ impl ShadelmOptions {
             ..Options::default()
         })
     }
+}
+
+/// Applies the `params` of `shadelm_open_with` to `options`, and returns whether they ask for embeddings.
+///
+/// # Safety
+/// `params` is null, or a list of strings that ends in null.
+pub(super) unsafe fn read_params(mut params: *const *const c_char, options: &mut Options) -> Result<bool> {
+    let mut embeddings = false;
+    // SAFETY: the caller's promise. Nothing is read past the first null, be it a name or a value.
+    while let Some(name) = unsafe { optional_text(params.as_ref().copied().unwrap_or_default(), "params") }? {
+        let value = unsafe { text(params.add(1).read(), name) }?;
+        match (name, value.to_lowercase().as_str()) {
+            ("adapter", _) => options.adapter = Some(value.into()),
+            ("cache", "f32") => options.cache = Some(CacheType::F32),
+            ("cache", "f16") => options.cache = Some(CacheType::F16),
+            ("cache", "q8") => options.cache = Some(CacheType::Q8),
+            ("cache", _) => bail!("`cache` is f32, f16 or q8, not `{value}`"),
+            ("embeddings", flag @ ("true" | "false")) => embeddings = flag == "true",
+            ("embeddings", _) => bail!("`embeddings` is true or false, not `{value}`"),
+            _ => bail!("unknown parameter `{name}`; choose from adapter, cache, embeddings"),
+        }
+        params = unsafe { params.add(2) };
+    }
+    Ok(embeddings)
 }
 
 /// How to generate. All zeros is greedy, up to an end token or a full context.

@@ -26,7 +26,18 @@ int main(void) {
     REFUSED(!shadelm_info(NULL), "`model` is null");
     REFUSED(!shadelm_open_adapted(name, "\xff", NULL), "`adapter` is not UTF-8");
     REFUSED(!shadelm_open_adapted(name, "tests/fixtures/lora", &(ShadelmOptions){.device = "cpu"}), "does not fit");
+    REFUSED(!shadelm_open_with(name, NULL, (const char *[]){"cache", "q3", NULL}), "not `q3`");
+    REFUSED(!shadelm_open_with(name, NULL, (const char *[]){"cache", NULL}), "`cache` is null");
+    REFUSED(!shadelm_open_with(name, NULL, (const char *[]){"embeddings", "1", NULL}), "true or false");
+    REFUSED(!shadelm_open_with(name, NULL, (const char *[]){"cache", "q8", "colour", "red", NULL}), "`colour`");
+    REFUSED(shadelm_embedding_size(NULL) < 0, "`model` is null");
     shadelm_free(NULL);
+
+    // Programs that were compiled with the header of 0.2.0 have these sizes built in.
+    if (sizeof(void *) == 8) {
+        CHECK(sizeof(ShadelmOptions) == 64 && sizeof(ShadelmSettings) == 40 && sizeof(ShadelmInfo) == 72);
+        CHECK(sizeof(ShadelmTokens) == 16 && sizeof(ShadelmFeed) == 32 && sizeof(ShadelmOutput) == 40);
+    }
 
     ShadelmModel *model = shadelm_open(name, &(ShadelmOptions){.device = "cpu", .weights = "q8", .context = 32, .batch = 2});
     CHECK(model);
@@ -58,5 +69,30 @@ int main(void) {
     CHECK(shadelm_generate(model, prompts, 1, &(ShadelmSettings){.ignore_eos = true}, stop_at_third, model) == 0 && calls == 3);
 
     CHECK(shadelm_forward(model, &(ShadelmFeed){1, 2, {ids + 2, 1}}, 1, NULL, &again) == 0 && again == first);
+
+    float vectors[2 * 64] = {0};
+    const char *texts[] = {"a", "a text of more than eight bytes", NULL};
+    CHECK(shadelm_embedding_size(model) == 0);
+    REFUSED(shadelm_embed(model, texts, 1, false, vectors) < 0, "no embeddings");
     shadelm_free(model);
+
+    model = shadelm_open_with(name, &(ShadelmOptions){.device = "cpu", .context = 8}, (const char *[]){"embeddings", "true", NULL});
+    CHECK(shadelm_embedding_size(model) == 64);
+    REFUSED(shadelm_embed(model, texts, 2, false, vectors) < 0, "text 2: the text has");
+    REFUSED(shadelm_embed(model, texts, 3, true, vectors) < 0, "`texts[2]` is null");
+    REFUSED(shadelm_embed(model, texts, -1, true, vectors) < 0, "texts, not");
+    REFUSED(shadelm_embed(model, texts, 1, true, NULL) < 0, "`vectors` is null");
+    REFUSED(shadelm_forward(model, &(ShadelmFeed){0, 0, {ids, 1}}, 1, NULL, NULL) < 0, "gives embeddings");
+    CHECK(vectors[0] == 0 && shadelm_embed(model, texts, 2, true, vectors) == 0 && vectors[0] != 0 && vectors[127] != 0);
+    shadelm_free(model);
+
+    // Each type of cache rounds in its own way.
+    float logits[2][512];
+    for (int i = 0; i < 2; i++) {
+        model = shadelm_open_with(name, &(ShadelmOptions){.device = "cpu"}, (const char *[]){"cache", i ? "Q8" : "f32", NULL});
+        CHECK(shadelm_forward(model, &(ShadelmFeed){0, 0, {ids, 3}}, 1, logits[i], NULL) == 0);
+        shadelm_free(model);
+    }
+    float difference = logits[0][0] - logits[1][0];
+    CHECK(difference != 0 && difference * difference < 0.01f);
 }

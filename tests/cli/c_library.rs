@@ -34,6 +34,17 @@ fn the_c_example_streams_the_command_line_s_text() {
 }
 
 #[test]
+fn embeddings_from_c_are_sentence_transformers() {
+    let (model, expected) = (fixture("embed-bert"), read_json(fixture("embed-bert/embeddings.json")));
+    let texts = expected["texts"].as_array().unwrap().iter().map(|text| text.as_str().unwrap());
+    let printed = compile_and_run("tests/cli/c_embed.c", &Vec::from_iter([model.as_str()].into_iter().chain(texts)));
+    assert_eq!(printed.lines().count(), 5);
+    for (index, line) in printed.lines().enumerate() {
+        assert_close(&serde_json::from_str(line).unwrap(), &expected["folder"][index], 1e-5);
+    }
+}
+
+#[test]
 fn the_python_example_gives_the_expected_ids_and_logits() {
     let folder = fixture("openelm-q8");
     let expected = read_json(format!("{folder}/expected.json"));
