@@ -69,6 +69,7 @@ def check_messages(client: Any) -> None:
         usage = client.messages.create(**shared, messages=messages, max_tokens=4).usage
         counted = client.messages.count_tokens(**shared, messages=messages).input_tokens
         assert usage.cache_read_input_tokens and usage.cache_read_input_tokens + usage.input_tokens == counted, usage
+    assert [model.id for model in client.models.list()] == [client.models.retrieve(SMOLLM2).id] == [SMOLLM2]
 
 
 def check_agents(client: openai.OpenAI, url: str, key: str) -> None:

@@ -5,13 +5,19 @@ mod reply;
 pub use reply::{MessageReply, error_body};
 
 use super::{
-    api_request::{Input, MAX_TOKENS, Prompt, stops},
-    chat_fields::{self, append, flat_tool, is_label, text},
+    api_request::{Input, MAX_TOKENS, Prompt, ReplyShape, stops},
+    chat_fields::{self, append, flat_tool, is_label, push_merged, text},
     error::ApiResult,
     fields::Fields,
 };
 use crate::{ChatOptions, Message, ToolCall, ToolChoice};
+use axum::http::HeaderMap;
 use serde_json::Value;
+
+/// Whether a call comes from one of Anthropic's clients, which share `/v1/models` with OpenAI's.
+pub fn is_client(headers: &HeaderMap) -> bool {
+    headers.contains_key("anthropic-version")
+}
 
 pub fn input(fields: &mut Fields) -> ApiResult<Input> {
     // Claude Code starts with a line for Anthropic's accounts. It differs in every call, so nothing after it would be cached.
@@ -46,9 +52,10 @@ pub fn input(fields: &mut Fields) -> ApiResult<Input> {
     })?;
     options.check_tool_choice().map_err(|error| fields.invalid("tool_choice", error))?;
 
-    let (max_tokens, stop) = (fields.within("max_tokens", 1..=MAX_TOKENS)?, stops(fields, "stop_sequences")?);
+    let (max_tokens, stop) = (fields.within("max_tokens", 0..=MAX_TOKENS)?, stops(fields, "stop_sequences")?);
     let user = fields.peek("metadata").and_then(|metadata| metadata.get("user_id")).cloned();
-    Ok(Input { prompts: vec![Prompt::Chat(messages, options)], max_tokens, stop, schema, user, ..Input::default() })
+    let shape = ReplyShape { prewarms: max_tokens == Some(0), ..ReplyShape::default() };
+    Ok(Input { prompts: vec![Prompt::Chat(messages, options)], max_tokens, stop, schema, user, shape, ..Input::default() })
 }
 
 /// Each tool result in a user's message becomes a message of its own, ahead of the user's text.
@@ -85,7 +92,7 @@ fn add_message(mut fields: Fields, messages: &mut Vec<Message>) -> ApiResult<()>
         block.finish(is_label)?;
     }
     if messages.len() == before || !message.content.is_empty() {
-        messages.push(message);
+        push_merged(messages, message);
     }
     fields.finish(is_label)
 }

@@ -55,6 +55,8 @@ pub struct ReplyShape {
     pub echo: Option<Vec<Option<String>>>,
     /// The parameters that the reply repeats.
     pub repeated: Value,
+    /// The call only puts its prompt in the cache. The engine picks one token, which the reply leaves out.
+    pub prewarms: bool,
 }
 
 /// The part of a call that each endpoint spells in its own way.
@@ -88,7 +90,7 @@ impl ApiRequest {
             Endpoint::Messages | Endpoint::CountTokens => (anthropic::input(&mut fields)?, "messages", "output_config.format"),
         };
         let Input { prompts, max_tokens, stop, schema, top_logprobs, user, mut shape } = input;
-        let mut request = served.defaults.clone();
+        let (mut request, max_tokens) = (served.defaults.clone(), if shape.prewarms { Some(1) } else { max_tokens });
         (request.max_tokens, request.schema, request.top_logprobs) = (max_tokens, schema, top_logprobs);
         request.sampling = sampling(&mut fields, request.sampling)?;
         request.presence_penalty = fields.within("presence_penalty", -2.0..=2.0)?.unwrap_or(request.presence_penalty);
@@ -130,8 +132,8 @@ impl ApiRequest {
 }
 
 impl Prompt {
-    fn encode(&self, key: &str, ServedModel { tokenizer, context, .. }: &ServedModel, must_fit: bool) -> ApiResult<Vec<u32>> {
-        let too_long = |size: String| Err(too_long(key, &size, *context));
+    fn encode(&self, key: &str, served: &ServedModel, must_fit: bool) -> ApiResult<Vec<u32>> {
+        let (ServedModel { tokenizer, context, .. }, too_long) = (served, |size: String| Err(served.too_long(key, &size)));
         // Tokenizing takes many times the memory of its text, so what cannot fit is refused first.
         let (bytes, turns) = match self {
             Self::Text(text) => (text.len(), 0),
@@ -150,24 +152,18 @@ impl Prompt {
             Self::Chat(messages, options) => tokenizer.encode_chat_with(messages, options),
         };
         let ids = ids.map_err(|error| ApiError::invalid(key, error))?;
-        if must_fit && ids.len() > *context {
-            return too_long(format!("{} tokens", ids.len()));
+        if must_fit {
+            served.check_prompt(key, &ids)?;
         }
         Ok(ids)
     }
 }
 
-pub fn too_long(key: &str, size: &str, context: usize) -> ApiError {
-    ApiError::invalid(key, format!("the prompt has {size}, but the context holds {context} tokens"))
-        .coded("context_length_exceeded")
-}
-
 /// Whether a parameter that we do not apply leaves the answer as it would be if we did.
 fn changes_nothing(key: &str, value: &Value) -> bool {
     match key {
-        "metadata" | "client_metadata" | "store" | "service_tier" | "inference_geo" | "keep_alive" | "parallel_tool_calls" => {
-            true
-        }
+        "metadata" | "client_metadata" | "store" | "storage_routing" | "diagnostics" | "keep_alive" => true,
+        "service_tier" | "speed" | "inference_geo" | "parallel_tool_calls" => true,
         "prediction" | "prompt_cache_options" | "prompt_cache_retention" | "cache_control" | "context_management" => true,
         // It limits only hosted tools.
         "max_tool_calls" => true,

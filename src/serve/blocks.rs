@@ -1,9 +1,10 @@
 //! An answer as a list of blocks, which is how `/v1/responses` and `/v1/messages` both give it.
 
 use super::reply::new_id;
-use crate::Output;
+use crate::{Finish, Output};
+use serde::Serialize;
 
-#[derive(Clone, PartialEq)]
+#[derive(PartialEq)]
 pub enum Kind {
     Reasoning,
     Text,
@@ -11,12 +12,21 @@ pub enum Kind {
     Call(String),
 }
 
-#[derive(Clone)]
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    InProgress,
+    Completed,
+    /// The token limit or the context cut it short.
+    Incomplete,
+}
+
 pub struct Block {
     pub index: usize,
     /// Without the prefix that each API gives it.
     pub id: String,
     pub kind: Kind,
+    pub status: Status,
     /// For a call, its arguments.
     pub text: String,
 }
@@ -42,15 +52,22 @@ impl Blocks {
         for call in &output.tool_calls {
             self.append(call.name.clone().map(Kind::Call), &call.arguments, &mut report);
         }
-        if let Some(last) = self.0.last().filter(|_| output.finish.is_some()) {
+        if let Some(why) = output.finish {
+            self.stop(if why == Finish::Length { Status::Incomplete } else { Status::Completed }, &mut report);
+        }
+    }
+
+    fn stop(&mut self, status: Status, report: &mut impl FnMut(&Block, Change)) {
+        if let Some(last) = self.0.last_mut() {
+            last.status = status;
             report(last, Change::Stop);
         }
     }
 
     fn append(&mut self, new: Option<Kind>, text: &str, report: &mut impl FnMut(&Block, Change)) {
         if let Some(kind) = new {
-            self.0.last().into_iter().for_each(|last| report(last, Change::Stop));
-            let block = Block { index: self.0.len(), id: new_id(""), kind, text: String::new() };
+            self.stop(Status::Completed, report);
+            let block = Block { index: self.0.len(), id: new_id(""), kind, status: Status::InProgress, text: String::new() };
             report(&block, Change::Start);
             self.0.push(block);
         }

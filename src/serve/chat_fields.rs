@@ -3,13 +3,14 @@
 use super::{error::ApiResult, fields::Fields};
 use crate::{ChatOptions, Message, Request, ToolCall, ToolChoice};
 use serde_json::{Value, json};
+use std::collections::HashSet;
 
 /// Whether a key of a message, a part or a tool says nothing to the model. Clients send an earlier answer back with all its
 /// empty fields, and with what they have parsed of it.
 pub fn is_label(key: &str, value: &Value) -> bool {
     const LABELS: &str = "id name status phase annotations citations logprobs parsed parsed_arguments parsed_output signature \
         encrypted_content reasoning_details thinking_blocks provider_specific_fields caller cache_control prompt_cache_breakpoint \
-        eager_input_streaming";
+        eager_input_streaming output_schema";
     LABELS.split(' ').any(|label| label == key) || [json!(""), json!([]), json!({}), json!(false)].contains(value)
 }
 
@@ -52,6 +53,18 @@ pub fn append(text: &mut String, more: &str) {
     text.extend([if text.is_empty() || more.is_empty() { "" } else { "\n\n" }, more]);
 }
 
+/// Adds a message to the one before it if they have the same role, since many templates need the roles to take turns.
+pub fn push_merged(messages: &mut Vec<Message>, message: Message) {
+    match messages.last_mut().filter(|last| last.role == message.role && last.role != "tool") {
+        Some(last) => {
+            append(&mut last.reasoning_content, &message.reasoning_content);
+            append(&mut last.content, &message.content);
+            last.tool_calls.extend(message.tool_calls);
+        }
+        None => messages.push(message),
+    }
+}
+
 /// Whether the last message is an answer that the model is to go on with.
 pub fn ends_in_answer(messages: &[Message]) -> bool {
     messages.last().is_some_and(|last| last.role == "assistant" && !last.content.is_empty() || !last.tool_calls.is_empty())
@@ -68,10 +81,9 @@ pub fn flat_tool(mut fields: Fields, kind: &str, schema_key: &str) -> ApiResult<
         ("parameters", fields.value(schema_key)),
         ("strict", fields.flag("strict")?.then_some(true.into())),
     ];
-    fields.finish(is_label)?;
-    Ok(
-        json!({"type": "function", "function": Value::from_iter(function.into_iter().filter_map(|(key, value)| Some((key, value?))))}),
-    )
+    fields.finish(|key, value| is_label(key, value) || key == "allowed_callers" && *value == json!(["direct"]))?;
+    let function = Value::from_iter(function.into_iter().filter_map(|(key, value)| Some((key, value?))));
+    Ok(json!({"type": "function", "function": function}))
 }
 
 /// The template's inputs. An effort turns reasoning on, or with `none` off, unless `chat_template_kwargs` says otherwise.
@@ -92,7 +104,7 @@ pub fn tool_choice(fields: &mut Fields, options: &mut ChatOptions) -> ApiResult<
     let name_of = |tool: &Value| tool.get("function").unwrap_or(tool)["name"].as_str().map(String::from);
     let allowed = choice.get("allowed_tools").unwrap_or(&choice);
     if let Some(tools) = allowed["tools"].as_array() {
-        let names = Vec::from_iter(tools.iter().map(name_of));
+        let names: HashSet<_> = HashSet::from_iter(tools.iter().map(name_of));
         options.tools.retain(|tool| names.contains(&name_of(tool)));
     }
     options.tool_choice = match (choice.as_str().or(allowed["mode"].as_str()), name_of(&choice)) {

@@ -1,7 +1,7 @@
 //! OpenAI's `/v1/embeddings`.
 
 use super::{
-    api_request::{Prompt, too_long},
+    api_request::Prompt,
     error::{ApiError, ApiResult},
     fields::Fields,
     openai::prompts,
@@ -71,10 +71,8 @@ impl EmbeddingRequest {
                 (Prompt::Ids(ids), _) => Ok(ids.into_iter().take(limit.unwrap_or(usize::MAX)).collect()),
                 _ => Err(anyhow::anyhow!("it cannot be embedded")),
             };
-            match ids.map_err(|error| ApiError::invalid(&key, error))? {
-                ids if ids.len() > served.context => Err(too_long(&key, &format!("{} tokens", ids.len()), served.context)),
-                ids => Ok(ids),
-            }
+            let ids = ids.map_err(|error| ApiError::invalid(&key, error))?;
+            served.check_prompt(&key, &ids).map(|()| ids)
         };
         let texts = texts.into_iter().enumerate().map(encode).collect::<ApiResult<_>>()?;
         Ok(Self { served, texts, dimensions, base64 })

@@ -5,6 +5,9 @@ use axum::http::{HeaderMap, StatusCode, header, uri::Authority};
 use constant_time_eq::constant_time_eq;
 use std::net::IpAddr;
 
+/// The longest that Chromium keeps the answer to a preflight.
+const PREFLIGHT_SECONDS: u32 = 7200;
+
 pub struct Guard {
     pub keys: Vec<String>,
     pub origins: Vec<String>,
@@ -36,6 +39,8 @@ impl Guard {
             }
             cors.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin.clone());
             cors.insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, header::RETRY_AFTER.into());
+            // Otherwise a browser asks again before nearly every call.
+            cors.insert(header::ACCESS_CONTROL_MAX_AGE, PREFLIGHT_SECONDS.into());
             cors.insert(header::VARY, header::ORIGIN.into());
             if let Some(wanted) = headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS) {
                 cors.insert(header::ACCESS_CONTROL_ALLOW_HEADERS, wanted.clone());

@@ -71,9 +71,13 @@ impl Monitor {
     /// The metrics in the OpenMetrics text format.
     pub fn encode(&self, models: &Models, usages: &[Usage]) -> Result<String, fmt::Error> {
         for (served, &Usage { running, waiting, held_pages, cached_pages, pages }) in models.all.iter().zip(usages) {
+            let label = model_label(&served.name);
             for (gauge, value) in self.load.iter().zip([running, waiting, held_pages, cached_pages, pages]) {
-                gauge.get_or_create(&model_label(&served.name)).set(value as i64);
+                gauge.get_or_create(&label).set(value as i64);
             }
+            // Prometheus sees no increase in a series that first appears above zero.
+            self.tokens.iter().for_each(|counter| drop(counter.get_or_create(&label)));
+            self.seconds.iter().for_each(|histogram| drop(histogram.get_or_create(&label)));
         }
         let mut text = String::new();
         encode(&mut text, &self.registry).map(|()| text)
@@ -164,7 +168,7 @@ impl Drop for Record {
         facts.key.iter().for_each(|key| _ = write!(line, " key={}", key + 1));
         facts.param.iter().for_each(|param| _ = write!(line, " param={param}"));
         if let Some(model) = &facts.model {
-            let (TokenCounts { prompt, cached, new }, label) = (facts.counts, model_label(model));
+            let (TokenCounts { prompt, cached, new, .. }, label) = (facts.counts, model_label(model));
             _ = write!(line, " model={model:?} prompt={prompt} cached={cached} new={new}");
             for (counter, count) in monitor.tokens.iter().zip([prompt, cached, new]) {
                 counter.get_or_create(&label).inc_by(count as u64);

@@ -64,8 +64,7 @@ fn input(fields: &mut Fields, prompts: Vec<Prompt>, logprobs: Option<usize>, ech
     }
     let text = |prompt: &Prompt| if let Prompt::Text(text) = prompt { Some(text.clone()) } else { None };
     let echo = echo.then(|| prompts.iter().map(text).collect());
-    let shape =
-        ReplyShape { n, logprobs: logprobs.is_some(), include_usage: include_usage(fields)?, echo, repeated: Value::Null };
+    let shape = ReplyShape { n, logprobs: logprobs.is_some(), include_usage: include_usage(fields)?, echo, ..Default::default() };
     let (stop, schema) = (stops(fields, "stop")?, chat_fields::schema(fields.object("response_format")?)?);
     Ok(Input { prompts, max_tokens, stop, schema, top_logprobs: logprobs.unwrap_or(0), user: None, shape })
 }

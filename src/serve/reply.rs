@@ -1,7 +1,7 @@
 //! From the engine's tokens to a reply, whole or streamed. Each API gives the reply its own shape.
 
 use super::{
-    api_request::ApiRequest,
+    api_request::{ApiRequest, ReplyShape},
     error::{ApiError, ApiResult},
     monitor::Record,
     queue::{OutputStream, Permits},
@@ -14,7 +14,12 @@ use axum::response::{
 use futures_util::{StreamExt, stream};
 use serde::Serialize;
 use serde_json::Value;
-use std::sync::Arc;
+use std::{mem, sync::Arc, time::Duration};
+use tokio::time::{Instant, timeout_at};
+
+/// The tokens that follow a write within this time share the next one, unless the answer ends first. On a GPU, a write
+/// for each token would cost the server and the client more than all else that they do for it.
+const WRITE_INTERVAL: Duration = Duration::from_millis(4);
 
 pub trait Reply: Send {
     fn start(&mut self, counts: TokenCounts, events: &mut Events);
@@ -30,27 +35,36 @@ pub trait Reply: Send {
 }
 
 /// The events that are ready to be sent. A reply that is not streamed has none.
-pub struct Events(Option<Vec<Result<Event, axum::Error>>>);
+pub struct Events(Option<Vec<serde_json::Result<Event>>>);
 
 impl Events {
     pub fn are_wanted(&self) -> bool {
         self.0.is_some()
     }
 
-    pub fn push(&mut self, event: impl FnOnce(Event) -> Result<Event, axum::Error>) {
+    fn is_empty(&self) -> bool {
+        self.0.as_ref().is_none_or(Vec::is_empty)
+    }
+
+    pub fn push(&mut self, event: impl FnOnce(Event) -> serde_json::Result<Event>) {
         if let Some(events) = &mut self.0 {
             events.push(event(Event::default()));
         }
     }
 
     pub fn data(&mut self, data: impl Serialize) {
-        self.push(|event| event.json_data(data));
+        self.push(|event| with_json(event, data));
     }
 
     /// An event that is named by the `type` in its data.
     pub fn typed(&mut self, data: Value) {
-        self.push(|event| event.event(data["type"].as_str().unwrap_or_default()).json_data(&data));
+        self.push(|event| with_json(event.event(data["type"].as_str().unwrap_or_default()), &data));
     }
+}
+
+/// `Event::json_data` is slower, since it searches every key and value for line breaks by itself.
+fn with_json(event: Event, data: impl Serialize) -> serde_json::Result<Event> {
+    Ok(event.data(serde_json::to_string(&data)?))
 }
 
 #[derive(Clone, Copy, Default)]
@@ -59,6 +73,8 @@ pub struct TokenCounts {
     /// The part of `prompt` that was found in the prefix cache.
     pub cached: usize,
     pub new: usize,
+    /// The part of `new` that is reasoning.
+    pub reasoning: usize,
 }
 
 /// A name for a reply or a part of one, which no other has.
@@ -75,16 +91,20 @@ pub struct Delivery {
     n: usize,
     /// For each prompt, the tokens that its first choice found in the prefix cache.
     cached: Vec<usize>,
+    /// For each choice, the tokens since the last that gave reasoning. A token may give its text only with a later one.
+    since_reasoning: Vec<usize>,
+    prewarms: bool,
     _permits: Permits,
 }
 
 impl Delivery {
     pub fn new(reply: Box<dyn Reply>, api_request: &ApiRequest, record: Arc<Record>, permits: Permits) -> Self {
-        let (requests, n) = (&api_request.requests, api_request.shape.n);
-        let counts =
-            TokenCounts { prompt: requests.iter().step_by(n).map(|request| request.prompt.len()).sum(), cached: 0, new: 0 };
+        let (requests, ReplyShape { n, prewarms, .. }) = (&api_request.requests, &api_request.shape);
+        let prompt = requests.iter().step_by(*n).map(|request| request.prompt.len()).sum();
+        let counts = TokenCounts { prompt, ..TokenCounts::default() };
         record.count(counts);
-        Self { reply, record, counts, n, cached: vec![0; requests.len() / n], _permits: permits }
+        let (cached, since_reasoning) = (vec![0; requests.len() / n], vec![0; requests.len()]);
+        Self { reply, record, counts, n: *n, cached, since_reasoning, prewarms: *prewarms, _permits: permits }
     }
 
     pub async fn whole(mut self, mut outputs: OutputStream) -> ApiResult<Response> {
@@ -101,37 +121,52 @@ impl Delivery {
         let mut opening = Events(Some(Vec::new()));
         self.reply.start(self.counts, &mut opening);
         self.record.start_stream();
-        let rest = stream::unfold(Some((self, outputs)), |state| async {
-            let ((mut this, mut outputs), mut events) = (state?, Events(Some(Vec::new())));
-            match outputs.next().await {
-                Ok(Some((index, output))) => {
-                    this.add(index, output, &mut events);
-                    return Some((events, Some((this, outputs))));
-                }
-                Ok(None) => {
-                    this.reply.finish(this.counts, &mut events);
-                    this.record.end_stream(None);
-                }
-                Err(error) => {
-                    this.reply.fail(&error, &mut events);
-                    this.record.end_stream(Some(&error));
-                }
-            }
-            Some((events, None))
+        let rest = stream::unfold(Some((self, outputs, Instant::now())), |state| async {
+            let ((mut this, mut outputs, due), mut events) = (state?, Events(Some(Vec::new())));
+            let goes_on = this.gather(&mut outputs, due, &mut events).await;
+            Some((events, goes_on.then(|| (this, outputs, Instant::now() + WRITE_INTERVAL))))
         });
         let events = stream::iter([opening]).chain(rest).flat_map(|events| stream::iter(events.0.unwrap_or_default()));
         // A proxy would hold the events back.
         ([("x-accel-buffering", "no")], Sse::new(events).keep_alive(KeepAlive::default())).into_response()
     }
 
+    /// Gathers the events of one write, which leaves no sooner than `due`. Returns false if it ends the stream.
+    async fn gather(&mut self, outputs: &mut OutputStream, due: Instant, events: &mut Events) -> bool {
+        while events.is_empty() || Instant::now() < due {
+            let next = if events.is_empty() { Ok(outputs.next().await) } else { timeout_at(due, outputs.next()).await };
+            match next {
+                Err(_elapsed) => break,
+                Ok(Ok(Some((index, output)))) => self.add(index, output, events),
+                Ok(Ok(None)) => {
+                    self.reply.finish(self.counts, events);
+                    self.record.end_stream(None);
+                    return false;
+                }
+                Ok(Err(error)) => {
+                    self.reply.fail(&error, events);
+                    self.record.end_stream(Some(&error));
+                    return false;
+                }
+            }
+        }
+        true
+    }
+
     fn add(&mut self, index: usize, output: Output, events: &mut Events) {
-        self.counts.new += 1;
         if index.is_multiple_of(self.n) {
             let more = output.cached.saturating_sub(self.cached[index / self.n]);
             self.cached[index / self.n] += more;
             self.counts.cached += more;
         }
+        if !self.prewarms {
+            self.counts.new += 1;
+            self.since_reasoning[index] += 1;
+            if !output.reasoning.is_empty() {
+                self.counts.reasoning += mem::take(&mut self.since_reasoning[index]);
+            }
+            self.reply.add(index, output, events);
+        }
         self.record.count(self.counts);
-        self.reply.add(index, output, events);
     }
 }

@@ -6,13 +6,16 @@ pub use reply::ResponseReply;
 
 use super::{
     api_request::{Input, MAX_TOKENS, Prompt, ReplyShape},
-    chat_fields::{self, append, flat_tool, is_label, text},
+    chat_fields::{self, flat_tool, is_label, push_merged, text},
     error::ApiResult,
     fields::Fields,
     openai::include_usage,
 };
 use crate::Message;
 use serde_json::{Value, json};
+
+/// Each function in a namespace gets a copy of its name.
+const MAX_NAMESPACE_BYTES: usize = 128;
 
 pub fn input(fields: &mut Fields) -> ApiResult<Input> {
     let mut repeated = json!({
@@ -33,15 +36,17 @@ pub fn input(fields: &mut Fields) -> ApiResult<Input> {
     }
     let mut tools = Vec::new();
     fields.objects("tools")?.into_iter().try_for_each(|tool| add_tool(tool, &mut tools))?;
-    let effort = fields.read_object("reasoning", &["summary", "generate_summary"], |reasoning| reasoning.take("effort"))?;
+    let hints = ["summary", "generate_summary", "context", "mode"];
+    let effort = fields.read_object("reasoning", &hints, |reasoning| reasoning.take("effort"))?;
     let mut options = chat_fields::options(fields, tools, effort)?;
     chat_fields::tool_choice(fields, &mut options)?;
     let schema = fields.read_object("text", &["verbosity"], |text| chat_fields::schema(text.object("format")?))?;
-    // The reasoning is in the open, so a client needs no encrypted copy to send back.
-    if fields.take::<Vec<String>>("include")?.is_some_and(|all| all.iter().any(|more| more != "reasoning.encrypted_content")) {
+    // All else that can be included is of hosted tools, images or encrypted reasoning, and no answer has those.
+    if fields.take::<Vec<String>>("include")?.into_iter().flatten().any(|more| more == "message.output_text.logprobs") {
         return Err(fields.unsupported("include"));
     }
-    let shape = ReplyShape { include_usage: include_usage(fields)?, repeated, ..ReplyShape::default() };
+    let prewarms = fields.peek("prompt_cache_options").is_some_and(|options| options["prewarm"] == true);
+    let shape = ReplyShape { include_usage: include_usage(fields)?, repeated, prewarms, ..ReplyShape::default() };
     let max_tokens = fields.within("max_output_tokens", 1..=MAX_TOKENS)?;
     Ok(Input { prompts: vec![Prompt::Chat(messages, options)], max_tokens, schema, shape, ..Input::default() })
 }
@@ -52,6 +57,9 @@ fn add_tool(mut tool: Fields, tools: &mut Vec<Value>) -> ApiResult<()> {
         Some(kind) if kind.starts_with("web_search") => {}
         Some("namespace") => {
             let namespace: String = tool.require("name")?;
+            if namespace.len() > MAX_NAMESPACE_BYTES {
+                return Err(tool.invalid("name", format!("it has more than {MAX_NAMESPACE_BYTES} bytes")));
+            }
             for inner in tool.required_objects("tools")? {
                 let mut inner = flat_tool(inner, "function", "parameters")?;
                 let name = &mut inner["function"]["name"];
@@ -88,14 +96,6 @@ fn add_item(mut item: Fields, messages: &mut Vec<Message>) -> ApiResult<()> {
             message.content = text(&mut item, "content")?.ok_or_else(|| item.invalid("content", "it is required"))?;
         }
     }
-    // Many templates take only one system message.
-    match messages.last_mut().filter(|last| last.role == message.role && matches!(&*last.role, "assistant" | "system")) {
-        Some(last) => {
-            append(&mut last.reasoning_content, &message.reasoning_content);
-            append(&mut last.content, &message.content);
-            last.tool_calls.extend(message.tool_calls);
-        }
-        None => messages.push(message),
-    }
+    push_merged(messages, message);
     item.finish(is_label)
 }

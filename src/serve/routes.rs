@@ -14,7 +14,7 @@ use super::{
     queue::{Permits, RequestQueue, Task},
     reply::{Delivery, Reply, TokenCounts},
     responses::ResponseReply,
-    served_model::{Models, ServedModel},
+    served_model::Models,
 };
 use crate::{Output, generate::Usage};
 use axum::{
@@ -55,6 +55,10 @@ struct App {
 type Shared = State<Arc<App>>;
 type CallRecord = Extension<Arc<Record>>;
 
+/// The place of the client's API key among the server's.
+#[derive(Clone, Copy)]
+struct KeyIndex(usize);
+
 pub fn router(models: Models, queue: RequestQueue, settings: &ServerSettings) -> Router {
     let guard = Guard { keys: settings.api_keys.clone(), origins: settings.allowed_origins.clone() };
     let (compiler, monitor) = (SchemaCompiler::new(models.all.len(), guard.keys.len()), Monitor::new(settings.log.clone()));
@@ -62,7 +66,7 @@ pub fn router(models: Models, queue: RequestQueue, settings: &ServerSettings) ->
     let api = ENDPOINTS
         .into_iter()
         .fold(Router::new(), |router, (path, endpoint)| {
-            router.route(path, post(move |app, record, call| complete(app, record, call, endpoint)))
+            router.route(path, post(move |app, record, key, call| complete(app, record, key, call, endpoint)))
         })
         .route("/v1/embeddings", post(embed))
         .route("/v1/models", get(list_models))
@@ -90,7 +94,7 @@ async fn not_found(uri: Uri) -> ApiError {
 
 async fn record_call(app: Shared, mut call: Request, next: Next) -> Response {
     let route = call.extensions().get::<MatchedPath>().map_or("-", MatchedPath::as_str);
-    let is_anthropic = route.starts_with("/v1/messages");
+    let is_anthropic = route.starts_with("/v1/messages") || anthropic::is_client(call.headers());
     let record = Arc::new(Record::new(app.monitor.clone(), call.method().clone(), route));
     call.extensions_mut().insert(record.clone());
     let mut response = next.run(call).await;
@@ -103,24 +107,32 @@ async fn record_call(app: Shared, mut call: Request, next: Next) -> Response {
     response
 }
 
-async fn require_own_site(app: Shared, call: Request, next: Next) -> ApiResult<impl IntoResponse> {
-    let cors = app.guard.check_site(call.headers())?;
-    // A browser asks before it sends the key.
-    let is_preflight = call.method() == Method::OPTIONS && !cors.is_empty();
-    let response = if is_preflight { StatusCode::NO_CONTENT.into_response() } else { next.run(call).await };
-    Ok((ON_EVERY_RESPONSE, cors, response))
+async fn require_own_site(app: Shared, call: Request, next: Next) -> impl IntoResponse {
+    let response = match app.guard.check_site(call.headers()) {
+        // A browser asks before it sends the key.
+        Ok(cors) if call.method() == Method::OPTIONS && !cors.is_empty() => (StatusCode::NO_CONTENT, cors).into_response(),
+        Ok(cors) => (cors, next.run(call).await).into_response(),
+        Err(refusal) => refusal.into_response(),
+    };
+    (ON_EVERY_RESPONSE, response)
 }
 
-async fn require_key(app: Shared, record: CallRecord, call: Request, next: Next) -> ApiResult<Response> {
+async fn require_key(app: Shared, record: CallRecord, mut call: Request, next: Next) -> ApiResult<Response> {
     let key = app.guard.check_key(call.headers())?;
     if !app.guard.keys.is_empty() {
         record.set_key(key);
     }
+    call.extensions_mut().insert(KeyIndex(key));
     Ok(next.run(call).await)
 }
 
-async fn complete(app: Shared, Extension(record): CallRecord, call: Request, endpoint: Endpoint) -> ApiResult<Response> {
-    let key = app.guard.check_key(call.headers())?;
+async fn complete(
+    app: Shared,
+    Extension(record): CallRecord,
+    Extension(KeyIndex(key)): Extension<KeyIndex>,
+    call: Request,
+    endpoint: Endpoint,
+) -> ApiResult<Response> {
     let (parsed, permit) = parse(&app, call, move |body, models| ApiRequest::parse(endpoint, body, key, models)).await?;
     if endpoint == Endpoint::CountTokens {
         return Ok(Json(json!({"input_tokens": parsed.requests[0].prompt.len()})).into_response());
@@ -187,18 +199,15 @@ async fn read_body(call: Request, client_timeout: Duration) -> ApiResult<Bytes> 
     }
 }
 
-fn describe(ServedModel { name, created, context, embedding, .. }: &ServedModel) -> Value {
-    let kind = if embedding.is_some() { "embedding" } else { "model" };
-    json!({"id": name, "object": "model", "type": kind, "created": created, "owned_by": "shadelm", "context_length": context})
-}
-
-async fn list_models(app: Shared) -> Json<Value> {
-    Json(json!({"object": "list", "data": Vec::from_iter(app.models.all.iter().map(|served| describe(served)))}))
+/// Anthropic's API has no embeddings, and its clients know no model of that type.
+async fn list_models(app: Shared, headers: HeaderMap) -> Json<Value> {
+    let listed = app.models.all.iter().filter(|served| served.embedding.is_none() || !anthropic::is_client(&headers));
+    Json(json!({"object": "list", "data": Vec::from_iter(listed.map(|served| served.describe())), "has_more": false}))
 }
 
 async fn model(app: Shared, name: Result<Path<String>, PathRejection>) -> ApiResult<Json<Value>> {
     let Path(name) = name.map_err(ApiError::bad_request)?;
-    Ok(Json(describe(app.models.find(&name)?)))
+    Ok(Json(app.models.find(&name)?.describe()))
 }
 
 /// It answers even after the engines have failed, since the counts of errors matter most then.

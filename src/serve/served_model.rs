@@ -10,23 +10,53 @@ use crate::{
 };
 use anyhow::{Context, Result, ensure};
 use axum::http::StatusCode;
-use serde_json::Value;
-use std::{hash::RandomState, sync::Arc, time::SystemTime};
+use jiff::Timestamp;
+use serde_json::{Value, json};
+use std::{hash::RandomState, sync::Arc};
 
 pub struct ServedModel {
     /// Its place among the server's models.
     pub index: usize,
     pub name: String,
-    pub created: u64,
+    pub created: Timestamp,
     pub tokenizer: Tokenizer,
     /// A request with no prompt, and the model's own settings.
     pub defaults: Request,
     pub end_tokens: Vec<u32>,
     pub context: usize,
-    /// For a model that embeds, the length of a vector.
     pub vocab: usize,
     /// `None` for a model that writes text.
     pub embedding: Option<Embedding>,
+}
+
+impl ServedModel {
+    /// Refuses what the engine would, but before any of the call's work is queued, and with the name of its parameter.
+    pub fn check_prompt(&self, key: &str, ids: &[u32]) -> ApiResult<()> {
+        if ids.len() > self.context {
+            return Err(self.too_long(key, &format!("{} tokens", ids.len())));
+        }
+        let why = match ids.iter().find(|&&id| id as usize >= self.vocab) {
+            Some(id) => format!("token id {id} is out of range: the model has {} tokens", self.vocab),
+            None if ids.is_empty() => "it is empty".into(),
+            None => return Ok(()),
+        };
+        Err(ApiError::invalid(key, why))
+    }
+
+    pub fn too_long(&self, key: &str, size: &str) -> ApiError {
+        ApiError::invalid(key, format!("the prompt has {size}, but the context holds {} tokens", self.context))
+            .coded("context_length_exceeded")
+    }
+
+    /// Its entry in `/v1/models`, with OpenAI's keys and then Anthropic's.
+    pub fn describe(&self) -> Value {
+        let Self { name, created, context, embedding, .. } = self;
+        json!({
+            "id": name, "object": "model", "created": created.as_second(), "owned_by": "shadelm", "context_length": context,
+            "type": if embedding.is_some() { "embedding" } else { "model" }, "display_name": name,
+            "created_at": format!("{created:.0}"), "lifecycle": "active", "max_input_tokens": context,
+        })
+    }
 }
 
 pub struct Models {
@@ -45,7 +75,7 @@ impl Models {
             Ok(Arc::new(ServedModel {
                 index,
                 name: name.clone(),
-                created: unix_time(),
+                created: Timestamp::now(),
                 tokenizer: engine.tokenizer().with_context(|| name.clone())?.clone(),
                 defaults: engine.request(Vec::new()),
                 end_tokens: engine.end_tokens().to_vec(),
@@ -80,8 +110,4 @@ impl Models {
             ApiError::new(StatusCode::NOT_FOUND, message).about("model").coded("model_not_found")
         })
     }
-}
-
-pub fn unix_time() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }

@@ -4,7 +4,7 @@ use crate::{
     Finish, Output,
     serve::{
         api_request::ApiRequest,
-        blocks::{Block, Blocks, Change, Kind},
+        blocks::{Block, Blocks, Change, Kind, Status},
         error::ApiError,
         reply::{Events, Reply, TokenCounts, new_id},
     },
@@ -18,6 +18,8 @@ use serde_json::{Value, json};
 pub struct MessageReply {
     message: Value,
     blocks: Blocks,
+    max_tokens: Option<usize>,
+    finish: Option<Finish>,
 }
 
 impl MessageReply {
@@ -26,7 +28,7 @@ impl MessageReply {
             "id": new_id("msg_"), "type": "message", "role": "assistant", "model": api_request.served.name, "content": [],
             "stop_reason": null, "stop_sequence": null,
         });
-        Self { message, blocks: Blocks::default() }
+        Self { message, blocks: Blocks::default(), max_tokens: api_request.requests[0].max_tokens, finish: None }
     }
 }
 
@@ -38,32 +40,23 @@ impl Reply for MessageReply {
 
     fn add(&mut self, _: usize, output: Output, events: &mut Events) {
         self.blocks.add(&output, |block, change| {
-            let index = block.index;
-            events.typed(match change {
-                Change::Start => json!({"type": "content_block_start", "index": index, "content_block": content(block)}),
-                Change::Delta(text) => {
-                    let delta = match block.kind {
-                        Kind::Reasoning => json!({"type": "thinking_delta", "thinking": text}),
-                        Kind::Text => json!({"type": "text_delta", "text": text}),
-                        Kind::Call(_) => json!({"type": "input_json_delta", "partial_json": text}),
-                    };
-                    json!({"type": "content_block_delta", "index": index, "delta": delta})
-                }
-                Change::Stop => json!({"type": "content_block_stop", "index": index}),
-            });
+            if events.are_wanted() {
+                send(block, change, events);
+            }
         });
-        let reason = match output.finish {
-            None => return,
-            Some(Finish::Length) => "max_tokens",
-            Some(Finish::ToolCalls) => "tool_use",
-            Some(Finish::Stop) if output.stop_string.is_some() => "stop_sequence",
-            Some(Finish::Stop) => "end_turn",
-        };
-        self.message["stop_reason"] = reason.into();
-        self.message["stop_sequence"] = output.stop_string.into();
+        if output.finish.is_some() {
+            (self.finish, self.message["stop_sequence"]) = (output.finish, output.stop_string.into());
+        }
     }
 
     fn finish(&mut self, counts: TokenCounts, events: &mut Events) -> Response {
+        self.message["stop_reason"] = Value::from(match self.finish {
+            Some(Finish::Length) if self.max_tokens != Some(counts.new) => "model_context_window_exceeded",
+            Some(Finish::Length) | None => "max_tokens",
+            Some(Finish::ToolCalls) => "tool_use",
+            Some(Finish::Stop) if self.message["stop_sequence"].is_string() => "stop_sequence",
+            Some(Finish::Stop) => "end_turn",
+        });
         let delta = json!({"stop_reason": self.message["stop_reason"], "stop_sequence": self.message["stop_sequence"]});
         events.typed(json!({"type": "message_delta", "delta": delta, "usage": usage(counts)}));
         events.typed(json!({"type": "message_stop"}));
@@ -77,9 +70,29 @@ impl Reply for MessageReply {
     }
 }
 
-fn content(Block { id, kind, text, .. }: &Block) -> Value {
+fn send(block: &Block, change: Change, events: &mut Events) {
+    let index = block.index;
+    let delta = |kind: &str, key: &str, text: &str| json!({"type": "content_block_delta", "index": index, "delta": {"type": kind, key: text}});
+    if matches!((change, &block.kind), (Change::Stop, Kind::Reasoning)) {
+        events.typed(delta("signature_delta", "signature", signature(block)));
+    }
+    events.typed(match (change, &block.kind) {
+        (Change::Start, _) => json!({"type": "content_block_start", "index": index, "content_block": content(block)}),
+        (Change::Delta(text), Kind::Reasoning) => delta("thinking_delta", "thinking", text),
+        (Change::Delta(text), Kind::Text) => delta("text_delta", "text", text),
+        (Change::Delta(text), Kind::Call(_)) => delta("input_json_delta", "partial_json", text),
+        (Change::Stop, _) => json!({"type": "content_block_stop", "index": index}),
+    });
+}
+
+/// The server never checks it, but to clients a block of thinking without one is unfinished, and cannot be sent back.
+fn signature(block: &Block) -> &str {
+    if block.status == Status::InProgress { "" } else { &block.id }
+}
+
+fn content(block @ Block { id, kind, text, .. }: &Block) -> Value {
     match kind {
-        Kind::Reasoning => json!({"type": "thinking", "thinking": text, "signature": ""}),
+        Kind::Reasoning => json!({"type": "thinking", "thinking": text, "signature": signature(block)}),
         Kind::Text => json!({"type": "text", "text": text}),
         // Arguments that the token limit cut short are not JSON.
         Kind::Call(name) => {
@@ -90,8 +103,11 @@ fn content(Block { id, kind, text, .. }: &Block) -> Value {
 }
 
 /// Anthropic counts the cached tokens apart from the rest of the prompt.
-fn usage(TokenCounts { prompt, cached, new }: TokenCounts) -> Value {
-    json!({"input_tokens": prompt - cached, "cache_read_input_tokens": cached, "output_tokens": new})
+fn usage(TokenCounts { prompt, cached, new, reasoning }: TokenCounts) -> Value {
+    json!({
+        "input_tokens": prompt - cached, "cache_read_input_tokens": cached, "cache_creation_input_tokens": 0,
+        "output_tokens": new, "output_tokens_details": {"thinking_tokens": reasoning},
+    })
 }
 
 pub fn error_body(error: &ApiError) -> Value {

@@ -7,13 +7,15 @@ use crate::{
         api_request::{ApiRequest, Endpoint, ReplyShape},
         error::{ApiError, ApiResult},
         reply::{Events, Reply, TokenCounts, new_id},
-        served_model::{ServedModel, unix_time},
+        served_model::ServedModel,
     },
+    text::ToolCallDelta,
 };
 use axum::{
     Json,
     response::{IntoResponse, Response},
 };
+use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::{Value, json};
 use std::{mem, sync::Arc};
@@ -22,7 +24,7 @@ pub struct CompletionReply {
     served: Arc<ServedModel>,
     endpoint: Endpoint,
     id: String,
-    created: u64,
+    created: i64,
     streamed: bool,
     include_usage: bool,
     echoes: bool,
@@ -36,23 +38,16 @@ pub struct CompletionReply {
 struct Part {
     reasoning: String,
     text: String,
-    calls: Vec<Call>,
+    calls: Vec<ToolCallDelta>,
     logprobs: Option<Logprobs>,
     finish: Option<Finish>,
-}
-
-struct Call {
-    index: usize,
-    /// Only a call's first part has its name.
-    name: Option<String>,
-    arguments: String,
 }
 
 #[derive(Serialize)]
 struct Envelope<'a> {
     id: &'a str,
     object: &'static str,
-    created: u64,
+    created: i64,
     model: &'a str,
     choices: Vec<Choice>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -72,8 +67,23 @@ struct Choice {
 #[serde(rename_all = "lowercase")]
 enum Content {
     Text(String),
-    Message(Value),
-    Delta(Value),
+    Message(Message),
+    Delta(Message),
+}
+
+/// An answer, or in a stream the next part of one.
+#[derive(Default, Serialize)]
+struct Message {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    role: Option<&'static str>,
+    content: Option<String>,
+    /// It is null in a whole answer, and absent from a part.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    refusal: Option<()>,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    reasoning_content: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    tool_calls: Vec<Value>,
 }
 
 impl CompletionReply {
@@ -100,7 +110,7 @@ impl CompletionReply {
             served: served.clone(),
             endpoint,
             id: new_id(if endpoint == Endpoint::Chat { "chatcmpl-" } else { "cmpl-" }),
-            created: unix_time(),
+            created: Timestamp::now().as_second(),
             streamed: *stream,
             include_usage: *include_usage,
             echoes: echo.is_some(),
@@ -117,19 +127,16 @@ impl CompletionReply {
         if self.endpoint == Endpoint::Completions {
             return Choice { index, content: Content::Text(text), logprobs, finish_reason: finish };
         }
-        let mut message = match self.streamed {
-            true => json!({"content": text}),
-            false => {
-                json!({"role": "assistant", "content": (calls.is_empty() || !text.is_empty()).then_some(text), "refusal": null})
-            }
+        let message = Message {
+            content: (self.streamed || calls.is_empty() || !text.is_empty()).then_some(text),
+            reasoning_content: reasoning,
+            tool_calls: calls.into_iter().map(|call| call_json(call, self.streamed)).collect(),
+            ..Message::default()
         };
-        if !reasoning.is_empty() {
-            message["reasoning_content"] = reasoning.into();
-        }
-        if !calls.is_empty() {
-            message["tool_calls"] = calls.into_iter().map(|call| call.into_json(self.streamed)).collect();
-        }
-        let content = if self.streamed { Content::Delta(message) } else { Content::Message(message) };
+        let content = match self.streamed {
+            true => Content::Delta(message),
+            false => Content::Message(Message { role: Some("assistant"), refusal: Some(()), ..message }),
+        };
         Choice { index, content, logprobs, finish_reason: finish }
     }
 
@@ -147,25 +154,23 @@ impl CompletionReply {
     }
 }
 
-impl Call {
-    fn into_json(self, streamed: bool) -> Value {
-        let Self { index, name, arguments } = self;
-        let mut call = match name {
-            Some(name) => json!({"id": new_id("call_"), "type": "function", "function": {"name": name, "arguments": arguments}}),
-            None => json!({"function": {"arguments": arguments}}),
-        };
-        if streamed {
-            call["index"] = index.into();
-        }
-        call
+fn call_json(ToolCallDelta { index, name, arguments }: ToolCallDelta, streamed: bool) -> Value {
+    let mut call = match name {
+        Some(name) => json!({"id": new_id("call_"), "type": "function", "function": {"name": name, "arguments": arguments}}),
+        None => json!({"function": {"arguments": arguments}}),
+    };
+    if streamed {
+        call["index"] = index.into();
     }
+    call
 }
 
 impl Reply for CompletionReply {
     fn start(&mut self, _: TokenCounts, events: &mut Events) {
         for index in 0..if events.are_wanted() { self.parts.len() } else { 0 } {
             if self.endpoint == Endpoint::Chat {
-                let content = Content::Delta(json!({"role": "assistant", "content": ""}));
+                let content =
+                    Content::Delta(Message { role: Some("assistant"), content: Some(String::new()), ..Message::default() });
                 self.send(Choice { index, content, logprobs: None, finish_reason: None }, events);
             } else if self.echoes {
                 let choice = self.take_choice(index);
@@ -187,7 +192,7 @@ impl Reply for CompletionReply {
         for call in output.tool_calls {
             match part.calls.last_mut().filter(|last| last.index == call.index) {
                 Some(last) => last.arguments += &call.arguments,
-                None => part.calls.push(Call { index: call.index, name: call.name, arguments: call.arguments }),
+                None => part.calls.push(call),
             }
         }
         part.finish = output.finish;
@@ -198,10 +203,10 @@ impl Reply for CompletionReply {
         }
     }
 
-    fn finish(&mut self, TokenCounts { prompt, cached, new }: TokenCounts, events: &mut Events) -> Response {
+    fn finish(&mut self, TokenCounts { prompt, cached, new, reasoning }: TokenCounts, events: &mut Events) -> Response {
         let usage = json!({
             "prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new,
-            "prompt_tokens_details": {"cached_tokens": cached},
+            "prompt_tokens_details": {"cached_tokens": cached}, "completion_tokens_details": {"reasoning_tokens": reasoning},
         });
         if self.include_usage {
             events.data(self.envelope(Vec::new(), Some(usage.clone())));

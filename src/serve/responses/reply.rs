@@ -7,13 +7,13 @@ use crate::{
         blocks::{Block, Blocks, Change, Kind},
         error::ApiError,
         reply::{Events, Reply, TokenCounts, new_id},
-        served_model::unix_time,
     },
 };
 use axum::{
     Json,
     response::{IntoResponse, Response},
 };
+use jiff::Timestamp;
 use serde_json::{Value, json};
 
 pub struct ResponseReply {
@@ -21,19 +21,18 @@ pub struct ResponseReply {
     blocks: Blocks,
     /// The number of events so far.
     sequence: usize,
-    tokens: usize,
-    reasoning_tokens: usize,
     is_cut_short: bool,
 }
 
 impl ResponseReply {
     pub fn new(api_request: &ApiRequest) -> Self {
         let own = json!({
-            "id": new_id("resp_"), "object": "response", "created_at": unix_time(), "model": api_request.served.name,
-            "status": "in_progress", "error": null, "incomplete_details": null, "output": [], "store": false, "usage": null,
+            "id": new_id("resp_"), "object": "response", "created_at": Timestamp::now().as_second(), "completed_at": null,
+            "model": api_request.served.name, "status": "in_progress", "error": null, "incomplete_details": null,
+            "output": [], "store": false, "usage": null,
         });
         let response = merged(own, api_request.shape.repeated.clone());
-        Self { response, blocks: Blocks::default(), sequence: 0, tokens: 0, reasoning_tokens: 0, is_cut_short: false }
+        Self { response, blocks: Blocks::default(), sequence: 0, is_cut_short: false }
     }
 
     fn send_response(&mut self, kind: &str, events: &mut Events) {
@@ -47,36 +46,28 @@ impl Reply for ResponseReply {
     }
 
     fn add(&mut self, _: usize, output: Output, events: &mut Events) {
-        self.tokens += 1;
-        if !output.reasoning.is_empty() {
-            self.reasoning_tokens = self.tokens;
-        }
         self.is_cut_short = output.finish == Some(Finish::Length);
-        let status = if self.is_cut_short { "incomplete" } else { "completed" };
         self.blocks.add(&output, |block, change| {
-            for (kind, fields) in events_of(block, change, status, &self.response["tools"]) {
-                send(events, &mut self.sequence, &kind, merged(json!({"output_index": block.index}), fields));
+            if events.are_wanted() {
+                for (kind, fields) in events_of(block, change, &self.response["tools"]) {
+                    send(events, &mut self.sequence, &kind, merged(json!({"output_index": block.index}), fields));
+                }
             }
         });
     }
 
-    fn finish(&mut self, TokenCounts { prompt, cached, new }: TokenCounts, events: &mut Events) -> Response {
-        let status = if self.is_cut_short { "incomplete" } else { "completed" };
-        let is_last = |block: &Block| block.index + 1 == self.blocks.0.len();
-        let output = Vec::from_iter(
-            self.blocks
-                .0
-                .iter()
-                .map(|block| item(block, if is_last(block) { status } else { "completed" }, &self.response["tools"])),
-        );
+    fn finish(&mut self, TokenCounts { prompt, cached, new, reasoning }: TokenCounts, events: &mut Events) -> Response {
+        let output = Vec::from_iter(self.blocks.0.iter().map(|block| item(block, &self.response["tools"])));
         let usage = json!({
             "input_tokens": prompt, "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
-            "output_tokens": new, "output_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
+            "output_tokens": new, "output_tokens_details": {"reasoning_tokens": reasoning},
             "total_tokens": prompt + new,
         });
-        let why = self.is_cut_short.then(|| json!({"reason": "max_output_tokens"}));
-        let end = json!({"status": status, "incomplete_details": why, "output": output, "usage": usage});
-        self.response = merged(self.response.take(), end);
+        let (status, end) = match self.is_cut_short {
+            true => ("incomplete", json!({"incomplete_details": {"reason": "max_output_tokens"}})),
+            false => ("completed", json!({"completed_at": Timestamp::now().as_second()})),
+        };
+        self.response = merged(self.response.take(), merged(end, json!({"status": status, "output": output, "usage": usage})));
         self.send_response(status, events);
         Json(&self.response).into_response()
     }
@@ -100,8 +91,8 @@ fn merged(mut object: Value, more: Value) -> Value {
     object
 }
 
-/// The kind and the fields of each event for one change. `status` is that of a block that stops now.
-fn events_of(block: &Block, change: Change, status: &str, tools: &Value) -> Vec<(String, Value)> {
+/// The kind and the fields of each event for one change.
+fn events_of(block: &Block, change: Change, tools: &Value) -> Vec<(String, Value)> {
     let (stem, whole_key, extra) = match &block.kind {
         Kind::Reasoning => ("reasoning_text", "text", json!({"content_index": 0})),
         Kind::Text => ("output_text", "text", json!({"content_index": 0, "logprobs": []})),
@@ -109,14 +100,14 @@ fn events_of(block: &Block, change: Change, status: &str, tools: &Value) -> Vec<
     };
     let inner = |kind: &str, fields| (kind.to_owned(), merged(merged(json!({"item_id": item_id(block)}), extra.clone()), fields));
     let part_event = |kind| part(block).map(|part| inner(kind, json!({"part": part})));
-    let item_event = |kind: &str, status| Some((kind.to_owned(), json!({"item": item(block, status, tools)})));
+    let item_event = |kind: &str| Some((kind.to_owned(), json!({"item": item(block, tools)})));
     let events = match change {
-        Change::Start => [item_event("output_item.added", "in_progress"), part_event("content_part.added"), None],
+        Change::Start => [item_event("output_item.added"), part_event("content_part.added"), None],
         Change::Delta(text) => [Some(inner(&format!("{stem}.delta"), json!({"delta": text}))), None, None],
         Change::Stop => [
             Some(inner(&format!("{stem}.done"), json!({whole_key: block.text}))),
             part_event("content_part.done"),
-            item_event("output_item.done", status),
+            item_event("output_item.done"),
         ],
     };
     events.into_iter().flatten().collect()
@@ -147,7 +138,7 @@ fn function(name: &str, tools: &Value) -> Value {
     namespaces.filter_map(|tool| tool["name"].as_str()).find_map(within).unwrap_or_else(|| json!({"name": name}))
 }
 
-fn item(block: &Block, status: &str, tools: &Value) -> Value {
+fn item(block: &Block, tools: &Value) -> Value {
     let content = Vec::from_iter(part(block).filter(|_| !block.text.is_empty()));
     let fields = match &block.kind {
         Kind::Reasoning => json!({"type": "reasoning", "summary": [], "content": content}),
@@ -157,5 +148,5 @@ fn item(block: &Block, status: &str, tools: &Value) -> Value {
             function(name, tools),
         ),
     };
-    merged(json!({"id": item_id(block), "status": status}), fields)
+    merged(json!({"id": item_id(block), "status": block.status}), fields)
 }

@@ -165,7 +165,49 @@ fn the_newer_apis_stream_blocks_and_say_why_an_answer_ended() {
         assert_eq!(kinds(&events), format!("message_start {block} {block} message_delta message_stop"));
         let found = ["thinking", "text", "stop_reason", "stop_sequence"].map(|key| joined(&events, &format!("/delta/{key}")));
         assert_eq!(found, ["a!", "b", "stop_sequence", "!"]);
+        let signed = events.iter().position(|event| event["delta"]["signature"].as_str().is_some_and(|text| !text.is_empty()));
+        assert_eq!(events[signed.unwrap() + 1], json!({"type": "content_block_stop", "index": 0}));
+
+        // Each byte is a token, so the reasoning ends with the tenth.
+        let chat = json!({"messages": said("Q"), "max_tokens": 99});
+        for (path, body, count) in [
+            (CHAT, &chat, "/completion_tokens_details/reasoning_tokens"),
+            (MESSAGES, &chat, "/output_tokens_details/thinking_tokens"),
+            (RESPONSES, &json!({"input": "Q"}), "/output_tokens_details/reasoning_tokens"),
+        ] {
+            say("<think>aé</think>b");
+            assert_eq!(client.ask(path, body)["usage"].pointer(count).unwrap(), 10, "{path}");
+        }
     });
+}
+
+#[test]
+fn a_full_context_is_told_from_the_token_limit_and_a_prompt_can_be_cached_without_an_answer() {
+    let server = Server::start(&TinyChat::new().path(), "");
+    let chat = |letter: &str, limit| json!({"messages": said(&letter.repeat(480)), "max_tokens": limit, "ignore_eos": true});
+    let reasons = [2, 99].map(|limit| server.ask(MESSAGES, &chat("a", limit))["stop_reason"].take());
+    assert_eq!(reasons, ["max_tokens", "model_context_window_exceeded"]);
+
+    let message = server.ask(MESSAGES, &chat("b", 0));
+    assert_eq!([&message["content"], &message["stop_reason"]], [&json!([]), &json!("max_tokens")]);
+    let response = server.ask(RESPONSES, &json!({"input": "c".repeat(480), "prompt_cache_options": {"prewarm": true}}));
+    assert_eq!([&response["output"], &response["status"]], [&json!([]), &json!("completed")]);
+    for (reply, letter) in [(message, "b"), (response, "c")] {
+        assert_eq!(reply["usage"]["output_tokens"], 0);
+        assert_eq!(server.ask(MESSAGES, &chat(letter, 1))["usage"]["cache_read_input_tokens"], 496);
+    }
+}
+
+/// Llama 2's format, like Gemma's and Mistral's templates, needs the roles to take turns.
+#[test]
+fn neighbouring_messages_of_one_role_are_one_turn() {
+    let server = Server::start("shape:stories260k", "-t 0");
+    let [user, assistant] = ["user", "assistant"].map(|role| move |text| json!({"role": role, "content": text}));
+    let joined = json!([user("a\n\nb"), assistant("c\n\nd"), user("e")]);
+    let expected = server.ask(CHAT, &json!({"messages": joined, "max_tokens": 1}))["usage"]["prompt_tokens"].take();
+    let apart = json!([user("a"), user("b"), assistant("c"), assistant("d"), user("e")]);
+    assert_eq!(server.ask("/v1/messages/count_tokens", &json!({"messages": apart}))["input_tokens"], expected);
+    assert_eq!(server.ask(RESPONSES, &json!({"input": apart, "max_output_tokens": 1}))["usage"]["input_tokens"], expected);
 }
 
 #[test]
@@ -211,6 +253,8 @@ fn the_newer_apis_refuse_by_name_and_have_the_same_limits() {
         (input(json!({"tools": [{"type": "file_search"}]})), "`tools[0].type`"),
         (input(json!({"tools": [{"name": "f", "parameters": odd, "strict": true}]})), "`tools`: the tool `f` cannot be used"),
         (input(json!({"input": [{"role": "user", "content": [{"type": "input_image"}]}]})), "`input[0].content[0].type`"),
+        (input(json!({"tools": [{"type": "namespace", "name": "a".repeat(129), "tools": []}]})), "`tools[0].name`"),
+        (input(json!({"include": ["message.output_text.logprobs"]})), "`include`"),
         (input(json!({"input": "a".repeat(CONTEXT)})), "the context holds 512"),
         (input(json!({"text": {"format": {"type": "json_schema", "schema": odd}}})), "`text.format`"),
         (messages(json!({"tool_choice": {"type": "tool", "name": "f"}})), "`tool_choice`"),
@@ -228,6 +272,8 @@ fn the_newer_apis_refuse_by_name_and_have_the_same_limits() {
         body_of(send(path, " ".repeat((4 << 20) + 1)), 413);
     }
     assert_eq!(body_of(server.post(MESSAGES, &json!({})), 401)["error"]["type"], "authentication_error");
+    let listing = server.send("GET", "/v1/models", &[("anthropic-version", "2023-06-01")], ());
+    assert_eq!(body_of(listing, 401)["error"]["type"], "authentication_error");
 }
 
 #[test]
@@ -243,6 +289,11 @@ fn what_coding_agents_send_is_taken() {
         assert_eq!([&call["namespace"], &call["name"], &call["arguments"]], ["mcp", "f", "{\"a\": 1"]);
         let result = json!({"type": "function_call_output", "call_id": call["call_id"], "output": "It is not JSON"});
         client.ask(RESPONSES, &with(&body, json!({"input": [said("Q")[0], call, result]})));
+
+        let tool = json!({"type": "function", "name": "f", "allowed_callers": ["direct"], "output_schema": parameters()});
+        let include = ["reasoning.encrypted_content", "web_search_call.action.sources"];
+        client.ask(RESPONSES, &json!({"input": "Q", "tools": [tool], "include": include, "reasoning": {"context": "auto"}}));
+        client.ask(MESSAGES, &json!({"messages": said("Q"), "speed": "standard", "diagnostics": {"previous_message_id": null}}));
 
         let count = |system: Value| client.ask("/v1/messages/count_tokens", &json!({"system": system, "messages": said("Q")}));
         let blocks = ["x-anthropic-billing-header: cch=1;", "Be brief"].map(|text| json!({"type": "text", "text": text}));

@@ -36,11 +36,14 @@ fn texts_are_embedded_in_order_and_in_either_encoding() {
     );
     error_of(post(EMBED, json!({"input": vec!["a"; 2049]})), 400, "the limit is 2048");
     error_of(post(EMBED, json!({"input": "a", "dimensions": 9999})), 400, "`dimensions`");
-    error_of(post(EMBED, json!({"input": [999_999]})), 400, "out of range");
+    error_of(post(EMBED, json!({"input": [999_999]})), 400, "`input[0]`: token id 999999 is out of range");
     error_of(post(EMBED, json!({"model": "chat", "input": "a"})), 400, "gives no embeddings");
     error_of(post(TEXT, json!({"model": "search", "prompt": "a"})), 400, "gives only embeddings");
     error_of(post(EMBED, " ".repeat(4 << 20).into()), 413, "4194304 bytes");
     error_of(server.post(EMBED, &json!({"input": "a"})), 401, "API key");
     let listed = body_of(server.send("GET", "/v1/models/search", &[("x-api-key", "sesame")], ()), 200);
     assert_eq!(listed["type"], "embedding");
+    let listed =
+        body_of(server.send("GET", "/v1/models", &[("x-api-key", "sesame"), ("anthropic-version", "2023-06-01")], ()), 200);
+    assert_eq!(Vec::from_iter(listed["data"].as_array().unwrap().iter().map(|model| &model["id"])), ["chat"]);
 }

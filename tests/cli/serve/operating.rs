@@ -60,8 +60,8 @@ fn only_the_origins_that_are_named_may_call_from_a_browser() {
     let preflight = server.send("OPTIONS", CHAT, &[("origin", page), ("access-control-request-headers", "authorization")], ());
     assert_eq!(preflight.status(), 204);
     assert_eq!(
-        ["origin", "headers"].map(|what| &preflight.headers()[format!("access-control-allow-{what}")]),
-        [page, "authorization"]
+        ["allow-origin", "allow-headers", "max-age"].map(|what| &preflight.headers()[format!("access-control-{what}")]),
+        [page, "authorization", "7200"]
     );
     for (key, status) in [("Bearer sesame", 200), ("", 401)] {
         let response = server.send("GET", "/v1/models", &[("origin", page), ("authorization", key)], ());
@@ -69,6 +69,7 @@ fn only_the_origins_that_are_named_may_call_from_a_browser() {
     }
     let other = server.send("OPTIONS", CHAT, &[("origin", "http://localhost:5174")], ());
     assert!(other.status() == 403 && !other.headers().contains_key("access-control-allow-origin"));
+    assert_eq!(other.headers()["x-content-type-options"], "nosniff");
 
     let serve = |origin| {
         let mut command = shadelm("serve --port 0 --allow-origin", &[origin, &model.path()]);
@@ -83,6 +84,8 @@ fn only_the_origins_that_are_named_may_call_from_a_browser() {
 fn each_call_is_logged_and_counted_without_its_text() {
     let mut server = Server::start(&TinyChat::new().path(), "--name ti\"ny --api-key a --api-key b");
     let send = |method, path, body: Value| server.send(method, path, &[("authorization", "Bearer b")], body.to_string());
+    let scrape = || server.send("GET", "/metrics", &[("authorization", "Bearer a")], ()).into_body().read_to_string().unwrap();
+    assert!(scrape().contains(r#"shadelm_generation_tokens_total{model="ti\"ny"} 0"#));
     let body = json!({"model": "private", "prompt": "a private matter!", "max_tokens": 3, "ignore_eos": true});
     body_of(send("POST", TEXT, body.clone()), 200);
     finished(events(send("POST", TEXT, with(&body, json!({"stream": true})))));
@@ -91,7 +94,7 @@ fn each_call_is_logged_and_counted_without_its_text() {
     body_of(server.get("/private"), 404);
     body_of(server.get("/metrics"), 401);
 
-    let metrics = server.send("GET", "/metrics", &[("authorization", "Bearer a")], ()).into_body().read_to_string().unwrap();
+    let metrics = scrape();
     for line in [
         r#"shadelm_requests_total{route="/v1/completions",status="200"} 2"#,
         r#"shadelm_prompt_tokens_total{model="ti\"ny"} 34"#,

@@ -154,6 +154,19 @@ fn a_client_that_leaves_frees_its_work_within_a_step() {
     }
 }
 
+/// Tokens that come close together share a write, which must not wait for a later token.
+#[test]
+fn a_token_is_sent_before_the_next_step() {
+    let (server, cue) = Stepped::start(1, limited_to(1));
+    let mut stream = events(server.client.post(TEXT, &with(&long(1, true), json!({"logprobs": 0}))));
+    for _ in 0..3 {
+        (0..2).for_each(|_| cue.send(Cue::Step).unwrap());
+        assert_eq!(stream.by_ref().take(2).filter(|event| event.contains("token_logprobs")).count(), 2);
+    }
+    drop((stream, cue));
+    server.finish().unwrap();
+}
+
 #[test]
 fn a_schema_is_compiled_while_the_engine_is_in_a_step() {
     let (server, cue) = Stepped::start(1, limited_to(8));
