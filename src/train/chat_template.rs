@@ -13,8 +13,8 @@ const CHATML: &str = "{% for message in messages %}<|im_start|>{{ message.role }
 /// The special tokens of well-known templates that are not spelled as `<|name|>`.
 const OTHER_TOKENS: [&str; 2] = ["<start_of_turn>", "<end_of_turn>"];
 
-/// What a template brought.
-pub struct Taught {
+/// What the special tokens of a template ask of the model.
+pub struct TemplateTokens {
     /// The tokens that the tokenizer lacked.
     pub added: Vec<String>,
     /// The model has never had to write or read some of the template's tokens, which no low-rank change can teach it.
@@ -22,7 +22,7 @@ pub struct Taught {
 }
 
 /// `name` is `chatml`, a Jinja file, or a model that has the template.
-pub fn apply(model: Model, name: &str, options: &Options) -> Result<(Model, Taught)> {
+pub fn apply(model: Model, name: &str, options: &Options) -> Result<(Model, TemplateTokens)> {
     let (template, tokens) =
         find(name).with_context(|| format!("`Job::chat_template` is {name}, and must be chatml, a Jinja file or a model"))?;
     let (old, mut checkpoint) = (model.tokenizer()?, model.checkpoint.clone());
@@ -47,8 +47,8 @@ pub fn apply(model: Model, name: &str, options: &Options) -> Result<(Model, Taug
     if !added.is_empty() {
         checkpoint.grow_vocabulary(tokenizer.size())?;
     }
-    let taught = Model::new(checkpoint, &Options { tokenizer: None, adapter: None, ..options.clone() })?;
-    Ok((Model { adapter: model.adapter, ..taught }, Taught { added, needs_embeddings }))
+    let with_template = Model::new(checkpoint, &Options { tokenizer: None, adapter: None, ..options.clone() })?;
+    Ok((Model { adapter: model.adapter, ..with_template }, TemplateTokens { added, needs_embeddings }))
 }
 
 /// A template, and the special tokens that it writes.

@@ -45,7 +45,13 @@ impl Reference {
     }
 
     /// Scores this rank's pairs, and gives their answers the loss weights of a step.
-    pub fn weigh(&self, group: &ProcessGroup, stepper: &mut Stepper, beta: f32, pairs: &mut [(usize, Pair)]) -> Result<Scores> {
+    pub fn set_loss_weights(
+        &self,
+        group: &ProcessGroup,
+        stepper: &mut Stepper,
+        beta: f32,
+        pairs: &mut [(usize, Pair)],
+    ) -> Result<Scores> {
         let (beta, count) = (f64::from(beta), group.sum(pairs.len() as f64)?);
         let (mut losses, mut margins, mut right) = (0.0, 0.0, 0.0);
         for (ratio, (index, pair)) in log_ratios(stepper, pairs)?.into_iter().zip(pairs) {

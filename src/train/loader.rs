@@ -1,11 +1,6 @@
 //! The data loader: reads a run's files, splits them into training and validation data, and gives each step its sequences.
 
-use super::{
-    dpo::Pair,
-    hold_out,
-    job::{Job, Recipe},
-    record::Identity,
-};
+use super::{dpo::Pair, hold_out, job::Job, recipe::Recipe, record::Identity};
 use crate::{
     data::{
         Dataset, Example, Reader, Source, Sources, Split,
@@ -35,7 +30,7 @@ pub struct DataLoader {
     pub train_files: Vec<Identity>,
     pub val_files: Vec<Identity>,
     /// The model has only the fallback byte tokenizer, and the data's ids come from another tokenizer.
-    pub is_foreign: bool,
+    pub has_unknown_tokenizer: bool,
     /// Files that must not change during the run, since it keeps reading them.
     pub mapped: MappedFiles,
     /// What was passed over, cut or left out.
@@ -50,7 +45,7 @@ impl DataLoader {
         let window = job.window(model.checkpoint.config.context)?;
         let ([train, val], notes) = read_files(job, model)?;
         let files = || train.iter().chain(&val);
-        let is_foreign = model.checkpoint.tokenizer == Some(TokenizerSource::Bytes) && is_past_bytes(files())?;
+        let has_unknown_tokenizer = model.checkpoint.tokenizer == Some(TokenizerSource::Bytes) && has_ids_above_255(files())?;
         let seq = files().map(|(file, _)| file.longest(window)).fold(1, usize::max);
         let divided = files().map(|(file, _)| file.divided(seq)).sum();
         let mut mapped = MappedFiles::default();
@@ -84,7 +79,7 @@ impl DataLoader {
             windows(&mut train).for_each(|targets| targets.end -= targets.len() % step);
         }
         let [train, val] = [train, val].map(|parts| Corpus::new(parts, seq));
-        Ok(Self { train, val, seq, divided, train_files, val_files, is_foreign, mapped, notes })
+        Ok(Self { train, val, seq, divided, train_files, val_files, has_unknown_tokenizer, mapped, notes })
     }
 
     /// The indices of one rank's sequences for a step, which counts from 1. The recipe determines them, so a save records no position.
@@ -174,7 +169,7 @@ fn windows(parts: &mut [Part]) -> impl Iterator<Item = &mut Range<usize>> {
 }
 
 /// Whether the files have ids above 255. Fails if only some of the files do.
-fn is_past_bytes<'a>(files: impl Iterator<Item = &'a File>) -> Result<bool> {
+fn has_ids_above_255<'a>(files: impl Iterator<Item = &'a File>) -> Result<bool> {
     let files =
         files.map(|(file, identity)| (if let Dataset::Tokens(tokens) = file { tokens.largest() } else { 0 }, &identity.name));
     let (bytes, others): (Vec<_>, Vec<_>) = files.partition(|&(largest, _)| largest <= u8::MAX.into());

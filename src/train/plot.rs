@@ -26,7 +26,7 @@ fn draw(metrics: &[Metric]) -> Result<String> {
         }
     }
     let curves = [("training", TRAINING.stroke_width(1), training), ("validation", VALIDATION.stroke_width(2), validation)]
-        .map(|(name, style, points)| (name, style, thin(&points)));
+        .map(|(name, style, points)| (name, style, downsample(&points)));
     let losses = || curves.iter().flat_map(|curve| &curve.2).map(|&(_, loss)| loss);
     let (low, high) = (losses().reduce(f64::min).unwrap_or(0.0), losses().fold(0.0, f64::max));
     let margin = 0.04 * (high - low).max(0.01 * high).max(1e-3);
@@ -53,7 +53,7 @@ fn draw(metrics: &[Metric]) -> Result<String> {
     Ok(svg)
 }
 
-fn thin(points: &[(usize, f64)]) -> Vec<(usize, f64)> {
+fn downsample(points: &[(usize, f64)]) -> Vec<(usize, f64)> {
     // A resume reads the earlier losses from a file that may have been edited.
     let points = Vec::from_iter(points.iter().copied().filter(|(_, loss)| loss.is_finite()));
     let mean =

@@ -1,6 +1,6 @@
 //! `training.json`: what a run is, and how far its last save had come.
 
-use super::{job::Recipe, stepper::MicroBatch};
+use super::{recipe::Recipe, stepper::MicroBatch};
 use crate::{
     format::{file, json::Json},
     gpu::Tiling,

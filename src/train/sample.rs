@@ -1,6 +1,6 @@
 //! Text from the weights so far, to show how a run is doing.
 
-use super::{job::Recipe, stepper::Stepper};
+use super::{recipe::Recipe, stepper::Stepper};
 use crate::{
     cpu::CpuLearner,
     data::{Example, corpus::Corpus},

@@ -1,14 +1,15 @@
 //! The stages that start a run or resume it, in the order that every rank goes through them.
 
 use super::{
-    chat_template::{self, Taught},
+    chat_template::{self, TemplateTokens},
     folder,
     group::ProcessGroup,
     invocation::Invocation,
-    job::{Job, Optimizer},
+    job::Job,
     loader::DataLoader,
     lora::Lora,
     metrics::Metrics,
+    recipe::Optimizer,
     record::{Best, Identity, Record, VERSION},
     state,
     stepper::{MicroBatch, Stepper},
@@ -23,7 +24,7 @@ use crate::{
 };
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
-const GO_ON: &str = "add `Job::allow_data_change` to go on from the saved weights and optimizer state";
+const ALLOW_CHANGE_HINT: &str = "add `Job::allow_data_change` to go on from the saved weights and optimizer state";
 
 pub struct Setup<'a> {
     pub group: &'a ProcessGroup,
@@ -51,7 +52,7 @@ impl Setup<'_> {
     fn prepare(&self, model: Model) -> Result<(Model, Vec<String>)> {
         let Self { job, options, .. } = *self;
         let Some(name) = &job.chat_template else { return Ok((job.lora.prepare(model, options, job.seed)?, Vec::new())) };
-        let (model, Taught { added, needs_embeddings }) = chat_template::apply(model, name, options)?;
+        let (model, TemplateTokens { added, needs_embeddings }) = chat_template::apply(model, name, options)?;
         let lora = Lora { train_embeddings: job.lora.train_embeddings || needs_embeddings, ..job.lora.clone() };
         let model = lora.prepare(model, options, job.seed)?;
         let mut notes = Vec::from_iter((!added.is_empty()).then(|| format!("new tokens: {}", added.join(" "))));
@@ -81,7 +82,7 @@ impl Setup<'_> {
 
         let mut data = DataLoader::read(job, group.world_size(), &model, version).map_err(|error| {
             let hint = "shadelm 0.2.0 saved this run, and accepted some data that is now refused. Once the data is corrected";
-            if is_from_0_2 && !job.allow_data_change { anyhow!("{error:#}. {hint}, {GO_ON}") } else { error }
+            if is_from_0_2 && !job.allow_data_change { anyhow!("{error:#}. {hint}, {ALLOW_CHANGE_HINT}") } else { error }
         })?;
         data.notes.extend(notes);
         ensure!(
@@ -96,7 +97,7 @@ impl Setup<'_> {
             data.mapped.extend(&MappedFiles::of(model.checkpoint.tensors.values()));
         }
         // The byte tokenizer would turn the trained model's text into noise.
-        if data.is_foreign {
+        if data.has_unknown_tokenizer {
             (model.checkpoint.tokenizer, model.tokenizer) = (None, None);
         }
         if let Some(tokenizer) = &model.tokenizer {
@@ -224,7 +225,7 @@ fn check_resumable(job: &Job, saved: &Record, now: &Record) -> Result<()> {
     } else {
         "Restore the data, or to use it as it is now"
     };
-    ensure!(job.allow_data_change, "cannot resume {name}: {change:#}. {cause}, {GO_ON}");
+    ensure!(job.allow_data_change, "cannot resume {name}: {change:#}. {cause}, {ALLOW_CHANGE_HINT}");
     let (step, steps) = (saved.step, now.recipe.steps);
     ensure!(
         step < steps,
