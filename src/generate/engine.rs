@@ -18,7 +18,7 @@ use crate::{
     text::{Embedding, Generation, Tokenizer, normalize},
 };
 use anyhow::{Context, Result, anyhow, ensure};
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 
 /// The owner of a pick that no request wants any more.
 const NO_REQUEST: RequestId = RequestId(u64::MAX);
@@ -215,7 +215,9 @@ impl Engine {
     }
 
     fn abort_all(&mut self) {
-        self.states.drain().for_each(|(id, _)| self.scheduler.remove(id));
+        // In order, each leaves from the front of the queue.
+        let ids = BTreeSet::from_iter(self.states.drain().map(|(id, _)| id));
+        ids.into_iter().for_each(|id| self.scheduler.remove(id));
         self.outputs.clear();
     }
 

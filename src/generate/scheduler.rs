@@ -23,6 +23,7 @@ pub struct Scheduler {
     capacity: Capacity,
     policy: Policy,
     blocks: BlockManager,
+    /// In the order of their ids, since only the youngest of the running sequences ever comes back.
     waiting: VecDeque<Sequence>,
     /// The oldest sequence comes first.
     running: Vec<Sequence>,
@@ -54,7 +55,7 @@ impl Scheduler {
         }
     }
 
-    /// The sequence's final length must be from 1 to [`Self::free_slots`].
+    /// The sequence's id must be above all earlier ones, and its final length from 1 to [`Self::free_slots`].
     pub fn add(&mut self, mut sequence: Sequence) {
         Pool::ALL.into_iter().for_each(|pool| self.lift_limit(pool));
         if self.policy.speculate && sequence.generates() && !sequence.is_masked() {
@@ -68,9 +69,10 @@ impl Scheduler {
     }
 
     pub fn remove(&mut self, id: RequestId) {
-        match self.running.iter().position(|sequence| sequence.id == id) {
-            Some(index) => self.blocks.deallocate(&mut self.running.remove(index).block_table),
-            None => self.waiting.retain(|sequence| sequence.id != id),
+        if let Some(index) = self.running.iter().position(|sequence| sequence.id == id) {
+            self.blocks.deallocate(&mut self.running.remove(index).block_table);
+        } else if let Ok(index) = self.waiting.binary_search_by_key(&id, |sequence| sequence.id) {
+            self.waiting.remove(index);
         }
         self.blocks.release_retired();
     }
