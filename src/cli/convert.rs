@@ -77,7 +77,7 @@ impl Convert {
 
     fn convert_with_data(&self, model: &Model, merged: &Checkpoint, conversion: &Conversion, data: &Path) -> Result<Converted> {
         let reader = Reader { settings: &self.records, note: &note_with_flags, ..model.reader(None) };
-        let texts = spread_over(&Dataset::read(data, &reader)?, model);
+        let texts = calibration_texts(&Dataset::read(data, &reader)?, model);
         if self.out.is_file() {
             self.flags.check_output(&self.out, [data])?;
         }
@@ -90,7 +90,7 @@ impl Convert {
 }
 
 /// Windows or examples from all over the data, with up to [`CALIBRATION_TOKENS`] in all.
-fn spread_over(data: &Dataset, model: &Model) -> Vec<Vec<u32>> {
+fn calibration_texts(data: &Dataset, model: &Model) -> Vec<Vec<u32>> {
     let stride = |tokens: usize| tokens.div_ceil(CALIBRATION_TOKENS).max(1);
     match data {
         Dataset::Tokens(tokens) => {

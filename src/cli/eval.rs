@@ -85,7 +85,7 @@ impl Eval {
             Options { context: Some(seq), batch: BATCH, reuse_prefixes: false, speculate: false, ..self.flags.options() };
         let mut reference = self.against.as_deref().map(|name| load_reference(name, model, device, &options)).transpose()?;
         let mut engine = load(model, device, &options)?;
-        let (bar, mut marks) = (progress_bar(rows, "tokens")?, HashMap::new());
+        let (bar, mut loss_masks) = (progress_bar(rows, "tokens")?, HashMap::new());
         let (mut total, mut divergence, mut tokens, mut queued) = (0.0, 0.0, 0, 0);
         // Enough ahead to keep every step in flight full, without holding a copy of all the data. Two engines give their
         // outputs in the same order only if they take one example at a time.
@@ -99,16 +99,16 @@ impl Eval {
                     Some(reference) => reference.add_scoring_with_logits(ids.clone()).and(engine.add_scoring_with_logits(ids))?,
                     None => engine.add_scoring(ids)?,
                 };
-                marks.insert(request, trained.into_iter().skip(1));
+                loss_masks.insert(request, trained.into_iter().skip(1));
             }
             let output = engine.next_output()?.context("a token was not scored")?;
             let expected = reference.as_mut().map(Engine::next_output).transpose()?.flatten();
-            if marks.get_mut(&output.request).and_then(Iterator::next) == Some(true) {
+            if loss_masks.get_mut(&output.request).and_then(Iterator::next) == Some(true) {
                 (total, tokens) = (total - f64::from(output.logprob), tokens + 1);
                 divergence += expected.map_or(Ok(0.0), |expected| kl_divergence(&expected, &output))?;
             }
             if output.finish.is_some() {
-                marks.remove(&output.request);
+                loss_masks.remove(&output.request);
             }
             bar.inc(1);
         }

@@ -4,8 +4,10 @@ use super::{
     console::say,
     flags::{ModelFlags, without_device},
 };
-use crate::graph::CacheType;
-use crate::model::{Checkpoint, Summary, TensorStatistics};
+use crate::{
+    graph::CacheType,
+    model::{Checkpoint, Summary, TensorStatistics},
+};
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use std::collections::BTreeSet;

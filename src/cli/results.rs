@@ -118,32 +118,34 @@ pub fn print(
 struct Totals {
     start: Instant,
     prompts: usize,
-    given: usize,
-    new: usize,
+    prompt_tokens: usize,
+    new_tokens: usize,
     /// The speeds of the latest prompt's prefill and decoding.
     speeds: [f64; 2],
 }
 
 impl Totals {
     fn new() -> Self {
-        Self { start: Instant::now(), prompts: 0, given: 0, new: 0, speeds: [0.0; 2] }
+        Self { start: Instant::now(), prompts: 0, prompt_tokens: 0, new_tokens: 0, speeds: [0.0; 2] }
     }
 
     fn add(&mut self, completion: &Completion) {
         self.prompts += 1;
-        self.given += completion.prompt_ids.len();
-        self.new += completion.ids.len();
+        self.prompt_tokens += completion.prompt_ids.len();
+        self.new_tokens += completion.ids.len();
         self.speeds = [completion.prefill_tok_s, completion.decode_tok_s];
     }
 
     fn report(self, steps: u64) {
-        let Self { start, prompts, given, new, speeds: [prefill, decode] } = self;
-        let overall = speed(new, start);
+        let Self { start, prompts, prompt_tokens, new_tokens, speeds: [prefill, decode] } = self;
+        let overall = speed(new_tokens, start);
         match prompts {
             1 => note(format_args!(
-                "prompt: {given} tokens, {prefill:.1} tok/s; new: {new} tokens, {decode:.1} tok/s; {steps} steps"
+                "prompt: {prompt_tokens} tokens, {prefill:.1} tok/s; new: {new_tokens} tokens, {decode:.1} tok/s; {steps} steps"
             )),
-            _ => note(format_args!("{prompts} prompts: {given} tokens; new: {new} tokens, {overall:.1} tok/s with prefill")),
+            _ => note(format_args!(
+                "{prompts} prompts: {prompt_tokens} tokens; new: {new_tokens} tokens, {overall:.1} tok/s with prefill"
+            )),
         }
     }
 }

@@ -17,9 +17,9 @@ use std::{
 /// Judges a file by its first bytes, and gives `false` if it needs more of them.
 pub type HeaderCheck<'a> = &'a dyn Fn(Vec<u8>) -> Result<bool>;
 
-/// How many bytes a [`HeaderCheck`] sees first. Each further look is four times as long.
-const FIRST_LOOK: u64 = 1 << 20;
-const LAST_LOOK: u64 = 1 << 28;
+/// How many bytes a [`HeaderCheck`] sees first. If it needs more, it gets four times as many.
+const MIN_HEADER: u64 = 1 << 20;
+const MAX_HEADER: u64 = 1 << 28;
 const BUFFER: usize = 1 << 18;
 
 pub struct Download<'a> {
@@ -71,15 +71,15 @@ impl<'a> Download<'a> {
         let bar = ProgressBar::new(self.size).with_style(style).with_message(self.name.to_owned());
         let bar = bar.with_finish(ProgressFinish::AndClear);
 
-        let mut look = FIRST_LOOK;
-        while let Some(check) = check.filter(|_| look < self.size && look <= LAST_LOOK) {
-            self.client.retry(|| self.extend(&mut file, look, &bar))?;
-            let mut start = vec![0; look as usize];
+        let mut length = MIN_HEADER;
+        while let Some(check) = check.filter(|_| length < self.size && length <= MAX_HEADER) {
+            self.client.retry(|| self.extend(&mut file, length, &bar))?;
+            let mut start = vec![0; length as usize];
             file.rewind().and_then(|()| file.read_exact(&mut start))?;
             if check(start)? {
                 break;
             }
-            look *= 4;
+            length *= 4;
         }
         self.client.retry(|| self.extend(&mut file, self.size, &bar))?;
         self.verify(&mut file)?;

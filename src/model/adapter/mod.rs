@@ -96,7 +96,7 @@ impl Adapter {
             }
         }
         let stored = base.params().filter(|(param, _)| param.is_matrix()).map(|(_, tensor)| tensor.dtype());
-        merged.convert_matrices(dtype.unwrap_or(keeping_type(stored)));
+        merged.convert_matrices(dtype.unwrap_or(merged_dtype(stored)));
         merged
     }
 
@@ -115,7 +115,7 @@ impl Adapter {
             let (matrix, first) =
                 (Some(&named.tensor).filter(|matrix| matrix.dtype().is_float())?, taken.entry(&named.name).or_default());
             let sum = matrix.plus_product(&b.slice(*first..*first + matrix.rows()), a, self.scale_of(&named.name));
-            folded.set_weight(weight, sum.convert(keeping_type([matrix.dtype()])));
+            folded.set_weight(weight, sum.convert(merged_dtype([matrix.dtype()])));
             *first += matrix.rows();
         }
         Some(folded)
@@ -134,7 +134,7 @@ impl Adapter {
     }
 }
 
-fn keeping_type(stored: impl IntoIterator<Item = DType>) -> DType {
+fn merged_dtype(stored: impl IntoIterator<Item = DType>) -> DType {
     if stored.into_iter().all(|dtype| dtype == DType::F32) { DType::F32 } else { DType::F16 }
 }
 

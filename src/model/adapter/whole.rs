@@ -1,6 +1,6 @@
 //! The tensors that an adapter replaces whole: PEFT's `modules_to_save`, among the modules outside the layers.
 
-use super::{Adapter, keeping_type, module};
+use super::{Adapter, merged_dtype, module};
 use crate::{
     graph::LowRank,
     model::{Checkpoint, HEAD, Param},
@@ -102,7 +102,7 @@ impl Adapter {
         let fits = [a.rows(), a.cols(), b.rows(), b.cols()] == [rank, matrix.cols(), matrix.rows(), rank];
         ensure!(fits, "at rank {rank}, its LoRA does not have the shape of `{name}`, which is {matrix:?}");
         self.has_merged = true;
-        Ok(matrix.plus_product(&b, &a, scale).convert(keeping_type([matrix.dtype()])))
+        Ok(matrix.plus_product(&b, &a, scale).convert(merged_dtype([matrix.dtype()])))
     }
 
     /// What PEFT is to load: each tensor with its name and shape, and the names for `modules_to_save`. A tied head is stored again.

@@ -14,6 +14,8 @@ use std::collections::BTreeMap;
 
 pub const LAYER_NORM_EPS: &str = "attention.layer_norm_epsilon";
 pub const RMS_NORM_EPS: &str = "attention.layer_norm_rms_epsilon";
+pub const SLIDING_WINDOW: &str = "attention.sliding_window";
+pub const SLIDING_PATTERN: &str = "attention.sliding_window_pattern";
 
 pub struct GgufReader<'a> {
     pub family: Family,

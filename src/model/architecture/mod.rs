@@ -14,7 +14,7 @@ mod rope;
 pub use config::{Architecture, Config};
 pub use conv::conv_taps;
 pub use experts::{Experts, ExpertsForm};
-pub use gguf::{GgufReader, GgufWriter, LAYER_NORM_EPS, RMS_NORM_EPS};
+pub use gguf::{GgufReader, GgufWriter, LAYER_NORM_EPS, RMS_NORM_EPS, SLIDING_PATTERN, SLIDING_WINDOW};
 pub use layer::{Layer, LayerType, Sizes, head_size};
 pub use module::Module;
 pub use names::{ExpertLayout, Family};

@@ -4,7 +4,10 @@ use super::llama::{Llama, qkv};
 use crate::{
     format::json::{Json, real},
     graph::{Activation, AttentionSpec, Value},
-    model::architecture::{Architecture, Family, GgufReader, GgufValues, GgufWriter, LayerType, Module, Rotary, Sizes},
+    model::architecture::{
+        Architecture, Family, GgufReader, GgufValues, GgufWriter, LayerType, Module, Rotary, SLIDING_PATTERN, SLIDING_WINDOW,
+        Sizes,
+    },
 };
 use anyhow::{Result, ensure};
 use serde_json::json;
@@ -13,8 +16,6 @@ use std::num::NonZeroUsize;
 /// Every sixth layer has no window, unless a file says otherwise.
 const PERIOD: usize = 6;
 const SLIDING_THETA: f32 = 10_000.0;
-pub(super) const GGUF_PATTERN: &str = "attention.sliding_window_pattern";
-const GGUF_WINDOW: &str = "attention.sliding_window";
 const SOFT_CAP: &str = "final_logit_softcapping";
 
 #[derive(Debug, PartialEq)]
@@ -105,8 +106,8 @@ impl Architecture for Gemma3 {
         let slides = &self.gemma.slides;
         // llama.cpp takes this family's pattern as a period.
         match (1..=slides.len() + 1).find(|&period| periodic(slides.len(), period) == *slides) {
-            Some(period) => gguf.size(GGUF_PATTERN, period),
-            None => gguf.key(GGUF_PATTERN, slides.clone()),
+            Some(period) => gguf.size(SLIDING_PATTERN, period),
+            None => gguf.key(SLIDING_PATTERN, slides.clone()),
         }
         self.gemma.to_gguf(gguf, &self.gemma.llama)
     }
@@ -181,9 +182,9 @@ impl Gemma {
 
     pub fn from_gguf(gguf: &mut GgufReader) -> Result<Self> {
         let (mut llama, key) = (Llama::from_gguf(gguf)?, |name| gguf.family.gguf_key(name));
-        let (keys, count, pattern) = (&*gguf.keys, llama.layers.len(), key(GGUF_PATTERN));
+        let (keys, count, pattern) = (&*gguf.keys, llama.layers.len(), key(SLIDING_PATTERN));
         let slides = match keys.0.get(&pattern) {
-            _ if !keys.is_set(&key(GGUF_WINDOW)) => vec![false; count],
+            _ if !keys.is_set(&key(SLIDING_WINDOW)) => vec![false; count],
             Some(list) if list.is_array() => keys.per_layer(&pattern, count)?,
             _ => periodic(count, keys.optional_size(&pattern)?.unwrap_or(PERIOD)),
         };
@@ -194,10 +195,10 @@ impl Gemma {
             layer.heads.size = size;
             layer.checked()?;
         }
-        let window = if slides.contains(&true) { gguf.take_size(GGUF_WINDOW)? } else { context };
+        let window = if slides.contains(&true) { gguf.take_size(SLIDING_WINDOW)? } else { context };
         let soft_cap = gguf.take::<f32>(SOFT_CAP)?.filter(|&cap| cap != 0.0);
         ensure!(soft_cap.is_none_or(|cap| cap > 0.0), "`{SOFT_CAP}` must be above 0");
-        for name in [GGUF_PATTERN, GGUF_WINDOW] {
+        for name in [SLIDING_PATTERN, SLIDING_WINDOW] {
             gguf.take::<serde_json::Value>(name)?;
         }
         Ok(Self { llama, slides, window, sliding_rotary: gguf.sliding_rotary(size, SLIDING_THETA)?, soft_cap })
@@ -205,7 +206,7 @@ impl Gemma {
 
     /// All keys but the pattern. `llama` has the head size of the layers with no window.
     pub fn to_gguf(&self, gguf: &mut GgufWriter, llama: &Llama) -> Result<()> {
-        gguf.size(GGUF_WINDOW, self.window);
+        gguf.size(SLIDING_WINDOW, self.window);
         self.soft_cap.into_iter().for_each(|cap| gguf.key(SOFT_CAP, cap));
         gguf.sliding_rotary(&self.sliding_rotary)?;
         llama.to_gguf(gguf)

@@ -3,14 +3,13 @@
 //! The small models give each layer an input of its own, and their last layers reuse earlier keys and values. In the
 //! large ones, a layer with no window makes its values with the keys' matrix. One has experts beside its feed-forward network.
 
-use super::{
-    gemma3::{GGUF_PATTERN, Gemma},
-    llama::Llama,
-};
+use super::{gemma3::Gemma, llama::Llama};
 use crate::{
     format::json::{Json, MAX_SIZE},
     graph::{Activation, Graph, Value},
-    model::architecture::{Architecture, Experts, ExpertsForm, Family, GgufReader, GgufWriter, Layer, Module, Rotary, Sizes},
+    model::architecture::{
+        Architecture, Experts, ExpertsForm, Family, GgufReader, GgufWriter, Layer, Module, Rotary, SLIDING_PATTERN, Sizes,
+    },
 };
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
@@ -177,7 +176,7 @@ impl Architecture for Gemma4 {
     fn to_gguf(&self, gguf: &mut GgufWriter) -> Result<()> {
         let mut llama = self.gemma.llama.clone();
         llama.layers.iter_mut().for_each(|layer| layer.heads.size = llama.rotary.head_size());
-        gguf.key(GGUF_PATTERN, self.gemma.slides.clone());
+        gguf.key(SLIDING_PATTERN, self.gemma.slides.clone());
         gguf.size("attention.key_length_swa", self.gemma.sliding_rotary.head_size());
         gguf.size("attention.value_length_swa", self.gemma.sliding_rotary.head_size());
         gguf.size(GGUF_SHARED, llama.layers.len() - self.first_shared);

@@ -5,14 +5,14 @@ use crate::{
     format::json::{Json, real},
     graph::{Activation, AttentionSpec, Value},
     model::architecture::{
-        Architecture, ExpertLayout, Experts, ExpertsForm, Family, GgufReader, GgufWriter, LayerType, Module, Rotary, Sizes,
+        Architecture, ExpertLayout, Experts, ExpertsForm, Family, GgufReader, GgufWriter, LayerType, Module, Rotary,
+        SLIDING_WINDOW, Sizes,
     },
 };
 use anyhow::{Result, ensure};
 use serde_json::json;
 use std::num::NonZeroUsize;
 
-const GGUF_WINDOW: &str = "attention.sliding_window";
 /// GGUF has no key for it.
 const USUAL_LIMIT: f32 = 7.0;
 
@@ -115,7 +115,7 @@ impl Architecture for GptOss {
         let (mut llama, experts) = (Llama::from_gguf(gguf)?, Experts::from_gguf(gguf)?);
         gguf.keys.allow(&gguf.family.gguf_key("rope.freq_base_swa"), &[llama.rotary.theta])?;
         llama.layers.iter_mut().for_each(|layer| layer.ffn = experts.ffn);
-        let (layer_types, window) = (alternating(llama.layers.len()), gguf.take_size(GGUF_WINDOW)?);
+        let (layer_types, window) = (alternating(llama.layers.len()), gguf.take_size(SLIDING_WINDOW)?);
         Ok(Self { llama, experts, layer_types, window, swiglu_limit: USUAL_LIMIT })
     }
 
@@ -124,7 +124,7 @@ impl Architecture for GptOss {
         ensure!(limit == USUAL_LIMIT, "`swiglu_limit` is {limit}, and GGUF has only {USUAL_LIMIT}");
         let alternates = self.layer_types == alternating(self.layer_types.len());
         ensure!(alternates, "`layer_types` does not alternate from a sliding layer on, as GGUF needs");
-        gguf.size(GGUF_WINDOW, self.window);
+        gguf.size(SLIDING_WINDOW, self.window);
         self.experts.to_gguf(gguf);
         self.llama.to_gguf(gguf)
     }

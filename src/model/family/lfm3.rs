@@ -10,15 +10,13 @@ use crate::{
     model::architecture::{
         Architecture, Family, GgufReader, GgufWriter,
         LayerType::{Conv, FullAttention, SlidingAttention},
-        Module, Rotary, Sizes,
+        Module, Rotary, SLIDING_PATTERN, SLIDING_WINDOW, Sizes,
     },
 };
 use anyhow::{Context, Result};
 use serde_json::json;
 use std::num::NonZeroUsize;
 
-const WINDOW: &str = "attention.sliding_window";
-const PATTERN: &str = "attention.sliding_window_pattern";
 const SLIDING_THETA: f32 = 1e4;
 
 #[derive(Debug, PartialEq)]
@@ -99,17 +97,20 @@ impl Architecture for Lfm3 {
     }
 
     fn from_gguf(gguf: &mut GgufReader) -> Result<Self> {
-        let (mut lfm2, pattern) = (Lfm2::from_gguf(gguf)?, gguf.family.gguf_key(PATTERN));
-        if gguf.keys.is_set(&gguf.family.gguf_key(WINDOW)) || gguf.keys.is_set(&pattern) {
+        let (mut lfm2, pattern) = (Lfm2::from_gguf(gguf)?, gguf.family.gguf_key(SLIDING_PATTERN));
+        if gguf.keys.is_set(&gguf.family.gguf_key(SLIDING_WINDOW)) || gguf.keys.is_set(&pattern) {
             let slides: Vec<bool> = gguf.keys.per_layer(&pattern, lfm2.kinds.len())?;
             for (kind, _) in lfm2.kinds.iter_mut().zip(slides).filter(|(kind, slides)| *slides && **kind != Conv) {
                 *kind = SlidingAttention;
             }
         }
         let sliding = lfm2.kinds.contains(&SlidingAttention).then(|| {
-            anyhow::Ok((gguf.take_size(WINDOW)?.try_into()?, gguf.sliding_rotary(lfm2.llama.rotary.head_size(), SLIDING_THETA)?))
+            anyhow::Ok((
+                gguf.take_size(SLIDING_WINDOW)?.try_into()?,
+                gguf.sliding_rotary(lfm2.llama.rotary.head_size(), SLIDING_THETA)?,
+            ))
         });
-        gguf.take::<usize>(WINDOW)?;
+        gguf.take::<usize>(SLIDING_WINDOW)?;
         gguf.keys.0.remove(&pattern);
         // No key states these two.
         let has = |kind: &str| gguf.tensors.keys().any(|name| name.contains(kind));
@@ -123,8 +124,8 @@ impl Architecture for Lfm3 {
 
     fn to_gguf(&self, gguf: &mut GgufWriter) -> Result<()> {
         if let Some((window, rotary)) = &self.sliding {
-            gguf.size(WINDOW, window.get());
-            gguf.key(PATTERN, Vec::from_iter(self.lfm2.kinds.iter().map(|&kind| kind == SlidingAttention)));
+            gguf.size(SLIDING_WINDOW, window.get());
+            gguf.key(SLIDING_PATTERN, Vec::from_iter(self.lfm2.kinds.iter().map(|&kind| kind == SlidingAttention)));
             gguf.sliding_rotary(rotary)?;
         }
         self.lfm2.to_gguf(gguf)

@@ -67,6 +67,12 @@ impl Llama {
         Ok((Sizes { vocab, context, width, tied: json.get("tie_word_embeddings")?.unwrap_or(false) }, llama))
     }
 
+    /// As [`Self::read`], for a GGUF file.
+    pub fn read_gguf<'a>(gguf: &mut GgufReader<'a>, rotary: fn(&mut GgufReader<'a>, usize) -> Result<Rotary>) -> Result<Self> {
+        let layers = gguf.layers()?;
+        Ok(Self { rotary: rotary(gguf, layers[0].heads.size)?, norm_eps: gguf.positive(RMS_NORM_EPS)?, layers })
+    }
+
     /// The keys that [`Self::read`] reads, without RoPE's.
     pub fn sizes_json(&self, sizes: Sizes) -> Result<Json> {
         let Layer { heads, ffn } = Layer::uniform(&self.layers)?;
@@ -118,8 +124,7 @@ impl Architecture for Llama {
     }
 
     fn from_gguf(gguf: &mut GgufReader) -> Result<Self> {
-        let layers = gguf.layers()?;
-        Ok(Self { rotary: gguf.rotary(layers[0].heads.size)?, norm_eps: gguf.positive(RMS_NORM_EPS)?, layers })
+        Self::read_gguf(gguf, GgufReader::rotary)
     }
 
     fn to_gguf(&self, gguf: &mut GgufWriter) -> Result<()> {

@@ -2,7 +2,7 @@
 //!
 //! [`Rotary`]: crate::model::architecture::Rotary
 
-use super::{llama::Llama, mistral::Mistral};
+use super::mistral::Mistral;
 use crate::{
     format::json::Json,
     model::architecture::{Architecture, Family, GgufReader, GgufWriter, Module, Sizes},
@@ -16,14 +16,7 @@ pub struct Ministral3(Mistral);
 impl Architecture for Ministral3 {
     fn family() -> Family {
         let (model_type, class) = ("ministral3", "Ministral3ForCausalLM");
-        Family {
-            model_type,
-            class,
-            wrappers: &["mistral3"],
-            adapts_wrapper: true,
-            gguf_architecture: "mistral3",
-            ..Llama::family()
-        }
+        Family { model_type, class, gguf_architecture: "mistral3", gguf_marker: None, ..Mistral::family() }
     }
 
     fn build(&self, m: &mut Module) {

@@ -4,13 +4,11 @@ use super::llama::{Llama, qkv};
 use crate::{
     format::json::Json,
     graph::{AttentionSpec, Value},
-    model::architecture::{Architecture, Family, GgufReader, GgufWriter, Layer, Module, Sizes},
+    model::architecture::{Architecture, Family, GgufReader, GgufWriter, Layer, Module, SLIDING_WINDOW, Sizes},
 };
 use anyhow::Result;
 use serde_json::json;
 use std::num::NonZeroUsize;
-
-pub(super) const GGUF_WINDOW: &str = "attention.sliding_window";
 
 #[derive(Debug, PartialEq)]
 pub struct Mistral {
@@ -20,6 +18,11 @@ pub struct Mistral {
 }
 
 impl Mistral {
+    /// In a GGUF file, a window of 0 is none.
+    pub fn with_gguf_window(llama: Llama, gguf: &mut GgufReader) -> Result<Self> {
+        Ok(Self { llama, window: gguf.take(SLIDING_WINDOW)?.filter(|&window| window > 0) })
+    }
+
     /// RoPE and attention. A window that holds the whole context is no window.
     pub fn attend(&self, m: &mut Module, layer: Layer, [q, k, v]: [Value; 3]) -> Value {
         let window = self.window.filter(|&window| window < m.sizes.context).and_then(NonZeroUsize::new);
@@ -37,7 +40,7 @@ impl Architecture for Mistral {
             class,
             wrappers: &["mistral3"],
             adapts_wrapper: true,
-            gguf_marker: Some(GGUF_WINDOW),
+            gguf_marker: Some(SLIDING_WINDOW),
             ..Llama::family()
         }
     }
@@ -62,12 +65,12 @@ impl Architecture for Mistral {
     }
 
     fn from_gguf(gguf: &mut GgufReader) -> Result<Self> {
-        Ok(Self { window: gguf.take(GGUF_WINDOW)?.filter(|&window| window > 0), llama: Llama::from_gguf(gguf)? })
+        Self::with_gguf_window(Llama::from_gguf(gguf)?, gguf)
     }
 
     fn to_gguf(&self, gguf: &mut GgufWriter) -> Result<()> {
         if let Some(window) = self.window {
-            gguf.size(GGUF_WINDOW, window);
+            gguf.size(SLIDING_WINDOW, window);
         }
         self.llama.to_gguf(gguf)
     }

@@ -1,13 +1,10 @@
 //! Phi-3, Phi-4 and Phi-4-mini: Mistral with fused projections. RoPE may rotate part of a head, and may be LongRoPE.
 
-use super::{
-    llama::Llama,
-    mistral::{GGUF_WINDOW, Mistral},
-};
+use super::{llama::Llama, mistral::Mistral};
 use crate::{
     format::json::Json,
     graph::Activation,
-    model::architecture::{Architecture, Family, GgufReader, GgufWriter, Layer, Module, RMS_NORM_EPS, Rotary, Sizes},
+    model::architecture::{Architecture, Family, GgufReader, GgufWriter, Layer, Module, Rotary, Sizes},
 };
 use anyhow::Result;
 use serde_json::json;
@@ -50,9 +47,7 @@ impl Architecture for Phi3 {
     }
 
     fn from_gguf(gguf: &mut GgufReader) -> Result<Self> {
-        let (layers, window) = (gguf.layers()?, gguf.take(GGUF_WINDOW)?.filter(|&window| window > 0));
-        let llama = Llama { rotary: gguf.partial_rotary(layers[0].heads.size)?, norm_eps: gguf.positive(RMS_NORM_EPS)?, layers };
-        Ok(Self(Mistral { llama, window }))
+        Mistral::with_gguf_window(Llama::read_gguf(gguf, GgufReader::partial_rotary)?, gguf).map(Self)
     }
 
     fn to_gguf(&self, gguf: &mut GgufWriter) -> Result<()> {

@@ -7,7 +7,7 @@ use crate::{
     model::architecture::{
         Architecture, Axis, Family, GgufReader, GgufValues, GgufWriter, Layer,
         LayerType::{self, FullAttention, LinearAttention},
-        Module, RMS_NORM_EPS, Rotary, Sizes, conv_taps,
+        Module, Rotary, Sizes, conv_taps,
     },
 };
 use anyhow::{Result, ensure};
@@ -158,8 +158,7 @@ impl Architecture for Qwen35 {
     }
 
     fn from_gguf(gguf: &mut GgufReader) -> Result<Self> {
-        let (family, layers) = (gguf.family, gguf.layers()?);
-        let llama = Llama { rotary: gguf.partial_rotary(layers[0].heads.size)?, norm_eps: gguf.positive(RMS_NORM_EPS)?, layers };
+        let (family, llama) = (gguf.family, Llama::read_gguf(gguf, GgufReader::partial_rotary)?);
         let (keys, key, count) = (&*gguf.keys, |name| family.gguf_key(name), llama.layers.len());
         let kinds = match keys.is_set(&key(RECURRENT_LAYERS)) {
             true => keys.per_layer(&key(RECURRENT_LAYERS), count)?.into_iter().map(kind).collect(),

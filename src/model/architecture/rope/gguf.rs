@@ -50,7 +50,7 @@ impl GgufReader<'_> {
         keys.allow(&key(TYPE), &["none", "linear", "yarn", "longrope"])?;
         let factor = nonzero(FACTOR)?.or(nonzero("rope.scale_linear")?).unwrap_or(1.0);
         let mut magnitude = nonzero(MAGNITUDE)?.unwrap_or(1.0);
-        let mut scalings = Vec::from_iter(per_pair.map(|divisors| plain.explain(divisors)));
+        let mut scalings = Vec::from_iter(per_pair.map(|divisors| plain.infer_scaling(divisors)));
         let kind = keys.get::<String>(&key(TYPE))?;
         if kind.as_deref() == Some("yarn") {
             let all_dim = nonzero("rope.scaling.yarn_log_multiplier")?.unwrap_or(0.0);
@@ -161,16 +161,16 @@ impl Rotary {
     }
 
     /// Finds the settings again that give these `divisors`, since a `config.json` can hold only those.
-    fn explain(&self, divisors: Vec<f32>) -> Scaling {
+    fn infer_scaling(&self, divisors: Vec<f32>) -> Scaling {
         let (factor, pairs) =
             (divisors.iter().copied().fold(1.0, f32::max), divisors.iter().filter(|&&divisor| divisor < STOPPED).count());
         let proportional = Scaling::Proportional { pairs, factor: if pairs == 0 { 1.0 } else { divisors[0] } };
         let llama3 = (0..24).map(|power| Scaling::Llama3 { factor, low: 1.0, high: 4.0, original_context: 1 << power });
-        let explains = |scaling: &Scaling| {
+        let fits = |scaling: &Scaling| {
             let found = Self { scaling: scaling.clone(), ..*self }.divisors();
             found.iter().zip(&divisors).all(|(found, stored)| (found / stored - 1.0).abs() < 1e-5)
         };
-        let found = (self.rotated == self.head_size).then_some(proportional).into_iter().chain(llama3).find(explains);
+        let found = (self.rotated == self.head_size).then_some(proportional).into_iter().chain(llama3).find(fits);
         found.unwrap_or(Scaling::Divisors(divisors))
     }
 }
