@@ -9,6 +9,7 @@ use crate::{
         safetensors::{Entry, read_safetensors, write_safetensors_header},
     },
     graph::{LowRank, Pairing},
+    hub::Id,
     model::{Checkpoint, Family, HEAD, storage::huggingface::text_name},
     tensor::{DType, Tensor},
     text::TokenizerSource,
@@ -41,12 +42,14 @@ impl Adapter {
 
     /// The model that the adapter in `folder` names, if `folder` holds no model itself.
     ///
-    /// A relative path is tried from the current folder, from the adapter's, and from the two around that.
+    /// A relative path is tried from the current folder, from the adapter's, and from the two around that. A hub id gets the
+    /// config's `revision`, as in PEFT.
     pub(crate) fn base_of(folder: &Path) -> Result<Option<String>> {
         if !Self::is_in(folder) || weight_files(folder, |_| true).is_ok() {
             return Ok(None);
         }
-        let name = Json::read(&folder.join(CONFIG))?.get::<String>("base_model_name_or_path")?.filter(|name| !name.is_empty());
+        let config = Json::read(&folder.join(CONFIG))?;
+        let name = config.get::<String>("base_model_name_or_path")?.filter(|name| !name.is_empty());
         let name = name.with_context(|| {
             format!(
                 "{0} is an adapter that does not name its model; name the model, and add `Options::adapter = {0}`",
@@ -54,7 +57,11 @@ impl Adapter {
             )
         })?;
         let places = [Path::new(""), folder, &folder.join(".."), &folder.join("../..")].map(|start| start.join(&name));
-        Ok(Some(places.into_iter().find(|path| path.exists()).map_or(name, |path| path.to_string_lossy().into_owned())))
+        if let Some(path) = places.into_iter().find(|path| path.exists()) {
+            return Ok(Some(path.to_string_lossy().into_owned()));
+        }
+        let revision = config.get::<String>("revision")?.filter(|revision| !revision.is_empty() && !name.contains('@'));
+        Ok(Some(revision.map(|revision| format!("{name}@{revision}")).unwrap_or(name)))
     }
 
     /// Reads an adapter, and fails unless it fits `base`.
@@ -101,10 +108,14 @@ impl Adapter {
         let (whole, modules_to_save) = self.whole_tensors(base)?;
         let is_wrapped = base.config.is_wrapped && base.config.family.adapts_wrapper;
         let has_head = whole.iter().any(|(param, _)| param.name == HEAD);
+        // PEFT knows no `@revision`, and has a key for it.
+        let pinned =
+            Id::parse(&base.name).filter(|id| id.revision != "main" && id.file.is_none() && !Path::new(&base.name).exists());
         let config = json!({
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": base.name,
+            "base_model_name_or_path": pinned.as_ref().map_or(&base.name, |id| &id.repo),
+            "revision": pinned.as_ref().map(|id| &id.revision),
             "r": self.rank,
             "lora_alpha": if self.alpha.fract() == 0.0 { json!(self.alpha as i64) } else { json!(real(self.alpha)) },
             "lora_dropout": 0.0,

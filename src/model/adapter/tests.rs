@@ -196,3 +196,14 @@ fn damaged_tensors_are_refused() {
     file::copy(&fixture("hf-llama3/model.safetensors"), &path).unwrap();
     assert_refused(Adapter::open(folder.path(), &base), &["is not an adapter's"]);
 }
+
+#[test]
+fn an_adapter_keeps_the_revision_of_its_model_under_peft_s_key() {
+    for (name, revision) in [("owner/name@v2", json!("v2")), ("owner/name", Value::Null)] {
+        let (base, folder) = (Checkpoint { name: name.into(), ..checkpoint("hf-llama3") }, tempfile::tempdir().unwrap());
+        random(&base, &[]).write(folder.path(), &base).unwrap();
+        let config = read_json(&folder.path().join("adapter_config.json"));
+        assert_eq!([&config["base_model_name_or_path"], &config["revision"]], [&json!("owner/name"), &revision]);
+        assert_eq!(Adapter::base_of(folder.path()).unwrap().unwrap(), name);
+    }
+}
