@@ -3,7 +3,10 @@
 use super::console::{note, printable, say};
 use crate::{
     hub::{Cached, Hub, Id},
-    model::Checkpoint,
+    model::{
+        Checkpoint,
+        gguf_name::{has_tag, is_gguf, is_model, starts_a_model},
+    },
 };
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
@@ -85,11 +88,11 @@ impl Remove {
         let Some(wanted) = &id.file else {
             return revision.map_or_else(|| hub.whole(&id.repo), |revision| hub.part(&id.repo, Some(revision), |_| true));
         };
-        let is_tagged = |name: &str| Id::has_tag(name, wanted) && (Id::starts_a_model(name) || name.contains("-of-000"));
+        let is_tagged = |name: &str| has_tag(name, wanted) && is_model(name);
         let cached = hub.part(&id.repo, revision, |name| Path::new(name).starts_with(wanted) || is_tagged(name))?;
         ensure!(!cached.files.is_empty(), "the cache has no file {wanted} of {}; see `shadelm list`", id.repo);
         let models =
-            Vec::from_iter(cached.files.iter().map(String::as_str).filter(|name| is_tagged(name) && Id::starts_a_model(name)));
+            Vec::from_iter(cached.files.iter().map(String::as_str).filter(|name| is_tagged(name) && starts_a_model(name)));
         ensure!(models.len() <= 1, "{wanted} fits several files of {}; name one of: {}", id.repo, models.join(", "));
         Ok(cached)
     }
@@ -107,7 +110,7 @@ fn show(all: &[Cached], as_json: bool) -> Result<()> {
             continue;
         }
         say(format_args!("{:>10}  {}", ByteSize(*bytes).to_string(), printable(repo)))?;
-        let mut ggufs = files.iter().filter(|name| name.to_lowercase().ends_with(".gguf"));
+        let mut ggufs = files.iter().filter(|name| is_gguf(name));
         ggufs.try_for_each(|name| say(format_args!("{:>14}{}", "", printable(name))))?;
     }
     Ok(())

@@ -6,7 +6,7 @@ mod engine;
 mod grammar_cache;
 mod policy;
 mod prompt_lookup;
-mod request;
+pub(crate) mod request;
 mod request_state;
 mod rng;
 mod scheduler;

@@ -4,7 +4,7 @@ use crate::{
     graph::{Choice, Sampling},
     text::{AnswerFormat, ToolCallDelta},
 };
-use anyhow::Error;
+use anyhow::{Error, Result, bail, ensure};
 use serde::Serialize;
 
 /// Names a request to an engine.
@@ -48,6 +48,21 @@ pub struct Request {
 impl Request {
     /// The longest [`Self::schema`], written without spaces.
     pub const MAX_SCHEMA_BYTES: usize = 64 << 10;
+}
+
+/// Fails on a prompt that is empty, is longer than the `context` or has an id past the vocabulary.
+pub fn check_prompt(prompt: &[u32], context: usize, vocab: usize) -> Result<()> {
+    ensure!(!prompt.is_empty(), "the prompt is empty");
+    check_tokens(prompt, prompt.len(), context, vocab)
+}
+
+/// The `tokens` belong to a sequence that takes this many `positions`.
+pub fn check_tokens(tokens: &[u32], positions: usize, context: usize, vocab: usize) -> Result<()> {
+    ensure!(positions <= context, "the prompt has {positions} tokens, but the context holds {context}");
+    match tokens.iter().find(|&&id| id as usize >= vocab) {
+        Some(id) => bail!("token id {id} is out of range: the model has {vocab} tokens"),
+        None => Ok(()),
+    }
 }
 
 /// One new token.

@@ -23,21 +23,6 @@ impl Id {
         (is_plain && id.repo.split('/').count() == 2).then_some(id)
     }
 
-    /// Whether a GGUF file has `tag` as a word of its name, in any letter case, as for llama.cpp's `owner/name:Q4_K_M`.
-    pub fn has_tag(name: &str, tag: &str) -> bool {
-        let (name, tag) = (format!("/{}", name.to_lowercase()), tag.to_lowercase());
-        let is_word = |at: usize| name[..at].ends_with(['/', '-', '.', '_']) && name[at + tag.len()..].starts_with(['-', '.']);
-        name.ends_with(".gguf") && name.match_indices(&tag).any(|(at, _)| is_word(at))
-    }
-
-    /// Whether a GGUF file is neither a helper, such as a vision projector or a draft head, nor a later part of a split file.
-    pub fn starts_a_model(name: &str) -> bool {
-        let is_helper = ["imatrix", "mtp-", "eagle3-", "dflash-", "dspark-"]
-            .iter()
-            .any(|word| name.rsplit('/').next().unwrap_or(name).starts_with(word));
-        !is_helper && !name.contains("mmproj") && (!name.contains("-of-000") || name.contains("-00001-of-"))
-    }
-
     fn from_name(text: &str) -> Option<Self> {
         let head = |text: &str| text.split(['@', ':']).next().map(String::from);
         let after = |mark| head(text.split_once(mark)?.1);

@@ -5,6 +5,8 @@ mod architecture;
 mod checkpoint;
 mod convert;
 mod family;
+#[cfg(feature = "hub")]
+pub(crate) mod gguf_name;
 mod initial;
 mod mix;
 mod open;

@@ -5,14 +5,17 @@
 
 use super::{record::Record, stepper::Stepper};
 use crate::{
-    format::{file, safetensors::write_safetensors_header},
+    format::{
+        file,
+        safetensors::{read_safetensors, write_safetensors_header},
+    },
     graph::{Graph, State, Weight},
     load::Model,
     model::{Adapter, Checkpoint},
     tensor::{Bytes, DType, Tensor},
 };
 use anyhow::{Context, Result, anyhow, ensure};
-use safetensors::{Dtype, SafeTensors};
+use safetensors::Dtype;
 use std::{collections::BTreeMap, io::Write, path::Path};
 use xxhash_rust::xxh3::Xxh3;
 
@@ -102,15 +105,12 @@ fn hex(hash: &Xxh3) -> String {
 /// Each entry with its mapped bytes.
 fn read(folder: &Path, entries: Vec<Entry>) -> Result<Vec<(Entry, Bytes)>> {
     let path = folder.join(STATE);
-    let bytes = file::map(&path)?;
     let damaged = || format!("{} is truncated or damaged; {DAMAGED}", path.display());
-    let (header, metadata) = SafeTensors::read_metadata(&bytes).with_context(damaged)?;
-    let data = bytes.slice(size_of::<u64>() + header..bytes.len());
+    let mut stored = read_safetensors(&file::map(&path)?).with_context(damaged)?;
     let find = |entry: Entry| {
-        let range = metadata.info(&entry.key).map(|info| info.data_offsets.0..info.data_offsets.1);
-        let range = range.filter(|range| range.len() == entry.size());
-        let range = range.with_context(|| format!("{} has no `{}` of the model's size", path.display(), entry.key))?;
-        Ok((entry, data.slice(range)))
+        let bytes = stored.remove(&entry.key).map(|tensor| tensor.bytes).filter(|bytes| bytes.len() == entry.size());
+        let bytes = bytes.with_context(|| format!("{} has no `{}` of the model's size", path.display(), entry.key))?;
+        Ok((entry, bytes))
     };
     entries.into_iter().map(find).collect()
 }

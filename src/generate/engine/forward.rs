@@ -1,7 +1,10 @@
 //! The forward pass by itself, for callers that choose their own tokens or look inside the model.
 
 use super::{Engine, RequestId, RequestState, Sequence, Task};
-use crate::graph::{PAGE, Value};
+use crate::{
+    generate::request::check_tokens,
+    graph::{PAGE, Value},
+};
 use anyhow::{Context, Result, ensure};
 use std::collections::HashSet;
 
@@ -92,7 +95,7 @@ impl Engine {
             ensure!(seen.insert(sequence), "sequence {sequence} is fed twice in one batch");
             ensure!(position <= length, "sequence {sequence} has {length} tokens, so it cannot go on at position {position}");
             ensure!(!tokens.is_empty(), "sequence {sequence} is fed no tokens");
-            self.check_tokens(tokens, feed.end()).with_context(|| format!("sequence {sequence}"))?;
+            check_tokens(tokens, feed.end(), self.context, self.vocab).with_context(|| format!("sequence {sequence}"))?;
             needed += feed.end().next_multiple_of(PAGE);
             room += length.next_multiple_of(PAGE);
         }

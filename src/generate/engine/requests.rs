@@ -4,6 +4,7 @@ use super::Engine;
 use crate::{
     generate::{
         Request, RequestId,
+        request::{check_prompt, check_tokens},
         request_state::RequestState,
         rng::Xorshift,
         schema::{Grammar, Guide, Schemas},
@@ -13,7 +14,7 @@ use crate::{
     graph::{LogitsProcessor, MAX_TOP},
     text::{ChatOptions, Generation, Message, NO_TOKENIZER, chat::AnswerParser},
 };
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 impl Engine {
     /// Continues these ids with the model's own sampling settings, until an end token.
@@ -129,7 +130,7 @@ impl Engine {
         let top = top.min(self.vocab);
         ensure!(tokens.len() >= 2, "scoring needs at least two tokens");
         let remaining = tokens.len() - 1;
-        self.check_tokens(&tokens, remaining)?;
+        check_tokens(&tokens, remaining, self.context, self.vocab)?;
         self.enqueue(tokens, Task::Score { top }, 0, RequestState { top, ..RequestState::ids(remaining) })
     }
 
@@ -142,8 +143,7 @@ impl Engine {
 
     /// Fails on a prompt that is empty, is longer than the context or has an id past the vocabulary.
     pub fn check_prompt(&self, prompt: &[u32]) -> Result<()> {
-        ensure!(!prompt.is_empty(), "the prompt is empty");
-        self.check_tokens(prompt, prompt.len())
+        check_prompt(prompt, self.context, self.vocab)
     }
 
     /// Fails on a schema that [`Self::add`] would refuse. The first schema also indexes the vocabulary, so a call with
@@ -164,14 +164,6 @@ impl Engine {
             self.schemas.insert(schemas).compile(grammar, || true)
         };
         Ok(self.grammars.get_or_compile(grammar.key()?, compile)?.fork(ends_at_eos))
-    }
-
-    pub(super) fn check_tokens(&self, tokens: &[u32], positions: usize) -> Result<()> {
-        ensure!(positions <= self.context, "the prompt has {positions} tokens, but the context holds {}", self.context);
-        match tokens.iter().find(|&&id| id as usize >= self.vocab) {
-            Some(id) => bail!("token id {id} is out of range: the model has {} tokens", self.vocab),
-            None => Ok(()),
-        }
     }
 
     pub(super) fn enqueue(&mut self, tokens: Vec<u32>, task: Task, cache_salt: u64, state: RequestState) -> Result<RequestId> {

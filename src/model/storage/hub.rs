@@ -11,7 +11,10 @@ use crate::{
         huggingface::{CONFIG, GENERATION, INDEX, WEIGHTS},
     },
     hub::{Hub, Id, Snapshot},
-    model::Config,
+    model::{
+        Config,
+        gguf_name::{has_tag, is_gguf, starts_a_model},
+    },
     text::{
         EMBEDDING_FILES,
         tokenizer_files::{COMPANIONS, TOKENIZER},
@@ -48,18 +51,14 @@ pub(super) fn fetch(hub: &Hub, id: &Id, part: Part) -> Result<PathBuf> {
     })
 }
 
-fn is_gguf(name: &str) -> bool {
-    name.to_lowercase().ends_with(".gguf")
-}
-
 fn ggufs<'a>(snapshot: &'a Snapshot) -> Vec<&'a str> {
-    snapshot.files().filter(|name| is_gguf(name) && Id::starts_a_model(name)).collect()
+    snapshot.files().filter(|name| starts_a_model(name)).collect()
 }
 
-/// The GGUF file that [has the tag](Id::has_tag).
+/// The GGUF file that [has the tag](has_tag).
 fn find_gguf<'a>(snapshot: &'a Snapshot, repo: &str, tag: &str) -> Result<&'a str> {
     let all = ggufs(snapshot);
-    match Vec::from_iter(all.iter().copied().filter(|name| Id::has_tag(name, tag)))[..] {
+    match Vec::from_iter(all.iter().copied().filter(|name| has_tag(name, tag)))[..] {
         [name] => Ok(name),
         [] if all.is_empty() => bail!("{repo} has no file {tag}; it holds: {}", listed(snapshot.files())),
         [] => bail!("{repo} has no file {tag}; its GGUF files are: {}", listed(all)),
