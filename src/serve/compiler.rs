@@ -5,10 +5,9 @@ use super::{
     error::{ApiError, ApiResult},
     served_model::ServedModel,
 };
-use crate::generate::{Guide, Schemas};
+use crate::generate::{GrammarCache, Guide, Schemas};
 use std::{
-    collections::VecDeque,
-    sync::{Arc, Mutex, OnceLock, PoisonError},
+    sync::{Arc, OnceLock},
     thread,
     time::Duration,
 };
@@ -22,9 +21,6 @@ const THREADS_PER_KEY: usize = 2;
 /// Far more than a schema within the limits of size is known to take.
 const TIME_LIMIT: Duration = Duration::from_secs(10);
 
-/// An agent sends the same tools with every call, and may take turns with a few other sets.
-const CACHED_PER_KEY: usize = 4;
-
 pub struct SchemaCompiler {
     /// One for each model. Indexing a vocabulary takes time and memory, so it waits for the first schema.
     schemas: Arc<[OnceLock<ApiResult<Schemas>>]>,
@@ -37,25 +33,13 @@ type CacheKey = (usize, u64, String);
 
 struct PerKey {
     free_threads: Arc<Semaphore>,
-    /// The most recently used comes first.
-    cache: Mutex<VecDeque<(CacheKey, Guide)>>,
-}
-
-impl PerKey {
-    fn get_or_compile(&self, key: CacheKey, compile: impl FnOnce() -> anyhow::Result<Guide>) -> anyhow::Result<Guide> {
-        let cache = || self.cache.lock().unwrap_or_else(PoisonError::into_inner);
-        let found = cache().iter().find(|(known, _)| *known == key).map(|(_, guide)| guide.clone());
-        let (guide, mut cache) = (found.map_or_else(compile, Ok)?, cache());
-        cache.retain(|(known, _)| *known != key);
-        cache.push_front((key, guide.clone()));
-        cache.truncate(CACHED_PER_KEY);
-        Ok(guide)
-    }
+    cache: GrammarCache<CacheKey>,
 }
 
 impl SchemaCompiler {
     pub fn new(models: usize, keys: usize) -> Self {
-        let per_key = |_| Arc::new(PerKey { free_threads: Arc::new(Semaphore::new(THREADS_PER_KEY)), cache: Mutex::default() });
+        let per_key =
+            |_| Arc::new(PerKey { free_threads: Arc::new(Semaphore::new(THREADS_PER_KEY)), cache: GrammarCache::default() });
         let schemas = (0..models).map(|_| OnceLock::new()).collect();
         Self { schemas, keys: (0..keys.max(1)).map(per_key).collect(), time_limit: TIME_LIMIT }
     }
@@ -74,7 +58,7 @@ impl SchemaCompiler {
             let schemas = schemas[*index].get_or_init(|| Schemas::new(tokenizer, *vocab, end_tokens).map_err(ApiError::internal));
             let start = schemas.as_ref().map_err(Clone::clone).and_then(|schemas| {
                 let compile = || schemas.compile(&grammar, || !sender.is_closed());
-                grammar.key().and_then(|text| per_key.get_or_compile((*index, salt, text), compile)).map_err(refusal)
+                grammar.key().and_then(|text| per_key.cache.get_or_compile((*index, salt, text), compile)).map_err(refusal)
             });
             let _ = sender.send(start.map(|start| (0..count).map(|_| start.fork(ends_at_eos)).collect()));
             drop(permit);
@@ -134,7 +118,7 @@ mod tests {
                 compiled.push((key, salt));
                 Ok(guide.clone())
             };
-            compiler.keys[key].get_or_compile((0, salt, String::new()), compile).unwrap();
+            compiler.keys[key].cache.get_or_compile((0, salt, String::new()), compile).unwrap();
         }
         assert_eq!(compiled, [(0, 1), (1, 1), (0, 2), (0, 3), (0, 4), (0, 5), (0, 2)]);
     }

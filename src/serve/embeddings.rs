@@ -8,7 +8,7 @@ use super::{
     queue::{RequestQueue, Task},
     served_model::{Models, ServedModel},
 };
-use crate::text::normalize;
+use crate::{generate::EMBEDDING_BATCH, text::normalize};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -16,8 +16,6 @@ use std::sync::Arc;
 
 /// OpenAI's limit.
 const MAX_TEXTS: usize = 2048;
-/// The texts that an engine embeds together. A call gives it no more at a time, so that other calls get their turn.
-pub const BATCH: usize = 256;
 
 pub struct EmbeddingRequest {
     pub served: Arc<ServedModel>,
@@ -54,7 +52,7 @@ impl EmbeddingRequest {
         let mut fields = Fields::of_body(body)?;
         let served = models.choose(fields.value("model"), true)?.clone();
         let (texts, truncate) = (prompts(&mut fields, "input")?, fields.flag("truncate")?);
-        let dimensions = fields.within("dimensions", 1..=served.vocab)?;
+        let dimensions = fields.within("dimensions", 1..=served.embedding_size)?;
         let base64 = match fields.take::<String>("encoding_format")?.as_deref() {
             None | Some("float") => false,
             Some("base64") => true,
@@ -84,8 +82,9 @@ impl EmbeddingRequest {
 
     pub async fn run(self, queue: &RequestQueue) -> ApiResult<EmbeddingReply> {
         let mut data = Vec::new();
-        for (batch, texts) in self.texts.chunks(BATCH).enumerate() {
-            let tasks = (batch * BATCH..).zip(texts.iter().cloned().map(Task::Embed)).collect();
+        // The engine gets one batch at a time, so that other calls have their turn.
+        for (batch, texts) in self.texts.chunks(EMBEDDING_BATCH).enumerate() {
+            let tasks = (batch * EMBEDDING_BATCH..).zip(texts.iter().cloned().map(Task::Embed)).collect();
             let mut outputs = queue.submit(self.served.index, tasks).await?;
             while let Some((index, output)) = outputs.next().await? {
                 let vector = output.embedding.ok_or_else(|| ApiError::internal("the engine gave no embedding"))?;

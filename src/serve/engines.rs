@@ -1,8 +1,8 @@
 //! Loads several models, and several adapters of one of them, within one memory budget.
 
-use super::embeddings;
 use crate::{
     Device, Engine, Model, Options,
+    generate::EMBEDDING_BATCH,
     graph::{Footprint, Graph},
     tensor::Tensor,
     text::Tokenizer,
@@ -19,8 +19,7 @@ pub fn load_engines(mut models: Vec<Model>, adapters: &[PathBuf], device: &Devic
     if let ([model], []) = (&models[..], adapters) {
         return Ok(vec![load(model, device, options.clone())?]);
     }
-    let (bytes, mut device) =
-        (|graph: &Graph| graph.weights().iter().map(|weight| weight.tensor.size() as u64).sum::<u64>(), device.clone());
+    let mut device = device.clone();
     let mut weights: u64 = models.iter().map(|model| bytes(&model.graph)).sum();
     let base = models.first_mut().context("a server needs a model")?;
     let budget = match &mut device {
@@ -58,8 +57,13 @@ pub fn load_engines(mut models: Vec<Model>, adapters: &[PathBuf], device: &Devic
     models.iter().map(load_beside).collect()
 }
 
+/// A back end's own [`Footprint`] is known only once it has planned a step, so the memory is parted by the stored sizes.
+fn bytes(graph: &Graph) -> u64 {
+    graph.weights().iter().map(|weight| weight.tensor.size() as u64).sum()
+}
+
 fn load(model: &Model, device: &Device, options: Options) -> Result<Engine> {
-    model.load(device, &Options { batch: if model.embeds() { embeddings::BATCH } else { options.batch }, ..options })
+    model.load(device, &Options { batch: if model.embeds() { EMBEDDING_BATCH } else { options.batch }, ..options })
 }
 
 /// The adapter is not folded in, as that would make new weights.

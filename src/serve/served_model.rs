@@ -27,6 +27,8 @@ pub struct ServedModel {
     pub vocab: usize,
     /// `None` for a model that writes text.
     pub embedding: Option<Embedding>,
+    /// The numbers in an embedding, or 0.
+    pub embedding_size: usize,
 }
 
 impl ServedModel {
@@ -82,6 +84,7 @@ impl Models {
                 context: engine.context(),
                 vocab: engine.vocab(),
                 embedding: engine.embedding().cloned(),
+                embedding_size: engine.embedding_size().unwrap_or(0),
             }))
         };
         let all = engines.iter().enumerate().map(served).collect::<Result<_>>()?;

@@ -35,7 +35,7 @@ fn texts_are_embedded_in_order_and_in_either_encoding() {
         "context_length_exceeded"
     );
     error_of(post(EMBED, json!({"input": vec!["a"; 2049]})), 400, "the limit is 2048");
-    error_of(post(EMBED, json!({"input": "a", "dimensions": 9999})), 400, "`dimensions`");
+    error_of(post(EMBED, json!({"input": "a", "dimensions": 41})), 400, "`dimensions`: it must be between 1 and 40");
     error_of(post(EMBED, json!({"input": [999_999]})), 400, "`input[0]`: token id 999999 is out of range");
     error_of(post(EMBED, json!({"model": "chat", "input": "a"})), 400, "gives no embeddings");
     error_of(post(TEXT, json!({"model": "search", "prompt": "a"})), 400, "gives only embeddings");
