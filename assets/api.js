@@ -9,10 +9,7 @@ import { byId } from "./dom.js";
  * @typedef {{ choices: Choice[], usage?: { completion_tokens: number } }} Chunk
  */
 
-export class ApiError extends Error {
-  /** The name that OpenAI's clients know it by, if any. */
-  code = "";
-}
+export class ApiError extends Error {}
 
 /** @type {Record<string, string>} */
 const EXPLANATIONS = {
@@ -61,7 +58,7 @@ async function call(path, signal, body) {
   // A proxy's error may have any shape.
   const error = (await response.json().catch(() => null))?.error;
   const message = EXPLANATIONS[error?.code] ?? EXPLANATIONS[response.status] ?? error?.message;
-  throw Object.assign(new ApiError(message ?? `The server answered with error ${response.status}.`), { code: error?.code });
+  throw new ApiError(message ?? `The server answered with error ${response.status}.`);
 }
 
 /** @param {AbortSignal} [signal] */

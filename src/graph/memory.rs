@@ -12,6 +12,11 @@ impl Heads {
 }
 
 impl Graph {
+    /// The weights as they are stored. A GPU's own layout may take a little more.
+    pub fn weight_bytes(&self) -> u64 {
+        self.weights().iter().map(|weight| weight.tensor.size() as u64).sum()
+    }
+
     /// The longest sliding window of any attention op, or 0.
     pub(crate) fn window(&self) -> usize {
         let windows =

@@ -20,7 +20,7 @@ pub fn load_engines(mut models: Vec<Model>, adapters: &[PathBuf], device: &Devic
         return Ok(vec![load(model, device, options.clone())?]);
     }
     let mut device = device.clone();
-    let mut weights: u64 = models.iter().map(|model| bytes(&model.graph)).sum();
+    let mut weights: u64 = models.iter().map(|model| model.graph.weight_bytes()).sum();
     let base = models.first_mut().context("a server needs a model")?;
     let budget = match &mut device {
         Device::Gpu { device, .. } => {
@@ -44,22 +44,17 @@ pub fn load_engines(mut models: Vec<Model>, adapters: &[PathBuf], device: &Devic
         convert_now(&mut base.graph)?;
     }
     let adapted = adapters.iter().map(|folder| with_adapter(base, folder, options)).collect::<Result<Vec<_>>>()?;
-    weights += adapted.iter().map(|model| bytes(&model.graph).saturating_sub(bytes(&base.graph))).sum::<u64>();
+    weights += adapted.iter().map(|model| model.graph.weight_bytes().saturating_sub(base.graph.weight_bytes())).sum::<u64>();
     check(weights)?;
 
     models.extend(adapted);
     let share = (budget - weights) / models.len() as u64;
     let load_beside = |model: &Model| {
         let context = options.context.map(|context| context.min(model.checkpoint.config.context));
-        let options = Options { memory: Some(bytes(&model.graph) + share), context, ..options.clone() };
+        let options = Options { memory: Some(model.graph.weight_bytes() + share), context, ..options.clone() };
         load(model, &device, options).with_context(|| format!("cannot load {} beside the other models", model.checkpoint.name))
     };
     models.iter().map(load_beside).collect()
-}
-
-/// A back end's own [`Footprint`] is known only once it has planned a step, so the memory is parted by the stored sizes.
-fn bytes(graph: &Graph) -> u64 {
-    graph.weights().iter().map(|weight| weight.tensor.size() as u64).sum()
 }
 
 fn load(model: &Model, device: &Device, options: Options) -> Result<Engine> {
