@@ -4,6 +4,7 @@ use super::{
     interpreter::Interpreter,
     linear::{Linear, LinearGrad, Stacked},
     pool::Workers,
+    products::siblings,
     simd::dispatch,
 };
 use crate::graph::{ExpertOp, ExpertTerm, Graph, Node, Op, Routing, Term, Value};
@@ -12,7 +13,7 @@ use crate::graph::{ExpertOp, ExpertTerm, Graph, Node, Op, Routing, Term, Value};
 const TOKENS: usize = 16;
 
 /// The product that a node makes with a stacked matrix, and the value that chooses its experts.
-fn product(nodes: &[Node], node: &Node) -> Option<(Stacked, Value)> {
+pub fn product(nodes: &[Node], node: &Node) -> Option<(Stacked, Value)> {
     let (out, cols, choice) = match node.op {
         Op::Experts(ExpertOp::Linear { x, choice, .. }) => (node.width, nodes[x.0].width, choice),
         Op::Experts(ExpertOp::LinearGrad { dy, choice, .. }) => (nodes[dy.0].width, node.width, choice),
@@ -27,8 +28,13 @@ fn product(nodes: &[Node], node: &Node) -> Option<(Stacked, Value)> {
 
 /// The bytes of staging memory that the graph's experts need, in steps of up to `tokens`.
 pub fn staging_bytes(graph: &Graph, tokens: usize) -> usize {
-    let products = graph.nodes().iter().filter_map(|node| product(graph.nodes(), node));
-    products.map(|(shape, choice)| shape.staging_bytes(tokens, tokens * graph[choice].rows.per_token())).max().unwrap_or(0)
+    let bytes = graph.values().filter_map(|(value, node)| {
+        let (shape, choice) = product(graph.nodes(), node)?;
+        let used = graph[choice].rows.per_token();
+        let of_one_token = siblings(graph.nodes(), value).len() * Linear::staging_bytes(used, shape.cols);
+        Some(shape.staging_bytes(tokens, tokens * used).max(of_one_token))
+    });
+    bytes.max().unwrap_or(0)
 }
 
 /// The scratch bytes that each thread needs for them.
@@ -72,6 +78,9 @@ impl Mix<'_> {
 
 impl Interpreter {
     pub fn run_expert(&mut self, value: Value, op: ExpertOp, y: &mut [f32]) {
+        if matches!(op, ExpertOp::Linear { .. }) && self.ids.len() == 1 {
+            return self.run_linear(value, y);
+        }
         let Self { nodes, weights, workers, values, staging, settings, .. } = self;
         let (node, input) = (&nodes[value.0], |x: Value| values.get(x));
         let groups = product(nodes, node).map(|(shape, choice)| shape.group(input(choice), staging.get_mut()));

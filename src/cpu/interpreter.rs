@@ -2,10 +2,10 @@
 
 use super::{
     buffer::Buffer,
-    linear::Linear,
     plan::Plan,
     pool::{Pool, Workers},
-    rope::RopeTable,
+    products::Products,
+    rope::RopeTables,
     rowwise::Rowwise,
     token_history::locate,
     weights::Weights,
@@ -25,13 +25,10 @@ pub struct Interpreter {
     pub workers: Workers,
     pub values: Values,
     pub staging: Buffer,
-    /// The two products of a linear op's LoRA.
-    lora: Buffer,
-    /// The A and the input whose product starts `lora`. The parts of a fused matrix share that product.
-    low_rank_of: Option<(Weight, Value)>,
+    pub products: Products,
     /// The latest step's token for each row.
     pub ids: Vec<u32>,
-    rope_table: RopeTable,
+    rope_tables: RopeTables,
     /// The number of query-key pairs in the latest step, for profiles.
     pairs: usize,
     pub stats: Stats,
@@ -52,16 +49,27 @@ impl Values {
     pub fn get(&self, value: Value) -> &[f32] {
         &self.buffers[self.buffer_of[value.0]].as_ref().expect("no op writes to its own input").get()[..self.lengths[value.0]]
     }
+
+    /// Takes a value's buffer out to be written, and returns it with the number of floats in the value.
+    pub fn take(&mut self, value: Value) -> (Buffer, usize) {
+        (self.buffers[self.buffer_of[value.0]].take().expect("an earlier step panicked"), self.lengths[value.0])
+    }
+
+    pub fn put_back(&mut self, value: Value, buffer: Buffer) {
+        self.buffers[self.buffer_of[value.0]] = Some(buffer);
+    }
 }
 
 impl Interpreter {
     /// Each of the `threads` gets `scratch` bytes.
     pub fn new(graph: &Graph, settings: &Settings, plan: &Plan, level: Level, threads: usize, scratch: usize) -> Result<Self> {
         let layers = graph.nodes().chunk_by(|a, b| a.layer == b.layer).filter(|ops| ops[0].layer.is_some());
+        let weights = Weights::new(graph)?;
         Ok(Self {
             settings: settings.clone(),
             nodes: graph.nodes().to_vec(),
-            weights: Weights::new(graph)?,
+            products: Products::new(graph, &weights, threads, plan.lora)?,
+            weights,
             workers: Workers { level, pool: Pool::new(threads, scratch)? },
             values: Values {
                 buffer_of: plan.buffer_of.clone(),
@@ -69,10 +77,8 @@ impl Interpreter {
                 buffers: plan.buffers.iter().map(|&bytes| Buffer::new(bytes).map(Some)).collect::<Result<_>>()?,
             },
             staging: Buffer::new(plan.staging)?,
-            lora: Buffer::new(plan.lora)?,
-            low_rank_of: None,
             ids: Vec::with_capacity(settings.rows),
-            rope_table: RopeTable::new(plan.rope_table),
+            rope_tables: RopeTables::default(),
             pairs: 0,
             stats: Stats {
                 bytes: 0,
@@ -86,8 +92,8 @@ impl Interpreter {
 
     /// Sizes every value for the step's rows.
     pub fn begin(&mut self, step: &Step) {
-        self.rope_table.forget();
-        self.low_rank_of = None;
+        self.rope_tables.forget();
+        self.products.forget();
         self.pairs = step.pairs();
         for (length, node) in self.values.lengths.iter_mut().zip(&self.nodes) {
             *length = step.count(node.rows) * node.width;
@@ -96,11 +102,10 @@ impl Interpreter {
 
     /// Lets `op` fill a value, then shows it to `after`.
     pub fn compute(&mut self, value: Value, after: After, op: impl FnOnce(&mut Self, &mut [f32]) -> Result<()>) -> Result<()> {
-        let index = self.values.buffer_of[value.0];
-        let mut buffer = self.values.buffers[index].take().expect("an earlier step panicked");
-        let y = &mut buffer.get_mut()[..self.values.lengths[value.0]];
+        let (mut buffer, length) = self.values.take(value);
+        let y = &mut buffer.get_mut()[..length];
         let result = self.timed(self.nodes[value.0].op.name(), |interpreter| op(interpreter, y)).and_then(|()| after(value, y));
-        self.values.buffers[index] = Some(buffer);
+        self.values.put_back(value, buffer);
         self.count(|interpreter| interpreter.cost(value));
         result
     }
@@ -119,28 +124,12 @@ impl Interpreter {
                     table.dtype.decode(table.slice(index..index + 1).bytes, y);
                 }
             }
-            Op::Linear { x, weight, bias, lora } => {
-                let mut linear = |x: &[f32], weight: Weight, bias: Option<Weight>, y: &mut [f32]| {
-                    let linear = Linear { x, weight: self.weights.matrix(weight), bias: bias.map(vector) };
-                    linear.run(workers, self.settings.math, self.staging.get_mut(), y);
-                };
-                linear(input(x), weight, bias, y);
-                if let Some(Lora { a, b, scale }) = lora {
-                    let (low_rank, rest) = self.lora.get_mut().split_at_mut(y.len() / width * self.weights.matrix(a).rows);
-                    let delta = &mut rest[..y.len()];
-                    if self.low_rank_of.replace((a, x)) != Some((a, x)) {
-                        linear(input(x), a, None, low_rank);
-                        low_rank.iter_mut().for_each(|low_rank| *low_rank *= scale);
-                    }
-                    linear(low_rank, b, None, delta);
-                    y.iter_mut().zip(delta).for_each(|(y, delta)| *y += *delta);
-                }
-            }
+            Op::Linear { .. } => self.run_linear(value, y),
             Op::Norm { x, norm } => {
                 Rowwise::Norm { x: input(x), norm, gain: norm.gain.map(vector), bias: norm.bias.map(vector) }
                     .run(workers, y, width);
             }
-            Op::Rope { x, ref rope } => self.rope_table.rotate(workers, step, rope, input(x), y),
+            Op::Rope { x, ref rope } => self.rope_tables.rotate(workers, step, rope, input(x), y),
             Op::Activate { x, activation } => Rowwise::Activate { x: input(x), activation }.run(workers, y, width),
             Op::Gated { gate, up, activation } => {
                 Rowwise::Gated { gate: input(gate), up: input(up), activation }.run(workers, y, width)

@@ -1,7 +1,7 @@
 //! The KV caches of all of a graph's attention ops, in inference.
 
 use super::{attention::Attention, cache::Cache, element::Element, interpreter::Interpreter, pool::Workers, simd::dispatch};
-use crate::graph::{AttentionSpec, CacheType, Capacity, Graph, Heads, Op, Pool, Settings, Step, Value};
+use crate::graph::{AttentionSpec, CacheType, Capacity, Graph, Heads, Op, PAGE, Pool, Settings, Step, Value};
 use anyhow::Result;
 use std::collections::BTreeMap;
 
@@ -10,6 +10,8 @@ pub struct KvCaches {
     caches: BTreeMap<Value, (CacheType, Cache)>,
     /// The owner of each attention op's cache.
     owners: BTreeMap<Value, Value>,
+    /// Working memory for one token's scores, which grows with the longest sequence.
+    scores: Vec<[f32; PAGE]>,
 }
 
 /// A cache before it has memory.
@@ -47,7 +49,7 @@ impl KvCaches {
             Ok((owner, (cache_type, Cache::new(heads, capacity.of(pool), slot_bytes)?)))
         });
         let owners = attention_ops(graph).map(|(value, _)| (value, graph.cache_owner(value)));
-        Ok(Self { caches: caches.collect::<Result<_>>()?, owners: owners.collect() })
+        Ok(Self { caches: caches.collect::<Result<_>>()?, owners: owners.collect(), scores: Vec::new() })
     }
 
     /// The staging bytes that an attention op needs for its rotated queries and keys.
@@ -74,7 +76,7 @@ impl KvCaches {
             CacheType::F16 => store_and_attend::<i16>,
             CacheType::Q8 => store_and_attend::<i8>,
         };
-        run(&attention, (owner == value).then_some([k, v]), workers, cache, y);
+        run(&attention, (owner == value).then_some([k, v]), workers, cache, &mut self.scores, y);
     }
 }
 
@@ -83,12 +85,16 @@ fn store_and_attend<N: Element>(
     new: Option<[&[f32]; 2]>,
     workers: &mut Workers,
     cache: &mut Cache,
+    scores: &mut Vec<[f32; PAGE]>,
     y: &mut [f32],
 ) {
     if let Some([k, v]) = new {
         cache.store::<N>(workers, attention.step, attention.spec.pool(), k, v);
     }
-    attention.run::<N>(workers, cache, y);
+    match attention.is_worth_splitting(workers.pool.threads()) {
+        true => attention.run_split::<N>(workers, cache, scores, y),
+        false => attention.run::<N>(workers, cache, y),
+    }
 }
 
 /// Multiplies each head by an orthogonal Hadamard matrix, in blocks of the largest power of two that divides its `size`.

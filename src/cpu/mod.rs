@@ -17,6 +17,7 @@ mod linear;
 mod peaks;
 mod plan;
 mod pool;
+mod products;
 mod recurrent;
 mod rope;
 mod rowwise;
@@ -38,11 +39,18 @@ use kv_caches::KvCaches;
 use plan::Plan;
 use pool::Workers;
 use recurrent::States;
+use sample::Logits;
 use simd::{describe, dispatch};
 use token_history::TokenHistory;
 
 /// Matrices multiply near their full speed from here on, and each further row keeps the decoding sequences waiting.
 const MIXED_PREFILL_ROWS: usize = 64;
+
+fn knob(at: usize, default: usize) -> usize {
+    static KNOBS: std::sync::LazyLock<[Option<usize>; 16]> =
+        std::sync::LazyLock::new(|| std::array::from_fn(|at| std::env::var(format!("K{at}")).ok().and_then(|v| v.parse().ok())));
+    KNOBS[at].unwrap_or(default)
+}
 
 /// A graph that is ready to run on this machine's processor.
 pub struct Cpu {
@@ -131,17 +139,20 @@ fn choose(interpreter: &mut Interpreter, history: &TokenHistory, step: &Step, ch
     let last = Value(interpreter.nodes.len() - 1);
     let (logits, width) = (interpreter.values.get(last), interpreter.nodes[last.0].width);
     choices.resize(step.picks.len() * (1 + step.top), Choice { token: 0, logprob: f32::NAN });
+    if choices.is_empty() {
+        return;
+    }
     let (choices, tops) = choices.split_at_mut(step.picks.len());
-    let (Workers { level, pool }, logits) = (&mut interpreter.workers, |pick: usize| &logits[pick * width..][..width]);
+    let pieces = sample::pieces(&mut interpreter.workers, &logits[..step.picks.len() * width], width);
+    let Workers { level, pool } = &mut interpreter.workers;
     pool.each(choices, |at, choice, scratch| {
-        let (Pick { row, rule }, processor) = (step.picks[at], step.processor(at));
-        *choice =
-            dispatch!(*level, simd => sample::choose(simd, logits(at), rule, processor, history.tokens(step, row), scratch));
+        let (Pick { row, rule }, logits) = (step.picks[at], Logits::new(logits, &pieces, width, at));
+        *choice = dispatch!(*level, simd => logits.choose(simd, rule, step.processor(at), history.tokens(step, row), scratch));
     });
     if !tops.is_empty() {
         pool.tiles(tops, step.top, [1, step.top], |mut tile, _| {
             let at = tile.rows().start;
-            dispatch!(*level, simd => sample::likeliest(simd, logits(at), tile.row(at)));
+            Logits::new(logits, &pieces, width, at).likeliest(tile.row(at));
         });
     }
 }

@@ -5,7 +5,10 @@ use super::{
     experts,
     kv_caches::{CachePlan, KvCaches},
     linear::Linear,
-    recurrent, sample,
+    products::siblings,
+    recurrent,
+    rope::RopeTables,
+    sample,
     token_history::TokenHistory,
 };
 use crate::graph::{Footprint, Graph, Lora, Node, Op, PerPool, Pool, Rows, Settings, Value};
@@ -19,12 +22,12 @@ pub struct Plan {
     pub caches: Vec<CachePlan>,
     pub staging: usize,
     pub lora: usize,
-    pub rope_table: usize,
+    rope_tables: usize,
 }
 
 impl Plan {
     pub fn new(graph: &Graph, settings: &Settings) -> Self {
-        let mut last_use: Vec<_> = graph.values().map(|(value, _)| value).collect();
+        let mut last_use: Vec<_> = graph.values().map(|(value, _)| Value(siblings(graph.nodes(), value).end - 1)).collect();
         for (value, node) in graph.values() {
             node.op.inputs().into_iter().for_each(|input| last_use[input.0] = value);
         }
@@ -34,7 +37,7 @@ impl Plan {
             caches: CachePlan::all(graph, settings),
             staging: experts::staging_bytes(graph, settings.rows),
             lora: 0,
-            rope_table: 0,
+            rope_tables: RopeTables::bytes(graph, settings.rows),
         };
         let mut free = HashMap::<usize, Vec<usize>>::new();
         for (value, node) in graph.values() {
@@ -45,8 +48,8 @@ impl Plan {
                 plan.buffers.len() - 1
             });
             plan.buffer_of.push(index);
-            // A value that nothing reads frees its buffer at once.
-            let mut inputs = [node.op.inputs(), vec![value]].concat();
+            // A value that nothing reads frees its buffer once its siblings have theirs.
+            let mut inputs = [node.op.inputs(), siblings(graph.nodes(), value).map(Value).collect()].concat();
             inputs.sort();
             inputs.dedup();
             for spent in inputs.into_iter().filter(|input| !settings.keep_values && last_use[input.0] == value) {
@@ -55,10 +58,10 @@ impl Plan {
             }
             match node.op {
                 Op::Linear { x, lora, .. } => {
-                    plan.staging = plan.staging.max(Linear::staging_bytes(rows, widest_input(graph, x, lora)));
+                    let inputs = siblings(graph.nodes(), value).len();
+                    plan.staging = plan.staging.max(inputs * Linear::staging_bytes(rows, widest_input(graph, x, lora)));
                     plan.lora = plan.lora.max(lora.map_or(0, |lora| bytes + 4 * rows * graph[lora.a].rows()));
                 }
-                Op::Rope { ref rope, .. } => plan.rope_table = plan.rope_table.max(8 * rows * rope.frequencies.len()),
                 Op::Attention { spec, .. } => plan.staging = plan.staging.max(KvCaches::staging_bytes(settings, spec.heads)),
                 _ => {}
             }
@@ -79,7 +82,7 @@ impl Plan {
 
     /// The total, without the KV caches and the threads' scratch memory.
     pub fn bytes(&self) -> usize {
-        self.buffers.iter().sum::<usize>() + self.staging + self.lora + self.rope_table
+        self.buffers.iter().sum::<usize>() + self.staging + self.lora + self.rope_tables
     }
 
     pub fn footprint(&self, graph: &Graph, threads: usize) -> Footprint {

@@ -1,43 +1,55 @@
 //! Rotary positions.
 
 use super::{pool::Workers, simd::dispatch, token_history::locate};
-use crate::graph::{Pairing, Rope, RopeSpec, Step};
+use crate::graph::{Graph, Op, Pairing, Rope, RopeSpec, Step};
 use std::sync::Arc;
 
-/// The fewest elements that are worth handing to another thread.
-const TASK: usize = 8192;
-
 /// The cosines and sines at each row's position. Ops with the same frequencies share them.
-pub struct RopeTable {
-    /// `[rows, pairs]`
+#[derive(Default)]
+pub struct RopeTables {
+    /// The frequencies that the step has used so far, each with the start of its `[rows, pairs]` in `cos_sin`.
+    starts: Vec<(Arc<[f32]>, usize)>,
     cos_sin: Vec<[f32; 2]>,
-    frequencies: Option<Arc<[f32]>>,
 }
 
-impl RopeTable {
-    pub fn new(bytes: usize) -> Self {
-        Self { cos_sin: Vec::with_capacity(bytes / size_of::<[f32; 2]>()), frequencies: None }
+impl RopeTables {
+    /// The most that the tables of a graph take, in steps of up to `rows`.
+    pub fn bytes(graph: &Graph, rows: usize) -> usize {
+        let mut distinct = Vec::new();
+        for node in graph.nodes() {
+            if let Op::Rope { rope: RopeSpec { frequencies, short, .. }, .. } = &node.op
+                && !distinct.contains(&(frequencies, short))
+            {
+                distinct.push((frequencies, short));
+            }
+        }
+        distinct.iter().map(|(frequencies, _)| rows * frequencies.len() * size_of::<[f32; 2]>()).sum()
     }
 
     /// Each step has positions of its own.
     pub fn forget(&mut self) {
-        self.frequencies = None;
+        self.starts.clear();
+        self.cos_sin.clear();
+    }
+
+    fn table(&mut self, step: &Step, spec: &RopeSpec) -> &[[f32; 2]] {
+        let frequencies = spec.frequencies_for(step.length());
+        if let Some(&(_, start)) = self.starts.iter().find(|(known, _)| known == frequencies) {
+            return &self.cos_sin[start..];
+        }
+        let (rope, start) = (Rope { frequencies: frequencies.clone(), pairing: spec.pairing }, self.cos_sin.len());
+        self.cos_sin.extend(step.spans.iter().flat_map(|span| span.positions()).flat_map(|(_, at)| rope.cos_sin(at)));
+        self.starts.push((rope.frequencies, start));
+        &self.cos_sin[start..]
     }
 
     pub fn rotate(&mut self, Workers { level, pool }: &mut Workers, step: &Step, spec: &RopeSpec, x: &[f32], y: &mut [f32]) {
-        let frequencies = spec.frequencies_for(step.length());
-        if self.frequencies.as_ref() != Some(frequencies) {
-            let rope = Rope { frequencies: frequencies.clone(), pairing: spec.pairing };
-            self.cos_sin.clear();
-            self.cos_sin.extend(step.spans.iter().flat_map(|span| span.positions()).flat_map(|(_, at)| rope.cos_sin(at)));
-            self.frequencies = Some(rope.frequencies);
-        }
-        let (width, pairs) = (x.len() / step.tokens.len(), spec.frequencies.len());
-        pool.tiles(y, width, [TASK.div_ceil(width), width], |mut tile, _| {
+        let (cos_sin, width, pairs) = (self.table(step, spec), x.len() / step.tokens.len(), spec.frequencies.len());
+        pool.rows(y, width, |mut tile, _| {
             dispatch!(*level, _simd => for row in tile.rows() {
                 let factor = spec.temperature.map_or(1.0, |temperature| temperature.at(locate(step, row).1));
                 for (x, y) in x[row * width..].chunks(spec.head_size).zip(tile.row(row).chunks_mut(spec.head_size)) {
-                    rotate_head(x, spec, &self.cos_sin[row * pairs..][..pairs], factor, y);
+                    rotate_head(x, spec, &cos_sin[row * pairs..][..pairs], factor, y);
                 }
             });
         });

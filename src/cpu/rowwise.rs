@@ -8,9 +8,6 @@ use super::{
 use crate::graph::{Activation, ColumnMap, Norm};
 use fearless_simd::{f32x16, prelude::*};
 
-/// The fewest elements that are worth handing to another thread.
-const TASK: usize = 8192;
-
 /// Inputs are `[rows, width]`, like the result.
 #[derive(Clone, Copy)]
 pub enum Rowwise<'a> {
@@ -84,7 +81,7 @@ pub enum Rowwise<'a> {
 
 impl Rowwise<'_> {
     pub fn run(self, Workers { level, pool }: &mut Workers, y: &mut [f32], width: usize) {
-        pool.tiles(y, width, [TASK.div_ceil(width), width], |mut tile, _| {
+        pool.rows(y, width, |mut tile, _| {
             dispatch!(*level, simd => for row in tile.rows() {
                 self.row(simd, row, tile.row(row));
             });

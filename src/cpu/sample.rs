@@ -2,60 +2,101 @@
 
 use super::{
     buffer::{carve, carved_bytes},
-    simd::{bounds, exp, log_sum_exp, sum, update},
+    pool::Workers,
+    simd::{bounds, dispatch, exp, sum, sum_exp, update},
 };
 use crate::graph::{Choice, Draw, LogitsProcessor, Rule, Sampling};
 use fearless_simd::prelude::*;
 use std::cmp::Reverse;
 
 const BUCKETS: usize = 2048;
+/// The logits in a [`Piece`].
+const PIECE: usize = 2048;
 
 pub fn scratch_bytes(vocabulary: usize) -> usize {
     2 * carved_bytes::<f32>(vocabulary)
 }
 
-/// `history` is the tokens of the sequence so far.
-#[inline(always)]
-pub fn choose<S: Simd>(
-    simd: S,
-    logits: &[f32],
-    rule: Rule,
-    processor: Option<&LogitsProcessor>,
-    history: impl Iterator<Item = u32> + Clone,
-    scratch: &mut [u8],
-) -> Choice {
-    let Some((_, row_max)) = bounds(simd, logits) else {
-        return Choice { token: if let Rule::Score(token) = rule { token } else { 0 }, logprob: f32::NAN };
-    };
-    let token = match rule {
-        Rule::Score(token) => token,
-        Rule::Sample(draw) => sample(simd, logits, draw, processor, history, scratch),
-    };
-    let total = sum(
-        simd,
-        logits,
-        f32::NEG_INFINITY,
-        #[inline(always)]
-        |logit| exp(logit - row_max),
-    );
-    Choice { token, logprob: (f64::from(logits[token as usize]) - f64::from(row_max) - total.ln()) as f32 }
+/// The greatest of some logits, and `Σ exp(logit − max)`. Both are NaN if any logit is not finite.
+#[derive(Clone, Copy, Default)]
+pub struct Piece {
+    max: f32,
+    total: f64,
 }
 
-/// Fills `top` with the likeliest tokens, the best first.
-#[inline(always)]
-pub fn likeliest<S: Simd>(simd: S, logits: &[f32], top: &mut [Choice]) {
-    // The `logprob` fields hold logits until the last line.
-    top.fill(Choice { token: 0, logprob: f32::NEG_INFINITY });
-    let last = top.len() - 1;
-    for (token, &logit) in (0..).zip(logits) {
-        if logit > top[last].logprob {
-            let rank = top.partition_point(|choice| choice.logprob >= logit);
-            top.copy_within(rank..last, rank + 1);
-            top[rank] = Choice { token, logprob: logit };
+/// Sums up each piece of each row of `logits`. Even one row is shared among the threads.
+pub fn pieces(Workers { level, pool }: &mut Workers, logits: &[f32], width: usize) -> Vec<Piece> {
+    let across = width.div_ceil(PIECE);
+    let mut pieces = vec![Piece::default(); logits.len() / width * across];
+    let cols = pieces.len().div_ceil(2 * pool.threads()).max(2);
+    pool.tiles(&mut pieces, across, [1, cols], |mut tile, _| {
+        let (row, first) = (tile.rows().start, tile.cols().start);
+        for (piece, logits) in tile.row(row).iter_mut().zip(logits[row * width..][..width].chunks(PIECE).skip(first)) {
+            (piece.max, piece.total) = dispatch!(*level, simd => sum_exp(simd, logits));
         }
+    });
+    pieces
+}
+
+/// One row of logits, with its [`pieces`].
+pub struct Logits<'a> {
+    logits: &'a [f32],
+    pieces: &'a [Piece],
+    /// As in [`Piece`], for the whole row.
+    max: f32,
+    total: f64,
+}
+
+impl<'a> Logits<'a> {
+    pub fn new(logits: &'a [f32], pieces: &'a [Piece], width: usize, row: usize) -> Self {
+        let pieces = &pieces[row * width.div_ceil(PIECE)..][..width.div_ceil(PIECE)];
+        let max = pieces.iter().fold(f32::MIN, |max, piece| max.max(piece.max));
+        let total = pieces.iter().map(|piece| piece.total * (f64::from(piece.max) - f64::from(max)).exp()).sum();
+        Self { logits: &logits[row * width..][..width], pieces, max, total }
     }
-    let total = log_sum_exp(simd, logits);
-    top.iter_mut().for_each(|choice| choice.logprob = (f64::from(choice.logprob) - total) as f32);
+
+    fn logprob(&self, logit: f32) -> f32 {
+        (f64::from(logit) - f64::from(self.max) - self.total.ln()) as f32
+    }
+
+    /// `history` is the tokens of the sequence so far.
+    #[inline(always)]
+    pub fn choose<S: Simd>(
+        &self,
+        simd: S,
+        rule: Rule,
+        processor: Option<&LogitsProcessor>,
+        history: impl Iterator<Item = u32> + Clone,
+        scratch: &mut [u8],
+    ) -> Choice {
+        let token = match rule {
+            Rule::Score(token) => token,
+            _ if self.total.is_nan() => 0,
+            Rule::Sample(Draw { sampling: Sampling { temperature: 0.0, repeat_penalty: 1.0, .. }, .. })
+                if processor.is_none() =>
+            {
+                let first = PIECE * self.pieces.iter().take_while(|piece| piece.max < self.max).count();
+                (first + self.logits[first..].iter().take_while(|&&logit| logit < self.max).count()) as u32
+            }
+            Rule::Sample(draw) => sample(simd, self.logits, draw, processor, history, scratch),
+        };
+        Choice { token, logprob: self.logprob(self.logits[token as usize]) }
+    }
+
+    /// Fills `top` with the likeliest tokens, the best first.
+    pub fn likeliest(&self, top: &mut [Choice]) {
+        // The `logprob` fields hold logits until the last line.
+        top.fill(Choice { token: 0, logprob: f32::NEG_INFINITY });
+        let last = top.len() - 1;
+        for (token, &logit) in (0..).zip(self.logits) {
+            if logit > top[last].logprob {
+                let rank = top.partition_point(|choice| choice.logprob >= logit);
+                top.copy_within(rank..last, rank + 1);
+                top[rank] = Choice { token, logprob: logit };
+            }
+        }
+        top.iter_mut().for_each(|choice| choice.logprob = self.logprob(choice.logprob));
+    }
 }
 
 /// `counts` is scratch memory, with a number for each token.
@@ -79,8 +120,9 @@ fn apply(processor: &LogitsProcessor, history: impl Iterator<Item = u32> + Clone
     }
 }
 
+/// Draws a token, or gives 0 if a logit is not finite.
 #[inline(always)]
-fn sample<S: Simd>(
+pub fn sample<S: Simd>(
     simd: S,
     logits: &[f32],
     draw: Draw,

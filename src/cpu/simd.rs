@@ -63,6 +63,24 @@ fn padded<S: Simd>(simd: S, values: &[f32], padding: f32) -> f32x16<S> {
     lanes.simd_into(simd)
 }
 
+/// The first [`LANES`] of `values`, or all of them and then zeros.
+#[inline(always)]
+pub fn load<S: Simd>(simd: S, values: &[f32]) -> f32x16<S> {
+    match values.first_chunk::<LANES>() {
+        Some(&whole) => whole.simd_into(simd),
+        None => padded(simd, values, 0.0),
+    }
+}
+
+/// The reverse of [`load`].
+#[inline(always)]
+pub fn store<S: Simd>(vector: f32x16<S>, values: &mut [f32]) {
+    match values.first_chunk_mut::<LANES>() {
+        Some(whole) => *whole = *vector,
+        None => values.copy_from_slice(&vector.as_slice()[..values.len()]),
+    }
+}
+
 /// `y = f(y, inputs)`, element by element.
 #[inline(always)]
 pub fn update<S: Simd, const N: usize>(
@@ -149,10 +167,10 @@ pub fn exp<S: Simd>(x: f32x16<S>) -> f32x16<S> {
     x.simd_lt(-64.0).select(f32x16::splat(x.simd, 0.0), series * f32x16::from_bits(rounded.to_bits() << 23))
 }
 
-/// `ln Σ eˣ`, or NaN if any value is not finite.
+/// The greatest value, and `Σ exp(x − greatest)`. Both are NaN if any value is not finite.
 #[inline(always)]
-pub fn log_sum_exp<S: Simd>(simd: S, x: &[f32]) -> f64 {
-    let Some((_, row_max)) = bounds(simd, x) else { return f64::NAN };
+pub fn sum_exp<S: Simd>(simd: S, x: &[f32]) -> (f32, f64) {
+    let Some((_, row_max)) = bounds(simd, x) else { return (f32::NAN, f64::NAN) };
     let total = sum(
         simd,
         x,
@@ -160,6 +178,13 @@ pub fn log_sum_exp<S: Simd>(simd: S, x: &[f32]) -> f64 {
         #[inline(always)]
         |x| exp(x - row_max),
     );
+    (row_max, total)
+}
+
+/// `ln Σ eˣ`, or NaN if any value is not finite.
+#[inline(always)]
+pub fn log_sum_exp<S: Simd>(simd: S, x: &[f32]) -> f64 {
+    let (row_max, total) = sum_exp(simd, x);
     f64::from(row_max) + total.ln()
 }
 
@@ -370,21 +395,32 @@ pub fn widen_halves<S: Simd>(halves: u16x8<S>) -> f32x8<S> {
     f32x8::from_bits(magnitude.to_bits() | (bits & 0x8000) << 16)
 }
 
-/// Asks for some `bytes` to be brought into the cache. The address need not be valid.
+/// Asks for some `bytes` to be brought into the L1 cache. The address need not be valid.
+#[inline(always)]
+pub fn prefetch<S: Simd>(simd: S, start: *const u8, bytes: usize) {
+    prefetch_into(simd, true, start, bytes);
+}
+
+/// As [`prefetch`], into the L2 cache.
+#[inline(always)]
+pub fn prefetch_far<S: Simd>(simd: S, start: *const u8, bytes: usize) {
+    prefetch_into(simd, false, start, bytes);
+}
+
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
-pub fn prefetch<S: Simd>(simd: S, start: *const u8, bytes: usize) {
+fn prefetch_into<S: Simd>(simd: S, l1: bool, start: *const u8, bytes: usize) {
     #[cfg(target_arch = "x86_64")]
     if let Some(sse2) = simd.level().as_sse2() {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
         fearless_simd::kernel!(
             #[inline(always)]
-            fn fetch(sse2: Sse2, address: *const u8) {
-                _mm_prefetch::<_MM_HINT_T0>(address.cast());
+            fn fetch(sse2: Sse2, l1: bool, address: *const u8) {
+                if l1 { _mm_prefetch::<_MM_HINT_T0>(address.cast()) } else { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
             }
         );
         for line in 0..bytes.div_ceil(64) {
-            fetch(sse2, start.wrapping_add(64 * line));
+            fetch(sse2, l1, start.wrapping_add(64 * line));
         }
     }
 }

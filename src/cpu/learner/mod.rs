@@ -16,8 +16,8 @@ use super::{
     simd::{describe, dispatch},
 };
 use crate::graph::{
-    Batch, Draw, Footprint, GradientGroup, Graph, Heads, Learner, Limits, Method, Op, Outcome, PAGE, Pass, Predictor, Rule,
-    Settings, State, Stats, Step, Term, Timing, Token, TooLarge, TrainSettings, UpdateSettings, Value, Weight,
+    Batch, Draw, Footprint, GradientGroup, Graph, Heads, Learner, Limits, Method, Op, Outcome, PAGE, Pass, Predictor, Settings,
+    State, Stats, Step, Term, Timing, Token, TooLarge, TrainSettings, UpdateSettings, Value, Weight,
 };
 use anyhow::{Context, Result, ensure};
 use attention::{AttentionSizes, TrainAttention};
@@ -92,8 +92,7 @@ impl CpuLearner {
     /// Samples the token after `history` from logits that any learner gave.
     pub fn draw(logits: &[f32], draw: Draw, history: &[u32]) -> Result<u32> {
         let (mut scratch, history) = (Buffer::new(sample::scratch_bytes(logits.len()))?, history.iter().copied());
-        Ok(dispatch!(Level::new(), simd => sample::choose(simd, logits, Rule::Sample(draw), None, history, scratch.get_mut()))
-            .token)
+        Ok(dispatch!(Level::new(), simd => sample::sample(simd, logits, draw, None, history, scratch.get_mut())))
     }
 
     /// Does what [`Learner::submit`] does, and calls `after` with each op's result as `[rows, width]`. Later ops see

@@ -22,7 +22,7 @@ pub struct Part<S: Simd> {
 }
 
 /// What the kernels must know of a block format.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Layout {
     /// The parts that share a scale: 1 or 2.
     pub group: usize,

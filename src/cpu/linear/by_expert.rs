@@ -65,6 +65,11 @@ impl Stacked {
         Groups { shape: self, choice, pairs, places, starts, staging }
     }
 
+    /// The product with one expert's part of a stacked matrix and bias.
+    pub fn of_expert<'a>(self, expert: usize, Linear { x, weight, bias }: Linear<'a>) -> Linear<'a> {
+        Linear { x, weight: weight.slice(self.rows_of(expert)), bias: bias.map(|bias| &bias[self.rows_of(expert)]) }
+    }
+
     fn rows_of(self, expert: usize) -> Range<usize> {
         expert * self.out..(expert + 1) * self.out
     }
@@ -96,15 +101,17 @@ impl Groups<'_> {
             product.stage(tile.rows().len(), &|place| &x[pairs[place] / shared * cols..][..cols], tile, scratch);
         });
 
-        let run = Product::run_of(weight, out.div_ceil((4 * pool.threads()).div_ceil(bands))).next_multiple_of(BAND * LANES);
+        // Long runs of weights stream best, but none is so long that the other threads wait for its end.
+        let wanted = out.div_ceil((4 * pool.threads()).div_ceil(bands));
+        let run = wanted.clamp((32 << 10) / weight.pitch(), (1 << 20) / weight.pitch()).max(1).next_multiple_of(BAND * LANES);
         let x = product.staged(staged);
         pool.bands(sorted, out, cuts, run, |tile, scratch| {
             let first = shape.rows_of(choice[pairs[tile.rows().start]] as usize).start;
             let (rows, channels) = (tile.rows().len(), first + tile.cols().start..first + tile.cols().end);
             let bias = bias.map(|bias| &bias[channels.clone()]);
-            product.multiply(rows, weight.slice(channels), &mut Output { tile, x, bias }, scratch);
+            product.multiply(rows, weight.slice(channels), &mut Output { tile, x, bias, then: None }, scratch);
         });
-        pool.tiles(y, out, [LANES, out], |mut tile, _| {
+        pool.rows(y, out, |mut tile, _| {
             tile.rows().for_each(|pair| tile.row(pair).copy_from_slice(&sorted[places[pair] * out..][..out]));
         });
     }

@@ -11,8 +11,6 @@ use std::{array::from_fn, ops::Range};
 
 /// Weights that are decoded together. Rows of `x` are padded to a multiple.
 pub const GROUP: usize = 32;
-/// How many bytes ahead of their use weights are prefetched.
-const LOOKAHEAD: usize = 512;
 
 /// Reads [`GROUP`] weights with any alignment.
 pub trait FloatDecoder<const BYTES: usize> {
@@ -158,15 +156,22 @@ fn stream<S: Simd, D: FloatDecoder<B>, const B: usize, const W: usize, const X: 
 ) {
     let (pitch, part) = (weights.pitch(), weights.rows.div_ceil(W));
     let x: [&[[f32; GROUP]]; X] = from_fn(|row| y.x.row(first + row).as_chunks().0);
+    let mode = crate::cpu::knob(7, 0);
+    let lookahead = match mode {
+        0 => super::lookahead(weights, W),
+        1 => 512,
+        _ => weights.bytes.len(),
+    };
     for offset in 0..part {
-        let rows: [_; W] = from_fn(|w| (w * part + offset).min(weights.rows - 1));
+        let rows: [_; W] = from_fn(|w| (if mode == 0 { offset * W + w } else { w * part + offset }).min(weights.rows - 1));
+        let ahead: [_; W] = from_fn(|w| y.ahead(weights.bytes, rows[w] * pitch + lookahead));
         let stored: [_; W] = from_fn(|w| weights.bytes[rows[w] * pitch..][..pitch].as_chunks::<B>());
         let mut totals = [[0.0; X]; W];
         for start in (0..pitch.div_ceil(B)).step_by(DEPTH / GROUP) {
             let (end, mut sums) = (start + DEPTH / GROUP, [[f32x8::splat(simd, 0.0); X]; W]);
             for at in start..end.min(pitch / B) {
-                for (sums, (groups, _)) in sums.iter_mut().zip(stored) {
-                    prefetch(simd, groups[at].as_ptr().wrapping_add(LOOKAHEAD), B);
+                for ((sums, (groups, _)), ahead) in sums.iter_mut().zip(stored).zip(ahead) {
+                    prefetch(simd, ahead.wrapping_add(at * B), B);
                     add_products(D::decode(simd, &groups[at]), x, at, sums);
                 }
             }

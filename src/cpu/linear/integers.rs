@@ -21,8 +21,6 @@ pub const PAIRS: [[usize; 2]; PART / 2] = [[0, 2], [1, 3], [4, 6], [5, 7], [8, 1
 
 /// The largest activation. It is the most that two signed bytes can stand for.
 const MAX_ACTIVATION: i16 = 127 * 256 + 127;
-/// Weights are prefetched one panel ahead of their use, and at least this many bytes.
-const LOOKAHEAD: usize = 16384;
 /// The parts of a panel that are prefetched by turns. Memory serves several streams faster than one, most of all in small pages.
 const STREAMS: usize = 8;
 
@@ -126,10 +124,13 @@ pub fn matvec<S: Simd, D: BlockDecoder<B>, const B: usize, const X: usize>(simd:
     let (blocks, Layout { group, zero, signed }) = (weights.pitch() / B, D::LAYOUT);
     let x: [&[Activations]; X] = from_fn(|row| &y.x.row(top + row)[..blocks * D::PARTS]);
     let (zeros, stream) = ([i32x16::splat(simd, 0); X], LANES / STREAMS * weights.pitch());
+    let streams = crate::cpu::knob(5, 8);
+    let (zeros, stream, sh) = (zeros, stream * STREAMS / streams, streams.ilog2());
+    let far = crate::cpu::knob(6, 0) == 1;
+    let lookahead = super::lookahead(weights, LANES);
     for first in (0..weights.rows).step_by(LANES) {
         let panel = weights.slice(first..weights.rows.min(first + LANES));
-        let (ahead, mut sums) =
-            (panel.bytes.as_ptr().wrapping_add(LOOKAHEAD.max(STREAMS * stream)), [f32x16::splat(simd, 0.0); X]);
+        let (ahead, mut sums) = (y.ahead(weights.bytes, first * weights.pitch() + lookahead), [f32x16::splat(simd, 0.0); X]);
         for_blocks(
             simd,
             panel,
@@ -142,7 +143,12 @@ pub fn matvec<S: Simd, D: BlockDecoder<B>, const B: usize, const X: usize>(simd:
                     #[inline(always)]
                     |at, Part { bytes, scale, offset }| {
                         let (share, turn) = (LANES * B / D::PARTS, block * D::PARTS + at);
-                        prefetch(simd, ahead.wrapping_add(turn % STREAMS * stream + turn / STREAMS * share), share);
+                        let at_ = ahead.wrapping_add((turn & (streams - 1)) * stream + (turn >> sh) * share);
+                        if far {
+                            crate::cpu::simd::prefetch_far(simd, at_, share)
+                        } else {
+                            prefetch(simd, at_, share)
+                        }
                         for row in 0..X {
                             exact[row] += multiply_part(bytes, &x[row][at]);
                         }

@@ -11,16 +11,18 @@ mod floats;
 mod format;
 mod grad;
 mod integers;
+mod job;
 mod panel;
 
 pub use by_expert::Stacked;
 pub use grad::{LinearGrad, MatrixGrad};
+pub use job::{first_weights, run_together};
 
 use super::{
     buffer::{carve, carved_bytes},
     element::Element,
     pool::{Tile, Workers},
-    simd::{LANES, STRIP, dispatch},
+    simd::{LANES, dispatch},
     weights::Matrix,
 };
 use crate::graph::Math;
@@ -37,6 +39,7 @@ const DEPTH: usize = 2 * MAX_BLOCK;
 /// The most rows of floats for which dot products beat a panel.
 const MAX_MATVEC_ROWS: usize = 10;
 
+#[derive(Clone, Copy)]
 pub struct Linear<'a> {
     pub x: &'a [f32],
     pub weight: Matrix<'a>,
@@ -73,6 +76,8 @@ struct Output<'a> {
     x: Staged<'a>,
     /// The bias, from the tile's first column on.
     bias: Option<&'a [f32]>,
+    /// The address of the weights that the thread reads after this tile's, unless they follow those in memory.
+    then: Option<usize>,
 }
 
 impl Linear<'_> {
@@ -86,29 +91,8 @@ impl Linear<'_> {
         4 * rows * Staged::pitch(cols.next_multiple_of(MAX_BLOCK))
     }
 
-    pub fn run(&self, Workers { level, pool }: &mut Workers, math: Math, staging: &mut [f32], y: &mut [f32]) {
-        let (Matrix { rows: width, cols, .. }, product) = (self.weight, Product::new(*level, math, self.weight));
-        let (rows, pitch) = (self.x.len() / cols, product.pitch);
-        pool.tiles(&mut staging[..rows * pitch], pitch, [LANES, pitch], |tile, scratch| {
-            product.stage(rows, &|row| &self.x[row * cols..][..cols], tile, scratch);
-        });
-
-        let x = product.staged(staging);
-        pool.tiles(y, width, self.tile_shape(rows, pool.threads()), |tile, scratch| {
-            let (weights, bias) = (self.weight.slice(tile.cols()), self.bias.map(|bias| &bias[tile.cols()]));
-            product.multiply(rows, weights, &mut Output { tile, x, bias }, scratch);
-        });
-    }
-
-    fn tile_shape(&self, rows: usize, threads: usize) -> [usize; 2] {
-        let (tasks, width) = (2 * threads, self.weight.rows);
-        if rows <= 3 * STRIP {
-            return [3 * STRIP, Product::run_of(self.weight, width.div_ceil(tasks)).next_multiple_of(LANES)];
-        }
-        // Each tile decodes its own weights, so rows are split only as far as they must be.
-        let bands = width.div_ceil(BAND * LANES);
-        let rows = rows.div_ceil(rows.div_ceil(MAX_ROWS).max((2 * tasks).div_ceil(bands))).next_multiple_of(STRIP);
-        [rows, BAND * LANES * (bands / (2 * tasks)).min(512 / rows).max(1)]
+    pub fn run(self, workers: &mut Workers, math: Math, staging: &mut [f32], y: &mut [f32]) {
+        run_together(workers, math, staging, &mut [(self, y)], &[]);
     }
 }
 
@@ -127,9 +111,10 @@ impl Product {
         Self { level, format, integers, few, padded, length, pitch: Staged::pitch(length) }
     }
 
-    /// About `wanted` rows of weights for a tile. Long runs stream best, but none is so long that the other threads wait for its end.
-    fn run_of(weight: Matrix, wanted: usize) -> usize {
-        wanted.clamp((32 << 10) / weight.pitch(), (1 << 20) / weight.pitch()).max(1)
+    /// Whether both stage an input alike.
+    fn stages_as(self, other: Self) -> bool {
+        let layout = |product: Self| product.integers.map(|Integers(_, layout)| layout);
+        (self.padded, layout(self)) == (other.padded, layout(other))
     }
 
     /// Fills a tile of the staged rows, of which `rows` will be multiplied by the same weights. `x` gives each one's values.
@@ -158,6 +143,12 @@ impl Product {
     }
 }
 
+/// How many bytes ahead of their use a tile's `weights` are prefetched, by a kernel that takes `rows` of them at a time.
+#[inline(always)]
+fn lookahead(weights: Matrix, rows: usize) -> usize {
+    weights.bytes.len().min((super::knob(4, 16) << 10).next_multiple_of(rows * weights.pitch()))
+}
+
 impl<'a> Staged<'a> {
     /// The spare cache line also keeps rows out of each other's cache sets.
     fn pitch(length: usize) -> usize {
@@ -178,6 +169,15 @@ impl<'a> Staged<'a> {
 impl Output<'_> {
     fn rows(&self) -> Range<usize> {
         self.tile.rows()
+    }
+
+    /// Where to prefetch a byte of the tile's `weights`. Those past the end stand for whatever the thread reads next.
+    #[inline(always)]
+    fn ahead(&self, weights: &[u8], offset: usize) -> *const u8 {
+        match self.then.zip(offset.checked_sub(weights.len())) {
+            Some((then, beyond)) => std::ptr::without_provenance(then + beyond),
+            None => weights.as_ptr().wrapping_add(offset),
+        }
     }
 
     /// Stores one product. `col` counts from the tile's first column.

@@ -166,7 +166,7 @@ pub fn product<K: Kernel>(kernel: K, level: Level, weights: Matrix, y: &mut Outp
     for first in (0..weights.rows).step_by(band * LANES) {
         let firsts = (first..weights.rows.min(first + band * LANES)).step_by(LANES);
         // The next band's weights are fetched while this one is multiplied.
-        let mut ahead = weights.bytes.as_ptr().wrapping_add((first + band * LANES) * weights.pitch());
+        let mut ahead = y.ahead(weights.bytes, weights.rows.min(first + band * LANES) * weights.pitch());
         for start in (0..padded).step_by(DEPTH) {
             for (first, panel) in firsts.clone().zip(&mut *panels) {
                 let weights = weights.slice(first..weights.rows.min(first + LANES));

@@ -1,6 +1,6 @@
 //! Matrices of 16×16, in which the delta rule does all its products. A larger matrix is a slice of them, padded with zeros.
 
-use crate::cpu::simd::{self, LANES, dispatch, is_wide, multiply};
+use crate::cpu::simd::{self, LANES, dispatch, is_wide, load, multiply};
 use fearless_simd::{f32x16, prelude::*};
 
 pub type Vector = [f32; LANES];
@@ -72,26 +72,6 @@ pub fn dot<S: Simd>(simd: S, a: &[Block], b: &[Block], row: usize) -> f32 {
         sums = f32x16::simd_from(simd, a[row]).mul_add(b[row], sums);
     }
     sums.reduce_sum()
-}
-
-/// The first [`LANES`] of `values`, or all of them and then zeros.
-#[inline(always)]
-pub fn load<S: Simd>(simd: S, values: &[f32]) -> f32x16<S> {
-    if let Some(&whole) = values.first_chunk::<LANES>() {
-        return whole.simd_into(simd);
-    }
-    let mut lanes = [0.0; LANES];
-    lanes[..values.len()].copy_from_slice(values);
-    lanes.simd_into(simd)
-}
-
-/// The reverse of [`load`].
-#[inline(always)]
-pub fn store<S: Simd>(vector: f32x16<S>, values: &mut [f32]) {
-    match values.first_chunk_mut::<LANES>() {
-        Some(whole) => *whole = *vector,
-        None => values.copy_from_slice(&vector.as_slice()[..values.len()]),
-    }
 }
 
 /// Fills a row of a matrix that is one block high.

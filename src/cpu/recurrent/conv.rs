@@ -1,12 +1,12 @@
 //! The causal convolution and its gradients. A thread takes some channels of one sequence.
 
-use super::block::{Vector, load, store};
+use super::block::Vector;
 use crate::{
     cpu::{
         activation::{activate, slope},
         buffer::{carve, carved_bytes},
         pool::{Tile, Workers},
-        simd::{LANES, dispatch},
+        simd::{LANES, dispatch, load, store},
     },
     graph::{Activation, Conv, ConvKind},
 };

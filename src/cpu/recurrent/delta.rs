@@ -6,12 +6,12 @@
 //! Chunks start at fixed positions, and a sequence's state holds the keys and values of its unfinished chunk. A result
 //! therefore does not depend on how the sequence is cut into steps, and decoding writes `S` only once in a chunk.
 
-use super::block::{Block, Vector, ZERO, add_product, dot, load, scale_rows, set_row, store, times};
+use super::block::{Block, Vector, ZERO, add_product, dot, scale_rows, set_row, times};
 use crate::{
     cpu::{
         buffer::{carve, carved_bytes},
         pool::{Tile, Workers},
-        simd::{LANES, dispatch},
+        simd::{LANES, dispatch, load, store},
     },
     graph::{DeltaHeads, DeltaRule},
 };

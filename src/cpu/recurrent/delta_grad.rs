@@ -14,14 +14,14 @@
 //! The gradient for ln α is `⟨dS, S⟩` at a chunk's first token, and falls by `q·dq + k·dk_read − k·dk_write` with each token.
 
 use super::{
-    block::{Block, ZERO, add_product, dot, scale_rows, set_row, store, times, transposed},
+    block::{Block, ZERO, add_product, dot, scale_rows, set_row, times, transposed},
     delta::{CHUNK, Delta, Gates, HeadState, Tokens, blocks},
 };
 use crate::{
     cpu::{
         buffer::{carve, carved_bytes},
         pool::{Tile, Workers},
-        simd::{LANES, dispatch},
+        simd::{LANES, dispatch, store},
     },
     graph::{DeltaHeads, DeltaInput},
 };

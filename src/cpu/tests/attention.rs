@@ -126,6 +126,29 @@ fn a_long_sequence_hides_its_future() {
 }
 
 #[test]
+fn a_token_that_threads_share_has_the_bits_that_it_has_in_a_prompt() {
+    let (mut rng, pages) = (Rng::with_seed(11), Vec::from_iter((0..64).rev()));
+    for (query, kv, size, window) in [(5, 1, 250, 0), (4, 2, 136, 250)] {
+        let spec = AttentionSpec { window: window.try_into().ok(), ..AttentionSpec::new(Heads { query, kv, size }) };
+        let sinks = random(&mut rng, query, 3.0);
+        let case = Case::with_sinks(&mut rng, spec, [3.0, 1.0, 1.0], Some(&sinks));
+        let tokens = Vec::from_iter((0..275).map(|_| rng.u32(..TOKENS)));
+        let mut cpu = Cpu::on(&case.graph, &settings(Math::Fast), Level::new(), 3).unwrap();
+        let mut feed = |rows: std::ops::Range<usize>| {
+            let (mut step, jobs) = (Step::default(), cpu.interpreter.workers.pool.jobs());
+            step.push(tokens[rows.clone()].iter().copied().map(Token::Id), rows.start, &pages);
+            (run(&mut cpu, &case.graph, &step).0, cpu.interpreter.workers.pool.jobs() - jobs)
+        };
+        let [.., (prompt, _)] = [0..128, 128..256, 256..275].map(&mut feed);
+        for row in [270, 271, 272] {
+            let (alone, jobs) = feed(row..row + 1);
+            assert_close(&alone, &case.expected(&tokens[..=row], precision(Math::Fast)), "a token alone");
+            assert!(jobs == 2 && alone == prompt[(row - 256) * query * size..][..query * size], "{spec:?} at {row}");
+        }
+    }
+}
+
+#[test]
 fn a_window_hides_a_nan_that_has_left_it() {
     let spec = AttentionSpec { window: 5.try_into().ok(), ..AttentionSpec::new(Heads { query: 1, kv: 1, size: 4 }) };
     let case = Case::new(&mut Rng::with_seed(7), spec, [1.0; 3]);

@@ -212,6 +212,41 @@ fn the_pool_visits_each_element_once_and_survives_a_panic() {
 }
 
 #[test]
+fn the_pool_takes_more_tasks_than_its_counters_hold() {
+    let mut items = vec![0; 70_000];
+    Pool::new(3, 0).unwrap().each(&mut items, |at, item, _| *item += at);
+    assert_eq!(items, Vec::from_iter(0..70_000));
+}
+
+#[test]
+fn linear_ops_on_one_input_share_a_job_and_keep_their_bits() {
+    let (mut rng, cols) = (Rng::with_seed(11), 256);
+    let x = random(&mut rng, 20 * cols, 1.0);
+    let matrices = [(DType::Q8, 170), (DType::Q4K, 33), (DType::F16, 50), (DType::Q8, 16), (DType::Q6K, 20)]
+        .map(|(dtype, width)| matrix(&mut rng, width, cols, dtype));
+    let results = |matrices: &[Tensor], rows: usize| {
+        let (mut graph, mut results) = (Graph::default(), Vec::new());
+        let x = input(&mut graph, cols, &x);
+        for matrix in matrices {
+            let matrix = graph.weight("matrix", matrix.clone());
+            graph.linear(x, matrix, None);
+        }
+        let mut cpu = Cpu::on(&graph, &settings(Math::Fast), Level::new(), 3).unwrap();
+        let mut note = |_, y: &mut [f32]| {
+            results.push(y.to_vec());
+            Ok(())
+        };
+        cpu.run_with(&counting(rows, 0), &mut note).unwrap();
+        (results.split_off(1), cpu.interpreter.workers.pool.jobs())
+    };
+    for rows in [1, 6, 20] {
+        let alone = Vec::from_iter(matrices.chunks(1).flat_map(|matrix| results(matrix, rows).0));
+        assert!(results(&matrices, rows).0 == alone, "{rows} rows");
+    }
+    assert_eq!(results(&matrices[..4], 1).1, 1);
+}
+
+#[test]
 fn a_profile_counts_a_shared_low_rank_product_once() {
     let (mut graph, random) = (Graph::default(), |rows, cols| Tensor::random(rows, cols, -1.0..1.0, 1));
     let x = input(&mut graph, 10, &[0.5; 30]);

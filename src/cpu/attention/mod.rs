@@ -2,12 +2,14 @@
 //!
 //! Queries that share a key/value head are taken in strips of up to [`STRIP`], so each key and value is loaded once for a strip.
 
+mod split;
+
 use super::{
     buffer::{carve, carved_bytes},
     cache::{Cache, Head},
     element::Element,
     pool::{Tile, Workers},
-    simd::{LANES, STRIP, bounds, dispatch, exp, multiply, prefetch},
+    simd::{LANES, STRIP, bounds, dispatch, exp, multiply, prefetch, store},
 };
 use crate::graph::{AttentionSpec, Heads, PAGE, Step};
 use fearless_simd::{f32x16, prelude::*};
@@ -38,9 +40,11 @@ impl Attention<'_> {
     /// The cache, whose element type is `N`, already holds the step's keys and values.
     pub fn run<N: Element>(&self, workers: &mut Workers, cache: &Cache, y: &mut [f32]) {
         let (Workers { level, pool }, heads) = (workers, self.spec.heads);
+        // Only rows of one sequence share their keys.
+        let rows = if self.step.spans.len() == self.step.tokens.len() { 1 } else { STRIP };
         // The query heads of one key/value head are split only if threads would idle otherwise. No sum depends on the split.
-        let together = if self.step.tokens.len().div_ceil(STRIP) * heads.kv < pool.threads() { 1 } else { heads.group() };
-        pool.tiles(y, heads.query * heads.size, [STRIP, together * heads.size], |tile, scratch| {
+        let together = if self.step.tokens.len().div_ceil(rows) * heads.kv < pool.threads() { 1 } else { heads.group() };
+        pool.tiles(y, heads.query * heads.size, [rows, together * heads.size], |tile, scratch| {
             dispatch!(*level, simd => self.tile::<_, N>(simd, cache, tile, scratch));
         });
     }
@@ -107,8 +111,8 @@ impl Attention<'_> {
             let sums = sequence.weighted_sum(sums, p, common.clone(), first);
             for (r, query) in queries.iter().enumerate() {
                 let [sum] = sequence.weighted_sum([sums[r]], [p[r]], common.end..seen(r).end, first);
-                let (at, count) = (query.head * size + first - y.cols().start, LANES.min(size - first));
-                y.row(query.row)[at..][..count].copy_from_slice(&(sum / row_sums[r]).as_slice()[..count]);
+                let at = query.head * size - y.cols().start;
+                store(sum / row_sums[r], &mut y.row(query.row)[at + first..at + size]);
             }
         }
     }
@@ -122,21 +126,33 @@ pub struct Sequence<'a, S, N> {
     pub pages: &'a [u32],
 }
 
-impl<S: Simd, N: Element> Sequence<'_, S, N> {
+impl<'a, S: Simd, N: Element> Sequence<'a, S, N> {
     /// Fills `scores`, which is `[R, pages]`, with `q·k · scale`.
     #[inline(always)]
     pub fn score<const R: usize>(self, q: [&[f32]; R], scale: f32, scores: &mut [[f32; PAGE]]) {
+        // The values are used next, in an order that the processor cannot foresee.
+        self.score_prefetching(q, scale, scores, |at| self.cache.values(self.pages[at], 0));
+    }
+
+    /// While it reads the keys of page number `at`, it prefetches as many bytes from `ahead(at)` on.
+    #[inline(always)]
+    fn score_prefetching<const R: usize>(
+        self,
+        q: [&[f32]; R],
+        scale: f32,
+        scores: &mut [[f32; PAGE]],
+        ahead: impl Fn(usize) -> &'a [[N; LANES]],
+    ) {
         let (size, pages) = (q[0].len(), scores.len() / R);
         for (at, &page) in self.pages[..pages].iter().enumerate() {
-            let (keys, values) = (&self.cache.keys(page)[..size], self.cache.values(page, 0).as_ptr());
+            let (keys, ahead) = (&self.cache.keys(page)[..size], ahead(at).as_ptr());
             let sums = multiply(
                 [f32x16::splat(self.simd, 0.0); R],
                 q,
                 size,
                 #[inline(always)]
                 |channel| {
-                    // The values are used next, in an order that the processor cannot foresee.
-                    prefetch(self.simd, values.wrapping_add(channel).cast(), 1);
+                    prefetch(self.simd, ahead.wrapping_add(channel).cast(), 1);
                     N::widen(self.simd, &keys[channel])
                 },
             );
