@@ -21,6 +21,11 @@ pub fn printable(text: &str) -> String {
     text.replace('\r', "").replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), "\u{fffd}")
 }
 
+/// A number with a noun whose plural ends in s.
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 pub fn read_stdin() -> Result<String> {
     io::read_to_string(io::stdin()).context("cannot read standard input")
 }

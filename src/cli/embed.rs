@@ -1,7 +1,7 @@
 //! `shadelm embed`
 
 use super::{
-    console::{note, read_stdin},
+    console::{counted, note, read_stdin},
     flags::{ModelFlags, load, positive},
     profile,
     prompts::{Prompt, PromptFile, StrayPrompt},
@@ -82,8 +82,8 @@ impl Embed {
             }
         }
         out.flush()?;
-        let speed = f64::from(count) / start.elapsed().as_secs_f64();
-        note(format_args!("{count} texts: {all_tokens} tokens, {speed:.1} texts/s"));
+        let speed = count as f64 / start.elapsed().as_secs_f64();
+        note(format_args!("{}: {}, {speed:.1} texts/s", counted(count, "text"), counted(all_tokens, "token")));
         Ok(())
     }
 }

@@ -24,7 +24,7 @@ pub struct Eval {
     /// Text, records or a token shard, as `train` takes them; of a folder or a data set with splits, its test split
     #[arg(long, value_name = "FILE")]
     data: PathBuf,
-    /// Tokens in a window [default: 1024, within the model's context and the data; with JSON Lines, room for every answer]
+    /// Tokens in a window [default: 1024, within the model's context and the data; with records, room for every answer]
     #[arg(long, value_name = "T", value_parser = positive())]
     seq: Option<usize>,
     /// Windows or examples to read; window w reads tokens wT..wT+T and predicts each next one [default: the whole file]

@@ -45,7 +45,7 @@ pub struct ModelFlags {
     /// auto, baseline, or a list of subgroup, dot4, coop, dot4-tiled, coop-attention
     #[arg(long, default_value_t, help_heading = "Device")]
     pub kernels: Kernels,
-    /// The memory to plan against, such as 4GiB [default: what the device has; 60% of RAM where it is shared]
+    /// The memory to plan against, such as 4GiB [default: 95% of what the driver grants; 60% of RAM where it is shared]
     #[arg(long, value_name = "SIZE", help_heading = "Device")]
     pub memory: Option<ByteSize>,
     /// Print the time spent in each kernel

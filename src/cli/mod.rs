@@ -40,13 +40,13 @@ enum Command {
     Run(run::Run),
     /// Talk with a model in the terminal
     Chat(chat::Chat),
-    /// Serve a model with OpenAI's API and a chat page
+    /// Serve a model with OpenAI's and Anthropic's APIs, and a chat page
     Serve(serve::Serve),
     /// Turn texts into vectors, for search and clustering
     Embed(embed::Embed),
     /// Fine-tune a model, or train a new one
     Train(train::Train),
-    /// Measure loss and perplexity on a text, JSON Lines or a token shard
+    /// Measure loss and perplexity on a text, records or a token shard
     Eval(eval::Eval),
     /// Write a model in another format or weight type
     Convert(convert::Convert),

@@ -1,7 +1,7 @@
 //! Decodes prompts as a rolling batch, and prints their results in order.
 
 use super::{
-    console::{note, printable, say},
+    console::{counted, note, printable, say},
     prompts::Prompt,
     thinking::ReasoningPrinter,
 };
@@ -139,13 +139,11 @@ impl Totals {
     fn report(self, steps: u64) {
         let Self { start, prompts, prompt_tokens, new_tokens, speeds: [prefill, decode] } = self;
         let overall = speed(new_tokens, start);
+        let [prompt_tokens, new_tokens] = [prompt_tokens, new_tokens].map(|count| counted(count, "token"));
+        let steps = counted(steps as usize, "step");
         match prompts {
-            1 => note(format_args!(
-                "prompt: {prompt_tokens} tokens, {prefill:.1} tok/s; new: {new_tokens} tokens, {decode:.1} tok/s; {steps} steps"
-            )),
-            _ => note(format_args!(
-                "{prompts} prompts: {prompt_tokens} tokens; new: {new_tokens} tokens, {overall:.1} tok/s with prefill"
-            )),
+            1 => note(format_args!("prompt: {prompt_tokens}, {prefill:.1} tok/s; new: {new_tokens}, {decode:.1} tok/s; {steps}")),
+            _ => note(format_args!("{prompts} prompts: {prompt_tokens}; new: {new_tokens}, {overall:.1} tok/s with prefill")),
         }
     }
 }

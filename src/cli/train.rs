@@ -1,7 +1,7 @@
 //! `shadelm train`
 
 use super::{
-    console::{note, printable, progress_bar, say},
+    console::{counted, note, printable, progress_bar, say},
     flags::{ModelFlags, describe_device},
     hints::{note_with_flags, with_flags},
     interrupt, profile,
@@ -152,7 +152,7 @@ impl Train {
         let ended = if step < steps {
             format!("--patience ended the run at step {step} of {steps}")
         } else {
-            format!("all {steps} steps are done")
+            format!("finished {}", counted(steps, "step"))
         };
         let kind = if trainer.recipe().lora.is_some() { "adapter" } else { "model" };
         note(format_args!("{ended}; the last {kind} is {out}, as in `shadelm run {out}` or `shadelm convert {out} tuned.gguf`"));
@@ -203,6 +203,7 @@ fn describe(trainer: &Trainer) -> Result<()> {
     let &Recipe { steps, batch, seq, lora, .. } = trainer.recipe();
     let (RunSummary { train, val, divided, example, rejected, parameters, notes, .. }, per_step) =
         (trainer.summary()?, trainer.recipe().per_step());
+    let steps = counted(steps, "step");
     notes.into_iter().for_each(note_with_flags);
     if let Some(rank) = lora {
         note(format_args!("adapter: rank {rank}, {parameters} parameters"));
@@ -210,14 +211,14 @@ fn describe(trainer: &Trainer) -> Result<()> {
     if let Some(runs) = example {
         let unit = if rejected.is_some() { "preference pairs" } else { "examples" };
         note(format_args!(
-            "data: {} {unit} with {} trained tokens of {}, and {} {unit} for validation; {steps} steps of {per_step}, the longest {seq} tokens",
+            "data: {} {unit} with {} trained tokens of {}, and {} {unit} for validation; {steps} of {per_step}, the longest {seq} tokens",
             train.sequences, train.trained, train.tokens, val.sequences,
         ));
         note(format_args!("the first example, with its trained part in ⟦ ⟧:\n{}", marked(&runs)));
         rejected.inspect(|runs| note(format_args!("which is preferred to:\n{}", marked(&runs[runs.len() - 1..]))));
     } else {
         note(format_args!(
-            "data: {} tokens to train on, {} for validation; {steps} steps of {per_step} × {seq}",
+            "data: {} tokens to train on, {} for validation; {steps} of {per_step} × {seq}",
             train.tokens, val.tokens
         ));
     }

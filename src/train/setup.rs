@@ -215,8 +215,11 @@ fn check_resumable(job: &Job, saved: &Record, now: &Record) -> Result<()> {
     let (name, place) = (job.out.display(), if saved.recipe.lora.is_some() { "`Options::adapter`" } else { "the model" });
     let expected = if saved.has_same_tokens(now) { saved.clone() } else { saved.with_data_of(now) };
     if let Err(change) = expected.check_same(now) {
+        // The name `q4` has changed its meaning, so the command that started the run may no longer resume it.
+        let weights = saved.recipe.weights.as_ref().filter(|_| saved.recipe.weights != now.recipe.weights);
+        let hint = weights.map(|weights| format!(" To go on, give it `Options::weights = {weights}`.")).unwrap_or_default();
         bail!(
-            "cannot resume {name}: {change:#}. For a changed run, name another `Job::out`, and to train {name} further, give it as {place}"
+            "cannot resume {name}: {change:#}.{hint} For a changed run, name another `Job::out`, and to train {name} further, give it as {place}"
         );
     }
     let cause = if saved.is_from_0_2() {

@@ -96,6 +96,7 @@ fn an_adapter_s_run_resumes_to_the_same_bits_and_refuses_changes() {
     let changes = [
         ("--lora 2", "--lora 3", "--lora was 2"),
         ("q4_0", "q4", "--weights was \"q4_0\""),
+        ("q4_0", "q8", "give it --weights q4_0"),
         (",MLP.c_proj", "", "--lora-targets"),
     ];
     for (from, to, says) in changes {
