@@ -65,14 +65,22 @@ pub fn read_keys(bytes: &Bytes) -> Result<Json> {
 pub fn read(bytes: &Bytes, header_only: bool, check: impl Fn(&Json) -> Result<()>) -> Result<(Json, BTreeMap<String, Tensor>)> {
     let (mut reader, keys) = Reader::start(bytes)?;
     check(&keys)?;
-    let (entries, data) = reader.table(&keys)?;
-    let mut tensors = BTreeMap::new();
-    for entry in entries {
-        reader.cursor.at = data.saturating_add(entry.offset);
+    let ((mut entries, data), alignment) = (reader.table(&keys)?, alignment(&keys)?);
+    entries.sort_by_key(|entry| entry.offset);
+    let (mut tensors, mut end) = (BTreeMap::new(), 0);
+    for entry @ &Entry { ref name, offset, .. } in &entries {
         let tensor = entry.matrix().and_then(|(rows, cols, dtype)| {
+            // A wrong offset would otherwise give other bytes as weights.
+            ensure!(
+                offset.is_multiple_of(alignment),
+                "its offset of {offset} is no multiple of {alignment}, so the file is damaged"
+            );
+            ensure!(offset >= end, "it starts within the tensor before it, so the file is damaged");
+            end = offset.saturating_add(rows.saturating_mul(dtype.row_bytes(cols)));
+            reader.cursor.at = data.saturating_add(offset);
             if header_only { Ok(Tensor::constant(rows, cols, 1.0)) } else { reader.cursor.tensor(rows, cols, dtype) }
         });
-        let (name, tensor) = (&entry.name, tensor.with_context(|| format!("the tensor `{}`", entry.name))?);
+        let tensor = tensor.with_context(|| format!("the tensor `{name}`"))?;
         ensure!(tensors.insert(name.clone(), tensor).is_none(), "the tensor `{name}` is stored twice");
     }
     Ok((keys, tensors))
@@ -101,6 +109,10 @@ pub fn list(bytes: &Bytes) -> Result<(Json, Vec<Listed>)> {
         Listed { name, shape, dtype, bytes: starts.range(offset + 1..).next().unwrap_or(&length) - offset }
     };
     Ok((keys, entries.into_iter().map(describe).collect()))
+}
+
+fn alignment(keys: &Json) -> Result<usize> {
+    Ok(keys.optional_size("general.alignment")?.unwrap_or(ALIGNMENT))
 }
 
 fn dtype_of(id: u32) -> Option<DType> {
@@ -205,7 +217,7 @@ impl<'a> Reader<'a> {
     /// The table of tensors, and where their data starts.
     fn table(&mut self, keys: &Json) -> Result<(Vec<Entry>, usize)> {
         let entries = (0..self.tensors).map(|_| self.entry()).collect::<Result<_>>()?;
-        Ok((entries, self.cursor.at.next_multiple_of(keys.optional_size("general.alignment")?.unwrap_or(ALIGNMENT))))
+        Ok((entries, self.cursor.at.next_multiple_of(alignment(keys)?)))
     }
 
     fn entry(&mut self) -> Result<Entry> {

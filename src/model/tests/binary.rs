@@ -69,6 +69,14 @@ fn what_we_lack_in_a_gguf_file_is_refused_by_name() {
 }
 
 #[test]
+fn a_gguf_tensor_at_an_impossible_offset_is_refused() {
+    // After the name come the rank, two sizes and the type.
+    let moved = |offset: u64| open_bytes(&gguf_patched("blk.0.attn_q.weight", 19 + 4 + 16 + 4, &offset.to_le_bytes()));
+    assert_refused(moved(32), &["odd.file", "blk.0.attn_q.weight", "within the tensor before it"]);
+    assert_refused(moved(1), &["odd.file", "blk.0.attn_q.weight", "no multiple of 32"]);
+}
+
+#[test]
 fn a_later_part_of_a_split_file_is_known_for_one() {
     let (mut writer, mut bytes) = (Writer::default(), Vec::new());
     writer.key("split.no", 1u32);
