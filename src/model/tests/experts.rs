@@ -21,6 +21,16 @@ fn settings_of_experts_that_are_not_implemented_are_refused_by_name() {
 }
 
 #[test]
+fn a_missing_expert_is_named_with_its_folder() {
+    let copy = Copy::of("hf-qwen3-moe");
+    let mut bytes = fs::read(copy.path("model.safetensors")).unwrap();
+    let at = bytes.windows(12).position(|window| window == b"experts.1.up").unwrap();
+    bytes[at] = b'E';
+    let copy = copy.write("model.safetensors", bytes);
+    assert_refused(copy.open(), &[copy.0.path().to_str().unwrap(), "experts.1.up_proj.weight` is missing"]);
+}
+
+#[test]
 fn a_folder_keeps_the_settings_of_gpt_oss_that_gguf_cannot_hold() {
     let unscaled = json!({"rope_type": "default"});
     for (key, value) in [("swiglu_limit", json!(3.5)), ("layer_types", json!(["full_attention", "sliding_attention"]))] {

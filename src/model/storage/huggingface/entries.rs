@@ -3,7 +3,11 @@
 use crate::{format::safetensors::Entry, tensor::Tensor};
 use anyhow::{Context, Result, ensure};
 use safetensors::Dtype;
-use std::{collections::BTreeMap, path::Path, rc::Rc};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    rc::Rc,
+};
 
 /// Weights in a block of MXFP4, and the bytes that they take.
 const MXFP4_BLOCK: [usize; 2] = [32, 16];
@@ -18,18 +22,20 @@ pub struct Output {
     pub transposed: bool,
 }
 
-/// Each tensor that has not been taken yet, by its name in the text-only model, with its file.
-#[derive(Default)]
-pub struct Entries(pub BTreeMap<String, (Entry, Rc<Path>)>);
+pub struct Entries {
+    pub folder: PathBuf,
+    /// Each tensor that has not been taken yet, by its name in the text-only model, with its file.
+    pub left: BTreeMap<String, (Entry, Rc<Path>)>,
+}
 
 impl Entries {
     pub fn has(&self, name: &str) -> bool {
-        self.0.contains_key(name) || self.0.contains_key(&format!("{name}_blocks"))
+        self.left.contains_key(name) || self.left.contains_key(&format!("{name}_blocks"))
     }
 
     /// Removes a tensor and its scales.
     pub fn skip(&mut self, name: &str) {
-        ["", "_scale_inv", "_scale"].iter().for_each(|ending| drop(self.0.remove(&format!("{name}{ending}"))));
+        ["", "_scale_inv", "_scale"].iter().for_each(|ending| drop(self.left.remove(&format!("{name}{ending}"))));
     }
 
     /// Removes a tensor, and fails unless it has this `shape`, whose last dimension becomes the columns.
@@ -39,13 +45,13 @@ impl Entries {
         let (&cols, leading) = shape.split_last().context("a tensor has no dimensions")?;
         let rows = leading.iter().product();
         let blocks = format!("{name}_blocks");
-        if self.0.contains_key(&blocks) {
+        if self.left.contains_key(&blocks) {
             let groups = [leading, &[cols / MXFP4_BLOCK[0]]].concat();
             let (blocks, _) = self.take_shaped(&blocks, &[&groups[..], &MXFP4_BLOCK[1..]].concat())?;
             let (scales, file) = self.take_shaped(&format!("{name}_scales"), &groups)?;
             return Tensor::mxfp4(rows, cols, blocks.bytes, scales.bytes).map(Some).with_context(|| place(&file, name));
         }
-        if !self.0.contains_key(name) {
+        if !self.left.contains_key(name) {
             return Ok(None);
         }
         let mut stored = shape.to_vec();
@@ -61,8 +67,12 @@ impl Entries {
         tensor.map(Some).with_context(|| place(&file, name))
     }
 
+    pub fn missing(&self, name: &str) -> String {
+        format!("{} is missing", place(&self.folder, name))
+    }
+
     fn take_shaped(&mut self, name: &str, shape: &[usize]) -> Result<(Entry, Rc<Path>)> {
-        let (entry, file) = self.0.remove(name).with_context(|| format!("the tensor `{name}` is missing"))?;
+        let (entry, file) = self.left.remove(name).with_context(|| self.missing(name))?;
         let spell = |shape: &[usize]| Vec::from_iter(shape.iter().map(usize::to_string)).join("×");
         ensure!(
             entry.shape == shape,
@@ -76,7 +86,7 @@ impl Entries {
 
     /// What multiplies an FP8 tensor.
     fn scales(&mut self, name: &str) -> Result<Tensor> {
-        let found = ["_scale_inv", "_scale"].iter().find_map(|ending| self.0.remove(&format!("{name}{ending}")));
+        let found = ["_scale_inv", "_scale"].iter().find_map(|ending| self.left.remove(&format!("{name}{ending}")));
         found.with_context(|| format!("it is FP8, and `{name}_scale_inv` is missing"))?.0.tensor()
     }
 }

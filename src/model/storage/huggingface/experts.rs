@@ -56,9 +56,9 @@ pub fn read(
     let place = Place::new(param, count);
     // Quantized copies of a model may store each expert apart where the original stacks them, and the other way round.
     if entries.has(&place.name_of_expert(0)) {
-        let experts = (0..count).map(|expert| place.name_of_expert(expert)).map(|name| {
-            entries.take(&name, &place.shape(1)[1..], false)?.with_context(|| format!("the tensor `{name}` is missing"))
-        });
+        let experts = (0..count)
+            .map(|expert| place.name_of_expert(expert))
+            .map(|name| entries.take(&name, &place.shape(1)[1..], false)?.with_context(|| entries.missing(&name)));
         tensors.insert(param.name.clone(), Tensor::stack(experts.collect::<Result<_>>()?));
     } else if let Some([fused, up_name]) = place.fused_names() {
         let Some(both) = entries.take(&fused, &place.shape(2), place.is_transposed(layout))? else { return Ok(()) };

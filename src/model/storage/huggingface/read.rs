@@ -30,13 +30,17 @@ pub fn read(folder: &Path, weights: Option<&Path>) -> Result<Checkpoint> {
         Some(path) => vec![path.to_owned()],
         None => text_weight_files(folder, &config)?.iter().map(|name| folder.join(name)).collect(),
     };
-    let mut entries = Entries::default();
+    let mut entries = Entries { folder: folder.into(), left: BTreeMap::new() };
     for path in files.into_iter().map(Rc::<Path>::from) {
         let stored = read_safetensors(&file::map(&path)?).with_context(|| path.display().to_string())?;
         for (name, entry) in
             stored.into_iter().filter_map(|(name, entry)| Some((text_name(config.family, config.is_wrapped, &name)?, entry)))
         {
-            ensure!(entries.0.insert(name.clone(), (entry, path.clone())).is_none(), "{} is stored twice", place(&path, &name));
+            ensure!(
+                entries.left.insert(name.clone(), (entry, path.clone())).is_none(),
+                "{} is stored twice",
+                place(&path, &name)
+            );
         }
     }
     let tensors = read_tensors(&mut config, entries)?;
@@ -93,7 +97,7 @@ fn read_tensors(config: &mut Config, mut entries: Entries) -> Result<BTreeMap<St
         tensors.entry(if config.tied { name.clone() } else { HEAD.into() }).or_insert(head);
     }
     module.unused.iter().for_each(|param| entries.skip(&param.name));
-    for (name, (entry, file)) in entries.0 {
+    for (name, (entry, file)) in entries.left {
         ensure!(!tensors.contains_key(&name), "{} is stored twice", place(&file, &name));
         tensors.insert(name.clone(), entry.tensor().with_context(|| place(&file, &name))?);
     }
