@@ -135,6 +135,14 @@ fn tool_calls_and_reasoning_are_trained_from_json_lines_sharegpt_and_parquet() {
 }
 
 #[test]
+fn a_parquet_dictionary_that_claims_more_values_than_it_holds_is_refused() {
+    let mut parquet = fs::read(fixture("records/chats.parquet")).unwrap();
+    // The first page's count of values, as Thrift writes 2³¹ − 1.
+    parquet.splice(12..13, [0xfe, 0xff, 0xff, 0xff, 0x0f]);
+    assert_refused(read("a.parquet", parquet), &["a.parquet", "16 bytes claims 2147483647 values"]);
+}
+
+#[test]
 fn a_spreadsheet_s_export_gives_the_clean_file_s_ids() {
     let exports = [
         "prompt,completion\nx,y\n\"a, b\",c",

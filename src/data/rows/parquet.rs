@@ -2,9 +2,9 @@
 
 use super::{Fields, MAX_ROW, Place, Row, Sink, too_large};
 use crate::data::input::Input;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use parquet::{
-    file::reader::SerializedFileReader,
+    file::reader::{FileReader, SerializedFileReader},
     record::{Field, reader::RowIter},
 };
 use serde_json::Value;
@@ -15,6 +15,7 @@ const BATCH: usize = 64;
 pub(super) fn read(input: Input, sink: Sink) -> Result<()> {
     let name = input.name.clone();
     let file = SerializedFileReader::new(input.into_file()?).with_context(|| format!("{name} is not a whole Parquet file"))?;
+    check_dictionaries(&file).with_context(|| format!("{name} cannot be read"))?;
     for (row, place) in RowIter::from_file_into(Box::new(file)).with_batch_size(BATCH).zip((1..).map(Place::Record)) {
         let mut size = 0;
         let fields = object(row.with_context(|| format!("{name}, {place}: it cannot be read"))?.into_columns(), &mut size);
@@ -22,6 +23,23 @@ pub(super) fn read(input: Input, sink: Sink) -> Result<()> {
             return Err(too_large(&name, place));
         }
         sink(place, Row::Fields(fields), size)?;
+    }
+    Ok(())
+}
+
+/// The library takes memory for as many values as a dictionary claims, which in a damaged file may be billions.
+fn check_dictionaries(file: &dyn FileReader) -> Result<()> {
+    for index in 0..file.num_row_groups() {
+        let group = file.get_row_group(index)?;
+        for column in 0..group.num_columns() {
+            let mut pages = group.get_column_page_reader(column)?;
+            if pages.peek_next_page()?.is_some_and(|page| page.is_dict)
+                && let Some(page) = pages.get_next_page()?
+            {
+                let (values, bytes) = (page.num_values() as usize, page.buffer().len());
+                ensure!(values <= 8 * bytes, "it is damaged: a dictionary of {bytes} bytes claims {values} values");
+            }
+        }
     }
     Ok(())
 }
