@@ -74,13 +74,17 @@ impl Tokens {
     /// A hash of the ids as they are stored. Saved runs hold it, so it must never change.
     pub fn fingerprint(&self) -> u64 {
         let mut hash = xxhash_rust::xxh3::Xxh3::new();
-        for start in (0..self.bytes.len()).step_by(WINDOW) {
-            let window = self.bytes.slice(start..self.bytes.len().min(start + WINDOW));
-            hash.update(&window);
-            window.release();
-        }
+        windows(&self.bytes).for_each(|window| hash.update(window));
         hash.digest()
     }
+}
+
+/// The bytes, a window at a time. Each leaves resident memory once the next is asked for.
+fn windows(bytes: &Bytes) -> impl Iterator<Item = &[u8]> {
+    (0..).step_by(WINDOW).map_while(|start: usize| {
+        bytes.slice(start.saturating_sub(WINDOW)..start.min(bytes.len())).release();
+        bytes.get(start..)?.chunks(WINDOW).next()
+    })
 }
 
 fn read_id(bytes: &[u8]) -> u32 {
@@ -106,14 +110,8 @@ impl Content {
         if let Some(shard) = read_shard(bytes.clone(), vocab).with_context(|| name.clone())? {
             return Ok(Self::Shard(shard));
         }
-        let has_zero = |start| {
-            let window = bytes.slice(start..bytes.len().min(start + WINDOW));
-            let found = window.contains(&0);
-            window.release();
-            found
-        };
         ensure!(
-            !(0..bytes.len()).step_by(WINDOW).any(has_zero),
+            !windows(&bytes).any(|window| window.contains(&0)),
             "{name} has zero bytes, so it is not UTF-8 text, nor is it a shard of ids below {vocab}; save a text as UTF-8"
         );
         Ok(Self::Text(bytes))
@@ -158,8 +156,7 @@ fn read_shard(bytes: Bytes, vocab: usize) -> Result<Option<Tokens>> {
 fn check_shard(bytes: &Bytes, width: usize, vocab: usize) -> Result<Tokens> {
     ensure!(bytes.len().is_multiple_of(width), "the shard is truncated within an id");
     let mut largest = 0;
-    for start in (0..bytes.len()).step_by(WINDOW) {
-        let window = bytes.slice(start..bytes.len().min(start + WINDOW));
+    for (window, start) in windows(bytes).zip((0..).step_by(WINDOW)) {
         // Unlike a search, a maximum is vectorised.
         largest = largest.max(match width {
             2 => window.as_chunks().0.iter().fold(0, |largest, &id| u16::from_le_bytes(id).max(largest)).into(),
@@ -168,7 +165,6 @@ fn check_shard(bytes: &Bytes, width: usize, vocab: usize) -> Result<Tokens> {
         if largest as usize >= vocab {
             check_ids(window.chunks(width).map(read_id), start / width, vocab)?;
         }
-        window.release();
     }
     Ok(Tokens { bytes: bytes.clone(), width, largest })
 }
