@@ -135,10 +135,14 @@ fn answer_text(template: &Template, messages: &[Message], options: &ChatOptions,
     } else {
         // Mistral's template writes the earlier turns in another way once an answer follows them.
         let (closing, ending) = (after(last - 1, &messages[..last], true)?, after(last - 1, messages, false)?);
-        ending
-            .strip_prefix(&closing)
-            .context("the chat template does not put an answer right after the prompt for it")?
-            .to_owned()
+        let rest = ending.strip_prefix(&closing).with_context(|| {
+            format!(
+                "the chat template does not put an answer right after the prompt for it: a prompt ends in {closing:?}, \
+                 and a finished chat has {:?} there",
+                &ending[..ending.ceil_char_boundary(closing.len() + 16)]
+            )
+        });
+        rest?.to_owned()
     };
     if reasoning.is_empty() || rest.contains(close) {
         return Ok(rest);

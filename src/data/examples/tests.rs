@@ -68,7 +68,10 @@ fn an_answer_follows_its_own_prompt_where_a_finished_chat_is_written_otherwise()
     assert_eq!(marked(&moving, chat(&["x", "y\n"])), ["<s>u:Sx</s>|a:[ y</s>]"]);
 
     let unlike = templated(&TURNS.replace("%}a:", "%}b:"));
-    assert_refused(read_within(99, &unlike, chat(&["x", "y"]).to_string().as_bytes()), &["right after the prompt"]);
+    assert_refused(
+        read_within(99, &unlike, chat(&["x", "y"]).to_string().as_bytes()),
+        &["right after the prompt", "ends in \"</s>|b:\"", "has \"</s>|a:y"],
+    );
 }
 
 #[test]

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use std::{collections::HashSet, sync::Arc};
 
 const MAX_TOOLS: usize = 128;
-const MAX_NAME_BYTES: usize = 128;
+pub const MAX_NAME_BYTES: usize = 128;
 pub const TYPES: [&str; 7] = ["string", "number", "boolean", "null", "array", "object", "integer"];
 
 /// How the answer to a chat is told apart into reasoning, text and tool calls. [`crate::text::Tokenizer::answer_format`] makes one.

@@ -60,10 +60,11 @@ impl ArgumentReader {
                     Some(()) if self.brackets.is_empty() && json.ends_with('}') => return true,
                     Some(()) => {}
                 },
-                State::Key(key) if key.trim().is_empty() && matches!(next, '}' | ')') => self.state = State::Between,
+                State::Key(key) if key.is_empty() && next.is_whitespace() => *rest = rest.trim_start(),
+                State::Key(key) if key.is_empty() && matches!(next, '}' | ')') => self.state = State::Between,
                 State::Key(key) => {
                     let Some(()) = read_until(after_key, rest, |part| *key += part) else { return false };
-                    let key = key.trim().to_owned();
+                    let key = key.trim_end().to_owned();
                     *json += &format!("{}: ", Value::from(&*key));
                     self.state = if after_value.is_empty() {
                         State::Between

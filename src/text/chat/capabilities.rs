@@ -1,6 +1,7 @@
 //! What a template can write, found by trying it. What it cannot write goes into the messages' text, in a generic form.
 
 use super::{
+    answer_format::MAX_NAME_BYTES,
     jinja::dumps,
     syntax::{CALL_SYNTAXES, CallSyntax, HERMES, Notation, PYTHON, PYTHON_WORDS, REASONING_SYNTAXES, ReasoningSyntax, THINK},
 };
@@ -115,8 +116,11 @@ impl Capabilities {
             } else if message.role != "tool" {
                 adapted.push(self.adapt_answer(message.clone())?);
             } else if self.writes_tools || names.is_empty() && options.tools.is_empty() {
-                let name = message.name.as_ref().or(names.get(&message.tool_call_id).copied()).cloned();
-                adapted.push(Message { name, ..message.clone() });
+                let name = message.name.as_ref().or(names.get(&message.tool_call_id).copied());
+                // Any number of results may each get a copy of one call's name.
+                let length = name.map_or(0, String::len);
+                ensure!(length <= MAX_NAME_BYTES, "a tool's name has {length} bytes, and the limit is {MAX_NAME_BYTES}");
+                adapted.push(Message { name: name.cloned(), ..message.clone() });
             } else {
                 let result = format!("<tool_response>\n{}\n</tool_response>", message.content);
                 match adapted.last_mut().filter(|_| messages[index - 1].role == "tool") {

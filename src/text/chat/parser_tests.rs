@@ -166,6 +166,12 @@ fn an_answer_parses_alike_wherever_it_is_cut_or_ends() {
 }
 
 #[test]
+fn spaces_before_a_closing_bracket_start_no_key() {
+    let (format, answer) = (format_of(&FAMILIES[3], &[Message::user("Q")], &tools()), "<|tool_call_start|>[get( ), get()]");
+    assert_eq!(parse(&format, false, [answer]), json!(["", "", [["get", {}], ["get", {}]]]));
+}
+
+#[test]
 fn text_that_only_looks_like_a_mark_is_kept_whole() {
     let (hi, none) = ([Message::user("Q")], ChatOptions::default());
     let begun = [Message::user("Q"), Message::assistant("So")];

@@ -58,6 +58,16 @@ fn trained(tokenizer: &Tokenizer, messages: &[Message], options: &ChatOptions) -
 }
 
 #[test]
+fn a_long_name_is_not_copied_into_every_result() {
+    let (mut messages, options) = chat();
+    messages[1].tool_calls[0].name = "f".repeat(129);
+    assert_refused(
+        writing(&byte_level_json(), MISTRAL, "").encode_chat_with(&messages, &options),
+        &["129 bytes", "limit is 128"],
+    );
+}
+
+#[test]
 fn a_template_without_tools_gets_the_generic_form() {
     let (messages, options) = chat();
     let expected = r#"system:You can call these functions:
