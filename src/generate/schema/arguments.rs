@@ -206,8 +206,11 @@ impl Writer<'_> {
         self.cannot_enforce(schema, COMBINATORS)?;
         self.cannot_enforce(
             schema,
-            "patternProperties minProperties maxProperties propertyNames dependencies dependentRequired dependentSchemas",
+            "patternProperties minProperties maxProperties propertyNames dependencies dependentRequired dependentSchemas \
+             enum const",
         )?;
+        let lists_names = |list: &Value| list.as_array().is_some_and(|names| names.iter().all(Value::is_string));
+        ensure!(!self.tool.strict || schema.get("required").is_none_or(lists_names), "`required` is not a list of names");
         let ([open, comma, close], before_key, after_key) = match self.notation {
             Notation::Tags { before_key, after_key, end, .. } => (["", "", end].map(literal), before_key, after_key),
             Notation::Python => ([literal("("), "/, ?/".into(), literal(")")], "", "="),

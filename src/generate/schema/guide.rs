@@ -131,15 +131,18 @@ impl Probe<'_> {
     }
 
     fn finds_new_key(&mut self, scanner: &mut Scanner) -> bool {
-        scanner.may_repeat_key().is_none()
-            || (b' '..=u8::MAX).any(|byte| {
-                // Blanks before the key would only lengthen the search.
-                let token = self.vocabulary.trie().token_id(&[byte]);
-                let token = token.filter(|_| byte == b'"' || scanner.may_repeat_key().is_some_and(|(_, key)| !key.is_empty()));
-                token.is_some_and(|token| {
-                    scanner.trial(&[byte], |scanner| self.after(token, |probe| probe.finds_new_key(scanner)))
-                })
-            })
+        let Some((_, key)) = scanner.may_repeat_key() else { return true };
+        let trie = self.vocabulary.trie();
+        // Blanks before the key would only lengthen the search, but the marks around a call's arguments have one that must come.
+        let mut bytes = match key {
+            [_, ..] => b' '..=u8::MAX,
+            [] if trie.token_id(b"\"").is_some_and(|quote| self.after(quote, |_| true)) => b'"'..=b'"',
+            [] => b' '..=b' ',
+        };
+        bytes.any(|byte| {
+            let leads_on = |token| scanner.trial(&[byte], |scanner| self.after(token, |probe| probe.finds_new_key(scanner)));
+            trie.token_id(&[byte]).is_some_and(leads_on)
+        })
     }
 
     /// Finds a digit after which `more` other digits can complete the number.

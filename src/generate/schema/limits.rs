@@ -3,7 +3,10 @@
 //! The compiler merges keywords such as `allOf` and `$ref` with their neighbours by copying, so a few kilobytes of
 //! schema can grow to gigabytes. The estimate of that growth looks at every object, since a `$ref` can point anywhere.
 
-use super::keywords::{Decimal, MAX_MULTIPLE, compiled_step};
+use super::{
+    cycles,
+    keywords::{Decimal, MAX_MULTIPLE, compiled_step},
+};
 use crate::generate::Request;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value};
@@ -41,6 +44,9 @@ pub fn check_growth(root: &Value, text: &str) -> Result<usize> {
     // An inner `$id`, or `id` in draft 4, changes what a pointer starts from.
     let rebased = text.matches("\"$id\":").count() > usize::from(root.get("$id").is_some())
         || text.contains("draft-04") && text.contains("\"id\":\"");
+    if !rebased {
+        cycles::check(root)?;
+    }
     Estimate { root: (!rebased).then_some(root), targets: HashMap::new() }.cost(root, false).map(|cost| cost.values)
 }
 

@@ -1,12 +1,15 @@
 //! Structured output: llguidance compiles schemas and tools to a grammar, which gives a mask over the vocabulary for each token.
 
 mod arguments;
+mod cycles;
 mod grammar;
 mod guide;
 mod keywords;
 mod lark;
 mod limits;
 mod scanner;
+#[cfg(test)]
+mod tests;
 
 pub use grammar::Grammar;
 pub use guide::Guide;

@@ -77,7 +77,7 @@ impl Scanner {
 
     /// Whether a token with these bytes can break a rule outside a key, or lead into a key that has others before it.
     pub fn is_affected_by(bytes: &[u8]) -> bool {
-        bytes.iter().any(|byte| matches!(byte, b'"' | b',' | b'\\' | b'0'..=b'9'))
+        bytes.starts_with(b".") || bytes.iter().any(|byte| matches!(byte, b'"' | b',' | b'\\' | b'0'..=b'9'))
     }
 
     pub fn is_in_key_escape(&self) -> bool {

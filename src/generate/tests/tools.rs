@@ -281,6 +281,7 @@ fn a_keyword_that_cannot_be_enforced_is_refused_only_in_a_strict_tool() {
             json!({"type": "array", "uniqueItems": true}),
             json!({"type": "integer", "min": 1}),
             json!({"type": "float"}),
+            json!({"type": "object", "required": "b"}),
             json!({"$ref": "#/$defs/b"}),
         ] {
             add(&schema, false).unwrap();
