@@ -6,6 +6,7 @@ use super::{
 };
 use crate::{
     Engine, Request,
+    generate::request::check_prompt,
     text::{Embedding, Tokenizer},
 };
 use anyhow::{Context, Result, ensure};
@@ -37,12 +38,7 @@ impl ServedModel {
         if ids.len() > self.context {
             return Err(self.too_long(key, &format!("{} tokens", ids.len())));
         }
-        let why = match ids.iter().find(|&&id| id as usize >= self.vocab) {
-            Some(id) => format!("token id {id} is out of range: the model has {} tokens", self.vocab),
-            None if ids.is_empty() => "it is empty".into(),
-            None => return Ok(()),
-        };
-        Err(ApiError::invalid(key, why))
+        check_prompt(ids, self.context, self.vocab).map_err(|error| ApiError::invalid(key, error))
     }
 
     pub fn too_long(&self, key: &str, size: &str) -> ApiError {

@@ -199,7 +199,7 @@ fn what_we_lack_or_cannot_read_is_refused_by_name() {
     refused(TEXT, &json!({"prompt": ["a", "b"], "n": 65}), "prompt");
 
     error_of(server.post(TEXT, &json!({"prompt": [[1], [258]], "max_tokens": 500, "stream": true})), 400, "258 is out of range");
-    error_of(server.post(TEXT, &json!({"prompt": []})), 400, "`prompt`: it is empty");
+    error_of(server.post(TEXT, &json!({"prompt": []})), 400, "`prompt`: the prompt is empty");
     refused(TEXT, &json!({"prompt": [258], "echo": true, "max_tokens": 0}), "prompt");
     for body in ["", "[]", "{\"prompt\": ", &format!("{{\"metadata\": {}", "[".repeat(100_000))] {
         error_of(server.send("POST", TEXT, &[], body), 400, "not a JSON object");
