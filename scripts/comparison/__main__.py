@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from .ours import Shadelm
-from .page import Result, Table
+from .page import Result, Table, line
 from .peers import Llama, Torch
 from .process import Runner, Unmeasured
 from .rows import Row, Rows
@@ -89,13 +89,13 @@ def compare(args: argparse.Namespace, folder: Path) -> bool:
         raise Unmeasured(f"there is no usable device {args.device}; `shadelm devices` lists them")
     devices = {"GPU": gpus[0] if gpus else None, "CPU": cpu if args.device in (None, "cpu") else None}
     whole = not (args.quick or args.rows or (gpus and gpus[0]["software"]))
-    (args.kit / "results.md").write_text("")
     tables: list[Table] = []
 
     def save() -> None:
         (args.kit / "results.json").write_text(json.dumps([dataclasses.asdict(table) for table in tables], indent=1))
-        for page in [args.kit / "results.md", *[DOCS] * whole]:
-            tables[-1].write(page)
+        (args.kit / "results.md").write_text("\n".join(table.report() for table in tables if table.heading))
+        if whole:
+            tables[-1].write(DOCS)
 
     complete = True
     for name, device in devices.items():
@@ -125,7 +125,7 @@ def compare(args: argparse.Namespace, folder: Path) -> bool:
                 measure(row, result, device)
             except Unmeasured as error:
                 result.note, complete = str(error), False
-            print(result.line(), flush=True)
+            print(line(result.details()), flush=True)
             save()
     if not any(table.results for table in tables):
         raise Unmeasured("no row matches --rows")

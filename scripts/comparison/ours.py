@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -57,9 +57,10 @@ class Shadelm:
         record = self.record("bench", model, "--prefill", 0, "--decode", 1, "--repeat", 1)
         return round(1e9 * float(record["gb_s"] / record["tok_s"]))
 
-    def start(self, model: Path) -> Speed:
+    def start(self, model: Path, first: bool) -> Speed:
         """Starts a second, each up to its first token."""
-        return median_of_three(lambda: 1 / self.runner.run(self.command("run", model, "--ids", 1, "-n", 1, "-t", 0)).seconds)
+        start = partial(self.runner.run, self.command("run", model, "--ids", 1, "-n", 1, "-t", 0))
+        return Speed(self.runner.first_start(start)) if first else median_of_three(lambda: 1 / start().seconds)
 
     def run(self, model: str, tokens: int) -> Speed:
         flags = ["--weights", "q8", "--ids", 1, "-n", tokens + 1, *SAMPLING, "--ignore-eos"]

@@ -5,6 +5,8 @@ import textwrap
 from dataclasses import dataclass, field
 from pathlib import Path
 
+COLUMNS = ["Work", "Beside", "Ours", "Theirs", "Ratio"]
+
 
 @dataclass
 class Result:
@@ -17,13 +19,15 @@ class Result:
     # The peer's best settings, or why there is no figure.
     note: str = ""
 
-    def line(self) -> str:
+    def cells(self) -> list[str]:
         ratio = f"{self.ours / self.theirs:.2f}" if self.ours and self.theirs else "unmeasured"
+        return [self.work, self.beside, figure(self.ours), figure(self.theirs), ratio]
+
+    def details(self) -> list[str]:
         target = "" if self.target is None else f"{self.target:g}"
         if target and self.ours and self.theirs:
             target += ", met" if self.met else ", **missed**"
-        cells = [self.work, self.beside, figure(self.ours), figure(self.theirs), ratio, target, self.note]
-        return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
+        return [*self.cells(), target, self.note]
 
 
 @dataclass
@@ -33,21 +37,24 @@ class Table:
     heading: str = ""
     results: list[Result] = field(default_factory=list)
 
-    def text(self) -> str:
-        columns = ["| Work | Beside | Ours | Theirs | Ratio | Target | Notes |", "|---" * 7 + "|"]
-        heading = [textwrap.fill(self.heading, 120), ""] if self.heading else []
-        return "\n".join([*heading, *columns, *(result.line() for result in self.results)])
+    def report(self) -> str:
+        """Every row, with its target and the peer's settings."""
+        return self.text([*COLUMNS, "Target", "Notes"], [result.details() for result in self.results])
 
     def write(self, page: Path) -> None:
-        """A table with no device never replaces one that was measured."""
+        """Replaces the page's table of this name with the rows that were measured, if there are any."""
         start, end = f"<!-- {self.name} table: scripts/compare writes it -->", f"<!-- end of the {self.name} table -->"
-        text = page.read_text() if page.exists() else ""
-        found = re.search(f"{start}\n(.*){end}", text, re.DOTALL)
-        section = f"{start}\n\n{self.text()}\n\n{end}"
-        if not found:
-            page.write_text(f"{text}\n{section}\n")
-        elif self.heading or not found[1].strip() or found[1].lstrip().startswith("|"):
-            page.write_text(text.replace(found[0], section))
+        if rows := [result.cells() for result in self.results if result.ours and result.theirs]:
+            section = f"{start}\n\n{self.text(COLUMNS, rows)}\n{end}"
+            page.write_text(re.sub(f"{start}.*{end}", lambda _: section, page.read_text(), flags=re.DOTALL))
+
+    def text(self, columns: list[str], rows: list[list[str]]) -> str:
+        lines = [line(columns), "|---" * len(columns) + "|", *map(line, rows)]
+        return "\n".join([textwrap.fill(self.heading, 120), "", *lines, ""])
+
+
+def line(cells: list[str]) -> str:
+    return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
 
 
 def figure(rate: float | None) -> str:

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -43,10 +43,12 @@ class Llama:
     gpu: str | None
     software: bool = False
 
-    def run(self, program: str, model: Path, flags: Sequence[object], choice: Choice) -> Output:
+    def run(
+        self, program: str, model: Path, flags: Sequence[object], choice: Choice, more: Mapping[str, str] | None = None
+    ) -> Output:
         where = ["-dev", vulkan_device(self), "-ngl", 99] if self.gpu else ["-dev", "none", "-ngl", 0]
         first = choice[1] if self.gpu else [self.native / "libggml-cpu.so", *choice[1]]
-        variables = {**self.variables(), "LD_PRELOAD": " ".join(map(str, first))}
+        variables = {**self.variables(), **(more or {}), "LD_PRELOAD": " ".join(map(str, first))}
         output = self.runner.run([self.folder / program, "-m", model, *where, *flags, *choice[0]], variables)
         if "LD_PRELOAD" in output.stderr:
             raise Unmeasured("llama.cpp has no CPU library for this processor")
@@ -98,11 +100,12 @@ class Llama:
 
         return self.best([*self.groups(), {"a cache each": (["-no-kvu"], []), "one cache": (["-kvu"], [])}], measure)
 
-    def start(self, model: Path) -> Speed:
-        flags = ["-p", 0, "-n", 1, "-r", 1, "--no-warmup"]
-        return self.best(
-            self.groups(), lambda choice: 1 / min(self.run("llama-bench", model, flags, choice).seconds for _ in range(4))
-        )
+    def start(self, model: Path, first: bool) -> Speed:
+        def measure(choice: Choice) -> float:
+            start = partial(self.run, "llama-bench", model, ["-p", 0, "-n", 1, "-r", 1, "--no-warmup"], choice)
+            return self.runner.first_start(start) if first else 1 / min(start().seconds for _ in range(3))
+
+        return self.best(self.groups(), measure)
 
     def version(self) -> str:
         output = self.runner.run([self.folder / "llama-batched-bench", "--version"])

@@ -3,8 +3,9 @@
 import json
 import os
 import subprocess
+import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,11 @@ class Runner:
         if seconds <= 0:
             raise Unmeasured("out of time")
         return seconds
+
+    def first_start(self, start: Callable[[Mapping[str, str]], Output]) -> float:
+        """Starts a second, with the empty cache folder of a new user. Drivers keep compiled shaders there too."""
+        with tempfile.TemporaryDirectory() as folder:
+            return 1 / start({"XDG_CACHE_HOME": folder}).seconds
 
     def run(self, command: Sequence[object], variables: Mapping[str, str] | None = None) -> Output:
         words, name, start = [str(word) for word in command], Path(str(command[0])).name, time.perf_counter()

@@ -51,13 +51,14 @@ class Rows:
             *(row for shape in [SMALL[0], MEDIUM] for row in [self.decode(shape, "q8", 2, depth=4096), self.batch(shape)]),
             *(self.train(16, 1024, [precision], target) for precision, target in [("fp32", 2), ("tf32", 1.25), ("bf16", None)]),
             self.lora("bf16", 1, memory=0.5),
-            self.start(),
+            *(self.start(first) for first in [False, True]),
             *self.own(),
             *(self.decode(LARGE, weights, target) for weights, target in [("q8", 1.5), ("q4_0", 1.75)]),
             self.prefill(LARGE, 1.5),
             *(row for shape in NEWER for row in [self.decode(shape, "q4_k_m", 1.5), self.prefill(shape, 1, weights="q4_k_m")]),
             self.decode(EXPERTS, "q4", 1.5),
             self.prefill(EXPERTS, 1, weights="q4"),
+            self.prefill(MEDIUM, 1.5, tokens=5120),
         ]
 
     def on_cpu(self) -> list[Row]:
@@ -66,6 +67,7 @@ class Rows:
             self.decode(SMALL[0], "q4_0", 1.2, tokens=64),
             self.train(4, 64, ["fp32"], 1.2),
             self.lora("fp32", 1.5),
+            self.start(first=False),
             *self.own(tokens=64),
             *(self.decode(EVERY_TYPE, weights, 1.2, 64, bandwidth=0.9) for weights in WRITTEN + K_QUANTS),
             *(self.decode(MEDIUM, weights, 1.2, 16, bandwidth=0.9) for weights in ["q8", "q4_0", "q4_k_m"]),
@@ -102,7 +104,7 @@ class Rows:
     def prefill(self, shape: str, target: float, tokens: int = 512, weights: str = "q8") -> Row:
         file, count = partial(self.file, shape, weights), self.count(tokens)
         return Row(
-            f"Prefill {tokens}, `{shape}` {weights}",
+            f"Prefill {tokens:,}, `{shape}` {weights}",
             "llama.cpp",
             target,
             lambda: self.shadelm.bench(file(), "--prefill", count, "--decode", 0),
@@ -119,10 +121,10 @@ class Rows:
             lambda: self.llama.batch(file(), batch, 16, count),
         )
 
-    def start(self) -> Row:
+    def start(self, first: bool) -> Row:
         file = partial(self.shadelm.file, self.shape(SMALL[0]), "q8")
-        work = f"Start to first token, `{SMALL[0]}` q8, in starts a second"
-        return Row(work, "llama.cpp", 1, lambda: self.shadelm.start(file()), lambda: self.llama.start(file()))
+        work = f"Starts a second, up to the first token, `{SMALL[0]}` q8, with {'empty' if first else 'warm'} caches"
+        return Row(work, "llama.cpp", 1, lambda: self.shadelm.start(file(), first), lambda: self.llama.start(file(), first))
 
     def train(self, batch: int, seq: int, precisions: Sequence[str], target: float | None) -> Row:
         sizes = (1, 1, 8) if self.quick else (12, batch, seq)

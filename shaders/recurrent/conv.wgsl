@@ -1,4 +1,6 @@
 // What a causal convolution and its gradients share: its inputs and its taps, one channel at a time.
+#import common/step: flat_group
+
 override CHANNELS: u32;
 override TAPS: u32;
 override GATED: bool; // x is b, c and u side by side, and the input is b * u
@@ -10,6 +12,9 @@ const ROW_GROUPS = (CHANNELS + GROUP_CHANNELS - 1u) / GROUP_CHANNELS; // the wor
 
 @group(0) @binding(1) var<storage> x: array<f32>;      // [rows, X_PITCH]
 @group(0) @binding(2) var<storage> weight: array<f32>; // [CHANNELS, TAPS]
+
+fn group_row(group: vec3u) -> u32 { return flat_group(group) / ROW_GROUPS; }
+fn thread_channel(group: vec3u, thread: u32) -> u32 { return flat_group(group) % ROW_GROUPS * GROUP_CHANNELS + thread; }
 
 // Parts 0 to 2 are b, c and u.
 fn x_at(row: u32, part: u32, channel: u32) -> u32 { return row * X_PITCH + part * CHANNELS + channel; }

@@ -1,8 +1,8 @@
 // y = activate(conv(x)), or c * conv(b * u). A thread takes one channel of one row.
 // The thread of a span's first row takes all the rows that read the state, and then it can replace the state.
 #import common/activation: Activation, activate
-#import common/step: TRAINING, flat_group, row_count, span_index, span_of
-#import recurrent/conv: CHANNELS, GATED, GROUP_CHANNELS, ROW_GROUPS, SUM_PITCH, TAPS, input, sum_from, tap, x, x_at
+#import common/step: TRAINING, row_count, span_index, span_of
+#import recurrent/conv: CHANNELS, GATED, GROUP_CHANNELS, SUM_PITCH, TAPS, group_row, input, sum_from, tap, thread_channel, x, x_at
 
 override ACTIVATION: Activation;
 
@@ -19,8 +19,8 @@ fn store(row: u32, channel: u32, sum: f32) {
 
 @compute @workgroup_size(GROUP_CHANNELS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
-    let row = flat_group(group) / ROW_GROUPS;
-    let channel = flat_group(group) % ROW_GROUPS * GROUP_CHANNELS + thread;
+    let row = group_row(group);
+    let channel = thread_channel(group, thread);
     if row >= row_count() || channel >= CHANNELS { return; }
     let span = span_of(span_index(row));
     if TRAINING || row >= span.first + KEPT {

@@ -1,6 +1,6 @@
 // The gradient for a convolution's x: the taps applied to the dsum of later rows. A thread takes one channel of one row.
-#import common/step: flat_group, row_count, span_index, span_of
-#import recurrent/conv: CHANNELS, GATED, GROUP_CHANNELS, ROW_GROUPS, SUM_PITCH, TAPS, sum_from, tap, x, x_at
+#import common/step: row_count, span_index, span_of
+#import recurrent/conv: CHANNELS, GATED, GROUP_CHANNELS, SUM_PITCH, TAPS, group_row, sum_from, tap, thread_channel, x, x_at
 
 @group(0) @binding(3) var<storage> dy: array<f32>;            // [rows, SUM_PITCH]
 @group(0) @binding(4) var<storage, read_write> y: array<f32>; // as x
@@ -8,8 +8,8 @@
 
 @compute @workgroup_size(GROUP_CHANNELS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
-    let row = flat_group(group) / ROW_GROUPS;
-    let channel = flat_group(group) % ROW_GROUPS * GROUP_CHANNELS + thread;
+    let row = group_row(group);
+    let channel = thread_channel(group, thread);
     if row >= row_count() || channel >= CHANNELS { return; }
     let span = span_of(span_index(row));
     var sum = 0.0;

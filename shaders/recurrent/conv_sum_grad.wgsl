@@ -1,7 +1,7 @@
 // The gradient for a convolution's sums: dy times the activation's slope, or times c. A thread takes one channel of one row.
 #import common/activation: Activation, activation_slope
-#import common/step: flat_group, row_count, span_index, span_of
-#import recurrent/conv: CHANNELS, GATED, GROUP_CHANNELS, ROW_GROUPS, SUM_PITCH, sum_from, x, x_at
+#import common/step: row_count, span_index, span_of
+#import recurrent/conv: CHANNELS, GATED, GROUP_CHANNELS, SUM_PITCH, group_row, sum_from, thread_channel, x, x_at
 
 override ACTIVATION: Activation;
 
@@ -10,8 +10,8 @@ override ACTIVATION: Activation;
 
 @compute @workgroup_size(GROUP_CHANNELS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
-    let row = flat_group(group) / ROW_GROUPS;
-    let channel = flat_group(group) % ROW_GROUPS * GROUP_CHANNELS + thread;
+    let row = group_row(group);
+    let channel = thread_channel(group, thread);
     if row >= row_count() || channel >= CHANNELS { return; }
     let at = row * SUM_PITCH + channel;
     if GATED {
