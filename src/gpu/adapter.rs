@@ -8,6 +8,9 @@ use super::{
 use std::sync::{Arc, Mutex};
 use wgpu::{Backend, CooperativeScalarType, DeviceType, Features};
 
+/// The PCI vendor id.
+pub(super) const NVIDIA: u32 = 0x10de;
+
 /// A GPU, or a driver that imitates one, before it is opened.
 #[derive(Clone)]
 pub struct Adapter {
@@ -96,6 +99,12 @@ impl Adapter {
             Variant::Dot4 | Variant::Dot4Tiled => true,
         };
         Variant::ALL.into_iter().filter(supported).collect()
+    }
+
+    /// The variants that are faster on this class of GPU, if one of the class has been timed.
+    pub(crate) fn known_winners(&self) -> Option<Variants> {
+        let winners = Variants::from([Variant::Subgroup, Variant::Dot4, Variant::Coop, Variant::CoopAttention]);
+        (self.info.vendor == NVIDIA && self.variants().is_superset(&winners)).then_some(winners)
     }
 
     pub(super) fn matrix_units(&self) -> Option<MatrixUnits> {

@@ -74,6 +74,12 @@ impl Gpu {
         })
     }
 
+    /// Compiles the kernels of all these steps at once, which keeps more cores busy than one step's do.
+    pub fn precompile(&self, steps: &[Step]) -> Result<()> {
+        let launches = Vec::from_iter(steps.iter().flat_map(|step| self.program.launches(Shape::of(step))));
+        self.runner.device.precompile(launches.iter().map(|(_, launch)| &launch.shader))
+    }
+
     fn grow(&mut self, pool: Pool, slots: usize) -> Result<()> {
         let slots = slots.min(self.capacity.of(pool) * pool.slots());
         if slots <= self.runner.memory.slots(pool) {

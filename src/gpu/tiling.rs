@@ -4,9 +4,6 @@ use super::{Adapter, Variant, Workload};
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-/// Winners for a class of device, each under a part of its adapters' names. Add only what `shadelm tune` has printed there.
-const MEASURED: &[(&str, Tiling)] = &[];
-
 /// How work is cut into workgroups. It changes results only by the order of their sums.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -93,9 +90,6 @@ impl Tiling {
 
     /// What an adapter gets until it is tuned.
     pub(crate) fn for_adapter(adapter: &Adapter) -> Self {
-        if let Some((_, measured)) = MEASURED.iter().find(|(class, _)| adapter.name().contains(class)) {
-            return *measured;
-        }
         match adapter.info.device_type {
             // A few cores, which no product leaves idle.
             wgpu::DeviceType::Cpu => {

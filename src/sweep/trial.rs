@@ -19,7 +19,8 @@ const VOCAB: usize = 256;
 
 /// Gives each variant a verdict, and each crossover between kernels a value, unless `tuning` has them already.
 ///
-/// It fails if the baseline kernels disagree with the CPU.
+/// It fails if the baseline kernels disagree with the CPU. A GPU whose winners are known skips the trial, which would delay
+/// its first token. Each model's probes still check it.
 pub fn first_use(tuning: &mut Tuning) -> Result<()> {
     let adapter = tuning.adapter().clone();
     first_use_with(tuning, &|variants| Device::open(&adapter, variants))
@@ -30,6 +31,11 @@ pub(crate) fn first_use_with(tuning: &mut Tuning, open: Open) -> Result<()> {
         return Ok(());
     }
     let (software, available, tiling) = (tuning.adapter().is_software(), tuning.adapter().variants(), tuning.tiling());
+    if let Some(winners) = tuning.adapter().known_winners() {
+        let verdict = |variant| (variant, if winners.contains(&variant) { Verdict::Faster } else { Verdict::Slower });
+        tuning.set_verdicts(&Vec::from_iter(available.into_iter().map(verdict)), tiling);
+        return Ok(());
+    }
     // Lavapipe takes minutes to compile wide heads for its matrices.
     let head_size = if software { 32 } else { 64 };
     let probe = |subject| [Probe { subject, math: Math::Fast, training: false, cache: None }];

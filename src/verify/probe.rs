@@ -93,7 +93,9 @@ impl Probe {
             let settings = Settings { keep_values: true, memory, cache: self.cache, ..Settings::new(math, steps[0], 1, rows) };
             let draw = Rule::Sample(Draw { sampling: Sampling::default(), uniform: 0.4 });
             let steps = sequence(ids.iter().map(Vec::as_slice), draw);
-            return verify_steps(&mut Gpu::new(device, variants, &model, &settings)?, &model, &settings, &steps);
+            let mut gpu = Gpu::new(device, variants, &model, &settings)?;
+            gpu.precompile(&steps)?;
+            return verify_steps(&mut gpu, &model, &settings, &steps);
         }
         // Only a frozen matrix keeps a type other than f32.
         let trained = model.all_weights().into_iter().filter(|&weight| model[weight].dtype() == DType::F32).collect();

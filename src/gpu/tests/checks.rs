@@ -57,6 +57,20 @@ fn a_variant_that_is_one_percent_off_or_crashes_is_never_used_again() {
 }
 
 #[test]
+#[ignore = "needs matrix units"]
+fn nvidia_with_matrix_units_skips_the_trial_but_not_a_models_check() {
+    let mut adapter = unseen();
+    adapter.info.vendor = crate::gpu::adapter::NVIDIA;
+    let mut tuning = Tuning::open_in(&adapter, None);
+    first_use_with(&mut tuning, &|_| panic!("the trial ran")).unwrap();
+    assert_eq!(Kernels::Only(tuning.choose(&Kernels::Auto).unwrap()).to_string(), "subgroup,dot4,coop,coop-attention");
+
+    let (auto, faulty) = (device(DeviceChoice::Auto, Kernels::Auto, &[Variant::Dot4]), Some(DOT4_1_PERCENT));
+    let checked = auto.checked_with(&inference(DType::Q8), &mut tuning, &|variants| open(variants, faulty)).unwrap();
+    assert_eq!(checked.variants(), Some(&Variants::new()));
+}
+
+#[test]
 fn a_baseline_that_is_one_percent_off_is_an_error_or_gives_way_to_the_cpu() {
     let (mut tuning, faulty) = (Tuning::open_in(&unseen(), None), |variants: &Variants| open(variants, Some(STORE_1_PERCENT)));
     let words = ["failed its check against the CPU", "embed differs by 1.0e-2", "q8 weights", "`Options::device = cpu`"];
