@@ -4,7 +4,7 @@ use super::{
     console::{counted, note, read_stdin},
     flags::{ModelFlags, load, positive},
     profile,
-    prompts::{Prompt, PromptFile, StrayPrompt},
+    prompts::{Prompt, PromptColumns, PromptFile, StrayPrompt},
 };
 use crate::{Engine, Options, generate::EMBEDDING_BATCH};
 use anyhow::{Context, Result, ensure};
@@ -23,6 +23,8 @@ pub struct Embed {
     /// Many texts, printed in order: one a line, or JSON arrays of ids
     #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
     prompts: Option<PathBuf>,
+    #[command(flatten)]
+    columns: PromptColumns,
     /// Embed the start of a text that is too long, as sentence-transformers does, and do not refuse it
     #[arg(long)]
     truncate: bool,
@@ -37,7 +39,7 @@ pub struct Embed {
 
 impl Embed {
     pub fn run(mut self) -> Result<()> {
-        let file = self.prompts.as_deref().map(PromptFile::open).transpose()?;
+        let file = self.prompts.as_deref().map(|path| PromptFile::open(path, &self.columns)).transpose()?;
         if file.is_none() && self.prompt.is_empty() {
             ensure!(!io::stdin().is_terminal(), "there is no text; give it with -i, --prompts or standard input");
             let text = read_stdin()?;

@@ -1,6 +1,6 @@
 //! Files of prompts. Each is read once, a prompt at a time, so it may be of any length or a pipe.
 
-use crate::data::Container;
+use crate::data::{Column, Container, Source, for_each_prompt};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Deserializer, Serialize, de};
 use std::{
@@ -10,7 +10,8 @@ use std::{
     path::Path,
 };
 
-const FORMS: &str = "--prompts takes plain text with one prompt a line, or JSON arrays of token ids";
+const FORMS: &str =
+    "--prompts takes plain text with one prompt a line, JSON arrays of token ids, or records with --columns prompt=NAME";
 
 #[derive(Serialize, Deserialize)]
 pub struct Prompt {
@@ -32,28 +33,39 @@ pub struct StrayPrompt {
     _stray: Vec<String>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Format {
+#[derive(clap::Args)]
+pub struct PromptColumns {
+    /// Read --prompts as CSV, JSON or Parquet records, and take this field of each, as in prompt=question
+    #[arg(long, value_name = "prompt=NAME", value_delimiter = ',', requires = "prompts")]
+    columns: Vec<Column>,
+}
+
+type Reader = BufReader<io::Chain<Cursor<Vec<u8>>, File>>;
+
+enum Content {
     /// One prompt a line. Blank lines are skipped.
-    Text,
+    Text(Reader),
     /// Arrays of ids, one after another or within an outer array.
-    Json,
+    Json(Reader),
     /// `openelm_prompt.bin`: a count, a length and then the ids, all i32.
-    Binary,
+    Binary(Reader),
+    Records(Source, Vec<Column>),
 }
 
 pub struct PromptFile {
     name: String,
-    format: Format,
-    reader: BufReader<io::Chain<Cursor<Vec<u8>>, File>>,
+    content: Content,
 }
 
 /// Takes one prompt, or says what is wrong with it.
 type Sink<'a> = &'a mut dyn FnMut(Prompt) -> Result<()>;
 
 impl PromptFile {
-    pub fn open(path: &Path) -> Result<Self> {
+    pub fn open(path: &Path, PromptColumns { columns }: &PromptColumns) -> Result<Self> {
         let (name, mut head) = (path.display().to_string(), Vec::new());
+        if !columns.is_empty() {
+            return Ok(Self { name, content: Content::Records(Source::file(path), columns.clone()) });
+        }
         let file = File::open(path).and_then(|file| (&file).take(Container::HEAD as u64).read_to_end(&mut head).map(|_| file));
         let file = file.with_context(|| format!("cannot read {name}"))?;
         let head = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&head).to_vec();
@@ -61,14 +73,14 @@ impl PromptFile {
         // A line of ids makes the file JSON even if a later one is broken. A line such as `[INST] Hello` is text.
         let line = head.trim_ascii_start().split(|byte| b"\r\n".contains(byte)).next().unwrap_or_default();
         let starts_with_ids = line.starts_with(b"[") && line.iter().all(|byte| b"[],-.0123456789 \t".contains(byte));
-        let format = match (Container::of(path, &head), &head[..]) {
-            (Container::Text, [_, _, _, 0, ..]) => Format::Binary,
-            (Container::Json, _) => Format::Json,
-            (Container::Text | Container::Table, _) if starts_with_ids => Format::Json,
-            (Container::Text, _) => Format::Text,
-            (other, _) => bail!("{name} is {}, which shadelm does not read; {FORMS}", other.description()),
+        let content = match (Container::of(path, &head), &head[..]) {
+            (Container::Text, [_, _, _, 0, ..]) => Content::Binary,
+            (Container::Json, _) => Content::Json,
+            (Container::Text | Container::Table, _) if starts_with_ids => Content::Json,
+            (Container::Text, _) => Content::Text,
+            (other, _) => bail!("{name} is {}; {FORMS}", other.description()),
         };
-        Ok(Self { name, format, reader: BufReader::new(Cursor::new(head).chain(file)) })
+        Ok(Self { name, content: content(BufReader::new(Cursor::new(head).chain(file))) })
     }
 
     pub fn name(&self) -> &str {
@@ -76,7 +88,7 @@ impl PromptFile {
     }
 
     pub fn is_text(&self) -> bool {
-        self.format == Format::Text
+        matches!(self.content, Content::Text(_) | Content::Records(..))
     }
 
     /// Encodes and checks every prompt before it gives the first. Meanwhile they wait in a temporary file.
@@ -92,12 +104,13 @@ impl PromptFile {
             count += 1;
             serde_json::to_writer(&mut spool, &prompt).context("cannot write to a temporary file")
         };
-        let read = match self.format {
-            Format::Text => read_lines(self.reader, |text| sink(encode(text)?)),
-            Format::Json => read_json(self.reader, sink),
-            Format::Binary => read_binary(self.reader, sink),
-        };
-        read.with_context(|| self.name.clone())?;
+        let name = || self.name.clone();
+        match self.content {
+            Content::Text(reader) => read_lines(reader, |text| sink(encode(text)?)).with_context(name),
+            Content::Json(reader) => read_json(reader, sink).with_context(name),
+            Content::Binary(reader) => read_binary(reader, sink).with_context(name),
+            Content::Records(source, columns) => for_each_prompt(&source, &columns, |text| sink(encode(text)?)),
+        }?;
         ensure!(count > 0, "{} has no prompts", self.name);
 
         let mut spool = spool.into_inner()?;

@@ -4,7 +4,7 @@ use super::{
     console::read_stdin,
     flags::{EngineFlags, Ids, ModelFlags, SamplingFlags, load, positive},
     profile,
-    prompts::{Prompt, PromptFile, StrayPrompt},
+    prompts::{Prompt, PromptColumns, PromptFile, StrayPrompt},
     results,
     thinking::ThinkFlag,
 };
@@ -33,6 +33,8 @@ pub struct Run {
     /// Many prompts, decoded together and printed in order: one a line, JSON arrays of ids, or openelm_prompt.bin
     #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "ids"])]
     prompts: Option<PathBuf>,
+    #[command(flatten)]
+    columns: PromptColumns,
     /// How many of those prompts are decoded at a time
     #[arg(long, value_name = "N", default_value_t = 32, requires = "prompts", value_parser = positive())]
     batch: usize,
@@ -71,7 +73,7 @@ pub struct Run {
 
 impl Run {
     pub fn run(self) -> Result<()> {
-        let file = self.prompts.as_deref().map(PromptFile::open).transpose()?;
+        let file = self.prompts.as_deref().map(|path| PromptFile::open(path, &self.columns)).transpose()?;
         let schema = self.schema.as_deref().map(read_schema).transpose()?;
         let (model, device) = self.flags.open_beside(self.prompts.iter().chain(&self.schema).map(PathBuf::as_path))?;
         let options = Options { responsive: false, ..self.engine.over(self.flags.options()) };

@@ -53,8 +53,8 @@ pub enum TooLong {
 /// A field that plays a role. It is parsed from `ROLE=NAME`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Column {
-    role: String,
-    name: String,
+    pub(super) role: String,
+    pub(super) name: String,
 }
 
 impl FromStr for Column {

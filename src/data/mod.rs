@@ -12,6 +12,7 @@ mod examples;
 #[cfg(feature = "hub")]
 mod hub;
 mod input;
+mod prompts;
 mod record;
 mod rows;
 pub mod shuffle;
@@ -29,6 +30,7 @@ pub use container::Container;
 pub use dataset::Dataset;
 pub use encoder::Reader;
 pub use example::Example;
+pub use prompts::for_each_prompt;
 pub use rows::silence_reader_panics;
 pub use source::{HUB_PREFIX, Source, Sources, Split};
 pub use texts::{for_each_text, has_shard};

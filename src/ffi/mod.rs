@@ -21,6 +21,7 @@ use types::{ShadelmCallback, ShadelmFeed, ShadelmInfo, ShadelmOptions, ShadelmOu
 
 /// The most texts in one call. A larger count is more likely a negative number.
 const MAX_TEXTS: usize = 1 << 30;
+const BATCH: &str = "the model's `batch` option";
 
 /// A model on a device, with its cache.
 pub struct ShadelmModel {
@@ -47,7 +48,7 @@ impl ShadelmModel {
     }
 
     unsafe fn ids<'a>(&self, tokens: &'a ShadelmTokens) -> Result<&'a [u32]> {
-        unsafe { items(tokens.ids, tokens.count, self.info.context, "ids") }
+        unsafe { items(tokens.ids, tokens.count, "ids", self.info.context, "the context") }
     }
 }
 
@@ -159,7 +160,7 @@ pub unsafe extern "C" fn shadelm_forward(
 ) -> c_int {
     status(|| {
         let model = unsafe { present(model) }?;
-        let feeds = unsafe { items(feeds, count, model.info.batch, "feeds") }?.iter().map(|feed| {
+        let feeds = unsafe { items(feeds, count, "feeds", model.info.batch, BATCH) }?.iter().map(|feed| {
             model.check_sequence(feed.sequence)?;
             Ok(Feed { sequence: feed.sequence, position: feed.position, tokens: unsafe { model.ids(&feed.tokens) }? })
         });
@@ -204,7 +205,7 @@ pub unsafe extern "C" fn shadelm_generate(
         let (mut engine, settings) = (model.engine()?, *settings.unwrap_or(&model.info.settings));
         let mut requests = Vec::<RequestId>::new();
         let mut run = || {
-            for (index, prompt) in unsafe { items(prompts, count, model.info.batch, "prompts") }?.iter().enumerate() {
+            for (index, prompt) in unsafe { items(prompts, count, "prompts", model.info.batch, BATCH) }?.iter().enumerate() {
                 let added = unsafe { model.ids(prompt) }.and_then(|ids| {
                     let mut request = engine.request(ids.to_vec());
                     request.max_tokens = Some(settings.max_tokens).filter(|&limit| limit > 0);
@@ -254,7 +255,7 @@ pub unsafe extern "C" fn shadelm_embed(
     vectors: *mut f32,
 ) -> c_int {
     status(|| {
-        let (model, texts) = unsafe { (present(model)?, items(texts, count, MAX_TEXTS, "texts")?) };
+        let (model, texts) = unsafe { (present(model)?, items(texts, count, "texts", MAX_TEXTS, "one call")?) };
         ensure!(!vectors.is_null(), "`vectors` is null");
         let texts = texts.iter().enumerate().map(|(index, &text)| unsafe { boundary::text(text, &format!("texts[{index}]")) });
         for (index, vector) in model.engine()?.embed_with(&texts.collect::<Result<Vec<_>>>()?, truncate)?.iter().enumerate() {

@@ -47,6 +47,32 @@ fn lines_of_text_print_as_they_do_alone_however_the_file_was_saved() {
 }
 
 #[test]
+fn a_column_of_records_gives_each_rows_text() {
+    let flags = format!("run {SHAPE} --device cpu -n 1");
+    let alone = ["two\nlines; é", "7"].map(|text| json(&flags, &["-i", text])["prompt_ids"].clone());
+    let run = |name, content: &str, columns| {
+        on_file(name, content, |file| shadelm(&format!("{flags} --json --columns {columns}"), file).assert())
+    };
+    let table = "\u{feff}No;Ticket;Answer\r\n1;\"two\r\nlines; é\";a\r\n;;\r\n2;7;\r\n";
+    for (name, content) in [("a.csv", table), ("a.jsonl", "{\"ticket\": \"two\\nlines; é\"}\n{\"ticket\": 7}")] {
+        let lines = stdout(run(name, content, "prompt=ticket,completion=answer"));
+        assert_eq!(
+            Vec::from_iter(lines.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()["prompt_ids"].clone())),
+            alone
+        );
+    }
+    for (name, columns, words) in [
+        ("a.csv", "prompt=answer", "line 5: it has no value for `answer`"),
+        ("a.csv", "prompt=ticket,prompt=typo", "no record has a value for `typo`"),
+        ("a.csv", "prompt=ticket,system=no", "must name the prompts"),
+        ("a.csv", "completion=answer", "must name the prompts"),
+    ] {
+        let stderr = String::from_utf8(run(name, table, columns).failure().stdout("").get_output().stderr.clone()).unwrap();
+        assert!(stderr.contains(words), "{stderr}");
+    }
+}
+
+#[test]
 fn every_file_of_ids_gives_the_same_prompts_and_finite_speeds() {
     let pretty = "\u{feff}[\r\n  [1, 2, 3],\r\n  [\r\n4, 5, 6]\r\n]\r\n";
     for content in [b"[1,2,3]\n\n[4,5,6]".to_vec(), pretty.into(), binary(&[2, 3, 1, 2, 3, 4, 5, 6])] {
