@@ -15,7 +15,8 @@ const LAYOUT: &str = "a file is one list of objects, or has one whole object on 
 
 pub(super) fn read(input: Input, sink: Sink) -> Result<()> {
     let start = input.head.strip_prefix(BOM).unwrap_or(&input.head).trim_ascii_start();
-    let first_line = start.iter().position(|&byte| byte == input.line_end()).map(|end| &start[..end]);
+    let line_end = input.line_end();
+    let first_line = start.iter().position(|&byte| byte == line_end).map(|end| &start[..end]);
     let goes_on = |line| serde_json::from_slice::<de::IgnoredAny>(line).is_err_and(|error| error.is_eof());
     let is_list = start.starts_with(b"[");
     if is_list || first_line.is_some_and(goes_on) { read_values(input, is_list, sink) } else { read_lines(input, sink) }
