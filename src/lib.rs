@@ -19,6 +19,8 @@ mod data;
 mod device;
 mod ffi;
 mod format;
+#[cfg(all(test, feature = "train"))]
+mod fuzz;
 mod generate;
 pub mod gpu;
 pub mod graph;
