@@ -16,7 +16,7 @@ pub(crate) mod tests;
 pub(crate) mod tool_tests;
 
 pub use answer_format::AnswerFormat;
-pub(crate) use answer_format::{Start, TYPES, Tool, constants, types};
+pub(crate) use answer_format::{Start, TYPES, Tool, constants, type_of, types};
 pub(crate) use capabilities::Capabilities;
 pub use parser::ToolCallDelta;
 pub(crate) use parser::{AnswerParser, Delta};

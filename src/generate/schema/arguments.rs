@@ -4,7 +4,7 @@ use super::lark::{Lark, either, literal, literals};
 use crate::text::chat::{
     TYPES, Tool, constants,
     syntax::{Notation, PYTHON_WORDS},
-    types,
+    type_of, types,
 };
 use anyhow::{Context, Result, bail, ensure};
 use llguidance::regex_to_lark;
@@ -92,7 +92,10 @@ impl Writer<'_> {
                 };
                 branches.iter().map(|branch| self.value(&merged(branch))).collect::<Result<Vec<_>>>()?
             } else if let Some(values) = constants(schema) {
-                values.iter().map(|value| self.constant(value)).collect::<Result<_>>()?
+                let is_of = |value: &Value, kind: &str| kind == type_of(value) || kind == "integer" && value.is_i64();
+                let kinds = kinds.filter(|_| self.tool.strict).unwrap_or(TYPES.into());
+                let values = values.iter().filter(|value| kinds.iter().any(|kind| is_of(value, kind)));
+                values.map(|value| self.constant(value)).collect::<Result<_>>()?
             } else {
                 self.cannot_enforce(schema, COMBINATORS)?;
                 kinds.unwrap_or(TYPES.into()).into_iter().map(|kind| self.of_type(schema, kind)).collect::<Result<_>>()?
@@ -116,7 +119,7 @@ impl Writer<'_> {
 
     /// The value of a schema that may be absent.
     fn value_or_any(&mut self, schema: &Value) -> Result<String> {
-        if schema.is_object() { self.value(schema) } else { self.reference("") }
+        if schema.is_object() || self.tool.strict && schema == false { self.value(schema) } else { self.reference("") }
     }
 
     fn of_type(&mut self, schema: &Value, kind: &str) -> Result<String> {

@@ -5,7 +5,7 @@ use crate::{
     ChatOptions, Message, ToolChoice,
     testing::assert_refused,
     text::{
-        chat::parser_tests::FAMILIES,
+        chat::parser_tests::{FAMILIES, Family},
         tests::{BYTE_LEVEL, byte_level_json},
     },
 };
@@ -14,6 +14,14 @@ use serde_json::{Value, json};
 
 fn of_schema(schema: Value) -> Result<Guide> {
     Schemas::new(&BYTE_LEVEL, 260, &[])?.compile(&Grammar { schema: Some(schema), format: None }, || true)
+}
+
+fn of_strict_tool(family: &Family, parameters: Value) -> Result<Guide> {
+    let (tokenizer, tools) =
+        (family.tokenizer(&byte_level_json()), vec![json!({"name": "f", "parameters": parameters, "strict": true})]);
+    let options = ChatOptions { tools, tool_choice: ToolChoice::Required, ..ChatOptions::default() };
+    let format = Some(tokenizer.answer_format(&[Message::user("Q")], &options, &[])?);
+    Schemas::new(&tokenizer, 260, &[])?.compile(&Grammar { schema: None, format }, || true)
 }
 
 /// The start of `text` that the masks allow.
@@ -26,16 +34,23 @@ fn allowed(mut guide: Guide, text: &str) -> &str {
 
 #[test]
 fn a_tool_with_key_patterns_can_be_called_and_repeats_no_key() {
-    let tokenizer = FAMILIES[0].tokenizer(&byte_level_json());
     let parameters = json!({"patternProperties": {"^[ab]$": {"type": "null"}}, "additionalProperties": false});
-    let tools = vec![json!({"name": "f", "parameters": parameters})];
-    let options = ChatOptions { tools, tool_choice: ToolChoice::Required, ..ChatOptions::default() };
-    let format = Some(tokenizer.answer_format(&[Message::user("Q")], &options, &[]).unwrap());
-    let guide = Schemas::new(&tokenizer, 260, &[]).unwrap().compile(&Grammar { schema: None, format }, || true).unwrap();
+    let guide = of_strict_tool(&FAMILIES[0], parameters).unwrap();
     let start = "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": null, \"b\": null";
     let whole = format!("{start}}}}}\n</tool_call>");
     assert_eq!(allowed(guide.fork(true), &whole), whole);
     assert_eq!(allowed(guide, &format!("{start}, \"a\"")), start);
+}
+
+#[test]
+fn a_strict_tool_in_another_notation_than_json_gets_no_value_that_its_schema_forbids() {
+    let with = |a: Value| of_strict_tool(&FAMILIES[3], json!({"properties": {"a": a}}));
+    let guide = with(json!({"type": ["string", "integer"], "enum": ["x", 2, null]})).unwrap();
+    for (value, expected) in [("'x')", "'x')"), ("2)", "2)"), ("None)", "")] {
+        let start = "<|tool_call_start|>[f(a=";
+        assert_eq!(allowed(guide.fork(true), &format!("{start}{value}")), format!("{start}{expected}"));
+    }
+    assert_refused(with(json!(false)), &["allows no value"]);
 }
 
 #[test]

@@ -127,15 +127,16 @@ impl Tool {
         self.parameters["$ref"].as_str().and_then(|reference| self.target(reference)).unwrap_or(&self.parameters)
     }
 
-    /// Whether the argument `key` may be a value of this type, where `number` includes `integer`.
-    pub(super) fn argument_may_be(&self, key: &str, kind: &str) -> bool {
+    /// Whether the argument `key` may be of this type, where `number` includes `integer`. Any `const` or `enum` must also have
+    /// the `value`, if there is one.
+    pub(super) fn argument_may_be(&self, key: &str, kind: &str, value: Option<&Value>) -> bool {
         let object = self.object();
         let mut schemas = vec![object["properties"].get(key).unwrap_or(&object["additionalProperties"])];
         let mut followed = HashSet::new();
         while let Some(schema) = schemas.pop() {
             let branches = ["anyOf", "oneOf", "allOf"].iter().find_map(|keyword| schema[keyword].as_array());
             let found = if let Some(values) = constants(schema) {
-                values.iter().any(|value| type_of(value) == kind)
+                values.iter().any(|constant| value.map_or(type_of(constant) == kind, |value| value == constant))
             } else if let Some(types) = types(schema) {
                 types.iter().any(|&name| name == kind || name == "integer" && kind == "number" || !TYPES.contains(&name))
             } else if let Some(reference) = schema["$ref"].as_str() {
@@ -167,7 +168,7 @@ pub fn types(schema: &Value) -> Option<Vec<&str>> {
     }
 }
 
-pub(super) fn type_of(value: &Value) -> &'static str {
+pub fn type_of(value: &Value) -> &'static str {
     match value {
         Value::Null => "null",
         Value::Bool(_) => "boolean",

@@ -46,7 +46,7 @@ impl ArgumentReader {
     pub fn read(&mut self, rest: &mut &str, tools: &[Tool], json: &mut String) -> bool {
         let may_be = {
             let tool = self.tool.map(|index| &tools[index]);
-            move |key: &str, kind: &str| tool.is_none_or(|tool| tool.argument_may_be(key, kind))
+            move |key: &str, kind: &str, value: Option<&Value>| tool.is_none_or(|tool| tool.argument_may_be(key, kind, value))
         };
         let (after_key, after_value) = match self.notation {
             Notation::Tags { after_key, after_value, .. } => (after_key, after_value),
@@ -68,7 +68,7 @@ impl ArgumentReader {
                     *json += &format!("{}: ", Value::from(&*key));
                     self.state = if after_value.is_empty() {
                         State::Between
-                    } else if ["null", "boolean", "number", "array", "object"].iter().any(|kind| may_be(&key, kind)) {
+                    } else if ["null", "boolean", "number", "array", "object"].iter().any(|kind| may_be(&key, kind, None)) {
                         State::Untyped { key, text: String::new() }
                     } else {
                         json.push('"');
@@ -93,7 +93,9 @@ impl ArgumentReader {
                     let Some(()) = read_until(after_value, rest, |part| *text += part) else { return false };
                     let word =
                         PYTHON_WORDS.iter().find(|(python, _)| *python == text.trim()).map_or(text.trim(), |(_, json)| json);
-                    let fits = |value: Value| !value.is_string() && (may_be(key, type_of(&value)) || !may_be(key, "string"));
+                    let fits = |value: Value| {
+                        !value.is_string() && (may_be(key, type_of(&value), Some(&value)) || !may_be(key, "string", None))
+                    };
                     match serde_json::from_str(word).is_ok_and(fits) {
                         true => *json += word,
                         false => *json += &Value::from(mem::take(text)).to_string(),

@@ -166,6 +166,16 @@ fn an_answer_parses_alike_wherever_it_is_cut_or_ends() {
 }
 
 #[test]
+fn a_value_without_quotes_is_the_member_of_its_enum_that_it_spells() {
+    let tools = vec![json!({"name": "f", "parameters": {"properties": {"a": {"enum": ["1", 2]}}}})];
+    let format = format_of(&FAMILIES[1], &[Message::user("Q")], &ChatOptions { tools, ..ChatOptions::default() });
+    for (text, value) in [("1", json!("1")), ("2", json!(2))] {
+        let answer = format!("</think><tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>");
+        assert_eq!(parse(&format, false, [&*answer])[2], json!([["f", {"a": value}]]));
+    }
+}
+
+#[test]
 fn spaces_before_a_closing_bracket_start_no_key() {
     let (format, answer) = (format_of(&FAMILIES[3], &[Message::user("Q")], &tools()), "<|tool_call_start|>[get( ), get()]");
     assert_eq!(parse(&format, false, [answer]), json!(["", "", [["get", {}], ["get", {}]]]));
