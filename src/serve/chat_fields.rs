@@ -121,7 +121,8 @@ pub fn tool_choice(fields: &mut Fields, options: &mut ChatOptions) -> ApiResult<
 pub fn schema(format: Option<Fields>) -> ApiResult<Option<Value>> {
     let any_object = || json!({"type": "object"});
     let Some(mut format) = format else { return Ok(None) };
-    let schema = match format.require_type(&["text", "json_object", "json_schema"])?.as_str() {
+    let kind = format.require_type(&["text", "json_object", "json_schema"])?;
+    let schema = match &*kind {
         "text" => None,
         "json_object" => Some(any_object()),
         _ => {
@@ -135,6 +136,8 @@ pub fn schema(format: Option<Fields>) -> ApiResult<Option<Value>> {
     if schema.as_ref().is_some_and(|schema| schema.to_string().len() > Request::MAX_SCHEMA_BYTES) {
         return Err(format.invalid("schema", format!("it has more than {} bytes", Request::MAX_SCHEMA_BYTES)));
     }
-    format.finish(|key, _| matches!(key, "name" | "description" | "strict"))?;
-    Ok(schema)
+    match format.finish(|key, _| matches!(key, "name" | "description" | "strict")) {
+        Err(error) if kind == "json_schema" => Err(error.advising("put the whole schema under the key `schema`")),
+        finished => finished.map(|()| schema),
+    }
 }

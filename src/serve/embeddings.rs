@@ -70,7 +70,10 @@ impl EmbeddingRequest {
                 _ => Err(anyhow::anyhow!("it cannot be embedded")),
             };
             let ids = ids.map_err(|error| ApiError::invalid(&key, error))?;
-            served.check_prompt(&key, &ids).map(|()| ids)
+            match served.check_prompt(&key, &ids) {
+                Err(error) if ids.len() > served.context => Err(error.advising("split it, or set `truncate` to embed its start")),
+                checked => checked.map(|()| ids),
+            }
         };
         let texts = texts.into_iter().enumerate().map(encode).collect::<ApiResult<_>>()?;
         Ok(Self { served, texts, dimensions, base64 })

@@ -41,6 +41,11 @@ impl ApiError {
         Self { param: Some(param.into()), ..self }
     }
 
+    /// Adds what the client can do about it.
+    pub fn advising(self, advice: &str) -> Self {
+        Self { message: format!("{}; {advice}", self.message), ..self }
+    }
+
     /// Adds the name that OpenAI's clients know this error by.
     pub fn coded(self, code: &'static str) -> Self {
         Self { code: Some(code), ..self }

@@ -94,6 +94,12 @@ fn tool(mut fields: Fields) -> ApiResult<Value> {
     fields.require_type(&["function"])?;
     let mut function: serde_json::Map<_, _> = fields.require("function")?;
     function.retain(|_, value| !value.is_null());
+    // Some tools also describe their result: `transformers` writes `return`, and some data sets `response`.
+    let is_known = |key: &str| matches!(key, "name" | "description" | "parameters" | "strict" | "return" | "response");
+    if let Some((key, _)) = function.iter().find(|(key, value)| !is_known(key) && !is_label(key, value)) {
+        let refusal = fields.unsupported(&format!("function.{key}"));
+        return Err(refusal.advising("a function has `name`, `description`, `parameters` and `strict`"));
+    }
     fields.finish(is_label)?;
     Ok(serde_json::json!({"type": "function", "function": function}))
 }

@@ -193,6 +193,14 @@ fn what_we_lack_or_cannot_read_is_refused_by_name() {
     let large = json!({"type": "json_schema", "json_schema": {"schema": {"const": "a".repeat(1 << 16)}}});
     refused(CHAT, &with(&chat, json!({"response_format": large})), "response_format.json_schema.schema");
     refused(CHAT, &with(&chat, json!({"response_format": {"type": "regex"}})), "response_format.type");
+    let bare = json!({"response_format": {"type": "json_schema", "json_schema": {"type": "object"}}});
+    error_of(server.post(CHAT, &with(&chat, bare)), 400, "under the key `schema`");
+    let tool =
+        |key: &str| json!({"max_tokens": 1, "tools": [{"type": "function", "function": {"name": "f", key: {"type": "object"}}}]});
+    for key in ["paramters", "input_schema"] {
+        refused(CHAT, &with(&chat, tool(key)), &format!("tools[0].function.{key}"));
+    }
+    server.ask(CHAT, &with(&chat, tool("return")));
     refused(CHAT, &json!({"messages": []}), "messages");
     refused(CHAT, &text, "messages");
     refused(TEXT, &json!({"prompt": [1, "a"]}), "prompt");

@@ -30,10 +30,8 @@ fn texts_are_embedded_in_order_and_in_either_encoding() {
     assert_close(&embed(json!({"input": texts[1], "dimensions": 2}))[0], &unit, 1e-3);
     assert_eq!(body_of(post(EMBED, json!({"input": [[1, 2, 3], [4]]})), 200)["usage"]["prompt_tokens"], 4);
 
-    assert_eq!(
-        error_of(post(EMBED, json!({"input": ["a", "a ".repeat(999)]})), 400, "`input[1]`")["code"],
-        "context_length_exceeded"
-    );
+    let too_long = error_of(post(EMBED, json!({"input": ["a", "a ".repeat(999)]})), 400, "set `truncate`");
+    assert_eq!([&too_long["param"], &too_long["code"]], ["input[1]", "context_length_exceeded"]);
     error_of(post(EMBED, json!({"input": vec!["a"; 2049]})), 400, "the limit is 2048");
     error_of(post(EMBED, json!({"input": "a", "dimensions": 41})), 400, "`dimensions`: it must be between 1 and 40");
     error_of(post(EMBED, json!({"input": [999_999]})), 400, "`input[0]`: token id 999999 is out of range");
