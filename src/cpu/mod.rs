@@ -46,12 +46,6 @@ use token_history::TokenHistory;
 /// Matrices multiply near their full speed from here on, and each further row keeps the decoding sequences waiting.
 const MIXED_PREFILL_ROWS: usize = 64;
 
-fn knob(at: usize, default: usize) -> usize {
-    static KNOBS: std::sync::LazyLock<[Option<usize>; 16]> =
-        std::sync::LazyLock::new(|| std::array::from_fn(|at| std::env::var(format!("K{at}")).ok().and_then(|v| v.parse().ok())));
-    KNOBS[at].unwrap_or(default)
-}
-
 /// A graph that is ready to run on this machine's processor.
 pub struct Cpu {
     device: String,

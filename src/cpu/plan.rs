@@ -88,7 +88,7 @@ impl Plan {
     pub fn footprint(&self, graph: &Graph, threads: usize) -> Footprint {
         let activations = self.bytes() + threads * Self::scratch(graph, 0);
         Footprint {
-            weights: graph.weights().iter().map(|weight| weight.tensor.size() as u64).sum(),
+            weights: graph.weight_bytes(),
             activations: activations as u64,
             slot: PerPool::from_fn(|pool| {
                 let caches = self.caches.iter().filter(|cache| cache.pool == pool).map(|cache| cache.slot_bytes);

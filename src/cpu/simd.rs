@@ -234,7 +234,44 @@ pub fn columns<'a, S: Simd>(simd: S, row: impl Fn(usize) -> &'a [u8]) -> [u32x16
         #[inline(always)]
         |at: usize| load(at).combine(load(at + 4)).combine(load(at + 8).combine(load(at + 12))).bitcast()
     };
-    let (even, odd) = (interleave_quads(stack(0), stack(2)), interleave_quads(stack(1), stack(3)));
+    transpose_quads([stack(0), stack(1), stack(2), stack(3)])
+}
+
+/// As [`columns`], for the first four words and the next four. AVX-512 does that with half the loads.
+#[inline(always)]
+pub fn more_columns<'a, S: Simd>(simd: S, row: impl Fn(usize) -> &'a [u8]) -> [[u32x16<S>; 4]; 2] {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(avx512) = simd.level().as_avx512() {
+        use fearless_simd::u8x32;
+        use std::arch::x86_64::{__m512i, _mm512_shuffle_i64x2};
+        fearless_simd::kernel!(
+            #[inline(always)]
+            fn deinterleave(avx512: Avx512, a: __m512i, b: __m512i) -> [__m512i; 2] {
+                [_mm512_shuffle_i64x2::<0b10_00_10_00>(a, b), _mm512_shuffle_i64x2::<0b11_01_11_01>(a, b)]
+            }
+        );
+        let load = {
+            #[inline(always)]
+            |at: usize| u8x32::from_slice(simd, &row(at)[..32]).combine(u8x32::from_slice(simd, &row(at + 4)[..32])).into()
+        };
+        let mut stacks = [[u32x16::splat(simd, 0); 4]; 2];
+        for at in 0..4 {
+            let [first, second] = deinterleave(avx512, load(at), load(at + 8));
+            (stacks[0][at], stacks[1][at]) = (first.simd_into(simd), second.simd_into(simd));
+        }
+        return [transpose_quads(stacks[0]), transpose_quads(stacks[1])];
+    }
+    let later = {
+        #[inline(always)]
+        |at: usize| &row(at)[16..]
+    };
+    [columns(simd, &row), columns(simd, later)]
+}
+
+/// Transposes four squares of 4×4 words that lie side by side.
+#[inline(always)]
+fn transpose_quads<S: Simd>([a, b, c, d]: [u32x16<S>; 4]) -> [u32x16<S>; 4] {
+    let (even, odd) = (interleave_quads(a, c), interleave_quads(b, d));
     let (low, high) = (interleave_quads(even[0], odd[0]), interleave_quads(even[1], odd[1]));
     [low[0], low[1], high[0], high[1]]
 }

@@ -63,8 +63,7 @@ impl CpuLearner {
         let pages = longest.min(rows).div_ceil(PAGE);
         let settings = Settings { memory, keep_values, profile, ..Settings::new(math, rows, 0, pages * PAGE) };
         let (plan, sizes, scratch) = plan(graph, &settings);
-        let weights: usize = graph.weights().iter().map(|weight| weight.tensor.size()).sum();
-        let needed = (weights + Optimizer::bytes(graph) + plan.bytes() + sizes.bytes() + threads * scratch) as u64;
+        let needed = graph.weight_bytes() + (Optimizer::bytes(graph) + plan.bytes() + sizes.bytes() + threads * scratch) as u64;
         let budget = memory.unwrap_or_else(Footprint::shared_budget);
         if needed > budget {
             return Err(TooLarge { needed, budget }.into());

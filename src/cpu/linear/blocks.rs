@@ -2,7 +2,7 @@
 //! scales are vectors too and no sum ever crosses lanes.
 
 use crate::{
-    cpu::simd::{LANES, columns, widen_halves},
+    cpu::simd::{LANES, columns, more_columns, widen_halves},
     tensor::{Block, DType, FP4_LEVELS, IQ4_LEVELS},
 };
 use bytemuck::cast_slice;
@@ -61,9 +61,24 @@ impl<S: Simd, const BYTES: usize> Blocks<'_, S, BYTES> {
     /// The 16 bytes from `at` on, in pairs, since x86 cannot shift one alone.
     #[inline(always)]
     fn bytes(&self, at: usize) -> [u16x32<S>; 4] {
-        let [a, b, c, d] = self.words(at);
-        [a.bitcast(), b.bitcast(), c.bitcast(), d.bitcast()]
+        in_pairs(self.words(at))
     }
+
+    /// As [`Self::bytes`], for 32 of them.
+    #[inline(always)]
+    fn more_bytes(&self, at: usize) -> [[u16x32<S>; 4]; 2] {
+        let [first, second] = more_columns(
+            self.simd,
+            #[inline(always)]
+            |row| &self.rows[row][at..],
+        );
+        [in_pairs(first), in_pairs(second)]
+    }
+}
+
+#[inline(always)]
+fn in_pairs<S: Simd>([a, b, c, d]: [u32x16<S>; 4]) -> [u16x32<S>; 4] {
+    [a.bitcast(), b.bitcast(), c.bitcast(), d.bitcast()]
 }
 
 pub struct Q8;
@@ -92,8 +107,9 @@ impl BlockDecoder<34> for Q8 {
     #[inline(always)]
     fn decode<S: Simd>(blocks: Blocks<S, 34>, mut each: impl FnMut(usize, Part<S>)) {
         let scale = low_half(blocks.words(0)[0]);
-        each(0, signed(blocks.bytes(2), scale));
-        each(1, signed(blocks.bytes(18), scale));
+        let [first, second] = blocks.more_bytes(2);
+        each(0, signed(first, scale));
+        each(1, signed(second, scale));
     }
 }
 
@@ -164,9 +180,9 @@ impl<const BYTES: usize> BlockDecoder<BYTES> for NibbleRuns {
         let (scale, offset) = (low_half(halves), -low_half(halves >> 16));
         let (six, four, two) = (0x3f3f_3f3f, 0x0f0f_0f0f, 0x3030_3030);
         let factors = [[a & six, b & six], [c & four | a >> 2 & two, c >> 4 & four | b >> 2 & two]];
-        let fifths = [blocks.bytes(16), blocks.bytes(32)];
+        let fifths = blocks.more_bytes(16);
         for pair in 0..4 {
-            let nibbles = [blocks.bytes(BYTES - 128 + 32 * pair), blocks.bytes(BYTES - 112 + 32 * pair)];
+            let nibbles = blocks.more_bytes(BYTES - 128 + 32 * pair);
             let mut part = {
                 #[inline(always)]
                 |high: usize, half: usize| {
@@ -203,14 +219,14 @@ impl BlockDecoder<210> for Q6K {
         let (factors, scale, offset) = (blocks.words(192), low_half(blocks.words(194)[3] >> 16), f32x16::splat(blocks.simd, 0.0));
         for half in 0..2 {
             let (low, top) = (64 * half, 128 + 32 * half);
-            let nibbles = [blocks.bytes(low), blocks.bytes(low + 16), blocks.bytes(low + 32), blocks.bytes(low + 48)];
-            let tops = [blocks.bytes(top), blocks.bytes(top + 16)];
+            let nibbles = [blocks.more_bytes(low), blocks.more_bytes(low + 32)];
+            let tops = blocks.more_bytes(top);
             for high in 0..2 {
                 let factors: i32x16<S> = factors[2 * half + high].bitcast();
                 let mut part = {
                     #[inline(always)]
                     |at: usize| {
-                        let mut bytes = field(nibbles[at], 4 * high as u32, 0x0f0f);
+                        let mut bytes = field(nibbles[at / 2][at % 2], 4 * high as u32, 0x0f0f);
                         for (bytes, tops) in bytes.iter_mut().zip(tops[at % 2]) {
                             *bytes |= (tops >> (4 * high + at / 2 * 2) as u32) << 4 & 0x3030;
                         }
@@ -250,9 +266,9 @@ impl<const BYTES: usize> BlockDecoder<BYTES> for PairsOfBits {
                 (32, factors, low_half(last >> 16), zeros)
             }
         };
-        let thirds = [blocks.bytes(0), blocks.bytes(16)];
+        let thirds = blocks.more_bytes(0);
         for half in 0..2 {
-            let pairs = [blocks.bytes(start + 32 * half), blocks.bytes(start + 32 * half + 16)];
+            let pairs = blocks.more_bytes(start + 32 * half);
             for high in 0..2 {
                 let factors = factors[2 * half + high];
                 let mut part = {

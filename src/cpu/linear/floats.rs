@@ -1,6 +1,6 @@
 //! Weights that are floats: their decoders, and dot products straight from them for a few rows of `x`.
 
-use super::{DEPTH, Output};
+use super::{DEPTH, Output, lookahead};
 use crate::cpu::{
     simd::{LANES, columns, prefetch, widen_halves},
     weights::Matrix,
@@ -146,7 +146,7 @@ pub fn dot_products<S: Simd, D: FloatDecoder<B>, const B: usize>(simd: S, weight
     }
 }
 
-/// Takes `X` rows of `x` through `W` parts of the weights side by side. Memory serves several streams faster than one.
+/// Takes `X` rows of `x` through `W` rows of the weights side by side. Memory serves several streams faster than one.
 #[inline(always)]
 fn stream<S: Simd, D: FloatDecoder<B>, const B: usize, const W: usize, const X: usize>(
     simd: S,
@@ -154,16 +154,10 @@ fn stream<S: Simd, D: FloatDecoder<B>, const B: usize, const W: usize, const X: 
     first: usize,
     y: &mut Output,
 ) {
-    let (pitch, part) = (weights.pitch(), weights.rows.div_ceil(W));
+    let (pitch, lookahead) = (weights.pitch(), lookahead(weights, W));
     let x: [&[[f32; GROUP]]; X] = from_fn(|row| y.x.row(first + row).as_chunks().0);
-    let mode = crate::cpu::knob(7, 0);
-    let lookahead = match mode {
-        0 => super::lookahead(weights, W),
-        1 => 512,
-        _ => weights.bytes.len(),
-    };
-    for offset in 0..part {
-        let rows: [_; W] = from_fn(|w| (if mode == 0 { offset * W + w } else { w * part + offset }).min(weights.rows - 1));
+    for top in (0..weights.rows).step_by(W) {
+        let rows: [_; W] = from_fn(|w| (top + w).min(weights.rows - 1));
         let ahead: [_; W] = from_fn(|w| y.ahead(weights.bytes, rows[w] * pitch + lookahead));
         let stored: [_; W] = from_fn(|w| weights.bytes[rows[w] * pitch..][..pitch].as_chunks::<B>());
         let mut totals = [[0.0; X]; W];

@@ -6,6 +6,7 @@
 use super::{
     Output,
     blocks::{BlockDecoder, Blocks, Layout, PART, Part},
+    lookahead,
 };
 use crate::cpu::{
     element::{Element, round_to},
@@ -22,7 +23,7 @@ pub const PAIRS: [[usize; 2]; PART / 2] = [[0, 2], [1, 3], [4, 6], [5, 7], [8, 1
 /// The largest activation. It is the most that two signed bytes can stand for.
 const MAX_ACTIVATION: i16 = 127 * 256 + 127;
 /// The parts of a panel that are prefetched by turns. Memory serves several streams faster than one, most of all in small pages.
-const STREAMS: usize = 8;
+const STREAMS: usize = 4;
 
 /// The quantized activations that multiply one [`Part`] of the weights.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -90,16 +91,16 @@ fn for_blocks<S: Simd, const B: usize>(
     blocks: Range<usize>,
     mut each: impl FnMut(usize, Blocks<S, B>),
 ) {
-    let (pitch, all) = (weights.pitch() / B, weights.bytes.as_chunks::<B>().0);
+    let pitch = weights.pitch();
     let last = weights.rows.checked_sub(1).and_then(|row| row.checked_mul(pitch)).expect("a panel has rows");
-    assert!(blocks.end <= all[last..].len());
-    // The last row repeats to fill the lanes.
+    // The last row repeats to fill the lanes. Starts in blocks would cost a multiplication at every use.
     let starts: [_; LANES] = from_fn(|row| (row * pitch).min(last));
+    assert!(blocks.end <= weights.bytes[last..].len() / B);
     for at in blocks.clone() {
         // If LLVM sees that this moves evenly, it keeps a pointer for each row, and spills them.
-        let from = black_box(all.as_ptr().wrapping_add(at));
-        // SAFETY: no start is past `last`, and `last + at` was checked. Checks for each row would slow short rows by a tenth.
-        each(at - blocks.start, Blocks { simd, rows: from_fn(|row| unsafe { &*from.add(starts[row]) }) });
+        let from = black_box(weights.bytes.as_ptr().wrapping_add(at * B));
+        // SAFETY: no start is past `last`, whose blocks were checked. Checks for each row would slow short rows by a tenth.
+        each(at - blocks.start, Blocks { simd, rows: from_fn(|row| unsafe { &*from.add(starts[row]).cast() }) });
     }
 }
 
@@ -124,10 +125,7 @@ pub fn matvec<S: Simd, D: BlockDecoder<B>, const B: usize, const X: usize>(simd:
     let (blocks, Layout { group, zero, signed }) = (weights.pitch() / B, D::LAYOUT);
     let x: [&[Activations]; X] = from_fn(|row| &y.x.row(top + row)[..blocks * D::PARTS]);
     let (zeros, stream) = ([i32x16::splat(simd, 0); X], LANES / STREAMS * weights.pitch());
-    let streams = crate::cpu::knob(5, 8);
-    let (zeros, stream, sh) = (zeros, stream * STREAMS / streams, streams.ilog2());
-    let far = crate::cpu::knob(6, 0) == 1;
-    let lookahead = super::lookahead(weights, LANES);
+    let lookahead = lookahead(weights, LANES);
     for first in (0..weights.rows).step_by(LANES) {
         let panel = weights.slice(first..weights.rows.min(first + LANES));
         let (ahead, mut sums) = (y.ahead(weights.bytes, first * weights.pitch() + lookahead), [f32x16::splat(simd, 0.0); X]);
@@ -143,12 +141,7 @@ pub fn matvec<S: Simd, D: BlockDecoder<B>, const B: usize, const X: usize>(simd:
                     #[inline(always)]
                     |at, Part { bytes, scale, offset }| {
                         let (share, turn) = (LANES * B / D::PARTS, block * D::PARTS + at);
-                        let at_ = ahead.wrapping_add((turn & (streams - 1)) * stream + (turn >> sh) * share);
-                        if far {
-                            crate::cpu::simd::prefetch_far(simd, at_, share)
-                        } else {
-                            prefetch(simd, at_, share)
-                        }
+                        prefetch(simd, ahead.wrapping_add(turn % STREAMS * stream + turn / STREAMS * share), share);
                         for row in 0..X {
                             exact[row] += multiply_part(bytes, &x[row][at]);
                         }

@@ -15,6 +15,13 @@ use crate::{
 
 /// The caller does a job by itself if the bytes of its weights, times its rows, are fewer than this.
 const MIN_WORK: usize = 64 << 10;
+/// The tiles that each thread should have, so that the others can steal what it is late with.
+const TILES: usize = 4;
+/// The bytes of weights in a tile of a few rows: enough to pay for claiming it, and too few to keep the others waiting.
+const MIN_TILE: usize = 4 << 10;
+const MAX_TILE: usize = 128 << 10;
+/// The most bytes that a waiting thread prefetches. More would not stay in its L2 cache.
+const MAX_PREFETCH: usize = 256 << 10;
 
 /// The sizes of a job that decide its tiles.
 #[derive(Clone, Copy)]
@@ -47,13 +54,12 @@ impl Sizes {
     fn tile(self, weight: Matrix, few: usize) -> [usize; 2] {
         let Self { rows, threads, width, bytes } = self;
         if rows <= 3 * STRIP {
-            // A thread has several tiles, so that the others can steal what it is late with.
-            let (wanted, unit) = (bytes / (crate::cpu::knob(1, 4) * threads), if rows <= few { LANES } else { 2 * LANES });
-            let cols = (wanted.clamp(4 << 10, crate::cpu::knob(2, 128) << 10) / weight.pitch() / unit).max(1) * unit;
+            let (wanted, unit) = (bytes / (TILES * threads), if rows <= few { LANES } else { 2 * LANES });
+            let cols = (wanted.clamp(MIN_TILE, MAX_TILE) / weight.pitch() / unit).max(1) * unit;
             return [rows, if self.is_small() { weight.rows } else { cols }];
         }
         // Each tile decodes its own weights, so rows are split only as far as they must be.
-        let (tasks, bands) = (4 * threads, width.div_ceil(BAND * LANES));
+        let (tasks, bands) = (TILES * threads, width.div_ceil(BAND * LANES));
         let rows = rows.div_ceil(rows.div_ceil(MAX_ROWS).max(tasks.div_ceil(bands))).next_multiple_of(STRIP);
         [rows, BAND * LANES * (bands / tasks).min(512 / rows).max(1)]
     }
@@ -107,8 +113,7 @@ pub fn first_weights(matrices: &[Matrix], threads: usize) -> Vec<Addresses> {
     }));
     let run = |share: &[Addresses]| {
         let run = share.chunk_by(|tile, next| tile.end == next.start).next()?;
-        // More would not stay in the L2 cache.
-        Some(run[0].start..run[run.len() - 1].end.min(run[0].start + (crate::cpu::knob(3, 256) << 10)))
+        Some(run[0].start..run[run.len() - 1].end.min(run[0].start + MAX_PREFETCH))
     };
     (0..threads).map(shares(tiles.len(), threads)).map(|share| run(&tiles[share]).unwrap_or_default()).collect()
 }

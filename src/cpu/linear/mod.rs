@@ -38,6 +38,8 @@ use std::ops::Range;
 const DEPTH: usize = 2 * MAX_BLOCK;
 /// The most rows of floats for which dot products beat a panel.
 const MAX_MATVEC_ROWS: usize = 10;
+/// The fewest bytes by which a prefetch leads the use of the weights.
+const LOOKAHEAD: usize = 8192;
 
 #[derive(Clone, Copy)]
 pub struct Linear<'a> {
@@ -146,7 +148,7 @@ impl Product {
 /// How many bytes ahead of their use a tile's `weights` are prefetched, by a kernel that takes `rows` of them at a time.
 #[inline(always)]
 fn lookahead(weights: Matrix, rows: usize) -> usize {
-    weights.bytes.len().min((super::knob(4, 16) << 10).next_multiple_of(rows * weights.pitch()))
+    weights.bytes.len().min(LOOKAHEAD.next_multiple_of(rows * weights.pitch()))
 }
 
 impl<'a> Staged<'a> {

@@ -230,7 +230,7 @@ impl Thread {
             }
             self.work(shared, seen);
             let now = shared.started.elapsed().as_micros() / YIELD_PERIOD.as_micros();
-            if std::mem::replace(&mut period, now) != now && super::knob(0, 1) == 1 {
+            if std::mem::replace(&mut period, now) != now {
                 thread::yield_now();
             }
         }
