@@ -13,7 +13,7 @@ use super::{
 use crate::graph::{Cost, Graph, Lane, Lookup, Lora, Node, Op, Rows, Settings, Stats, Step, Term, Timing, Value, Weight};
 use anyhow::{Result, bail};
 use fearless_simd::Level;
-use std::time::Instant;
+use std::{ops::Range, time::Instant};
 
 /// A hook that sees an op's result as `[rows, width]`, and may change it.
 pub type After<'a> = &'a mut dyn FnMut(Value, &mut [f32]) -> Result<()>;
@@ -203,6 +203,12 @@ impl Interpreter {
         let floats: usize = op.inputs().into_iter().chain([value]).map(length).sum();
         Cost { bytes: (bytes + 4 * floats) as u64, flops: 2 * multiplications as u64 }
     }
+}
+
+/// Where some `rows` of a step lie in a value that has a row for each token.
+pub fn part(value: &[f32], step: &Step, rows: &Range<usize>) -> Range<usize> {
+    let width = value.len() / step.tokens.len();
+    rows.start * width..rows.end * width
 }
 
 /// The row of an embedding table that a row of the step looks up.

@@ -41,7 +41,7 @@ pub fn describe(level: Level, threads: usize) -> String {
     format!("CPU ({}, {threads} thread{})", level_name(level), if threads == 1 { "" } else { "s" })
 }
 
-pub fn level_name(level: Level) -> &'static str {
+fn level_name(level: Level) -> &'static str {
     match level {
         #[cfg(target_arch = "x86_64")]
         Level::Avx512(_) => "AVX-512",

@@ -9,7 +9,7 @@ use crate::{
         attention::{Attention, Sequence},
         buffer::{Buffer, carve, carved_bytes},
         cache::Cache,
-        interpreter::Interpreter,
+        interpreter::{Interpreter, part},
         pool::{Tile, Workers},
         simd::{LANES, STRIP, dispatch, exp, log_sum_exp, update},
     },
@@ -156,12 +156,6 @@ impl TrainAttention {
 
 fn log_add_exp(a: f64, b: f64) -> f64 {
     a.max(b) + (-(a - b).abs()).exp().ln_1p()
-}
-
-/// The range of `x` that holds `rows`.
-fn part(x: &[f32], batch: &Step, rows: &Range<usize>) -> Range<usize> {
-    let width = x.len() / batch.tokens.len();
-    rows.start * width..rows.end * width
 }
 
 /// One of the `count` heads in each of `rows`. The last row repeats to make a whole strip.

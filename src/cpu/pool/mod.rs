@@ -59,8 +59,8 @@ pub struct Pool {
 /// The addresses of some memory that is about to be read. They are only prefetched, so they need not be valid.
 pub type Addresses = Range<usize>;
 
-/// Does one task, given its number and the thread's scratch memory. The last task of a share also gets the address that the
-/// thread reads next.
+/// Does one task, given its number and the thread's scratch memory. The last task of the thread's own share also gets the
+/// address that it reads next.
 type Work<'a> = &'a (dyn Fn(usize, Option<usize>, &mut [u8]) + Sync);
 
 struct Job<'a> {
@@ -247,7 +247,7 @@ impl Thread {
                 // SAFETY: `Pool::run` set the job before its offer, and neither returns nor unwinds until this task is finished.
                 let Job { work, first, next } = unsafe { &*shared.offer.job.load(Relaxed).cast::<Job>() };
                 let next = next.get(self.index).filter(|next| !next.is_empty());
-                let then = next.filter(|_| at + 1 == share.len()).map(|next| next.start);
+                let then = next.filter(|_| owner == self.index && at + 1 == share.len()).map(|next| next.start);
                 let task = AssertUnwindSafe(|| work(first + share.start + at, then, self.scratch.get_mut()));
                 if let Err(panic) = panic::catch_unwind(task) {
                     *shared.rare.lock() = Some(panic);

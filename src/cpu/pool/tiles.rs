@@ -72,8 +72,8 @@ impl Pool {
 
     /// As [`Self::tiles`], for several matrices in one job. `work` also gets the index of the tile's matrix.
     ///
-    /// Each thread prefetches its entry of `next` when it has nothing else to do. With the last tile of a share, `work` gets
-    /// the start of that entry.
+    /// Each thread prefetches its entry of `next` when it has nothing else to do. With the last tile of its own share, `work`
+    /// gets the start of that entry.
     pub fn tiles_of<T: Send + Sync>(
         &mut self,
         tilings: &mut [Tiling<T>],

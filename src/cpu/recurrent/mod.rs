@@ -5,7 +5,10 @@ mod conv;
 mod delta;
 mod delta_grad;
 
-use super::{buffer::Buffer, interpreter::Interpreter};
+use super::{
+    buffer::Buffer,
+    interpreter::{Interpreter, part},
+};
 use crate::graph::{Conv, DeltaRule, Graph, Op, Recurrent, Span, StateSlots, Step, Value};
 use anyhow::Result;
 use conv::{Convolution, Output};
@@ -61,18 +64,13 @@ pub fn scratch_bytes(op: Recurrent, longest: usize) -> usize {
     }
 }
 
-/// The span's rows of a value of `step`.
-fn rows<'a>(all: &'a [f32], step: &Step, span: &Span) -> &'a [f32] {
-    let width = all.len() / step.tokens.len();
-    &all[span.rows.start * width..span.rows.end * width]
-}
-
 /// Runs the recurrent op `value`. Training has no `states`.
 pub fn run(interpreter: &mut Interpreter, value: Value, step: &Step, mut states: Option<&mut States>, y: &mut [f32]) {
     let Interpreter { nodes, weights, workers, values, .. } = interpreter;
-    let (&Op::Recurrent(op), width) = (&nodes[value.0].op, nodes[value.0].width) else { unreachable!("the op is recurrent") };
+    let Op::Recurrent(op) = nodes[value.0].op else { unreachable!("the op is recurrent") };
     for span in &step.spans {
-        let (input, y) = (|x: Value| rows(values.get(x), step, span), &mut y[span.rows.start * width..span.rows.end * width]);
+        let (input, at) = (|x: Value| &values.get(x)[part(values.get(x), step, &span.rows)], part(y, step, &span.rows));
+        let y = &mut y[at];
         let state = states.as_mut().map(|states| states.begin(value, state_floats(op), span)).unwrap_or_default();
         let convolution = |x, conv: Conv| Convolution { conv, weight: weights.vector(conv.weight), x: input(x) };
         let delta = |inputs: [Value; 3], DeltaRule { heads, a_log, dt_bias }| {
@@ -99,6 +97,7 @@ pub fn run(interpreter: &mut Interpreter, value: Value, step: &Step, mut states:
 /// Adds a batch's [`crate::graph::Term::Taps`] to `gradient`.
 pub fn add_taps_grad(workers: &mut super::Workers, step: &Step, conv: Conv, [dsum, x]: [&[f32]; 2], gradient: &mut [f32]) {
     for span in &step.spans {
-        Convolution { conv, weight: &[], x: rows(x, step, span) }.add_taps_grad(workers, rows(dsum, step, span), gradient);
+        let [dsum, x] = [dsum, x].map(|all| &all[part(all, step, &span.rows)]);
+        Convolution { conv, weight: &[], x }.add_taps_grad(workers, dsum, gradient);
     }
 }

@@ -82,10 +82,6 @@ impl Mixture {
     }
 }
 
-fn widened(graph: &Graph) -> Vec<Vec<f64>> {
-    graph.weights().iter().map(|weight| weight.tensor.to_f32().into_iter().map(f64::from).collect()).collect()
-}
-
 fn step_of(tokens: &[u32]) -> Step {
     let mut step = Step::default();
     step.push(tokens.iter().copied().map(Token::Id), 0, &Vec::from_iter(0..64));

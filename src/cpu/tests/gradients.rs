@@ -53,8 +53,7 @@ fn loss(graph: &Graph, weights: &[Vec<f64>], batch: &Batch) -> f64 {
 
 /// Compares the loss, and each trained weight's gradient along random directions with the loss's central difference.
 pub fn check(graph: &Graph, differentiated: &Graph, batch: &Batch, case: &str) {
-    let weights: Rows =
-        graph.weights().iter().map(|weight| weight.tensor.to_f32().into_iter().map(f64::from).collect()).collect();
+    let weights = widened(graph);
     let (mut rng, mut slopes) = (Rng::with_seed(12), Vec::new());
     for &weight in differentiated.trained().iter().flat_map(|weight| [weight; 2]) {
         let direction = Vec::from_iter(weights[weight.0].iter().map(|_| 2.0 * rng.f64() - 1.0));

@@ -70,6 +70,11 @@ fn weight(graph: &mut Graph, cols: usize, values: &[f32]) -> Weight {
     graph.weight("weight", Tensor::from_f32(cols, values).unwrap())
 }
 
+/// Every weight, in f64.
+fn widened(graph: &Graph) -> Vec<Vec<f64>> {
+    graph.weights().iter().map(|weight| weight.tensor.to_f32().into_iter().map(f64::from).collect()).collect()
+}
+
 /// A value whose row for token t is row t of `values`.
 fn input(graph: &mut Graph, width: usize, values: &[f32]) -> Value {
     let table = weight(graph, width, values);

@@ -92,8 +92,7 @@ fn in_spans(cpu: &mut Cpu, graph: &Graph, lengths: &[usize]) -> Vec<f32> {
 #[test]
 fn results_follow_the_formulas_and_keep_their_bits_however_a_sequence_is_cut() {
     for graph in single_ops() {
-        let weights =
-            Vec::from_iter(graph.weights().iter().map(|w| Vec::from_iter(w.tensor.to_f32().into_iter().map(f64::from))));
+        let weights = widened(&graph);
         let tables = Vec::from_iter(
             graph.nodes().iter().zip(&weights).map(|(node, w)| Vec::from_iter(w.chunks(node.width).map(Vec::from))),
         );
