@@ -254,12 +254,12 @@ pub fn more_columns<'a, S: Simd>(simd: S, row: impl Fn(usize) -> &'a [u8]) -> [[
             #[inline(always)]
             |at: usize| u8x32::from_slice(simd, &row(at)[..32]).combine(u8x32::from_slice(simd, &row(at + 4)[..32])).into()
         };
-        let mut stacks = [[u32x16::splat(simd, 0); 4]; 2];
-        for at in 0..4 {
-            let [first, second] = deinterleave(avx512, load(at), load(at + 8));
-            (stacks[0][at], stacks[1][at]) = (first.simd_into(simd), second.simd_into(simd));
+        let (mut first, mut second) = ([u32x16::splat(simd, 0); 4], [u32x16::splat(simd, 0); 4]);
+        for (at, (first, second)) in first.iter_mut().zip(&mut second).enumerate() {
+            let [low, high] = deinterleave(avx512, load(at), load(at + 8));
+            (*first, *second) = (low.simd_into(simd), high.simd_into(simd));
         }
-        return [transpose_quads(stacks[0]), transpose_quads(stacks[1])];
+        return [transpose_quads(first), transpose_quads(second)];
     }
     let later = {
         #[inline(always)]

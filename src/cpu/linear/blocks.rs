@@ -3,11 +3,9 @@
 
 use crate::{
     cpu::simd::{LANES, columns, more_columns, widen_halves},
-    tensor::{Block, DType, FP4_LEVELS, IQ4_LEVELS},
+    tensor::{FP4_LEVELS, IQ4_LEVELS},
 };
-use bytemuck::cast_slice;
 use fearless_simd::{f32x16, i32x16, prelude::*, u8x64, u16x32, u32x16};
-use std::array::from_fn;
 
 /// Weights in the smallest group that any format gives a scale.
 pub const PART: usize = 16;
@@ -50,7 +48,7 @@ pub struct Blocks<'a, S, const BYTES: usize> {
 impl<S: Simd, const BYTES: usize> Blocks<'_, S, BYTES> {
     /// The four 32-bit words from byte `at` on.
     #[inline(always)]
-    fn words(&self, at: usize) -> [u32x16<S>; 4] {
+    pub fn words(&self, at: usize) -> [u32x16<S>; 4] {
         columns(
             self.simd,
             #[inline(always)]
@@ -93,12 +91,6 @@ pub struct PairsOfBits;
 /// MXFP4 and IQ4_NL, which their sizes tell apart.
 pub struct Listed;
 pub struct Iq4Xs;
-/// The types of [`ROW_BY_ROW`], which their sizes tell apart.
-pub struct RowByRow;
-
-/// The types whose blocks are unpacked one at a time, since vectors cannot look up their grids.
-const ROW_BY_ROW: [DType; 8] =
-    [DType::Iq1S, DType::Iq1M, DType::Iq2Xxs, DType::Iq2Xs, DType::Iq2S, DType::Iq3Xxs, DType::Iq3S, DType::Tq1_0];
 
 impl BlockDecoder<34> for Q8 {
     const PARTS: usize = 2;
@@ -336,41 +328,6 @@ impl BlockDecoder<136> for Iq4Xs {
     }
 }
 
-impl<const BYTES: usize> BlockDecoder<BYTES> for RowByRow {
-    const PARTS: usize = 16;
-    const LAYOUT: Layout = Layout { group: 1, zero: 128, signed: None };
-
-    #[inline(always)]
-    fn decode<S: Simd>(blocks: Blocks<S, BYTES>, mut each: impl FnMut(usize, Part<S>)) {
-        let (simd, rows) = (blocks.simd, unpack_rows(blocks.rows));
-        let scale = f32x16::simd_from(simd, from_fn::<_, LANES, _>(|row| rows[row].scale));
-        for half in 0..2 {
-            let factors = columns(
-                simd,
-                #[inline(always)]
-                |row| cast_slice(&rows[row].factors[8 * half..]),
-            );
-            for at in 0..8 {
-                let [a, b, c, d] = columns(
-                    simd,
-                    #[inline(always)]
-                    |row| cast_slice(&rows[row].integers[PART * (8 * half + at)..]),
-                );
-                let factor = unsigned_byte(factors[at / 2], at % 2 * 2);
-                each(8 * half + at, signed([a.bitcast(), b.bitcast(), c.bitcast(), d.bitcast()], scale * factor));
-            }
-        }
-    }
-}
-
-#[inline(never)]
-fn unpack_rows<const BYTES: usize>(stored: [&[u8; BYTES]; LANES]) -> [Block; LANES] {
-    let dtype = ROW_BY_ROW.into_iter().find(|dtype| dtype.row_bytes(1) == BYTES).expect("a type has this size");
-    let mut rows: [Block; LANES] = Default::default();
-    rows.iter_mut().zip(stored).for_each(|(row, bytes)| row.unpack(dtype, bytes));
-    rows
-}
-
 /// A table's integers plus 128, once for each 16 bytes of a vector.
 const fn levels(table: [i8; 16]) -> [u8; 64] {
     let (mut levels, mut at) = ([0; 64], 0);
@@ -393,7 +350,7 @@ fn look_up<S: Simd>(table: [u8; 64], mut bytes: [u16x32<S>; 4], scale: f32x16<S>
 
 /// The part whose weights are `scale` times these signed bytes.
 #[inline(always)]
-fn signed<S: Simd>([a, b, c, d]: [u16x32<S>; 4], scale: f32x16<S>) -> Part<S> {
+pub fn signed<S: Simd>([a, b, c, d]: [u16x32<S>; 4], scale: f32x16<S>) -> Part<S> {
     Part { bytes: [a ^ 0x8080, b ^ 0x8080, c ^ 0x8080, d ^ 0x8080], scale, offset: f32x16::splat(scale.simd, 0.0) }
 }
 
@@ -403,13 +360,13 @@ fn field<S: Simd>([a, b, c, d]: [u16x32<S>; 4], shift: u32, mask: u16) -> [u16x3
 }
 
 #[inline(always)]
-fn unsigned_byte<S: Simd>(words: u32x16<S>, byte: usize) -> f32x16<S> {
+pub fn unsigned_byte<S: Simd>(words: u32x16<S>, byte: usize) -> f32x16<S> {
     (words >> (8 * byte as u32) & 0xff).bitcast::<i32x16<S>>().to_float()
 }
 
 /// The f16 in the low bits of each word.
 #[inline(always)]
-fn low_half<S: Simd>(words: u32x16<S>) -> f32x16<S> {
+pub fn low_half<S: Simd>(words: u32x16<S>) -> f32x16<S> {
     let (low, high) = words.split();
     let (low, high) = low.narrow(high).split();
     widen_halves(low).combine(widen_halves(high))

@@ -2,9 +2,10 @@
 
 use super::{
     Output,
-    blocks::{BlockDecoder, Int8, Iq4Xs, Layout, Listed, NibbleRuns, Nibbles, PART, PairsOfBits, Q6K, Q8, RowByRow},
+    blocks::{BlockDecoder, Int8, Iq4Xs, Layout, Listed, NibbleRuns, Nibbles, PART, PairsOfBits, Q6K, Q8},
     float_panel::FloatPanel,
     floats::{self, Bf16, F16, F32, FloatDecoder, Fp8},
+    grids::{Iq3S, RowByRow},
     integers::{self, Unpacked},
 };
 use crate::{
@@ -67,7 +68,7 @@ impl Format {
             DType::Iq2Xs => Self::blocks::<RowByRow, 74>(),
             DType::Iq2S => Self::blocks::<RowByRow, 82>(),
             DType::Iq3Xxs => Self::blocks::<RowByRow, 98>(),
-            DType::Iq3S => Self::blocks::<RowByRow, 110>(),
+            DType::Iq3S => Self::blocks::<Iq3S, _>(),
             DType::Int8 { block: 16 } => Self::blocks::<Int8, 20>(),
             DType::Int8 { block: 32 } => Self::blocks::<Int8, 36>(),
             DType::Int8 { block: 64 } => Self::blocks::<Int8, 68>(),

@@ -10,6 +10,7 @@ mod float_panel;
 mod floats;
 mod format;
 mod grad;
+mod grids;
 mod integers;
 mod job;
 mod panel;
