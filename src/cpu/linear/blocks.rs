@@ -99,9 +99,9 @@ impl BlockDecoder<34> for Q8 {
     #[inline(always)]
     fn decode<S: Simd>(blocks: Blocks<S, 34>, mut each: impl FnMut(usize, Part<S>)) {
         let scale = low_half(blocks.words(0)[0]);
-        let [first, second] = blocks.more_bytes(2);
-        each(0, signed(first, scale));
-        each(1, signed(second, scale));
+        // Wider loads are faster from the cache, but slower from memory.
+        each(0, signed(blocks.bytes(2), scale));
+        each(1, signed(blocks.bytes(18), scale));
     }
 }
 

@@ -22,7 +22,7 @@ pub const PAIRS: [[usize; 2]; PART / 2] = [[0, 2], [1, 3], [4, 6], [5, 7], [8, 1
 
 /// The largest activation. It is the most that two signed bytes can stand for.
 const MAX_ACTIVATION: i16 = 127 * 256 + 127;
-/// The parts of a panel that are prefetched by turns. Memory serves several streams faster than one, most of all in small pages.
+/// The parts of a panel that are prefetched side by side. Memory serves several streams faster than one, most of all in small pages.
 const STREAMS: usize = 4;
 
 /// The quantized activations that multiply one [`Part`] of the weights.
@@ -140,8 +140,10 @@ pub fn matvec<S: Simd, D: BlockDecoder<B>, const B: usize, const X: usize>(simd:
                     blocks,
                     #[inline(always)]
                     |at, Part { bytes, scale, offset }| {
-                        let (share, turn) = (LANES * B / D::PARTS, block * D::PARTS + at);
-                        prefetch(simd, ahead.wrapping_add(turn % STREAMS * stream + turn / STREAMS * share), share);
+                        let (share, turn) = (LANES / STREAMS * B, block * D::PARTS + at);
+                        for start in (0..STREAMS).map(|index| index * stream + turn * share / D::PARTS) {
+                            prefetch(simd, ahead.wrapping_add(start), share / D::PARTS);
+                        }
                         for row in 0..X {
                             exact[row] += multiply_part(bytes, &x[row][at]);
                         }
