@@ -11,6 +11,7 @@ const CONSTRAINTS: &str = "type const enum anyOf allOf oneOf $ref properties req
 const OTHERS: &str = "not if then else contains minContains maxContains propertyNames dependencies dependentRequired \
     dependentSchemas unevaluatedItems unevaluatedProperties contentSchema default examples example $defs definitions";
 
+const NOTES: &str = "$schema $id $comment title description";
 /// From here on, an f64 does not hold every integer.
 const INEXACT: f64 = (1u64 << 53) as f64;
 /// The compiler holds the whole part of a bound as an i64.
@@ -23,7 +24,17 @@ const MAX_LISTED_MULTIPLES: usize = 1000;
 
 /// Checks and rewrites `schema`, whose JSON is `text`.
 pub fn prepare(schema: &mut Value, text: &str) -> Result<()> {
-    walk(schema, text, true)
+    walk(schema, text, true)?;
+    let keys = || schema.as_object().into_iter().flat_map(Map::keys);
+    let is_among = |words: &str, key: &str| words.split(' ').any(|word| word == key);
+    let is_standard = |key: &str| key.starts_with("x-") || is_among(NOTES, key) || is_among(OTHERS, key);
+    match keys().find(|key| !is_standard(key)).filter(|_| !keys().any(|key| is_among(CONSTRAINTS, key))) {
+        Some(key) => bail!(
+            "it has no keyword of JSON Schema that constrains a value, and looks like an example; describe `{key}` instead, as in {}",
+            json!({"type": "object", "properties": {key: {"type": "string"}}, "required": [key]})
+        ),
+        None => Ok(()),
+    }
 }
 
 /// Keeps only the keywords that give a value its shape.

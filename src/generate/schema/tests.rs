@@ -61,6 +61,14 @@ fn a_number_of_fifteen_digits_gets_no_fraction() {
 }
 
 #[test]
+fn an_example_is_no_schema() {
+    let example = json!({"title": "Late", "category": "billing"});
+    assert_refused(of_schema(example.clone()), &["looks like an example", r#""properties":{"category":"#]);
+    assert_refused(of_strict_tool(&FAMILIES[0], example), &["looks like an example"]);
+    assert_eq!(allowed(of_schema(json!({"title": "Any value"})).unwrap(), "[1]"), "[1]");
+}
+
+#[test]
 fn references_that_only_lead_to_each_other_are_refused() {
     let with = |b: Value| {
         let defs = json!({"a": {"allOf": [{"$ref": "#/$defs/b"}]}, "b": b});
