@@ -45,6 +45,7 @@ impl Tokenize {
             longest,
             settings,
             keeps_pairs: true,
+            is_for_shard: self.out.is_some(),
             note: &note_with_flags,
             ..Reader::new(Some(&tokenizer), vocab, &end_tokens)
         };
@@ -52,12 +53,6 @@ impl Tokenize {
             (Some(path), _) => match Dataset::read(path, &reader)? {
                 Dataset::Tokens(tokens) => tokens.get(0..tokens.len()).collect(),
                 Dataset::Examples(examples) => {
-                    let keeps_meaning = self.out.is_none() || examples.are_all_text();
-                    anyhow::ensure!(
-                        keeps_meaning,
-                        "a shard cannot mark the answers in {}; give that file itself to `train`",
-                        path.display()
-                    );
                     let all = examples
                         .pieces(usize::MAX)
                         .flat_map(|piece| [Some(examples.get(piece.clone())), examples.rejected(piece)]);

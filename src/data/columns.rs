@@ -181,12 +181,13 @@ impl<'a> Roles<'a> {
         }
     }
 
-    /// The keys with content that were not read. Fails on any, unless the user's columns have settled that.
+    /// The keys with content that were not read. Unless the user's columns have settled that, fails on any but metadata.
     ///
     /// `is_repeated` tells whether what was read also holds a value.
     pub fn left_out(&self, is_repeated: impl Fn(&Value) -> bool) -> Result<Vec<String>> {
         let is_lost = |(key, value): &(&String, &Value)| {
-            !self.read.iter().any(|(_, read)| read == key) && is_set(value) && !is_metadata(key, value) && !is_repeated(value)
+            let counts = is_set(value) && (self.is_settled || !is_metadata(key, value));
+            counts && !self.read.iter().any(|(_, read)| read == key) && !is_repeated(value)
         };
         let lost = Vec::from_iter(self.fields.iter().filter(is_lost).map(|(key, _)| key.clone()));
         if !lost.is_empty() && !self.is_settled {

@@ -25,6 +25,8 @@ pub struct Reader<'a> {
     pub settings: &'a RecordSettings,
     /// Whether a preference pair keeps its rejected answer. If not, it is an example of the chosen one.
     pub keeps_pairs: bool,
+    /// Whether the ids go into a shard, which has no loss mask. Only texts are then taken.
+    pub is_for_shard: bool,
     /// Tells the user what was passed over, cut or left out.
     pub note: &'a (dyn Fn(String) + Sync),
 }
@@ -33,7 +35,7 @@ impl<'a> Reader<'a> {
     /// A reader with no limit on an example's length.
     pub fn new(tokenizer: Option<&'a Tokenizer>, vocab: usize, end_tokens: &'a [u32]) -> Self {
         let (longest, context, settings) = (usize::MAX, usize::MAX, RecordSettings::DEFAULT);
-        Self { tokenizer, vocab, end_tokens, longest, context, settings, keeps_pairs: false, note: &drop }
+        Self { tokenizer, vocab, end_tokens, longest, context, settings, keeps_pairs: false, is_for_shard: false, note: &drop }
     }
 }
 
@@ -69,6 +71,10 @@ impl<'a> Encoder<'a> {
     }
 
     pub fn encode(&self, record: &Record) -> Result<Encoded> {
+        ensure!(
+            !self.reader.is_for_shard || matches!(record, Record::Text(_)),
+            "a shard cannot mark the answers in such a record; give this file itself to `train`"
+        );
         let (mut examples, mut kind) = match record {
             Record::Text(text) => (vec![self.text(text)?], Kind::Text),
             Record::Chat(chat) => (self.chat(chat)?, Kind::Answer),

@@ -150,11 +150,6 @@ impl Examples {
         pieces.chunks(1 << 12).map(|pieces| pieces.iter().map(count).sum::<usize>()).inspect(|_| self.words.release()).sum()
     }
 
-    /// Whether the loss falls on every token, so that nothing is lost without the loss masks.
-    pub fn are_all_text(&self) -> bool {
-        self.entries.iter().all(|entry| entry.kind == Kind::Text)
-    }
-
     /// Whether the records are preference pairs. A file that mixes them with others is refused.
     pub fn are_pairs(&self) -> bool {
         self.entries.first().is_some_and(|entry| entry.kind == Kind::Pair)

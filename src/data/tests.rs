@@ -70,12 +70,12 @@ fn a_conversation_gives_the_same_ids_in_every_form() {
 
 #[test]
 fn a_field_with_content_is_refused_until_the_columns_settle_it() {
-    let record = json!({"prompt": "x", "completion": "y", "label": false});
+    let record = json!({"prompt": "x", "completion": "y", "label": false, "category": "c"});
     assert_refused(of_record("", &record), &["`label` would be left out", "columns = prompt=prompt,completion=completion"]);
     assert_refused(of_record("completion=completion", &record), &["`label` would be left out"]);
     assert_refused(of_record("prompt=prompt,completion=answer", &record), &["no value for `answer`", "label"]);
     let [example, note] = of_record("prompt=prompt,completion=completion", &record).unwrap().try_into().unwrap();
-    assert!(example == "<s>u:x</s>|a:[y</s>]" && note.ends_with(": label"), "{example} {note}");
+    assert!(example == "<s>u:x</s>|a:[y</s>]" && note.ends_with(": category, label"), "{example} {note}");
     assert_refused("question=prompt".parse::<Column>(), &["`question` is no role", "completion"]);
 }
 
