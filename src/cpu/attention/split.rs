@@ -28,7 +28,7 @@ impl Attention<'_> {
     pub fn is_worth_splitting(&self, threads: usize) -> bool {
         let (heads, spans) = (self.spec.heads, &self.step.spans);
         let is_long = |span: &Span| span.end().min(self.spec.max_keys()) * heads.kv * heads.size >= MIN_KEYS;
-        threads > 1 && spans.len() * heads.kv < 2 * threads && spans.iter().all(|span| span.rows.len() == 1 && is_long(span))
+        spans.len() * heads.kv < threads && spans.iter().all(|span| span.rows.len() == 1 && is_long(span))
     }
 
     /// Does what [`Self::run`] does, for spans of one row. `scores` is working memory.
