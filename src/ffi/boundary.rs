@@ -54,7 +54,7 @@ pub unsafe fn text<'a>(pointer: *const c_char, name: &str) -> Result<&'a str> {
 /// # Safety
 /// If `count` is from 1 to `most`, then `pointer` is null or has that many items that last for `'a`.
 pub unsafe fn items<'a, T>(pointer: *const T, count: usize, name: &str, most: usize, limit: &str) -> Result<&'a [T]> {
-    ensure!((1..=most).contains(&count), "there are {count} {name}, and {limit} allows 1 to {most}");
+    ensure!((1..=most).contains(&count), "{limit} allows 1 to {most} {name}, not {count}");
     ensure!(!pointer.is_null(), "`{name}` is null");
     // SAFETY: the caller's promise.
     Ok(unsafe { slice::from_raw_parts(pointer, count) })
