@@ -22,6 +22,9 @@ use crate::{
 /// Every matrix of the iteration is stored this many times too large. Matrix units narrow their right operand to f16
 /// as it is, and the values of a large matrix with a norm of 1 would be subnormal there.
 const LIFT: f32 = 256.0;
+/// Each step expands its polynomial in A = X Xᵀ around this multiple of I. A is near I in the later steps, where terms that
+/// cancel would otherwise magnify the rounding to f16 about fourfold.
+const CENTRES: [f32; Muon::STEPS] = [0.0, 0.0, 0.75, 0.75, 0.75];
 
 impl KernelSelector {
     /// `owner` is an op that reads `weight`, and names the temporaries.
@@ -53,10 +56,11 @@ impl KernelSelector {
             normalize.set("SHORT", short).bind("squares", squares).bind("x", x.reads[0].0.clone()),
         ];
         let ([a, b, c], dtype) = (Muon::QUINTIC, DType::F32);
-        for _ in 0..Muon::STEPS {
-            launches.extend(self.product(&gram, (1.0, &x, &x), Form::Forward { dtype, chunks: long / CHUNK }, 0.0));
-            launches.extend(self.product(&factor, (c, &gram, &gram), Form::InputGrad { dtype }, b));
-            launches.extend(self.product(&next, (1.0, &factor, &x), Form::InputGrad { dtype }, a));
+        for centre in CENTRES {
+            let (a, b) = (a + centre * (b + centre * c), b + 2.0 * centre * c);
+            launches.extend(self.product(&gram, (1.0, &x, &x), Form::Forward { dtype, chunks: long / CHUNK }, [0.0, -centre]));
+            launches.extend(self.product(&factor, (c, &gram, &gram), Form::InputGrad { dtype }, [b, 0.0]));
+            launches.extend(self.product(&next, (1.0, &factor, &x), Form::InputGrad { dtype }, [a, 0.0]));
             (x, next) = (next, x);
         }
         let arenas = &self.training().arenas;
@@ -69,8 +73,14 @@ impl KernelSelector {
         launches
     }
 
-    /// `y = times · left · right + plus · right`, where the forward form transposes `right`.
-    fn product(&self, y: &Operand, (times, left, right): (f32, &Operand, &Operand), form: Form, plus: f32) -> Vec<Launch> {
+    /// `y = times · left · right + plus · right + diagonal · I`, where the forward form transposes `right`.
+    fn product(
+        &self,
+        y: &Operand,
+        (times, left, right): (f32, &Operand, &Operand),
+        form: Form,
+        [plus, diagonal]: [f32; 2],
+    ) -> Vec<Launch> {
         let (launch, factor) = (self.start(format!("muon {}×{}×{}", y.rows, left.width, y.width), y.count), &right.reads[0].0);
         let launch = with_decoder(launch, DType::F32, factor.clone())
             .set("CHANNELS", right.rows)
@@ -80,6 +90,7 @@ impl KernelSelector {
             .set("OUT_QUADS", y.width / 4)
             .set("TIMES", times / LIFT)
             .set("PLUS", plus)
+            .set("DIAGONAL", diagonal * LIFT)
             .bind("other", factor.clone())
             .bind("y", y.reads[0].0.clone())
             .work(left.width * y.width, 0);
