@@ -38,8 +38,9 @@ fn result_scale(row: u32) -> f32 {
 
 fn fetch_scales(slice: u32, thread: u32) -> vec2f {
     const_assert !LEFT_TRANSPOSED || THREADS >= 16u * DEPTH;
-    if !LEFT_TRANSPOSED { return vec2f(); }
-    return scales_of(16u * slice + thread % (16u * DEPTH));
+    // Each scale is in a cache line of its own, so a thread with no row reads none.
+    if !LEFT_TRANSPOSED || thread >= 16u * DEPTH { return vec2f(); }
+    return scales_of(16u * slice + thread);
 }
 
 fn stage_scales(scales: vec2f, thread: u32) {
