@@ -16,7 +16,12 @@ pub fn prefill_and_decode() -> [Step; 2] {
 
 #[test]
 fn fused_layers_agree() {
-    for setup in Setup::all() {
+    // A fused layer keeps no q or k to start attention from, and the tolerance is that of one op's rounding to f16.
+    let apart = |setup: Setup| match setup.variants.contains(&Variant::Coop) {
+        true => [Variant::Coop, Variant::CoopAttention].map(|only| Setup::new(Math::Fast, &[Variant::Subgroup, only])).into(),
+        false => vec![setup],
+    };
+    for setup in Setup::all().into_iter().flat_map(apart) {
         for (dtype, pairing) in [(DType::Q8, Some(Pairing::HalfSplit)), (DType::Bf16, None)] {
             assert_agrees(&setup, &transformer(dtype, HEADS, pairing), &prefill_and_decode());
         }
