@@ -2,6 +2,7 @@
 override ON_PICKS: bool; // the kernel's values have a row for each pick, not for each token
 override TRAINING: bool; // a token's slot is its row, and src/gpu/train_table.rs writes the table
 override WINDOW_PAGES: bool; // slots and block tables are those of the layers with a sliding window
+override ONE_ROW: bool; // the count of rows is known, which saves a trip to memory before the first read
 override ROW_PARTS: u32; // the kernel takes each of a row's heads as a row
 
 override PAGE: u32;
@@ -79,6 +80,7 @@ fn picked_row(pick: u32) -> u32 {
 }
 
 fn row_count() -> u32 {
+    if ONE_ROW { return 1u; }
     return select(table.rows, table.picks, ON_PICKS) * ROW_PARTS;
 }
 

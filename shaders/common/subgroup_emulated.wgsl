@@ -12,7 +12,8 @@ struct Thread {
 
 fn subgroup_of(thread: Thread) -> u32 { return thread.index / SUBGROUP_SIZE; }
 fn subgroup_count(thread: Thread) -> u32 { return MAX_SUBGROUPS; }
-fn is_leader(thread: Thread) -> bool { return thread.index % SUBGROUP_SIZE == 0u; }
+fn lane_of(thread: Thread) -> u32 { return thread.index % SUBGROUP_SIZE; }
+fn is_leader(thread: Thread) -> bool { return lane_of(thread) == 0u; }
 fn subgroup_sum(value: vec4f, thread: Thread) -> vec4f { return subgroup_fold(value, thread, false); }
 fn subgroup_max(value: vec4f, thread: Thread) -> vec4f { return subgroup_fold(value, thread, true); }
 
@@ -25,4 +26,14 @@ fn subgroup_fold(value: vec4f, thread: Thread, largest: bool) -> vec4f {
     }
     workgroupBarrier();
     return result;
+}
+
+// Lane i of the first four gets the sum of component i.
+fn reduce_scatter(value: vec4f, thread: Thread) -> f32 {
+    offers[thread.index] = value;
+    workgroupBarrier();
+    var sum = 0.0;
+    for (var i = 0u; i < SUBGROUP_SIZE; i++) { sum += offers[subgroup_of(thread) * SUBGROUP_SIZE + i][thread.index % 4u]; }
+    workgroupBarrier();
+    return sum;
 }

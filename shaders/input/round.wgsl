@@ -2,7 +2,10 @@
 // One digit is not enough. Real models have outliers, beside which it moves a layer's result by several percent.
 #import common/quad: magnitude_bits
 
-const BASE = 254;
+const BASE = 256;
+const LARGEST = f32(127 * BASE + 127);
+// Adding 1.5 × 2²³ rounds a float into its low bits, with no conversion instruction. The 128 centres the low digit.
+const ROUNDER = 0x1.8p23f + 128.0;
 
 struct Digits { high: vec4u, low: vec4u }
 struct Rounded { digits: Digits, scale: f32 }
@@ -12,11 +15,12 @@ fn round_chunk(chunk: mat4x4f) -> Rounded {
     let amax = bitcast<f32>(bits);
     var digits: Digits;
     /* unroll */ for (var q = 0u; q < 4u; q++) {
-        let unit = chunk[q] * (1.0 / max(amax, 1e-30));
-        digits.high[q] = pack4x8snorm(unit);
-        digits.low[q] = pack4x8snorm((unit - unpack4x8snorm(digits.high[q])) * f32(BASE));
+        let numbers = bitcast<vec4u>(chunk[q] * (LARGEST / max(amax, 1e-30)) + ROUNDER);
+        let pairs = (numbers.xy & vec2(0xffffu)) | (numbers.zw << vec2(16u));
+        digits.high[q] = ((pairs.x >> 8u) & 0x00ff00ffu) | (pairs.y & 0xff00ff00u);
+        digits.low[q] = ((pairs.x & 0x00ff00ffu) | ((pairs.y << 8u) & 0xff00ff00u)) ^ 0x80808080u;
     }
-    return Rounded(digits, amax / 127.0 / f32(BASE));
+    return Rounded(digits, amax / LARGEST);
 }
 
 fn dot_bytes(a: vec4u, b: vec4u) -> i32 {

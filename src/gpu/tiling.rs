@@ -54,14 +54,14 @@ macro_rules! knob {
 }
 
 impl Default for Tiling {
-    /// For a large GPU, by its published limits and not by timing: over 100 cores that each hold a few workgroups.
+    /// For a large GPU such as an H100: over 100 cores that each hold a few workgroups.
     fn default() -> Self {
         Self {
             matvec_threads: 256,
             matvec_groups: 512,
             matvec_rows: 8,
             matvec_work: 64,
-            dot4_work: 8,
+            dot4_work: 4,
             int8_rows: 0,
             large_tiles: 128,
             small_tiles: 256,
@@ -77,7 +77,7 @@ impl Tiling {
     pub(crate) const KNOBS: [Knob; 11] = [
         knob!(matvec_threads, [32, 64, 128, 256], [Decode]),
         knob!(matvec_groups, [8, 32, 128, 512, 2048], [Decode]),
-        knob!(dot4_work, [0, 2, 8, 32, 128], [Decode, FewRows]),
+        knob!(dot4_work, [0, 2, 4, 8, 32, 128], [Decode, FewRows]),
         knob!(int8_rows, [0, 16, 64, 1 << 20], [FewRows, Prefill]),
         knob!(large_tiles, [16, 32, 64, 128, 256, 1 << 20], [Prefill, Training]),
         knob!(small_tiles, [32, 64, 128, 256, 512, 1024], [FewRows, Prefill, Training]),

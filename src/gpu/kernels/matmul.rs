@@ -119,6 +119,7 @@ impl KernelSelector {
         let (launch, batch, taken) = self.matvec_body(launch, input, dtype, [class, channels, width]);
         launch
             .with(part!("matmul/batch_dense"))
+            .set("ONE_ROW", class == 1)
             .set("BATCHES", class / batch)
             .groups(class, channels.div_ceil(taken) * class / batch)
     }
@@ -132,7 +133,8 @@ impl KernelSelector {
         [class, channels, width]: [usize; 3],
     ) -> (Launch, usize, usize) {
         let Tiling { matvec_threads, matvec_groups, dot4_work, .. } = self.target.tiling;
-        let dot4 = dtype.quant().is_some() && self.uses(Variant::Dot4) && class * channels * width >= dot4_work * 1_000_000;
+        let large = class * channels * width >= dot4_work * 1_000_000;
+        let dot4 = dtype.quant().is_some() && self.uses(Variant::Dot4) && large;
         let in_load = dtype.quant().map_or(8, |quant| if quant.bits == 8 { 16 } else { 32 });
         // A thread keeps `in_load` values of each row in registers, as floats or as digits of half their size.
         let batch = class.min(if in_load == 32 && !dot4 { 2 } else { 4 });
@@ -141,14 +143,19 @@ impl KernelSelector {
             (8, MAX_SUMS / batch)
         } else {
             // More rounds spread the cost of preparing x, until too few workgroups are left or each takes too long.
-            // On an H100, rows of 4,096 did best in 8 rounds with 4 bits and in 2 with 8.
-            let max_weights = if in_load == 32 { 128 << 10 } else { 32 << 10 };
-            let fits = |&rounds: &usize| {
-                rounds * batch <= MAX_SUMS && channels / (4 * rounds) >= matvec_groups && 4 * rounds * width <= max_weights
+            // On an H100, rows of 4,096 do best in 8 rounds with 4 bits and in 2 with 8. Rounding x for `dot4` costs so
+            // much that a second round pays even with half the workgroups.
+            let max_weights = if in_load == 32 { 128 << 10 } else { 24 << 10 };
+            let fits = |&rounds: &usize| match channels / (4 * rounds) {
+                _ if rounds * batch > MAX_SUMS => false,
+                groups if dot4 && rounds == 2 => 2 * groups >= matvec_groups,
+                groups => groups >= matvec_groups && 4 * rounds * width <= max_weights,
             };
             (threads_for(width / in_load, matvec_threads), [8, 4, 2].into_iter().find(fits).unwrap_or(1))
         };
-        let launch = self.with_input(launch, input, threads, batch);
+        // On an H100 this gains up to a fifth, except on large matrices of 8 bits, which lose up to a tenth.
+        let coalesce = in_load == 32 || (in_load == 16 && !large);
+        let launch = self.with_input(launch, input, threads, batch).set("COALESCE", coalesce);
         let launch = match dot4 {
             true => launch.called("matvec dot4").with(part!("matmul/product_int8")),
             false => launch.called("matvec").with(part!("matmul/product_float")),

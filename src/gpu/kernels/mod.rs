@@ -41,6 +41,8 @@ use crate::graph::{CacheType, Graph, Math, Op, Rows, Value};
 pub struct Target {
     pub variants: Variants,
     pub matrix_units: Option<MatrixUnits>,
+    /// The width of its subgroups, unless the driver picks one for each pipeline.
+    pub lanes: Option<usize>,
     pub math: Math,
     pub tiling: Tiling,
     pub binding_limit: u64,
@@ -52,9 +54,11 @@ pub struct Target {
 
 impl Target {
     pub fn new(adapter: &Adapter, variants: &Variants, math: Math) -> Self {
+        let (narrowest, widest) = adapter.subgroup_widths();
         Self {
             variants: variants.clone(),
             matrix_units: adapter.matrix_units(),
+            lanes: (narrowest == widest).then_some(widest as usize),
             math,
             tiling: Tiling::for_adapter(adapter),
             binding_limit: adapter.binding_limit(),
@@ -161,6 +165,7 @@ impl KernelSelector {
         };
         Launch::new(name, count)
             .set("ON_PICKS", matches!(count, Count::Rows(Rows::Picks)))
+            .set("ONE_ROW", false)
             .set("WINDOW_PAGES", false)
             .set("TRAINING", self.training.is_some())
             .set("ROW_PARTS", count.row_parts())

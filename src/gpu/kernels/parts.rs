@@ -88,7 +88,8 @@ impl KernelSelector {
     pub(super) fn with_reduce(&self, launch: Launch, threads: usize) -> Launch {
         let subgroup =
             if self.uses(Variant::Subgroup) { part!("common/subgroup_native") } else { part!("common/subgroup_emulated") };
-        launch.with(subgroup).set("THREADS", threads)
+        let full_lanes = self.target.lanes.filter(|&lanes| threads.is_multiple_of(lanes));
+        launch.with(subgroup).set("THREADS", threads).set("FULL_LANES", full_lanes.unwrap_or(0))
     }
 
     pub(super) fn parts_of(&self, matrix: &Matrix) -> Vec<Range<usize>> {

@@ -66,13 +66,18 @@ fn matvec_takes_batches_long_rows_and_many_channels() {
     for setup in Setup::all() {
         assert_agrees(&setup, &normed_linear(37, 13, DType::Q8), &steps(&[2, 3, 37]));
         assert_agrees(&setup, &normed_linear(4201, 9, DType::Q8), &steps(&[1]));
+        // Eight bits are read through workgroup memory only where the product counts as small.
+        let small = Setup { tiling: Tiling { dot4_work: 128, ..setup.tiling }, ..setup.clone() };
+        assert_agrees(&small, &normed_linear(4201, 9, DType::Q8), &steps(&[1, 3]));
         // Several rounds in each of several passes, with the RMS norm's scale applied last.
         let mut b = Builder::default();
         let x = b.embed(VOCAB, 2100, 30.0);
         let x = b.norm(x, false);
         b.linear(x, 261, DType::Q4, true);
         let tiling = Tiling { matvec_threads: 32, matvec_groups: 8, ..setup.tiling };
-        assert_agrees(&Setup { tiling, ..setup }, &b.g, &steps(&[1, 3]));
+        for full_lanes in [true, false] {
+            assert_agrees(&Setup { tiling, full_lanes, ..setup.clone() }, &b.g, &steps(&[1, 3]));
+        }
     }
 }
 

@@ -44,7 +44,9 @@ struct Setup {
     cache: Option<CacheType>,
     fuse: bool,
     checked: bool,
-    /// Loads matrices as on Metal.
+    /// Kernels may rely on the width of subgroups, where the adapter has only one.
+    full_lanes: bool,
+    /// Loads matrices as on Metal, if they have Metal's size. NVIDIA's driver gets this wrong at 16×16.
     scalar_pointers: bool,
     /// Emulates 16×16 matrices on subgroups of this many lanes.
     emulated: Option<usize>,
@@ -61,6 +63,7 @@ impl Setup {
             cache: None,
             fuse: true,
             checked: false,
+            full_lanes: true,
             scalar_pointers: false,
             emulated: None,
             binding_limit: None,
@@ -127,9 +130,11 @@ impl Setup {
         Target {
             binding_limit: self.binding_limit.unwrap_or(target.binding_limit),
             tiling: self.tiling,
-            matrix_units: target
-                .matrix_units
-                .map(|units| MatrixUnits { scalar_pointers: units.scalar_pointers || self.scalar_pointers, ..units }),
+            matrix_units: target.matrix_units.map(|units| MatrixUnits {
+                scalar_pointers: units.scalar_pointers || (self.scalar_pointers && units.side == 8),
+                ..units
+            }),
+            lanes: target.lanes.filter(|_| self.full_lanes),
             software: false,
             ..target
         }

@@ -16,6 +16,7 @@ pub fn target(variants: &[Variant], matrix_units: Option<MatrixUnits>, math: Mat
     Target {
         variants: variants.iter().copied().collect(),
         matrix_units,
+        lanes: Some(32),
         math,
         tiling,
         binding_limit: 1 << 27,

@@ -28,6 +28,7 @@ struct Kernel {
 /// The distinct kernels of every model on one kind of GPU. `SHADELM_TEST_KERNELS` has words that their labels must contain.
 fn kernels(matrix_units: Option<MatrixUnits>, lanes: usize) -> Vec<Kernel> {
     let target = Target {
+        lanes: None,
         binding_limit: i32::MAX as u64,
         workgroup_bytes: 64 << 10,
         ..target(&Variant::ALL, matrix_units, Math::Fast, Tiling::default())
