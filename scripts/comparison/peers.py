@@ -86,7 +86,7 @@ class Llama:
         if not self.gpu:
             check_vectors(self, model)
         # The best repetition counts, so the first serves as the warm-up.
-        flags = ["-p", prefill, "-n", decode, "-d", depth, "-r", 4 if self.gpu else 2, "--no-warmup", "-o", "jsonl"]
+        flags = ["-p", prefill, "-n", decode, "-d", depth, "-r", 6 if self.gpu else 2, "--no-warmup", "-o", "jsonl"]
         return self.best(
             self.groups(prefill > 0), lambda choice: max(self.run("llama-bench", model, flags, choice).records()[0]["samples_ts"])
         )
