@@ -36,7 +36,7 @@ typedef struct {
   const char *kernels;
   // The most tokens in a sequence.
   size_t context;
-  // The most sequences in one call; by default 1. For embeddings, the most texts in one step; by default 256.
+  // The most sequences in one call; by default 1. `shadelm_embed` takes any number.
   size_t batch;
   // Bytes to plan against.
   uint64_t memory;

@@ -2,7 +2,7 @@
 
 use crate::{
     Device, DeviceChoice,
-    generate::{Engine, Policy},
+    generate::{EMBEDDING_BATCH, Engine, Policy},
     gpu::Kernels,
     graph::{CacheType, Graph, Math, Pooling, Rows, Settings},
     model::{self, Adapter, Checkpoint, missing_tokenizer},
@@ -40,7 +40,8 @@ pub struct Options {
     pub memory: Option<u64>,
     /// The most tokens in a sequence; by default the model's context, or as much of it as fits.
     pub context: Option<usize>,
-    /// The most tokens that one step picks: requests decoded together, or tokens scored together.
+    /// The most tokens that one step picks: requests decoded together, or tokens scored together. A model that gives
+    /// embeddings takes up to 256 texts a step, whatever this is.
     pub batch: usize,
     /// Keep the cache's pages for later prompts that start with the same tokens.
     pub reuse_prefixes: bool,
@@ -177,7 +178,8 @@ impl Model {
             "{} takes a context of 1 to {longest} tokens, not {context}",
             self.checkpoint.name
         );
-        let engine = Engine::from_graph(&self.graph, context, device, options)?;
+        let batch = if self.embeds() { EMBEDDING_BATCH } else { options.batch };
+        let engine = Engine::from_graph(&self.graph, context, device, &Options { batch, ..options.clone() })?;
         let mut generation = self.checkpoint.generation.clone();
         if let Some(tokenizer) = &self.tokenizer {
             generation = tokenizer.with_end_tokens(generation, self.checkpoint.config.vocab);

@@ -46,7 +46,7 @@ impl Embed {
             self.prompt.push(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).into());
         }
         let (model, device) = self.flags.open_beside(self.prompts.as_deref())?;
-        let options = Options { batch: EMBEDDING_BATCH, context: self.context, responsive: false, ..self.flags.options() };
+        let options = Options { context: self.context, responsive: false, ..self.flags.options() };
         let mut engine = load(&model.for_embeddings(), &device, &options)?;
 
         let encode = |text: &str| Ok(Prompt { ids: engine.embedding_ids(text, self.truncate)?, echo: text.into() });

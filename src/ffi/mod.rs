@@ -6,10 +6,7 @@
 mod boundary;
 mod types;
 
-use crate::{
-    Engine, Feed, Message, Model, Options,
-    generate::{EMBEDDING_BATCH, RequestId},
-};
+use crate::{Engine, Feed, Message, Model, Options, generate::RequestId};
 use anyhow::{Context, Result, anyhow, ensure};
 use boundary::{c_string, guard, items, status};
 use std::{
@@ -91,14 +88,10 @@ pub unsafe extern "C" fn shadelm_open_with(
     params: *const *const c_char,
 ) -> *mut ShadelmModel {
     let model = guard(|| {
-        let has_batch = options.is_some_and(|options| options.batch > 0);
         let mut options: Options = options.map(|options| unsafe { options.read() }).transpose()?.unwrap_or_default();
         let embeddings = unsafe { types::read_params(params, &mut options) }?;
         let (model, device) = Model::open_with_device(unsafe { boundary::text(name, "name") }?, &options)?;
         let model = if embeddings { model.for_embeddings() } else { model };
-        if model.embeds() && !has_batch {
-            options.batch = EMBEDDING_BATCH;
-        }
         let engine = model.load(&device, &options)?;
         let (device, settings) = (c_string(engine.device()), ShadelmSettings::new(engine.request(Vec::new()).sampling));
         let (vocab, context, embedding_size) = (engine.vocab(), engine.context(), engine.embedding_size().unwrap_or(0));

@@ -22,7 +22,7 @@ pub struct ShadelmOptions {
     pub kernels: *const c_char,
     /// The most tokens in a sequence.
     pub context: usize,
-    /// The most sequences in one call; by default 1. For embeddings, the most texts in one step; by default 256.
+    /// The most sequences in one call; by default 1. `shadelm_embed` takes any number.
     pub batch: usize,
     /// Bytes to plan against.
     pub memory: u64,

@@ -2,7 +2,6 @@
 
 use crate::{
     Device, Engine, Model, Options,
-    generate::EMBEDDING_BATCH,
     graph::{Footprint, Graph},
     tensor::Tensor,
     text::Tokenizer,
@@ -17,7 +16,7 @@ use std::path::{Path, PathBuf};
 /// The memory that the weights leave is parted equally among the engines. [`Options::context`] is a cap on each model's own.
 pub fn load_engines(mut models: Vec<Model>, adapters: &[PathBuf], device: &Device, options: &Options) -> Result<Vec<Engine>> {
     if let ([model], []) = (&models[..], adapters) {
-        return Ok(vec![load(model, device, options.clone())?]);
+        return Ok(vec![model.load(device, options)?]);
     }
     let mut device = device.clone();
     let mut weights: u64 = models.iter().map(|model| model.graph.weight_bytes()).sum();
@@ -52,13 +51,9 @@ pub fn load_engines(mut models: Vec<Model>, adapters: &[PathBuf], device: &Devic
     let load_beside = |model: &Model| {
         let context = options.context.map(|context| context.min(model.checkpoint.config.context));
         let options = Options { memory: Some(model.graph.weight_bytes() + share), context, ..options.clone() };
-        load(model, &device, options).with_context(|| format!("cannot load {} beside the other models", model.checkpoint.name))
+        model.load(&device, &options).with_context(|| format!("cannot load {} beside the other models", model.checkpoint.name))
     };
     models.iter().map(load_beside).collect()
-}
-
-fn load(model: &Model, device: &Device, options: Options) -> Result<Engine> {
-    model.load(device, &Options { batch: if model.embeds() { EMBEDDING_BATCH } else { options.batch }, ..options })
 }
 
 /// The adapter is not folded in, as that would make new weights.

@@ -49,6 +49,12 @@ fn a_file_of_texts_keeps_its_order_over_many_steps() {
 }
 
 #[test]
+fn the_library_s_default_options_embed_many_texts_in_one_step() {
+    let mut engine = shadelm::Engine::load(&fixture("embed-bert"), &shadelm::Options::default()).unwrap();
+    assert_eq!((engine.embed(&["a cat"; 40]).unwrap().len(), engine.steps()), (40, 1));
+}
+
+#[test]
 fn a_long_text_and_settings_that_are_not_implemented_are_refused() {
     let bert = fixture("embed-bert");
     assert_fails(
