@@ -1,4 +1,4 @@
-// The baseline's subgroups: eight threads that meet in workgroup memory. Only a subgroup's leader gets the result.
+// The baseline's subgroups: eight threads that meet in workgroup memory.
 #import common/reduce: THREADS, fold
 
 const SUBGROUP_SIZE = 8u;
@@ -17,6 +17,7 @@ fn is_leader(thread: Thread) -> bool { return lane_of(thread) == 0u; }
 fn subgroup_sum(value: vec4f, thread: Thread) -> vec4f { return subgroup_fold(value, thread, false); }
 fn subgroup_max(value: vec4f, thread: Thread) -> vec4f { return subgroup_fold(value, thread, true); }
 
+// Only the leader gets the result.
 fn subgroup_fold(value: vec4f, thread: Thread, largest: bool) -> vec4f {
     offers[thread.index] = value;
     workgroupBarrier();

@@ -17,6 +17,7 @@ pub struct Tiling {
     /// Up to a tile's height and this many million multiplications, it also beats the dispatches that tiles add.
     pub matvec_work: usize,
     /// From this many million multiplications, a matrix-vector product gains more from `dot4` than rounding x costs.
+    /// Below it, one with 8-bit weights reads x coalesced.
     pub dot4_work: usize,
     /// Up to this many rows, `dot4-tiled` takes the place of `coop` where both are in use.
     pub int8_rows: usize,

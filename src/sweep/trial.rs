@@ -85,7 +85,7 @@ fn race(sweep: &mut Sweep, variant: Variant) -> Result<Verdict> {
     })
 }
 
-/// Matrices of 1, 4, 16 and 48 million weights, which lie between the values of `dot4_work`. Small models mostly run in
+/// Matrices of 1, 4, 16 and 48 million weights, which span the values of `dot4_work`. Small models mostly run in
 /// q8, and large ones in q4.
 fn cases(software: bool, head_size: usize) -> Result<Cases> {
     use Workload::{Decode, FewRows, Prefill};

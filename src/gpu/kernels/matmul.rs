@@ -153,7 +153,7 @@ impl KernelSelector {
             };
             (threads_for(width / in_load, matvec_threads), [8, 4, 2].into_iter().find(fits).unwrap_or(1))
         };
-        // On an H100 this gains up to a fifth, except on large matrices of 8 bits, which lose up to a tenth.
+        // On an H100 this gains up to a fifth, except on large matrices of 8 bits, which lose up to 12%.
         let coalesce = in_load == 32 || (in_load == 16 && !large);
         let launch = self.with_input(launch, input, threads, batch).set("COALESCE", coalesce);
         let launch = match dot4 {
