@@ -16,7 +16,7 @@ use std::{
 type Fault = (&'static str, &'static str);
 
 const STORE_1_PERCENT: Fault = ("y[at] = result;", "y[at] = result * 1.01;");
-const DOT4_1_PERCENT: Fault = ("amax / 127.0", "amax * 1.01 / 127.0");
+const DOT4_1_PERCENT: Fault = ("amax / LARGEST", "amax * 1.01 / LARGEST");
 
 fn open(variants: &Variants, planted: Option<Fault>) -> anyhow::Result<Device> {
     Ok(Setup { planted, variants: variants.clone(), ..Setup::baseline() }.device())

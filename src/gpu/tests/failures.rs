@@ -69,8 +69,7 @@ fn a_sweep_never_keeps_a_tiling_that_disagrees_with_the_cpu() {
     let mut cases = Cases::default();
     cases.add_inference("narrow", &b.g, 70).unwrap();
 
-    let open =
-        |_: &Variants| Ok(Setup { planted: Some(("const split = 0u;", "const split = 1u;")), ..Setup::baseline() }.device());
+    let open = |_: &Variants| Ok(Setup { planted: Some(("sum += partials[", "sum -= partials[")), ..Setup::baseline() }.device());
     let start =
         sweep::Setup { variants: Variants::new(), tiling: Tiling { split_terms: 0, matvec_work: 0, ..Tiling::default() } };
     let knob = Knob { values: &[0, 128], workloads: &[Workload::Prefill], ..Knob::named("split_terms") };

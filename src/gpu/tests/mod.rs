@@ -23,7 +23,8 @@ mod translation;
 mod update;
 
 use super::{
-    Adapter, Device, Gpu, Tiling, Variant, Variants, adapter::MatrixUnits, kernels::Target, pipeline::Pipelines, program::Program,
+    Adapter, Device, Gpu, Tiling, Variant, Variants, adapter::MatrixUnits, kernels::Target, pipeline::Pipelines,
+    program::Program, shader::PARTS,
 };
 use crate::{
     graph::{
@@ -112,6 +113,9 @@ impl Setup {
         let mut device = Device::open(&ADAPTER, &self.variants).unwrap();
         let mut pipelines = Pipelines::default();
         let Self { planted, emulated, .. } = *self;
+        if let Some((right, _)) = planted {
+            assert!(PARTS.iter().any(|part| part.source.contains(right)), "no shader has `{right}` to plant a fault in");
+        }
         pipelines.checked = self.checked;
         pipelines.rewrite = Some(Box::new(move |source| {
             let source = planted.iter().fold(source, |source, (right, wrong)| source.replace(right, wrong));
